@@ -1,0 +1,1 @@
+"""Sferic, a compiler for PyTorch."""

@@ -1,0 +1,1 @@
+"""The frontends: a program in, a graph out."""

@@ -1,0 +1,34 @@
+"""Sferic's intermediate representation: what a pass, an executor or a gradient rule is written against."""
+
+from sferic.ir.definitions import decomposition, gradient, type_rule
+from sferic.ir.errors import IRError
+from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.operators import Op, aten, prims
+from sferic.ir.reference import evaluate
+from sferic.ir.rewriting import rewrite
+from sferic.ir.sizes import Size, symbol
+from sferic.ir.types import ScalarType, TensorType
+from sferic.ir.values import Value
+from sferic.ir.verifier import verify
+
+__all__ = [
+    "Effect",
+    "Graph",
+    "IRError",
+    "Node",
+    "Op",
+    "Region",
+    "ScalarType",
+    "Size",
+    "TensorType",
+    "Value",
+    "aten",
+    "decomposition",
+    "evaluate",
+    "gradient",
+    "prims",
+    "rewrite",
+    "symbol",
+    "type_rule",
+    "verify",
+]

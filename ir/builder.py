@@ -1,0 +1,157 @@
+"""Building a graph node by node, with types inferred."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import torch
+
+from sferic.ir.facts import Condition
+from sferic.ir.graph import Effect, Graph, Node, Region, Source
+from sferic.ir.inference import aliases_of, effect_of, infer_types, writes_of
+from sferic.ir.operators import Op, Packet, active_builder, builders
+from sferic.ir.overloads import bind, choose
+from sferic.ir.sizes import Size, symbol
+from sferic.ir.types import ScalarType, TensorType, Type
+from sferic.ir.values import Argument, Value, symbols_in
+
+__all__ = ["Builder", "fresh_size"]
+
+
+class Builder:
+    """A graph under construction. Inside `with builder:`, calling an op or applying an operator adds to it."""
+
+    def __init__(self, name: str = "graph") -> None:
+        self.name = legal_name(name)
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.assumptions: list[Condition] = []
+        self.source: Source | None = None  # given to the nodes that are added
+        self.stem: str | None = None  # new values are named after this, or else after their op
+        self._names: set[str] = set()
+        self._counts: dict[str, int] = {}
+        self._symbols: set[str] = set()
+
+    @classmethod
+    def like(cls, graph: Graph) -> Self:
+        """A builder with the graph's name, inputs and assumptions, whose new values clash with none of the graph's."""
+        builder = cls(graph.name)
+        builder.inputs = list(graph.inputs)
+        builder.assumptions = list(graph.assumptions)
+        builder.reserve(graph.inputs)
+        builder.reserve(output for node in graph.nodes for output in node.outputs)
+        return builder
+
+    def __enter__(self) -> Self:
+        builders.set((*builders.get(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        builders.set(builders.get()[:-1])
+
+    def reserve(self, values: Iterable[Value]) -> None:
+        """Keep new values from taking these names."""
+        self._names.update([value.name for value in values])
+
+    def value(self, kind: Type, name: str) -> Value:
+        """A value with a name of its own, made from `name`, that nothing defines yet."""
+        unique = legal_name(name)
+        if unique in self._names:
+            stem = _without_count(unique)
+            count = self._counts.get(stem, 0)
+            while unique in self._names:
+                count += 1
+                unique = f"{stem}_{count}"
+            self._counts[stem] = count
+        self._names.add(unique)
+        return Value(unique, kind)
+
+    def fresh_symbol(self, letter: str) -> Size:
+        if letter + "0" not in self._symbols:
+            self._symbols |= symbols_in([*self.inputs, *(output for node in self.nodes for output in node.outputs)])
+        name = next(name for n in range(len(self._symbols) + 1) if (name := f"{letter}{n}") not in self._symbols)
+        self._symbols.add(name)
+        return symbol(name)
+
+    def input(self, kind: Type, name: str = "input") -> Value:
+        self.inputs.append(self.value(kind, name))
+        return self.inputs[-1]
+
+    def append(self, node: Node) -> Node:
+        """Add a finished node, whose outputs were reserved or made by `value`."""
+        self.nodes.append(node)
+        return node
+
+    def emit(self, op: Op | Packet, /, *args: Any, **kwargs: Any) -> Any:
+        """Add an op. Gives its output, or a tuple if it has several or returns a list."""
+        args = normalize(args)
+        if kwargs:
+            kwargs = dict(zip(kwargs, normalize(kwargs.values()), strict=True))
+        if isinstance(op, Packet):
+            op = choose(op.name, args, kwargs)
+        if not op.is_own:
+            args = bind(op, args, kwargs)
+        elif kwargs:
+            raise TypeError(f"{op} takes its arguments by position")
+        types = infer_types(op, args)
+        outputs = self.emit_typed(op, args, types if isinstance(types, tuple) else (types,)).outputs
+        return outputs if isinstance(types, tuple) else outputs[0]
+
+    def emit_typed(self, op: Op, args: tuple[Argument, ...], types: Sequence[Type]) -> Node:
+        """Add an op whose arguments are already bound, and whose output types are known."""
+        stem = self.stem or op.name.split(".")[1].strip("_")
+        outputs = tuple([self.value(kind, stem) for kind in types])
+        aliases = aliases_of(op, args, len(outputs))
+        return self.append(Node(op, args, outputs, self.source, effect_of(op, args), writes_of(op), aliases))
+
+    def emit_region(self, region: Region, args: Sequence[Argument]) -> tuple[Value, ...]:
+        outputs = tuple(self.value(as_computed(output.type), output.name) for output in region.graph.outputs)
+        self.append(Node(region, normalize(args), outputs, self.source, strongest_effect(region.graph.nodes)))
+        return outputs
+
+    def finish(self, outputs: Iterable[Value]) -> Graph:
+        return Graph(self.name, tuple(self.inputs), tuple(self.nodes), tuple(outputs), tuple(self.assumptions))
+
+
+def fresh_size(letter: str = "u") -> Size:
+    """A new symbol of the active builder, for a type rule whose result depends on data."""
+    return active_builder().fresh_symbol(letter)
+
+
+def strongest_effect(nodes: Iterable[Node]) -> Effect:
+    return max((node.effect for node in nodes), default=Effect.NONE)
+
+
+def as_computed(kind: Type) -> Type:
+    """The type without the mark that only inputs may carry."""
+    if isinstance(kind, TensorType) and kind.static:
+        return TensorType(kind.dtype, kind.shape, kind.strides, kind.device, kind.requires_grad)
+    return kind
+
+
+def normalize(arguments: Iterable[Any]) -> tuple[Argument, ...]:
+    """Lists become tuples, and an int value that has a size becomes that size."""
+    result = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind is Value:
+            if type(argument.type) is ScalarType and argument.type.size is not None:
+                argument = argument.type.size
+        elif kind in (tuple, list, torch.Size, range):
+            argument = normalize(argument)
+        result.append(argument)
+    return tuple(result)
+
+
+@functools.lru_cache(maxsize=16384)
+def legal_name(name: str) -> str:
+    """Names come from users' code and reach generated code, so they keep only letters, digits, `_` and `.`."""
+    return re.sub(r"[^A-Za-z0-9_.]+", "_", name).strip(".")[-96:] or "value"
+
+
+def _without_count(name: str) -> str:
+    stem, _, count = name.rpartition("_")
+    return stem if stem and count.isdigit() else name

@@ -1,0 +1,79 @@
+"""The table of what we know about each op. Every part is optional: an op with none still runs, through torch."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+from sferic.ir.operators import Op, Packet
+
+__all__ = ["decomposition", "effect_rule", "gradient", "implementation", "training_form", "type_rule"]
+
+Rule: TypeAlias = Callable[..., Any]
+R = TypeVar("R", bound=Rule)
+
+
+class RuleTable:
+    """Rules of one kind. `@table(op, ...)` registers one; a Packet stands for all its overloads but `out=`."""
+
+    def __init__(self) -> None:
+        self.rules: dict[str, Rule] = {}
+
+    def __call__(self, *ops: Any) -> Callable[[R], R]:
+        def register(rule: R) -> R:
+            if not getattr(rule, "__module__", "").startswith("sferic.ir."):
+                _load_built_in()  # so that a user's rule replaces ours, whichever is imported first
+            for op in ops:
+                self.rules[op.name if isinstance(op, Op | Packet) else _torch_name(op)] = rule
+            return rule
+
+        return register
+
+    def find(self, op: object) -> Rule | None:
+        if not isinstance(op, Op):
+            return None
+        _load_built_in()
+        rule = self.rules.get(op.name)
+        if rule is None and op.packet in self.rules and not op.schema.is_out:
+            return self.rules[op.packet]
+        return rule
+
+
+def _torch_name(op: Any) -> str:
+    return str(op) if hasattr(op, "overloads") else Op.of(op).name
+
+
+@functools.cache
+def _load_built_in() -> None:
+    import sys
+
+    for module in ("sferic.ir.ops", "sferic.ir.memory"):
+        if module in sys.modules or importlib.util.find_spec(module):
+            importlib.import_module(module)
+
+
+type_rule = RuleTable()
+"""`rule(*args)` gives the output's Type, or a tuple of them. The builder sets `requires_grad` itself."""
+
+decomposition = RuleTable()
+"""`rule(*args)` emits simpler ops and gives their result, or NotImplemented."""
+
+gradient = RuleTable()
+"""`rule(grad, out, *args)` gives the first argument's gradient, or a tuple aligned with `args` (None for none).
+
+For an op with several outputs, `grad` and `out` are tuples.
+"""
+
+training_form = RuleTable()
+"""`rule(*args)` emits what autograd differentiates in the op's place, or gives NotImplemented."""
+
+implementation = RuleTable()
+"""The Python function that runs one of our own ops. Its signature is the op's."""
+
+effect_rule = RuleTable()
+"""`rule(*args)` gives the Effect, where the schema would mislead: dropout draws nothing when it isn't training."""
+
+alias_rule = RuleTable()
+"""`rule(*args)` gives the position of the argument whose memory the outputs may share (None for none)."""

@@ -1,0 +1,111 @@
+"""What applying an op gives: its outputs' types, its effect, and the memory that it shares or writes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from attrs import evolve
+
+from sferic.ir.definitions import alias_rule, effect_rule, type_rule
+from sferic.ir.errors import IRError
+from sferic.ir.graph import Effect
+from sferic.ir.operators import Op
+from sferic.ir.types import CPU, NoneType, ScalarType, TensorType, Type
+from sferic.ir.values import Argument, Value, map_values, symbols_in, values_in
+
+
+def infer_types(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
+    rule = type_rule.find(op)
+    result = NotImplemented if rule is None else rule(*args)
+    if result is NotImplemented:
+        result = _infer_on_meta(op, args)
+    tracked = _passes_gradient(op.packet) and any(value.requires_grad for value in values_in(args))
+    if isinstance(result, tuple | list):
+        return tuple(_as_output(kind, tracked) for kind in result)
+    return _as_output(result, tracked)
+
+
+def effect_of(op: Op, args: tuple[Argument, ...]) -> Effect:
+    if rule := effect_rule.find(op):
+        return Effect(rule(*args))
+    if op.is_own:
+        return Effect.NONE
+    if "c10d" in op.namespace or not (op.schema.returns or writes_of(op)):
+        return Effect.EXTERNAL  # collectives, and ops that can only be called for what they do
+    return Effect.RANDOM if op.schema.random else Effect.NONE
+
+
+@functools.cache
+def writes_of(op: Op) -> tuple[int, ...]:
+    return () if op.is_own else tuple(at for at, parameter in enumerate(op.schema.parameters) if parameter.written)
+
+
+def aliases_of(op: Op, args: tuple[Argument, ...], outputs: int) -> tuple[int | None, ...]:
+    if rule := alias_rule.find(op):
+        aliases = (rule(*args),)
+    else:
+        aliases = () if op.is_own else op.schema.aliases  # type: ignore[assignment]
+    if all(position is None for position in aliases):
+        return ()
+    return aliases * outputs if len(aliases) == 1 else aliases
+
+
+def call_overload(op: Op, args: Sequence[Any]) -> Any:
+    """Call a torch op through the dispatcher with a node's arguments."""
+    pairs = list(zip(op.schema.parameters, args, strict=True))
+    return op.overload(*[a for p, a in pairs if not p.keyword_only], **{p.name: a for p, a in pairs if p.keyword_only})
+
+
+def flatten_results(result: Any) -> list[Any]:
+    """An op's results in the order of a node's outputs."""
+    if isinstance(result, tuple | list):
+        return [leaf for item in result for leaf in flatten_results(item)]
+    return [result]
+
+
+@functools.cache
+def _passes_gradient(packet: str) -> bool:
+    name = packet.partition(".")[2]
+    return not (name.startswith(("detach", "new_")) or name.endswith("_like"))
+
+
+def _as_output(kind: Type, tracked: bool) -> Type:
+    if not isinstance(kind, TensorType):
+        return kind
+    tracked = tracked and (kind.dtype.is_floating_point or kind.dtype.is_complex)
+    return evolve(kind, requires_grad=tracked, static=False) if kind.static or kind.requires_grad != tracked else kind
+
+
+def _infer_on_meta(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
+    if op.is_own:
+        raise IRError(f"there is no op called {op}")
+    if symbols_in(args):
+        raise IRError(f"{op} has no type rule, so it can't take symbolic sizes")
+    devices = [a for a in args if isinstance(a, torch.device)] + [v.device for v in values_in(args) if v.is_tensor]
+    explicit = any(isinstance(a, torch.device) for a in args)
+    device = devices[0] if explicit else next((device for device in devices if device != CPU), CPU)
+    stand_ins = [
+        torch.device("meta") if "Device" in parameter.type else argument
+        for parameter, argument in zip(op.schema.parameters, map_values(args, _stand_in), strict=True)
+    ]
+    result = call_overload(op, stand_ins)
+    if not op.schema.returns:
+        return ()
+    types = tuple(_type_of(item, device) for item in flatten_results(result))
+    return types if isinstance(result, tuple | list) else types[0]
+
+
+def _stand_in(value: Value) -> Any:
+    kind: Any = value.type
+    if isinstance(kind, TensorType):
+        return torch.empty_strided(kind.shape, kind.strides, dtype=kind.dtype, device="meta")  # type: ignore[arg-type]
+    return kind.kind(1) if isinstance(kind, ScalarType) else None
+
+
+def _type_of(result: Any, device: torch.device) -> Type:
+    if isinstance(result, torch.Tensor):
+        return evolve(TensorType.of(result), device=device)
+    return NoneType() if result is None else ScalarType(type(result))

@@ -1,0 +1,123 @@
+"""The helpers that keep a pass short: rewriting node by node, and inlining."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from attrs import evolve
+
+from sferic.ir.builder import Builder, normalize
+from sferic.ir.definitions import Rule, decomposition
+from sferic.ir.errors import IRError, Undecided
+from sferic.ir.facts import assuming
+from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.operators import active_builder
+from sferic.ir.types import TensorType
+from sferic.ir.values import Argument, Value, map_values
+
+__all__ = ["Pass", "expand", "inline", "map_nested", "replace_inputs", "rewrite"]
+
+Pass: TypeAlias = Callable[[Graph], Graph]
+
+
+def rewrite(graph: Graph, rule: Callable[[Node], Value | Sequence[Value] | None]) -> Graph:
+    """Rebuild a graph, offering each node to `rule` with its arguments already replaced.
+
+    The rule gives None to keep the node, or else the values that replace its outputs. It may emit ops either way.
+    """
+    builder = Builder.like(graph)
+    replaced: dict[Value, Value] = {}
+    with builder, assuming(graph.assumptions):
+        for node in graph.nodes:
+            node = replace_inputs(node, replaced)
+            builder.source = node.source
+            builder.stem = node.outputs[0].name if node.outputs else None
+            result = rule(node)
+            if result is None:
+                builder.append(node)
+            else:
+                results = as_tuple(result)
+                if len(results) != len(node.outputs):
+                    raise IRError(f"a rewrite gave {len(results)} values for the {len(node.outputs)} of `{node}`")
+                replaced.update((old, new) for old, new in zip(node.outputs, results, strict=True) if old is not new)
+    return builder.finish([replaced.get(output, output) for output in graph.outputs])
+
+
+def replace_inputs(node: Node, replaced: Mapping[Value, Argument]) -> Node:
+    if not replaced or replaced.keys().isdisjoint(node.inputs):
+        return node
+    args = map_values(node.args, lambda value: replaced.get(value, value))
+    return Node(node.op, args, node.outputs, node.source, node.effect, node.writes, node.aliases, node.executor)
+
+
+def map_nested(graph: Graph, transform: Pass, kinds: Sequence[str] | None = None) -> Graph:
+    """Apply a pass to the graphs of the regions that stand directly in `graph` (default: of every kind)."""
+
+    def visit(node: Node) -> Node:
+        if not isinstance(node.op, Region) or (kinds is not None and node.op.kind not in kinds):
+            return node
+        return evolve(node, op=evolve(node.op, graphs=tuple(map(transform, node.op.graphs))))
+
+    return evolve(graph, nodes=tuple(map(visit, graph.nodes)))
+
+
+def inline(graph: Graph, args: Sequence[Argument], executor: str | None = None) -> tuple[Value, ...]:
+    """Copy a graph's nodes into the active builder under new names. Symbols keep theirs."""
+    builder = active_builder()
+    renamed: dict[Value, Any] = dict(zip(graph.inputs, args, strict=True))
+    for node in graph.nodes:
+        arguments = map_values(node.args, renamed.__getitem__)
+        outputs = tuple([builder.value(output.type, builder.stem or output.name) for output in node.outputs])
+        renamed.update(zip(node.outputs, outputs, strict=True))
+        source, claimant = node.source or builder.source, node.executor or executor
+        builder.append(Node(node.op, arguments, outputs, source, node.effect, node.writes, node.aliases, claimant))
+    return tuple(renamed[output] for output in graph.outputs)
+
+
+def expand(node: Node, rule: Rule | None = None) -> tuple[Value, ...] | None:
+    """Emit the node's decomposition (or `rule`'s), one level deep. Gives None, and emits nothing, if none applies.
+
+    A freshly computed result takes the layout that the node's own had.
+    """
+    rule = rule or decomposition.find(node.op)
+    if rule is None or node.writes:
+        return None
+    builder = active_builder()
+    start = len(builder.nodes)
+    try:
+        result = rule(*normalize(node.args))
+    except Undecided:
+        result = NotImplemented
+    if result is NotImplemented:
+        del builder.nodes[start:]
+        return None
+    results = as_tuple(result)
+    relaid = {
+        new: Value(new.name, evolve(new.tensor, strides=old.strides))
+        for new, old in zip(results, node.outputs, strict=True)
+        if _can_take_layout(new, old, builder.nodes[start:])
+    }
+    if relaid:
+        for position in range(start, len(builder.nodes)):
+            emitted = replace_inputs(builder.nodes[position], relaid)
+            if not relaid.keys().isdisjoint(emitted.outputs):
+                emitted = evolve(emitted, outputs=tuple(relaid.get(value, value) for value in emitted.outputs))
+            builder.nodes[position] = emitted
+    return tuple(relaid.get(value, value) for value in results)
+
+
+def as_tuple(result: Value | Sequence[Value]) -> tuple[Value, ...]:
+    return (result,) if isinstance(result, Value) else tuple(result)
+
+
+def _can_take_layout(new: Value, old: Value, emitted: Sequence[Node]) -> bool:
+    if not (isinstance(new, Value) and isinstance(new.type, TensorType) and isinstance(old.type, TensorType)):
+        return False
+    if new.strides == old.strides or new.shape != old.shape or not old.type.is_dense:
+        return False
+    producer = next((node for node in emitted if new in node.outputs), None)
+    if producer is None or producer.aliases or producer.op.name == "prims.copy":
+        return False
+    # A view's type was derived from the old strides.
+    return producer.op.name.startswith("prims.") and not any(node.aliases and new in node.inputs for node in emitted)

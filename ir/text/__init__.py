@@ -1,0 +1,1 @@
+"""Graphs as text: printing, parsing and display."""

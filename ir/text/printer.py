@@ -1,0 +1,135 @@
+"""The printed form of a graph, which the parser reads back."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from collections.abc import Iterator
+
+import torch
+
+from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.operators import Op
+from sferic.ir.private.schemas import REQUIRED
+from sferic.ir.types import CPU, ObjectType, ScalarType, TensorType, Type, dense_strides
+from sferic.ir.values import Argument, Literal, Value, argument_key
+
+SHORT_DTYPES = {
+    torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16",
+    torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8", torch.uint8: "u8",
+    torch.bool: "b8", torch.complex64: "c64", torch.complex128: "c128",
+}  # fmt: skip
+_LISTED_ELEMENTS = 32  # a larger literal prints as base64
+_WIDTH = 120
+
+
+def format_graph(graph: Graph) -> str:
+    return "\n".join(_graph_lines(graph))
+
+
+def format_node(node: Node) -> str:
+    return "\n".join(_node_lines(node))
+
+
+def format_dtype(dtype: torch.dtype) -> str:
+    return SHORT_DTYPES.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def format_type(kind: Type) -> str:
+    if isinstance(kind, TensorType):
+        words = [format_dtype(kind.dtype) + format_argument(kind.shape)]
+        if kind.strides != dense_strides(kind.shape):
+            words.append("strides" + format_argument(kind.strides))
+        if kind.device != CPU:
+            words.append(f"@{kind.device}")
+        return " ".join(words + ["grad"] * kind.requires_grad + ["static"] * kind.static)
+    if isinstance(kind, ScalarType):
+        return kind.kind.__name__ + ("" if kind.size is None else f"({kind.size})")
+    return "object" if isinstance(kind, ObjectType) else "none"
+
+
+def format_argument(argument: Argument) -> str:
+    if isinstance(argument, tuple):
+        return f"[{', '.join(map(format_argument, argument))}]"
+    if isinstance(argument, str):
+        return json.dumps(argument)
+    if isinstance(argument, complex):
+        return f"complex({argument.real!r}, {argument.imag!r})"
+    if isinstance(argument, torch.device):
+        return f"@{argument}"
+    return _format_literal(argument) if isinstance(argument, Literal) else repr(argument)
+
+
+def _format_literal(literal: Literal) -> str:
+    contents = json.dumps(base64.b64encode(literal.data).decode())
+    if len(literal.data) <= _LISTED_ELEMENTS * literal.dtype.itemsize and literal.dtype in SHORT_DTYPES:
+        plain = Literal(literal.dtype, literal.shape, literal.data).to_tensor()
+        if not plain.isnan().any():  # a listed NaN would lose its bits
+            contents = format_argument(tuple(plain.flatten().tolist()))
+    return f"literal({format_type(literal.type)}, {contents})"
+
+
+def _declare(values: tuple[Value, ...]) -> list[str]:
+    return [f"{value}: {format_type(value.type)}" for value in values]
+
+
+def _graph_lines(graph: Graph) -> Iterator[str]:
+    inputs = _declare(graph.inputs)
+    header = f"graph {graph.name}({', '.join(inputs)}) {{"
+    if len(header) <= _WIDTH:
+        yield header
+    else:
+        yield from (f"graph {graph.name}(", *(f"    {declaration}," for declaration in inputs), ") {")
+    yield from (f"  assume {fact}" for fact in graph.assumptions)
+    yield from (f"  {line}" for node in graph.nodes for line in _node_lines(node))
+    yield f"  return {', '.join(map(str, graph.outputs))}".rstrip()
+    yield "}"
+
+
+def _node_lines(node: Node) -> Iterator[str]:
+    words = [", ".join(_declare(node.outputs)), "="] if node.outputs else []
+    words.append(f"{node.op}({', '.join(_arguments(node))})")
+    if node.effect:
+        words.append(f"!{node.effect.name.lower()}")
+    if node.writes:
+        words.append("writes" + format_argument(node.writes))
+    if node.aliases:
+        words.append("aliases" + format_argument(node.aliases))
+    if node.executor:
+        words.append(f"by {node.executor if node.executor.isidentifier() else json.dumps(node.executor)}")
+    comment = ""
+    if node.source:
+        file = "".join(c if c.isprintable() else "?" for c in os.path.basename(node.source.file))
+        comment = f"    # {file}:{node.source.line}"
+    if isinstance(node.op, Region):
+        yield f"{' '.join(words)} {{{comment}"
+        yield from (f"  {line}" for graph in node.op.graphs for line in _graph_lines(graph))
+        yield "}"
+    else:
+        yield " ".join(words) + comment
+
+
+def _arguments(node: Node) -> list[str]:
+    """Arguments at their defaults are left out, and those after one are named."""
+    if isinstance(node.op, Region):
+        options = [f"{name}={format_argument(value)}" for name, value in node.op.options]
+        return [*map(format_argument, node.args), *options]
+    if not _fits_schema(node.op, node.args):
+        return list(map(format_argument, node.args))
+    words = []
+    named = False
+    for parameter, argument in zip(node.op.schema.parameters, node.args, strict=True):
+        is_default = parameter.default is not REQUIRED and argument_key(parameter.default) == argument_key(argument)
+        named = named or is_default or parameter.keyword_only
+        if not is_default:
+            words.append((f"{parameter.name}=" if named else "") + format_argument(argument))
+    return words
+
+
+def _fits_schema(op: Op, args: tuple[Argument, ...]) -> bool:
+    """The verifier prints ill-formed nodes too."""
+    try:
+        return not op.is_own and len(op.schema.parameters) == len(args)
+    except (AttributeError, ValueError):
+        return False

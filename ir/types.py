@@ -1,0 +1,135 @@
+"""The types of IR values."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from attrs import frozen
+
+from sferic.ir.sizes import Dim, Size, evaluate
+
+__all__ = ["NoneType", "ObjectType", "ScalarType", "TensorType", "Type"]
+
+CPU = torch.device("cpu")
+
+
+@frozen(unsafe_hash=False)
+class TensorType:
+    """A strided tensor. `static` marks an input whose address stays the same from call to call."""
+
+    dtype: torch.dtype
+    shape: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+    device: torch.device = CPU
+    requires_grad: bool = False
+    static: bool = False
+
+    @staticmethod
+    def dense(
+        dtype: torch.dtype, shape: Sequence[Dim], device: torch.device = CPU, order: Sequence[int] | None = None
+    ) -> TensorType:
+        """A fresh tensor whose axes lie in memory in `order`, outermost first (default: contiguous)."""
+        shape = tuple(shape)
+        return TensorType(dtype, shape, dense_strides(shape, None if order is None else tuple(order)), device)
+
+    @staticmethod
+    def of(tensor: torch.Tensor, static: bool = False) -> TensorType:
+        shape = tuple(tensor.shape)
+        return TensorType(tensor.dtype, shape, tensor.stride(), tensor.device, tensor.requires_grad, static)
+
+    def __hash__(self) -> int:
+        # Devices and dtypes hash by address, which differs between processes.
+        return hash((self.shape, self.strides, self.dtype.itemsize))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Dim:
+        return math.prod(self.shape)  # type: ignore[arg-type]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from outermost to innermost in memory."""
+        return _order(self.shape, self.strides)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.has_strides(dense_strides(self.shape))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill their memory with no gap or overlap."""
+        return self.has_strides(dense_strides(self.shape, self.order))
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return frozenset().union(*(dim.symbols for dim in self.shape + self.strides if type(dim) is Size))
+
+    def has_strides(self, strides: Sequence[Dim]) -> bool:
+        """Whether the layouts agree wherever a stride matters."""
+        if self.strides == strides or 0 in self.shape:
+            return True
+        return all(a == b or size == 1 for a, b, size in zip(self.strides, strides, self.shape, strict=True))
+
+
+@frozen(unsafe_hash=False)
+class ScalarType:
+    """A Python number. An int that can take part in shapes has a `size`."""
+
+    kind: type
+    size: Dim | None = None
+
+    def __hash__(self) -> int:
+        return hash((len(self.kind.__name__), 0 if self.size is None else self.size))
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return self.size.symbols if isinstance(self.size, Size) else frozenset()
+
+
+@frozen
+class ObjectType:
+    """Something that ops pass on without our looking inside, such as a generator or a process group."""
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return frozenset()
+
+
+@frozen
+class NoneType:
+    """An output that the op leaves undefined."""
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return frozenset()
+
+
+Type: TypeAlias = TensorType | ScalarType | ObjectType | NoneType
+
+
+@functools.lru_cache(maxsize=4096)
+def dense_strides(shape: tuple[Dim, ...], order: tuple[int, ...] | None = None) -> tuple[Dim, ...]:
+    strides: list[Dim] = [1] * len(shape)
+    step: Dim = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step = step * (1 if shape[axis] == 0 else shape[axis])
+    return tuple(strides)
+
+
+def typical(dim: Dim) -> int:
+    """A stand-in value for ranking sizes and guessing costs. It decides nothing about correctness."""
+    return dim if isinstance(dim, int) else evaluate(dim, dict.fromkeys(dim.symbols, 128))
+
+
+@functools.lru_cache(maxsize=4096)
+def _order(shape: tuple[Dim, ...], strides: tuple[Dim, ...]) -> tuple[int, ...]:
+    # Of two axes with one stride, the one of size 1 is the inner.
+    return tuple(sorted(range(len(shape)), key=lambda axis: (-typical(strides[axis]), shape[axis] == 1)))

@@ -1,0 +1,18 @@
+"""Set-up for every test: a private kernel cache, the verifier after each pass, and a fixed seed."""
+
+import os
+import tempfile
+
+import pytest
+
+_cache = tempfile.TemporaryDirectory(prefix="sferic-tests-")
+os.environ.setdefault("SFERIC_CACHE_DIR", _cache.name)
+os.environ["SFERIC_VERIFY"] = "1"
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test workers share their cores
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    import torch
+
+    torch.manual_seed(0)
