@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 from sferic.ir.operators import Op, Packet
+from sferic.ir.private.schemas import torch_name
 
 __all__ = ["decomposition", "effect_rule", "gradient", "implementation", "training_form", "type_rule"]
 
@@ -26,7 +27,10 @@ class RuleTable:
             if not getattr(rule, "__module__", "").startswith("sferic.ir."):
                 _load_built_in()  # so that a user's rule replaces ours, whichever is imported first
             for op in ops:
-                self.rules[op.name if isinstance(op, Op | Packet) else _torch_name(op)] = rule
+                name = name_of(op)
+                if name is None:
+                    raise TypeError(f"a rule is for an op, such as `aten.tanh` or `torch.ops.aten.tanh`, not {op!r}")
+                self.rules[name] = rule
             return rule
 
         return register
@@ -41,8 +45,9 @@ class RuleTable:
         return rule
 
 
-def _torch_name(op: Any) -> str:
-    return str(op) if hasattr(op, "overloads") else Op.of(op).name
+def name_of(op: Any) -> str | None:
+    """The name of an Op, a Packet or one of torch's own op objects; None for anything else."""
+    return op.name if isinstance(op, Op | Packet) else torch_name(op)
 
 
 @functools.cache

@@ -44,10 +44,9 @@ def writes_of(op: Op) -> tuple[int, ...]:
 
 
 def aliases_of(op: Op, args: tuple[Argument, ...], outputs: int) -> tuple[int | None, ...]:
-    if rule := alias_rule.find(op):
-        aliases = (rule(*args),)
-    else:
-        aliases = () if op.is_own else op.schema.aliases  # type: ignore[assignment]
+    rule = alias_rule.find(op)
+    declared = () if op.is_own else op.schema.aliases
+    aliases = (rule(*args),) if rule else declared
     if all(position is None for position in aliases):
         return ()
     return aliases * outputs if len(aliases) == 1 else aliases

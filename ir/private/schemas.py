@@ -48,6 +48,14 @@ def overload_name(overload: Any) -> str:
     return f"{overload._schema.name.replace('::', '.')}.{overload._overloadname}"
 
 
+def torch_name(op: object) -> str | None:
+    """The name of an overload, a packet of overloads or a `torch.library.custom_op`."""
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return str(op)
+    return overload_name(op) if isinstance(op, torch._ops.OpOverload) else None
+
+
 @functools.cache
 def overloads_of(namespace: str, packet: str) -> tuple[str, ...]:
     """The overloads that the dispatcher runs, without those that only TorchScript has."""
@@ -91,3 +99,9 @@ def _aliased(result: Any, arguments: list[Any]) -> int | None:
     # A returned list names no set of its own.
     named = [position for position, info in marked if info.before_set & result.alias_info.before_set]
     return next(iter(named or [position for position, _ in marked]), None)
+
+
+def boxed_call(name: str) -> Any:
+    """The C++ entry of an overload, without the Python frame around it."""
+    overload: Any = find_overload(name)
+    return overload._op if type(overload) is torch._ops.OpOverload else overload

@@ -1,0 +1,70 @@
+"""The `torch` executor, which runs any op as eager does."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from sferic.executors.torch.bindings import binding
+from sferic.ir.definitions import implementation
+from sferic.ir.errors import IRError
+from sferic.ir.graph import Node, Region
+from sferic.ir.inference import flatten_results
+from sferic.ir.operators import Op
+from sferic.ir.private.schemas import REQUIRED
+from sferic.ir.reference import evaluate
+from sferic.ir.values import argument_key
+from sferic.registry import Executor, Kernel
+
+__all__ = ["executor"]
+
+
+class TorchExecutor(Executor):
+    name = "torch"
+    priority = 0
+    capture_safe = True
+
+    def declines(self, node: Node) -> None:
+        return None
+
+    def build(self, nodes: Sequence[Node]) -> list[Kernel]:
+        return [_kernel(node) for node in nodes]
+
+
+def _kernel(node: Node) -> Kernel:
+    op = node.op
+    if isinstance(op, Region):
+        return Kernel(functools.partial(evaluate, op.graph), op.name)
+    if op.is_own:
+        return _own_kernel(op)
+    passed = []
+    named = False
+    for position, (parameter, argument) in enumerate(zip(op.schema.parameters, node.args, strict=True)):
+        default = parameter.default
+        is_default = default is not REQUIRED and argument_key(default) == argument_key(argument)
+        named = named or is_default or parameter.keyword_only
+        if not is_default:
+            passed.append((position, parameter.name if named else None))
+    return _torch_kernel(op, tuple(passed))
+
+
+@functools.cache
+def _own_kernel(op: Op) -> Kernel:
+    function = implementation.find(op)
+    if function is None:
+        raise IRError(f"there is no op called {op}")
+    if op.namespace in ("prims", "scalar"):
+        return Kernel(function, op.name)
+    return Kernel(lambda *args: flatten_results(function(*args)), op.name, returns_tuple=True)
+
+
+@functools.cache
+def _torch_kernel(op: Op, passed: tuple[tuple[int, str | None], ...]) -> Kernel:
+    function = binding(op)
+    lists = sum(kind.startswith("List[") for kind in op.schema.returns)
+    if lists and len(op.schema.returns) > 1:
+        return Kernel(lambda *a, **k: flatten_results(function(*a, **k)), str(op), None, passed, returns_tuple=True)
+    return Kernel(function, str(op), None, passed, returns_tuple=bool(lists))
+
+
+executor = TorchExecutor()

@@ -1,0 +1,194 @@
+"""Giving each node to the highest executor that takes it, whole or decomposed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from attrs import evolve, frozen
+
+from sferic.ir.builder import Builder
+from sferic.ir.definitions import Rule
+from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.operators import active_builder
+from sferic.ir.outline import wrap
+from sferic.ir.patterns import Match, Pattern
+from sferic.ir.rewriting import expand, inline, replace_inputs, rewrite
+from sferic.ir.sizes import Size
+from sferic.ir.types import ObjectType, ScalarType, Type
+from sferic.ir.values import Argument, Value, argument_key, map_values
+from sferic.registry.executor import Claim, Executor, blaming
+
+_DEEPEST_DECOMPOSITION = 16
+
+
+@frozen
+class Decision:
+    """Who takes the nodes of one op and types, and why those before it did not."""
+
+    op: str
+    executor: Executor
+    refusals: tuple[tuple[str, str], ...]
+    decomposition: Graph | None = None
+
+
+class Claimer:
+    """Claims for one compilation. Layers of a model repeat, so each kind of node is decided once."""
+
+    def __init__(self, executors: Sequence[Executor]) -> None:
+        self.executors = tuple(executors)
+        self.decisions: dict[Hashable, Decision] = {}
+
+    def claim(self, graph: Graph) -> Graph:
+        """Set every node's executor, and let each executor fuse its own. Nested graphs are left to the caller."""
+        for executor in self.executors:
+            with blaming(executor, "preparing the graph"):
+                graph = _require_graph(executor.prepare(graph))
+        graph = _drop_unused(rewrite(self.match_patterns(graph), self._assign))
+        for executor in self.executors:
+            if any(node.executor == executor.name for node in graph.nodes):
+                with blaming(executor, "fusing"):
+                    graph = _require_graph(executor.fuse(graph))
+        return graph
+
+    def finish(self, graph: Graph) -> Graph:
+        for executor in self.executors:
+            if any(node.executor == executor.name for node in graph.nodes):
+                with blaming(executor, "finishing the graph"):
+                    graph = _require_graph(executor.finish(graph))
+        return graph
+
+    def gradient(self, node: Node) -> Rule | None:
+        """The gradient rule of the executor that will take the node, if it brings one."""
+        for executor in self.executors:
+            with blaming(executor, f"giving the gradient of {node.op}"):
+                rule = executor.gradient(node)
+            if rule is not None and self._claimant(node) == executor.name:
+                return rule
+        return None
+
+    def match_patterns(self, graph: Graph, with_gradient: bool = False) -> Graph:
+        """Wrap the matches of executors' patterns into regions that those executors have claimed."""
+        for rank, executor in enumerate(self.executors):
+            higher = {other.name for other in self.executors[:rank]}
+            for number, claim in enumerate(executor.registered):
+                if isinstance(claim.target, Pattern) and (claim.gradient or not with_gradient):
+                    with blaming(executor, f"matching the pattern of {claim.name}"):
+                        matches = list(self._matches(graph, claim, higher))
+                    graph = _wrap_matches(graph, matches, executor.name, number)
+        return graph
+
+    def _matches(self, graph: Graph, claim: Claim, higher: set[str]) -> Iterator[Match]:
+        assert isinstance(claim.target, Pattern)
+        for match in claim.target.find(graph):
+            if claim.accepts(match.args) and self._claimant(graph.nodes[match.positions[-1]]) not in higher:
+                yield match
+
+    def _claimant(self, node: Node) -> str | None:
+        return node.executor or (None if isinstance(node.op, Region) else self._decide(node).executor.name)
+
+    def _assign(self, node: Node) -> tuple[Value, ...] | None:
+        if node.executor or isinstance(node.op, Region):
+            return None
+        decision = self._decide(node)
+        name = decision.executor.name
+        if decision.decomposition is not None:
+            return inline(decision.decomposition, list(dict.fromkeys(node.inputs)), name)
+        claimed = Node(node.op, node.args, node.outputs, node.source, node.effect, node.writes, node.aliases, name)
+        return active_builder().append(claimed).outputs
+
+    def _decide(self, node: Node) -> Decision:
+        numbers = {value: (at, value.type) for at, value in enumerate(dict.fromkeys(node.inputs))}
+        args = argument_key(map_values(node.args, numbers.__getitem__))
+        key = (node.op, args, tuple(output.type for output in node.outputs), node.effect, node.writes)
+        if key not in self.decisions:
+            self.decisions[key] = self._ask_in_order(node)
+        return self.decisions[key]
+
+    def _ask_in_order(self, node: Node) -> Decision:
+        refusals: list[tuple[str, str]] = []
+        for executor in self.executors:
+            with blaming(executor, f"claiming {node.op}"):
+                reason = executor.declines(node)
+                if reason is None:
+                    return Decision(str(node.op), executor, tuple(refusals))
+                outcome = _decompose_for(executor, node, reason) if executor.fuses and not node.has_effect else reason
+            if isinstance(outcome, Graph):
+                return Decision(str(node.op), executor, tuple(refusals), outcome)
+            refusals.append((executor.name, str(outcome)))
+        raise AssertionError("the torch executor takes every node")
+
+
+def _decompose_for(executor: Executor, node: Node, reason: str) -> Graph | str:
+    """The node as a graph of ops that the executor takes, or else why there is none."""
+    builder = Builder()
+    builder.inputs = list(dict.fromkeys(node.inputs))
+    builder.reserve(builder.inputs)
+
+    def lower(whole: Node, reason: str, depth: int) -> tuple[Value, ...] | str:
+        start = len(builder.nodes)
+        results = expand(whole) if depth < _DEEPEST_DECOMPOSITION else None
+        if results is None:
+            return f"{whole.op}, a part of it: {reason}" if depth else reason
+        parts, builder.nodes[start:] = builder.nodes[start:], []
+        replaced: dict[Value, Value] = {}
+        for part in parts:
+            part = replace_inputs(part, replaced)
+            if not any(output.is_tensor for output in part.outputs):
+                builder.append(evolve(part, executor="torch"))  # arithmetic on Python numbers
+            elif (refusal := executor.declines(part)) is None:
+                builder.append(part)
+            elif isinstance(outcome := lower(part, refusal, depth + 1), str):
+                return outcome
+            else:
+                replaced.update(zip(part.outputs, outcome, strict=True))
+        return map_values(results, lambda value: replaced.get(value, value))
+
+    with builder:
+        outcome = lower(node, reason, 0)
+    if isinstance(outcome, str):
+        return outcome
+    return builder.finish(outcome) if all(isinstance(value, Value) for value in outcome) else reason
+
+
+def _drop_unused(graph: Graph) -> Graph:
+    """A decomposition computes all of an op's outputs, wanted or not."""
+    live = set(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        binds = any(name[0] != "s" for output in node.outputs for name in output.type.symbols)
+        if node.has_effect or binds or not node.outputs or not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+            kept.append(node)
+    return evolve(graph, nodes=tuple(reversed(kept)))
+
+
+def _wrap_matches(graph: Graph, matches: Sequence[Match], executor: str, claim: int) -> Graph:
+    """Each region takes the pattern's arguments first, in the pattern's order."""
+    nodes: dict[int, Node] = dict(enumerate(graph.nodes))
+    for match in matches:
+        members = [nodes.pop(position) for position in match.positions]
+        options = (("claim", claim), ("parameters", len(match.args)))
+        node = wrap("pattern", members, members[-1].outputs, graph.assumptions, executor, options)
+        assert isinstance(node.op, Region)
+        inner = node.op.graph
+        names = Builder.like(inner)
+        leading = [
+            arg if isinstance(arg, Value) and arg not in match.args[:at] else names.value(_type_of(arg), "unused")
+            for at, arg in enumerate(match.args)
+        ]
+        rest = [(value, arg) for value, arg in zip(inner.inputs, node.args, strict=True) if value not in leading]
+        region = evolve(node.op, graphs=(evolve(inner, inputs=(*leading, *(value for value, _ in rest))),))
+        nodes[match.positions[-1]] = evolve(node, op=region, args=(*match.args, *(arg for _, arg in rest)), aliases=())
+    return evolve(graph, nodes=tuple(nodes[position] for position in sorted(nodes))) if matches else graph
+
+
+def _type_of(argument: Argument) -> Type:
+    if isinstance(argument, Value):
+        return argument.type
+    return ScalarType(int, argument) if isinstance(argument, Size) else ObjectType()
+
+
+def _require_graph(result: object) -> Graph:
+    if not isinstance(result, Graph):
+        raise TypeError(f"it returned a {type(result).__name__}, not a Graph")
+    return result

@@ -1,0 +1,144 @@
+"""What an executor is: the one interface of built-in executors and plugins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from attrs import frozen
+
+from sferic.ir.definitions import Rule, name_of
+from sferic.ir.errors import SfericError
+from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.kernel import Kernel
+from sferic.ir.patterns import Pattern
+
+__all__ = ["Executor", "ExecutorError", "Kernel"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@frozen
+class Claim:
+    """A function that runs an op (`target` is its name) or a pattern."""
+
+    target: str | Pattern
+    function: Callable[..., Any]
+    check: Callable[..., object] | None
+    gradient: Rule | None
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "kernel")
+
+    def accepts(self, args: Sequence[Any]) -> bool:
+        return self.check is None or bool(self.check(*args))
+
+
+class Executor:
+    """Runs some of a graph's nodes.
+
+    A simple one is `Executor(name)` with functions added by `claims`. Any other overrides the methods, which are
+    called in the order in which they stand here.
+    """
+
+    name: str
+    priority: int = 50  # orders the default list, highest first; `torch` is 0
+    capture_safe: bool = False  # its kernels may run inside a CUDA graph
+    fuses: bool = False  # it is also offered the decompositions of the ops that it declines
+    registered: tuple[Claim, ...] = ()
+
+    def __init__(self, name: str | None = None, *, priority: int | None = None, capture_safe: bool | None = None):
+        for attribute, value in (("name", name), ("priority", priority), ("capture_safe", capture_safe)):
+            if value is not None:
+                setattr(self, attribute, value)
+
+    def claims(
+        self, target: Any, *, check: Callable[..., object] | None = None, gradient: Rule | None = None
+    ) -> Callable[[F], F]:
+        """Decorate a function that runs `target`: an op, or a pattern such as `lambda x, y: aten.silu(x) * y`.
+
+        The function gets the target's arguments as tensors, and must return fresh ones. `check` gets them as IR
+        values. `gradient` is a rule as for `sferic.ir.gradient`.
+        """
+
+        def register(function: F) -> F:
+            claimed = name_of(target) or (target if isinstance(target, Pattern) else Pattern(target))
+            self.registered = (*self.registered, Claim(claimed, function, check, gradient))
+            return function
+
+        return register
+
+    def unavailable(self) -> str | None:
+        """Why the executor can't run here, and how to mend that; None if it can."""
+        return None
+
+    def gradient(self, node: Node) -> Rule | None:
+        """The gradient rule that goes with this executor's kernel for the node."""
+        claim = self._claim_for(node)
+        return claim.gradient if claim else None
+
+    def prepare(self, graph: Graph) -> Graph:
+        """Rewrite a pure graph before any node is claimed."""
+        return graph
+
+    def declines(self, node: Node) -> str | None:
+        """Why the executor won't take the node; None if it will. Nodes of equal op and types get one answer."""
+        if self._claim_for(node):
+            return None
+        return "its check refused the arguments" if any(self._claims_on(node)) else "it has no kernel for this op"
+
+    def fuse(self, graph: Graph) -> Graph:
+        """Wrap the nodes that bear this executor's name into regions, one for each kernel."""
+        return graph
+
+    def finish(self, graph: Graph) -> Graph:
+        """Rewrite the final graph, whose nodes may now write in place."""
+        return graph
+
+    def build(self, nodes: Sequence[Node]) -> Sequence[Kernel | Exception]:
+        """A kernel, or the reason for having none, for each node. They come together so that builds can overlap."""
+        return [self._build_claim(node) for node in nodes]
+
+    def __repr__(self) -> str:
+        return f"<executor {self.name}>"
+
+    def _claims_on(self, node: Node) -> Iterator[Claim]:
+        if isinstance(node.op, Region):
+            if node.op.kind == "pattern" and node.executor == self.name:
+                yield self.registered[node.op.option("claim")]
+        elif not node.writes:
+            yield from (claim for claim in self.registered if claim.target in (node.op.name, node.op.packet))
+
+    def _claim_for(self, node: Node) -> Claim | None:
+        matched = isinstance(node.op, Region)  # a pattern's check ran when it was matched
+        return next((claim for claim in self._claims_on(node) if matched or claim.accepts(node.args)), None)
+
+    def _build_claim(self, node: Node) -> Kernel | Exception:
+        claim = self._claim_for(node)
+        if claim is None:
+            return SfericError(f"it has no kernel for {node.op}")
+        if not isinstance(node.op, Region):
+            return Kernel(claim.function, claim.name)
+        function, count = claim.function, node.op.option("parameters")
+        return Kernel(lambda *args: (function(*args[:count]),), claim.name)
+
+
+class ExecutorError(SfericError):
+    """An executor failed at its work, and so loses its claims."""
+
+    def __init__(self, executor: Executor, doing: str, cause: BaseException) -> None:
+        detail = str(cause) if isinstance(cause, SfericError) else f"{type(cause).__name__}: {cause}"
+        super().__init__(f"executor {executor.name!r} failed while {doing}: {detail}")
+        self.executor = executor
+
+
+@contextmanager
+def blaming(executor: Executor, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except ExecutorError:
+        raise
+    except Exception as error:
+        raise ExecutorError(executor, doing, error) from error

@@ -1,0 +1,216 @@
+"""Generating the Python function that calls a graph's kernels in order."""
+
+from __future__ import annotations
+
+import hashlib
+import keyword
+import linecache
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from attrs import frozen
+
+from sferic.ir.analysis import users
+from sferic.ir.errors import CheckFailed
+from sferic.ir.graph import Effect, Graph, Node, Region, bindings
+from sferic.ir.kernel import Kernel
+from sferic.ir.operators import Op
+from sferic.ir.private.profiler import PROFILER_IS_ON, profiler_state
+from sferic.ir.sizes import Size
+from sferic.ir.types import ObjectType
+from sferic.ir.values import Argument, Literal, Value, values_in
+from sferic.runtime.layout import conform
+from sferic.runtime.misses import Miss, default_generator, save_random_state, take_back
+
+__all__ = ["Convention", "Miss", "generate"]
+
+Run = Callable[..., tuple[Any, ...]]
+
+
+@frozen
+class Convention:
+    """How a program is called."""
+
+    outermost: bool = False  # its inputs' strides are guarded, and it raises Miss where it can take the call back
+    boxed: bool = False  # it takes its inputs in one list, which it empties, so that each is freed after its last use
+
+
+def generate(
+    graph: Graph, kernels: Sequence[Kernel], convention: Convention, profiled: Run | None = None
+) -> tuple[Run, str]:
+    """The function and its source. While torch's profiler is on, it passes its calls on to `profiled`."""
+    writer = _Writer(graph, convention)
+    source = writer.write(kernels, profiled)
+    filename = f"<sferic program {hashlib.sha1(source.encode()).hexdigest()[:10]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec"), writer.constants)
+    return writer.constants.pop("run"), source  # popped, so that no cycle keeps the kernels alive
+
+
+class _Writer:
+    """Users' strings never enter the source: values get made-up names, and constants live in the globals."""
+
+    def __init__(self, graph: Graph, convention: Convention) -> None:
+        self.graph = graph
+        self.convention = convention
+        self.constants: dict[str, Any] = {
+            "CheckFailed": CheckFailed, "conform": conform, "take_back": take_back, "profiler": profiler_state,
+            "save_random_state": save_random_state,
+        }  # fmt: skip
+        self.constant_names: dict[int, str] = {}
+        self.names: dict[Value, str] = {}
+        self.shared: set[Value] = set()  # constant tensors that are made once
+        self.exact: set[Value] = set(graph.inputs if convention.outermost else ())  # known to have their types' strides
+        self.bound: set[str] = set()
+        self.roots = _storage_roots(graph)
+        self.inputs = set(graph.inputs)
+
+    def write(self, kernels: Sequence[Kernel], profiled: Run | None) -> str:
+        graph = self.graph
+        inputs = self.declare(graph.inputs)
+        parameters = "inputs" if self.convention.boxed else inputs
+        head = []
+        if profiled is not None:
+            head.append(f"if profiler.{PROFILER_IS_ON}: return {self.constant(profiled, 'profiled')}({parameters})")
+        if self.convention.boxed:
+            head += [f"[{inputs}] = inputs", "inputs.clear()"]
+        head += self.bind_symbols(graph.inputs)
+        steps = self.steps(kernels)
+        if self.convention.outermost:
+            body = self.recoverable(steps)
+        else:
+            body = [line for step in steps for line in step]
+        lines = [*head, *body, f"return {self.render(graph.outputs)}"]
+        return f"def run({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
+
+    def steps(self, kernels: Sequence[Kernel]) -> list[list[str]]:
+        """For each node, the lines that run it and free what it was the last to read."""
+        nodes = self.graph.nodes
+        last_read = {value: max(positions, default=-1) for value, positions in users(self.graph).items()}
+        exposed = {self.roots.get(value) for value in self.graph.outputs}
+        exposed.update(self.roots.get(value) for node in nodes for value in _written(node))
+        steps = []
+        for position, (node, kernel) in enumerate(zip(nodes, kernels, strict=True)):
+            lines = []
+            if node.op.name == "prims.constant" and node.output not in exposed:
+                self.names[node.output] = self.render(node.args[0])
+                self.shared.add(node.output)
+                self.exact.add(node.output)
+            else:
+                lines = self.call(node, kernel)
+                mentioned = dict.fromkeys(node.inputs + node.outputs)
+                dead = [self.names[v] for v in mentioned if last_read[v] <= position and v not in self.shared]
+                if dead and position + 1 < len(nodes):
+                    lines.append(f"del {', '.join(dead)}")
+            steps.append(lines)
+        return steps
+
+    def recoverable(self, steps: list[list[str]]) -> list[str]:
+        """Until the first write that the caller could see, any error is a miss. After it, only a failed check is."""
+        nodes = self.graph.nodes
+        commit = next((at for at, node in enumerate(nodes) if self.is_irreversible(node)), len(nodes))
+        lines, state = [], "[]"
+        random = [node for node in self.graph.walk() if node.effect is Effect.RANDOM]
+        if random:
+            devices = {value.device for node in random for value in node.outputs if value.is_tensor}
+            defaults = [
+                default_generator(device) for device in devices | {torch.device("cpu")} if device.type != "meta"
+            ]
+            objects = [value for value in self.graph.inputs if isinstance(value.type, ObjectType)]
+            lines, state = [f"state = save_random_state({self.render((*defaults, *objects))})"], "state"
+        for part, caught in ((steps[:commit], "Exception"), (steps[commit:], "CheckFailed")):
+            if body := [f"    {line}" for step in part for line in step]:
+                lines += ["try:", *body, f"except {caught} as error:", f"    raise take_back(error, {state}) from None"]
+        return lines
+
+    def is_irreversible(self, node: Node) -> bool:
+        return node.effect is Effect.EXTERNAL or any(self.roots[value] in self.inputs for value in _written(node))
+
+    def call(self, node: Node, kernel: Kernel) -> list[str]:
+        is_region = isinstance(node.op, Region)
+        is_fused = is_region and node.executor not in (None, "torch") and node.op.name != "region.pattern"
+        arguments = [self.conformed(node, at) if is_fused else self.render(arg) for at, arg in enumerate(node.args)]
+        if kernel.arguments is not None:
+            arguments = [_keyword(name, arguments[position]) for position, name in kernel.arguments]
+        line = f"{self.constant(kernel.call, kernel.name)}({', '.join(arguments)})"
+        if node.outputs:
+            unpack = is_region or kernel.returns_tuple or len(node.outputs) > 1
+            line = (f"[{self.declare(node.outputs)}]" if unpack else self.declare(node.outputs)) + f" = {line}"
+        lines = [line, *self.bind_symbols(node.outputs)]
+        if is_fused:
+            self.exact.update(node.outputs)
+        elif isinstance(node.op, Op) and not node.op.is_own and node.op.namespace != "aten":
+            # A custom op may return another shape next time, and the rest of the graph was made for this one.
+            message = self.constant(f"{node.op} returned another shape or dtype than when it was recorded")
+            for value in filter(lambda value: value.is_tensor, node.outputs):
+                name, expected = self.names[value], self.render((value.shape, value.dtype))
+                lines.append(f"if ({name}.shape, {name}.dtype) != {expected}: raise CheckFailed({message})")
+        return lines
+
+    def conformed(self, node: Node, position: int) -> str:
+        """A fused kernel has its arguments' strides built in, while torch's ops promise none."""
+        argument = node.args[position]
+        text = self.render(argument)
+        if not isinstance(argument, Value) or not argument.is_tensor or not argument.ndim or argument in self.exact:
+            return text
+        strides = self.render(argument.strides)
+        must_share = position in node.writes and self.roots[argument] in self.inputs
+        return f"{text} if {text}.stride() == {strides} else conform({text}, {strides}{', True' * must_share})"
+
+    def declare(self, values: Sequence[Value]) -> str:
+        for value in values:
+            self.names[value] = f"{_identifier(value.name)}_{len(self.names)}"
+        return ", ".join(self.names[value] for value in values)
+
+    def bind_symbols(self, values: Sequence[Value]) -> list[str]:
+        return [
+            f"{name} = {self.names[value]}" + ("" if part == "value" else f".{part}({axis})")
+            for name, value, part, axis in bindings(values, self.bound)
+        ]
+
+    def render(self, argument: Argument) -> str:
+        kind = type(argument)
+        if kind is Value:
+            return self.names[argument]
+        if kind is tuple:
+            return f"({', '.join(map(self.render, argument))}{',' * (len(argument) == 1)})"
+        if kind in (int, bool, Size) or argument is None or (kind is float and math.isfinite(argument)):
+            return repr(argument)
+        if kind is Literal:
+            with torch.inference_mode(False):
+                return self.constant(argument.to_tensor(), "literal")
+        return self.constant(argument)
+
+    def constant(self, value: object, hint: str = "constant") -> str:
+        if id(value) not in self.constant_names:
+            name = self.constant_names[id(value)] = f"{_identifier(hint)}_c{len(self.constants)}"
+            self.constants[name] = value
+        return self.constant_names[id(value)]
+
+
+def _identifier(text: str) -> str:
+    name = "".join(c if c.isascii() and c.isalnum() else "_" for c in text[-40:]).strip("_")
+    return name if name[:1].isalpha() else f"v{name}"
+
+
+def _keyword(name: str | None, text: str) -> str:
+    if name is None:
+        return text
+    return f"{name}={text}" if name.isidentifier() and not keyword.iskeyword(name) else f"**{{{name!r}: {text}}}"
+
+
+def _written(node: Node) -> list[Value]:
+    return values_in(node.args[position] for position in node.writes) if node.writes else []
+
+
+def _storage_roots(graph: Graph) -> dict[Value, Value]:
+    """For each value, the first value that may have held its memory."""
+    roots = {value: value for value in graph.inputs}
+    for node in graph.nodes:
+        roots.update(zip(node.outputs, node.outputs, strict=True))
+        for output, position in zip(node.outputs, node.aliases, strict=False):
+            if position is not None and isinstance(node.args[position], Value):
+                roots[output] = roots[node.args[position]]
+    return roots
