@@ -1,0 +1,134 @@
+"""The strides that eager gives to results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from sferic.ir.ops.shapes import Shape, padded
+from sferic.ir.sizes import Dim
+from sferic.ir.types import CPU, TensorType, dense_strides, typical
+from sferic.ir.values import Value
+
+_CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
+
+
+def device_of(tensors: Sequence[Value]) -> torch.device:
+    """A CPU tensor with no axes may join tensors that are elsewhere."""
+    return next((tensor.device for tensor in tensors if tensor.device != CPU), CPU)
+
+
+def fresh(like: Value, shape: Sequence[Dim], dtype: torch.dtype | None = None) -> TensorType:
+    """A contiguous tensor on the device of `like`."""
+    return TensorType.dense(dtype or like.dtype, shape, like.device)
+
+
+def viewed(x: Value, shape: Sequence[Dim], strides: Sequence[Dim]) -> TensorType:
+    return TensorType(x.dtype, tuple(shape), tuple(strides), x.device)
+
+
+def channels_last(ndim: int) -> tuple[int, ...] | None:
+    return _CHANNELS_LAST.get(ndim)
+
+
+def suggested_order(x: Value) -> tuple[int, ...] | None:
+    """Channels last if the strides resemble that, else None for contiguous: the choice of most image ops."""
+    order = channels_last(x.ndim)
+    if order is None or x.strides[1] == 0:
+        return None
+    floor = typical(x.strides[1])
+    for axis in reversed(order):
+        size, stride = typical(x.shape[axis]), typical(x.strides[axis])
+        if size == 0 or stride < floor or (axis == 0 and floor == typical(x.strides[1])):
+            return None
+        floor = stride * size
+    return order
+
+
+def formatted(x: Value, memory_format: torch.memory_format | None) -> Shape:
+    """The strides of a copy of `x` in a memory format. None keeps the layout."""
+    if memory_format not in (None, torch.preserve_format):
+        return dense_strides(x.shape, None if memory_format == torch.contiguous_format else channels_last(x.ndim))
+    if x.tensor.is_dense:
+        return x.strides
+    return dense_strides(x.shape, _iteration_order(x.shape, ((x.shape, x.strides),)))
+
+
+def elementwise_strides(shape: Shape, tensors: Sequence[Value]) -> Shape:
+    return _elementwise_strides(shape, tuple([(x.shape, x.strides) for x in tensors]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _elementwise_strides(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...]) -> Shape:
+    if all(own == shape for own, _ in layouts):
+        types = [TensorType(torch.bool, *layout) for layout in layouts]
+        for order in (None, channels_last(len(shape))):
+            if all(kind.has_strides(dense_strides(shape, order)) for kind in types):
+                return dense_strides(shape, order)
+        if len(set(layouts)) == 1 and types[0].is_dense:
+            return types[0].strides
+    return dense_strides(shape, _iteration_order(shape, layouts))
+
+
+def _iteration_order(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...]) -> tuple[int, ...]:
+    """The axes, outermost first. The first operand that tells two axes apart decides between them."""
+    ndim, sizes = len(shape), [typical(size) for size in shape]
+    operands = [
+        [0] * (ndim - len(own))
+        + [0 if a == 1 != b else typical(step) for a, b, step in zip(own, shape[ndim - len(own) :], steps, strict=True)]
+        for own, steps in layouts
+    ]
+
+    def is_outside(a: int, b: int) -> bool | None:
+        for strides in operands:
+            if strides[a] and strides[b] and (strides[a] != strides[b] or sizes[a] > sizes[b]):
+                return strides[a] >= strides[b]
+        return None
+
+    # The comparison isn't transitive, so only an insertion sort gives eager's answer.
+    inward = list(reversed(range(ndim)))
+    for moving in range(1, ndim):
+        for other in reversed(range(moving)):
+            verdict = is_outside(inward[other], inward[moving])
+            if verdict:
+                inward[other], inward[moving], moving = inward[moving], inward[other], other
+            elif verdict is not None:
+                break
+    return tuple(reversed(inward))
+
+
+def expanded_strides(x: Value, shape: Shape) -> Shape:
+    old_shape, new = padded(x.shape, len(shape)), len(shape) - x.ndim
+    strides: list[Dim] = [0] * new + list(x.strides)
+    for axis in reversed(range(len(shape))):
+        if old_shape[axis] == 1 != shape[axis]:
+            strides[axis] = 0
+        elif axis < new and x.ndim:
+            strides[axis] = shape[axis + 1] * strides[axis + 1]
+    return tuple(strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+    """The strides of a view in the `target` shape, or None if it isn't evident that there is one."""
+    if not shape or 0 in shape:
+        return strides if shape == target else dense_strides(target)
+    result: list[Dim] = []
+    pending = list(target)
+    base: Dim = strides[-1]
+    run: Dim = 1
+    for axis in reversed(range(len(shape))):
+        run = run * shape[axis]
+        if axis and (shape[axis - 1] == 1 or strides[axis - 1] == run * base):
+            continue
+        # A run of evenly spaced elements ends here, and whole axes of the target must cover it.
+        covered: Dim = 1
+        while pending and (covered != run or pending[-1] == 1):
+            result.append(covered * base)
+            covered = covered * pending.pop()
+        if covered != run and axis:
+            return None
+        base, run = strides[axis - 1], 1
+    return None if pending else tuple(reversed(result))

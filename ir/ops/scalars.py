@@ -1,0 +1,77 @@
+"""Python's operators and math functions, on numbers that are known only at run time."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from sferic.ir import sizes
+from sferic.ir.definitions import implementation, type_rule
+from sferic.ir.operators import scalar
+from sferic.ir.ops.promotion import kind_of
+from sferic.ir.sizes import Dim, Size
+from sferic.ir.types import ScalarType
+from sferic.ir.values import Argument
+
+_ON_SIZES: dict[str, Callable[..., Dim]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "neg": operator.neg,
+    "max": sizes.maximum,
+    "min": sizes.minimum,
+    "abs": lambda size: sizes.maximum(size, -size),
+}
+_FIXED_KINDS = {
+    bool: ("eq", "ne", "lt", "le", "gt", "ge", "not_", "bool", "isnan", "isinf", "isfinite"),
+    int: ("floor", "ceil", "trunc", "lshift", "rshift", "invert", "gcd", "isqrt"),
+    float: (
+        "truediv", "float", "sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan",
+        "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "erf", "fabs", "fmod", "copysign", "hypot",
+    ),
+}  # fmt: skip
+
+
+def _define(name: str, rule: Callable[..., ScalarType]) -> None:
+    op = getattr(scalar, name)
+    type_rule(op)(rule)
+    implementation(op)(next(getattr(home, name) for home in (operator, builtins, math) if hasattr(home, name)))
+
+
+def _widest(*numbers: Argument) -> type:
+    kinds = set(map(kind_of, numbers))
+    return next(kind for kind in (complex, float, int, bool) if kind in kinds)
+
+
+def _arithmetic(name: str) -> Callable[..., ScalarType]:
+    def rule(*numbers: Argument) -> ScalarType:
+        if all(type(number) in (int, Size) for number in numbers):
+            return ScalarType(int, _ON_SIZES[name](*numbers))
+        return ScalarType(_widest(*numbers) if name in ("max", "min") else _widest(0, *numbers))
+
+    return rule
+
+
+def _always(kind: type) -> Callable[..., ScalarType]:
+    return lambda *_: ScalarType(kind)
+
+
+def _power(base: Argument, exponent: Any) -> ScalarType:
+    return ScalarType(float if type(exponent) is int and exponent < 0 else _widest(0, base, exponent))
+
+
+for _name in _ON_SIZES:
+    _define(_name, _arithmetic(_name))
+for _kind, _names in _FIXED_KINDS.items():
+    for _name in _names:
+        _define(_name, _always(_kind))
+for _name in ("and_", "or_", "xor"):
+    _define(_name, lambda *numbers: ScalarType(_widest(*numbers)))
+_define("pow", _power)
+_define("int", lambda number: ScalarType(int, number if type(number) in (int, Size) else None))
+_define("round", lambda number, *digits: ScalarType(_widest(0, number) if digits else int))
