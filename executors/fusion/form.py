@@ -1,0 +1,183 @@
+"""The loop-level form of a kernel, which every renderer reads.
+
+A kernel is one flat list of steps, run at each point of a box of axes. Steps name each other by their place in the
+list. There are no loops, tiles or vectors here: a renderer chooses them from `varies` and `depths`. Equal work on
+equal types gives an equal, hashable `LoopKernel`, whatever its tensors are called.
+
+Only loads, stores and casts touch float16 and bfloat16; all arithmetic on them is done in float32.
+"""
+
+from __future__ import annotations
+
+import attrs
+import torch
+
+from sferic.executors.fusion.indices import Index
+from sferic.ir.sizes import Dim
+
+
+@attrs.frozen
+class Constant:
+    """A number. `text` is its `repr`, which tells 0.0 from -0.0 and makes NaN equal to itself."""
+
+    dtype: torch.dtype
+    text: str
+
+    @property
+    def value(self) -> bool | int | float:
+        if self.dtype == torch.bool:
+            return self.text == "True"
+        return float(self.text) if self.dtype.is_floating_point else int(self.text)
+
+
+@attrs.frozen
+class Argument:
+    """The scalar passed as `parameters[parameter]`: a float64, an int64 or a bool."""
+
+    dtype: torch.dtype
+    parameter: int
+
+
+@attrs.frozen
+class Position:
+    """The value of an index, as a number. An index with no terms is a plain size."""
+
+    index: Index
+    dtype: torch.dtype = torch.int64
+
+
+@attrs.frozen
+class Below:
+    """Whether `index < limit`. It tells the parts of a concatenation apart."""
+
+    index: Index
+    limit: Dim
+    dtype: torch.dtype = torch.bool
+
+
+@attrs.frozen
+class Load:
+    """An element of the tensor `parameters[parameter]`, at an index counted in elements.
+
+    Where the step `guard` is false the index may be out of range: nothing may be read, and any value will do.
+    """
+
+    dtype: torch.dtype
+    parameter: int
+    index: Index
+    guard: int | None = None
+
+
+@attrs.frozen
+class Apply:
+    """An elementwise primitive (`"add"`, `"where"`, `"cast"`, ...) whose result has `dtype`.
+
+    Operands share one dtype, but for the condition of `where`. Logic on bools is `bit_and`, `bit_or`, `bit_xor` and
+    `invert`. An integer `floor_div` or `remainder` always has a constant divisor above zero.
+    """
+
+    dtype: torch.dtype
+    op: str
+    operands: tuple[int, ...]
+
+
+@attrs.frozen
+class Checked:
+    """The int64 `operand` if it lies in `[0, size)`. If not it is 0, and the kernel must report an error, unless
+    `guard` is false. `size` is at least 1, so what is read through the result is always in range.
+    """
+
+    operand: int
+    size: Dim
+    guard: int | None = None
+    dtype: torch.dtype = torch.int64
+
+
+@attrs.frozen
+class Reduce:
+    """The `"sum"`, `"amax"` or `"amin"` of `operand` over `axes`: of float32, float64 or an integer type."""
+
+    dtype: torch.dtype
+    op: str
+    operand: int
+    axes: frozenset[int]
+
+
+Step = Constant | Argument | Position | Below | Load | Apply | Checked | Reduce
+
+
+@attrs.frozen
+class Store:
+    """Write the step `value` to the kernel's output of the same number, once for each point of `index.axes`."""
+
+    dtype: torch.dtype
+    index: Index
+    value: int
+
+
+@attrs.frozen
+class Parameter:
+    """What stands at one position of a fusion's arguments."""
+
+    dtype: torch.dtype
+    is_tensor: bool
+    symbol: str | None = None  # the name by which sizes and indices know this integer
+
+
+@attrs.frozen(cache_hash=True)
+class LoopKernel:
+    """One kernel.
+
+    `sizes` has the extent of each axis, in the order of memory: most accesses are contiguous along the last. There is
+    at least one axis, and an axis of a symbolic size may be empty. Every symbol used is among `parameters`, which
+    match the fusion's arguments one to one, as `stores` match its outputs.
+
+    Every `Reduce` is over the axes `reduced`, and later steps may use its result at any point. Only for an executor
+    whose `Limits.crosswise_row` allows it may a sum be over all the other axes instead. Then `reduced` are the last
+    axes, and what is computed from such a sum varies along no axis outside them.
+    """
+
+    sizes: tuple[Dim, ...]
+    reduced: frozenset[int]
+    parameters: tuple[Parameter, ...]
+    steps: tuple[Step, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def checks_indices(self) -> bool:
+        return any(isinstance(step, Checked) for step in self.steps)
+
+
+def operands(step: Step) -> tuple[int, ...]:
+    """The steps that `step` needs, with its guard and the lookups in its index."""
+    match step:
+        case Apply():
+            return step.operands
+        case Reduce():
+            return (step.operand,)
+        case Checked():
+            return (step.operand,) if step.guard is None else (step.operand, step.guard)
+        case Load():
+            return step.index.lookups if step.guard is None else (*step.index.lookups, step.guard)
+        case Position() | Below():
+            return step.index.lookups
+    return ()
+
+
+def varies(kernel: LoopKernel) -> list[frozenset[int]]:
+    """For each step, the axes along which its value can change."""
+    found: list[frozenset[int]] = []
+    for step in kernel.steps:
+        axes = step.index.axes if isinstance(step, Load | Position | Below) else frozenset()
+        axes = axes.union(*(found[operand] for operand in operands(step)))
+        found.append(axes - step.axes if isinstance(step, Reduce) else axes)
+    return found
+
+
+def depths(kernel: LoopKernel) -> list[int]:
+    """For each step, how many sweeps over the reduced axes must have ended before its value is known."""
+    found: list[int] = []
+    for step in kernel.steps:
+        depth = max((found[operand] for operand in operands(step)), default=0)
+        found.append(depth + isinstance(step, Reduce))
+    return found

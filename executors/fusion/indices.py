@@ -1,0 +1,217 @@
+"""Integer expressions over a kernel's axes, which turn views into arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import attrs
+
+from sferic.ir.facts import known_at_least
+from sferic.ir.sizes import Dim
+
+
+@attrs.frozen
+class Axis:
+    """The position along one axis of a kernel."""
+
+    number: int
+    size: Dim
+
+
+@attrs.frozen
+class Lookup:
+    """The value of a `Checked` step: an index that comes from data."""
+
+    step: int
+    size: Dim
+
+
+@attrs.frozen(cache_hash=True)
+class Digit:
+    """`index // divisor % size`: what is left of a reshape that no choice of axes makes linear."""
+
+    index: Index
+    divisor: Dim
+    size: Dim
+
+
+Atom = Axis | Lookup | Digit  # each lies in [0, size)
+
+
+@attrs.frozen(cache_hash=True)
+class Index:
+    """`offset` plus the sum of `atom * stride` over the terms, which stand in a canonical order."""
+
+    terms: tuple[tuple[Atom, Dim], ...] = ()
+    offset: Dim = 0
+
+    @staticmethod
+    def of(atom: Atom) -> Index:
+        return Index() if atom.size == 1 else Index(((atom, 1),))
+
+    def shifted(self, amount: Dim) -> Index:
+        return Index(self.terms, self.offset + amount)
+
+    def atoms(self) -> Iterator[Atom]:
+        """Every atom, with those inside digits."""
+        for atom, _ in self.terms:
+            yield atom
+            if isinstance(atom, Digit):
+                yield from atom.index.atoms()
+
+    @property
+    def axes(self) -> frozenset[int]:
+        return frozenset(atom.number for atom in self.atoms() if isinstance(atom, Axis))
+
+    @property
+    def lookups(self) -> tuple[int, ...]:
+        return tuple(atom.step for atom in self.atoms() if isinstance(atom, Lookup))
+
+    def stride(self, axis: int) -> Dim | None:
+        """How far the index moves with one step along `axis`, lookups aside; None if that is not constant."""
+        found: Dim = 0
+        for atom, stride in self.terms:
+            if isinstance(atom, Digit) and axis in atom.index.axes:
+                return None
+            if isinstance(atom, Axis) and atom.number == axis:
+                found = stride
+        return found
+
+    @property
+    def largest(self) -> Dim:
+        """A bound from above. Strides are never negative, so `offset` is the bound from below."""
+        return sum((stride * (atom.size - 1) for atom, stride in self.terms), self.offset)
+
+
+Point = tuple[Index, ...]  # an element of a tensor: one index for each dimension
+
+
+def combine(indices: Iterable[Index], strides: Iterable[Dim], offset: Dim = 0) -> Index:
+    """The sum of each index times its stride."""
+    terms: dict[Atom, Dim] = {}
+    for index, scale in zip(indices, strides, strict=True):
+        offset += index.offset * scale
+        for atom, stride in index.terms:
+            terms[atom] = terms.get(atom, 0) + stride * scale
+    for low in [atom for atom in terms if isinstance(atom, Digit)]:
+        rejoined = _rejoin(low, terms) if low in terms else None
+        if rejoined is not None:
+            index, stride = rejoined
+            return combine((Index(tuple(terms.items())), index), (1, stride), offset)
+    return Index(tuple(sorted((term for term in terms.items() if term[1] != 0), key=_rank)), offset)
+
+
+def _rejoin(low: Digit, terms: dict[Atom, Dim]) -> tuple[Index, Dim] | None:
+    """If `terms` has `low` and the digit next above it, each at its own weight, take them out and return their sum."""
+    for high, stride in terms.items():
+        adjacent = isinstance(high, Digit) and high.index == low.index and high.divisor == low.divisor * low.size
+        if adjacent and stride == terms[low] * low.size:
+            del terms[high]
+            return _digit(low.index, low.divisor, low.size * high.size), terms.pop(low)
+    return None
+
+
+def _rank(term: tuple[Atom, Dim]) -> tuple[int, int | str]:
+    atom = term[0]
+    if isinstance(atom, Axis):
+        return 0, atom.number
+    return (1, atom.step) if isinstance(atom, Lookup) else (2, repr(atom))
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """`a / b`, if it is whole for all values of the symbols."""
+    if b == 0:
+        return None
+    quotient = a // b
+    return quotient if quotient * b == a else None
+
+
+def flatten(point: Sequence[Index], shape: Sequence[Dim]) -> Index:
+    """The place of an element in row-major order."""
+    strides: list[Dim] = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * shape[dim]
+    return combine(point, strides)
+
+
+def unflatten(index: Index, shape: Sequence[Dim]) -> Point:
+    """The element that has the place `index` in row-major order."""
+    point = [Index()] * len(shape)
+    dims = [dim for dim, size in enumerate(shape) if size != 1]
+    divisor: Dim = 1
+    for dim in reversed(dims):
+        parts = _divide(index, shape[dim]) if divisor == 1 else None
+        if dim == dims[0] and divisor == 1:
+            point[dim] = index
+        elif parts is not None:
+            index, point[dim] = parts
+        else:
+            point[dim] = _digit(index, divisor, shape[dim])
+            divisor *= shape[dim]
+    return tuple(point)
+
+
+def reshaped(point: Point, shape: Sequence[Dim], target: Sequence[Dim]) -> Point:
+    """The element of a tensor of shape `target` that stands at `point` once it is reshaped to `shape`.
+
+    Runs of dimensions with equal products are mapped one by one, which keeps the indices of the others as they are.
+    """
+    result: list[Index] = []
+    start = 0
+    for end in range(1, len(shape)):
+        product = _product(shape[start:end])
+        stops = range(len(result) + 1, len(target))
+        stop = next((stop for stop in stops if _product(target[len(result) : stop]) == product), None)
+        if stop is not None:
+            result += unflatten(flatten(point[start:end], shape[start:end]), target[len(result) : stop])
+            start = end
+    return (*result, *unflatten(flatten(point[start:], shape[start:]), target[len(result) :]))
+
+
+def _product(sizes: Iterable[Dim]) -> Dim:
+    product: Dim = 1
+    for size in sizes:
+        product *= size
+    return product
+
+
+def _divide(index: Index, divisor: Dim) -> tuple[Index, Index] | None:
+    """Quotient and remainder, where each term falls wholly into one of them."""
+    high, low = _separate(index, divisor)
+    return (high, low) if known_at_least(low.offset, 0) and known_at_least(divisor - 1, low.largest) else None
+
+
+def _separate(index: Index, divisor: Dim) -> tuple[Index, Index]:
+    """`high` and `low` such that `index == high * divisor + low`, with as much as may be in `high`."""
+    high, low = [], []
+    for atom, stride in index.terms:
+        quotient = exact_quotient(stride, divisor)
+        if quotient is None:
+            low.append((atom, stride))
+        else:
+            high.append((atom, quotient))
+    if isinstance(index.offset, int) and isinstance(divisor, int):
+        whole: Dim = index.offset // divisor
+    else:
+        whole = exact_quotient(index.offset, divisor) or 0
+    return Index(tuple(high), whole), Index(tuple(low), index.offset - whole * divisor)
+
+
+def _digit(index: Index, divisor: Dim, size: Dim) -> Index:
+    """`index // divisor % size`, as simply as it can be said."""
+    if divisor == 1 and (parts := _divide(index, size)) is not None:
+        return parts[1]
+    return Index.of(Digit(index, divisor, size))
+
+
+def cuts(index: Index) -> Iterator[tuple[int, Dim]]:
+    """Ways to split an axis in two that may rid `index` of a digit: the axis, and the size of its inner part."""
+    for digit in index.atoms():
+        if not isinstance(digit, Digit):
+            continue
+        for boundary in (digit.divisor, digit.divisor * digit.size):
+            for atom, stride in digit.index.terms:
+                inner = exact_quotient(boundary, stride)
+                if isinstance(atom, Axis) and inner is not None and inner not in (1, atom.size):
+                    if exact_quotient(atom.size, inner) is not None:
+                        yield atom.number, inner

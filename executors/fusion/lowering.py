@@ -1,0 +1,193 @@
+"""Turning a fusion region into the loop-level form."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Generator, Hashable
+from typing import Any
+
+import attrs
+import torch
+
+from sferic.executors.fusion import primitives
+from sferic.executors.fusion.axes import arrange
+from sferic.executors.fusion.form import Below, Checked, Load, LoopKernel, Parameter, Position, Reduce, Store
+from sferic.executors.fusion.indices import Digit, Index, Lookup, Point, combine
+from sferic.executors.fusion.primitives import ELEMENTWISE, name_of, reduced_dims, swept, tensors_of
+from sferic.executors.fusion.spaces import Pattern, Space, pattern_of
+from sferic.executors.fusion.steps import SCALAR_DTYPES, StepList
+from sferic.ir.facts import assuming, known_at_least
+from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.sizes import Size
+from sferic.ir.types import ScalarType, typical
+from sferic.ir.values import Value, argument_key, map_values
+
+# A value, the element of it that is wanted, and the step that tells whether it is wanted at all.
+Request = tuple[Value, Point, int | None]
+Computation = Generator[Request, int, int]
+
+
+@attrs.frozen
+class _Shape:
+    """A region's graph, compared by its ops and types but not by its names."""
+
+    key: Hashable
+    graph: Graph = attrs.field(eq=False)
+
+
+def lower(node: Node) -> LoopKernel:
+    """The kernel of a fusion that the planner made."""
+    assert isinstance(node.op, Region)
+    graph = node.op.graph
+    values = (*graph.inputs, *(inner.output for inner in graph.nodes))
+    numbers = {value: f"%{number}" for number, value in enumerate(values)}
+    ops = tuple((inner.op.name, argument_key(map_values(inner.args, numbers.__getitem__))) for inner in graph.nodes)
+    key = (tuple(value.type for value in values), ops, tuple(map(numbers.get, graph.outputs)), graph.assumptions)
+    return _lower(_Shape(key, graph))
+
+
+@functools.lru_cache(maxsize=1024)
+def _lower(shape: _Shape) -> LoopKernel:
+    graph = shape.graph
+    reductions = [node for node in graph.nodes if reduced_dims(node)]
+    # Of crosswise reductions, those along the rows lead.
+    leader = max(reductions, key=lambda node: _pattern(node)[-1][1], default=None)
+    model = swept(leader) if leader else max(graph.outputs, key=lambda value: (typical(value.tensor.numel), value.ndim))
+    with assuming(graph.assumptions):
+        space = Space.of(model.shape)
+        while True:
+            lowering = _Lowering(graph, space)
+            stores = tuple(
+                lowering.store(value, fills=value.tensor.numel == model.tensor.numel) for value in graph.outputs
+            )
+            indices = [step.index for step in (*lowering.steps, *stores) if hasattr(step, "index")]
+            finer = space.cut_for(indices)
+            if finer is None:
+                break
+            space = finer
+        reduced = lowering.axes_of(leader) if leader else frozenset()
+        parameters = tuple(map(_parameter, graph.inputs))
+        return arrange(LoopKernel(space.sizes or (1,), reduced, parameters, tuple(lowering.steps), stores))
+
+
+def _pattern(reduction: Node) -> Pattern:
+    return pattern_of(swept(reduction).shape, reduced_dims(reduction))
+
+
+def _parameter(value: Value) -> Parameter:
+    if not isinstance(value.type, ScalarType):
+        return Parameter(value.dtype, is_tensor=True)
+    size = value.type.size
+    symbol = size.text if isinstance(size, Size) and size.is_symbol else None
+    return Parameter(SCALAR_DTYPES[value.type.kind], is_tensor=False, symbol=symbol)
+
+
+class _Lowering:
+    """Works back from the stores, asking each value for the one element that is needed of it."""
+
+    def __init__(self, graph: Graph, space: Space) -> None:
+        self.space = space
+        self.parameters = {value: number for number, value in enumerate(graph.inputs)}
+        self.producers = {node.output: node for node in graph.nodes}
+        self.steps = StepList(self.parameters)
+        self.known: dict[Request, int] = {}
+        self.reductions: dict[Value, list[Node]] = {}  # the nearest ones that each value is computed from
+        for node in graph.nodes:
+            behind = (found for operand in tensors_of(node) for found in self.reductions.get(operand, ()))
+            self.reductions[node.output] = [node] if reduced_dims(node) else list(dict.fromkeys(behind))
+
+    def axes_of(self, reduction: Node) -> frozenset[int]:
+        axes = self.space.reduced(_pattern(reduction))
+        assert axes is not None, "the planner joins only reductions with equal borders"
+        return axes
+
+    def store(self, value: Value, fills: bool) -> Store:
+        space = self.space if fills else self.space.without(self.axes_of(self.reductions[value][0]))
+        point = space.point(value.shape)
+        return Store(value.dtype, combine(point, value.strides), self._run((value, point, None)))
+
+    def _run(self, request: Request) -> int:
+        """Serve a request and all that it leads to, with a stack of our own: a region can be deep."""
+        stack = [(request, self._compute(*request))]
+        answer: Any = None
+        while stack:
+            try:
+                wanted = stack[-1][1].send(answer)
+            except StopIteration as done:
+                answer = self.known[stack.pop()[0]] = done.value
+                continue
+            answer = self.known.get(wanted)
+            if answer is None:
+                stack.append((wanted, self._compute(*wanted)))
+        step: int = answer
+        return step
+
+    def _compute(self, value: Value, point: Point, guard: int | None) -> Computation:
+        if value in self.parameters:
+            guard = None if guard is None or _is_inside(point, value) else guard
+            return self.steps.add(Load(value.dtype, self.parameters[value], combine(point, value.strides), guard))
+        node = self.producers[value]
+        name = name_of(node)
+        if reduced_dims(node):
+            # The planner has seen to it that a reduction is read only in its own row.
+            operand = yield node.args[0], self.space.point(node.args[0].shape), None
+            return self.steps.reduce(Reduce(value.dtype, name, operand, self.axes_of(node)))
+        if name == "cat":
+            return (yield from self._cat(node, point, guard))
+        if name == "take":
+            return (yield from self._take(node, point, guard))
+        if name == "iota":
+            return self.steps.cast(self.steps.add(Position(point[0])), value.dtype)
+        if name == "full":
+            return self.steps.cast(self.steps.number(node.args[1], value.dtype), value.dtype)
+        steps = {}
+        for operand in tensors_of(node):
+            steps[operand] = yield operand, primitives.operand_point(node, operand, point), guard
+        if name == "cast" or name not in ELEMENTWISE:
+            source = node.args[0]
+            return self.steps.cast(steps[source] if steps else self.steps.number(source, value.dtype), value.dtype)
+        operands = [
+            steps[arg] if isinstance(arg, Value) and arg.is_tensor else self.steps.number(arg, dtype)
+            for arg, dtype in zip(node.args, operand_dtypes(node), strict=True)
+        ]
+        return self.steps.apply(name, operands, value.dtype)
+
+    def _cat(self, node: Node, point: Point, guard: int | None) -> Computation:
+        index = point[node.args[1]]
+        parts = list(primitives.parts_of(node, point))
+        choices = []
+        for number, (part, inside, end) in enumerate(parts):
+            if number == len(parts) - 1 or known_at_least(end - 1, index.largest):
+                result = yield part, inside, guard
+                break
+            if not known_at_least(index.offset, end):
+                here = self.steps.add(Below(index, end))
+                choices.append((here, (yield part, inside, self.steps.both(guard, here))))
+                guard = self.steps.both(guard, self.steps.apply("invert", [here], torch.bool))
+        for here, step in reversed(choices):
+            result = self.steps.apply("where", [here, step, result], node.output.dtype)
+        return result
+
+    def _take(self, node: Node, point: Point, guard: int | None) -> Computation:
+        source, dim, index = node.args
+        wanted = yield index, primitives.broadcast_point(point, index.shape), guard
+        checked = self.steps.add(Checked(self.steps.cast(wanted, torch.int64), source.shape[dim], guard))
+        found = Index(((Lookup(checked, source.shape[dim]), 1),))
+        return (yield source, primitives.taken_point(node, point, found), guard)
+
+
+def operand_dtypes(node: Node) -> list[torch.dtype]:
+    """The dtype in which an elementwise primitive takes each operand, numbers included."""
+    if name_of(node) == "where":
+        return [torch.bool, node.output.dtype, node.output.dtype]
+    return [tensors_of(node)[0].dtype] * len(node.args)
+
+
+def _is_inside(point: Point, tensor: Value) -> bool:
+    """Whether the element exists at every point of the kernel."""
+    return all(
+        known_at_least(index.offset, 0)
+        and known_at_least(size - 1, index.largest)
+        and not any(isinstance(atom, Digit) for atom, _ in index.terms)
+        for index, size in zip(point, tensor.shape, strict=True)
+    )

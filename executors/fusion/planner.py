@@ -1,0 +1,124 @@
+"""The fusion pass: it wraps an executor's primitives in regions, one for each kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence, Set
+
+from attrs import evolve
+
+from sferic.executors.fusion.groups import Group, Grouper, Unit
+from sferic.executors.fusion.limits import Limits
+from sferic.executors.fusion.lowering import lower
+from sferic.executors.fusion.overwriting import overwritable
+from sferic.executors.fusion.primitives import FUSIBLE, name_of, tensors_of
+from sferic.executors.fusion.roots import Roots, choose_roots
+from sferic.ir.analysis import binders, users
+from sferic.ir.facts import Condition, assuming
+from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.outline import wrap
+from sferic.ir.values import Value
+
+
+def fuse(graph: Graph, executor: str, limits: Limits) -> Graph:
+    """Fuse the primitives that `executor` has claimed. Views that other nodes need are handed to `torch`."""
+    read_at = users(graph)
+    binding = set(binders(graph).values())
+    result: list[Node] = []
+    with assuming(graph.assumptions):
+        for start, stop in _stretches(graph.nodes):
+            nodes = graph.nodes[start:stop]
+            fusible = {at for at, node in enumerate(nodes) if node.executor == executor and name_of(node) in FUSIBLE}
+            if not fusible:
+                result += nodes
+                continue
+            made = (nodes[at].output for at in fusible)
+            needed = {value for value in made if any(at - start not in fusible for at in read_at[value])}
+            floors = {at for at, node in enumerate(nodes) if node.effect == Effect.CHECK or start + at in binding}
+            result += _Stretch(nodes, fusible, needed, limits, graph.assumptions).plan(floors - fusible)
+    return evolve(graph, nodes=tuple(result))
+
+
+def _stretches(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
+    """Split the nodes so that each write, and each effect on the outside, stands alone: nothing moves across one."""
+    start = 0
+    for at, node in enumerate(nodes):
+        if node.writes or node.effect == Effect.EXTERNAL:
+            yield from ((start, at), (at, at + 1))
+            start = at + 1
+    yield start, len(nodes)
+
+
+class _Stretch:
+    def __init__(
+        self, nodes: Sequence[Node], fusible: Set[int], needed: Set[Value], limits: Limits, facts: Sequence[Condition]
+    ) -> None:
+        self.nodes, self.fusible, self.needed, self.limits, self.facts = nodes, fusible, needed, limits, facts
+        self.positions = {nodes[at].output: at for at in sorted(fusible)}
+        self.producers = {value: nodes[at] for value, at in self.positions.items()}
+        self.roots: Roots = choose_roots(list(self.producers.values()), needed, limits)
+
+    def plan(self, floors: Set[int]) -> list[Node]:
+        """The stretch's new nodes. Nothing moves above the nodes at `floors`, which later sizes may rely on."""
+        grouper = Grouper(self.producers, self.roots, self.limits)
+        units, others = grouper.units, {}
+        floor = None
+        for at, node in enumerate(self.nodes):
+            if at not in self.fusible:
+                unit = Unit(at)
+                for value in map(self._base, node.inputs):
+                    if value in units:
+                        unit.read_from(units[value])
+                units.update(dict.fromkeys(node.outputs, unit))
+                others[unit] = node
+                floor = unit if at in floors else floor
+            elif node.output in self.roots.roots:
+                scalars = [
+                    value for inner in self._tree([node.output]) for value in inner.inputs if not value.is_tensor
+                ]
+                grouper.add(node.output, at, floor, scalars)
+
+        groups = dict.fromkeys(unit for unit in units.values() if isinstance(unit, Group))
+        stored = {leaf for group in groups for leaf in group.leaves} | set(map(self._base, self.needed))
+        waiting = set(self.roots.views)
+        planned: list[Node] = []
+        for unit in sorted((*others, *groups), key=lambda unit: unit.place):
+            if not isinstance(unit, Group):
+                planned += (*self._views(others[unit].inputs, waiting), others[unit])
+            elif not stored.isdisjoint(unit.members):
+                planned.append(self._region(unit.members, stored))
+        return planned + self._views(list(waiting), waiting)
+
+    def _base(self, value: Value) -> Value:
+        while value in self.roots.views:
+            value = self.producers[value].args[0]
+        return value
+
+    def _views(self, values: Iterable[Value], waiting: set[Value]) -> list[Node]:
+        """The nodes that make those of `values` that are views still waiting to be made."""
+        positions = []
+        for value in values:
+            while value in waiting:
+                waiting.remove(value)
+                positions.append(self.positions[value])
+                value = self.producers[value].args[0]
+        return [evolve(self.nodes[at], executor="torch") for at in sorted(positions)]
+
+    def _tree(self, roots: Iterable[Value]) -> list[Node]:
+        """The nodes of these roots and of all that is computed in place for them, in order."""
+        pending = list(roots)
+        found = set(pending)
+        while pending:
+            for operand in tensors_of(self.producers[pending.pop()]):
+                if operand in self.producers and operand not in self.roots.roots and operand not in found:
+                    found.add(operand)
+                    pending.append(operand)
+        return [self.nodes[at] for at in sorted(self.positions[value] for value in found)]
+
+    def _region(self, members: Iterable[Value], stored: Set[Value]) -> Node:
+        nodes = self._tree(members)
+        outputs = sorted((value for value in members if value in stored), key=self.positions.__getitem__)
+        # A kernel's outputs are always fresh, even one that is a view inside it.
+        node = evolve(wrap("fusion", nodes, outputs, self.facts, nodes[-1].executor), aliases=())
+        assert isinstance(node.op, Region)
+        pairs = overwritable(node, lower(node)) if self.limits.overwrites else ()
+        return evolve(node, op=evolve(node.op, options=(("may_overwrite", pairs),))) if pairs else node

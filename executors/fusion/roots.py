@@ -1,0 +1,124 @@
+"""Choosing the roots: the values that are computed once. Every other value is computed wherever it is needed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence, Set
+
+import attrs
+
+from sferic.executors.fusion.limits import Limits
+from sferic.executors.fusion.primitives import ELEMENTWISE, VIEWS, is_view, name_of, reduced_dims, swept, tensors_of
+from sferic.ir.graph import Node
+from sferic.ir.types import typical
+from sferic.ir.values import Value
+
+CHEAP = 6  # the cost up to which a value is computed again rather than kept
+LONG_LOOP = 16  # from this length on, what an inner loop doesn't change costs next to nothing
+
+
+@attrs.frozen
+class Tree:
+    """A value with all that is computed in place for it."""
+
+    leaves: tuple[Value, ...]  # roots, and tensors from outside
+    nodes: int  # counted again for each path to them
+    cost: int
+    checks_indices: bool
+
+
+@attrs.frozen
+class Roots:
+    trees: dict[Value, Tree]  # of every value that a fusible node makes
+    roots: frozenset[Value]
+    views: frozenset[Value]  # needed outside, where they stay views
+
+
+def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits) -> Roots:
+    """Sort the values of the fusible `nodes`, of which `needed` are read by something else."""
+    roots, views, reads = _demand(nodes, needed)
+    trees: dict[Value, Tree] = {}
+    for node in nodes:
+        value, name = node.output, name_of(node)
+        inlined = [operand for operand in tensors_of(node) if operand in trees and operand not in roots]
+        if name in ("slice", "take"):  # eager checks every index, not just those whose results are used
+            roots.update(operand for operand in inlined if trees[operand].checks_indices)
+        tree = _grow(node, trees, roots)
+        while inlined and (tree.nodes > limits.nodes // 2 or len(tree.leaves) > limits.inputs // 2):
+            inlined.sort(key=lambda operand: trees[operand].nodes)
+            roots.add(inlined.pop())
+            tree = _grow(node, trees, roots)
+        trees[value] = tree
+        repeated = name not in VIEWS and reads[value] > _count(value) and not _is_cheap(value, tree)
+        if repeated or reduced_dims(node) or (name == "take" and _picks_few(node, trees)):
+            roots.add(value)
+    return Roots(trees, frozenset(roots), frozenset(views - roots))
+
+
+def _demand(nodes: Sequence[Node], needed: Set[Value]) -> tuple[set[Value], set[Value], dict[Value, float]]:
+    """The values that must be in memory, the views of them that are needed, and how many elements of each are read."""
+    needed, roots, views = set(needed), set(), set()
+    reads: dict[Value, float] = defaultdict(float)
+    for node in reversed(nodes):
+        value = node.output
+        if value in needed and is_view(node):
+            views.add(value)
+            needed.add(node.args[0])
+        elif value in needed:
+            roots.add(value)
+        for operand in dict.fromkeys(tensors_of(node)):
+            reads[operand] += _reads(node, operand, _count(value) if value in roots else reads[value])
+    return roots, views, reads
+
+
+def _reads(node: Node, operand: Value, own_reads: float) -> float:
+    name = name_of(node)
+    if name == "cat":
+        return _count(operand)
+    result = swept(node)
+    if name in VIEWS and name != "broadcast":
+        return own_reads
+    if operand.shape != result.shape and name != "take" and _is_invariant(operand, result):
+        return _count(operand) / 4
+    return own_reads if name == "broadcast" else _count(result)
+
+
+def _is_invariant(operand: Value, result: Value) -> bool:
+    """Whether `operand` stays the same along a long innermost loop over `result`."""
+    shape = (1,) * (result.ndim - operand.ndim) + operand.shape
+    length = 1
+    for dim in reversed(result.tensor.order):
+        if shape[dim] != 1:
+            break
+        length *= typical(result.shape[dim])
+    return length >= LONG_LOOP
+
+
+def _grow(node: Node, trees: dict[Value, Tree], roots: Set[Value]) -> Tree:
+    leaves: dict[Value, None] = {}
+    nodes, cost, checks = 1, ELEMENTWISE.get(name_of(node), 0), name_of(node) == "take"
+    for operand in dict.fromkeys(tensors_of(node)):
+        if operand in trees and operand not in roots:
+            tree = trees[operand]
+            leaves.update(dict.fromkeys(tree.leaves))
+            nodes, cost, checks = nodes + tree.nodes, cost + tree.cost, checks or tree.checks_indices
+        else:
+            leaves[operand] = None
+    return Tree(tuple(leaves), nodes, cost, checks)
+
+
+def _is_cheap(value: Value, tree: Tree) -> bool:
+    """Whether computing a value takes little work, and little more memory traffic than reading it would."""
+    count = _count(value)
+    traffic = sum(min(_count(leaf), count) * leaf.dtype.itemsize for leaf in tree.leaves)
+    return tree.cost <= CHEAP and traffic <= 1.5 * count * max(value.dtype.itemsize, 4)
+
+
+def _picks_few(node: Node, trees: dict[Value, Tree]) -> bool:
+    """A few elements of a computed tensor are best picked in the kernel that computes it, so it needn't be stored."""
+    source = node.args[0]
+    return source in trees and trees[source].cost > 0 and _count(node.output) < _count(source)
+
+
+def _count(value: Value) -> int:
+    return typical(value.tensor.numel)
