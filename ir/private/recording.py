@@ -1,0 +1,154 @@
+"""The parts of torch's dispatcher that let the recorder see ops whole, and pass symbolic numbers through C++."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils import _pytree
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+Handler: TypeAlias = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
+
+COMPOSITE = "CompositeImplicitAutograd"
+_AUTOGRAD_KEYS = (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.AutogradNestedTensor, _Key.ADInplaceOrView)
+_MODE_KEYS = _C.DispatchKeySet(_Key.Python).add(_Key.PythonTLSSnapshot)
+_VIEW_KEY = _C.DispatchKeySet(_Key.ADInplaceOrView)
+
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+without_autocast: Callable[[], Any] = _C._DisableAutocast
+storage_of: Callable[[torch.Tensor], int] = _C._storage_address
+leaves_of: Callable[[Any], list[Any]] = _pytree.tree_leaves
+
+
+class Interceptor:
+    """A dispatch mode that gives every op to `handle`.
+
+    With `whole`, autograd is hidden from the caller, so that composite ops arrive undivided, and `handle` runs in
+    the state that eager would have had. It isn't a `TorchDispatchMode`, which would import Dynamo.
+    """
+
+    def __init__(self, handle: Handler, whole: bool = True) -> None:
+        self.handle = handle
+        self.whole = whole
+        self._hidden: list[Any] = []
+        self._hidden_set = _VIEW_KEY
+
+    def __enter__(self) -> None:
+        if self.whole:
+            self._hidden = [key for key in _AUTOGRAD_KEYS if not _C._dispatch_tls_is_dispatch_key_excluded(key)]
+            before = _C._dispatch_tls_local_exclude_set()
+            for key in self._hidden:
+                _C._dispatch_tls_set_dispatch_key_excluded(key, True)
+            self._hidden_set = _C._dispatch_tls_local_exclude_set() - before
+        _C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *_: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+        for key in self._hidden:
+            _C._dispatch_tls_set_dispatch_key_excluded(key, False)
+
+    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.whole:
+            return self.handle(overload, args, kwargs or {})
+        with _C._RestorePythonTLSSnapshot():
+            included = _C._dispatch_tls_local_include_set()
+            if not _C._len_torch_dispatch_stack():
+                included = included - _MODE_KEYS
+            hidden = _VIEW_KEY if torch.is_inference_mode_enabled() else self._hidden_set
+            with _C._ForceDispatchKeyGuard(included, _C._dispatch_tls_local_exclude_set() - hidden):
+                return self.handle(overload, args, kwargs or {})
+
+
+def has_kernel(overload: Any, key: str) -> bool:
+    name = overload.name()
+    return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def run_kernel(overload: Any, key: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run the C++ kernel that is registered under `key`, whatever the arguments' own keys."""
+    return overload._op_dk(getattr(_Key, key), *args, **kwargs)
+
+
+def backend_key(device: torch.device) -> str:
+    return str(_C._dispatch_key_for_device(device.type))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+class NumberNode:
+    """What C++ sees inside a `torch.SymInt` or `torch.SymFloat`. Whatever it asks about the number pins it."""
+
+    def __init__(self, number: Any, hint: Any, pin: Callable[[], Any]) -> None:
+        self.number = number
+        self.hint = hint
+        self.pin = pin
+
+    @staticmethod
+    def wrap_int(value: Any) -> NumberNode:
+        return NumberNode(value, value, lambda: value)
+
+    wrap_float = wrap_bool = wrap_int
+
+    def is_int(self) -> bool:
+        return type(self.hint) is int
+
+    def is_float(self) -> bool:
+        return type(self.hint) is float
+
+    def is_bool(self) -> bool:
+        return type(self.hint) is bool
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def has_hint(self) -> bool:
+        return True
+
+    def maybe_as_int(self) -> None:
+        return None
+
+    def clone(self) -> NumberNode:
+        return self
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name in _QUESTIONS:
+            return lambda *_: self.pin()
+        if name in ("str", "_graph_repr"):
+            return lambda: str(self.hint)
+        if name not in _ARITHMETIC:
+            raise AttributeError(name)
+        return lambda *others: self.wrap_int(_ARITHMETIC[name](self.pin(), *(other.pin() for other in others)))
+
+
+_QUESTIONS = frozenset([
+    "int_", "bool_", "guard_int", "guard_float", "guard_bool", "guard_or_false", "guard_or_true",
+    "guard_size_oblivious", "expect_true", "statically_known_true",
+])  # fmt: skip
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg", "eq", "ne", "lt", "le", "gt", "ge")
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in _OPERATORS},
+    "int_floordiv": operator.floordiv,
+    "int_truediv": operator.truediv,
+    "float_truediv": operator.truediv,
+    "sym_min": min,
+    "sym_max": max,
+    "sym_and": operator.and_,
+    "sym_or": operator.or_,
+    "sym_not": operator.not_,
+    "sym_float": float,
+}

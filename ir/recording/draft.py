@@ -1,0 +1,83 @@
+"""The graph that a recording has made so far, or the reason why it makes none."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+
+from sferic.ir.builder import Builder
+from sferic.ir.errors import SfericError
+from sferic.ir.graph import Effect, Node, Source
+from sferic.ir.operators import Op, prims, scalar
+from sferic.ir.sizes import Size, symbol
+from sferic.ir.types import ScalarType, Type
+from sferic.ir.values import Argument, Value, values_in
+
+
+class Unrecordable(SfericError):
+    """Why a call has no graph. It is `transient` if a call on other data may well have one."""
+
+    def __init__(self, reason: str, source: Source | None = None, transient: bool = False) -> None:
+        super().__init__(reason)
+        self.source = source
+        self.transient = transient
+
+
+def nowhere() -> Source | None:
+    return None
+
+
+class Draft(Builder):
+    """A builder that asks for each node's source line, and is told its types."""
+
+    def __init__(self, locate: Callable[[], Source | None] = nowhere) -> None:
+        super().__init__()
+        self.locate = locate
+        self.failure: Unrecordable | None = None
+        self.open = True
+        self.origins: dict[str, int] = {}  # for an input, and each view of it, the input's position
+        self.input_writes: list[int] = []  # the position of the input, for each write to one
+        self._letters: collections.Counter[str] = collections.Counter()
+        self._irreversible = False
+
+    def fail(self, reason: str, transient: bool = False) -> None:
+        if self.open:
+            self.failure = Unrecordable(reason, self.locate(), transient)
+            self.open = False
+
+    def fresh_symbol(self, letter: str) -> Size:
+        self._letters[letter] += 1
+        return symbol(f"{letter}{self._letters[letter] - 1}")
+
+    def add(
+        self,
+        op: Op,
+        args: tuple[Argument, ...],
+        types: Sequence[Type] = (),
+        effect: Effect = Effect.NONE,
+        writes: tuple[int, ...] = (),
+        aliases: tuple[int | None, ...] = (),
+    ) -> tuple[Value, ...]:
+        stem = op.name.split(".")[1].strip("_")
+        outputs = tuple([self.value(kind, stem) for kind in types])
+        self.nodes.append(Node(op, args, outputs, self.locate(), effect, writes, aliases))
+        if writes:
+            written = values_in(args[at] for at in writes)
+            self.input_writes += [self.origins[value.name] for value in written if value.name in self.origins]
+        for output, at in zip(outputs, aliases, strict=False):
+            if at is not None and type(args[at]) is Value and args[at].name in self.origins:
+                self.origins[output.name] = self.origins[args[at].name]
+        self._irreversible |= effect is Effect.EXTERNAL
+        return outputs
+
+    def compute(self, name: str, args: tuple[Argument, ...], kind: type, size: Size | None = None) -> Value:
+        """Add one of the `scalar` ops."""
+        return self.add(getattr(scalar, name), args, [ScalarType(kind, size)])[0]
+
+    def check(self, condition: Value, expected: bool, message: str) -> None:
+        """Make later calls miss unless `condition` comes out as it did now."""
+        if self._irreversible:
+            self.fail("the path depends on tensor data after an op whose effect can't be undone")
+        if not expected:
+            condition = self.compute("not_", (condition,), bool)
+        self.add(prims.check, (condition, message), effect=Effect.CHECK)

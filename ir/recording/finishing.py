@@ -1,0 +1,57 @@
+"""Turning a draft's nodes into a graph, with the symbols that remain and the user's names."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from attrs import evolve
+
+from sferic.ir.builder import Builder
+from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.operators import prims
+from sferic.ir.recording.symbols import Symbols
+from sferic.ir.sizes import Size
+from sferic.ir.values import Argument, Value
+
+
+def settle(graph: Graph, symbols: Symbols, names: Mapping[str, str]) -> Graph:
+    """Rebuild a graph whose values may have been typed before a symbol was removed. They are told apart by name."""
+    builder = Builder(graph.name)
+    settled: dict[str, Value] = {}
+
+    def define(values: Iterable[Value]) -> tuple[Value, ...]:
+        for value in values:
+            settled[value.name] = builder.value(symbols.current_type(value.type), names.get(value.name, value.name))
+        return tuple([settled[value.name] for value in values])
+
+    def read(argument: Argument) -> Argument:
+        kind = type(argument)
+        if kind is Value:
+            return settled[argument.name]
+        if kind is tuple:
+            return tuple(map(read, argument))
+        return symbols.current(argument) if kind is Size else argument
+
+    inputs = define(graph.inputs)
+    for node in graph.nodes:
+        args = read(node.args)
+        builder.append(Node(node.op, args, define(node.outputs), node.source, node.effect, node.writes, node.aliases))
+    return Graph(builder.name, inputs, tuple(builder.nodes), read(graph.outputs), symbols.facts)
+
+
+def protect(nodes: Sequence[Node], outputs: Sequence[Value], caught: Collection[int], writes: bool) -> list[Node]:
+    """Keep the errors that the user's code catches: such a node isn't dropped, and no write moves above it.
+
+    `caught` holds the `id` of each such node.
+    """
+    used = {value.name for node in nodes for value in node.inputs} | {value.name for value in outputs}
+    result = []
+    for node in nodes:
+        if id(node) not in caught:
+            result.append(node)
+            continue
+        unused = not node.has_effect and used.isdisjoint(value.name for value in node.outputs)
+        result.append(evolve(node, effect=Effect.CHECK) if unused else node)
+        if writes:
+            result.append(Node(prims.commit, (), (), node.source, Effect.CHECK))
+    return result

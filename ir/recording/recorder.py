@@ -1,0 +1,379 @@
+"""Running each ATen op for real, and adding a node that says what it did."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, Self
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from sferic.ir.graph import Effect, Source
+from sferic.ir.inference import effect_of, flatten_results
+from sferic.ir.operators import aten, prims
+from sferic.ir.overloads import bind
+from sferic.ir.private.recording import (
+    COMPOSITE,
+    Interceptor,
+    any_autocast,
+    run_kernel,
+    storage_of,
+    version_of,
+    without_autocast,
+)
+from sferic.ir.recording.autocast import autocast_device, kernel_that_casts, was_cast
+from sferic.ir.recording.draft import Unrecordable, nowhere
+from sferic.ir.recording.layouts import require_plain
+from sferic.ir.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
+from sferic.ir.recording.results import pin_symbols, result_types
+from sferic.ir.recording.tape import Tape
+from sferic.ir.recording.traits import Arguments, Traits, out_of_place, traits_of
+from sferic.ir.types import NoneType, ScalarType, TensorType, Type
+from sferic.ir.values import Literal, Value
+
+log = logging.getLogger("sferic")
+
+
+class _Running(threading.local):
+    recorder: Recorder | None = None
+
+
+_running = _Running()
+
+
+class _PlainNumbers(TorchFunctionMode):
+    """Keeps the symbolic numbers that outlive a failed recording away from torch's kernels."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*concrete(args), **concrete(kwargs or {}))
+
+
+class Recorder(Tape):
+    """Records the ops that run inside `with recorder:`. If that fails, they go on running, and `failure` says why.
+
+    `catching` tells whether the user's code would catch an error here. Without `whole`, ops are seen after autograd,
+    so composite ones arrive decomposed and backward formulas can be recorded.
+    """
+
+    def __init__(
+        self,
+        discover: Callable[[Any], None],
+        locate: Callable[[], Source | None] = nowhere,
+        catching: Callable[[], bool] = bool,
+        whole: bool = True,
+    ) -> None:
+        super().__init__(discover, locate)
+        self.catching = catching
+        self.whole = whole
+        self.autocast_cache = True  # as the user has set it; it is off meanwhile, because a cached cast leaves no op
+        self._interceptor: Interceptor | None = None
+        self._stopped = False
+        self._exits = ExitStack()
+
+    def __enter__(self) -> Self:
+        if _running.recorder is not None:
+            self._exits.enter_context(_running.recorder.paused())
+        self._exits.callback(setattr, _running, "recorder", _running.recorder)
+        _running.recorder = self
+        self.autocast_cache = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        self._resume()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._step_aside()
+        self._exits.close()
+        # The callbacks lead to the caller's tensors, which must not wait for the collector.
+        self.discover, self.catching, self.draft.locate = lambda _: None, bool, nowhere
+
+    def stop(self) -> None:
+        """Leave torch as eager has it, so that anything can run in the rest of a call that has no graph."""
+        self.fail("the recording was stopped")
+        if self._step_aside() and (self.symbols.hints or any(_is_float(v) for v in self._values())):
+            self._exits.enter_context(_PlainNumbers())
+
+    def _values(self) -> Iterator[Value]:
+        yield from self.draft.inputs
+        for node in self.draft.nodes:
+            yield from node.outputs
+
+    def _step_aside(self) -> bool:
+        if self._stopped:
+            return False
+        self._stopped = True
+        self._suspend()
+        torch.set_autocast_cache_enabled(self.autocast_cache)
+        return True
+
+    def _resume(self) -> None:
+        if not self._stopped:
+            self._interceptor = Interceptor(self._handle, self.whole)
+            self._interceptor.__enter__()
+
+    def _suspend(self) -> bool:
+        interceptor, self._interceptor = self._interceptor, None
+        if interceptor is not None:
+            interceptor.__exit__()
+        return interceptor is not None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run code unrecorded."""
+        was_on = self._suspend()
+        try:
+            yield
+        finally:
+            if was_on:
+                self._resume()
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Record again, inside `paused`."""
+        was_off = self._interceptor is None
+        if was_off:
+            self._resume()
+        try:
+            yield
+        finally:
+            if was_off:
+                self._suspend()
+
+    def item(self, tensor: torch.Tensor) -> Any:
+        """`tensor.item()`, symbolic if it is an int or a float."""
+        with self.paused():
+            number = tensor.item()
+        value = self.value(tensor)
+        if value is None:
+            return number
+        for size in self.shape(tensor):
+            self.pin(size)
+        kind = self._scalar_type(number)
+        (result,) = self.draft.add(aten.item.default, (value,), [kind])
+        if isinstance(kind, ScalarType) and kind.size is not None:
+            return SymbolicInt(self.symbols, kind.size, number)  # type: ignore[arg-type]
+        if type(number) is float:
+            return SymbolicFloat(self.symbols, result, number)
+        self._expect(result, number)
+        return number
+
+    def _handle(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        # The dispatcher has taken the mode off for as long as this runs.
+        interceptor, self._interceptor = self._interceptor, None
+        try:
+            return self._run(overload, args, kwargs)
+        finally:
+            self._interceptor = interceptor
+
+    def _run(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        traits = traits_of(overload)
+        plain_args, plain_kwargs = concrete(args), concrete(kwargs)
+        device = autocast_device(args) if self.whole and any_autocast() else None
+        cast = device is not None and was_cast(overload, device)
+        before = None
+        if self.draft.open and traits.op.namespace != "profiler":
+            with self._failing():
+                kernel = device and not cast and kernel_that_casts(overload, plain_args, plain_kwargs, device)
+                before = kernel or self._before(traits, args, kwargs)
+        if isinstance(before, str):
+            self.pin([*args, *kwargs.values()])
+            with Interceptor(self._handle):
+                return run_kernel(overload, before, plain_args, plain_kwargs)
+        try:
+            with without_autocast() if cast else nullcontext():
+                result = overload(*plain_args, **plain_kwargs)
+        except Exception as error:
+            if traits.raises_on_data or isinstance(error, torch.OutOfMemoryError | MemoryError):
+                self.fail(f"{traits.op} raised {type(error).__name__} on this call's data", transient=True)
+            self.pin([*args, *kwargs.values()])
+            raise
+        if before is not None:
+            recorded = True
+            with self._failing():
+                recorded = self._after(traits, before, result)
+            if not recorded:
+                self.pin([*args, *kwargs.values()])
+                with Interceptor(self._handle, self.whole):
+                    return run_kernel(overload, COMPOSITE, plain_args, plain_kwargs)
+        return result
+
+    def _failing(self) -> _Failing:
+        return _Failing(self)
+
+    def _before(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Call | None:
+        """Look at the arguments while they are as the op finds them."""
+        if traits.op.packet == "aten.lift_fresh":
+            return self._literal(args[0])
+        real = bind(traits.op, args, kwargs)
+        if traits.sized_by_floats:
+            real = map_numbers(real, lambda number: number.pin() if type(number) is SymbolicFloat else number)
+        tracking = self.whole and torch.is_grad_enabled()
+        call = _Call(real, self.argument(real, detach=self.whole and not tracking), tracking)
+        if tracking:
+            for _, tensor in call.tensors:
+                if tensor.requires_grad:
+                    self.require_tracked(tensor, self.argument(tensor))
+        if traits.changes_metadata or traits.op.schema.is_out:
+            call.types = [TensorType.of(tensor) for _, tensor in call.tensors]
+        if not traits.is_aten and not traits.writes:
+            call.versions = [version_of(tensor) for _, tensor in call.tensors]
+        return call
+
+    def _literal(self, tensor: torch.Tensor) -> None:
+        """A tensor that torch has just filled from Python data."""
+        if self.knows(tensor):
+            return
+        if not tensor.untyped_storage().resizable():
+            raise Unrecordable("a tensor shares the memory of a NumPy array or a buffer")
+        literal = Literal.of(tensor)
+        (constant,) = self.draft.add(prims.constant, (literal,), [literal.type])
+        # Each call gets a copy, which it may write to or return.
+        self.bind(tensor, self.draft.add(aten.clone.default, (constant, None), [literal.type])[0])
+
+    def _after(self, traits: Traits, call: _Call, result: Any) -> bool:
+        """Add the node. False if no one node can say what the op did, so that its parts must be recorded."""
+        if traits.about_types:
+            pin_symbols(self.symbols, call.args)
+            return True
+        if traits.changes_metadata:
+            self._change_metadata(traits, call)
+            return True
+        results = [] if traits.returns_nothing else flatten_results(result)
+        real = [self._type_of(item, call.tracking) for item in results]
+        writes = self._writes(traits, call)
+        aliases = call.aliases(results)
+        single = [at is None or type(call.args[at]) is Value for at in aliases]
+        if not all(single) and not writes:
+            if not traits.is_composite:
+                raise Unrecordable(f"{traits.op} returns a view of a tensor in a list")
+            return False
+        types = result_types(self.symbols, traits, call.args, real)
+        given = [any(item is tensor for _, tensor in call.tensors) for item in results] if aliases else []
+        if traits.is_aten and not writes and given and all(given):
+            self._keep_shapes(results, types)
+            return True
+        effect = self._effect(traits, call.args, bool(results or writes))
+        outputs = self.draft.add(traits.op, call.args, types, effect, writes, aliases)
+        if traits.raises_on_data and self.catching():
+            self._caught[id(self.draft.nodes[-1])] = self.draft.nodes[-1]
+        for at, (item, output) in enumerate(zip(results, outputs, strict=True)):
+            if isinstance(item, torch.Tensor):
+                # A tensor that was detached for the op keeps the value that requires grad.
+                if not (given and given[at] and item.requires_grad and not call.tracking and self.whole):
+                    self.bind(item, output)
+            elif item is not None:
+                self._expect(output, item)
+        return True
+
+    def _keep_shapes(self, results: Sequence[torch.Tensor], types: Sequence[Any]) -> None:
+        """An op that just returned its argument leaves no node, so it must do the same at every size that is served."""
+        if self.symbols.hints:
+            for tensor, kind in zip(results, types, strict=True):
+                for old, new in zip(self.argument(tensor).shape, kind.shape, strict=True):
+                    self.symbols.pin(old - new)
+
+    def _writes(self, traits: Traits, call: _Call) -> tuple[int, ...]:
+        writes = tuple(at for at in traits.written(call.args) if call.args[at] is not None)
+        if call.versions:
+            pairs = zip(call.tensors, call.versions, strict=True)
+            writes = tuple(sorted({at for (at, tensor), version in pairs if version_of(tensor) != version}))
+        for (_, tensor), before in zip(call.tensors, call.types, strict=False):
+            if before.shape != tensor.shape and (self.is_input(tensor) or tensor.requires_grad):
+                raise Unrecordable("an input is resized by `out=`")
+        return writes
+
+    def _effect(self, traits: Traits, args: Arguments, has_results: bool) -> Effect:
+        if traits.is_aten:
+            return Effect.CHECK if traits.raises_on_data and not has_results else effect_of(traits.op, args)
+        # A custom op may draw random numbers or keep state, so no two calls are merged.
+        return max(effect_of(traits.op, args), Effect.RANDOM)
+
+    def _change_metadata(self, traits: Traits, call: _Call) -> None:
+        """`x.unsqueeze_(0)` becomes the view `x.unsqueeze(0)`, for which `x` stands from now on."""
+        (_, tensor), before = call.tensors[0], call.types[0]
+        after = TensorType.of(tensor)
+        if traits.op.packet == "aten.detach_" and before == after:
+            return
+        if self.is_input(tensor):
+            raise Unrecordable(f"{traits.op} changes an input's shape, memory or history")
+        view = out_of_place(traits.op)
+        if view is None or not any(at is not None for at in view.schema.aliases):
+            raise Unrecordable(f"{traits.op} changes a tensor's memory")
+        if tensor.requires_grad and not call.tracking and self.whole:
+            raise Unrecordable(f"{traits.op} changes a tensor that requires grad, with grad mode off")
+        types = result_types(self.symbols, traits_of(view.overload), call.args, [self._type_of(tensor, call.tracking)])
+        self.bind(tensor, self.draft.add(view, call.args, types, aliases=(0,))[0])
+
+    def _type_of(self, result: Any, tracking: bool) -> Type:
+        if isinstance(result, torch.Tensor):
+            require_plain(result)
+            shape, tracked = tuple(result.shape), tracking and result.requires_grad
+            return TensorType(result.dtype, shape, result.stride(), result.device, tracked)
+        return NoneType() if result is None else self._scalar_type(result)
+
+    def _scalar_type(self, number: Any) -> ScalarType:
+        if type(number) is int:
+            return ScalarType(int, self.symbols.for_result(self.draft.fresh_symbol("n"), number))
+        if type(number) not in (bool, float, complex):
+            raise Unrecordable(f"an op returns a {type(number).__name__}")
+        return ScalarType(type(number))
+
+    def _expect(self, value: Value, number: Any) -> None:
+        """The caller gets a bare number, so later calls must find the same one."""
+        assert isinstance(value.type, ScalarType)
+        if type(number) is bool:
+            self.draft.check(value, number, f"a condition on tensor data is {number}")
+        elif value.type.size is not None:
+            self.symbols.pin(value.type.size)
+        else:
+            SymbolicFloat(self.symbols, value, number).pin()
+
+
+class _Call:
+    """An op's arguments, real and recorded, in the schema's order."""
+
+    def __init__(self, real: Sequence[Any], args: Arguments, tracking: bool) -> None:
+        self.args = args
+        self.tracking = tracking
+        self.tensors: list[tuple[int, torch.Tensor]] = []
+        for position, argument in enumerate(real):
+            if isinstance(argument, torch.Tensor):
+                self.tensors.append((position, argument))
+            elif type(argument) is list:
+                self.tensors += [(position, item) for item in argument if isinstance(item, torch.Tensor)]
+        self.types: list[TensorType] = []
+        self.versions: list[int] = []
+
+    def aliases(self, results: Sequence[Any]) -> tuple[int | None, ...]:
+        """For each result, the argument whose memory it shares."""
+        owners = {storage_of(tensor): at for at, tensor in reversed(self.tensors)}
+        same = {id(tensor): at for at, tensor in reversed(self.tensors)}
+        found = tuple(
+            same.get(id(item), owners.get(storage_of(item))) if isinstance(item, torch.Tensor) else None
+            for item in results
+        )
+        return found if any(at is not None for at in found) else ()
+
+
+class _Failing:
+    """Turns whatever goes wrong in the recorder into a failure of the recording, so that the call goes on."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if not isinstance(error, Unrecordable):
+            log.debug("the recorder failed", exc_info=error)
+        self.recorder.fail(str(error) if isinstance(error, Unrecordable) else f"the recorder failed with {error!r}")
+        return True
+
+
+def _is_float(value: Value) -> bool:
+    return value.type == ScalarType(float)

@@ -1,0 +1,142 @@
+"""The symbols of a recording: their values in this call, and what the call has assumed about them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+from attrs import evolve
+
+from sferic.ir.facts import Condition, follows
+from sferic.ir.recording.draft import Draft
+from sferic.ir.sizes import Dim, Size, evaluate, never_negative, substitute, symbols_of
+from sferic.ir.types import ScalarType, TensorType, Type
+from sferic.ir.values import Argument, Value
+
+_COMPARISONS = {"==": "eq", "!=": "ne", ">=": "ge"}
+
+
+class Symbols:
+    """Answers each question about a size from this call's values, and remembers the answer as a fact.
+
+    A fact about the inputs' symbols is for the caller to guard, and an equation among them removes a symbol.
+    A fact about a symbol that the graph computes becomes a check node.
+    """
+
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+        self.hints: dict[str, int] = {}
+        self.computed: set[str] = set()
+        self.replacements: dict[str, Dim] = {}
+        self.facts: tuple[Condition, ...] = ()
+        self._shared: dict[Hashable, Size] = {}
+        self._answers: dict[Condition, bool] = {}
+        self._types: dict[Type, Type] = {}
+
+    def for_input(self, letter: str, hint: int, key: Hashable = None) -> Size:
+        """A symbol that an input binds. Equal hints with equal keys share one."""
+        if key is not None and (hint, key) in self._shared:
+            return self._shared[hint, key]
+        size = self._shared[hint, key] = self.draft.fresh_symbol(letter)
+        self.hints[size.text] = hint
+        return size
+
+    def for_result(self, size: Size, hint: int) -> Size:
+        """Note the value of a fresh symbol that a node binds."""
+        self.hints[size.text] = hint
+        self.computed.add(size.text)
+        return size
+
+    def hint(self, dim: Dim) -> int:
+        if not isinstance(dim, Size):
+            return dim
+        return self.hints[dim.text] if dim.is_symbol else evaluate(dim, self.hints)
+
+    def current(self, dim: Dim) -> Dim:
+        """The size in terms of the symbols that remain."""
+        return substitute(dim, self.replacements)
+
+    def current_type(self, kind: Type) -> Type:
+        if not self.replacements:
+            return kind
+        if kind not in self._types:
+            self._types[kind] = self._substitute_type(kind)
+        return self._types[kind]
+
+    def current_arguments(self, arguments: Iterable[Argument]) -> tuple[Argument, ...]:
+        """The arguments with their sizes, and their values' types, brought up to date."""
+        return tuple(map(self._current_argument, arguments)) if self.replacements else tuple(arguments)
+
+    def decide(self, condition: Condition) -> bool:
+        """The oracle of `sferic.ir.facts`."""
+        if condition not in self._answers:
+            answer = self._answers[condition] = condition.holds(self.hints)
+            if self.draft.open:
+                self._learn(condition if answer else condition.negated())
+        return self._answers[condition]
+
+    def pin(self, dim: Dim) -> int:
+        """The size's value, which from now on is the only one that the graph serves."""
+        hint = self.hint(dim)
+        if isinstance(dim, Size):
+            self.decide(Condition(dim - hint, "=="))
+        return hint
+
+    def is_guarded(self, fact: Condition) -> bool:
+        return self.computed.isdisjoint(symbols_of(fact.size))
+
+    def _learn(self, fact: Condition) -> None:
+        fact = Condition(self.current(fact.size), fact.relation)
+        if not isinstance(fact.size, Size) or follows(fact, self.facts):
+            return
+        if not self.is_guarded(fact):
+            holds = self.draft.compute(_COMPARISONS[fact.relation], (fact.size, 0), bool)
+            self.draft.check(holds, True, str(fact))
+        elif fact.relation == "==" and (solution := self._solve(fact.size)):
+            self._replace(*solution)
+            return
+        self.facts += (fact,)
+
+    def _solve(self, zero: Size) -> tuple[str, Dim] | None:
+        """A symbol that the equation `zero == 0` gives in terms of the others."""
+        solutions: list[tuple[str, Dim]] = []
+        for monomial, coefficient in zero.terms:
+            if len(monomial) != 1 or not isinstance(name := monomial[0], str):
+                continue
+            rest = zero - Size(((monomial, coefficient),))
+            if not isinstance(rest, Size):
+                return name, self.hints[name]
+            if abs(coefficient) == 1 and name not in rest.symbols:
+                solutions.append((name, rest * -coefficient))
+        # Best: to lose no range, as in s1 = s0 + 1 but not s0 = s1 - 1. Then: to keep the older symbol.
+        return max(solutions, key=lambda s: (_keeps_range(*s), s[0][0] != "s", int(s[0][1:])), default=None)
+
+    def _replace(self, name: str, value: Dim) -> None:
+        self.replacements = {old: substitute(new, {name: value}) for old, new in self.replacements.items()}
+        self.replacements[name] = value
+        self._types.clear()
+        facts = [Condition(self.current(fact.size), fact.relation) for fact in self.facts]
+        if not _keeps_range(name, value):
+            facts.append(Condition(value - 2, ">="))
+        self.facts = tuple(dict.fromkeys(fact for fact in facts if not follows(fact)))
+
+    def _current_argument(self, argument: Argument) -> Argument:
+        kind = type(argument)
+        if kind is Value:
+            current = self.current_type(argument.type)
+            return argument if current == argument.type else Value(argument.name, current)
+        if kind is tuple:
+            return self.current_arguments(argument)
+        return self.current(argument) if kind is Size else argument
+
+    def _substitute_type(self, kind: Type) -> Type:
+        if kind.symbols.isdisjoint(self.replacements):
+            return kind
+        if isinstance(kind, TensorType):
+            shape, strides = (tuple(map(self.current, dims)) for dims in (kind.shape, kind.strides))
+            return evolve(kind, shape=shape, strides=strides)
+        assert isinstance(kind, ScalarType) and kind.size is not None
+        return ScalarType(int, self.current(kind.size))
+
+
+def _keeps_range(name: str, value: Dim) -> bool:
+    return name[0] != "s" or never_negative(value - 2)

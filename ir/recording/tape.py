@@ -1,0 +1,269 @@
+"""Which value of the graph each real tensor and number stands for."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from attrs import evolve
+
+from sferic.ir.facts import Condition
+from sferic.ir.graph import Effect, Graph, Node, Source
+from sferic.ir.operators import Op, aten
+from sferic.ir.private.recording import NumberNode, is_view
+from sferic.ir.recording.draft import Draft, Unrecordable, nowhere
+from sferic.ir.recording.finishing import protect, settle
+from sferic.ir.recording.layouts import fit, input_type, require_plain, require_resolved
+from sferic.ir.recording.numbers import (
+    SYMBOLIC,
+    WRAPPED,
+    SymbolicFloat,
+    SymbolicInt,
+    as_argument,
+    from_size,
+    map_numbers,
+)
+from sferic.ir.recording.results import pin_symbols
+from sferic.ir.recording.symbols import Symbols
+from sferic.ir.types import ObjectType, ScalarType, TensorType, Type
+from sferic.ir.values import Argument, Literal, Value
+
+_CONSTANTS = frozenset(
+    [int, float, bool, complex, str, type(None), Literal, torch.dtype, torch.device, torch.layout, torch.memory_format]
+)
+
+
+class Bindings:
+    """Values by the identity of real tensors, which are held weakly."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
+
+    def get(self, tensor: torch.Tensor) -> Value | None:
+        entry = self._entries.get(id(tensor))
+        return entry[1] if entry is not None and entry[0]() is tensor else None
+
+    def set(self, tensor: torch.Tensor, value: Value) -> None:
+        self._entries[id(tensor)] = (weakref.ref(tensor), value)
+
+
+class Tape:
+    """The inputs, values and outputs of a recording. Nothing here raises on failure, but for `finish`.
+
+    `discover` is shown each tensor or generator of unknown origin, and may declare it as an input.
+    """
+
+    def __init__(self, discover: Callable[[Any], None], locate: Callable[[], Source | None] = nowhere) -> None:
+        self.discover = discover
+        self.draft = Draft(locate)
+        self.symbols = Symbols(self.draft)
+        self.conditions: tuple[Condition, ...] = ()  # for the caller to guard, once finished
+        self._inputs = Bindings()
+        self._tensors = Bindings()
+        self._detached: dict[str, Value] = {}
+        self._objects: dict[int, tuple[object, Value]] = {}
+        self._outputs: dict[Value, int] = {}
+        self._size_outputs: dict[Argument, Value] = {}
+        self._names: dict[str, str] = {}
+        self._caught: dict[int, Node] = {}
+
+    @property
+    def failure(self) -> Unrecordable | None:
+        return self.draft.failure
+
+    @property
+    def written(self) -> set[int]:
+        """The positions of the inputs whose memory has been written to."""
+        return set(self.draft.input_writes)
+
+    @property
+    def input_writes(self) -> int:
+        """How many writes to inputs there have been."""
+        return len(self.draft.input_writes)
+
+    def fail(self, reason: str, transient: bool = False) -> None:
+        self.draft.fail(reason, transient)
+
+    def add_input(
+        self,
+        tensor: torch.Tensor,
+        name: str,
+        static: bool = False,
+        sizes: Mapping[int, Hashable] | None = None,
+        strides: Collection[int] = (),
+    ) -> None:
+        """Declare an outside tensor. `sizes` has its symbolic axes: equal sizes with equal keys share a symbol."""
+        try:
+            require_plain(tensor)
+            require_resolved(tensor)
+        except Unrecordable as error:
+            return self.fail(str(error))
+        kind = TensorType.of(tensor, static)
+        if sizes or strides:
+            kind = input_type(self.symbols, kind, sizes or {}, strides)
+        value = self._input(kind, name)
+        self._inputs.set(tensor, value)
+        self._tensors.set(tensor, value)
+
+    def add_number(self, number: int | float, name: str) -> Any:
+        """Declare an outside number, and give the symbolic one to use in its place."""
+        if type(number) is float:
+            return SymbolicFloat(self.symbols, self._input(ScalarType(float), name), number)
+        size = self.symbols.for_input("n", int(number))
+        self._input(ScalarType(int, size), name)
+        return SymbolicInt(self.symbols, size, number)
+
+    def add_object(self, thing: object, name: str) -> None:
+        self._objects[id(thing)] = (thing, self._input(ObjectType(), name))
+
+    def _input(self, kind: Type, name: str) -> Value:
+        value = self.draft.input(kind, name)
+        self._names[value.name] = value.name
+        self.draft.origins[value.name] = len(self.draft.inputs) - 1
+        return value
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return self._tensors.get(tensor) is not None
+
+    def is_input(self, tensor: torch.Tensor) -> bool:
+        return self._inputs.get(tensor) is not None
+
+    def bind(self, tensor: torch.Tensor, value: Value) -> None:
+        self._tensors.set(tensor, value)
+
+    def name(self, thing: object, name: str) -> None:
+        """Call a tensor's value after the user's variable. The first name stays."""
+        if isinstance(thing, torch.Tensor) and (value := self._tensors.get(thing)):
+            self._names.setdefault(value.name, name)
+
+    def value(self, thing: Any) -> Argument:
+        """What stands in the graph for a tensor, a number or a list of them. None if the recording fails on it."""
+        try:
+            return self.argument(thing) if self.draft.open else None
+        except Unrecordable as error:
+            return self.fail(str(error))
+
+    def argument(self, thing: Any, detach: bool = False) -> Argument:
+        """As `value`, but raising. With `detach`, a tensor that requires grad goes through `aten.detach`."""
+        kind = type(thing)
+        if kind in _CONSTANTS:
+            return thing
+        if kind is list or kind is tuple or kind is torch.Size:
+            return tuple([self.argument(item, detach) for item in thing])
+        if kind in SYMBOLIC:
+            return as_argument(thing) if thing.symbols is self.symbols else thing.pin()
+        if kind in WRAPPED and type(thing.node) is NumberNode:
+            return self.argument(thing.node.number)
+        if isinstance(thing, torch.Tensor):
+            value = self._tensor(thing)
+            return self._detach(value) if detach and thing.requires_grad else value
+        if id(thing) not in self._objects and kind is torch.Generator:
+            self.discover(thing)
+        if id(thing) not in self._objects:
+            raise Unrecordable(f"an op takes a {kind.__name__} of unknown origin")
+        return self._objects[id(thing)][1]
+
+    def _tensor(self, tensor: torch.Tensor) -> Value:
+        value = self._tensors.get(tensor)
+        if value is None:
+            require_plain(tensor)
+            self.discover(tensor)
+            value = self._tensors.get(tensor)
+        if value is None:
+            raise Unrecordable("a tensor of unknown origin is used")
+        return value
+
+    def require_tracked(self, tensor: torch.Tensor, value: Value) -> None:
+        """Refuse a tensor that was made to require grad behind the dispatcher's back."""
+        if tensor.requires_grad and not value.requires_grad and tensor.is_leaf and not is_view(tensor):
+            raise Unrecordable("a tensor is made to require grad inside the function")
+
+    def _detach(self, value: Value) -> Value:
+        if value.name not in self._detached:
+            kind = value.tensor
+            kind = TensorType(kind.dtype, kind.shape, kind.strides, kind.device)
+            (self._detached[value.name],) = self.draft.add(aten.detach.default, (value,), [kind], aliases=(0,))
+        return self._detached[value.name]
+
+    def shape(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        """The tensor's sizes, symbolic where the graph's are."""
+        value = self.value(tensor)
+        return tuple(tensor.shape if value is None else [from_size(self.symbols, dim) for dim in value.shape])
+
+    def strides(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        value = self.value(tensor)
+        if value is None:
+            return tensor.stride()
+        pairs = zip(value.strides, tensor.stride(), strict=True)
+        return tuple(from_size(self.symbols, dim) if self.symbols.hint(dim) == real else real for dim, real in pairs)
+
+    def pin(self, thing: Any) -> Any:
+        """Serve only the present values of these numbers, or sizes of these tensors. Gives the bare values."""
+        if isinstance(thing, torch.Tensor):
+            pin_symbols(self.symbols, (self.value(thing),))
+        elif type(thing) in (tuple, list):
+            for item in thing:
+                self.pin(item)
+        return map_numbers(thing, lambda number: number.pin())
+
+    def output(self, thing: Any, snapshot: bool = False) -> int:
+        """Make a tensor or symbolic number an output, and give its position. A `snapshot` ignores later writes."""
+        value = self.value(thing)
+        if value is None:
+            return 0
+        if type(value) is not Value:
+            if value not in self._size_outputs:
+                self._size_outputs[value] = self.draft.compute("int", (value,), int, value)
+            value = self._size_outputs[value]
+        elif value.is_tensor:
+            try:
+                self.require_tracked(thing, value)
+            except Unrecordable as error:
+                self.fail(str(error))
+            if snapshot:
+                kind = TensorType.dense(value.dtype, value.shape, value.device)
+                kind = evolve(kind, requires_grad=value.requires_grad)
+                (value,) = self.draft.add(aten.clone.default, (value, torch.contiguous_format), [kind])
+        return self._outputs.setdefault(value, len(self._outputs))
+
+    def append(
+        self,
+        op: Op,
+        args: Sequence[Argument],
+        results: Sequence[Any],
+        effect: Effect = Effect.NONE,
+        writes: tuple[int, ...] = (),
+        aliases: tuple[int | None, ...] = (),
+        like: Sequence[Value | None] = (),
+    ) -> tuple[Value, ...]:
+        """Add a node that gave these real tensors or opaque objects. The tensors' shapes are those of `like`."""
+        types = [self._type_like(result, like[at] if like else None) for at, result in enumerate(results)]
+        outputs = self.draft.add(op, tuple(args), types, effect, writes, aliases)
+        for result, output in zip(results, outputs, strict=True):
+            if output.is_tensor:
+                self.bind(result, output)
+            else:
+                self._objects[id(result)] = (result, output)
+        return outputs
+
+    def _type_like(self, tensor: Any, model: Value | None) -> Type:
+        if not isinstance(tensor, torch.Tensor):
+            return ObjectType()
+        real = TensorType.of(tensor)
+        fitted = None if model is None else fit(self.symbols, real, model.shape, model.strides)
+        if fitted is None:
+            pin_symbols(self.symbols, (model,))
+        return fitted or real
+
+    def finish(self, name: str = "graph") -> Graph:
+        if self.failure is not None:
+            raise Unrecordable(str(self.failure), self.failure.source, self.failure.transient)
+        self.draft.open = False
+        inputs, nodes, outputs = tuple(self.draft.inputs), self.draft.nodes, tuple(self._outputs)
+        if self._caught:
+            nodes = protect(nodes, outputs, self._caught, bool(self.written))
+        graph = settle(Graph(name, inputs, tuple(nodes), outputs), self.symbols, self._names)
+        self.conditions = tuple(filter(self.symbols.is_guarded, graph.assumptions))
+        return graph

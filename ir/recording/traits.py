@@ -1,0 +1,115 @@
+"""What the recorder must know about an op beyond its schema."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from attrs import frozen
+
+from sferic.ir.inference import writes_of
+from sferic.ir.operators import Op
+from sferic.ir.private.recording import COMPOSITE, has_kernel
+from sferic.ir.values import Argument, Value
+
+Arguments = tuple[Argument, ...]
+
+# These update running statistics, and say so neither in their schemas nor in the tensors' versions.
+_STATISTICS = ("running_mean", "running_var")
+_UPDATES_WHEN = ("training", "use_input_stats", "train")
+
+# The result's size follows the data, though the op, being composite, has no tag that says so.
+_SIZED_BY_DATA = frozenset([
+    "aten.where.default", "aten.nonzero_numpy", "aten.argwhere", "aten.narrow.Tensor", "aten._pack_padded_sequence",
+    "aten._pad_packed_sequence", "aten.tensor_split.tensor_indices_or_sections", "aten.repeat_interleave.self_Tensor",
+    "aten._unique", "aten._unique2", "aten.unique_dim", "aten.unique_consecutive", "aten.unique_dim_consecutive",
+    "aten.one_hot", "aten.masked_select", "aten.nonzero", "aten.bincount", "aten.linalg_lstsq",
+])  # fmt: skip
+_SIZED_BY_DATA_IF: dict[str, Callable[[Arguments], bool]] = {
+    "aten.index": lambda args: any(isinstance(i, Value) and i.dtype in (torch.bool, torch.uint8) for i in args[1]),
+    "aten.one_hot": lambda args: bool(args[1] == -1),
+    "aten.repeat_interleave": lambda args: args[-1] is None,
+}
+
+# These answer from their arguments' types alone, with something that isn't a tensor.
+_ABOUT_TYPES = frozenset([
+    "is_same_size", "result_type", "can_cast", "promote_types", "size", "stride", "numel", "dim", "sym_size",
+    "sym_stride", "sym_numel", "is_contiguous", "sym_is_contiguous", "is_floating_point", "is_complex", "is_signed",
+    "is_conj", "is_neg", "dense_dim", "sparse_dim", "_has_compatible_shallow_copy_type",
+    "_use_cudnn_rnn_flatten_weight", "_use_cudnn_ctc_loss", "cudnn_is_acceptable",
+])  # fmt: skip
+
+# Parts of the names of ops that can raise on arguments of the right types and sizes.
+_RAISES_ON_DATA = frozenset([
+    "linalg", "cholesky", "inverse", "svd", "lu_", "pinverse", "index", "embedding", "gather", "scatter", "take", "put",
+    "nll_loss", "cross_entropy", "margin_loss", "ctc_loss", "multinomial", "one_hot", "bincount", "bernoulli", "normal",
+    "poisson", "floor_divide", "remainder", "fmod", "assert", "repeat_interleave", "unpool", "histc", "histogram",
+    "quantile", "pack_padded", "cov", "tensor_split",
+])  # fmt: skip
+
+
+@frozen
+class Traits:
+    op: Op
+    is_aten: bool
+    returns_nothing: bool
+    writes: tuple[int, ...]
+    statistics: tuple[int, ...]  # the positions of running statistics
+    updates_when: int | None  # the position of the flag that has them updated
+    changes_metadata: bool
+    about_types: bool
+    raises_on_data: bool
+    sized_by_data: Callable[[Arguments], bool] | None
+    sized_by_floats: bool
+    is_composite: bool
+    ignores_autocast: bool
+
+    def written(self, args: Arguments) -> tuple[int, ...]:
+        if self.statistics and (self.updates_when is None or args[self.updates_when]):
+            return tuple(sorted({*self.writes, *(at for at in self.statistics if args[at] is not None)}))
+        return self.writes
+
+
+@functools.cache
+def traits_of(overload: Any) -> Traits:
+    op = Op.of(overload)
+    name, is_aten, tags = op.name.split(".")[1], op.namespace == "aten", overload.tags
+    names = [parameter.name for parameter in op.schema.parameters]
+    updates = is_aten and "_norm" in name and not any(part in name for part in ("backward", "no_", "functional"))
+    sized = torch.Tag.dynamic_output_shape in tags or not _SIZED_BY_DATA.isdisjoint([op.name, op.packet])
+    is_view = any(position is not None for position in op.schema.aliases)
+    return Traits(
+        op,
+        is_aten,
+        returns_nothing=not op.schema.returns,
+        writes=writes_of(op),
+        statistics=tuple(at for at, parameter in enumerate(names) if updates and parameter in _STATISTICS),
+        updates_when=next((at for at, parameter in enumerate(names) if parameter in _UPDATES_WHEN), None),
+        changes_metadata=torch.Tag.inplace_view in tags or op.packet in ("aten.set_", "aten.set_data"),
+        about_types=is_aten and name in _ABOUT_TYPES,
+        raises_on_data=not is_aten or op.name == "aten.div.Tensor_mode" or any(p in name for p in _RAISES_ON_DATA),
+        sized_by_data=_SIZED_BY_DATA_IF.get(op.packet, lambda _: True) if sized else None,
+        sized_by_floats=not is_aten or name in ("arange", "range"),
+        is_composite=has_kernel(overload, COMPOSITE),
+        ignores_autocast=is_aten
+        and bool(is_view or writes_of(op) or torch.Tag.pointwise in tags or "dropout" in name or "_norm" in name),
+    )
+
+
+@functools.cache
+def out_of_place(op: Op) -> Op | None:
+    """`add` for `add_`, if torch has it with the same parameters."""
+    namespace, name, overload = op.name.split(".")
+    if not name.endswith("_"):
+        return None
+    twin = Op(f"{namespace}.{name.replace('__i', '__', 1) if name.endswith('__') else name[:-1]}.{overload}")
+    for candidate in (twin, Op(f"{twin.packet}.int"), Op(f"{twin.packet}.default")):
+        try:
+            parameters = candidate.schema.parameters
+        except AttributeError:
+            continue
+        if [parameter.type for parameter in parameters] == [parameter.type for parameter in op.schema.parameters]:
+            return candidate
+    return None
