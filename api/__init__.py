@@ -1,1 +1,100 @@
-"""Sferic, a compiler for PyTorch."""
+"""Sferic, a compiler for PyTorch: the result eager would give, sooner, or a plain statement of why not."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+
+from sferic.explanation import explain
+from sferic.frontend import compile_callable
+from sferic.frontends.builder import GraphBuilder
+from sferic.ir.errors import SfericError, SfericWarning
+from sferic.ir.graph import Graph
+from sferic.ir.private.static import mark_static
+from sferic.module import compile_module
+from sferic.options import Options
+from sferic.registry import Executor, Kernel
+from sferic.report import Stats, report_of
+
+__all__ = [
+    "Executor",
+    "Graph",
+    "GraphBuilder",
+    "Kernel",
+    "SfericError",
+    "SfericWarning",
+    "compile",
+    "explain",
+    "graphs",
+    "mark_static",
+    "stats",
+]
+__version__ = "0.1.0"
+
+T = TypeVar("T", bound=Callable[..., Any])
+
+
+@overload
+def compile(target: T, /, **options: Any) -> T: ...
+@overload
+def compile(target: Graph | torch.export.ExportedProgram, /, **options: Any) -> Callable[..., Any]: ...
+@overload
+def compile(**options: Any) -> Callable[[T], T]: ...
+def compile(
+    target: Any = ...,
+    /,
+    *,
+    executors: Sequence[Any] | None = None,
+    frontend: str = "bytecode",
+    transforms: Sequence[Any] = (),
+    cuda_graphs: bool = False,
+    dynamic: bool | None = None,
+    strict: bool = False,
+    check: bool = False,
+    **unknown: Any,
+) -> Any:
+    """Compile a function, module, `Graph`, `GraphModule` or `ExportedProgram`. Also a decorator.
+
+    Args:
+        executors: in priority order: names, executors, or their modules. `torch` always comes last.
+            The default is all that are available.
+        frontend: "bytecode" or "fx".
+        transforms: your own passes.
+        cuda_graphs: capture and replay CUDA regions.
+        dynamic: when sizes and numbers turn symbolic: once seen to change (None), at once (True) or never (False).
+        strict: raise a `SfericError` wherever the default would warn and fall back.
+        check: compare each new program with eager, and raise a `SfericError` that names the first node to differ.
+    """
+    given = {"executors": executors, "frontend": frontend, "transforms": transforms, "cuda_graphs": cuda_graphs}
+    options = Options.parse(given | {"dynamic": dynamic, "strict": strict, "check": check} | unknown)
+    return functools.partial(_compile, options=options) if target is ... else _compile(target, options)
+
+
+def _compile(target: Any, options: Options) -> Any:
+    if isinstance(target, Graph):
+        from sferic.graph_function import GraphFunction
+
+        return GraphFunction(target, options)
+    if isinstance(target, torch.export.ExportedProgram | torch.fx.GraphModule):
+        from sferic.backend import compile_fx_program
+
+        return compile_fx_program(target, options)
+    if isinstance(target, torch.nn.Module):
+        return compile_module(target, options)
+    if not callable(target):
+        raise TypeError(f"sferic.compile takes a function, a module or a graph, not a {type(target).__name__}")
+    return compile_callable(target, options)
+
+
+def stats(compiled: object) -> Stats:
+    """How the calls so far were served: `.calls`, `.hits`, `.traces` and `.fallbacks`."""
+    return report_of(compiled).stats()
+
+
+def graphs(compiled: object) -> dict[str, Graph]:
+    """The last call's graph after each stage, in order. Empty if that call had no graph."""
+    program = report_of(compiled).last
+    return {} if program is None else dict(program.stages)

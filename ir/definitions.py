@@ -54,7 +54,7 @@ def name_of(op: Any) -> str | None:
 def _load_built_in() -> None:
     import sys
 
-    for module in ("sferic.ir.ops", "sferic.ir.memory"):
+    for module in ("sferic.ir.ops", "sferic.ir.memory", "sferic.ir.autograd"):
         if module in sys.modules or importlib.util.find_spec(module):
             importlib.import_module(module)
 

@@ -50,6 +50,11 @@ class Region:
         return self.graphs[0]
 
     @property
+    def first_compiled(self) -> int:
+        """Graphs before this position only say what the region means: no pass touches them."""
+        return 1 if self.kind == "autograd" else 0
+
+    @property
     def name(self) -> str:
         return f"region.{self.kind}"
 
@@ -131,7 +136,7 @@ class Graph:
         return hash((self.inputs, self.nodes, self.outputs))
 
     def walk(self) -> Iterator[Node]:
-        """Every node, each followed by those nested in it."""
+        """Every node, each followed by those that are compiled inside it."""
         pending = [iter(self.nodes)]
         while pending:
             node = next(pending[-1], None)
@@ -140,7 +145,7 @@ class Graph:
                 continue
             yield node
             if isinstance(node.op, Region):
-                pending += [iter(graph.nodes) for graph in reversed(node.op.graphs)]
+                pending += [iter(graph.nodes) for graph in reversed(node.op.graphs[node.op.first_compiled :])]
 
     def __repr__(self) -> str:
         from sferic.ir.text.printer import format_graph

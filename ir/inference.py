@@ -20,8 +20,11 @@ from sferic.ir.values import Argument, Value, map_values, symbols_in, values_in
 def infer_types(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
     rule = type_rule.find(op)
     result = NotImplemented if rule is None else rule(*args)
-    if result is NotImplemented:
-        result = _infer_on_meta(op, args)
+    if result is NotImplemented and _is_plain_in_place(op):
+        written = tuple(args[position].type for position in op.schema.aliases)  # type: ignore[index]
+        result = written[0] if len(written) == 1 else written
+    elif result is NotImplemented:
+        result = infer_on_meta(op, args)
     tracked = _passes_gradient(op.packet) and any(value.requires_grad for value in values_in(args))
     if isinstance(result, tuple | list):
         return tuple(_as_output(kind, tracked) for kind in result)
@@ -66,6 +69,14 @@ def flatten_results(result: Any) -> list[Any]:
 
 
 @functools.cache
+def _is_plain_in_place(op: Op) -> bool:
+    """Whether the op gives back just what it writes to, in the same shape."""
+    if not writes_of(op) or op.schema.is_out or torch.Tag.inplace_view in op.overload.tags:
+        return False
+    return None not in op.schema.aliases and all(kind == "Tensor" for kind in op.schema.returns)
+
+
+@functools.cache
 def _passes_gradient(packet: str) -> bool:
     name = packet.partition(".")[2]
     return not (name.startswith(("detach", "new_")) or name.endswith("_like"))
@@ -78,7 +89,7 @@ def _as_output(kind: Type, tracked: bool) -> Type:
     return evolve(kind, requires_grad=tracked, static=False) if kind.static or kind.requires_grad != tracked else kind
 
 
-def _infer_on_meta(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
+def infer_on_meta(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
     if op.is_own:
         raise IRError(f"there is no op called {op}")
     if symbols_in(args):

@@ -12,8 +12,8 @@ from sferic.ir.definitions import Rule, decomposition
 from sferic.ir.errors import IRError, Undecided
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node, Region
-from sferic.ir.operators import active_builder
-from sferic.ir.types import TensorType
+from sferic.ir.operators import active_builder, prims
+from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Value, map_values
 
 __all__ = ["Pass", "expand", "inline", "map_nested", "replace_inputs", "rewrite"]
@@ -57,7 +57,8 @@ def map_nested(graph: Graph, transform: Pass, kinds: Sequence[str] | None = None
     def visit(node: Node) -> Node:
         if not isinstance(node.op, Region) or (kinds is not None and node.op.kind not in kinds):
             return node
-        return evolve(node, op=evolve(node.op, graphs=tuple(map(transform, node.op.graphs))))
+        kept, compiled = node.op.graphs[: node.op.first_compiled], node.op.graphs[node.op.first_compiled :]
+        return evolve(node, op=evolve(node.op, graphs=(*kept, *map(transform, compiled))))
 
     return evolve(graph, nodes=tuple(map(visit, graph.nodes)))
 
@@ -93,6 +94,8 @@ def expand(node: Node, rule: Rule | None = None) -> tuple[Value, ...] | None:
         del builder.nodes[start:]
         return None
     results = as_tuple(result)
+    if not node.aliases:
+        results = _kept_private(results, node, builder.nodes[start:])
     relaid = {
         new: Value(new.name, evolve(new.tensor, strides=old.strides))
         for new, old in zip(results, node.outputs, strict=True)
@@ -109,6 +112,24 @@ def expand(node: Node, rule: Rule | None = None) -> tuple[Value, ...] | None:
 
 def as_tuple(result: Value | Sequence[Value]) -> tuple[Value, ...]:
     return (result,) if isinstance(result, Value) else tuple(result)
+
+
+def _kept_private(results: tuple[Value, ...], node: Node, emitted: Sequence[Node]) -> tuple[Value, ...]:
+    """An op that gives fresh memory still does when it turns out to have nothing to compute, as `pow(x, 1)`."""
+    roots: dict[Value, Value | None] = {}
+    for part in emitted:
+        for output in part.outputs:
+            is_whole_view = part.op.name in ("prims.reshape", "prims.permute")
+            is_shared = part.aliases or part.op.name == "prims.constant"
+            roots[output] = roots.get(part.inputs[0]) if is_whole_view else None if is_shared else output
+    private, taken = [], set()
+    for new, old in zip(results, node.outputs, strict=True):
+        if isinstance(new, Value) and new.is_tensor and old.is_tensor:
+            if roots.get(new) is None or roots[new] in taken:
+                new = prims.copy(new, dense_strides(new.shape, old.tensor.order))
+            taken.add(roots.get(new))
+        private.append(new)
+    return tuple(private)
 
 
 def _can_take_layout(new: Value, old: Value, emitted: Sequence[Node]) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from attrs import evolve, frozen
 
@@ -12,7 +13,7 @@ from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.operators import active_builder
 from sferic.ir.outline import wrap
 from sferic.ir.patterns import Match, Pattern
-from sferic.ir.rewriting import expand, inline, replace_inputs, rewrite
+from sferic.ir.rewriting import expand, inline, map_nested, replace_inputs, rewrite
 from sferic.ir.sizes import Size
 from sferic.ir.types import ObjectType, ScalarType, Type
 from sferic.ir.values import Argument, Value, argument_key, map_values
@@ -34,28 +35,22 @@ class Decision:
 class Claimer:
     """Claims for one compilation. Layers of a model repeat, so each kind of node is decided once."""
 
-    def __init__(self, executors: Sequence[Executor]) -> None:
+    def __init__(self, executors: Sequence[Executor], decisions: dict[Hashable, Decision] | None = None) -> None:
         self.executors = tuple(executors)
-        self.decisions: dict[Hashable, Decision] = {}
+        self.decisions = {} if decisions is None else decisions
 
     def claim(self, graph: Graph) -> Graph:
-        """Set every node's executor, and let each executor fuse its own. Nested graphs are left to the caller."""
+        """Set every node's executor, and let each executor fuse its own."""
+        graph = self._enter_regions(graph, Claimer.claim)
+        if all(node.executor or isinstance(node.op, Region) for node in graph.nodes):
+            return graph
         for executor in self.executors:
             with blaming(executor, "preparing the graph"):
                 graph = _require_graph(executor.prepare(graph))
-        graph = _drop_unused(rewrite(self.match_patterns(graph), self._assign))
-        for executor in self.executors:
-            if any(node.executor == executor.name for node in graph.nodes):
-                with blaming(executor, "fusing"):
-                    graph = _require_graph(executor.fuse(graph))
-        return graph
+        return self._offer(_drop_unused(rewrite(self.match_patterns(graph), self._assign)), "fuse", "fusing")
 
     def finish(self, graph: Graph) -> Graph:
-        for executor in self.executors:
-            if any(node.executor == executor.name for node in graph.nodes):
-                with blaming(executor, "finishing the graph"):
-                    graph = _require_graph(executor.finish(graph))
-        return graph
+        return self._offer(self._enter_regions(graph, Claimer.finish), "finish", "finishing the graph")
 
     def gradient(self, node: Node) -> Rule | None:
         """The gradient rule of the executor that will take the node, if it brings one."""
@@ -76,6 +71,21 @@ class Claimer:
                         matches = list(self._matches(graph, claim, higher))
                     graph = _wrap_matches(graph, matches, executor.name, number)
         return graph
+
+    def _offer(self, graph: Graph, method: str, doing: str) -> Graph:
+        for executor in self.executors:
+            if any(node.executor == executor.name for node in graph.nodes):
+                with blaming(executor, doing):
+                    graph = _require_graph(getattr(executor, method)(graph))
+        return graph
+
+    def _enter_regions(self, graph: Graph, step: Callable[[Claimer, Graph], Graph]) -> Graph:
+        graph = map_nested(graph, lambda inner: step(self, inner), ["autograd"])
+        return map_nested(graph, lambda inner: step(self._capture_safe, inner), ["cuda_graph"])
+
+    @functools.cached_property
+    def _capture_safe(self) -> Claimer:
+        return Claimer([executor for executor in self.executors if executor.capture_safe], self.decisions)
 
     def _matches(self, graph: Graph, claim: Claim, higher: set[str]) -> Iterator[Match]:
         assert isinstance(claim.target, Pattern)
@@ -99,7 +109,7 @@ class Claimer:
     def _decide(self, node: Node) -> Decision:
         numbers = {value: (at, value.type) for at, value in enumerate(dict.fromkeys(node.inputs))}
         args = argument_key(map_values(node.args, numbers.__getitem__))
-        key = (node.op, args, tuple(output.type for output in node.outputs), node.effect, node.writes)
+        key = (node.op, args, tuple(output.type for output in node.outputs), node.writes, len(self.executors))
         if key not in self.decisions:
             self.decisions[key] = self._ask_in_order(node)
         return self.decisions[key]

@@ -32,7 +32,7 @@ class Entry:
 
 @functools.cache
 def _entry_points() -> tuple[importlib.metadata.EntryPoint, ...]:
-    """Ours come first, so a plugin can't take their names. They are listed here too, for a tree that isn't installed."""
+    """Ours come first, so a plugin can't take their names. Listing them serves a tree that isn't installed."""
     ours = [importlib.metadata.EntryPoint(name, f"{GROUP}.{name}:executor", GROUP) for name in BUILT_IN]
     found = sorted(importlib.metadata.entry_points(group=GROUP), key=lambda point: (point.name, point.value))
     return tuple({(point.name, point.value): point for point in (*ours, *found)}.values())
@@ -93,8 +93,8 @@ def why_unavailable(executor: Executor) -> str | None:
         return f"its availability check raised {type(error).__name__}: {error}"
 
 
-def choose(wanted: Iterable[Entry] | None) -> tuple[list[Executor], list[str]]:
-    """The executors to use, in order and ending with `torch`, and a complaint for each one that the user will miss."""
+def choose(wanted: Iterable[Entry] | None) -> tuple[list[Executor], list[tuple[Entry, str]]]:
+    """The executors to use, in order and ending with `torch`, and those that the user will miss, with why."""
     chosen: dict[str, Executor] = {}
     complaints = []
     for entry in installed() if wanted is None else wanted:
@@ -102,7 +102,7 @@ def choose(wanted: Iterable[Entry] | None) -> tuple[list[Executor], list[str]]:
         if reason is None and entry.executor is not None:
             chosen.setdefault(entry.name, entry.executor)
         elif wanted is not None or entry.fault or entry.name == "cpu":  # nobody misses a GPU library they lack
-            complaints.append(f"executor {entry.name!r} is unavailable: {reason}")
+            complaints.append((entry, str(reason)))
     last = chosen.pop("torch", None) or find("torch").executor
     assert last is not None
     return [*chosen.values(), last], complaints

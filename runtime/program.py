@@ -78,10 +78,7 @@ class _Writer:
             head += [f"[{inputs}] = inputs", "inputs.clear()"]
         head += self.bind_symbols(graph.inputs)
         steps = self.steps(kernels)
-        if self.convention.outermost:
-            body = self.recoverable(steps)
-        else:
-            body = [line for step in steps for line in step]
+        body = self.recoverable(steps) if self.convention.outermost else [line for step in steps for line in step]
         lines = [*head, *body, f"return {self.render(graph.outputs)}"]
         return f"def run({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
 

@@ -1,0 +1,146 @@
+"""`check=True`: comparing a program's first call with eager's ops, run on copies of the same inputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from attrs import evolve
+
+from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.reference import evaluate, run_node
+from sferic.registry import Kernel
+from sferic.runtime.misses import Mismatch, default_generator, restore_random_state, save_random_state
+from sferic.runtime.modes import Run, without_autocast
+
+# Allowed error as a share of a tensor's typical magnitude. Kernels sum in other orders than eager does.
+_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.float64: 1e-8, torch.complex128: 1e-8}
+_DEFAULT_TOLERANCE = 1e-3
+
+
+def checked_kernel(kernel: Kernel, node: Node, link: Callable[[Graph], Run]) -> Kernel:
+    """The kernel, comparing its first result with the ops that it stands for."""
+    if node.effect is Effect.EXTERNAL:
+        return kernel
+    several = kernel.returns_tuple or isinstance(node.op, Region) or len(node.outputs) != 1
+    passed = False
+
+    def run(args: Sequence[Any]) -> Any:
+        pairs = kernel.arguments or [(position, None) for position in range(len(args))]
+        return kernel.call(*[args[at] for at, name in pairs if not name], **{k: args[at] for at, k in pairs if k})
+
+    def call(*args: Any) -> Any:
+        nonlocal passed
+        if passed:
+            return run(args)
+        before = _copies(args)
+        with _rehearsal(args):
+            wanted = run_node(node, _copies(args))
+        result = run(args)
+        results = (result if several else [result]) if node.outputs else []
+        for output, got, want in zip(node.outputs, results, wanted, strict=True):
+            if difference := _difference(got, want):
+                if isinstance(node.op, Region) and any(isinstance(inner.op, Region) for inner in node.op.graph.nodes):
+                    link(node.op.graph)(*before)  # raises, if one of the merged kernels is wrong by itself
+                raise Mismatch(
+                    f"check=True: executor {node.executor!r} differs from eager at {output}"
+                    f"{f' ({node.source})' if node.source else ''}: {difference}. The node is\n{node}"
+                )
+        passed = True
+        return result
+
+    return evolve(kernel, call=call, arguments=None)
+
+
+def check_first_call(run: Run, stages: dict[str, Graph], autocast: Sequence[str]) -> Run:
+    """The program, comparing its first result with the captured graph's. Kernels check themselves; this checks passes."""
+    if any(node.effect is Effect.EXTERNAL for node in stages["captured"].walk()):
+        return run  # rehearsing would repeat the effect
+    passed = False
+
+    def rehearse(graph: Graph, inputs: Sequence[Any], state: Any) -> list[Any]:
+        def run_graph(*copies: Any) -> tuple[Any, ...]:
+            return evaluate(graph, *copies)
+
+        reference: Run = run_graph
+        for device_type in autocast:
+            reference = without_autocast(reference, device_type)
+        copies = _copies(inputs)
+        with _rehearsal(inputs):
+            restore_random_state(state)
+            return [*reference(*copies), *copies]
+
+    def run_and_compare(*inputs: Any) -> tuple[Any, ...]:
+        nonlocal passed
+        if passed:
+            return run(*inputs)
+        before, state = _copies(inputs), save_random_state(_generators(inputs))
+        outputs = run(*inputs)
+        wanted = rehearse(stages["captured"], before, state)
+        labels = [
+            *(f"output {v}" for v in stages["captured"].outputs),
+            *(f"input {v}" for v in stages["captured"].inputs),
+        ]
+        for position, (got, want) in enumerate(zip((*outputs, *inputs), wanted, strict=True)):
+            if difference := _difference(got, want, slack=10):
+                differing = (
+                    n for n, g in stages.items() if _difference(rehearse(g, before, state)[position], want, 10)
+                )
+                blamed = next(differing, None)
+                cause = f"the pass {blamed!r} is the first to change it" if blamed else "small errors of kernels add up"
+                raise Mismatch(f"check=True: {labels[position]} differs from eager: {difference}; {cause}")
+        passed = True
+        return outputs
+
+    return run_and_compare
+
+
+def _generators(inputs: Sequence[Any]) -> list[object]:
+    devices = {torch.device("cpu"), *(x.device for x in inputs if isinstance(x, torch.Tensor) and not x.is_meta)}
+    return [*map(default_generator, devices), *inputs]
+
+
+@contextlib.contextmanager
+def _rehearsal(inputs: Sequence[Any]) -> Iterator[None]:
+    state = save_random_state(_generators(inputs))
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        restore_random_state(state)
+
+
+def _copies(arguments: Sequence[Any], storages: dict[int, Any] | None = None) -> list[Any]:
+    """Copies that share memory with each other as the originals do."""
+    storages = {} if storages is None else storages
+    copies = []
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            storage = argument.untyped_storage()
+            if storage.data_ptr() not in storages:
+                storages[storage.data_ptr()] = storage.clone()
+            layout = argument.storage_offset(), argument.shape, argument.stride()
+            argument = argument.new_empty(0).set_(storages[storage.data_ptr()], *layout)
+        elif type(argument) is tuple:
+            argument = tuple(_copies(argument, storages))
+        copies.append(argument)
+    return copies
+
+
+def _difference(got: Any, want: Any, slack: float = 1) -> str | None:
+    if isinstance(want, float):
+        got, want = torch.tensor(got), torch.tensor(want)
+    if not isinstance(want, torch.Tensor):
+        return None if got == want else f"{got!r} in place of {want!r}"
+    tolerance = scale = 0.0
+    if want.is_floating_point() or want.is_complex():
+        tolerance = slack * _TOLERANCES.get(want.dtype, _DEFAULT_TOLERANCE)
+        magnitudes = want.detach().abs().double()
+        scale = float(magnitudes[magnitudes < 1e30].square().mean().sqrt().nan_to_num())  # masks are no measure
+    try:
+        torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * (scale + 1e-3), equal_nan=True)
+    except (AssertionError, TypeError) as error:
+        return "; ".join(filter(None, str(error).splitlines()))
+    return None

@@ -1,0 +1,95 @@
+"""The options of `compile`, checked as soon as they are given."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from attrs import field, fields, frozen
+
+from sferic.ir.errors import SfericError, SfericWarning
+from sferic.registry import Executor, discovery
+
+FRONTENDS = ("bytecode", "fx")
+
+
+class OptionError(SfericError, ValueError, TypeError):
+    """An option of `compile` is unknown, or has a value that it can't take."""
+
+
+@frozen
+class Options:
+    executors: tuple[discovery.Entry, ...] | None = None
+    frontend: str = "bytecode"
+    transforms: tuple[Any, ...] = ()
+    cuda_graphs: bool = False
+    dynamic: bool | None = None
+    strict: bool = False
+    check: bool = False
+    _told: set[tuple[str, str]] = field(factory=set, init=False, eq=False, repr=False)
+
+    @staticmethod
+    def parse(given: Mapping[str, Any]) -> Options:
+        from sferic.transforms.order import check_transforms
+
+        for name, value in given.items():
+            if name not in _NAMES:
+                raise OptionError(f"there is no option {name!r}. The options are: {', '.join(_NAMES)}")
+            choices = _CHOICES.get(name)
+            if choices and not any(type(value) is type(choice) and value == choice for choice in choices):
+                raise OptionError(f"{name} can't be {value!r}. It can be: {', '.join(map(repr, choices))}")
+        settings = dict(given)
+        if given.get("executors") is not None:
+            settings["executors"] = tuple(map(discovery.find, _listed("executors", given["executors"])))
+        settings["transforms"] = _listed("transforms", given.get("transforms", ()))
+        check_transforms(settings["transforms"])
+        options = Options(**settings)
+        if options.executors is not None:
+            options.choose_executors()
+        return options
+
+    def choose_executors(self) -> list[Executor]:
+        """The available executors, in order. Each one that is missed gets one complaint."""
+        executors, complaints = discovery.choose(self.executors)
+        for entry, reason in complaints:
+            # A broken plugin that nobody asked for stops nobody, not even under `strict=True`.
+            options = self if self.executors is not None or entry.name in discovery.BUILT_IN else Options()
+            told = _told_by_default if self.executors is None else self._told
+            if options.strict or (entry.origin, reason) not in told:
+                told.add((entry.origin, reason))
+                options.complain(f"executor {entry.name!r} is unavailable: {reason}", "It is skipped")
+        return executors
+
+    def complain(self, problem: str, remedy: str) -> None:
+        """Warn of a slower path, or refuse it under `strict=True`."""
+        if self.strict:
+            raise SfericError(problem)
+        warnings.warn(f"sferic: {problem.rstrip('.')}. {remedy}.", SfericWarning, stacklevel=3)
+
+    def to_keywords(self) -> dict[str, Any]:
+        """What `compile` needs to make these options again. Installed executors go by name, so that they pickle."""
+        keywords = {name: getattr(self, name) for name in _NAMES}
+        if self.executors is not None:
+            keywords["executors"] = [_name_or_object(entry) for entry in self.executors]
+        return keywords
+
+
+_NAMES = [option.name for option in fields(Options) if option.init]
+_told_by_default: set[tuple[str, str]] = set()
+_BOOLEANS = (True, False)
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "frontend": FRONTENDS, "dynamic": (None, *_BOOLEANS),
+    "cuda_graphs": _BOOLEANS, "strict": _BOOLEANS, "check": _BOOLEANS,
+}  # fmt: skip
+
+
+def _listed(name: str, value: object) -> tuple[Any, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise OptionError(f"{name} takes a list: write {name}=[{value!r}]")
+    return tuple(value)
+
+
+def _name_or_object(entry: discovery.Entry) -> object:
+    is_installed = entry.name in discovery.names() and discovery.find(entry.name).executor is entry.executor
+    return entry.name if is_installed else entry.executor
