@@ -1,0 +1,6 @@
+"""The passes, each a function from a graph to a graph. `order.py` lists them; `before` and `after` place your own."""
+
+from sferic.transforms.placement import after, before
+from sferic.transforms.simplification import eliminate_dead_code, simplify
+
+__all__ = ["after", "before", "eliminate_dead_code", "simplify"]

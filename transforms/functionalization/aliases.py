@@ -1,0 +1,246 @@
+"""What each tensor of the captured graph holds right now, as writes go by."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NoReturn
+
+from attrs import define, evolve, field
+
+from sferic.ir.builder import Builder
+from sferic.ir.errors import IRError, SfericError
+from sferic.ir.graph import Effect, Node
+from sferic.ir.memory import Path, conform, follow, graft, is_plain, overlay, own, paths_of, update, view
+from sferic.ir.operators import aten, prims
+from sferic.ir.types import TensorType
+from sferic.ir.values import Value
+
+
+@define(eq=False)
+class Storage:
+    """One block of eager's memory."""
+
+    input: Value | None = None
+    version: int = 0  # goes up whenever the numbers change
+    written: bool = False
+    tracked: bool = False  # whether autograd saw a write
+    overlaps: list[Alias] = field(factory=list)  # the other inputs that lie in this memory
+
+
+@define(eq=False)
+class Alias:
+    """A tensor, as a storage and the way from its root. `value` holds its numbers at the storage's `version`.
+
+    A root or a detached tensor has no `cut`. It is a base: it has a gradient history of its own, which views share.
+    """
+
+    storage: Storage
+    recorded: Value
+    value: Value
+    parent: Alias | None = None
+    cut: Node | None = None
+    version: int = 0
+    history: Value | None = None
+
+    def ancestry(self) -> Iterator[Alias]:
+        """This alias, its parent, and so on up to the root."""
+        alias: Alias | None = self
+        while alias is not None:
+            yield alias
+            alias = alias.parent
+
+    @property
+    def is_strided(self) -> bool:
+        return self.cut is not None and self.cut.op.packet == "aten.as_strided"
+
+
+class Memory:
+    """Reads and writes of captured values, emitted as pure ops."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.aliases: dict[Value, Alias] = {}
+        self._paths: dict[Value, Path] = {}
+        self._untracked: dict[Value, Value] = {}
+
+    def refuse(self, what: str) -> NoReturn:
+        place = f" at {self.builder.source}" if self.builder.source else ""
+        raise SfericError(f"can't compile {what}{place}")
+
+    def alias(self, value: Value) -> Alias:
+        return self.aliases.get(value) or self.define(value, value)
+
+    def define(self, recorded: Value, value: Value) -> Alias:
+        """Make `recorded` the root of a new storage."""
+        alias = self.aliases[recorded] = Alias(Storage(), recorded, value)
+        return alias
+
+    def derive(self, recorded: Value, value: Value, parent: Alias, cut: Node | None) -> Alias:
+        alias = self.aliases[recorded] = Alias(parent.storage, recorded, value, parent, cut, parent.storage.version)
+        return alias
+
+    def read(self, value: Value) -> Value:
+        alias = self.aliases.get(value)
+        return value if alias is None else self.current(alias)
+
+    def current(self, alias: Alias) -> Value:
+        version = alias.storage.version
+        if alias.version != version:
+            stale = []
+            for member in alias.ancestry():
+                if member.version == version:
+                    break
+                stale.append(member)
+            for member in reversed(stale):
+                member.value, member.version = self.cut_again(member), version
+        return alias.value
+
+    def cut_again(self, alias: Alias) -> Value:
+        """The alias's numbers, from a parent that is up to date."""
+        assert alias.parent is not None
+        source = alias.parent.value
+        if alias.cut is None:
+            return self._with_history(self.untracked(source), alias.history)
+        if alias.is_strided:
+            return self._strided(alias)
+        path, start = self._path(alias), len(self.builder.nodes)
+        if all(step[0].startswith("prims.") for step in path):
+            try:
+                return follow(source, path)
+            except IRError:
+                del self.builder.nodes[start:]
+        return self.replay(alias, self.in_eager_layout(source, alias.parent.recorded))
+
+    def replay(self, alias: Alias, source: Value) -> Value:
+        """The op that made a view, applied to another source."""
+        node = alias.cut
+        assert node is not None
+        kinds = [evolve(output.tensor, requires_grad=_inherits(output, source)) for output in node.outputs]
+        outputs = tuple([self.builder.value(kind, alias.recorded.name) for kind in kinds])
+        self.builder.append(evolve(node, args=(source, *node.args[1:]), outputs=outputs))
+        return outputs[node.outputs.index(alias.recorded)]
+
+    def in_eager_layout(self, value: Value, recorded: Value) -> Value:
+        if not value.is_tensor or value.strides == recorded.strides:
+            return value
+        return conform(value, recorded.strides)  # type: ignore[no-any-return]
+
+    def untracked(self, value: Value) -> Value:
+        if value.requires_grad and value not in self._untracked:
+            self._untracked[value] = aten.detach.default(value)
+        return self._untracked.get(value, value)
+
+    def write(self, alias: Alias, value: Value) -> None:
+        """Give an alias new numbers. Autograd sees the write as far up as the nearest base, and no further."""
+        storage = alias.storage
+        self._require_writable(alias)
+        self.current(alias)
+        bases: list[tuple[Alias, Value]] = []
+        path: Path = ()
+        for member in alias.ancestry():
+            if member.cut is not None:
+                path = self._path(member) + path
+                continue
+            if bases:
+                history = member.value if member.value.requires_grad else None
+                value = self._put(member, self.untracked(member.value), self.untracked(value), path)
+                value = self._with_history(value, history)
+            else:
+                value = self._put(member, member.value, value, path)
+                storage.tracked |= value.requires_grad and member.parent is None
+            bases.append((member, value))
+            path = ()
+        storage.version += 1
+        storage.written = True
+        for base, new in bases:
+            base.value, base.version, base.history = new, storage.version, new if new.requires_grad else None
+        for other in storage.overlaps:
+            self._show_through(other, storage, value)
+
+    def _require_writable(self, alias: Alias) -> None:
+        storage, chain = alias.storage, list(alias.ancestry())
+        if any(member.cut is None and _overlaps_itself(member.recorded.tensor) for member in chain):
+            self.refuse("a write to an input or a detached tensor whose elements share memory")
+        cuts = [member.is_strided for member in chain if member.cut is not None]
+        if any(cuts) and (storage.input is not None or not cuts[-1]):
+            self.refuse("a write through `as_strided` of an input or of a view")
+
+    def _put(self, base: Alias, root: Value, value: Value, path: Path) -> Value:
+        if not path:
+            return value
+        # An input keeps its `update`, which re-inplacing turns into a write of the view alone.
+        if base.storage.input is None and all(name in ("prims.permute", "prims.reshape") for name, *_ in path):
+            return _undo(root, value, path)
+        if not is_plain(path):
+            root = self.in_eager_layout(root, base.recorded)
+        return update(root, value, path)  # type: ignore[no-any-return]
+
+    def _strided(self, alias: Alias) -> Value:
+        """`as_strided` may reach outside its argument, so it is cut from the root."""
+        *views, root = alias.ancestry()
+        source = root.value
+        if root.storage.input is None:
+            source = own(source, root.recorded.strides)
+        elif source is not root.storage.input:
+            self.refuse("`as_strided` of an input that is written to")
+        if any(member.cut is None and member.history for member in views):
+            self.refuse("`as_strided` of a detached tensor that needs gradients again")
+        tracked = all(member.cut is not None for member in views) and source.requires_grad
+        path = tuple(step for member in reversed(views) if member.cut is not None for step in self._path(member))
+        kind = evolve(alias.recorded.tensor, requires_grad=tracked)
+        return self.builder.emit_typed(view, (source if tracked else self.untracked(source), path), (kind,)).output
+
+    def _show_through(self, other: Alias, storage: Storage, new: Value) -> None:
+        """Let an input see a write to another one that overlaps it."""
+        if storage.tracked:
+            self.refuse("a write that needs gradients to an input that overlaps another")
+        old = other.value
+        args = (self.untracked(old), self.untracked(new), other.storage.input, storage.input)
+        seen = self.builder.value(TensorType.dense(old.dtype, old.shape, old.device, old.tensor.order), old.name)
+        # As a check, it stays ahead of every write to an input, and out of whatever replays on copies of the inputs.
+        self.builder.append(Node(overlay, args, (seen,), self.builder.source, Effect.CHECK))
+        other.storage.version += 1
+        other.value = self._with_history(seen, old if old.requires_grad else None)
+        other.version = other.storage.version
+
+    def _with_history(self, value: Value, history: Value | None) -> Value:
+        if history is None:
+            return value
+        grafted: Value = graft(value, history)
+        self._untracked[grafted] = value
+        return grafted
+
+    def _path(self, alias: Alias) -> Path:
+        assert alias.cut is not None
+        if alias.recorded not in self._paths:
+            self._paths.update(zip(alias.cut.outputs, paths_of(alias.cut), strict=True))
+        return self._paths[alias.recorded]
+
+
+def _inherits(output: Value, source: Value) -> bool:
+    return source.requires_grad and (output.dtype.is_floating_point or output.dtype.is_complex)
+
+
+def _undo(root: Value, value: Value, path: Path) -> Value:
+    """The whole root, from a view that only reorders or regroups it."""
+    shapes = [root.shape]
+    for name, (argument,) in path[:-1]:
+        shapes.append(argument if name == "prims.reshape" else tuple(shapes[-1][axis] for axis in argument))
+    for (name, (argument,)), shape in zip(reversed(path), reversed(shapes), strict=True):
+        if name == "prims.reshape":
+            value = prims.reshape(value, shape)
+        else:
+            value = prims.permute(value, sorted(range(len(shape)), key=argument.__getitem__))
+    return value
+
+
+def _overlaps_itself(kind: TensorType) -> bool:
+    axes = [(stride, size) for stride, size in zip(kind.strides, kind.shape, strict=True) if size not in (0, 1)]
+    if any(stride == 0 for stride, _ in axes):
+        return True
+    reach = 0
+    for stride, size in sorted((a, b) for a, b in axes if isinstance(a, int) and isinstance(b, int)):
+        if stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False

@@ -1,0 +1,77 @@
+"""The end of a functional graph, where outputs and written inputs get the memory that eager gives them."""
+
+from __future__ import annotations
+
+from attrs import evolve
+
+from sferic.ir.graph import Graph
+from sferic.ir.memory import TAIL_EXECUTOR, graft, own
+from sferic.ir.operators import aten
+from sferic.ir.values import Value
+from sferic.transforms.functionalization.aliases import Alias, Memory, Storage
+
+
+def emit_tail(memory: Memory, graph: Graph) -> list[Value]:
+    """Emit an `own` for each storage that escapes, and then the tail. Gives the graph's outputs."""
+    builder = memory.builder
+    builder.source = None
+    inputs = [memory.alias(value) for value in graph.inputs if value.is_tensor]
+    chains: dict[Storage, list[list[Alias]]] = {}
+    for alias in dict.fromkeys(memory.alias(output) for output in graph.outputs if output.is_tensor):
+        chains.setdefault(alias.storage, []).append([*alias.ancestry()][::-1])
+
+    rebuilt: dict[Alias, Value] = {alias: alias.recorded for alias in inputs}
+    for storage, group in chains.items():
+        if storage.input is None:
+            anchor = _anchor(group)
+            builder.stem = anchor.recorded.name
+            rebuilt[anchor] = own(memory.current(anchor), anchor.recorded.strides)
+    builder.stem = None
+    changes = [(alias, _final_numbers(memory, alias)) for alias in inputs if alias.storage.written]
+
+    start = len(builder.nodes)
+    for alias, new in changes:
+        target = alias.recorded
+        aten.copy_.default(aten.detach(target) if target.requires_grad and not alias.storage.tracked else target, new)
+    outputs = [
+        _rebuild(memory, memory.alias(output), rebuilt) if output.is_tensor else memory.read(output)
+        for output in graph.outputs
+    ]
+    builder.nodes[start:] = [evolve(node, executor=TAIL_EXECUTOR) for node in builder.nodes[start:]]
+    return outputs
+
+
+def _anchor(chains: list[list[Alias]]) -> Alias:
+    """The root, or a detached twin of it if every output comes from that, so that no gradient is made in vain."""
+    anchor = chains[0][0]
+    for level in list(zip(*chains, strict=False))[1:]:
+        if len(set(level)) > 1 or level[0].cut is not None:
+            break
+        anchor = level[0]
+    return anchor
+
+
+def _final_numbers(memory: Memory, root: Alias) -> Value:
+    """An input's new numbers. They are owned, so that writing one input can't change what another is given."""
+    value = root.value if root.storage.tracked else memory.untracked(root.value)
+    kind = root.recorded.tensor
+    strides = kind.strides if kind.is_dense else kind.dense(kind.dtype, kind.shape, order=kind.order).strides
+    return own(value, strides)  # type: ignore[no-any-return]
+
+
+def _rebuild(memory: Memory, alias: Alias, rebuilt: dict[Alias, Value]) -> Value:
+    missing = []
+    for member in alias.ancestry():
+        if member in rebuilt:
+            source = rebuilt[member]
+            break
+        missing.append(member)
+    for member in reversed(missing):
+        if member.cut is not None:
+            source = memory.replay(member, source)
+        else:
+            source = aten.detach(source)
+            if member.history is not None:
+                source = graft(source, member.history)
+        rebuilt[member] = source
+    return source

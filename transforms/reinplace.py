@@ -1,0 +1,273 @@
+"""Letting claimed nodes write into memory that is no longer needed, and into the inputs that the tail would write."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from attrs import evolve
+
+from sferic.ir.analysis import producers, users
+from sferic.ir.errors import IRError
+from sferic.ir.facts import assuming
+from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.memory import (
+    Path,
+    apply,
+    apply_,
+    conform,
+    is_plain,
+    own,
+    paths_of,
+    shared_arguments,
+    storages,
+    update,
+    update_,
+    written,
+    written_inputs,
+)
+from sferic.ir.operators import Op
+from sferic.ir.private.schemas import overloads_of
+from sferic.ir.rewriting import replace_inputs
+from sferic.ir.types import typical
+from sferic.ir.values import Value
+from sferic.transforms.pin import owned_already
+
+__all__ = ["reinplace"]
+
+_WRITE_BACK = "aten.copy_.default"
+_SAME_TENSOR = ("aten.detach.default", conform.name)
+# Besides the pointwise ops, these have an in-place twin that does the same, less one copy of the first argument.
+_SCATTERS = frozenset(
+    f"aten.{name}"
+    for name in (
+        *("index_add", "index_copy", "index_fill", "index_put", "index_reduce", "masked_fill", "masked_scatter", "put"),
+        *("scatter", "scatter_add", "scatter_reduce"),
+    )
+)
+_SMALLEST_WORTH_REUSING = 4096  # elements
+_APPLY_OFFSET = 3  # the arguments of `apply` that come before the op's own
+
+
+def reinplace(graph: Graph, outermost: bool = True) -> Graph:
+    """Turn pure nodes into writes wherever nobody can tell. Only the outermost graph's inputs have sure strides."""
+    graph = _without_needless_copies(graph, outermost)
+    with assuming(graph.assumptions):
+        return _Reuse(graph).run()
+
+
+def _without_needless_copies(graph: Graph, outermost: bool) -> Graph:
+    free = owned_already(graph)
+    exact = set(graph.inputs if outermost else written_inputs(graph))
+    replaced: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        node = replace_inputs(node, replaced)
+        if node.op.name == own.name and node.output in free:
+            node = evolve(node, op=conform, aliases=(0,))
+        if node.op.name == conform.name and node.args[0] in exact and node.args[0].strides == node.args[1]:
+            replaced[node.output] = node.args[0]
+            continue
+        if node.op.name in ("region.fusion", "prims.copy", own.name, conform.name):
+            exact.update(node.outputs)
+        nodes.append(node)
+    return evolve(graph, nodes=tuple(nodes), outputs=tuple([replaced.get(value, value) for value in graph.outputs]))
+
+
+class _Reuse:
+    """Liveness is that of storage, named by its root: a write reaches every view."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.roots = storages(graph)
+        self.made_by = producers(graph)
+        self.readers = users(graph)
+        self.choices = [list(_choices(node)) for node in graph.nodes]
+        self.last_check = max((at for at, n in enumerate(graph.nodes) if n.effect is Effect.CHECK), default=-1)
+        self.reads: dict[Value, list[int]] = defaultdict(list)
+        self.held: set[Value] = set()  # roots whose numbers must last: returned, or perhaps saved for backward
+        self.copied_to: dict[Value, set[Value]] = defaultdict(set)
+        self.bound_for: dict[Value, Value] = {}  # values that can be made in the input they are a step towards
+        self.home: dict[Value, Value] = {}  # values that are made in an input
+        self.note_reads()
+
+    def root(self, value: Value) -> Value:
+        return self.roots.get(value, value)
+
+    def bare(self, value: Value) -> Value:
+        """The value without the wrappers that leave a tensor as it is."""
+        while (node := self.made_by.get(value)) and node.op.name in _SAME_TENSOR:
+            if node.args[0].strides != value.strides:
+                break
+            value = node.args[0]
+        return value
+
+    def note_reads(self) -> None:
+        graph = self.graph
+        replaced: set[Value] = set()  # inputs, once they are written back: later readers want the new numbers
+        for position, node in enumerate(graph.nodes):
+            read = node.inputs
+            if node.op.name == _WRITE_BACK and self.bare(node.args[0]) in graph.inputs:
+                target, read = self.bare(node.args[0]), node.inputs[1:]
+                self.copied_to[self.root(node.args[1])].add(target)
+                self.bound_for[self.bare(node.args[1])] = target
+                replaced.add(target)
+            roots = {self.root(value) for value in read} - replaced
+            if _may_save(node):
+                self.held.update(roots, map(self.root, node.outputs))
+            if not (node.aliases and isinstance(node.op, Op) and not node.writes and len(node.inputs) == 1):
+                for root in roots:
+                    self.reads[root].append(position)
+        self.held.update({self.root(output) for output in graph.outputs} - replaced)
+        for node, choices in zip(reversed(graph.nodes), reversed(self.choices), strict=True):
+            for output, argument in choices:
+                if target := self.bound_for.get(node.outputs[output]):
+                    self.bound_for.setdefault(self.bare(node.args[argument]), target)
+
+    def run(self) -> Graph:
+        nodes: list[Node] = []
+        finished: list[Value] = []
+        replaced: dict[Value, Value] = {}
+        for position, node in enumerate(self.graph.nodes):
+            if node.op.name == _WRITE_BACK and self.home.get(self.bare(node.args[1])) == self.bare(node.args[0]):
+                replaced[node.output] = node.args[0]
+                if isinstance(self.made_by[self.bare(node.args[1])].op, Region):
+                    finished.append(self.bare(node.args[0]))
+            else:
+                nodes.append(replace_inputs(self.in_place(position, node), replaced))
+        if finished:
+            nodes.append(Node(written, (tuple(finished),), (), writes=(0,), executor="torch"))
+        outputs = tuple([replaced.get(value, value) for value in self.graph.outputs])
+        read = {*outputs, *(value for node in nodes for value in node.inputs)}
+        nodes = [node for node in nodes if node.op.name not in _SAME_TENSOR or node.output in read]
+        return evolve(self.graph, nodes=tuple(nodes), outputs=outputs)
+
+    def in_place(self, position: int, node: Node) -> Node:
+        chosen: dict[int, int] = {}
+        # The memory of an input comes first, as it saves a copy too.
+        for output, argument in sorted(self.choices[position], key=lambda pair: not self.input_of(node.args[pair[1]])):
+            is_new = output not in chosen and argument not in chosen.values()
+            if is_new and self.can_overwrite(position, node.args[argument], node.outputs[output]):
+                chosen[output] = argument
+        if not chosen or (node.op.name == apply.name and len(chosen) < len(node.args[1])):
+            return node
+        for output, argument in chosen.items():
+            if (home := self.input_of(node.args[argument])) and self.bound_for.get(node.outputs[output]) == home:
+                self.home[node.outputs[output]] = home
+        before = node.aliases or (None,) * len(node.outputs)
+        aliases = tuple(chosen.get(at, alias) for at, alias in enumerate(before))
+        op = node.op if isinstance(node.op, Region) else _twin(node.op)
+        assert op is not None
+        return evolve(node, op=op, writes=tuple(sorted(chosen.values())), aliases=aliases)
+
+    def input_of(self, value: Value) -> Value | None:
+        """The input in whose memory the value lies."""
+        root = self.root(value)
+        return self.home.get(root) if root in self.made_by else root
+
+    def can_overwrite(self, position: int, target: Value, result: Value) -> bool:
+        node, root = self.graph.nodes[position], self.root(target)
+        if root in self.held or sum(self.root(value) == root for value in node.inputs) > 1:
+            return False
+        if (target.dtype, target.shape) != (result.dtype, result.shape) or target.dtype.is_complex:
+            return False
+        if self.reads[root][-1] != position:
+            return self.is_put_back(position, target, result)
+        if not target.tensor.has_strides(result.strides):
+            return False
+        if home := self.input_of(target):
+            return self.bare(target) == root and position > self.last_check and self.ends_up_in(result, home)
+        is_worthwhile = node.op.name in ("region.fusion", update.name, apply.name) or _is_large(target)
+        return is_worthwhile and _is_ours(self.made_by[root]) and self.fills(target, root)
+
+    def ends_up_in(self, result: Value, home: Value) -> bool:
+        return self.bound_for.get(result) == home and result not in self.held and self.copied_to[result] <= {home}
+
+    def fills(self, value: Value, root: Value) -> bool:
+        """Whether the value holds each element of its root just once, whatever their layouts turn out to be."""
+        while value.tensor.is_dense and value.tensor.numel == root.tensor.numel:
+            if value == root:
+                return True
+            node = self.made_by[value]
+            value = shared_arguments(node)[node.outputs.index(value)] or root
+        return False
+
+    def is_put_back(self, position: int, target: Value, result: Value) -> bool:
+        """Whether `target` is a view, and `result` only goes to an in-place `update` of that same view."""
+        at, *others = self.readers[result] or [len(self.graph.nodes)]
+        if others or self.reads[self.root(target)][-2:] != [position, at]:
+            return False
+        node = self.graph.nodes[at]
+        if node.op.name != update.name or not self.choices[at] or node.args[1] != result:
+            return False
+        if self.input_of(target) and position <= self.last_check:
+            return False
+        is_torch = not isinstance(self.graph.nodes[position].op, Region)
+        same_view = is_torch and self.path_between(self.bare(node.args[0]), target) == node.args[2]
+        return same_view and self.can_overwrite(at, node.args[0], node.output)
+
+    def path_between(self, root: Value, value: Value) -> Path | None:
+        path: Path = ()
+        while (value := self.bare(value)) != root:
+            node = self.made_by.get(value)
+            if node is None or isinstance(node.op, Region) or not node.aliases or node.op.namespace == "memory":
+                return None
+            try:
+                path = paths_of(node)[node.outputs.index(value)] + path
+            except IRError:
+                return None
+            value = node.args[0]
+        return path
+
+
+def _choices(node: Node) -> Iterator[tuple[int, int]]:
+    """The (output, argument) pairs that could share memory, if the argument were dead."""
+    op = node.op
+    if isinstance(op, Region):
+        yield from op.option("may_overwrite", ())
+    elif node.executor != "torch" or node.writes or node.aliases:
+        return
+    elif op.name == apply.name:
+        _, writes, kept, *args = node.args
+        if all(type(args[at]) is Value for at in writes):
+            yield from ((len(kept) + number, _APPLY_OFFSET + at) for number, at in enumerate(writes))
+    elif op.name == update.name:
+        if is_plain(node.args[2]):
+            yield 0, 0
+    elif not node.effect and _twin(op) and type(node.args[0]) is Value and node.args[0].is_tensor:
+        yield 0, 0
+
+
+@functools.cache
+def _twin(op: Op) -> Op | None:
+    """The op that writes this one's result into its first argument."""
+    if op.namespace != "aten":
+        return {update: update_, apply: apply_}.get(op)
+    name = op.packet.removeprefix("aten.") + "_"
+    if (op.packet in _SCATTERS or torch.Tag.pointwise in op.overload.tags) and hasattr(torch.ops.aten, name):
+        wanted = [(parameter.name, parameter.type) for parameter in op.schema.parameters]
+        for twin in (Op(f"aten.{name}.{overload}") for overload in overloads_of("aten", name)):
+            if [(parameter.name, parameter.type) for parameter in twin.schema.parameters] == wanted:
+                return twin
+    return None
+
+
+def _may_save(node: Node) -> bool:
+    """Whether autograd, or a region that we can't see into, may keep the node's tensors for later."""
+    if isinstance(node.op, Region):
+        return node.op.kind not in ("fusion", "pattern")
+    return node.op.name.startswith("autograd.") or any(output.requires_grad for output in node.outputs)
+
+
+def _is_ours(node: Node) -> bool:
+    """Whether nobody else holds the node's results. A custom kernel may hand out a buffer that it keeps."""
+    if isinstance(node.op, Region):
+        return node.op.kind == "fusion"
+    name = node.op.name
+    return node.executor == "torch" and name.startswith(("aten.", "prims.", "memory.")) and name != "prims.constant"
+
+
+def _is_large(value: Value) -> bool:
+    return typical(value.tensor.numel) >= _SMALLEST_WORTH_REUSING

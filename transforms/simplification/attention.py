@@ -1,0 +1,66 @@
+"""Sparing attention the masks and the copies of keys that it can do without."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from attrs import evolve
+
+from sferic.ir.graph import Node
+from sferic.ir.values import Value
+from sferic.transforms.simplification.algebra import BROADCASTS, RESHAPES, Producers
+
+ATTENTION = "aten.scaled_dot_product_attention.default"
+
+
+def lighter_attention(node: Node, producers: Producers, known: Mapping[Value, Any]) -> Node:
+    query, key, value, mask, dropout, causal, scale, grouped = node.args
+    on_cpu = query.device.type == "cpu"
+    if not on_cpu and dropout != 0:
+        return node  # other arguments may pick another kernel, which draws other numbers
+    if mask in known and causal is False:
+        kind = _kind_of_mask(known[mask], query.shape[-2], key.shape[-2])
+        if kind is not None:
+            mask, causal = None, kind == "causal"
+    # On a GPU only the flash kernels take groups; the others would leave the work to the slowest one.
+    if query.ndim == 4 and (on_cpu or (mask is None and query.dtype.itemsize == 2)):
+        keys, values = _unrepeated(key, producers), _unrepeated(value, producers)
+        if keys and values and keys.shape[1] == values.shape[1] and key.shape[1] == value.shape[1] == query.shape[1]:
+            key, value, grouped = keys, values, True
+    return evolve(node, args=(query, key, value, mask, dropout, causal, scale, grouped))
+
+
+def _kind_of_mask(mask: torch.Tensor, rows: object, columns: object) -> str | None:
+    """Whether a mask is "open" or "causal"."""
+    for axis, stride in enumerate(mask.stride()[:-2]):
+        if stride == 0:
+            mask = mask.narrow(axis, 0, min(1, mask.shape[axis]))
+    allowed = mask if mask.dtype is torch.bool else mask == 0
+    if allowed.all():
+        return "open"
+    if mask.shape[-2:] != (rows, columns) or not (allowed == allowed.new_ones(mask.shape[-2:]).tril()).all():
+        return None
+    return "causal" if mask.dtype is torch.bool or (mask[~allowed] <= torch.finfo(mask.dtype).min).all() else None
+
+
+def _unrepeated(heads: Value, producers: Producers) -> Value | None:
+    """The tensor whose heads, each repeated in place, make up this one."""
+    node = producers.get(heads)
+    if node is None or heads.ndim != 4:
+        return None
+    if node.op.name == "aten.repeat_interleave.self_int" and node.args[2] in (1, -3):
+        return node.args[0]  # type: ignore[no-any-return]
+    chain = []
+    for packets in (RESHAPES, BROADCASTS, RESHAPES):
+        if node is None or node.op.packet not in packets or node.args[0].dtype != heads.dtype:
+            return None
+        chain.append(node.args[0])
+        node = producers.get(node.args[0])
+    repeated, spaced, source = chain
+    if source.ndim != 4 or repeated.ndim != 5:
+        return None
+    (batch, groups, *rest), copies = source.shape, repeated.shape[2]
+    expected = (batch, groups, 1, *rest), (batch, groups, copies, *rest), (batch, groups * copies, *rest)
+    return source if (spaced.shape, repeated.shape, heads.shape) == expected else None  # type: ignore[no-any-return]

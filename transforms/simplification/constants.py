@@ -1,0 +1,106 @@
+"""Computing, once, the values that depend on no input."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from attrs import evolve
+
+from sferic.ir.builder import Builder
+from sferic.ir.graph import Graph, Node
+from sferic.ir.memory import storages
+from sferic.ir.operators import prims
+from sferic.ir.reference import run_node
+from sferic.ir.types import ScalarType, TensorType
+from sferic.ir.values import Literal, Value, map_values
+
+LARGEST_CONSTANT = 8 << 20  # bytes
+LARGEST_TOTAL = 64 << 20
+
+# These are cheaper to make, inside a fused kernel, than to read.
+_SOURCES = frozenset({"prims.constant", "prims.full", "prims.iota"})
+
+
+class Constants:
+    """The values found to be constant so far, with their contents."""
+
+    def __init__(self) -> None:
+        self.known: dict[Value, Any] = {}
+        self._room = LARGEST_TOTAL
+
+    def learn(self, node: Node) -> None:
+        """Run a pure node if its arguments are known and its results are small."""
+        known = self.known
+        if not all(value in known for value in node.inputs) or "empty" in node.op.name or node.symbols:
+            return
+        if not all(isinstance(out.type, TensorType | ScalarType) and not out.requires_grad for out in node.outputs):
+            return
+        tensors = [output for output in node.outputs if output.is_tensor]
+        size = 0 if node.aliases else sum(map(_bytes, tensors))
+        if size > min(LARGEST_CONSTANT, self._room) or any(tensor.device.type == "meta" for tensor in tensors):
+            return
+        # An op that fails stays in the graph, and raises when it runs.
+        with (
+            contextlib.suppress(Exception),
+            torch.autocast(tensors[0].device.type if tensors else "cpu", enabled=False),
+        ):
+            results = dict(zip(node.outputs, run_node(node, map_values(node.args, known.__getitem__)), strict=True))
+            if all((results[out].dtype, results[out].shape) == (out.dtype, out.shape) for out in tensors):
+                self._room -= size
+                known.update(results)
+
+    def embed(self, graph: Graph) -> Graph:
+        """Replace the computation of each known tensor that the rest of the graph reads by its contents."""
+        known = self.known
+        if not known:
+            return graph
+        roots = storages(graph)
+        exposed = {roots.get(output, output) for output in graph.outputs}
+        builder = Builder.like(graph)
+        read = set(graph.outputs)
+        backwards: list[Node] = []
+        for node in reversed(graph.nodes):
+            wanted = [output for output in node.outputs if output in read]
+            if node.outputs and node.outputs[0] in known and all(map(_can_embed, wanted)):
+                for output in wanted:
+                    is_exposed = roots.get(output, output) in exposed
+                    if node.op.name in _SOURCES and not is_exposed:
+                        backwards.append(node)
+                    else:
+                        backwards += reversed(_contents(builder, output, known[output], is_exposed, node))
+            else:
+                read.update(node.inputs)
+                backwards.append(node)
+        return evolve(graph, nodes=tuple(reversed(backwards)))
+
+
+def _bytes(value: Value) -> int:
+    numel = value.tensor.numel
+    assert isinstance(numel, int)
+    return numel * value.dtype.itemsize
+
+
+def _can_embed(value: Value) -> bool:
+    """A broadcast stays a view of the small tensor that it repeats."""
+    return value.is_tensor and value.tensor.is_dense and _bytes(value) <= LARGEST_CONSTANT
+
+
+def _contents(builder: Builder, value: Value, tensor: torch.Tensor, exposed: bool, origin: Node) -> list[Node]:
+    """Nodes that define `value` from its contents. What the caller can reach is made afresh on each call."""
+    order = tuple(range(value.ndim)) if value.tensor.is_contiguous else value.tensor.order
+    literal = Literal.of(tensor.permute(order))
+    first = literal.data[: value.dtype.itemsize]
+    builder.nodes, builder.source, builder.stem = [], origin.source, value.name
+    with builder:
+        if first and literal.data == first * tensor.numel():
+            result = prims.full(literal.shape, tensor[(0,) * tensor.ndim].item(), value.dtype, value.device)
+            exposed = False
+        else:
+            result = prims.constant(literal)
+        if not value.tensor.is_contiguous:
+            result = prims.permute(result, sorted(range(value.ndim), key=order.__getitem__))
+        if exposed:
+            prims.copy(result, value.strides)
+    return [*builder.nodes[:-1], evolve(builder.nodes[-1], outputs=(value,))]
