@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from sferic.explanation import explain
+from sferic.explanation import explain, show
 from sferic.frontend import compile_callable
 from sferic.frontends.builder import GraphBuilder
 from sferic.ir.errors import SfericError, SfericWarning
@@ -30,6 +30,7 @@ __all__ = [
     "explain",
     "graphs",
     "mark_static",
+    "show",
     "stats",
 ]
 __version__ = "0.1.0"

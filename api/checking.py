@@ -55,7 +55,7 @@ def checked_kernel(kernel: Kernel, node: Node, link: Callable[[Graph], Run]) -> 
 
 
 def check_first_call(run: Run, stages: dict[str, Graph], autocast: Sequence[str]) -> Run:
-    """The program, comparing its first result with the captured graph's. Kernels check themselves; this checks passes."""
+    """The program, comparing its first result with the captured graph's. This is the check on passes."""
     if any(node.effect is Effect.EXTERNAL for node in stages["captured"].walk()):
         return run  # rehearsing would repeat the effect
     passed = False

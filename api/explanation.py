@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING
 import torch
 from attrs import frozen
 
+from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.text.display import in_colour
+from sferic.ir.text.printer import format_graph
 from sferic.report import Event, Report, report_of
 
 if TYPE_CHECKING:
@@ -58,6 +61,25 @@ def explain(compiled: object, *, profile: Callable[[], object] | None = None) ->
     if program is None:
         return Explanation(text, {}, None)
     return Explanation(text, _sources(program), program.source)
+
+
+def show(target: object, stage: str | None = None, *, kernels: bool = False) -> None:
+    """Print a graph, or a stage of a compiled function (default: the last), in colour on a terminal.
+
+    With `kernels=True`, each generated kernel's source follows its node in the last stage.
+    """
+    if isinstance(target, Graph):
+        print(in_colour(str(target)))
+        return
+    report = report_of(target)
+    program = report.last
+    if program is None:
+        raise SfericError(f"{report.name} has no graph: call it first, or see `sferic.explain` for why it fell back")
+    if stage is not None and stage not in program.stages:
+        raise SfericError(f"there is no stage {stage!r}. The stages are: {', '.join(program.stages)}")
+    sources = {key: kernel.source for key, kernel in program.kernels.items() if kernels}
+    graph = program.stages[stage or list(program.stages)[-1]]
+    print(in_colour(format_graph(graph, lambda node: sources.get(id(node)))))
 
 
 def _event(event: Event) -> Iterator[str]:

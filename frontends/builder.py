@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
+from attrs import evolve
 
 from sferic.ir.builder import Builder, normalize
 from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition, consulting
 from sferic.ir.graph import Graph, Node, Source
-from sferic.ir.inference import infer_on_meta
+from sferic.ir.inference import call_overload, flatten_results, meta_arguments
 from sferic.ir.operators import Op, Packet, prims
 from sferic.ir.sizes import Dim, Size, symbols_of
 from sferic.ir.specialize import substitute_arguments
@@ -98,7 +98,7 @@ class _CheckingBuilder(Builder):
         try:
             with consulting(self._assume):
                 result = super().emit(op, *args, **kwargs)
-            self._try_on_meta(self.nodes[-1])
+            self.nodes[-1] = self._try_on_meta(self.nodes[-1])
         except Exception as error:
             del self.nodes[count:], self.assumptions[assumed:]
             described = ", ".join(map(_describe, args))
@@ -130,15 +130,21 @@ class _CheckingBuilder(Builder):
             self.assumptions.append(fact)
         return answer
 
-    def _try_on_meta(self, node: Node) -> None:
+    def _try_on_meta(self, node: Node) -> Node:
+        """The node, sharing memory only if eager would: `reshape` may or may not."""
         assert isinstance(node.op, Op)
-        if node.op.is_own or node.symbols - symbols_in(node.args):
-            return
+        if node.op.is_own or node.symbols - symbols_in(node.args) or not all(v.is_tensor for v in node.outputs):
+            return node
         if len({value.device for value in node.inputs if value.is_tensor and value.ndim}) > 1 and not node.writes:
             raise IRError("its tensors are on different devices")
-        with contextlib.suppress(NotImplementedError):  # the op has no meta kernel, or needs data
-            if all(output.is_tensor for output in node.outputs):
-                infer_on_meta(node.op, substitute_arguments(node.args, self._examples(node.symbols)))
+        args = meta_arguments(node.op, substitute_arguments(node.args, self._examples(node.symbols)))
+        try:
+            results = flatten_results(call_overload(node.op, args))
+        except NotImplementedError:  # the op has no meta kernel, or needs data
+            return node
+        storages = {id(arg.untyped_storage()): at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
+        aliases = tuple(storages.get(id(result.untyped_storage())) for result in results if node.outputs)
+        return evolve(node, aliases=aliases if any(at is not None for at in aliases) else ())
 
 
 def _caller() -> Source:

@@ -24,11 +24,11 @@ def infer_types(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
         written = tuple(args[position].type for position in op.schema.aliases)  # type: ignore[index]
         result = written[0] if len(written) == 1 else written
     elif result is NotImplemented:
-        result = infer_on_meta(op, args)
-    tracked = _passes_gradient(op.packet) and any(value.requires_grad for value in values_in(args))
+        result = _infer_on_meta(op, args)
+    tracked = passes_gradient(op.packet) and any(value.requires_grad for value in values_in(args))
     if isinstance(result, tuple | list):
-        return tuple(_as_output(kind, tracked) for kind in result)
-    return _as_output(result, tracked)
+        return tuple(as_output(kind, tracked) for kind in result)
+    return as_output(result, tracked)
 
 
 def effect_of(op: Op, args: tuple[Argument, ...]) -> Effect:
@@ -68,6 +68,14 @@ def flatten_results(result: Any) -> list[Any]:
     return [result]
 
 
+def meta_arguments(op: Op, args: tuple[Argument, ...]) -> list[Any]:
+    """Stand-ins with which a torch op runs on the meta device. No size may be symbolic."""
+    return [
+        torch.device("meta") if "Device" in parameter.type else argument
+        for parameter, argument in zip(op.schema.parameters, map_values(args, _stand_in), strict=True)
+    ]
+
+
 @functools.cache
 def _is_plain_in_place(op: Op) -> bool:
     """Whether the op gives back just what it writes to, in the same shape."""
@@ -77,19 +85,19 @@ def _is_plain_in_place(op: Op) -> bool:
 
 
 @functools.cache
-def _passes_gradient(packet: str) -> bool:
+def passes_gradient(packet: str) -> bool:
     name = packet.partition(".")[2]
     return not (name.startswith(("detach", "new_")) or name.endswith("_like"))
 
 
-def _as_output(kind: Type, tracked: bool) -> Type:
+def as_output(kind: Type, tracked: bool) -> Type:
     if not isinstance(kind, TensorType):
         return kind
     tracked = tracked and (kind.dtype.is_floating_point or kind.dtype.is_complex)
     return evolve(kind, requires_grad=tracked, static=False) if kind.static or kind.requires_grad != tracked else kind
 
 
-def infer_on_meta(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
+def _infer_on_meta(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
     if op.is_own:
         raise IRError(f"there is no op called {op}")
     if symbols_in(args):
@@ -97,11 +105,7 @@ def infer_on_meta(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]
     devices = [a for a in args if isinstance(a, torch.device)] + [v.device for v in values_in(args) if v.is_tensor]
     explicit = any(isinstance(a, torch.device) for a in args)
     device = devices[0] if explicit else next((device for device in devices if device != CPU), CPU)
-    stand_ins = [
-        torch.device("meta") if "Device" in parameter.type else argument
-        for parameter, argument in zip(op.schema.parameters, map_values(args, _stand_in), strict=True)
-    ]
-    result = call_overload(op, stand_ins)
+    result = call_overload(op, meta_arguments(op, args))
     if not op.schema.returns:
         return ()
     types = tuple(_type_of(item, device) for item in flatten_results(result))

@@ -71,7 +71,7 @@ class Op:
         return zlib.crc32(self.name.encode())
 
     def __repr__(self) -> str:
-        return self.name.removesuffix(".default")
+        return self.name.removesuffix(".default") if self.namespace == "aten" else self.name
 
 
 class Packet:

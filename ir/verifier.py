@@ -7,7 +7,9 @@ import torch
 from sferic.ir.builder import legal_name, strongest_effect
 from sferic.ir.definitions import implementation
 from sferic.ir.errors import IRError
+from sferic.ir.facts import Condition
 from sferic.ir.graph import Graph, Node, Region, bindings
+from sferic.ir.operators import Op
 from sferic.ir.sizes import Size, symbols_of
 from sferic.ir.types import ScalarType, TensorType, Type
 from sferic.ir.values import Argument, Literal, Value, values_in
@@ -31,51 +33,72 @@ def verify(graph: Graph) -> Graph:
 
 
 def _verify_flat(graph: Graph) -> None:
-    defined: dict[str, Value] = {}
-    bound: set[str] = set()
+    scope = Scope()
     where: object = "its inputs"
     try:
-        _define(graph.inputs, defined, bound)
+        scope.define(graph.inputs)
         for node in graph.nodes:
             where = node
-            _require_defined(node.inputs, defined)
-            _verify_node(node)
-            _define(node.outputs, defined, bound)
-            _require(node.symbols <= bound, f"nothing binds {', '.join(sorted(node.symbols - bound))}")
+            scope.add(node)
         where = "its outputs"
         _require(all(isinstance(output, Value) for output in graph.outputs), "an output is not a value")
-        _require_defined(graph.outputs, defined)
+        scope.use(graph.outputs)
         where = "its assumptions"
         for fact in graph.assumptions:
-            _require(symbols_of(fact.size) <= bound, f"nothing binds the symbols of `{fact}`")
+            scope.assume(fact)
     except IRError as error:
         place = f"`{str(where).splitlines()[0]}`" if isinstance(where, Node) else where
         raise IRError(f"graph {graph.name} is ill-formed at {place}: {error}") from None
 
 
+class Scope:
+    """The values and symbols of one graph so far."""
+
+    def __init__(self) -> None:
+        self.defined: dict[str, Value] = {}
+        self.bound: set[str] = set()
+
+    def add(self, node: Node) -> None:
+        self.use(node.inputs)
+        _verify_node(node)
+        self.define(node.outputs)
+        if unbound := node.symbols - self.bound:
+            raise IRError(f"nothing binds {', '.join(sorted(unbound))}")
+
+    def assume(self, fact: Condition) -> None:
+        _require(symbols_of(fact.size) <= self.bound, f"nothing binds the symbols of `{fact}`")
+
+    def define(self, values: tuple[Value, ...]) -> None:
+        bindings(values, self.bound)
+        for value in values:
+            _require(value.name not in self.defined, f"{value} is defined twice")
+            _require(value.name == legal_name(value.name), f"{value.name!r} is not a legal name")
+            _require(value.type.symbols <= self.bound, f"nothing binds a symbol in the type of {value}")
+            if isinstance(value.type, TensorType):
+                _require(len(value.shape) == len(value.strides), f"{value} needs one stride for each axis")
+                valid = all(type(dim) is Size or (type(dim) is int and dim >= 0) for dim in value.shape + value.strides)
+                _require(valid, f"{value} has a size or stride that is neither a Size nor an int from 0 up")
+            self.defined[value.name] = value
+
+    def use(self, values: tuple[Value, ...]) -> None:
+        for value in values:
+            _require(value.name in self.defined, f"{value} is used before it is defined")
+            _require(self.defined[value.name] == value, f"{value} is used with another type than it was defined with")
+
+
+def require_known(op: Op) -> None:
+    if op.is_own:
+        _require(implementation.find(op) is not None, f"there is no op called {op}")
+        return
+    try:
+        op.schema  # noqa: B018
+    except (AttributeError, ValueError, RuntimeError):
+        raise IRError(f"torch has no op called {op}. If it is a custom op, import its library first") from None
+
+
 def _require(condition: bool, message: str) -> None:
     if not condition:
         raise IRError(message)
-
-
-def _define(values: tuple[Value, ...], defined: dict[str, Value], bound: set[str]) -> None:
-    bindings(values, bound)
-    for value in values:
-        _require(value.name not in defined, f"{value} is defined twice")
-        _require(value.name == legal_name(value.name), f"{value.name!r} is not a legal name")
-        _require(value.type.symbols <= bound, f"nothing binds a symbol in the type of {value}")
-        if isinstance(value.type, TensorType):
-            _require(len(value.shape) == len(value.strides), f"{value} needs one stride for each axis")
-            dims = value.shape + value.strides
-            _require(all(type(dim) in (int, Size) for dim in dims), f"{value} has a size that is not an int or a Size")
-            _require(all(isinstance(dim, Size) or dim >= 0 for dim in dims), f"{value} has a negative size or stride")
-        defined[value.name] = value
-
-
-def _require_defined(values: tuple[Value, ...], defined: dict[str, Value]) -> None:
-    for value in values:
-        _require(value.name in defined, f"{value} is used before it is defined")
-        _require(defined[value.name] == value, f"{value} is used with another type than it was defined with")
 
 
 def _verify_node(node: Node) -> None:
@@ -89,13 +112,10 @@ def _verify_node(node: Node) -> None:
     _require(all(v.is_tensor for v in values_in(node.args[at] for at in node.writes)), "only tensors can be written to")
     if isinstance(node.op, Region):
         _verify_region(node, node.op)
-    elif node.op.is_own:
-        _require(implementation.find(node.op) is not None, f"there is no op called {node.op}")
-    else:
-        try:
-            count = len(node.op.schema.parameters)
-        except (AttributeError, ValueError):
-            raise IRError(f"torch has no op called {node.op}") from None
+        return
+    require_known(node.op)
+    if not node.op.is_own:
+        count = len(node.op.schema.parameters)
         _require(len(node.args) == count, f"{node.op} takes {count} arguments, not {len(node.args)}")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -14,6 +14,8 @@ from sferic.ir.operators import Op
 from sferic.ir.private.schemas import REQUIRED
 from sferic.ir.types import CPU, ObjectType, ScalarType, TensorType, Type, dense_strides
 from sferic.ir.values import Argument, Literal, Value, argument_key
+
+Remark = Callable[[Node], str | None]
 
 SHORT_DTYPES = {
     torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16",
@@ -24,12 +26,13 @@ _LISTED_ELEMENTS = 32  # a larger literal prints as base64
 _WIDTH = 120
 
 
-def format_graph(graph: Graph) -> str:
-    return "\n".join(_graph_lines(graph))
+def format_graph(graph: Graph, remark: Remark | None = None) -> str:
+    """`remark` gives text to print as comments below a node."""
+    return "\n".join(_graph_lines(graph, remark))
 
 
 def format_node(node: Node) -> str:
-    return "\n".join(_node_lines(node))
+    return "\n".join(_node_lines(node, None))
 
 
 def format_dtype(dtype: torch.dtype) -> str:
@@ -74,7 +77,7 @@ def _declare(values: tuple[Value, ...]) -> list[str]:
     return [f"{value}: {format_type(value.type)}" for value in values]
 
 
-def _graph_lines(graph: Graph) -> Iterator[str]:
+def _graph_lines(graph: Graph, remark: Remark | None) -> Iterator[str]:
     inputs = _declare(graph.inputs)
     header = f"graph {graph.name}({', '.join(inputs)}) {{"
     if len(header) <= _WIDTH:
@@ -82,12 +85,12 @@ def _graph_lines(graph: Graph) -> Iterator[str]:
     else:
         yield from (f"graph {graph.name}(", *(f"    {declaration}," for declaration in inputs), ") {")
     yield from (f"  assume {fact}" for fact in graph.assumptions)
-    yield from (f"  {line}" for node in graph.nodes for line in _node_lines(node))
+    yield from (f"  {line}" for node in graph.nodes for line in _node_lines(node, remark))
     yield f"  return {', '.join(map(str, graph.outputs))}".rstrip()
     yield "}"
 
 
-def _node_lines(node: Node) -> Iterator[str]:
+def _node_lines(node: Node, remark: Remark | None) -> Iterator[str]:
     words = [", ".join(_declare(node.outputs)), "="] if node.outputs else []
     words.append(f"{node.op}({', '.join(_arguments(node))})")
     if node.effect:
@@ -104,10 +107,12 @@ def _node_lines(node: Node) -> Iterator[str]:
         comment = f"    # {file}:{node.source.line}"
     if isinstance(node.op, Region):
         yield f"{' '.join(words)} {{{comment}"
-        yield from (f"  {line}" for graph in node.op.graphs for line in _graph_lines(graph))
+        yield from (f"  {line}" for graph in node.op.graphs for line in _graph_lines(graph, remark))
         yield "}"
     else:
         yield " ".join(words) + comment
+    if remark and (text := remark(node)):
+        yield from (f"#   {line}".rstrip() for line in text.splitlines())
 
 
 def _arguments(node: Node) -> list[str]:

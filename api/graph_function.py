@@ -1,0 +1,153 @@
+"""Calling a `Graph` that was built by hand or parsed."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from attrs import evolve
+
+from sferic.ir import sizes
+from sferic.ir.errors import SfericError
+from sferic.ir.graph import Graph, Region
+from sferic.ir.inference import as_output, passes_gradient
+from sferic.ir.reference import Environment, evaluate
+from sferic.ir.rewriting import inline, replace_inputs, rewrite
+from sferic.ir.specialize import specialize
+from sferic.ir.text.printer import format_type
+from sferic.ir.types import ScalarType, TensorType
+from sferic.ir.values import Value
+from sferic.ir.verifier import verify
+from sferic.options import Options
+from sferic.pipeline import Program, build
+from sferic.report import Event, Report
+from sferic.runtime.layout import conform
+from sferic.runtime.misses import Miss
+
+
+class GraphFunction:
+    """Takes the graph's inputs by position, and gives its output, or a tuple if it has several."""
+
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph = verify(graph)
+        self.options = options
+        self.__name__ = graph.name
+        self.__sferic__ = Report(graph.name)
+        self._writes = any(node.writes for node in graph.nodes)
+        self._programs: dict[Hashable, Program] = {}
+        self._warned: set[str] = set()
+        self._lock = threading.Lock()
+
+    def __call__(self, *args: Any) -> Any:
+        environment = self._check(args)
+        tracked = tuple(isinstance(arg, torch.Tensor) and arg.requires_grad and torch.is_grad_enabled() for arg in args)
+        laid_out = [
+            conform(arg, environment.read(value.strides)) if value.is_tensor else arg
+            for value, arg in zip(self.graph.inputs, args, strict=True)
+        ]
+        if self._writes and (obstacle := _obstacle_to_writing(args, laid_out, tracked)):
+            outputs = self._fall_back(obstacle, args)
+        else:
+            program = self._program(environment.symbols, tracked)
+            try:
+                outputs = program.run(*laid_out)
+                self.__sferic__.hits += 1
+            except Miss as miss:
+                outputs = self._fall_back(str(miss), args)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _check(self, args: Sequence[Any]) -> Environment:
+        graph = self.graph
+        if len(args) != len(graph.inputs):
+            names = ", ".join(map(str, graph.inputs))
+            raise SfericError(f"{graph.name} takes {len(graph.inputs)} inputs ({names}), not {len(args)}")
+        for value, arg in zip(graph.inputs, args, strict=True):
+            if not _is_of_kind(value, arg):
+                raise _wrong_input(graph, value, arg)
+        environment = Environment()
+        environment.bind(graph.inputs, args)
+        for value, arg in zip(graph.inputs, args, strict=True):
+            if value.is_tensor and environment.read(value.shape) != arg.shape:
+                raise _wrong_input(graph, value, arg, f", where {environment.symbols}" if environment.symbols else "")
+            size = value.type.size if isinstance(value.type, ScalarType) else None
+            if size is not None and environment.read(size) != arg:
+                raise SfericError(f"{graph.name}: {value} must be {environment.read(size)}, not {arg}")
+        for fact in graph.assumptions:
+            if sizes.symbols_of(fact.size) <= environment.symbols.keys() and not fact.holds(environment.symbols):
+                raise SfericError(f"{graph.name} assumes {fact}, but {environment.symbols}")
+        return environment
+
+    def _program(self, symbols: dict[str, int], tracked: tuple[bool, ...]) -> Program:
+        small = {name: size for name, size in symbols.items() if name[0] == "s" and size < 2}
+        autocast = tuple(device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
+        key = tuple(small.items()), tracked, autocast
+        report = self.__sferic__
+        with self._lock:
+            if key not in self._programs:
+                graph = _tracking(specialize(self.graph, small), tracked)
+                self._programs[key] = build(graph, self.options, autocast=autocast)
+                reason = "the first call" if not report.events else "sizes of 0 or 1, gradients or autocast changed"
+                report.events.append(Event("trace", report.calls + 1, reason, program=self._programs[key]))
+        report.last = self._programs[key]
+        return report.last
+
+    def _fall_back(self, reason: str, args: Sequence[Any]) -> tuple[Any, ...]:
+        report = self.__sferic__
+        if self.options.strict:
+            raise SfericError(f"{self.graph.name}: {reason}")
+        report.fallbacks, report.last = report.fallbacks + 1, None
+        outputs = evaluate(self.graph, *args)  # an op's own error comes first
+        if reason not in self._warned:
+            self._warned.add(reason)
+            report.events.append(Event("fallback", report.calls, reason))
+            self.options.complain(f"{self.graph.name}: {reason}", "It runs op by op")
+        return outputs
+
+
+def _is_of_kind(value: Value, arg: Any) -> bool:
+    kind = value.type
+    if isinstance(kind, TensorType):
+        plain = type(arg) in (torch.Tensor, torch.nn.Parameter) and arg.layout is torch.strided and not arg.is_nested
+        plain = plain and not (arg.is_neg() or arg.is_conj())
+        return plain and (arg.dtype, arg.device, arg.ndim) == (kind.dtype, kind.device, kind.ndim)
+    return not isinstance(kind, ScalarType) or type(arg) is kind.kind or (kind.kind is float and type(arg) is int)
+
+
+def _wrong_input(graph: Graph, value: Value, arg: Any, detail: str = "") -> SfericError:
+    is_dense = type(arg) in (torch.Tensor, torch.nn.Parameter) and arg.layout is torch.strided and not arg.is_nested
+    given = format_type(TensorType.dense(arg.dtype, arg.shape, arg.device)) if is_dense else f"a {type(arg).__name__}"
+    return SfericError(f"{graph.name}: {value} must be {format_type(value.type)}{detail}, not {given}")
+
+
+def _obstacle_to_writing(args: Sequence[Any], laid_out: Sequence[Any], tracked: Sequence[bool]) -> str | None:
+    """A graph's aliasing holds only for the inputs that its types describe."""
+    if any(arg is not copy for arg, copy in zip(args, laid_out, strict=True)):
+        return "the graph writes in place, and an input has other strides than its type"
+    addresses = [arg.untyped_storage().data_ptr() for arg in args if isinstance(arg, torch.Tensor) and arg.numel()]
+    if len(set(addresses)) < len(addresses):
+        return "the graph writes in place, and two inputs share memory"
+    return "the graph writes in place, and an input needs gradients" if any(tracked) else None
+
+
+def _tracking(graph: Graph, tracked: Sequence[bool]) -> Graph:
+    """The graph with its regions opened and nothing claimed, requiring gradients from just these inputs on."""
+    graph = _opened(graph)
+    retyped = {
+        value: evolve(value, type=evolve(value.tensor, requires_grad=flag))
+        for value, flag in zip(graph.inputs, tracked, strict=True)
+        if value.is_tensor
+    }
+    nodes = []
+    for node in graph.nodes:
+        node = replace_inputs(node, retyped)
+        flows = passes_gradient(node.op.packet) and any(value.requires_grad for value in node.inputs)
+        retyped.update({value: Value(value.name, as_output(value.type, flows)) for value in node.outputs})
+        nodes.append(evolve(node, outputs=tuple(retyped[value] for value in node.outputs), executor=None))
+    inputs, outputs = (tuple(retyped.get(v, v) for v in values) for values in (graph.inputs, graph.outputs))
+    return Graph(graph.name, inputs, tuple(nodes), outputs, graph.assumptions)
+
+
+def _opened(graph: Graph) -> Graph:
+    return rewrite(graph, lambda n: inline(_opened(n.op.graph), n.args) if isinstance(n.op, Region) else None)
