@@ -69,9 +69,16 @@ class Recorder(Tape):
         self.catching = catching
         self.whole = whole
         self.autocast_cache = True  # as the user has set it; it is off meanwhile, because a cached cast leaves no op
+        self.divided: frozenset[str] = frozenset()  # composite ops whose parts are recorded in their place
+        self.writes_inference_input = False
         self._interceptor: Interceptor | None = None
         self._stopped = False
         self._exits = ExitStack()
+
+    @staticmethod
+    def is_listening() -> bool:
+        """Whether a recorder's mode is on in this thread."""
+        return _running.recorder is not None and _running.recorder._interceptor is not None
 
     def __enter__(self) -> Self:
         if _running.recorder is not None:
@@ -176,10 +183,11 @@ class Recorder(Tape):
         if self.draft.open and traits.op.namespace != "profiler":
             with self._failing():
                 kernel = device and not cast and kernel_that_casts(overload, plain_args, plain_kwargs, device)
+                kernel = COMPOSITE if traits.op.packet in self.divided else kernel
                 before = kernel or self._before(traits, args, kwargs)
         if isinstance(before, str):
             self.pin([*args, *kwargs.values()])
-            with Interceptor(self._handle):
+            with Interceptor(self._handle), without_autocast() if cast else nullcontext():
                 return run_kernel(overload, before, plain_args, plain_kwargs)
         try:
             with without_autocast() if cast else nullcontext():
@@ -255,7 +263,10 @@ class Recorder(Tape):
             self._keep_shapes(results, types)
             return True
         effect = self._effect(traits, call.args, bool(results or writes))
+        earlier_writes = self.input_writes
         outputs = self.draft.add(traits.op, call.args, types, effect, writes, aliases)
+        if self.input_writes > earlier_writes:
+            self.writes_inference_input |= any(t.is_inference() for at, t in call.tensors if at in writes)
         if traits.raises_on_data and self.catching():
             self._caught[id(self.draft.nodes[-1])] = self.draft.nodes[-1]
         for at, (item, output) in enumerate(zip(results, outputs, strict=True)):

@@ -8,9 +8,7 @@ from typing import Any
 
 from sferic.ir.definitions import type_rule
 from sferic.ir.facts import at_least, consulting, equal
-from sferic.ir.inference import infer_types
 from sferic.ir.operators import Op
-from sferic.ir.private.recording import has_kernel
 from sferic.ir.recording.layouts import fit, sized_by_data
 from sferic.ir.recording.symbols import Symbols
 from sferic.ir.recording.traits import Arguments, Traits, out_of_place
@@ -25,13 +23,13 @@ def result_types(symbols: Symbols, traits: Traits, args: Arguments, real: Sequen
     """An op whose rule is missing, or at odds with the real result, pins its symbols: slower, but never wrong."""
     by_data = traits.sized_by_data is not None and traits.sized_by_data(args)
     symbolic = bool(symbols.hints) and bool(symbols_in(args := symbols.current_arguments(args)))
-    if not (symbolic or by_data) and traits.is_aten:
+    if not (symbolic or by_data):
         return real
     types = _by_rule(symbols, traits, args, real)
     if types is not None:
         return types
     pin_symbols(symbols, args)
-    if by_data or not (traits.is_aten or _sized_by_types(traits, symbols.current_arguments(args), real)):
+    if by_data:
         return [sized_by_data(symbols, kind) if isinstance(kind, TensorType) else kind for kind in real]
     return real
 
@@ -97,17 +95,3 @@ def _adopt(symbols: Symbols, predicted: Type, real: Type) -> Type:
         if isinstance(dim, Size) and not (dim.is_symbol and dim.text[0] == "u"):
             at_least(dim, 0)
     return fitted
-
-
-def _sized_by_types(traits: Traits, args: Arguments, real: Sequence[Type]) -> bool:
-    """Whether a custom op's shapes can be told without its data, as its fake implementation shows."""
-    if traits.writes or "c10d" in traits.op.namespace:
-        return True
-    if not has_kernel(traits.op.overload, "Meta"):
-        return False
-    try:
-        inferred = infer_types(traits.op, args)
-    except Exception:
-        return False
-    inferred = inferred if isinstance(inferred, tuple) else (inferred,)
-    return [getattr(kind, "shape", None) for kind in inferred] == [getattr(kind, "shape", None) for kind in real]

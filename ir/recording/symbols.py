@@ -81,14 +81,15 @@ class Symbols:
             self.decide(Condition(dim - hint, "=="))
         return hint
 
-    def is_guarded(self, fact: Condition) -> bool:
-        return self.computed.isdisjoint(symbols_of(fact.size))
+    def is_known(self, dim: Dim) -> bool:
+        """Whether the size follows from the inputs, so that a fact about it can be guarded."""
+        return self.computed.isdisjoint(symbols_of(dim))
 
     def _learn(self, fact: Condition) -> None:
         fact = Condition(self.current(fact.size), fact.relation)
         if not isinstance(fact.size, Size) or follows(fact, self.facts):
             return
-        if not self.is_guarded(fact):
+        if not self.is_known(fact.size):
             holds = self.draft.compute(_COMPARISONS[fact.relation], (fact.size, 0), bool)
             self.draft.check(holds, True, str(fact))
         elif fact.relation == "==" and (solution := self._solve(fact.size)):

@@ -265,5 +265,5 @@ class Tape:
         if self._caught:
             nodes = protect(nodes, outputs, self._caught, bool(self.written))
         graph = settle(Graph(name, inputs, tuple(nodes), outputs), self.symbols, self._names)
-        self.conditions = tuple(filter(self.symbols.is_guarded, graph.assumptions))
+        self.conditions = tuple(fact for fact in graph.assumptions if self.symbols.is_known(fact.size))
         return graph

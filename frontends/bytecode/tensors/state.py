@@ -1,0 +1,139 @@
+"""Torch's global state: what a call reads of it is guarded, and what it leaves changed is replayed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+
+from sferic.frontends.bytecode.tensors.rules import give_up, performs, refused, unrecorded
+from sferic.ir.private import torch_functions as private
+from sferic.ir.private.recording import any_autocast
+from sferic.ir.private.torch_functions import existing
+from sferic.ir.recording import Recorder
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.tensors.session import TorchRecorder
+
+Getter: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "mtia")
+_ATTENTION = "aten.scaled_dot_product_attention"
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_SWITCHES = dict(
+    [
+        private.GRAD_SWITCH,
+        *private.ATTENTION_SWITCHES,
+        (torch.set_autocast_enabled, torch.is_autocast_enabled),
+        (torch.set_autocast_dtype, torch.get_autocast_dtype),
+    ]
+)
+
+
+def unsupported_state() -> str | None:
+    """Why no call can be recorded at present, if so."""
+    if private.COUNT_DISPATCH_MODES() > Recorder.is_listening():
+        return "a dispatch mode is active"
+    if None in private.default_devices():
+        return "a torch function mode is active"
+    transform = private.active_transform()
+    return transform and f"{transform} is active"
+
+
+class GlobalState:
+    """The state as one call found it, and the switches that the call has set."""
+
+    def __init__(self) -> None:
+        self.at_entry: dict[Getter, Any] = {}
+        self.switched: dict[Getter, Callable[..., Any]] = {}
+        for getter, args in private.AMBIENT:
+            self.read(getter, args)
+        # A recording that is open around this one takes its mode off meanwhile, and isn't there on later calls.
+        self.at_entry[private.COUNT_DISPATCH_MODES, ()] = 0
+        self.inference = torch.is_inference_mode_enabled()
+        self.has_default_device = bool(private.default_devices()) and self.read(private.default_devices, ())
+        self.autocast: tuple[str, ...] = ()
+        if any_autocast():
+            self.autocast = tuple(kind for kind in _AUTOCAST_DEVICES if self.read(torch.is_autocast_enabled, (kind,)))
+        for kind in self.autocast:
+            self.read(torch.get_autocast_dtype, (kind,))
+
+    def read(self, getter: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        value = getter(*args)
+        self.at_entry.setdefault((getter, args), value)
+        return value
+
+    def changes(self) -> list[Getter]:
+        now = {key: key[0](*key[1]) for key in self.switched}
+        return [(self.switched[key], (*key[1], value)) for key, value in now.items() if value != self.at_entry[key]]
+
+
+def looks_like_getter(function: Any) -> bool:
+    return re.match(r"_?(\w+_)?(get|is|has|are|len)[_A-Z]", function.__name__) is not None
+
+
+@performs(
+    torch.get_default_device,
+    *existing(torch.cuda, "current_device is_initialized is_current_stream_capturing"),
+    *existing(torch.distributed, "is_available is_initialized get_rank get_world_size get_backend"),
+)
+def read_state(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args = recorder.pin(args)
+    if kwargs.keys() == {"group"} and not args:
+        args, kwargs = tuple(kwargs.values()), {}
+    if kwargs or any(isinstance(argument, torch.Tensor | list | dict) for argument in args):
+        return refused(recorder, function, *args, **kwargs)
+    if function is torch.is_autocast_enabled and not args:
+        args = ("cuda",)
+    with recorder.paused():
+        value = recorder.state.read(function, args)
+    if not isinstance(value, _PLAIN):
+        recorder.fail(f"`{function.__name__}` gives an object of torch's that can't be guarded")
+    return value
+
+
+@performs(*_SWITCHES)
+def _switch(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or not args:
+        return refused(recorder, function, *args, **kwargs)
+    key = (_SWITCHES[function], args[:-1] or (("cuda",) if function is torch.set_autocast_enabled else ()))
+    recorder.state.read(*key)
+    recorder.state.switched[key] = function
+    function(*args)
+    # The node wouldn't say which kernels the caller allows, so the chosen one is recorded in its place.
+    restricted = any(setter in dict(private.ATTENTION_SWITCHES) for setter, _ in recorder.state.changes())
+    recorder.divided = frozenset([_ATTENTION] if restricted else [])
+    return None
+
+
+performs(*existing(torch.inference_mode, "__enter__ __exit__"))(unrecorded)
+
+
+@performs(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
+def _autocast_cache(recorder: TorchRecorder, function: Any, /, *enabled: bool) -> bool | None:
+    if not enabled:
+        return recorder.autocast_cache
+    (recorder.autocast_cache,) = enabled
+    return None
+
+
+@performs(*private.HAS_TORCH_FUNCTION)
+def _has_torch_function(recorder: TorchRecorder, function: Any, /, *args: Any) -> bool:
+    # The mode that sets a default device only fills in an argument, which it does again for the C++ binding.
+    return bool(function(*args)) and not recorder.state.has_default_device
+
+
+@performs(torch.backends.mha.get_fastpath_enabled)
+def _has_fast_path(recorder: TorchRecorder, function: Any, /) -> bool:
+    """Under a default device, eager leaves attention's fast path because of `has_torch_function`."""
+    return bool(recorder.state.read(function, ())) and not recorder.state.has_default_device
+
+
+@performs(*private.SET_EVAL_FRAME)
+def _set_eval_frame(recorder: TorchRecorder, function: Any, callback: Any, /) -> Any:
+    """`torch.compiler.disable` turns Dynamo off, which changes nothing here."""
+    if callback is None or callback is False:
+        return function(callback)
+    return give_up(recorder, "the function calls one that `torch.compile` has wrapped", function, callback)

@@ -1,0 +1,91 @@
+"""Torch's own callables and switches, by their private names, sorted by how a recording treats them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import _ops, overrides
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+_C: Any = torch._C
+
+
+def existing(owner: object, names: str) -> list[Any]:
+    """Those of these attributes that this version of torch has."""
+    return [getattr(owner, name) for name in names.split() if hasattr(owner, name)]
+
+
+TensorBase: Any = _C.TensorBase
+OPERATOR_TYPES = (_ops.OpOverload, _ops.OpOverloadPacket)
+OPERATOR_MODULES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft)
+LEGACY_TENSOR_TYPE: type = type(torch.FloatTensor)
+
+HAS_TORCH_FUNCTION = existing(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic")
+SET_EVAL_FRAME = existing(_C._dynamo.eval_frame, "set_eval_frame")
+
+# The result follows from the arguments' guarded types, or never changes in a process.
+CONSTANT = [
+    _ops._Ops.__getattr__,
+    _ops._OpNamespace.__getattr__,
+    _ops.OpOverloadPacket.__getattr__,
+    _C._nn._parse_to,
+    *existing(_C, "_is_autocast_available _get_privateuse1_backend_name _get_accelerator _infer_size"),
+    *existing(_C._functorch, "is_batchedtensor is_legacy_batchedtensor is_functorch_wrapped_tensor"),
+    *existing(_C._functorch, "is_gradtrackingtensor peek_interpreter_stack maybe_current_level unwrap_if_dead"),
+    *existing(torch, "_is_functional_tensor _is_zerotensor _use_cudnn_rnn_flatten_weight"),
+]
+
+# What these do shows in no result, so later calls leave them out.
+UNOBSERVABLE = [
+    *existing(_C, "_log_api_usage_once"),
+    *existing(torch.optim.Optimizer, "_cuda_graph_capture_health_check _accelerator_graph_capture_health_check"),
+]
+
+UNRECORDABLE = [
+    *existing(TensorBase, "_is_view _make_subclass _make_wrapper_subclass _use_count _view_func _view_func_unsafe"),
+    *existing(torch, "_from_blob"),
+]
+
+# Each setter, with the getter that takes all its arguments but the last.
+GRAD_SWITCH = (_C._set_grad_enabled, torch.is_grad_enabled)
+ATTENTION_SWITCHES = [
+    (getattr(_C, f"_set_sdp_use_{name}"), getattr(_C, f"_get_{name}_sdp_enabled"))
+    for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    if hasattr(_C, f"_set_sdp_use_{name}")
+]
+
+# What any graph may depend on, whether or not the function asks.
+AMBIENT: list[tuple[Callable[..., Any], tuple[Any, ...]]] = [
+    (torch.is_grad_enabled, ()),
+    (torch.is_inference_mode_enabled, ()),
+    (torch.get_default_dtype, ()),
+    (_C._is_any_autocast_enabled, ()),
+    (_C._len_torch_dispatch_stack, ()),
+    (_C._len_torch_function_stack, ()),
+    (_C._are_functorch_transforms_active, ()),
+    (_C._is_tracing, ()),
+    (getattr, (forward_ad, "_current_level")),
+]
+COUNT_DISPATCH_MODES: Callable[[], int] = _C._len_torch_dispatch_stack
+
+
+def default_devices() -> tuple[torch.device | None, ...]:
+    """For each active function mode, the default device that it sets, or None if it is of another kind."""
+    modes = overrides._get_current_function_mode_stack()
+    return tuple(mode.device if type(mode) is DeviceContext else None for mode in modes)
+
+
+def active_transform() -> str | None:
+    """The name of whatever is watching or rewriting ops already."""
+    if _C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "forward-mode autograd"
+    return "torch.jit.trace" if _C._is_tracing() else None
+
+
+def process_group(name: str) -> Any:
+    return _C._distributed_c10d._resolve_process_group(name)
