@@ -7,10 +7,10 @@ import torch
 from sferic.executors.fusion import planner
 from sferic.executors.fusion.limits import Limits
 from sferic.executors.fusion.lowering import operand_dtypes
-from sferic.executors.fusion.primitives import FUSIBLE, name_of, reduced_dims, tensors_of
+from sferic.executors.fusion.primitives import ELEMENTWISE, FUSIBLE, REDUCTIONS, name_of, reduced_dims, tensors_of
 from sferic.executors.fusion.steps import SCALAR_DTYPES
 from sferic.ir.facts import known_at_least
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.types import ScalarType
 from sferic.ir.values import Literal
 from sferic.registry.executor import Executor
@@ -67,3 +67,11 @@ class FusingExecutor(Executor):
         if name in ("pow", "div") and node.output.dtype not in _FLOATS:
             return f"it has `{name}` only for floats"
         return None
+
+
+def kernel_name(node: Node) -> str:
+    """A name for profiles, from a fusion's most telling ops: `fused_amax_exp_sum`."""
+    assert isinstance(node.op, Region)
+    names = list(dict.fromkeys(map(name_of, node.op.graph.nodes)))
+    telling = [name for name in names if name in (*REDUCTIONS, "cat", "take") or ELEMENTWISE.get(name, 0) > 10]
+    return "_".join(["fused", *(telling or [name for name in names if name in ELEMENTWISE] or names)[:4]])

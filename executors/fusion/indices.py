@@ -212,6 +212,7 @@ def cuts(index: Index) -> Iterator[tuple[int, Dim]]:
         for boundary in (digit.divisor, digit.divisor * digit.size):
             for atom, stride in digit.index.terms:
                 inner = exact_quotient(boundary, stride)
-                if isinstance(atom, Axis) and inner is not None and inner not in (1, atom.size):
-                    if exact_quotient(atom.size, inner) is not None:
-                        yield atom.number, inner
+                if not isinstance(atom, Axis) or inner is None or inner in (1, atom.size):
+                    continue
+                if exact_quotient(atom.size, inner) is not None:
+                    yield atom.number, inner

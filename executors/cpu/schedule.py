@@ -1,0 +1,160 @@
+"""Choosing a kernel's loops on a CPU: which axis fills the vectors, what threads share out, and what is kept per row.
+
+The work is a list of tasks. A task is one row, with all its sweeps; or a vector's worth of rows, where rows lie side by
+side in memory; or, where no reduction is needed at once, a block of the vector axis. A reduction across tasks is
+gathered for each chunk of tasks, and the chunks are combined at the end.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import attrs
+
+from sferic.executors.fusion.form import Apply, Load, LoopKernel, Reduce, Store, depths, operands, varies
+from sferic.executors.fusion.primitives import ELEMENTWISE
+from sferic.ir.sizes import Dim
+from sferic.ir.types import typical
+
+WIDEST = 16  # no processor has more lanes, and every lane count divides it
+BLOCK = 2048  # elements of the vector axis in one task
+TILE = 32  # the same where some tensor is transposed, so that the lines of a tile stay in the first cache
+SHORTEST_VECTOR = 4
+ACCESS_COST = 4  # of a load or store, in simple instructions
+WORTH_KEEPING = 4  # a step that costs this much is kept between sweeps, not computed again
+WORK_PER_THREAD = 200_000  # about five microseconds
+
+
+@attrs.frozen
+class Sweep:
+    """One pass over a task's points."""
+
+    reductions: tuple[int, ...]
+    stores: tuple[int, ...]
+    kept: tuple[int, ...] = ()  # steps whose values later sweeps read back
+
+
+@attrs.frozen
+class Schedule:
+    vector: int
+    tasks: tuple[int, ...]  # the axes that tell tasks apart, outermost first
+    loops: tuple[int, ...]  # the axes that a sweep runs over, outermost first
+    block: int | None  # how much of the vector axis a task has, if that axis is in both
+    sweeps: tuple[Sweep, ...]
+    row_stores: tuple[int, ...]  # done once in each task
+    gathered: tuple[int, ...]  # the reductions across tasks
+    final_stores: tuple[int, ...]  # those that wait for them
+    threads: Dim  # how many the work can pay for
+
+
+def schedule(kernel: LoopKernel) -> Schedule:
+    axes, depth = range(len(kernel.sizes)), depths(kernel)
+    reductions = {at: step for at, step in enumerate(kernel.steps) if isinstance(step, Reduce)}
+    gathered = [at for at, step in reductions.items() if step.axes != kernel.reduced]
+    vector = _vector_axis(kernel, sorted(kernel.reduced) if gathered else axes)
+    if not gathered and _is_better_gathered(kernel, vector, depth):
+        gathered = list(reductions)
+    if len(gathered) < len(reductions):
+        tasks, block = [axis for axis in axes if axis not in kernel.reduced], None
+        loops = sorted(kernel.reduced, key=lambda axis: (axis == vector, axis))
+    else:
+        tasks, block = _blocks(kernel, vector, whole_rows=bool(gathered) and vector not in kernel.reduced)
+        loops = [vector]
+
+    waits = set(gathered)
+    for at, step in enumerate(kernel.steps):
+        if not waits.isdisjoint(operands(step)):
+            waits.add(at)
+    final = [number for number, store in enumerate(kernel.stores) if store.value in waits]
+    stores = {number: store for number, store in enumerate(kernel.stores) if number not in final}
+    swept = {number: depth[store.value] for number, store in stores.items() if not store.index.axes.isdisjoint(loops)}
+    sweeps = [
+        Sweep(tuple(at for at in reductions if depth[at] == turn + 1), tuple(n for n in swept if swept[n] == turn))
+        for turn in range(max(depth) + 1)
+    ]
+    sweeps = _keeping(kernel, [sweep for sweep in sweeps if sweep.reductions or sweep.stores], loops[-1], vector)
+    cost = ACCESS_COST * len(swept) + sum(
+        _cost(kernel, at) for at, along in enumerate(varies(kernel)) if vector in along
+    )
+    threads = size_of(kernel, axes) * max(cost, 1) // WORK_PER_THREAD
+    rows = tuple(number for number in stores if number not in swept)
+    return Schedule(
+        vector, tuple(tasks), tuple(loops), block, tuple(sweeps), rows, tuple(gathered), tuple(final), threads
+    )
+
+
+def size_of(kernel: LoopKernel, axes: Iterable[int]) -> Dim:
+    return math.prod(kernel.sizes[axis] for axis in axes)  # type: ignore[return-value]
+
+
+def _vector_axis(kernel: LoopKernel, choices: Iterable[int]) -> int:
+    """The last axis, unless it would leave most lanes idle and another would not."""
+    *others, last = choices
+    long = [axis for axis in others if typical(kernel.sizes[axis]) >= 2 * SHORTEST_VECTOR]
+    return long[-1] if long and typical(kernel.sizes[last]) < SHORTEST_VECTOR else last
+
+
+def _is_better_gathered(kernel: LoopKernel, vector: int, depth: list[int]) -> bool:
+    """Whether the reductions are totals or long column sums that take one sweep, which then follows memory."""
+    fed_back = any(depth[store.value] and not store.index.axes.isdisjoint(kernel.reduced) for store in kernel.stores)
+    if fed_back or max(depth) != 1 or kernel.reduced != set(range(len(kernel.reduced))):
+        return False
+    length = typical(size_of(kernel, kernel.reduced))
+    if len(kernel.reduced) == len(kernel.sizes):
+        return length > 8 * BLOCK or not isinstance(size_of(kernel, kernel.reduced), int)
+    return vector not in kernel.reduced and length >= 32
+
+
+def _blocks(kernel: LoopKernel, vector: int, whole_rows: bool) -> tuple[list[int], int | None]:
+    others = [axis for axis in range(len(kernel.sizes)) if axis != vector]
+    size = kernel.sizes[vector]
+    if whole_rows:
+        return others, None
+    accesses: list[Load | Store] = [*(step for step in kernel.steps if isinstance(step, Load)), *kernel.stores]
+    strided = [access.index for access in accesses if access.index.stride(vector) not in (0, 1)]
+    across = next((axis for axis in others for index in strided if index.stride(axis) == 1), None)
+    if across is not None:
+        block = TILE if typical(kernel.sizes[across]) >= WIDEST else 8 * TILE
+        return [*(axis for axis in others if axis != across), vector, across], block
+    return (others, None) if isinstance(size, int) and size <= BLOCK and others else ([*others, vector], BLOCK)
+
+
+def _cost(kernel: LoopKernel, at: int) -> int:
+    step = kernel.steps[at]
+    return ELEMENTWISE[step.op] if isinstance(step, Apply) else ACCESS_COST if isinstance(step, Load) else 1
+
+
+def _keeping(kernel: LoopKernel, sweeps: list[Sweep], innermost: int, vector: int) -> list[Sweep]:
+    """Have each sweep keep the costly values that it computes and that a later one would compute again."""
+    along = varies(kernel)
+    inner = [innermost in axes and vector in axes for axes in along]
+    first: dict[int, int] = {}  # the sweep that first computes each step
+    for turn, sweep in enumerate(sweeps):
+        pending = targets(kernel, sweep)
+        while pending:
+            at = pending.pop()
+            if inner[at] and at not in first:
+                first[at] = turn
+                pending += operands(kernel.steps[at])
+    wanted = {at for turn, sweep in enumerate(sweeps) for at in targets(kernel, sweep) if first.get(at, turn) < turn}
+    wanted.update(o for at in first for o in operands(kernel.steps[at]) if first.get(o, first[at]) < first[at])
+    costs: dict[int, int] = {}
+    kept = set()
+    for at in sorted(first):
+        step = kernel.steps[at]
+        is_plain_load = isinstance(step, Load) and step.index.stride(vector) == 1
+        costs[at] = (1 if is_plain_load else _cost(kernel, at)) + sum(costs.get(o, 0) for o in operands(step))
+        if at in wanted and costs[at] >= WORTH_KEEPING and step.dtype.is_floating_point:
+            kept.add(at)
+            costs[at] = 1
+    return [
+        attrs.evolve(sweep, kept=tuple(at for at in sorted(kept) if first[at] == turn))
+        for turn, sweep in enumerate(sweeps)
+    ]
+
+
+def targets(kernel: LoopKernel, sweep: Sweep) -> list[int]:
+    """The steps whose values a sweep reduces or stores."""
+    reduced = [operand for at in sweep.reductions for operand in operands(kernel.steps[at])]
+    return reduced + [kernel.stores[number].value for number in sweep.stores]

@@ -1,0 +1,233 @@
+"""Writing a kernel's steps as C statements, each in the outermost loop where it can stand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import attrs
+import torch
+
+from sferic.executors.cpu import operations
+from sferic.executors.cpu.operations import TYPES, Term
+from sferic.executors.cpu.schedule import WIDEST
+from sferic.executors.cpu.signature import Signature
+from sferic.executors.fusion.form import Apply, Argument, Below, Checked, Constant, Load, LoopKernel, Position, operands
+from sferic.executors.fusion.indices import Atom, Axis, Index, Lookup, exact_quotient
+from sferic.ir.sizes import Dim
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+@attrs.define
+class Scope:
+    axes: frozenset[int]
+    lines: list[str] = attrs.Factory(list)
+    terms: dict[int, Term] = attrs.Factory(dict)
+
+
+class Body:
+    """The statements of one C function. Axis 3 is the variable `i3`, and step 5 is `v5`."""
+
+    def __init__(self, kernel: LoopKernel, vector: int, signature: Signature) -> None:
+        self.kernel, self.vector, self.signature = kernel, vector, signature
+        self.scopes = [Scope(frozenset())]
+        # How many lanes hold elements. All but the last vector of a row are full.
+        self.count = "LANES" if is_multiple(kernel.sizes[vector]) else "count"
+
+    def write(self, *lines: str) -> None:
+        self.scopes[-1].lines += lines
+
+    @contextmanager
+    def block(self, header: str, axes: Iterable[int] = ()) -> Iterator[None]:
+        """A loop over `axes`. It is written when it closes, so what is hoisted out of it comes first."""
+        self.scopes.append(Scope(frozenset(axes)))
+        if self.vector in self.scopes[-1].axes and self.count == "count":
+            size = self.signature.size(self.kernel.sizes[self.vector])
+            self.write(f"const int count = least({size} - i{self.vector}, LANES);")
+        yield
+        lines = self.scopes.pop().lines
+        self.write(f"{header} {{".lstrip(), *(f"  {line}" for line in lines), "}")
+
+    def define(self, at: int, expression: str, is_vector: bool) -> None:
+        """Give a step its value in the innermost scope."""
+        term = self.scopes[-1].terms[at] = Term(f"v{at}", self.kernel.steps[at].dtype, is_vector)
+        self.write(f"const {term.c_type} {term.text} = {expression};")
+
+    def compute(self, wanted: Iterable[int]) -> None:
+        """Write whatever these steps need and no scope has yet."""
+        pending, missing = list(wanted), set()
+        while pending:
+            at = pending.pop()
+            if at not in missing and self._level(at) is None:
+                missing.add(at)
+                pending += operands(self.kernel.steps[at])
+        for at in sorted(missing):
+            self._write_step(at)
+
+    def term(self, at: int) -> Term:
+        return next(scope.terms[at] for scope in self.scopes if at in scope.terms)
+
+    def store(self, number: int) -> None:
+        store = self.kernel.stores[number]
+        kind, value, pointer = TYPES[store.dtype], self.term(store.value), self.signature.output(number)
+        stride = store.index.stride(self.vector)
+        if stride == 0 and not value.is_vector and kind.stored != "u16":
+            self.write(f"{pointer}[{self.index(store.index)}] = {value.text};")
+        elif stride in (0, 1):
+            count = self.count if stride == 1 else 1
+            self.write(f"store_{kind.name}({self.address(pointer, store.index)}, {value.vector}, {count});")
+        else:
+            self.write(
+                f"{kind.stored} scattered{number}[LANES];",
+                f"store_{kind.name}(scattered{number}, {value.vector}, LANES);",
+                f"EACH_LANE({self.count}) {pointer}[{self.index(store.index, by_lane=True)}] = scattered{number}[lane];",
+            )
+
+    def index(self, index: Index, by_lane: bool = False) -> str:
+        """The index of the first lane, or of the lane called `lane`."""
+        terms = [(self._atom(atom, by_lane), stride) for atom, stride in index.terms]
+        parts = [text if stride == 1 else f"{text} * {self.signature.size(stride)}" for text, stride in terms]
+        return " + ".join(parts if parts and index.offset == 0 else [*parts, self.signature.size(index.offset)])
+
+    def address(self, pointer: str, index: Index) -> str:
+        return f"{pointer} + ({self.index(index)})"
+
+    def _atom(self, atom: Atom, by_lane: bool) -> str:
+        if isinstance(atom, Axis):
+            return f"(i{atom.number} + lane)" if by_lane and atom.number == self.vector else f"i{atom.number}"
+        if isinstance(atom, Lookup):
+            return self.term(atom.step).lane
+        divisor, size = (
+            f"most({self.signature.size(d)}, 1)" if type(d) is not int else d for d in (atom.divisor, atom.size)
+        )
+        return f"(({self.index(atom.index, by_lane)}) / {divisor} % {size})"
+
+    def _level(self, at: int) -> int | None:
+        return next((level for level, scope in enumerate(self.scopes) if at in scope.terms), None)
+
+    def _write_step(self, at: int) -> None:
+        step = self.kernel.steps[at]
+        axes = step.index.axes if isinstance(step, Load | Position | Below) else frozenset()
+        levels = [level for level, scope in enumerate(self.scopes) if not axes.isdisjoint(scope.axes)]
+        scope = self.scopes[max([*levels, *(self._level(operand) or 0 for operand in operands(step))], default=0)]
+        if isinstance(step, Constant):
+            scope.terms[at] = operations.constant(step)
+            return
+        is_vector = self.vector in axes or any(self.term(operand).is_vector for operand in operands(step))
+        result = Term(
+            f"v{at}", step.dtype, is_vector and not (isinstance(step, Below) and self._splits_no_vector(step))
+        )
+        match step:
+            case Argument():
+                lines = _definition(result, self.signature.input(step.parameter))
+            case Position():
+                lines = self._position(step, result)
+            case Below():
+                lines = self._below(step, result)
+            case Load():
+                lines = self._load(step, result)
+            case Checked():
+                lines = self._checked(step, result)
+            case Apply():
+                lines = self._apply(step, result)
+            case _:
+                raise AssertionError("a reduction is defined by the sweep that makes it")
+        scope.terms[at] = result
+        scope.lines += lines
+
+    def _lane_stride(self, index: Index) -> Dim | None:
+        """How far an index moves from one lane to the next, if that is constant."""
+        return None if any(self.term(at).is_vector for at in index.lookups) else index.stride(self.vector)
+
+    def _splits_no_vector(self, step: Below) -> bool:
+        others = [
+            stride for atom, stride in step.index.terms if not isinstance(atom, Axis) or atom.number != self.vector
+        ]
+        return self._lane_stride(step.index) == 1 and all(map(is_multiple, (step.limit - step.index.offset, *others)))
+
+    def _position(self, step: Position, result: Term) -> list[str]:
+        if not result.is_vector:
+            return _definition(result, self.index(step.index))
+        stride = self._lane_stride(step.index)
+        if stride is None:
+            return self._by_lane(result, self.index(step.index, by_lane=True))
+        return _definition(
+            result, f"CONVERT(LANE_NUMBERS, vi64) * {self.signature.size(stride)} + ({self.index(step.index)})"
+        )
+
+    def _below(self, step: Below, result: Term) -> list[str]:
+        limit = self.signature.size(step.limit)
+        if not result.is_vector:
+            return _definition(result, f"{self.index(step.index)} < {limit}")
+        if self._lane_stride(step.index) == 1:
+            return _definition(result, f"LANE_NUMBERS < as_lane({limit}, {self.index(step.index)})")
+        return self._by_lane(result, f"-({self.index(step.index, by_lane=True)} < {limit})")
+
+    def _load(self, step: Load, result: Term) -> list[str]:
+        kind, pointer = TYPES[step.dtype], self.signature.input(step.parameter)
+        guard = None if step.guard is None else self.term(step.guard)
+        stride = self._lane_stride(step.index)
+        if not result.is_vector and kind.stored == "u16":
+            expression = f"load_{kind.name}({self.address(pointer, step.index)}, 1)[0]"
+        elif not result.is_vector:
+            expression = f"{pointer}[{self.index(step.index)}]" + (" != 0" if step.dtype == torch.bool else "")
+        elif stride == 1 and not (guard and guard.is_vector):
+            expression = f"load_{kind.name}({self.address(pointer, step.index)}, {self.count})"
+        elif stride is not None and step.dtype == torch.float32:
+            mask = f"(LANE_NUMBERS < {self.count})" + (f" & {guard.vector}" if guard else "")
+            address = self.address(pointer, step.index)
+            return _definition(result, f"gather_f32({address}, {self.signature.size(stride)}, {mask})")
+        else:
+            lanes, condition = f"{result.text}_lanes", f"if ({guard.lane}) " if guard else ""
+            return [
+                f"{kind.stored} {lanes}[LANES] = {{0}};",
+                f"EACH_LANE({self.count}) {condition}{lanes}[lane] = {pointer}[{self.index(step.index, by_lane=True)}];",
+                *_definition(result, f"load_{kind.name}({lanes}, LANES)"),
+            ]
+        return _definition(result, f"{guard.text} ? {expression} : ({result.c_type}){{0}}" if guard else expression)
+
+    def _checked(self, step: Checked, result: Term) -> list[str]:
+        index = self.term(step.operand).lane
+        inside = f"(uint64_t){index} < (uint64_t){self.signature.size(step.size)}"
+        guard = "" if step.guard is None else f" && {self.term(step.guard).lane}"
+        report = f"if (!({inside}){guard}) error = INDEX_OUT_OF_RANGE;"
+        if result.is_vector:
+            return [f"EACH_LANE({self.count}) {report}", *self._by_lane(result, f"{inside} ? {index} : 0")]
+        return [report, *_definition(result, f"{inside} ? {index} : 0")]
+
+    def _apply(self, step: Apply, result: Term) -> list[str]:
+        terms = [self.term(operand) for operand in step.operands]
+        if step.op == "cast":
+            return _definition(result, operations.fitted(operations.cast_expression(terms[0], step.dtype), result))
+        if step.op in _COMPARISONS and result.is_vector:
+            terms = self._as_lane_numbers(step, terms)
+        scalar = operations.scalar_expression(step.op, [term.lane for term in terms], terms[-1].dtype)
+        expression = operations.vector_expression(step.op, terms) if result.is_vector else scalar
+        if expression is None:
+            return self._by_lane(result, scalar)
+        return _definition(result, operations.fitted(expression, result))
+
+    def _as_lane_numbers(self, step: Apply, terms: list[Term]) -> list[Term]:
+        """A position along the vector is compared with a scalar in 32 bits, at a fraction of the cost."""
+        for side, operand in enumerate(step.operands):
+            position, other = self.kernel.steps[operand], terms[1 - side]
+            if isinstance(position, Position) and not other.is_vector and self._lane_stride(position.index) == 1:
+                texts = ["LANE_NUMBERS", f"as_lane({other.text}, {self.index(position.index)})"]
+                return [Term(text, torch.int32, is_vector=True) for text in (texts[side], texts[1 - side])]
+        return terms
+
+    def _by_lane(self, result: Term, expression: str) -> list[str]:
+        return [
+            f"{result.c_type} {result.text} = {{0}};",
+            f"EACH_LANE({self.count}) {result.text}[lane] = {expression};",
+        ]
+
+
+def _definition(result: Term, expression: str) -> list[str]:
+    return [f"const {result.c_type} {result.text} = {expression};"]
+
+
+def is_multiple(size: Dim) -> bool:
+    """Whether a size is a whole number of vectors on every processor."""
+    return exact_quotient(size, WIDEST) is not None
