@@ -1,0 +1,61 @@
+"""Ops that compute nothing, and tell the autograd pass something."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from sferic.ir.definitions import effect_rule, implementation, type_rule
+from sferic.ir.graph import Effect
+from sferic.ir.operators import Op
+from sferic.ir.sizes import Dim
+from sferic.ir.types import TensorType
+from sferic.ir.values import Value
+
+watch = Op("autograd.watch")
+"""`watch(x, position)` is x, but its gradient passes through the graph's output at `position`, where users see it."""
+
+observe = Op("autograd.observe")
+"""`observe(x)` is x as it is now, with its history. A gradient hook hangs on it."""
+
+begin_checkpoint = Op("autograd.begin_checkpoint")
+end_checkpoint = Op("autograd.end_checkpoint")
+"""What stands between the two is computed again in backward, and not saved."""
+
+placeholder = Op("autograd.placeholder")
+"""`placeholder(shape, dtype, device)` has no contents. It is the end of an edge in torch's autograd graph."""
+
+
+@type_rule(watch, observe)
+def _(x: Value, *_: int) -> TensorType:
+    return x.tensor
+
+
+@implementation(watch, observe)
+def identity(x: Tensor, *_: int) -> Tensor:
+    return x
+
+
+@type_rule(begin_checkpoint, end_checkpoint)
+def _() -> tuple[()]:
+    return ()
+
+
+@effect_rule(begin_checkpoint, end_checkpoint)
+def _() -> Effect:
+    return Effect.CHECK  # so that no pass drops them, or moves a node across them
+
+
+@implementation(begin_checkpoint, end_checkpoint)
+def nothing() -> tuple[()]:
+    return ()
+
+
+@type_rule(placeholder)
+def _(shape: tuple[Dim, ...], dtype: torch.dtype, device: torch.device) -> TensorType:
+    return TensorType(dtype, shape, (0,) * len(shape), device)
+
+
+@implementation(placeholder)
+def make_placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device)

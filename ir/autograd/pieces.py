@@ -1,0 +1,161 @@
+"""How a graph's backward divides into pieces, each of which becomes one node of torch's autograd graph.
+
+Nodes share a piece if the same outputs are the first that their gradient can come from. So a piece gets a gradient
+whole or not at all, as each of its ops would in eager, and whatever passes through an output is there for hooks and
+`autograd.grad` to see. Large pieces are cut further, so that parameters get their gradients as backward goes along.
+"""
+
+from __future__ import annotations
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from attrs import frozen
+
+from sferic.ir.analysis import binders
+from sferic.ir.autograd.functions import custom
+from sferic.ir.autograd.markers import watch
+from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.types import typical
+from sferic.ir.values import Value
+
+# A piece is cut after this many bytes of parameters (the size of DDP's buckets), but into about so many parts at most.
+PART_BYTES = 25 * 2**20
+MOST_PARTS = 32
+
+Kind: TypeAlias = Literal["compiled", "custom", "view"]
+
+
+@frozen
+class Piece:
+    """Gradients come in at `results` and leave at `edges`. A custom piece has them aligned with the user's own."""
+
+    kind: Kind
+    positions: tuple[int, ...]
+    edges: tuple[Value | None, ...]
+    results: tuple[Value | None, ...]
+
+
+class Wiring(NamedTuple):
+    """A piece, as an autograd region's options give it.
+
+    Values are numbered slots: the region's arguments, then the forward graph's outputs, then what the pieces make.
+    """
+
+    kind: Kind
+    target: int  # the piece's graph in the region, or its custom node in the region's first graph
+    edges: tuple[int | None, ...]
+    results: tuple[int | None, ...]
+    others: tuple[int, ...] = ()  # the numbers and objects that the piece's graph takes first; a custom node's context
+    saved: tuple[int | None, ...] = ()
+    unreached: tuple[int, ...] = ()  # the positions of the edges that get no gradient
+
+
+def divide(graph: Graph) -> list[Piece]:
+    """The graph's pieces, each after those that it passes gradients to."""
+    groups = [part for group in _group_by_source(graph) for part in _split(graph, group)]
+    group_of = {output: at for at, group in enumerate(groups) for p in group for output in graph.nodes[p].outputs}
+    edges = [_edges(graph, group) for group in groups]
+    crossing = {*graph.outputs, *(edge for group in edges for edge in group)}
+    watched = watched_outputs(graph)
+    needs = {
+        at: {group_of[source] for edge in group if edge and (source := watched.get(edge, edge)) in group_of}
+        for at, group in enumerate(edges)
+    }
+    pieces = []
+    for at in graphlib.TopologicalSorter(needs).static_order():
+        nodes = [graph.nodes[position] for position in groups[at]]
+        results: list[Value | None]
+        if nodes[0].op == custom:
+            outputs = iter(nodes[0].outputs)
+            results = [None if result is None else next(outputs) for result in nodes[0].args[1]]
+        else:
+            results = [
+                output for node in nodes for output in node.outputs if output.requires_grad and output in crossing
+            ]
+        pieces.append(Piece(_kind(nodes[0]), tuple(groups[at]), edges[at], tuple(results)))
+    return pieces
+
+
+def watched_outputs(graph: Graph) -> dict[Value, Value]:
+    """For each `watch`, the output that takes its gradient."""
+    return {node.output: graph.outputs[node.args[1]] for node in graph.nodes if node.op == watch}
+
+
+def needed_nodes(graph: Graph, values: Iterable[Value]) -> set[int]:
+    """The positions of the nodes that make these values, with those that bind their sizes or draw before them."""
+    wanted, bound_at = set(values), binders(graph)
+    needed: set[int] = set()
+    for position in reversed(range(len(graph.nodes))):
+        node = graph.nodes[position]
+        if position in needed or not wanted.isdisjoint(node.outputs) or (needed and node.effect is Effect.RANDOM):
+            needed.add(position)
+            wanted.update(node.inputs)
+            if bound_at:
+                needed.update(bound_at[name] for name in node.symbols if name in bound_at)
+    return needed
+
+
+def _kind(node: Node) -> Kind:
+    # Views that users hold stay torch's own, so that writes to them reach their base's history.
+    return "custom" if node.op == custom else "view" if node.executor == "torch" else "compiled"
+
+
+def _group_by_source(graph: Graph) -> list[list[int]]:
+    """Group the nodes that a gradient reaches, by the set of places that it can come from."""
+    sources: dict[Value, int] = defaultdict(int)  # sets, as bits
+    for bit, output in enumerate(graph.outputs):
+        if output.requires_grad:
+            sources[output] |= 1 << bit
+    bit = len(graph.outputs)
+    groups: dict[int, list[int]] = defaultdict(list)
+    for position in reversed(range(len(graph.nodes))):
+        node = graph.nodes[position]
+        reached = 0
+        for output in node.outputs:
+            reached |= sources.get(output, 0)
+        if not reached or node.op == watch:
+            continue
+        kind = _kind(node)
+        groups[reached if kind == "compiled" else -1 - position].append(position)
+        if kind == "compiled":
+            for value in node.inputs:
+                if value.requires_grad:
+                    sources[value] |= reached
+        elif kind == "custom":
+            for value in node.args[0]:
+                if value and value.requires_grad:  # the user's backward may give None for any one of them
+                    sources[value] |= 1 << bit
+                    bit += 1
+    return [group[::-1] for group in reversed(groups.values())]
+
+
+def _edges(graph: Graph, group: Sequence[int]) -> tuple[Value | None, ...]:
+    nodes = [graph.nodes[position] for position in group]
+    if nodes[0].op == custom:
+        return tuple(value if value and value.requires_grad else None for value in nodes[0].args[0])
+    inside = {output for node in nodes for output in node.outputs}
+    return tuple(dict.fromkeys(v for node in nodes for v in node.inputs if v.requires_grad and v not in inside))
+
+
+def _split(graph: Graph, group: list[int]) -> Iterator[list[int]]:
+    """Cut where few gradients cross, such as between residual blocks. The larger a part grows, the more may cross."""
+    nodes = [graph.nodes[position] for position in group]
+    last_read = {value: at for at, node in enumerate(nodes) for value in node.inputs if value.requires_grad}
+    weights = {v: typical(v.tensor.numel) * v.dtype.itemsize for v in last_read if v.tensor.static}
+    remaining = sum(weights.values())
+    limit = max(PART_BYTES, remaining // MOST_PARTS)
+    start = gathered = 0
+    crossing: set[Value] = set()
+    for at, node in enumerate(nodes):
+        weight = sum(weights.pop(value, 0) for value in node.inputs)
+        if weight and 0 < len(crossing) <= gathered // limit and 2 * remaining >= limit:
+            yield group[start:at]
+            start, gathered = at, 0
+        gathered += weight
+        remaining -= weight
+        crossing.difference_update(value for value in node.inputs if last_read.get(value) == at)
+        crossing.update(output for output in node.outputs if output in last_read)
+    yield group[start:]

@@ -1,0 +1,140 @@
+"""Building one graph that holds a forward and every piece of its backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attrs import evolve, frozen
+
+from sferic.ir.autograd import watch
+from sferic.ir.autograd.pieces import Piece
+from sferic.ir.builder import Builder
+from sferic.ir.facts import assuming
+from sferic.ir.graph import Graph, Node
+from sferic.ir.memory import conform
+from sferic.ir.operators import prims
+from sferic.ir.rewriting import replace_inputs
+from sferic.ir.values import Value, values_in
+from sferic.transforms.autograd.rules import (
+    Claimed,
+    Differentiator,
+    Gradients,
+    Step,
+    add_gradient,
+    gradient_type,
+    private_copy,
+)
+from sferic.transforms.simplification import simplify
+
+
+@frozen
+class Backward:
+    """Where a piece stands in the joint graph: it takes a seed for each result, and gives a gradient for each edge."""
+
+    seeds: tuple[Value, ...]
+    gradients: tuple[Value | None, ...]
+
+
+@frozen
+class Joint:
+    """The graph's inputs are the forward's, then all seeds. Its outputs are the forward's, then all gradients."""
+
+    graph: Graph
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    exported: dict[Value, Value]  # for the values of the original graph that leave the forward, their own here
+    kept: dict[Value, Value]  # the same, for what custom backwards save
+    backwards: dict[int, Backward]  # by the position of the piece
+
+
+def build_joint(graph: Graph, pieces: Sequence[Piece], claimed: Claimed) -> Joint:
+    with Builder.like(graph) as builder, assuming(graph.assumptions):
+        differentiator = Differentiator(builder, claimed)
+        steps: list[list[Step]] = [[] for _ in pieces]
+        lowered, kept = _emit_forward(graph, pieces, steps, differentiator)
+        backwards = {
+            at: _emit_backward(pieces[at], steps[at], lowered, differentiator)
+            for at in reversed(range(len(pieces)))
+            if pieces[at].kind == "compiled"
+        }
+    elsewhere = {v for p in pieces if p.kind != "compiled" for v in graph.nodes[p.positions[0]].outputs}
+    exported = {value: lowered.get(value, value) for value in graph.outputs if value not in elsewhere}
+    # An op that nothing reads is still here because it may raise.
+    read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+    idle = [
+        node.outputs[0] for node in graph.nodes if not node.effect and node.outputs and read.isdisjoint(node.outputs)
+    ]
+    held = [value for values in differentiator.taped.values() for value in values]
+    outputs = [*exported.values(), *kept.values(), *held, *(lowered.get(value, value) for value in idle)]
+    gradients = [grad for backward in backwards.values() for grad in backward.gradients if grad]
+
+    joint = simplify(builder.finish(outputs + gradients))
+    now = dict(zip(outputs + gradients, joint.outputs, strict=True))
+    return Joint(
+        joint,
+        graph.inputs,
+        joint.outputs[: len(outputs)],
+        {value: now[own] for value, own in exported.items()},
+        {value: now[own] for value, own in kept.items()},
+        {at: evolve(b, gradients=tuple(grad and now[grad] for grad in b.gradients)) for at, b in backwards.items()},
+    )
+
+
+def _emit_forward(
+    graph: Graph, pieces: Sequence[Piece], steps: list[list[Step]], differentiator: Differentiator
+) -> tuple[dict[Value, Value], dict[Value, Value]]:
+    """Gives the values that stand for the graph's own where they differ, and those that custom backwards save."""
+    builder = differentiator.builder
+    piece_at = {position: at for at, piece in enumerate(pieces) for position in piece.positions}
+    lowered: dict[Value, Value] = {}
+    kept: dict[Value, Value] = {}
+    for position, original in enumerate(graph.nodes):
+        node = replace_inputs(original, lowered)
+        builder.source, builder.stem = node.source, node.outputs[0].name if node.outputs else None
+        at = piece_at.get(position)
+        if node.op == watch:
+            builder.append(_alias(node.args[0], node.output, node))
+        elif at is None:
+            builder.append(node)
+        elif pieces[at].kind == "compiled":
+            results = differentiator.forward(node, steps[at])
+            lowered.update((old, new) for old, new in zip(node.outputs, results, strict=True) if old is not new)
+        elif pieces[at].kind == "custom":
+            for result, output in zip(values_in(node.args[1]), node.outputs, strict=False):
+                builder.append(_alias(result, output, node))
+            for value, own in zip(values_in(original.args[3]), values_in(node.args[3]), strict=True):
+                kept[value] = _as_eager_saves(own, value)
+    return lowered, kept
+
+
+def _alias(value: Value, output: Value, origin: Node) -> Node:
+    """An identity that keeps two values' gradients apart, and that simplification then removes."""
+    return Node(prims.reshape, (value, output.shape), (output,), origin.source, aliases=(0,))
+
+
+def _as_eager_saves(value: Value, original: Value) -> Value:
+    """A user's backward may count on the layout."""
+    is_settled = value.tensor.static or not original.ndim or not original.tensor.is_dense
+    return value if is_settled else conform(value, original.strides)
+
+
+def _emit_backward(
+    piece: Piece, steps: Sequence[Step], lowered: dict[Value, Value], differentiator: Differentiator
+) -> Backward:
+    builder = differentiator.builder
+    grads: Gradients = {}
+    seeds = []
+    for result in values_in(piece.results):
+        seeds.append(builder.input(gradient_type(result), f"{result.name}.grad"))
+        add_gradient(grads, lowered.get(result, result), seeds[-1])
+    differentiator.backward(steps, grads)
+    # Torch keeps a gradient as it is if it has the right layout, so no two may be views of one tensor.
+    owned: dict[tuple[Value, object], Value] = {(seed, seed.strides): seed for seed in seeds}
+    gradients: list[Value | None] = []
+    for edge in values_in(piece.edges):
+        grad, strides = grads.pop(lowered.get(edge, edge), None), gradient_type(edge).strides
+        if grad and (grad, strides) not in owned:
+            builder.stem = f"{edge.name}.grad"
+            owned[grad, strides] = private_copy(grad, strides)
+        gradients.append(grad and owned[grad, strides])
+    return Backward(tuple(seeds), tuple(gradients))

@@ -1,0 +1,90 @@
+"""Marking the reads of a tensor that users also hold, so that its gradient passes where they can see it."""
+
+from __future__ import annotations
+
+from attrs import evolve
+
+from sferic.ir.autograd import observe, watch
+from sferic.ir.builder import Builder
+from sferic.ir.graph import Graph, Node
+from sferic.ir.operators import aten
+from sferic.ir.rewriting import replace_inputs
+from sferic.ir.values import Value, values_in
+from sferic.transforms.autograd.views import bases_of
+
+
+def watch_outputs(graph: Graph) -> Graph:
+    """Make the nodes that read an output, or a tensor with a gradient hook, read it through `autograd.watch`.
+
+    This runs on the captured graph, where one tensor is still one value. Later passes merge values, and part an
+    output from the views that it was made by.
+    """
+    if not any(output.requires_grad for output in graph.outputs):
+        return graph
+    roots = bases_of(graph.nodes)
+    writes: dict[Value, list[int]] = {}
+    for position, node in enumerate(graph.nodes):
+        for value in values_in(node.args[at] for at in node.writes):
+            writes.setdefault(roots.get(value, value), []).append(position)
+
+    def span(value: Value, position: int) -> range:
+        """The positions around this one between which the tensor isn't written to."""
+        written = writes.get(roots.get(value, value), [])
+        after = min((at for at in written if at > position), default=len(graph.nodes))
+        return range(max((at + 1 for at in written if at < position), default=0), after)
+
+    # An observation of a tensor's final state is that tensor. One of an earlier state is a copy.
+    observed: dict[Value, Value] = {}
+    states: dict[tuple[Value, range], Value] = {}
+    for position, node in enumerate(graph.nodes):
+        if node.op == observe:
+            value, during = node.args[0], span(node.args[0], position)
+            is_final = during.stop == len(graph.nodes)
+            observed[node.output] = states.setdefault((value, during), value if is_final else node.output)
+    outputs = tuple(observed.get(output, output) for output in graph.outputs)
+    inputs = set(graph.inputs)
+    for output in graph.outputs:
+        if output.requires_grad and output not in observed and output not in inputs:
+            states.setdefault((output, span(output, len(graph.nodes))), output)
+    return _reroute(evolve(graph, outputs=outputs), states, roots)
+
+
+def _reroute(graph: Graph, states: dict[tuple[Value, range], Value], roots: dict[Value, Value]) -> Graph:
+    """`states` gives the output that stands for a value during a span of positions."""
+    defined_at = {output: position for position, node in enumerate(graph.nodes) for output in node.outputs}
+    output_at = {output: position for position, output in enumerate(graph.outputs)}
+    starting: dict[int, list[tuple[Value, Value]]] = {}
+    ending: dict[int, list[Value]] = {}
+    for (value, during), output in states.items():
+        starting.setdefault(max(during.start, defined_at.get(value, -1) + 1), []).append((value, output))
+        ending.setdefault(during.stop, []).append(value)
+    read_as: dict[Value, Value] = {}
+    with Builder.like(graph) as builder:
+        for position, node in enumerate(graph.nodes):
+            builder.source = node.source
+            for value, output in starting.get(position, ()):
+                if output != value:
+                    builder.append(Node(aten.clone.default, (value, None), (output,), node.source))
+                read_as[value] = watch(value, output_at[output])
+            for value in ending.get(position, ()):
+                # What is written now builds on the watched state. Views made of that state are out of date.
+                aten.copy_(value, read_as[value])
+            if position in ending:
+                stale = {roots.get(value, value) for value in ending[position]}
+                read_as = {old: new for old, new in read_as.items() if roots.get(old, old) not in stale}
+            if node.op != observe:
+                _read(node, read_as, builder)
+    return builder.finish(graph.outputs)
+
+
+def _read(node: Node, read_as: dict[Value, Value], builder: Builder) -> None:
+    is_view = not node.has_effect and any(at is not None and node.args[at] in read_as for at in node.aliases)
+    if read_as.keys().isdisjoint(node.inputs) or "as_strided" in node.op.name:
+        builder.append(node)
+    elif is_view:  # it may be an output itself, and must then still share its base's memory
+        builder.append(node)
+        twins = tuple(builder.value(output.type, output.name) for output in node.outputs)
+        builder.append(evolve(replace_inputs(node, read_as), outputs=twins))
+        read_as.update(zip(node.outputs, twins, strict=True))
+    else:
+        builder.append(replace_inputs(node, read_as))
