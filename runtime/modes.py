@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from sferic.ir.graph import Graph
+from sferic.ir.memory import tracks_gradients
 
 Run = Callable[..., tuple[Any, ...]]
 
 
 def under_modes(run: Run, functional: Graph, grad_enabled: bool | None, autocast: Sequence[str]) -> Run:
     """`run` itself wherever the caller's modes do no harm, since a wrapper costs as much as a small kernel."""
-    if any(value.requires_grad for value in functional.inputs) or _tracks_gradients(functional):
-        wanted = _tracks_gradients(functional)
-        if grad_enabled is not wanted:
-            run = _with_grad_mode(run, wanted)
+    wanted = tracks_gradients(functional)
+    if grad_enabled is not wanted and (wanted or any(value.requires_grad for value in functional.inputs)):
+        run = _with_grad_mode(run, wanted)
     for device_type in autocast:
         run = without_autocast(run, device_type)
     return run
@@ -43,11 +43,3 @@ def _with_grad_mode(run: Run, enabled: bool) -> Run:
             return run(*inputs)
 
     return run_in_grad_mode
-
-
-def _tracks_gradients(functional: Graph) -> bool:
-    """Whether a gradient can flow into something that the caller sees afterwards."""
-    inputs = set(functional.inputs)
-    if any(output.requires_grad and output not in inputs for output in functional.outputs):
-        return True
-    return any(value.requires_grad for node in functional.nodes if node.writes for value in node.inputs)

@@ -16,6 +16,7 @@ from sferic.ir.analysis import users
 from sferic.ir.errors import CheckFailed
 from sferic.ir.graph import Effect, Graph, Node, Region, bindings
 from sferic.ir.kernel import Kernel
+from sferic.ir.memory import storages
 from sferic.ir.operators import Op
 from sferic.ir.private.profiler import PROFILER_IS_ON, profiler_state
 from sferic.ir.sizes import Size
@@ -64,7 +65,7 @@ class _Writer:
         self.shared: set[Value] = set()  # constant tensors that are made once
         self.exact: set[Value] = set(graph.inputs if convention.outermost else ())  # known to have their types' strides
         self.bound: set[str] = set()
-        self.roots = _storage_roots(graph)
+        self.roots = storages(graph)
         self.inputs = set(graph.inputs)
 
     def write(self, kernels: Sequence[Kernel], profiled: Run | None) -> str:
@@ -200,14 +201,3 @@ def _keyword(name: str | None, text: str) -> str:
 
 def _written(node: Node) -> list[Value]:
     return values_in(node.args[position] for position in node.writes) if node.writes else []
-
-
-def _storage_roots(graph: Graph) -> dict[Value, Value]:
-    """For each value, the first value that may have held its memory."""
-    roots = {value: value for value in graph.inputs}
-    for node in graph.nodes:
-        roots.update(zip(node.outputs, node.outputs, strict=True))
-        for output, position in zip(node.outputs, node.aliases, strict=False):
-            if position is not None and isinstance(node.args[position], Value):
-                roots[output] = roots[node.args[position]]
-    return roots
