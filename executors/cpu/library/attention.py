@@ -1,0 +1,68 @@
+"""Scaled dot-product attention and its gradients: which calls the library takes, and as which kernel."""
+
+import math
+from typing import Any
+
+import torch
+
+from sferic.executors.cpu.library.sources import LANES, PANEL, has_wide_vectors, routine, unit
+from sferic.executors.cpu.native import Routine, Scratch
+from sferic.ir.facts import known_at_least
+from sferic.ir.graph import Node
+from sferic.ir.ops.layouts import expanded_strides
+from sferic.ir.sizes import Dim
+from sferic.ir.values import Value
+
+_PLAIN = "aten.scaled_dot_product_attention.default"
+_WITH_LOGSUMEXP = "aten._scaled_dot_product_flash_attention_for_cpu.default"
+_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
+OPS = (_PLAIN, _WITH_LOGSUMEXP, _BACKWARD)
+
+_KEYS = 96  # as in attention.h
+_FEW_QUERIES = 4
+_MASK_KINDS = {torch.bool: 1, torch.float32: 2}
+
+
+def lower(node: Node) -> Routine | str:
+    """The kernel for one of OPS, or why torch's library should run it."""
+    query, key, value, mask, scale = map(node.argument, ("query", "key", "value", "attn_mask", "scale"))
+    if node.argument("dropout_p") != 0:
+        return "it has dropout"
+    if any(x.ndim != 4 for x in (query, key, value)) or key.shape[:3] != value.shape[:3]:
+        return "the operands are not [batch, head, position, feature]"
+    (batch, heads, queries, depth), (_, key_heads, keys, value_depth) = query.shape, value.shape
+    if key.shape[0] != batch or not all(isinstance(size, int) for size in (heads, key_heads, depth, value_depth)):
+        return "the batch is broadcast, or the heads or features vary"
+    if not all(known_at_least(size, 1) for size in (heads, key_heads, keys, depth, value_depth)) or heads % key_heads:
+        return "an operand may be empty, or the heads are broadcast"
+    if any(x.ndim == 4 and x.strides[-1] != 1 and x.shape[-1] != 1 for x in node.outputs):
+        return "the features of a result are not contiguous"
+
+    if node.op.name == _BACKWARD:
+        out, logsumexp = node.argument("out"), node.argument("logsumexp")
+    else:
+        out, logsumexp = (*node.outputs, None)[:2]
+    scale = 1 / math.sqrt(depth) if scale is None else scale if isinstance(scale, Value) else float(scale)
+    words: list[Any] = [batch, heads, heads // key_heads, queries, keys, depth, value_depth, scale]
+    words += [node.argument("is_causal"), 0 if mask is None else _MASK_KINDS[mask.dtype]]
+    words += [word for x in (query, key, value) for word in (x, *x.strides)]
+    words += [0] * 5 if mask is None else [mask, *expanded_strides(mask, (batch, heads, queries, keys))]
+    words += [out, *out.strides, *([0] * 5 if logsumexp is None else [logsumexp, *logsumexp.strides, 0])]
+
+    is_few = isinstance(queries, int) and queries <= _FEW_QUERIES
+    if is_few and logsumexp is None and all(x.strides[-1] == 1 for x in (query, key, value)):
+        return routine("attention_few", None, *_scratch((keys + 2 * LANES) // LANES * LANES), *words)
+    if not has_wide_vectors():
+        return "torch's library is tuned for this processor"
+    blocks = 2 * _KEYS * PANEL
+    if node.op.name != _BACKWARD:
+        return routine("attention", unit("panels"), *_scratch(blocks + (depth + value_depth) * PANEL), *words)
+    if isinstance(batch, int) and batch * key_heads < min(torch.get_num_threads(), batch * heads):
+        return "too few heads have keys of their own to keep the threads busy"
+    words += [word for x in (node.argument("grad_out"), *node.outputs) for word in (x, *x.strides)]
+    features = math.ceil(max(depth, value_depth) / PANEL) * PANEL
+    return routine("attention_backward", unit("panels"), *_scratch(blocks + 5 * features * PANEL), *words)
+
+
+def _scratch(floats: Dim) -> tuple[Scratch, Dim]:
+    return Scratch(4 * floats, per_thread=True), floats

@@ -1,0 +1,20 @@
+// The arguments that the kernels for out = a b + addend share.
+#pragma once
+#include "panels.h"
+
+typedef struct {
+  const float *first;
+  i64 outer_stride, inner_stride, row_stride, column_stride;
+} batch_of_matrices;
+
+typedef struct {
+  i64 outer, inner, rows, columns, depth;
+  batch_of_matrices a, b, addend, out;  // `addend` is optional. It and `out` have a column stride of 1
+} products;
+
+// One matrix of a batch, from `row` and `column` on.
+INLINE matrix member(i64 inner, const batch_of_matrices *batch, i64 index, i64 row, i64 column) {
+  const i64 offset = index / inner * batch->outer_stride + index % inner * batch->inner_stride;
+  const float *first = batch->first + offset + row * batch->row_stride + column * batch->column_stride;
+  return (matrix){first, batch->row_stride, batch->column_stride};
+}

@@ -1,0 +1,111 @@
+"""The library's part in each step of the cpu executor: preparing, claiming, wrapping and building."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from attrs import evolve
+
+from sferic.executors.cpu import native
+from sferic.executors.cpu.library import attention, convolution, epilogues, products
+from sferic.executors.cpu.library.layout import carry_channels_last
+from sferic.executors.cpu.native import Lowering, Routine
+from sferic.executors.cpu.native.runs import EXECUTOR
+from sferic.ir.facts import assuming
+from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.kernel import Kernel
+from sferic.ir.outline import wrap
+from sferic.ir.rewriting import replace_inputs
+
+_KIND = "library"
+_RULES: dict[str, Callable[[Node], Routine | str]] = {
+    **dict.fromkeys(products.OPS, products.lower),
+    **dict.fromkeys(attention.OPS, attention.lower),
+    **dict.fromkeys(convolution.POOLS, convolution.lower_pool),
+    **dict.fromkeys(
+        convolution.CONVOLUTIONS, lambda node: convolution.lower_convolution(node, convolution.Epilogue(), node.output)
+    ),
+}
+
+
+def prepare(graph: Graph) -> Graph:
+    """Make convolutions channels-last, and claim those that have an epilogue together with it."""
+    with assuming(graph.assumptions):
+        if not (found := _convolutions(graph)):
+            return graph
+        graph = carry_channels_last(graph, set(found))
+        starts = [at for at in _convolutions(graph) if declines(graph.nodes[at]) is None]
+    nodes = dict(enumerate(graph.nodes))
+    for chain in epilogues.chains(graph, starts):
+        if len(chain) > 1:
+            members = [nodes.pop(at) for at in chain]
+            nodes[chain[-1]] = _wrapped(members, graph)
+    return evolve(graph, nodes=tuple(nodes[at] for at in sorted(nodes)))
+
+
+def covers(node: Node) -> bool:
+    """Whether the library has kernels for this op."""
+    return node.op.name in _RULES
+
+
+def declines(node: Node) -> str | None:
+    """Why a node that the library covers is better left to torch."""
+    outcome = _unfit_tensors(node) or _RULES[node.op.name](node)
+    return outcome if isinstance(outcome, str) else None
+
+
+def fuse(graph: Graph) -> Graph:
+    """Wrap each claimed node in a region of its own. One whose operands have since changed layout may go to torch."""
+
+    def settle(node: Node) -> Node:
+        if node.executor != EXECUTOR or not covers(node):
+            return node
+        return evolve(node, executor="torch") if declines(node) else _wrapped([node], graph)
+
+    with assuming(graph.assumptions):
+        return evolve(graph, nodes=tuple(map(settle, graph.nodes)))
+
+
+def build(nodes: Sequence[Node], lower_fusion: Lowering) -> list[Kernel | Exception]:
+    """Kernels for the library's regions, for fusions and for runs of both."""
+    return native.build(nodes, lambda node: _lower(node) if node.op.name == f"region.{_KIND}" else lower_fusion(node))
+
+
+def _convolutions(graph: Graph) -> list[int]:
+    return [
+        at
+        for at, node in enumerate(graph.nodes)
+        if node.op.name in convolution.CONVOLUTIONS
+        and not (node.executor or _unfit_tensors(node) or convolution.objection(node))
+    ]
+
+
+def _unfit_tensors(node: Node) -> str | None:
+    mask = node.argument("attn_mask") if node.op.name in attention.OPS else None
+    for value in (*node.inputs, *node.outputs):
+        if value.is_tensor and value.device.type != "cpu":
+            return f"it has a tensor on {value.device}"
+        if value.is_tensor and value.dtype != torch.float32 and (value != mask or value.dtype != torch.bool):
+            return f"its kernels for this op are for float32, not {value.dtype}"
+    return None
+
+
+def _wrapped(nodes: list[Node], graph: Graph) -> Node:
+    return evolve(wrap(_KIND, nodes, nodes[-1].outputs, graph.assumptions, EXECUTOR), aliases=())
+
+
+def _lower(node: Node) -> Routine:
+    assert isinstance(node.op, Region)
+    inner = node.op.graph
+    outer = dict(zip(inner.inputs, node.args, strict=True))
+    *members, last = [replace_inputs(member, outer) for member in inner.nodes]
+    members.append(evolve(last, outputs=node.outputs))
+    with assuming(inner.assumptions):
+        if len(members) == 1:
+            outcome = _RULES[last.op.name](members[0])
+        elif epilogue := epilogues.epilogue_of(members):
+            outcome = convolution.lower_convolution(members[0], epilogue, node.output)
+        else:
+            outcome = "the epilogue no longer fits"
+    if isinstance(outcome, str):
+        raise native.BuildError(f"{members[0].op} changed after it was claimed: {outcome}")
+    return outcome

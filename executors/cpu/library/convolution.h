@@ -1,0 +1,44 @@
+// What the convolution kernels share: their arguments, and the epilogue that they apply to each sum.
+#pragma once
+#include "functions.h"
+#include "images.h"
+#include "panels.h"
+
+typedef struct convolution {
+  i64 threads;
+  const panel_routines *panels;
+  int (*direct)(const struct convolution *);
+  i64 shares_filters;  // this and `direct` are for winograd.c
+  float *shared, *scratch;
+  i64 scratch_floats;  // of each thread
+  images x, weight, out;  // `out` is dense and channels-last; `weight` is dense, and channels-first or -last
+  window down, across;
+
+  // out = clamp(normalize(sum + bias) + residual, low, high). Each tensor is optional; `residual` is laid out as `out`.
+  const float *bias, *mean, *variance, *gain, *shift, *residual;
+  double epsilon, low, high;
+} convolution;
+
+// The bias and the normalization of one vector of channels, as sum * factor + offset.
+typedef struct {
+  vec factor, offset;
+} affine;
+
+static inline affine affine_of(const convolution *m, i64 channel) {
+  const i64 count = m->out.channels - channel;
+  affine f = {splat_f32(1), m->bias ? load_some(m->bias + channel, count) : (vec){0}};
+  if (m->mean) {
+    f.factor = rsqrt_f32(load_some(m->variance + channel, count) + (float)m->epsilon);
+    if (m->gain) f.factor *= load_some(m->gain + channel, count);
+    f.offset = (f.offset - load_some(m->mean + channel, count)) * f.factor;
+    if (m->shift) f.offset += load_some(m->shift + channel, count);
+  }
+  return f;
+}
+
+// Stores `count` finished channels at the offset `at` of the output.
+INLINE void finish(const convolution *m, affine f, vec sum, i64 at, i64 count) {
+  vec y = sum * f.factor + f.offset;
+  if (m->residual) y += load_some(m->residual + at, count);
+  store_some(m->out.first + at, lower_f32(raise_f32(y, splat_f32(m->low)), splat_f32(m->high)), count);
+}

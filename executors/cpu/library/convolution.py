@@ -1,0 +1,125 @@
+"""Convolution with its epilogue, and pooling: which calls the library takes, and as which kernel."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from attrs import frozen
+
+from sferic.executors.cpu.library.sources import LANES, PANEL, has_wide_vectors, routine, unit
+from sferic.executors.cpu.native import Routine, Scratch
+from sferic.ir.facts import known_at_least
+from sferic.ir.graph import Node
+from sferic.ir.sizes import Dim, maximum
+from sferic.ir.types import dense_strides, typical
+from sferic.ir.values import Value
+
+CONVOLUTIONS = ("aten.conv2d.default", "aten.convolution.default")
+POOLS = ("aten.max_pool2d.default",)
+CHANNELS_LAST = (0, 2, 3, 1)
+
+_MAX_DEPTH = 1152  # as in convolution.c
+_POINTS, _FEW_TILES, _MANY_TILES, _CHANNELS = 36, 24, 66, 64  # as in winograd.c
+_WINOGRAD_CHANNELS = 32  # with fewer, the transforms cost more than the products save
+_WINOGRAD_TILES = 8  # with fewer, so does transforming the filters
+
+
+@frozen
+class Epilogue:
+    """clamp(normalize(sum) + residual, low, high)"""
+
+    normalization: tuple[Value | None, ...] = (None,) * 4  # mean, variance, gain, shift
+    epsilon: float = 0.0
+    residual: Value | None = None
+    low: float = -math.inf
+    high: float = math.inf
+
+
+def is_channels_last(x: Value) -> bool:
+    return x.ndim == 4 and x.tensor.has_strides(dense_strides(x.shape, CHANNELS_LAST))
+
+
+def objection(node: Node) -> str | None:
+    """Why torch's library should run one of CONVOLUTIONS, whatever the layout of its images."""
+    x, weight, bias = node.args[:3]
+    if (
+        x.ndim != 4
+        or node.argument("groups") != 1
+        or (node.op.packet == "aten.convolution" and node.argument("transposed"))
+    ):
+        return "it is grouped, transposed or not two-dimensional"
+    if weight.type.symbols or not (weight.tensor.is_contiguous or is_channels_last(weight)):
+        return "the weight varies in size or is not dense"
+    if not all(known_at_least(size, 1) for size in x.shape + weight.shape) or not is_plain_vector(bias):
+        return "an operand may be empty, or the bias is strided"
+    if weight.shape[2] * weight.shape[3] > _MAX_DEPTH or weight.shape[0] < LANES // 2:
+        return "the window is huge, or there are too few filters to fill a vector"
+    return None if has_wide_vectors() else "torch's library is tuned for this processor"
+
+
+def is_plain_vector(x: Value | None) -> bool:
+    return x is None or (x.ndim == 1 and x.tensor.is_contiguous)
+
+
+def suits_winograd(node: Node) -> bool:
+    filters, channels, *window = node.args[1].shape
+    steps = (*node.argument("stride"), *node.argument("dilation"))
+    if window != [3, 3] or any(step != 1 for step in steps) or channels % LANES:
+        return False
+    return min(filters, channels) >= _WINOGRAD_CHANNELS and typical(_tiles(node.output)) >= _WINOGRAD_TILES
+
+
+def lower_convolution(node: Node, epilogue: Epilogue, out: Value) -> Routine | str:
+    """The kernel for one of CONVOLUTIONS and the ops after it, which end in `out`."""
+    if reason := objection(node):
+        return reason
+    if not is_channels_last(out):
+        return "the result is not channels-last"
+    x, weight, bias = node.args[:3]
+    down, across = _windows(node, weight.shape[2:], node.argument("stride"))
+    words = [*_images(x), *_images(weight), *_images(out), *down, *across]
+    words += [bias, *epilogue.normalization, epilogue.residual, epilogue.epsilon, epilogue.low, epilogue.high]
+
+    count, channels, height, width = x.shape
+    is_read_in_place = down[2] == across[2] == 0 and (x.strides[1] == 1 or channels == 1)
+    shared = 0 if is_read_in_place else count * channels * (height + 2 * down[2]) * (width + 2 * across[2])
+    own = _MAX_DEPTH * PANEL
+    if not (suits_winograd(node) and x.strides[1] == 1):
+        return routine("convolution", unit("panels"), None, 0, Scratch(4 * shared), Scratch(4 * own, True), own, *words)
+
+    filters, tiles = weight.shape[0], _tiles(out)
+    shares_filters = typical(tiles) > filters
+    if shares_filters:
+        transformed = math.ceil(filters / PANEL) * (channels * PANEL + 4 * LANES)
+        own = max(own, _POINTS * (_FEW_TILES * (channels + PANEL) + 2 * LANES))
+    else:
+        transformed = tiles * (channels + LANES) + LANES
+        own = max(own, _POINTS * ((_CHANNELS + _MANY_TILES) * PANEL + 2 * LANES))
+    scratch = Scratch(4 * maximum(shared, _POINTS * transformed)), Scratch(4 * own, True), own
+    return routine("winograd", unit("panels"), unit("convolution"), shares_filters, *scratch, *words)
+
+
+def lower_pool(node: Node) -> Routine | str:
+    """The kernel for one of POOLS, or why torch should run it."""
+    x, size = node.args[:2]
+    if not (is_channels_last(node.output) and x.strides[1] == 1):
+        return "the images are not channels-last"
+    down, across = _windows(node, size, node.argument("stride") or size)
+    return routine("max_pool", *_images(x), *_images(node.output), *down, *across)
+
+
+def _tiles(out: Value) -> Dim:
+    return out.shape[0] * ((out.shape[2] + 3) // 4) * ((out.shape[3] + 3) // 4)
+
+
+def _windows(node: Node, size: Sequence[Dim], stride: Sequence[Dim]) -> list[list[Dim]]:
+    """Size, stride, padding and dilation along each axis. One number stands for both axes."""
+    settings = (size, stride, node.argument("padding"), node.argument("dilation"))
+    return [[setting[axis] for setting in settings] for axis in (0, -1)]
+
+
+def _images(x: Value) -> list[Any]:
+    """An axis of one element may have any stride, so a dense tensor gets the regular ones."""
+    is_regular = is_channels_last(x) or x.tensor.is_contiguous
+    strides = dense_strides(x.shape, CHANNELS_LAST if is_channels_last(x) else None) if is_regular else x.strides
+    return [x, *x.shape, strides[0], 1 if x.shape[1] == 1 else strides[1], *strides[2:]]

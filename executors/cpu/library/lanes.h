@@ -1,0 +1,76 @@
+// What the library kernels need of float vectors, beyond what fused kernels do.
+#pragma once
+#include "vectors.h"
+
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef vf32 vec;
+typedef vf32 unaligned_vec __attribute__((aligned(4)));
+
+#if LANES == 16
+#define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif LANES == 8
+#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#else
+#define LOW_HALVES 0, 4, 1, 5
+#define HIGH_HALVES 2, 6, 3, 7
+#endif
+
+#ifdef __clang__
+#define INTERLEAVE(x, y, halves) __builtin_shufflevector(x, y, halves)
+#else
+#define INTERLEAVE(x, y, halves) __builtin_shuffle(x, y, (vi32){halves})
+#endif
+
+INLINE i64 ceil_div(i64 x, i64 y) { return (x + y - 1) / y; }
+INLINE i64 round_up(i64 x, i64 y) { return ceil_div(x, y) * y; }
+
+INLINE vec load(const float *p) { return *(const unaligned_vec *)p; }
+INLINE void store(float *p, vec x) { *(unaligned_vec *)p = x; }
+
+// The first `count` lanes, with zeros in the rest. Nothing past them is touched. Any count is allowed.
+INLINE vec load_some(const float *p, i64 count) {
+  if (count >= LANES) return load(p);
+#if LANES == 16
+  return __builtin_ia32_loadups512_mask((const void *)p, (vec){0}, (1 << most(count, 0)) - 1);
+#elif LANES == 8
+  return __builtin_ia32_maskloadps256((const void *)p, first_lanes(count));
+#else
+  return (vec){count > 0 ? p[0] : 0, count > 1 ? p[1] : 0, count > 2 ? p[2] : 0, 0};
+#endif
+}
+
+INLINE void store_some(float *p, vec x, i64 count) {
+  if (count >= LANES) return store(p, x);
+#if LANES == 16
+  __builtin_ia32_storeups512_mask((void *)p, x, (1 << most(count, 0)) - 1);
+#elif LANES == 8
+  __builtin_ia32_maskstoreps256((void *)p, first_lanes(count), x);
+#else
+  for (int lane = 0; lane < count; lane++) p[lane] = x[lane];
+#endif
+}
+
+// Each round of interleaving rotates the bits of an element's position by one.
+INLINE void transpose(vec square[LANES]) {
+  UNROLLED for (int round = 1; round < LANES; round *= 2) {
+    vec next[LANES];
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {
+      next[2 * i] = INTERLEAVE(square[i], square[i + LANES / 2], LOW_HALVES);
+      next[2 * i + 1] = INTERLEAVE(square[i], square[i + LANES / 2], HIGH_HALVES);
+    }
+    UNROLLED for (int i = 0; i < LANES; i++) square[i] = next[i];
+  }
+}
+
+// The calling thread's part of `count` equal tasks.
+typedef struct {
+  i64 begin, end;
+} range;
+
+INLINE range my_share(i64 count) {
+  const i64 me = omp_get_thread_num(), team = omp_get_num_threads();
+  return (range){count * me / team, count * (me + 1) / team};
+}

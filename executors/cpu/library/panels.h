@@ -1,0 +1,61 @@
+// The routines of panels.c, which is built once and handed to each library kernel as a table.
+//
+// A panel is a matrix of at most PANEL columns, stored row after row. Every product in the library multiplies
+// a matrix of any strides, whose elements are broadcast, by a panel, whose rows are loaded as vectors.
+#pragma once
+#include "lanes.h"
+
+// A tile of the result stays in registers: 24 of 32, or 12 of 16.
+#define TILE_ROWS 6
+#if LANES == 16 || defined(__aarch64__)
+#define TILE_VECTORS 4
+#else
+#define TILE_VECTORS 2
+#endif
+#define PANEL (TILE_VECTORS * LANES)
+
+// c = a b + addend
+typedef struct {
+  i64 rows, columns, depth;
+  const float *a;  // a[row * a_stride + k * a_step]
+  i64 a_stride, a_step;
+  const float *b;  // b[k * b_stride + column], readable up to a whole vector
+  i64 b_stride;
+  float *c;
+  i64 c_stride;
+  const float *addend;  // optional; it may be c, or one row with a stride of 0
+  i64 addend_stride;
+
+  // Optional, for convolution: where in `a` each row starts, and where in a row each stretch of `depth` does.
+  const i64 *row_offsets, *stretch_offsets;
+  i64 stretches;
+
+  // Optional: memory that is needed next, fetched under cover of the arithmetic. In bytes, per k and per tile.
+  const char *ahead;
+  i64 ahead_step, ahead_jump;
+} product;
+
+// A matrix of any strides.
+typedef struct {
+  const float *first;
+  i64 row_stride, column_stride;
+} matrix;
+
+typedef struct {
+  void (*multiply)(const product *);
+  // Copies into rows of `to_stride`, and fills each row with zeros up to a whole vector.
+  void (*pack)(float *to, i64 to_stride, matrix from, i64 rows, i64 columns);
+  // to[row * to_stride + column] = from[column * from_stride + row], and nothing else is touched.
+  void (*transpose)(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows, i64 columns);
+} panel_routines;
+
+// How many parts to cut the rows into, so that the busiest thread has least to do. Each part packs its panel again,
+// which costs about as much as 24 rows.
+static inline i64 row_parts(i64 rows, i64 panels, i64 threads) {
+  i64 best = 1, best_cost = INT64_MAX;
+  for (i64 parts = 1; parts <= threads; parts++) {
+    const i64 cost = ceil_div(parts * panels, threads) * (round_up(ceil_div(rows, parts), TILE_ROWS) + 24);
+    if (cost < best_cost) best = parts, best_cost = cost;
+  }
+  return best;
+}

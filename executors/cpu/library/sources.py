@@ -1,0 +1,29 @@
+"""The library's C files, as units to build."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from sferic.executors.cpu.native import Routine, Unit
+
+# As in panels.h, for the widest processor: scratch memory is sized by it.
+PANEL = 64
+LANES = 16
+
+
+@functools.cache
+def unit(name: str) -> Unit:
+    return Unit((Path(__file__).parent / f"{name}.c").read_text(), ("-ffp-contract=fast",))
+
+
+def routine(name: str, *arguments: object) -> Routine:
+    """A call of the kernel in `name`.c. An absent tensor is passed as a null pointer."""
+    words = tuple(0 if argument is None else argument for argument in arguments)
+    return Routine(name, unit(name).source, words, unit(name).flags)  # type: ignore[arg-type]
+
+
+@functools.cache
+def has_wide_vectors() -> bool:
+    """Whether the tiled kernels are known to keep up with torch's libraries. Elsewhere those may use matrix units."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")

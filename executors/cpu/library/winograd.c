@@ -1,0 +1,231 @@
+// 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
+//
+// Each 6x6 tile of the input and each filter is evaluated at 36 points. At each point the sum over channels is a matrix
+// product, and 4x4 outputs are interpolated from the 36 results. Along one axis the points are 0, +-P, +-Q and infinity.
+#include "convolution.h"
+
+#define P 0.625f  // these round less than the usual 1 and 2
+#define Q 1.5f
+#define PP (P * P)
+#define QQ (Q * Q)
+#define POINTS 36
+#define CHANNELS 64  // of the filters that are transformed at a time
+#define FEW_TILES 24
+#define MANY_TILES 66
+
+INLINE void evaluate_input(const vec *d, int step, vec *to, int to_step) {
+  const vec even_p = d[4 * step] - QQ * d[2 * step], odd_p = d[3 * step] - QQ * d[step];
+  const vec even_q = d[4 * step] - PP * d[2 * step], odd_q = d[3 * step] - PP * d[step];
+  to[0] = d[4 * step] - (PP + QQ) * d[2 * step] + PP * QQ * d[0];
+  to[to_step] = even_p + P * odd_p, to[2 * to_step] = even_p - P * odd_p;
+  to[3 * to_step] = even_q + Q * odd_q, to[4 * to_step] = even_q - Q * odd_q;
+  to[5 * to_step] = d[5 * step] - (PP + QQ) * d[3 * step] + PP * QQ * d[step];
+}
+
+INLINE void evaluate_filter(vec first, vec middle, vec last, vec *to, int to_step) {
+  const vec even_p = first + PP * last, even_q = first + QQ * last;
+  to[0] = first, to[5 * to_step] = last;
+  to[to_step] = even_p + P * middle, to[2 * to_step] = even_p - P * middle;
+  to[3 * to_step] = even_q + Q * middle, to[4 * to_step] = even_q - Q * middle;
+}
+
+// The denominators of Lagrange's formula are applied here, where there is least to multiply.
+INLINE void interpolate(const vec *s, int step, vec *to, int to_step) {
+  const float at_0 = 1 / (PP * QQ), at_p = 1 / (2 * PP * (PP - QQ)), at_q = 1 / (2 * QQ * (QQ - PP));
+  const vec even_p = s[step] + s[2 * step], odd_p = s[step] - s[2 * step];
+  const vec even_q = s[3 * step] + s[4 * step], odd_q = s[3 * step] - s[4 * step];
+  to[0] = at_0 * s[0] + at_p * even_p + at_q * even_q;
+  to[to_step] = at_p * P * odd_p + at_q * Q * odd_q;
+  to[2 * to_step] = at_p * PP * even_p + at_q * QQ * even_q;
+  to[3 * to_step] = s[5 * step] + at_p * PP * P * odd_p + at_q * QQ * Q * odd_q;
+}
+
+// A matrix for each point. The gap between them keeps the 36 from falling into one set of the cache.
+typedef struct {
+  float *first;
+  i64 row_stride, point_stride;
+} planes;
+
+INLINE planes planes_at(float *first, i64 rows, i64 columns) { return (planes){first, columns, rows * columns + 16}; }
+INLINE float *end_of(planes x) { return x.first + POINTS * x.point_stride; }
+INLINE planes from_row(planes x, i64 row, i64 column) { return x.first += row * x.row_stride + column, x; }
+
+typedef struct {
+  i64 image, row, column;
+} corner;
+
+INLINE corner corner_of(const convolution *m, i64 tile) {
+  const u32 across = ceil_div(m->out.width, 4), down = ceil_div(m->out.height, 4), at = tile;
+  return (corner){at / across / down, at / across % down * 4, at % across * 4};
+}
+
+static void transform_tile(const convolution *m, i64 tile, planes to) {
+  static const float zeros[LANES];
+  const images *x = &m->x;
+  const corner at = corner_of(m, tile);
+  const float *source[POINTS];
+  i64 is_inside[POINTS];  // as a mask for the channel
+  for (int i = 0; i < 6; i++)
+    for (int j = 0; j < 6; j++) {
+      const i64 row = at.row + i - m->down.padding, column = at.column + j - m->across.padding;
+      is_inside[6 * i + j] = -(row >= 0 && row < x->height && column >= 0 && column < x->width);
+      source[6 * i + j] = is_inside[6 * i + j] ? pixel(x, at.image, row, column) : zeros;
+    }
+  for (i64 c = 0; c < x->channels; c += LANES) {
+    vec half[POINTS], line[6], result[6];
+    for (int i = 0; i < POINTS; i += 6) {
+      UNROLLED for (int j = 0; j < 6; j++) line[j] = load(source[i + j] + (c & is_inside[i + j]));
+      UNROLLED for (int j = 2; j < 6; j++) __builtin_prefetch(source[i + j] + c + 4 * x->pixel_stride, 0, 2);
+      evaluate_input(line, 1, half + i, 1);
+    }
+    for (int j = 0; j < 6; j++) {
+      evaluate_input(half + j, 6, result, 1);
+      UNROLLED for (int i = 0; i < 6; i++) store(to.first + (6 * i + j) * to.point_stride + c, result[i]);
+    }
+  }
+}
+
+// LANES channels of LANES filters.
+static void transform_filters(const convolution *m, i64 filter, i64 channel, planes to) {
+  const images *w = &m->weight;
+  const float *from = w->first + filter * w->image_stride + channel * w->channel_stride;
+  const i64 columns = least(LANES, w->count - filter);
+  vec taps[LANES * 9];
+  if (w->channel_stride == 1)
+    for (int tap = 0; tap < 9; tap++)
+      m->panels->pack((float *)(taps + tap), 9 * LANES, (matrix){from + tap * w->channels, 1, w->image_stride}, LANES, columns);
+  else m->panels->pack((float *)taps, LANES, (matrix){from, 1, w->image_stride}, 9 * LANES, columns);
+
+  for (int c = 0; c < LANES; c++) {
+    const vec *g = taps + 9 * c;
+    vec half[18], result[6];
+    UNROLLED for (int j = 0; j < 3; j++) evaluate_filter(g[j], g[3 + j], g[6 + j], half + j, 3);
+    float *point = to.first + c * to.row_stride;
+    UNROLLED for (int i = 0; i < 6; i++) {
+      evaluate_filter(half[3 * i], half[3 * i + 1], half[3 * i + 2], result, 1);
+      UNROLLED for (int j = 0; j < 6; j++, point += to.point_stride) store(point, result[j]);
+    }
+  }
+}
+
+// Transformed filters lie a vector of filters after the other, so each is written as 36 streams.
+static void transform_panel(const convolution *m, i64 filter, i64 columns, i64 channel, i64 count, planes to) {
+  for (i64 j = 0; j < columns; j += LANES)
+    for (i64 c = 0; c < count; c += LANES) transform_filters(m, filter + j, channel + c, from_row(to, c, j));
+}
+
+// Returns whether any result is infinite or NaN.
+static int finish_tiles(const convolution *m, range tiles, i64 filter, i64 columns, planes sums) {
+  const images *out = &m->out;
+  affine f[TILE_VECTORS];
+  for (i64 j = 0; j < columns; j += LANES) f[j / LANES] = affine_of(m, filter + j);
+  vec poison = {0};
+  for (i64 tile = tiles.begin; tile < tiles.end; tile++, sums.first += sums.row_stride) {
+    const corner at = corner_of(m, tile);
+    const i64 height = least(4, out->height - at.row), width = least(4, out->width - at.column);
+    const i64 start = pixel(out, at.image, at.row, at.column) - out->first + filter;
+    for (i64 j = 0; j < columns; j += LANES) {
+      vec half[24], line[6], result[4];
+      for (int k = 0; k < 6; k++) {
+        UNROLLED for (int i = 0; i < 6; i++) line[i] = load(sums.first + (6 * i + k) * sums.point_stride + j);
+        interpolate(line, 1, half + k, 6);
+      }
+      for (i64 i = 0; i < height; i++) {
+        interpolate(half + 6 * i, 1, result, 1);
+        poison += (result[0] + result[1] + result[2] + result[3]) * 0.0f;
+        UNROLLED for (int k = 0; k < 4; k++) {
+          const i64 offset = start + i * out->row_stride + k * out->pixel_stride + j;
+          __builtin_prefetch(out->first + offset + 4 * out->pixel_stride, 1, 2);
+          if (m->residual) __builtin_prefetch(m->residual + offset + 4 * out->pixel_stride, 0, 2);
+          if (k < width) finish(m, f[j / LANES], result[k], offset, columns - j);
+        }
+      }
+    }
+  }
+  return any_lane(poison != poison);
+}
+
+INLINE product product_at(int point, planes inputs, planes filters, planes sums, i64 tiles, i64 columns, i64 depth) {
+  return (product){.rows = tiles, .columns = round_up(columns, LANES), .depth = depth,
+                   .a = inputs.first + point * inputs.point_stride, .a_stride = inputs.row_stride, .a_step = 1,
+                   .b = filters.first + point * filters.point_stride, .b_stride = filters.row_stride,
+                   .c = sums.first + point * sums.point_stride, .c_stride = sums.row_stride, .addend_stride = sums.row_stride};
+}
+
+// For large images: the threads transform all filters together, then each takes a few tiles from start to end.
+static int with_shared_filters(const convolution *m, i64 tiles, float *scratch) {
+  const i64 channels = m->x.channels, panels = ceil_div(m->out.channels, PANEL), groups = channels / LANES;
+  const i64 panel_floats = POINTS * planes_at(0, channels, PANEL).point_stride;
+#pragma omp for
+  for (i64 task = 0; task < panels * groups; task++) {
+    const i64 filter = task / groups * PANEL, channel = task % groups * LANES;
+    const planes filters = planes_at(m->shared + task / groups * panel_floats, channels, PANEL);
+    transform_panel(m, filter, least(PANEL, m->out.channels - filter), channel, LANES, from_row(filters, channel, 0));
+  }
+
+  const planes inputs = planes_at(scratch, FEW_TILES, channels), sums = planes_at(end_of(inputs), FEW_TILES, PANEL);
+  const range mine = my_share(tiles);
+  int is_poisoned = 0;
+  for (i64 first = mine.begin, count; first < mine.end; first += count) {
+    count = least(mine.end - first, round_up(ceil_div(mine.end - first, ceil_div(mine.end - first, FEW_TILES)), 2));
+    for (i64 i = 0; i < count; i++) transform_tile(m, first + i, from_row(inputs, i, 0));
+    for (i64 panel = 0; panel < panels; panel++) {
+      const planes filters = planes_at(m->shared + panel * panel_floats, channels, PANEL);
+      const i64 columns = least(PANEL, m->out.channels - panel * PANEL);
+      for (int point = 0; point < POINTS; point++) {
+        product p = product_at(point, inputs, filters, sums, count, columns, channels);
+        p.ahead = (const char *)(p.b + filters.point_stride);
+        p.ahead_step = least(64, 4 * PANEL / ceil_div(count, TILE_ROWS)), p.ahead_jump = p.ahead_step * channels;
+        m->panels->multiply(&p);
+      }
+      is_poisoned |= finish_tiles(m, (range){first, first + count}, panel * PANEL, columns, sums);
+    }
+  }
+  return is_poisoned;
+}
+
+// For small images with many filters: the threads transform all tiles together, then each takes a panel of filters,
+// whose transforms never leave its cache.
+static int with_shared_inputs(const convolution *m, i64 tiles, float *scratch) {
+  const i64 channels = m->x.channels, panels = ceil_div(m->out.channels, PANEL);
+  const planes inputs = planes_at(m->shared, tiles, channels + 16);
+#pragma omp for
+  for (i64 tile = 0; tile < tiles; tile++) transform_tile(m, tile, from_row(inputs, tile, 0));
+
+  const i64 blocks = most(ceil_div(tiles, MANY_TILES), omp_get_num_threads() / panels), block = round_up(ceil_div(tiles, blocks), 2);
+  const planes filters = planes_at(scratch, CHANNELS, PANEL), sums = planes_at(end_of(filters), block, PANEL);
+  const range mine = my_share(panels * blocks);
+  int is_poisoned = 0;
+  for (i64 task = mine.begin; task < mine.end; task++) {
+    const i64 filter = task / blocks * PANEL, columns = least(PANEL, m->out.channels - filter);
+    const i64 first = task % blocks * block, count = least(block, tiles - first);
+    for (i64 channel = 0; channel < channels && count > 0; channel += CHANNELS) {
+      const i64 depth = least(CHANNELS, channels - channel);
+      transform_panel(m, filter, columns, channel, depth, filters);
+      // Each of the first tiles of the products fetches one of the filters that come next.
+      const float *next = m->weight.first + (channel + depth < channels ? filter * m->weight.image_stride + 9 * (channel + depth)
+                                                                       : (filter + PANEL) * m->weight.image_stride);
+      for (i64 point = 0, fetched = 0; point < POINTS; point++, fetched += ceil_div(count, TILE_ROWS)) {
+        product p = product_at(point, from_row(inputs, first, channel), filters, sums, count, columns, depth);
+        p.addend = channel ? p.c : 0;
+        if (fetched < PANEL && m->weight.channel_stride != 1)
+          p.ahead = (const char *)(next + fetched * m->weight.image_stride), p.ahead_step = 4 * 9, p.ahead_jump = 4 * m->weight.image_stride;
+        m->panels->multiply(&p);
+      }
+    }
+    is_poisoned |= finish_tiles(m, (range){first, first + count}, filter, columns, sums);
+  }
+  return is_poisoned;
+}
+
+int kernel(const convolution *m) {
+  const i64 tiles = m->out.count * ceil_div(m->out.height, 4) * ceil_div(m->out.width, 4);
+  int is_poisoned = 0;
+#pragma omp parallel num_threads(m->threads) reduction(| : is_poisoned)
+  {
+    float *scratch = m->scratch + omp_get_thread_num() * m->scratch_floats;
+    is_poisoned = (m->shares_filters ? with_shared_filters : with_shared_inputs)(m, tiles, scratch);
+  }
+  // An infinity or NaN has spread over its whole tile. The direct kernel puts them where eager does.
+  return is_poisoned ? m->direct(m) : 0;
+}

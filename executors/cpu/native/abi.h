@@ -1,0 +1,30 @@
+// How Python and runs call a kernel: `int kernel(const word *a)`, where a[0].i is the number of threads to use.
+#pragma once
+#include <stdint.h>
+
+typedef union {
+  void *p;
+  int64_t i;
+  double f;
+} word;
+
+// What a kernel returns when it fails. It returns 0 otherwise.
+enum { INDEX_OUT_OF_RANGE = 1, DIVISION_BY_ZERO = 2 };
+
+// The floats in one hardware vector.
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+// Declared here, because omp.h is slow to parse and some compilers lack it.
+#ifdef _OPENMP
+int omp_get_thread_num(void);
+int omp_get_num_threads(void);
+#else
+static inline int omp_get_thread_num(void) { return 0; }
+static inline int omp_get_num_threads(void) { return 1; }
+#endif

@@ -1,0 +1,186 @@
+"""The disk cache of built kernels.
+
+Entries are native code, so a folder that anyone else can write to is refused. Each entry appears by an atomic
+rename and ends with a checksum, so processes share the cache without locks, and a damaged entry is just a miss.
+"""
+
+import hashlib
+import os
+import stat
+import tempfile
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+from attrs import frozen
+
+__all__ = ["Entry", "clear", "directory", "entries", "key", "load", "read", "refusal", "size_limit", "store"]
+
+_FORMAT = "kernels-v1"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_DEFAULT_MEGABYTES = 1024
+
+_warned: set[Path] = set()
+_headroom: dict[Path, int] = {}  # bytes that this process may still store before it measures the folder again
+
+
+@frozen
+class Entry:
+    """One cached file. `used` is when it was last stored or loaded, in seconds since the epoch."""
+
+    path: Path
+    kind: str
+    size: int
+    used: float
+
+
+def directory() -> Path:
+    """The cache's folder, which may not exist yet."""
+    if chosen := os.environ.get("SFERIC_CACHE_DIR"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    return Path(os.path.abspath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))) / "sferic"
+
+
+def size_limit() -> int:
+    """The most bytes that the cache keeps."""
+    text = os.environ.get("SFERIC_CACHE_MEGABYTES") or str(_DEFAULT_MEGABYTES)
+    if not text.isdecimal():
+        _warn_once(f"SFERIC_CACHE_MEGABYTES is {text!r}, not a whole number, so it counts as {_DEFAULT_MEGABYTES}")
+        return _DEFAULT_MEGABYTES << 20
+    return int(text) << 20
+
+
+def key(*parts: str | bytes) -> str:
+    """A digest of everything that an entry depends on."""
+    digest = hashlib.sha256()
+    for part in parts:
+        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+        digest.update(len(data).to_bytes(8, "little") + data)
+    return digest.hexdigest()[:40]
+
+
+def refusal() -> str | None:
+    """Why the cache's folder can't be trusted, if it can't."""
+    root = Path(os.path.realpath(directory()))
+    for folder in (root / _FORMAT, root):
+        with suppress(OSError):
+            if not _is_private(folder.stat()):
+                return f"other users can write to {folder}. Run `chmod 700` on it, or set SFERIC_CACHE_DIR"
+    for folder in root.parents:
+        with suppress(OSError):
+            if folder.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+                return f"other users can replace what is in {folder}. Set SFERIC_CACHE_DIR to a private folder"
+    return None
+
+
+def read(kind: str, key: str, suffix: str) -> bytes | None:
+    """The data of an entry, or None if it is absent or damaged."""
+    if not _is_trusted():
+        return None
+    path = _path(kind, key, suffix)
+    try:
+        with path.open("rb") as file:
+            content = file.read() if _is_private(os.fstat(file.fileno())) else b""
+    except OSError:
+        return None
+    data = content[:-_CHECKSUM_BYTES]
+    if content[-_CHECKSUM_BYTES:] != _checksum(path, data):
+        return None
+    with suppress(OSError):  # a read-only cache still serves
+        os.utime(path)
+    return data
+
+
+def load(kind: str, key: str, suffix: str) -> Path | None:
+    """The file of a whole entry, for a loader that ignores the checksum at its end."""
+    return None if read(kind, key, suffix) is None else _path(kind, key, suffix)
+
+
+def store(kind: str, key: str, suffix: str, data: bytes) -> Path | None:
+    """Add an entry and return its file. If the cache can't take it, warn once and return None."""
+    path = _path(kind, key, suffix)
+    if not _is_trusted() or len(data) + _CHECKSUM_BYTES > size_limit():
+        return None
+    try:
+        for folder in (directory(), path.parent):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_trusted():  # someone else may have just made the folder
+            return None
+        _make_room(len(data) + _CHECKSUM_BYTES)
+        _write_atomically(path, data + _checksum(path, data))
+    except OSError as error:
+        _warn_once(f"can't write to {directory()} ({error.strerror}), so each process builds its kernels anew")
+        return None
+    return path
+
+
+def entries() -> list[Entry]:
+    """All entries, the least recently used first."""
+    found = []
+    with suppress(OSError), os.scandir(directory() / _FORMAT) as files:
+        for file in files:
+            with suppress(OSError):  # another process removed it
+                status = file.stat(follow_symlinks=False)
+                found.append(Entry(Path(file.path), file.name.partition("-")[0], status.st_size, status.st_mtime))
+    return sorted(found, key=lambda entry: entry.used)
+
+
+def clear() -> int:
+    """Remove every entry, and nothing else in the folder. Returns the bytes freed."""
+    return sum(_remove(entry) for entry in entries())
+
+
+def _path(kind: str, key: str, suffix: str) -> Path:
+    return directory() / _FORMAT / f"{kind}-{key}{suffix}"
+
+
+def _checksum(path: Path, data: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + data).digest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _is_trusted() -> bool:
+    if reason := refusal():
+        _warn_once(f"not used, because {reason}")
+    return reason is None
+
+
+def _warn_once(problem: str) -> None:
+    if directory() not in _warned:
+        _warned.add(directory())
+        warnings.warn(f"sferic's kernel cache: {problem}.", stacklevel=2)
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    descriptor, partial = tempfile.mkstemp(prefix="partial-", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def _make_room(size: int) -> None:
+    """Evict the least recently used entries. The folder is measured only once per sixteenth of the limit stored."""
+    folder, limit = directory(), size_limit()
+    if _headroom.get(folder, 0) < size:
+        _headroom[folder] = max(size, limit // 16)
+        present = entries()
+        excess = sum(entry.size for entry in present) + _headroom[folder] - limit
+        for entry in present:
+            if excess <= 0:
+                break
+            excess -= _remove(entry)
+    _headroom[folder] -= size
+
+
+def _remove(entry: Entry) -> int:
+    try:
+        entry.path.unlink()
+    except OSError:
+        return 0
+    return entry.size
