@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sferic.executors.cpu import native
+from sferic.executors.cpu import library, native
 from sferic.executors.cpu.renderer import render
 from sferic.executors.cpu.signature import Input, Output
 from sferic.executors.fusion import FusingExecutor, Limits, kernel_name, lower
@@ -20,11 +20,20 @@ class CpuExecutor(FusingExecutor):
     def unavailable(self) -> str | None:
         return native.unavailable()
 
+    def prepare(self, graph: Graph) -> Graph:
+        return library.prepare(graph)
+
+    def declines(self, node: Node) -> str | None:
+        return library.declines(node) if library.covers(node) else super().declines(node)
+
+    def fuse(self, graph: Graph) -> Graph:
+        return super().fuse(library.fuse(graph))
+
     def finish(self, graph: Graph) -> Graph:
-        return graph
+        return native.form_runs(graph)
 
     def build(self, nodes: Sequence[Node]) -> Sequence[Kernel | Exception]:
-        return native.build(nodes, routine)
+        return library.build(nodes, routine)
 
 
 def routine(node: Node) -> native.Routine:

@@ -55,6 +55,9 @@ INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 floor_divide(i64 a, i64 b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 INLINE i64 floor_modulo(i64 a, i64 b) { return a - floor_divide(a, b) * b; }
 
+// The mask of the first `count` lanes, for any count.
+INLINE vi32 first_lanes(i64 count) { return LANE_NUMBERS < (i32)most(least(count, LANES), 0); }
+
 INLINE int any_lane(vi32 mask) {
 #if defined(AVX512)
   return __builtin_ia32_cvtd2mask512(mask);
