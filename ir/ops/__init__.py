@@ -1,5 +1,11 @@
 """What we know about each op. Its type rule, decomposition and gradient stand together, in a file for its family."""
 
-from sferic.ir.ops import primitives, scalars
+import importlib
 
-__all__ = ["primitives", "scalars"]
+_FAMILIES = (
+    "primitives", "scalars", "arithmetic", "functions", "activations", "views", "factories", "copies", "reductions",
+    "normalization", "indexing", "losses", "matmul", "windows", "randomness", "attention",
+)  # fmt: skip
+
+for _family in _FAMILIES:
+    importlib.import_module(f"{__name__}.{_family}")

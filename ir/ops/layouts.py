@@ -20,6 +20,13 @@ def device_of(tensors: Sequence[Value]) -> torch.device:
     return next((tensor.device for tensor in tensors if tensor.device != CPU), CPU)
 
 
+def placed(device: torch.device | None) -> torch.device:
+    """The device that a tensor made on `device` reports."""
+    if device is None or device.type == "cpu":
+        return CPU
+    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
+
+
 def fresh(like: Value, shape: Sequence[Dim], dtype: torch.dtype | None = None) -> TensorType:
     """A contiguous tensor on the device of `like`."""
     return TensorType.dense(dtype or like.dtype, shape, like.device)
@@ -45,6 +52,11 @@ def suggested_order(x: Value) -> tuple[int, ...] | None:
             return None
         floor = stride * size
     return order
+
+
+def image(like: Value, shape: Sequence[Dim], dtype: torch.dtype | None = None) -> TensorType:
+    """A fresh tensor that is channels-last if `like` is."""
+    return TensorType.dense(dtype or like.dtype, shape, like.device, suggested_order(like))
 
 
 def formatted(x: Value, memory_format: torch.memory_format | None) -> Shape:

@@ -20,7 +20,7 @@ from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.promotion import is_tensor, result_type
 from sferic.ir.ops.shapes import Shape, agreed, broadcast_shapes, padded, reduced, replaced, require
-from sferic.ir.ops.terms import Term, broadcast, filled, narrow, needs_gradient, positions, sum_to, where
+from sferic.ir.ops.terms import Term, broadcast, filled, narrow, needs_gradient, positions, where
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Literal, Value
@@ -112,7 +112,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @gradient(prims.cast, prims.copy, prims.broadcast)
 def _(grad: Value, out: Value, x: Value, *_: Argument) -> Value:
-    return sum_to(grad, x)
+    return grad
 
 
 # Sources.
@@ -252,7 +252,7 @@ def cat_gradient(grad: Value, out: Value, parts: tuple[Value, ...], dim: int) ->
     start: Dim = 0
     grads = []
     for part in parts:
-        grads.append(sum_to(narrow(grad, dim, start, part.shape[dim]), part) if needs_gradient(part) else None)
+        grads.append(narrow(grad, dim, start, part.shape[dim]) if needs_gradient(part) else None)
         start = start + part.shape[dim]
     return tuple(grads), None
 
@@ -272,11 +272,11 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 @gradient(prims.take)
-def _(grad: Value, out: Value, x: Value, dim: int, index: Value) -> Value:
+def _(grad: Value, out: Value, x: Value, dim: int, index: Value) -> Any:
     if index.shape[dim] == 1:  # with one pick in a row, a comparison does the scatter's work, and fuses
-        return sum_to(where(positions(x, dim).eq(Term(index)), grad, 0), x)
+        return where(positions(x, dim).eq(Term(index)), grad, 0.0).value
     zeros = filled(grad, 0, replaced(grad.shape, dim, x.shape[dim]))
-    return sum_to(aten.scatter_add(zeros, dim, broadcast(index, grad.shape), grad), x)
+    return aten.scatter_add(zeros, dim, broadcast(index, grad.shape), grad)
 
 
 # Reductions keep their axes, with size 1.

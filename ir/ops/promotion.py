@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 
 from sferic.ir.sizes import Size
 from sferic.ir.types import ScalarType, TensorType
-from sferic.ir.values import Argument, Value, values_in
+from sferic.ir.values import Argument, Value
 
 HALVES = (torch.bfloat16, torch.float16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -31,18 +29,20 @@ def kind_of(number: Argument) -> type:
     return int if isinstance(number, Size) else type(number)
 
 
-def is_ordinary(arguments: Iterable[Argument]) -> bool:
-    """Whether primitives can compute on these: nothing complex, quantized or in an 8-bit float."""
-    arguments = tuple(arguments)
-    tensors = all(value.dtype in ORDINARY for value in values_in(arguments) if value.is_tensor)
-    return (
-        tensors
-        and all(
-            a in ORDINARY if type(a) is torch.dtype else a == torch.strided if type(a) is torch.layout else True
-            for a in arguments
-        )
-        and not any(type(a) is complex for a in arguments)
-    )
+def is_ordinary(argument: Argument) -> bool:
+    """Whether primitives can compute on it: it is not empty, complex, quantized, sparse or in an 8-bit float."""
+    kind = type(argument)
+    if kind is Value:
+        return argument.dtype in ORDINARY and 0 not in argument.shape if argument.is_tensor else _is_real(argument)
+    if kind is tuple:
+        return all(map(is_ordinary, argument))
+    if kind is torch.dtype:
+        return argument in ORDINARY
+    return argument is torch.strided if kind is torch.layout else kind is not complex
+
+
+def _is_real(value: Value) -> bool:
+    return not (isinstance(value.type, ScalarType) and value.type.kind is complex)
 
 
 def dtype_of(argument: Argument) -> torch.dtype:

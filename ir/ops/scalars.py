@@ -13,7 +13,7 @@ from sferic.ir.definitions import implementation, type_rule
 from sferic.ir.operators import scalar
 from sferic.ir.ops.promotion import kind_of
 from sferic.ir.sizes import Dim, Size
-from sferic.ir.types import ScalarType
+from sferic.ir.types import NoneType, ScalarType
 from sferic.ir.values import Argument
 
 _ON_SIZES: dict[str, Callable[..., Dim]] = {
@@ -75,3 +75,13 @@ for _name in ("and_", "or_", "xor"):
 _define("pow", _power)
 _define("int", lambda number: ScalarType(int, number if type(number) in (int, Size) else None))
 _define("round", lambda number, *digits: ScalarType(_widest(0, number) if digits else int))
+
+
+@type_rule(scalar.none)
+def _() -> NoneType:
+    return NoneType()
+
+
+@implementation(scalar.none)
+def none() -> None:
+    """Lets a decomposition give an output that the op leaves undefined."""

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import torch
 
 from sferic.ir.facts import known_equal
-from sferic.ir.operators import prims, scalar
+from sferic.ir.operators import prims
 from sferic.ir.ops.promotion import is_constant, is_tensor, widened
 from sferic.ir.ops.shapes import along, padded, product
-from sferic.ir.sizes import Dim, Size
+from sferic.ir.sizes import Dim
 from sferic.ir.values import Argument, Value
 
 Operand: TypeAlias = Any  # a Term or a constant
@@ -30,10 +30,16 @@ def _method(name: str) -> Callable[[Term], Term]:
 class Term:
     """A tensor whose operators emit primitives, where those of a Value emit ATen ops. Nothing is promoted."""
 
-    __slots__ = ("value",)
+    __slots__ = ("_value", "dtype")
 
-    def __init__(self, value: Value) -> None:
-        self.value = value
+    def __init__(self, value: Value, dtype: torch.dtype | None = None) -> None:
+        self._value, self.dtype = value, dtype or value.dtype
+
+    @property
+    def value(self) -> Value:
+        """The cast to `dtype` waits for the first use, so that an operand which a formula ignores costs nothing."""
+        self._value = cast(self._value, self.dtype)
+        return self._value
 
     def __mul__(self, other: Operand) -> Term:
         return self if other == 1 else apply(prims.mul, self, other)
@@ -53,12 +59,8 @@ class Term:
     tanh, erf, sin, cos = _method("tanh"), _method("erf"), _method("sin"), _method("cos")
     sqrt, rsqrt, floor, round = _method("sqrt"), _method("rsqrt"), _method("floor"), _method("round")
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.value.dtype
-
     def to(self, dtype: torch.dtype) -> Term:
-        return Term(cast(self.value, dtype))
+        return Term(self.value, dtype)
 
     def into(self, dtype: torch.dtype, shape: Sequence[Dim] | None = None) -> Value:
         """The formula's result."""
@@ -69,7 +71,7 @@ class Term:
         return Term(reshape(self.value, shape))
 
     def constant(self, number: Argument) -> Term:
-        return Term(prims.full((), number, self.dtype, self.value.device))
+        return Term(prims.full((), number, self.dtype, self._value.device))
 
     def sum(self, axes: tuple[int, ...]) -> Term:
         return self._reduce(prims.sum, axes)
@@ -97,13 +99,13 @@ def where(condition: Term, chosen: Operand, otherwise: Operand) -> Term:
 
 def term(x: Value, dtype: torch.dtype | None = None) -> Term:
     """A tensor in the dtype that arithmetic on it, or on `dtype`, is done in."""
-    return Term(cast(x, widened(dtype or x.dtype)))
+    return Term(x, widened(dtype or x.dtype))
 
 
 def operand(argument: Argument, dtype: torch.dtype, device: torch.device) -> Operand:
     """A tensor or a number of any sort, as a Term of exactly this dtype or as a constant of its category."""
     if is_tensor(argument):
-        return Term(cast(argument, dtype))
+        return Term(argument, dtype)
     if is_constant(argument):
         return float(argument) if dtype.is_floating_point else bool(argument) if dtype is torch.bool else int(argument)
     return Term(prims.full((), argument, dtype, device))
@@ -111,13 +113,6 @@ def operand(argument: Argument, dtype: torch.dtype, device: torch.device) -> Ope
 
 def count(x: Value, axes: Sequence[int]) -> Dim:
     return product(x.shape[axis] for axis in axes)
-
-
-def ratio(numerator: Argument, denominator: Argument) -> Argument:
-    """A quotient of numbers, which may be symbolic, that is harmless where the denominator is zero."""
-    if isinstance(numerator, Size | Value) or isinstance(denominator, Size | Value):
-        return scalar.truediv(numerator, scalar.max(denominator, 1) if isinstance(denominator, Size) else denominator)
-    return numerator / (denominator or 1)
 
 
 def cast(x: Value, dtype: torch.dtype) -> Value:
@@ -151,6 +146,10 @@ def filled(like: Value, number: Argument, shape: Sequence[Dim] | None = None) ->
     return result
 
 
+def unsqueezed(x: Value, axis: int) -> Value:
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
 def positions(x: Value, axis: int, size: Dim | None = None) -> Term:
     """Each element's index along an axis of `x`, in a shape that broadcasts against it."""
     size = x.shape[axis] if size is None else size
@@ -168,7 +167,6 @@ def sum_to(grad: Value | Term, like: Value) -> Value:
         return cast(value, like.dtype)
     ndim = max(value.ndim, like.ndim)
     pairs = list(zip(padded(value.shape, ndim), padded(like.shape, ndim), strict=True))
-    # Where the gradient itself is broadcast, as that of a sum is, there is nothing to add up.
-    value = broadcast(value, [wanted if size == 1 else size for size, wanted in pairs])
+    value = reshape(value, padded(value.shape, ndim))
     axes = tuple(axis for axis, (size, wanted) in enumerate(pairs) if size != wanted and known_equal(wanted, 1))
     return (term(value).sum(axes) if axes else Term(value)).into(like.dtype, like.shape)

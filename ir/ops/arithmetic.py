@@ -1,0 +1,249 @@
+"""Elementwise arithmetic, comparisons, logic and selection."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.operators import aten, prims
+from sferic.ir.ops.defining import lowering, named
+from sferic.ir.ops.layouts import fresh
+from sferic.ir.ops.pointwise import boolean, derivative, elementwise_type, floating, pointwise, pointwise_type
+from sferic.ir.ops.promotion import fits, is_constant, is_tensor, result_type
+from sferic.ir.ops.shapes import broadcast_shapes
+from sferic.ir.ops.terms import Operand, Term, apply, needs_gradient, operand, where
+from sferic.ir.values import Argument, Value
+
+# Sums and products.
+
+_SUBTRACT = named("sub subtract")
+_MULTIPLY = named("mul multiply")
+_DIVIDE = named("div.Tensor div.Scalar divide.Tensor divide.Scalar true_divide")
+
+pointwise(aten.add, arity=2)(lambda x, y, alpha: x + y * alpha)
+derivative(aten.add, prims.add)(lambda grad, *_: grad, lambda grad, out, x, y, alpha=1: grad * alpha)
+
+pointwise(*_SUBTRACT, arity=2)(lambda x, y, alpha: x - y * alpha)
+derivative(*_SUBTRACT, prims.sub)(lambda grad, *_: grad, lambda grad, out, x, y, alpha=1: grad * -alpha)
+
+pointwise(aten.rsub, arity=2)(lambda x, y, alpha: y - x * alpha)
+derivative(aten.rsub)(lambda grad, out, x, y, alpha: grad * -alpha, lambda grad, *_: grad)
+
+pointwise(*named("neg negative"))(lambda x: -x)
+derivative(aten.neg, prims.neg)(lambda grad, *_: -grad)
+
+pointwise(*_MULTIPLY, arity=2, scales=True)(lambda x, y: x * y)
+derivative(*_MULTIPLY, prims.mul)(lambda grad, out, x, y: grad * y, lambda grad, out, x, y: grad * x)
+
+
+def _is_moderate(number: Operand) -> bool:
+    return is_constant(number) and 1e-30 < abs(number) < 1e30
+
+
+@pointwise(*_DIVIDE, arity=2, promotion=floating, scales=True)
+def _(x: Operand, y: Operand) -> Any:
+    is_power_of_two = _is_moderate(y) and (abs(y).hex().startswith("0x1.0000000000000p"))
+    return x * (1 / y) if is_power_of_two else x / y
+
+
+derivative(*_DIVIDE, prims.div)(
+    lambda grad, out, x, y: grad * (1 / y) if _is_moderate(y) else grad / y,
+    lambda grad, out, x, y: -grad * (x / y / y),
+)
+
+pointwise(aten.reciprocal, promotion=floating)(lambda x: 1.0 / x)
+derivative(aten.reciprocal)(lambda grad, out, x: -grad * (out * out))
+
+pointwise(aten.addcmul, arity=3)(lambda x, a, b, value: x + a * value * b)
+pointwise(aten.addcdiv, arity=3)(lambda x, a, b, value: x + a * value / b)
+
+
+def _lerp(start: Term, end: Term, weight: Operand) -> Any:
+    """Exact at both ends, by starting from the nearer one."""
+    span, near = end - start, abs(weight) < 0.5
+    if is_constant(weight):
+        return start + span * weight if near else end - span * (1 - weight)
+    return where(near, start, end) + span * where(near, weight, weight - 1.0)
+
+
+pointwise(aten.lerp.Scalar, arity=2)(_lerp)
+pointwise(aten.lerp.Tensor, arity=3)(_lerp)
+derivative(aten.lerp)(
+    lambda grad, out, start, end, weight: grad * (1.0 - weight),
+    lambda grad, out, start, end, weight: grad * weight,
+    lambda grad, out, start, end, weight: grad * (end - start),
+)
+
+# Division that rounds. On floats eager corrects it with fmod, which no primitive offers.
+
+
+def _on_integers(op: Any) -> Any:
+    def formula(x: Operand, y: Operand) -> Any:
+        return NotImplemented if (x if isinstance(x, Term) else y).dtype.is_floating_point else apply(op, x, y)
+
+    return formula
+
+
+pointwise(aten.floor_divide, arity=2)(_on_integers(prims.floor_div))
+pointwise(aten.remainder, arity=2)(_on_integers(prims.remainder))
+pointwise_type(*named("fmod gcd lcm fmax fmin nextafter heaviside hypot"), arity=2)
+_DIVIDE_BY_MODE = named("div.Tensor_mode div.Scalar_mode divide.Tensor_mode divide.Scalar_mode")
+
+
+@type_rule(*_DIVIDE_BY_MODE)
+def _(x: Argument, y: Argument, mode: str | None) -> Any:
+    return elementwise_type(result_type(x, y) if mode else floating(result_type(x, y))[1], (x, y))
+
+
+@lowering(*_DIVIDE_BY_MODE)
+def _(x: Argument, y: Argument, mode: str | None) -> Any:
+    if mode is None:
+        return aten.div.Tensor(x, y)
+    return aten.floor_divide.default(x, y) if mode == "floor" else NotImplemented
+
+
+# Powers.
+
+
+@pointwise(aten.pow, arity=2)
+def power(x: Operand, exponent: Operand) -> Any:
+    is_float = (x if isinstance(x, Term) else exponent).dtype.is_floating_point
+    if is_constant(exponent):
+        if exponent in (0, 1, 2, 3):
+            return x.constant(1) if exponent == 0 else x if exponent == 1 else x * power(x, exponent - 1)
+        if is_float and exponent in (-1, -2):
+            return 1.0 / power(x, -exponent)
+        if abs(exponent) == 0.5:
+            return x.sqrt() if exponent > 0 else x.rsqrt()
+    return x**exponent if is_float else NotImplemented
+
+
+def _by_base(grad: Term, out: Term, x: Term, exponent: Operand) -> Any:
+    if is_constant(exponent):
+        return grad * (exponent * power(x, exponent - 1)) if exponent else grad.constant(0)
+    return where(exponent.eq(0.0), 0.0, grad * (exponent * x ** (exponent - 1.0)))
+
+
+def _by_exponent(grad: Term, out: Term, x: Operand, exponent: Term) -> Term:
+    base = grad.constant(x) if is_constant(x) else x
+    return grad * where(base.eq(0.0) & (exponent >= 0.0), 0.0, out * base.log())
+
+
+derivative(aten.pow, prims.pow)(_by_base, _by_exponent)
+
+pointwise(aten.square, promotion=lambda dtype: (torch.int64 if dtype is torch.bool else dtype,) * 2)(lambda x: x * x)
+derivative(aten.square)(lambda grad, out, x: grad * (2.0 * x))
+
+# Comparisons and logic.
+
+pointwise(aten.eq, arity=2, promotion=boolean)(Term.eq)
+pointwise(*named("ne not_equal"), arity=2, promotion=boolean)(Term.ne)
+pointwise(*named("lt less"), arity=2, promotion=boolean)(lambda x, y: x < y)
+pointwise(*named("le less_equal"), arity=2, promotion=boolean)(lambda x, y: x <= y)
+pointwise(*named("gt greater"), arity=2, promotion=boolean)(lambda x, y: x > y)
+pointwise(*named("ge greater_equal"), arity=2, promotion=boolean)(lambda x, y: x >= y)
+pointwise_type(aten.isclose, arity=2, promotion=boolean)
+
+pointwise(*named("bitwise_and __and__"), arity=2, widen=False)(lambda x, y: apply(prims.bit_and, x, y))
+pointwise(*named("bitwise_or __or__"), arity=2, widen=False)(lambda x, y: apply(prims.bit_or, x, y))
+pointwise(*named("bitwise_xor __xor__"), arity=2, widen=False)(lambda x, y: apply(prims.bit_xor, x, y))
+pointwise(aten.bitwise_not, widen=False)(lambda x: ~x)
+pointwise_type(*named("bitwise_left_shift bitwise_right_shift __lshift__ __rshift__"), arity=2)
+
+
+def _truth(dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    return torch.bool, torch.bool
+
+
+pointwise(aten.logical_and, arity=2, promotion=_truth, widen=False)(lambda x, y: x & y)
+pointwise(aten.logical_or, arity=2, promotion=_truth, widen=False)(lambda x, y: x | y)
+pointwise(aten.logical_xor, arity=2, promotion=_truth, widen=False)(lambda x, y: x ^ y)
+pointwise(aten.logical_not, promotion=_truth, widen=False)(lambda x: ~x)
+
+# Extremes.
+
+_MAXIMUM, _MINIMUM = named("maximum max.other"), named("minimum min.other")
+
+
+def _share(grad: Term, loses: Term, x: Operand, y: Operand) -> Term:
+    """A tie splits the gradient."""
+    return where(loses, 0.0, where(apply(prims.eq, x, y), grad * 0.5, grad))
+
+
+pointwise(*_MAXIMUM, arity=2)(Term.maximum)
+derivative(*_MAXIMUM, prims.maximum)(
+    lambda grad, out, x, y: _share(grad, x < y, x, y), lambda grad, out, x, y: _share(grad, x > y, x, y)
+)
+pointwise(*_MINIMUM, arity=2)(Term.minimum)
+derivative(*_MINIMUM, prims.minimum)(
+    lambda grad, out, x, y: _share(grad, x > y, x, y), lambda grad, out, x, y: _share(grad, x < y, x, y)
+)
+
+
+@pointwise(*named("clamp clip"), arity=3)
+def clamp(x: Term, low: Operand, high: Operand = None) -> Term:
+    # Against a constant that is not NaN, one comparison is enough, and it keeps the sign of a zero.
+    if low is not None:
+        x = where(x < low, low, x) if is_constant(low) and low == low else x.maximum(low)
+    if high is not None:
+        x = where(x > high, high, x) if is_constant(high) and high == high else x.minimum(high)
+    return x
+
+
+pointwise(aten.clamp_min, arity=2)(clamp)
+pointwise(aten.clamp_max, arity=2)(lambda x, high: clamp(x, None, high))
+
+
+def _inside(grad: Term, out: Term, x: Term, low: Operand, high: Operand = None) -> Term:
+    if low is not None:
+        grad = where(x >= low, grad, 0.0)
+    return grad if high is None else where(x <= high, grad, 0.0)
+
+
+derivative(aten.clamp.default, aten.clip.default, aten.clamp_min.default)(_inside)
+derivative(aten.clamp_max.default)(lambda grad, out, x, high: _inside(grad, out, x, None, high))
+
+# Selection.
+
+_WHERE = named("where.self where.ScalarOther where.ScalarSelf where.Scalar")
+
+
+@type_rule(*_WHERE)
+def _(condition: Value, chosen: Argument, otherwise: Argument) -> Any:
+    return elementwise_type(result_type(chosen, otherwise), (condition, chosen, otherwise))
+
+
+def _select(condition: Value, chosen: Argument, otherwise: Argument, dtype: torch.dtype) -> Any:
+    if condition.dtype is not torch.bool or not all(is_tensor(x) or fits(x, dtype) for x in (chosen, otherwise)):
+        return NotImplemented
+    if is_constant(chosen) and is_constant(otherwise):
+        chosen = prims.full((), chosen, dtype, condition.device)
+    return where(Term(condition), *(operand(x, dtype, condition.device) for x in (chosen, otherwise))).value
+
+
+@lowering(*_WHERE)
+def _(condition: Value, chosen: Argument, otherwise: Argument) -> Any:
+    return _select(condition, chosen, otherwise, result_type(chosen, otherwise))
+
+
+@gradient(*_WHERE, prims.where)
+def _(grad: Value, out: Value, condition: Value, chosen: Argument, otherwise: Argument) -> Any:
+    if condition.dtype is not torch.bool:
+        return NotImplemented
+    return (
+        None,
+        prims.where(condition, grad, 0.0) if needs_gradient(chosen) else None,
+        prims.where(condition, 0.0, grad) if needs_gradient(otherwise) else None,
+    )
+
+
+@type_rule(aten.masked_fill)
+def _(x: Value, mask: Value, value: Argument) -> Any:
+    return fresh(x, broadcast_shapes(x.shape, mask.shape))
+
+
+@lowering(aten.masked_fill)
+def _(x: Value, mask: Value, value: Argument) -> Any:
+    return _select(mask, value, x, x.dtype)

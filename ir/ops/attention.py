@@ -1,0 +1,267 @@
+"""Attention. It stays whole; for training it becomes the fused kernel that eager picks, with that kernel's backward."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from sferic.ir.definitions import gradient, training_form, type_rule
+from sferic.ir.operators import Op, aten, prims, scalar
+from sferic.ir.ops import layouts
+from sferic.ir.ops.copies import constant_pad, repeated
+from sferic.ir.ops.defining import lowering
+from sferic.ir.ops.promotion import is_ordinary, widened
+from sferic.ir.ops.randomness import draws_only_if_positive
+from sferic.ir.ops.shapes import Shape, agreed, along, broadcast_shapes, ceil_div
+from sferic.ir.ops.terms import (
+    Term,
+    broadcast,
+    cast,
+    narrow,
+    needs_gradient,
+    positions,
+    reshape,
+    term,
+    transposed,
+)
+from sferic.ir.private.attention import chosen_kernel
+from sferic.ir.types import CPU, NoneType, ScalarType, TensorType, typical
+from sferic.ir.values import Argument, Value
+
+_ATTENTION = aten.scaled_dot_product_attention.default
+_CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
+_CPU_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_FLASH = aten._scaled_dot_product_flash_attention.default
+_FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_backward.default
+_EFFICIENT = aten._scaled_dot_product_efficient_attention.default
+_EFFICIENT_BACKWARD = aten._scaled_dot_product_efficient_attention_backward.default
+_CUDNN = aten._scaled_dot_product_cudnn_attention.default
+_CUDNN_BACKWARD = aten._scaled_dot_product_cudnn_attention_backward.default
+_CONFORM = Op("memory.conform")
+_HEADS_INSIDE = (0, 2, 1, 3)
+
+for _op in (_ATTENTION, _CPU, _CPU_BACKWARD, _FLASH, _EFFICIENT, _CUDNN):
+    draws_only_if_positive(_op, "dropout_p")
+
+
+def _result(query: Value, value: Value, shape: Shape | None = None) -> TensorType:
+    """Fused kernels lay their result out as the query is."""
+    shape = shape or (*query.shape[:-1], value.shape[-1])
+    is_inside = query.ndim == len(shape) == 4 and typical(query.strides[1]) < typical(query.strides[2])
+    return TensorType.dense(query.dtype, shape, query.device, _HEADS_INSIDE if is_inside else None)
+
+
+@type_rule(_ATTENTION)
+def _(query: Value, key: Value, value: Value, mask: Value | None, *settings: Argument) -> TensorType:
+    agreed(query.shape[-1], key.shape[-1])
+    agreed(key.shape[-2], value.shape[-2])
+    batches = [(*x.shape[:-3], 1) if settings[-1] else x.shape[:-2] for x in (key, value)]
+    scores = (*broadcast_shapes(query.shape[:-2], *batches), query.shape[-2], key.shape[-2])
+    if mask is not None:
+        scores = broadcast_shapes(scores, mask.shape)
+    return _result(query, value, (*scores[:-1], value.shape[-1]))
+
+
+def _stand_in(x: Value | None) -> torch.Tensor | None:
+    """A tensor with all that the choice of a kernel depends on, in next to no memory."""
+    if x is None:
+        return None
+    shape, last = [typical(size) for size in x.shape], [min(typical(stride), 2) for stride in x.strides[-1:]]
+    strides = [0] * (x.ndim - 1) + last
+    return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device).requires_grad_(x.requires_grad)
+
+
+def _additive(mask: Value | None, dtype: torch.dtype) -> Any:
+    if mask is None or mask.dtype is not torch.bool:
+        return mask
+    return prims.where(mask, prims.full((), 0.0, dtype, mask.device), -math.inf)
+
+
+@training_form(_ATTENTION)
+def _(query: Value, key: Value, value: Value, mask: Any, rate: Any, causal: bool, scale: Any, grouped: bool) -> Any:
+    if not is_ordinary((query, key, value, mask)) or type(rate) is not float or isinstance(scale, Value):
+        return NotImplemented
+    with torch.enable_grad():
+        stand_ins = map(_stand_in, (query, key, value, mask))
+        kernel = chosen_kernel(*stand_ins, rate, causal, scale=scale, enable_gqa=grouped)
+    if kernel == "math":
+        return _by_definition(query, key, value, mask, rate, causal, scale, grouped)
+    # The kernels take a unit stride in the last axis on trust.
+    query, key, value = (_CONFORM(x, x.strides) for x in (query, key, value))
+    bias = _additive(mask, query.dtype)
+    if query.device == CPU:
+        return _CPU(query, key, value, rate, causal, bias, scale)[0]
+    if kernel == "flash" and query.shape[-1] % 8 == 0:
+        return _FLASH(query, key, value, rate, causal, False, scale)[0]
+    if kernel == "cudnn":
+        return _CUDNN(query, key, value, bias, True, rate, causal, False, scale)[0]
+    if kernel == "efficient" and not grouped:
+        bias = None if bias is None else _aligned(bias, (*query.shape[:-1], key.shape[-2]))
+        return _EFFICIENT(query, key, value, bias, True, rate, causal, scale)[0]
+    return NotImplemented
+
+
+def _aligned(bias: Value, shape: Shape) -> Value:
+    """The memory-efficient kernel needs each row of the bias to start on a multiple of 16 elements."""
+    rows = broadcast(bias, (*bias.shape[:-1], shape[-1]))
+    wide = constant_pad(rows, (0, ceil_div(shape[-1], 16) * 16 - shape[-1]), 0.0)
+    wide = _CONFORM(wide, layouts.formatted(wide, torch.contiguous_format))
+    return broadcast(narrow(wide, wide.ndim - 1, 0, shape[-1]), shape)
+
+
+def _by_definition(
+    query: Value, key: Value, value: Value, mask: Any, rate: float, causal: bool, scale: Any, grouped: bool
+) -> Any:
+    wide = widened(query.dtype)
+    if grouped:
+        counts = [along(x.ndim - 3, query.shape[-3] // x.shape[-3], x.ndim) for x in (key, value)]
+        key, value = repeated(key, counts[0], each=True), repeated(value, counts[1], each=True)
+    if scale is None:
+        width = query.shape[-1]
+        scale = width**-0.5 if isinstance(width, int) else scalar.pow(width, -0.5)
+    scores = Term(aten.matmul.default((term(query) * scale).value, transposed(cast(key, wide))))
+    if causal:
+        rows, columns = (positions(scores.value, scores.value.ndim - back) for back in (2, 1))
+        mask = (columns <= rows).value
+    if mask is not None:
+        scores = scores + Term(_additive(mask, wide), wide)
+    shares = aten._safe_softmax.default(scores.value, -1)
+    return cast(
+        aten.matmul.default(aten.dropout(shares, rate, True) if rate else shares, cast(value, wide)), query.dtype
+    )
+
+
+# The fused kernels.
+
+
+def _row_totals(query: Value) -> TensorType:
+    return TensorType.dense(widened(query.dtype), query.shape[:3], query.device, (0, 2, 1))
+
+
+type_rule(_CPU)(lambda query, key, value, *_: (_result(query, value), _row_totals(query)))
+
+
+@type_rule(_CPU_BACKWARD)
+def _(grad: Value, *args: Value) -> tuple[TensorType, ...]:
+    return tuple(TensorType.dense(x.dtype, x.shape, x.device, _HEADS_INSIDE) for x in args[:3])
+
+
+@gradient(_CPU)
+def _(grads: tuple[Value, None], outs: tuple[Value, Value], query: Value, key: Value, value: Value, *rest: Any) -> Any:
+    return _CPU_BACKWARD(grads[0], query, key, value, *outs, *rest)
+
+
+def _cuda_outputs(query: Value, key: Value, totals: Shape, state: tuple[Shape, Shape], dtype: torch.dtype) -> Any:
+    """What the flash and cuDNN kernels give after their result: see their schemas."""
+    lengths = ScalarType(int, query.shape[2]), ScalarType(int, key.shape[2])
+    generator = [layouts.fresh(query, shape, dtype) for shape in state]
+    return layouts.fresh(query, totals, torch.float32), NoneType(), NoneType(), *lengths, *generator, NoneType()
+
+
+@type_rule(_FLASH)
+def _(query: Value, key: Value, value: Value, *_: Argument) -> tuple[Any, ...]:
+    return _result(query, value), *_cuda_outputs(query, key, query.shape[:3], ((2,), ()), torch.uint64)
+
+
+@type_rule(_CUDNN)
+def _(query: Value, key: Value, value: Value, *_: Argument) -> tuple[Any, ...]:
+    return _result(query, value), *_cuda_outputs(query, key, (*query.shape[:3], 1), ((), ()), torch.int64)
+
+
+@type_rule(_EFFICIENT)
+def _(query: Value, key: Value, value: Value, bias: Any, with_totals: bool, *_: Argument) -> tuple[Any, ...]:
+    out = TensorType.dense(query.dtype, (*query.shape[:-1], value.shape[-1]), query.device, _HEADS_INSIDE)
+    totals = (*query.shape[:2], ceil_div(query.shape[2], 32) * 32 if with_totals else 0)
+    return out, layouts.fresh(query, totals, torch.float32), *[layouts.fresh(query, (), torch.int64)] * 2
+
+
+@type_rule(_FLASH_BACKWARD, _CUDNN_BACKWARD)
+def _(grad: Value, *args: Value) -> tuple[TensorType, ...]:
+    return tuple(layouts.viewed(x, x.shape, layouts.formatted(x, None)) for x in args[:3])
+
+
+@type_rule(_EFFICIENT_BACKWARD)
+def _(grad: Value, query: Value, key: Value, value: Value, bias: Any, *rest: Any) -> tuple[Any, ...]:
+    kinds = [TensorType.dense(x.dtype, x.shape, x.device, _HEADS_INSIDE) for x in (query, key, value)]
+    return *kinds, layouts.fresh(bias, bias.shape) if rest[5][3] else NoneType()
+
+
+@gradient(_FLASH)
+def _(grads: Any, outs: Any, query: Value, key: Value, value: Value, rate: float, causal: bool, *rest: Any) -> Any:
+    lengths = query.shape[2], key.shape[2]
+    return _FLASH_BACKWARD(
+        grads[0], query, key, value, *outs[:2], None, None, *lengths, rate, causal, *outs[6:8], rest[1]
+    )
+
+
+@gradient(_CUDNN)
+def _(grads: Any, outs: Any, query: Value, key: Value, value: Value, bias: Any, *rest: Any) -> Any:
+    _, rate, causal, _, scale = rest
+    saved, lengths = (*outs[:2], *outs[6:8]), (query.shape[2], key.shape[2])
+    return _CUDNN_BACKWARD(grads[0], query, key, value, *saved, bias, None, None, *lengths, rate, causal, scale)
+
+
+@gradient(_EFFICIENT)
+def _(grads: Any, outs: Any, query: Value, key: Value, value: Value, bias: Any, *rest: Any) -> Any:
+    _, rate, causal, scale = rest
+    wanted = (True, True, True, needs_gradient(bias))
+    *by_inputs, by_bias = _EFFICIENT_BACKWARD(grads[0], query, key, value, bias, *outs, rate, wanted, causal, scale)
+    return *by_inputs, by_bias if wanted[3] else None
+
+
+# The one-op forms of nn.MultiheadAttention and nn.TransformerEncoderLayer, opened up so that their parts can fuse.
+
+
+def _multi_head(query: Value, key: Value, value: Value, width: int, heads: int, *weights: Value) -> Any:
+    in_weight, in_bias, out_weight, out_bias = weights
+    if query == key == value:
+        projected = aten.linear(query, in_weight, in_bias)
+        parts = [narrow(projected, 2, at * width, width) for at in range(3)]
+    else:
+        parts = [
+            aten.linear(x, narrow(in_weight, 0, at * width, width), narrow(in_bias, 0, at * width, width))
+            for at, x in enumerate((query, key, value))
+        ]
+    split = [transposed(reshape(part, (*part.shape[:2], heads, width // heads)), 1, 2) for part in parts]
+    return aten.linear(reshape(transposed(_ATTENTION(*split), 1, 2), query.shape), out_weight, out_bias)
+
+
+def _is_uniform(args: tuple[Argument, ...]) -> bool:
+    return len({x.dtype for x in args if isinstance(x, Value) and x.is_tensor}) == 1
+
+
+@type_rule(aten._native_multi_head_attention)
+def _(query: Value, key: Value, value: Value, width: int, heads: int, *rest: Any) -> tuple[Any, ...]:
+    with_weights, averaged = rest[5:7]
+    weights = (query.shape[0], *(() if averaged else (heads,)), query.shape[1], key.shape[1])
+    return layouts.fresh(query, query.shape), layouts.fresh(query, weights) if with_weights else NoneType()
+
+
+@lowering(aten._native_multi_head_attention)
+def _(*args: Any) -> Any:
+    mask, with_weights = args[9:11]
+    if mask is not None or with_weights or not _is_uniform(args):
+        return NotImplemented
+    return _multi_head(*args[:9]), scalar.none()
+
+
+type_rule(aten._transformer_encoder_layer_fwd)(lambda x, *_: layouts.fresh(x, x.shape))
+
+
+@lowering(aten._transformer_encoder_layer_fwd)
+def _(x: Value, *args: Any) -> Any:
+    use_gelu, norm_first, epsilon = args[6:9]
+    if args[17] is not None or not _is_uniform((x, *args)):
+        return NotImplemented
+
+    def feed_forward(hidden: Value) -> Any:
+        return aten.linear((aten.gelu if use_gelu else aten.relu)(aten.linear(hidden, *args[13:15])), *args[15:17])
+
+    for block, norm in ((lambda h: _multi_head(h, h, h, *args[:6]), args[9:11]), (feed_forward, args[11:13])):
+        if norm_first:
+            x = x + block(aten.layer_norm(x, x.shape[-1:], *norm, epsilon))
+        else:
+            x = aten.layer_norm(x + block(x), x.shape[-1:], *norm, epsilon)
+    return x

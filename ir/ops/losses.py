@@ -1,0 +1,184 @@
+"""Loss functions."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.facts import known_at_least
+from sferic.ir.operators import aten, prims
+from sferic.ir.ops.defining import composite, lowering, named
+from sferic.ir.ops.layouts import fresh
+from sferic.ir.ops.normalization import below_peak
+from sferic.ir.ops.promotion import result_type
+from sferic.ir.ops.shapes import agreed, along, replaced
+from sferic.ir.ops.terms import Term, positions, reshape, term, unsqueezed, where
+from sferic.ir.sizes import Dim
+from sferic.ir.types import TensorType
+from sferic.ir.values import Argument, Value
+
+NONE, MEAN, SUM = range(3)  # the values of `reduction`
+
+
+def _total(losses: Term) -> Term:
+    return losses.sum(tuple(range(losses.value.ndim))).reshape(())
+
+
+def _reduce(losses: Term, reduction: int, dtype: torch.dtype) -> Value:
+    if reduction == NONE:
+        return losses.into(dtype)
+    return (_total(losses) / losses.value.tensor.numel if reduction == MEAN else _total(losses)).into(dtype)
+
+
+# Over classes.
+
+_NLL = named("nll_loss_nd nll_loss nll_loss2d")
+
+
+def _class_axis(x: Value) -> int:
+    return min(1, x.ndim - 1)
+
+
+class Labels(NamedTuple):
+    """Class numbers, in a shape that broadcasts against the scores."""
+
+    index: Term  # 0 where ignored
+    counts: Term  # whether it is not ignored
+    weight: Term  # 0 where ignored
+
+    def weighted(self, losses: Term) -> Term:
+        return where(self.counts, losses * self.weight, 0.0)
+
+
+def _labels(x: Value, target: Value, weight: Value | None, ignored: Dim) -> Labels:
+    axis = _class_axis(x)
+    given = Term(reshape(target, replaced(x.shape, axis, 1)), torch.int64)
+    counts = given.ne(ignored)
+    index = where(counts, given, 0)
+    if weight is None:
+        return Labels(index, counts, counts.to(term(x).dtype))
+    table = term(reshape(weight, along(axis, x.shape[axis], x.ndim)), x.dtype)
+    return Labels(index, counts, where(counts, Term(prims.take(table.value, axis, index.value)), 0.0))
+
+
+def _reduce_labelled(losses: Term, labels: Labels, reduction: int, x: Value) -> Value:
+    if reduction == NONE:
+        return losses.into(x.dtype, replaced(x.shape, _class_axis(x)))
+    return (_total(losses) / _total(labels.weight) if reduction == MEAN else _total(losses)).into(x.dtype)
+
+
+def _has_labels(x: Value, target: Value) -> bool:
+    return target.dtype is torch.int64 and target.ndim == x.ndim - 1
+
+
+@type_rule(aten.cross_entropy_loss, *_NLL)
+def _(x: Value, target: Value, weight: Value | None, reduction: int, *_: Argument) -> Any:
+    rows, is_soft = replaced(x.shape, _class_axis(x)), target.dtype.is_floating_point
+    if not is_soft and target.ndim != len(rows):
+        return NotImplemented
+    for left, right in zip(x.shape if is_soft else rows, target.shape, strict=True):
+        agreed(left, right)
+    if weight is not None:
+        agreed(weight.tensor.numel, x.shape[_class_axis(x)])
+    return fresh(x, rows if reduction == NONE else (), result_type(x, target, weight) if is_soft else x.dtype)
+
+
+@lowering(*_NLL)
+def _(x: Value, target: Value, weight: Value | None, reduction: int, ignored: Dim) -> Any:
+    if not _has_labels(x, target):
+        return NotImplemented
+    labels = _labels(x, target, weight, ignored)
+    picked = term(prims.take(x, _class_axis(x), labels.index.value))
+    return _reduce_labelled(labels.weighted(-picked), labels, reduction, x)
+
+
+@lowering(aten.cross_entropy_loss)
+def _(x: Value, target: Value, weight: Value | None, reduction: int, ignored: Dim, smoothing: Argument) -> Any:
+    axis = _class_axis(x)
+    if not known_at_least(x.shape[axis], 1) or type(smoothing) is not float:
+        return NotImplemented
+    if not _has_labels(x, target):
+        return _against_probabilities(x, target, reduction) if weight is None and not smoothing else NotImplemented
+    labels = _labels(x, target, weight, ignored)
+    if smoothing:
+        return _smoothed(x, labels, reduction, smoothing) if weight is None else NotImplemented
+    shifted, peak = below_peak(term(x), (axis,))
+    picked = term(prims.take(x, axis, labels.index.value))
+    return _reduce_labelled(labels.weighted(shifted.exp().sum((axis,)).log() - (picked - peak)), labels, reduction, x)
+
+
+def _against_probabilities(x: Value, target: Value, reduction: int) -> Any:
+    if target.dtype is not x.dtype:
+        return NotImplemented
+    axis = _class_axis(x)
+    losses = -(Term(aten.log_softmax(term(x).value, axis)) * term(target)).sum((axis,))
+    return _reduce(losses.reshape(replaced(x.shape, axis)), reduction, x.dtype)
+
+
+def _smoothed(x: Value, labels: Labels, reduction: int, smoothing: float) -> Value:
+    axis = _class_axis(x)
+    logs = aten.log_softmax(term(x).value, axis)
+    losses = Term(prims.take(logs, axis, labels.index.value)) * (smoothing - 1) - Term(logs).mean((axis,)) * smoothing
+    return _reduce_labelled(labels.weighted(losses), labels, reduction, x)
+
+
+@gradient(aten.cross_entropy_loss)
+def _(
+    grad: Value, out: Value, x: Value, target: Value, weight: Any, reduction: int, ignored: Dim, smoothing: Any
+) -> Any:
+    axis = _class_axis(x)
+    if smoothing != 0 or not _has_labels(x, target) or not known_at_least(x.shape[axis], 1):
+        return NotImplemented
+    labels = _labels(x, target, weight, ignored)
+    upstream = term(unsqueezed(grad, axis) if reduction == NONE else grad)
+    scale = labels.weighted(upstream / _total(labels.weight) if reduction == MEAN else upstream)
+    weights = below_peak(term(x), (axis,))[0].exp()
+    # Class numbers fit 32 bits, which a vector compares in one step beside 32-bit floats.
+    is_label = positions(x, axis).to(torch.int32).eq(labels.index.to(torch.int32))
+    return (weights * (scale / weights.sum((axis,))) - where(is_label, scale, 0.0)).value
+
+
+# Element by element.
+
+
+def _of_difference(op: Any, formula: Any) -> None:
+    @composite(op)
+    def _(x: Value, target: Value, reduction: int, *options: Argument) -> Any:
+        dtype = result_type(x, target)
+        if not dtype.is_floating_point or not all(type(option) is float and option > 0 for option in options):
+            return NotImplemented
+        return _reduce(formula(term(x, dtype) - term(target, dtype), *options), reduction, dtype)
+
+
+def _huber(error: Term, knee: float) -> Term:
+    distance = abs(error)
+    inner = where(distance < knee, error, 0.0)  # so that the branch not taken can't make the gradient NaN
+    return where(distance < knee, inner * inner * 0.5, (distance - knee / 2) * knee)
+
+
+_of_difference(aten.mse_loss, lambda error: Term(aten.square(error.value)))
+_of_difference(aten.l1_loss, abs)
+_of_difference(aten.huber_loss, _huber)
+_of_difference(aten.smooth_l1_loss, lambda error, knee: _huber(error, knee) * (1 / knee))
+
+
+@composite(aten.binary_cross_entropy_with_logits)
+def _(x: Value, target: Value, weight: Value | None, positive: Value | None, reduction: int) -> Any:
+    if any(other is not None and other.dtype is not x.dtype for other in (target, weight, positive)):
+        return NotImplemented
+    logits, truth = term(x), term(target)
+    likelihood = Term(aten.log_sigmoid(logits.value))
+    if positive is not None:
+        likelihood = likelihood * ((term(positive) - 1.0) * truth + 1.0)
+    losses = (1.0 - truth) * logits - likelihood
+    return _reduce(losses if weight is None else losses * term(weight), reduction, x.dtype)
+
+
+@type_rule(aten.binary_cross_entropy)
+def _(x: Value, target: Value, weight: Value | None, reduction: int) -> TensorType:
+    return fresh(x, x.shape if reduction == NONE else ())
+
+
+type_rule(aten.kl_div)(lambda x, target, reduction, _: fresh(x, x.shape if reduction == NONE else ()))

@@ -1,0 +1,143 @@
+"""Matrix products. They stay whole, for a library to run."""
+
+from __future__ import annotations
+
+import string
+from typing import Any
+
+from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.operators import aten
+from sferic.ir.ops.defining import composite, named
+from sferic.ir.ops.layouts import fresh
+from sferic.ir.ops.shapes import Shape, agreed, broadcast_shapes, product, require
+from sferic.ir.ops.terms import needs_gradient, reshape, sum_to, transposed, unsqueezed
+from sferic.ir.types import TensorType
+from sferic.ir.values import Argument, Value
+
+_PRODUCTS = named("matmul linalg_matmul mm.default bmm.default mv dot")
+_PRODUCTS_AND_SUMS = named("addmm.default baddbmm.default addmv")
+
+
+@type_rule(*_PRODUCTS)
+def product_type(left: Value, right: Value) -> TensorType:
+    require(left.ndim > 0 and right.ndim > 0, "a matrix product needs tensors with axes")
+    require(left.dtype is right.dtype, f"a matrix product needs one dtype, not {left.dtype} and {right.dtype}")
+    agreed(left.shape[-1], right.shape[-min(2, right.ndim)])
+    columns = right.shape[-1:] if right.ndim > 1 else ()
+    return fresh(left, (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), *left.shape[-2:-1], *columns))
+
+
+def _rows(x: Value) -> Value:
+    return reshape(x, (product(x.shape[:-1]), x.shape[-1]))
+
+
+def _product_like(left: Value, right: Value, like: Value) -> Value:
+    """A product of matrices in the layout of `like`, so that it can be kept as its gradient without a copy."""
+    if like.ndim == 2 and like.strides[0] == 1 != like.strides[1]:
+        return transposed(aten.mm.default(transposed(right), transposed(left)))
+    result: Value = aten.mm.default(left, right)
+    return result
+
+
+@gradient(*_PRODUCTS)
+def product_gradient(grad: Value, out: Value, left: Value, right: Value) -> tuple[Value | None, Value | None]:
+    by_left = by_right = None
+    matrix = right if right.ndim > 1 else unsqueezed(right, 1)
+    grad = grad if right.ndim > 1 else unsqueezed(grad, grad.ndim)
+    if matrix.ndim == 2:
+        if needs_gradient(left):
+            by_left = reshape(_product_like(_rows(grad), transposed(matrix), left), left.shape)
+        if needs_gradient(right):
+            by_right = reshape(_product_like(transposed(_rows(left)), _rows(grad), right), right.shape)
+        return by_left, by_right
+    rows, grad = (left, grad) if left.ndim > 1 else (unsqueezed(left, 0), unsqueezed(grad, grad.ndim - 1))
+    if needs_gradient(left):
+        by_left = aten.matmul.default(grad, transposed(right))
+    if needs_gradient(right):
+        by_right = aten.matmul.default(transposed(rows), grad)
+    return by_left, by_right
+
+
+def _with_addend(kind: TensorType, addend: Value | None) -> TensorType:
+    if addend is not None:
+        for size, full in zip(reversed(addend.shape), reversed(kind.shape), strict=False):
+            if size != 1:
+                agreed(size, full)
+    return kind
+
+
+type_rule(*_PRODUCTS_AND_SUMS)(lambda addend, left, right, *_: _with_addend(product_type(left, right), addend))
+
+
+def _scaled(x: Value | None, factor: Argument) -> Value | None:
+    return x if x is None or factor == 1 else x * factor
+
+
+@gradient(*_PRODUCTS_AND_SUMS)
+def _(grad: Value, out: Value, addend: Value, left: Value, right: Value, beta: Argument, alpha: Argument) -> Any:
+    by_addend = _scaled(sum_to(grad, addend), beta) if needs_gradient(addend) else None
+    return by_addend, *[_scaled(part, alpha) for part in product_gradient(grad, out, left, right)]
+
+
+@type_rule(aten.linear)
+def _(x: Value, weight: Value, bias: Value | None) -> TensorType:
+    require(x.dtype is weight.dtype, f"a linear layer needs one dtype, not {x.dtype} and {weight.dtype}")
+    agreed(x.shape[-1], weight.shape[-1])
+    return _with_addend(fresh(x, (*x.shape[:-1], *weight.shape[:-1])), bias)
+
+
+@gradient(aten.linear)
+def _(grad: Value, out: Value, x: Value, weight: Value, bias: Value | None) -> Any:
+    if weight.ndim != 2:
+        return NotImplemented
+    rows = _rows(grad)
+    by_input = reshape(aten.mm.default(rows, weight), x.shape) if needs_gradient(x) else None
+    by_weight = _product_like(transposed(rows), _rows(x), weight) if needs_gradient(weight) else None
+    return by_input, by_weight, grad
+
+
+composite(aten.outer, aten.ger)(lambda left, right: unsqueezed(left, 1) * right)
+
+# Einstein sums.
+
+
+def _subscripts(equation: str, operands: tuple[Value, ...]) -> tuple[list[str], str]:
+    """The letters of each operand and of the result, with an ellipsis spelled out."""
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    inputs, widest = [], 0
+    for letters, x in zip(given.split(","), operands, strict=True):
+        width = x.ndim - len(letters) + 3 if "..." in letters else 0
+        widest = max(widest, width)
+        inputs.append(letters.replace("...", spare[len(spare) - width :]))
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1))
+    return inputs, result.replace("...", spare[len(spare) - widest :])
+
+
+@type_rule(aten.einsum)
+def _(equation: str, operands: tuple[Value, ...], path: Any) -> Any:
+    if len({x.dtype for x in operands}) > 1 or not operands[0].dtype.is_floating_point:
+        return NotImplemented
+    inputs, result = _subscripts(equation, operands)
+    sizes: dict[str, Shape] = {}
+    for letters, x in zip(inputs, operands, strict=True):
+        for letter, size in zip(letters, x.shape, strict=True):
+            sizes[letter] = broadcast_shapes(sizes.get(letter, (1,)), (size,))
+    return fresh(operands[0], [sizes[letter][0] for letter in result])
+
+
+@gradient(aten.einsum)
+def _(grad: Value, out: Value, equation: str, operands: tuple[Value, ...], path: Any) -> Any:
+    inputs, result = _subscripts(equation, operands)
+    grads = []
+    for at, (letters, x) in enumerate(zip(inputs, operands, strict=True)):
+        others, spelled = (*operands[:at], grad, *operands[at + 1 :]), [*inputs[:at], result, *inputs[at + 1 :]]
+        if not needs_gradient(x):
+            grads.append(None)
+        elif len(set(letters)) < len(letters) or not set(letters) <= set("".join(spelled)) or x.dtype != grad.dtype:
+            return NotImplemented
+        else:
+            part = aten.einsum.default(f"{','.join(spelled)}->{letters}", others)
+            grads.append(aten.expand(part, broadcast_shapes(part.shape, x.shape)) if part.shape != x.shape else part)
+    return None, tuple(grads)

@@ -1,0 +1,344 @@
+"""Softmax and the normalisation layers.
+
+A gradient here computes its statistics with the same primitives as the decomposition, so that the two merge in a joint
+graph, and the partitioner may save the statistics.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.facts import known_at_least
+from sferic.ir.operators import aten, prims
+from sferic.ir.ops import layouts
+from sferic.ir.ops.defining import composite, lowering, named
+from sferic.ir.ops.promotion import HALVES, widened
+from sferic.ir.ops.shapes import Shape, agreed, along, axes_of, reduced
+from sferic.ir.ops.terms import Term, broadcast, cast, count, needs_gradient, reshape, term, where
+from sferic.ir.types import TensorType, dense_strides
+from sferic.ir.values import Argument, Value
+
+Axes = tuple[int, ...]
+
+# Softmax.
+
+_SOFTMAX = named("softmax.int _softmax special_softmax")
+_LOG_SOFTMAX = named("log_softmax.int _log_softmax special_log_softmax")
+
+
+def _softmax_dtype(x: Value, option: torch.dtype | bool | None) -> torch.dtype:
+    """The last argument is a dtype, or says whether to give float32 for float16."""
+    return torch.float32 if option is True else option or x.dtype  # type: ignore[return-value]
+
+
+type_rule(*_SOFTMAX, *_LOG_SOFTMAX, aten._safe_softmax)(
+    lambda x, dim, option: layouts.fresh(x, x.shape, _softmax_dtype(x, option))
+)
+
+
+def below_peak(x: Term, axes: Axes) -> tuple[Term, Term]:
+    """The distance below each row's largest element, which is safe to exponentiate, and that element."""
+    peak = x.amax(axes)
+    return x - peak, peak
+
+
+def _softmax(formula: Callable[[Term, Term, Axes], Term]) -> Callable[..., Any]:
+    def rule(x: Value, dim: int, option: Any) -> Any:
+        axes, dtype = axes_of(dim, x.ndim), _softmax_dtype(x, option)
+        if not known_at_least(count(x, axes), 1):
+            return NotImplemented
+        return formula(*below_peak(term(cast(x, dtype)), axes), axes).into(dtype)
+
+    return rule
+
+
+def _shares(shifted: Term, peak: Term, axes: Axes) -> Term:
+    weights = shifted.exp()
+    return weights * (1.0 / weights.sum(axes))
+
+
+lowering(*_SOFTMAX)(_softmax(_shares))
+lowering(aten._safe_softmax)(_softmax(lambda x, peak, axes: where(peak.eq(-math.inf), 0.0, _shares(x, peak, axes))))
+lowering(*_LOG_SOFTMAX)(_softmax(lambda shifted, peak, axes: shifted - shifted.exp().sum(axes).log()))
+
+
+@gradient(*_SOFTMAX, aten._safe_softmax)
+def _(grad: Value, out: Value, x: Value, dim: int, option: Any) -> Value:
+    upstream, shares = term(grad), term(out)
+    return (shares * (upstream - (upstream * shares).sum(axes_of(dim, x.ndim)))).value
+
+
+@gradient(*_LOG_SOFTMAX)
+def _(grad: Value, out: Value, x: Value, dim: int, option: Any) -> Value:
+    upstream = term(grad)
+    return (upstream - term(out).exp() * upstream.sum(axes_of(dim, x.ndim))).value
+
+
+# What all the layers share.
+
+Mean = Callable[[Term], Term]
+
+
+class Standardized(NamedTuple):
+    centred: Term
+    mean: Term
+    scale: Term  # the reciprocal of the deviation
+
+
+def _standardize(x: Term, mean_of: Mean, epsilon: Argument) -> Standardized:
+    mean = mean_of(x)
+    centred = x - mean
+    return Standardized(centred, mean, (mean_of(centred * centred) + epsilon).rsqrt())
+
+
+def _over(axes: Axes) -> Mean:
+    return lambda x: x.mean(axes)
+
+
+def _parameters(x: Value, shape: Shape, *parameters: Value | None) -> list[Any]:
+    """Weights and biases as Terms that broadcast against `x`. One that is absent stays None."""
+    for parameter in parameters:
+        if parameter is not None:
+            agreed(parameter.tensor.numel, count(x, [axis for axis, size in enumerate(shape) if size != 1]))
+    return [None if parameter is None else term(reshape(parameter, shape), x.dtype) for parameter in parameters]
+
+
+def _affine(x: Term, weight: Term | None, bias: Term | None = None) -> Term:
+    scaled = x if weight is None else x * weight
+    return scaled if bias is None else scaled + bias
+
+
+def _layer_gradients(
+    grad: Term, statistics: Standardized, mean_of: Mean, weight: Term | None, axes: Axes, *parameters: Any
+) -> list[Any]:
+    """The gradients of the input, the weight and the bias. The last two are summed over `axes`."""
+    normal = statistics.centred * statistics.scale
+    inner = _affine(grad, weight)
+    by_input = (inner - mean_of(inner) - normal * mean_of(inner * normal)) * statistics.scale
+    products = (lambda: grad * normal, lambda: grad)
+    return [by_input.value] + [
+        product().sum(axes).into(parameter.dtype, parameter.shape) if needs_gradient(parameter) else None
+        for product, parameter in zip(products, parameters, strict=True)
+    ]
+
+
+# Over the last axes.
+
+
+def _trailing(x: Value, shape: Shape, *parameters: Value | None) -> Axes:
+    axes = tuple(range(x.ndim - len(shape), x.ndim))
+    for each in (shape, *[parameter.shape for parameter in parameters if parameter is not None]):
+        for axis, size in zip(axes, each, strict=True):
+            agreed(x.shape[axis], size)
+    return axes
+
+
+def _widen(x: Value, *parameters: Value | None) -> list[Any]:
+    return [None if parameter is None else term(parameter, x.dtype) for parameter in parameters]
+
+
+@type_rule(aten.layer_norm)
+def _(x: Value, shape: Shape, weight: Value | None, bias: Value | None, *_: Argument) -> TensorType:
+    _trailing(x, shape, weight, bias)
+    return layouts.fresh(x, x.shape)
+
+
+def _layer_norm(x: Value, shape: Shape, weight: Any, bias: Any, epsilon: Argument) -> tuple[Value, Standardized]:
+    statistics = _standardize(term(x), _over(_trailing(x, shape)), epsilon)
+    return _affine(statistics.centred * statistics.scale, *_widen(x, weight, bias)).into(x.dtype), statistics
+
+
+lowering(aten.layer_norm)(lambda *args: _layer_norm(*args[:5])[0])
+
+
+@composite(aten.native_layer_norm)
+def _(x: Value, *args: Any) -> Any:
+    if x.dtype in HALVES:  # the dtype of the statistics depends on the device
+        return NotImplemented
+    out, statistics = _layer_norm(x, *args)
+    return out, statistics.mean.value, statistics.scale.value
+
+
+@gradient(aten.layer_norm, aten.native_layer_norm)
+def _(grad: Any, out: Any, x: Value, shape: Shape, weight: Any, bias: Any, epsilon: Argument, *_: bool) -> Any:
+    mean_of, leading = _over(_trailing(x, shape)), tuple(range(x.ndim - len(shape)))
+    statistics = _standardize(term(x), mean_of, epsilon)
+    upstream = term(grad[0] if type(grad) is tuple else grad)
+    by_input, *by_parameters = _layer_gradients(
+        upstream, statistics, mean_of, *_widen(x, weight), leading, weight, bias
+    )
+    return by_input, None, *by_parameters
+
+
+@type_rule(aten.rms_norm)
+def _(x: Value, shape: Shape, weight: Value | None, epsilon: Argument) -> TensorType:
+    _trailing(x, shape, weight)
+    return layouts.viewed(x, x.shape, layouts.formatted(x, None))
+
+
+def _inverse_rms(x: Term, axes: Axes, epsilon: Argument) -> Term:
+    return ((x * x).mean(axes) + (torch.finfo(x.dtype).eps if epsilon is None else epsilon)).rsqrt()
+
+
+@lowering(aten.rms_norm)
+def _(x: Value, shape: Shape, weight: Value | None, epsilon: Argument) -> Any:
+    wide = term(x)
+    return _affine(wide * _inverse_rms(wide, _trailing(x, shape), epsilon), *_widen(x, weight)).into(x.dtype)
+
+
+@gradient(aten.rms_norm)
+def _(grad: Value, out: Value, x: Value, shape: Shape, weight: Value | None, epsilon: Argument) -> Any:
+    wide, upstream, axes = term(x), term(grad), _trailing(x, shape)
+    scale = _inverse_rms(wide, axes, epsilon)
+    normal, inner = wide * scale, _affine(upstream, *_widen(x, weight))
+    by_input = (inner - normal * (inner * normal).mean(axes)) * scale
+    return by_input.value, None, (upstream * normal).value if needs_gradient(weight) else None
+
+
+# For each channel.
+
+
+def _channels(x: Value) -> Shape:
+    return along(1, x.shape[1], x.ndim)
+
+
+def _all_but_channels(x: Value) -> Axes:
+    return (0, *range(2, x.ndim))
+
+
+def _channel_norm(x: Value, statistics: Standardized, weight: Value | None, bias: Value | None) -> Value:
+    gain, shift = _parameters(x, _channels(x), weight, bias)
+    return _affine(statistics.centred, _affine(statistics.scale, gain), shift).into(x.dtype)
+
+
+@type_rule(aten.batch_norm, aten.instance_norm)
+def _(x: Value, *args: Any) -> TensorType:
+    for parameter in args[:4]:
+        if parameter is not None:
+            agreed(parameter.tensor.numel, x.shape[1])
+    return layouts.image(x, x.shape)
+
+
+@lowering(aten.batch_norm)
+def batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *args: Any) -> Any:
+    epsilon = args[1]
+    if training:
+        if mean is not None or variance is not None:
+            return NotImplemented
+        return _channel_norm(x, _standardize(term(x), _over(_all_but_channels(x)), epsilon), weight, bias)
+    gain, shift, centre, spread = _parameters(x, _channels(x), weight, bias, mean, variance)
+    scale = _affine((spread + epsilon).rsqrt(), gain)
+    return (term(x) * scale + (-(centre * scale) if shift is None else shift - centre * scale)).into(x.dtype)
+
+
+@lowering(aten._native_batch_norm_legit_no_training)
+def _(x: Value, weight: Any, bias: Any, mean: Value, variance: Value, momentum: Argument, epsilon: Argument) -> Any:
+    if x.device.type != "cpu" or x.dtype in HALVES:
+        return NotImplemented
+    out = batch_norm(x, weight, bias, mean, variance, False, momentum, epsilon)
+    return out, prims.full((0,), 0, x.dtype, x.device), prims.full((0,), 0, x.dtype, x.device)
+
+
+@type_rule(aten.native_batch_norm)
+def native_batch_norm_type(x: Value, *args: Any) -> Any:
+    if not args[4]:
+        return NotImplemented
+    is_mixed = any(parameter is not None and parameter.dtype is not x.dtype for parameter in args[:4])
+    dtype = widened(x.dtype) if is_mixed or x.device.type != "cpu" else x.dtype
+    return layouts.image(x, x.shape), *[layouts.fresh(x, x.shape[1:2], dtype)] * 2
+
+
+@lowering(aten.native_batch_norm)
+def _(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *args: Any) -> Any:
+    if not training or mean is not None or variance is not None:
+        return NotImplemented
+    kind = native_batch_norm_type(x, weight, bias, mean, variance, training)[1]
+    statistics = _standardize(term(x), _over(_all_but_channels(x)), args[1])
+    return _channel_norm(x, statistics, weight, bias), *[part.into(kind.dtype, kind.shape) for part in statistics[1:]]
+
+
+@gradient(aten.batch_norm, aten.native_batch_norm)
+def _(grad: Any, out: Any, x: Value, weight: Any, bias: Any, *args: Any) -> Any:
+    training, epsilon = args[2], args[4]
+    if not training:
+        return NotImplemented
+    axes, shape, upstream = _all_but_channels(x), _channels(x), term(grad[0] if type(grad) is tuple else grad)
+    if type(out) is tuple and out[1].dtype not in HALVES:
+        mean, scale = term(reshape(out[1], shape)), term(reshape(out[2], shape))
+        centred = term(x) - mean
+    else:
+        centred, mean, scale = _standardize(term(x), _over(axes), epsilon)
+    # The weight is the same over all that is averaged, so its gradient and the bias's are the only two sums.
+    by_bias, by_weight = upstream.sum(axes), (upstream * centred).sum(axes) * scale
+    total = count(x, axes)
+    gain = _affine(scale, *_parameters(x, shape, weight))
+    by_input = (upstream - by_bias / total - centred * (by_weight * scale / total)) * gain
+    return by_input.value, *[
+        None if parameter is None else part.into(parameter.dtype, parameter.shape)
+        for part, parameter in ((by_weight, weight), (by_bias, bias))
+    ]
+
+
+def _group_mean(x: Value, groups: Any) -> Mean:
+    """The mean over each group of channels, given for each channel."""
+    batch, channels, *space = x.shape
+    size = channels // groups
+    agreed(size * groups, channels)
+    per_channel = reduced(x.shape, range(2, x.ndim))
+    # With channels last, a group's elements are strided: sum each channel first, which reads memory in order.
+    is_interleaved = bool(space) and x.strides[1] == 1
+
+    def mean_of(values: Term) -> Term:
+        if is_interleaved:
+            sums = values.sum(tuple(range(2, x.ndim))).reshape((batch, groups, size)).sum((2,))
+        else:
+            sums = values.reshape((batch, groups, size, *space)).sum(tuple(range(2, x.ndim + 1)))
+        means = (sums / (size * count(x, range(2, x.ndim)))).reshape((batch, groups, 1))
+        spread = broadcast(means.value, (batch, groups, size))
+        if is_interleaved:
+            spread = prims.copy(spread, dense_strides(spread.shape))
+        return Term(spread).reshape(per_channel)
+
+    return mean_of
+
+
+type_rule(aten.group_norm)(lambda x, groups, *args: _group_norm_type(x, groups, *args[:2]))
+
+
+def _group_norm_type(x: Value, groups: Any, *parameters: Value | None) -> TensorType:
+    for size in (x.shape[1] // groups * groups, *[p.tensor.numel for p in parameters if p is not None]):
+        agreed(size, x.shape[1])
+    return layouts.image(x, x.shape) if x.device.type == "cpu" else layouts.fresh(x, x.shape)
+
+
+@lowering(aten.group_norm)
+def group_norm(x: Value, groups: Any, weight: Any, bias: Any, epsilon: Argument, *_: bool) -> Value:
+    return _channel_norm(x, _standardize(term(x), _group_mean(x, groups), epsilon), weight, bias)
+
+
+@gradient(aten.group_norm)
+def group_norm_gradient(grad: Value, out: Any, x: Value, groups: Any, weight: Any, bias: Any, *args: Any) -> Any:
+    mean_of = _group_mean(x, groups)
+    statistics, (gain,) = _standardize(term(x), mean_of, args[0]), _parameters(x, _channels(x), weight)
+    by_input, *rest = _layer_gradients(term(grad), statistics, mean_of, gain, _all_but_channels(x), weight, bias)
+    return by_input, None, *rest
+
+
+@lowering(aten.instance_norm)
+def _(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, own_statistics: bool, *args: Any) -> Any:
+    if not own_statistics:
+        return batch_norm(x, weight, bias, mean, variance, False, *args)
+    return group_norm(x, x.shape[1], weight, bias, args[1]) if mean is None and variance is None else NotImplemented
+
+
+@gradient(aten.instance_norm)
+def _(grad: Value, out: Value, x: Value, weight: Any, bias: Any, *args: Any) -> Any:
+    if not args[2]:
+        return NotImplemented
+    by_input, _, *rest = group_norm_gradient(grad, out, x, x.shape[1], weight, bias, args[4])
+    return by_input, *rest

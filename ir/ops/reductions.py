@@ -1,0 +1,312 @@
+"""Ops that reduce or scan along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sferic.ir.builder import fresh_size
+from sferic.ir.definitions import Rule, gradient, type_rule
+from sferic.ir.facts import at_least, known_at_least
+from sferic.ir.operators import aten, prims
+from sferic.ir.ops.defining import lowering, named
+from sferic.ir.ops.layouts import fresh
+from sferic.ir.ops.promotion import accumulated, inexact, is_constant, real_part
+from sferic.ir.ops.shapes import axes_of, reduced, require
+from sferic.ir.ops.terms import Term, broadcast, cast, count, positions, reshape, term, where
+from sferic.ir.types import ScalarType, TensorType
+from sferic.ir.values import Argument, Value
+
+Axes = tuple[int, ...]
+# Turns an overload's arguments, after the tensor, into (dims, keepdim, *options).
+Reader = Callable[..., tuple[Any, ...]]
+
+
+def _as_given(*args: Argument) -> tuple[Any, ...]:
+    return args
+
+
+def _whole(*options: Argument) -> tuple[Any, ...]:
+    return (None, False, *options)
+
+
+def reduction(
+    readers: dict[str, Reader],
+    dtypes: Callable[..., Any],
+    formula: Rule | None = None,
+    slope: Rule | None = None,
+    needs_elements: bool = False,
+) -> None:
+    """Define reductions by `dtypes(x, *options)`, `formula(x, axes, *options)` and `slope(grad, out, x, axes, *options)`.
+
+    The formulas see results with their axes kept. An op with several results gives tuples.
+    """
+    for names, read in readers.items():
+        _define_reduction(named(names), read, dtypes, formula, slope, needs_elements)
+
+
+def _define_reduction(
+    ops: list[Any], read: Reader, dtypes: Rule, formula: Rule | None, slope: Rule | None, needs_elements: bool
+) -> None:
+    @type_rule(*ops)
+    def types(x: Value, *args: Argument) -> Any:
+        dims, keepdim, *options = read(*args)
+        axes = axes_of(dims, x.ndim)
+        require(not needs_elements or all(at_least(x.shape[axis], 1) for axis in axes), "there is nothing to reduce")
+        shape, dtype = reduced(x.shape, axes, keepdim), dtypes(x, *options)
+        return tuple(fresh(x, shape, each) for each in dtype) if type(dtype) is tuple else fresh(x, shape, dtype)
+
+    def decompose(x: Value, *args: Argument) -> Any:
+        assert formula is not None
+        dims, _, *options = read(*args)
+        kind, result = types(x, *args), formula(x, axes_of(dims, x.ndim), *options)
+        if type(result) is tuple:
+            return tuple(part.into(each.dtype, each.shape) for part, each in zip(result, kind, strict=True))
+        return result if result is NotImplemented else result.into(kind.dtype, kind.shape)
+
+    def differentiate(grad: Any, out: Any, x: Value, *args: Argument) -> Any:
+        assert slope is not None
+        dims, _, *options = read(*args)
+        axes = axes_of(dims, x.ndim)
+        kept = reduced(x.shape, axes)
+        if type(grad) is tuple:  # values, then the indices that they came from
+            grad, out = grad[0], out[1]
+        result = slope(term(reshape(grad, kept)), lambda: term(reshape(out, kept)), x, axes, *options)
+        return result if result is NotImplemented else broadcast(result.value, x.shape)
+
+    if formula:
+        lowering(*ops)(decompose)
+    if slope:
+        gradient(*ops)(differentiate)
+
+
+# Sums.
+
+
+def _summed(x: Value, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype or accumulated(x.dtype)
+
+
+def _sum(x: Value, axes: Axes, dtype: torch.dtype | None) -> Any:
+    return NotImplemented if dtype is torch.bool else term(cast(x, _summed(x, dtype))).sum(axes)
+
+
+reduction({"sum.default": _whole, "sum.dim_IntList": _as_given}, _summed, _sum, lambda grad, *_: grad)
+reduction(
+    {"mean.default": _whole, "mean.dim": _as_given},
+    _summed,
+    lambda x, axes, dtype: term(x, dtype).mean(axes),
+    lambda grad, out, x, axes, dtype: grad / count(x, axes),
+)
+reduction({"prod.default": _whole, "prod.dim_int nansum nanmean": _as_given}, _summed)
+
+
+def _nonzeros(x: Value, axes: Axes) -> Term:
+    return Term(cast(x, torch.bool), torch.int64).sum(axes)
+
+
+def _truth_dtype(x: Value) -> torch.dtype:
+    return torch.uint8 if x.dtype is torch.uint8 else torch.bool
+
+
+reduction({"count_nonzero": lambda dims: (dims, False)}, lambda x: torch.int64, _nonzeros)
+reduction({"any.default _is_any_true": _whole, "any.dim": _as_given}, _truth_dtype, lambda *args: _nonzeros(*args) > 0)
+reduction(
+    {"all.default _is_all_true": _whole, "all.dim": _as_given},
+    _truth_dtype,
+    lambda x, axes: _nonzeros(x, axes).eq(count(x, axes)),
+)
+
+# Extremes.
+
+
+def _ordered(x: Value) -> Term:
+    return Term(x, torch.int32) if x.dtype is torch.bool else term(x)
+
+
+def _is_at(x: Term, extreme: Term) -> Term:
+    """A NaN is the extreme of its row."""
+    return x.eq(extreme) | x.ne(x) if x.dtype.is_floating_point else x.eq(extreme)
+
+
+def _spread_over_ties(grad: Term, out: Callable[[], Term], x: Value, axes: Axes) -> Term:
+    ties = _is_at(term(x), out())
+    return where(ties, grad / ties.to(grad.dtype).sum(axes), 0.0)
+
+
+def _define_extreme(name: str, reduce: Callable[[Term, Axes], Term]) -> None:
+    def values(x: Value, axes: Axes) -> Term:
+        return reduce(_ordered(x), axes)
+
+    def with_indices(x: Value, axes: Axes) -> tuple[Term, Term]:
+        ordered, total = _ordered(x), count(x, axes)
+        extreme = reduce(ordered, axes)
+        shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+        numbers = Term(reshape(prims.iota(total, torch.int64, x.device), shape))
+        return extreme, where(_is_at(ordered, extreme), numbers, total).amin(axes)
+
+    def at_indices(grad: Term, indices: Callable[[], Term], x: Value, axes: Axes) -> Term:
+        return where(positions(x, axes[0]).eq(indices()), grad, 0.0) if axes else grad
+
+    reduction({f"a{name}": _as_given}, lambda x: x.dtype, values, needs_elements=True)
+    reduction({f"{name}.default": _whole}, lambda x: x.dtype, values, _spread_over_ties, needs_elements=True)
+    reduction({f"{name}.dim": _as_given}, lambda x: (x.dtype, torch.int64), with_indices, at_indices, True)
+    reduction({f"arg{name}": _as_given}, lambda x: torch.int64, lambda *args: with_indices(*args)[1], None, True)
+
+
+_define_extreme("max", Term.amax)
+_define_extreme("min", Term.amin)
+reduction({"aminmax": _as_given}, lambda x: (x.dtype, x.dtype))
+reduction({"median.default nanmedian.default": _whole}, lambda x: x.dtype)
+reduction(
+    {"median.dim nanmedian.dim mode.default": _as_given, "kthvalue.default": lambda k, *rest: rest},
+    lambda x: (x.dtype, torch.int64),
+)
+
+
+def _log_sum_exp(x: Value, axes: Axes) -> Any:
+    if not known_at_least(count(x, axes), 1):
+        return NotImplemented
+    wide = term(x, inexact(x.dtype))
+    peak = wide.amax(axes)
+    shift = where(abs(peak).eq(math.inf), 0.0, peak)
+    return (wide - shift).exp().sum(axes).log() + shift
+
+
+reduction(
+    {"logsumexp.default special_logsumexp": _as_given},
+    lambda x: inexact(x.dtype),
+    _log_sum_exp,
+    lambda grad, out, x, axes: grad * (term(x) - out()).exp(),
+)
+
+# Spreads.
+
+
+def _spread_readers(name: str) -> dict[str, Reader]:
+    return {
+        f"{name}.default": lambda unbiased: (None, False, int(unbiased)),
+        f"{name}.dim": lambda dims, unbiased, keepdim: (dims, keepdim, int(unbiased)),
+        f"{name}.correction": lambda dims, correction, keepdim: (
+            dims,
+            keepdim,
+            1 if correction is None else correction,
+        ),
+    }
+
+
+def _has_freedom(x: Value, axes: Axes, correction: Argument) -> bool:
+    """Eager warns where the correction leaves no degree of freedom."""
+    return type(correction) is int and known_at_least(count(x, axes), correction + 1)
+
+
+def _variance_and_mean(x: Value, axes: Axes, correction: int) -> Any:
+    if not _has_freedom(x, axes, correction):
+        return NotImplemented
+    wide = term(x)
+    mean = wide.mean(axes)
+    centred = wide - mean
+    return (centred * centred).sum(axes) / (count(x, axes) - correction), mean
+
+
+def _from_moments(finish: Callable[[Term, Term], Any]) -> Rule:
+    def formula(*args: Any) -> Any:
+        moments = _variance_and_mean(*args)
+        return moments if moments is NotImplemented else finish(*moments)
+
+    return formula
+
+
+def _variance_slope(grad: Term, out: Any, x: Value, axes: Axes, correction: int) -> Any:
+    if not _has_freedom(x, axes, correction):
+        return NotImplemented
+    return grad * 2.0 / (count(x, axes) - correction) * (term(x) - term(x).mean(axes))
+
+
+def _deviation_slope(grad: Term, out: Callable[[], Term], *args: Any) -> Any:
+    deviation = out()
+    return _variance_slope(where(deviation.eq(0.0), 0.0, grad / (deviation * 2.0)), out, *args)
+
+
+def _real(x: Value, *_: Argument) -> torch.dtype:
+    return real_part(x.dtype)
+
+
+def _real_and_same(x: Value, *_: Argument) -> tuple[torch.dtype, torch.dtype]:
+    return real_part(x.dtype), x.dtype
+
+
+reduction(_spread_readers("var"), _real, _from_moments(lambda variance, _: variance), _variance_slope)
+reduction(_spread_readers("std"), _real, _from_moments(lambda variance, _: variance.sqrt()), _deviation_slope)
+reduction(_spread_readers("var_mean"), _real_and_same, _variance_and_mean)
+reduction(_spread_readers("std_mean"), _real_and_same)
+
+
+def _norm(x: Value, axes: Axes, order: Argument, dtype: torch.dtype | None) -> Any:
+    wide = term(x, dtype)
+    if not is_constant(order) or order not in (1, 2):
+        return NotImplemented
+    # The square of a lone element could overflow where eager gives its magnitude.
+    return abs(wide).sum(axes) if order == 1 or count(x, axes) == 1 else (wide * wide).sum(axes).sqrt()
+
+
+def _norm_slope(grad: Term, out: Callable[[], Term], x: Value, axes: Axes, order: Argument, dtype: Any) -> Any:
+    if order != 2:
+        return NotImplemented
+    norm = out()
+    return where(norm.eq(0.0), 0.0, grad / norm) * term(x, grad.dtype)
+
+
+reduction(
+    {"linalg_vector_norm": lambda order, dims, keepdim, dtype: (dims, keepdim, order, dtype)},
+    lambda x, order, dtype: real_part(dtype or x.dtype),
+    _norm,
+    _norm_slope,
+)
+
+# Scans and sorts, which stay whole.
+
+type_rule(aten.cumsum.default, aten.cumprod.default)(lambda x, dim, dtype: fresh(x, x.shape, _summed(x, dtype)))
+type_rule(aten.logcumsumexp.default)(lambda x, dim: fresh(x, x.shape))
+gradient(aten.cumsum.default)(lambda grad, out, x, dim, _: aten.flip(aten.cumsum(aten.flip(grad, [dim]), dim), [dim]))
+
+
+@type_rule(aten.sort.default, aten.sort.stable, aten.cummax.default, aten.cummin.default)
+def _(x: Value, *_: Argument) -> tuple[TensorType, TensorType]:
+    return fresh(x, x.shape), fresh(x, x.shape, torch.int64)
+
+
+type_rule(aten.argsort.default, aten.argsort.stable)(lambda x, *_: fresh(x, x.shape, torch.int64))
+
+
+@type_rule(aten.topk)
+def _(x: Value, k: Any, dim: int, *_: Argument) -> tuple[TensorType, TensorType]:
+    axes = axes_of(dim, x.ndim)
+    shape = [k if axis in axes else size for axis, size in enumerate(x.shape)]
+    return fresh(x, shape), fresh(x, shape, torch.int64)
+
+
+def _unsorted(position: int) -> Rule:
+    def rule(grads: tuple[Value, None], outs: tuple[Value, Value], x: Value, *args: Argument) -> Any:
+        return aten.scatter.src(prims.full(x.shape, 0, x.dtype, x.device), args[position], outs[1], grads[0])
+
+    return rule
+
+
+gradient(aten.sort.default)(_unsorted(0))
+gradient(aten.sort.stable, aten.topk)(_unsorted(1))
+
+# Tensors to numbers.
+
+
+@type_rule(aten.item, aten._local_scalar_dense)
+def _(x: Value) -> ScalarType:
+    if x.dtype.is_floating_point or x.dtype.is_complex:
+        return ScalarType(complex if x.dtype.is_complex else float)
+    return ScalarType(bool) if x.dtype is torch.bool else ScalarType(int, fresh_size("n"))
+
+
+type_rule(aten.is_nonzero, aten.equal, aten.allclose)(lambda *_: ScalarType(bool))

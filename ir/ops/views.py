@@ -1,0 +1,237 @@
+"""Ops that see the same memory in another shape."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.facts import at_least, equal, less
+from sferic.ir.operators import aten, prims
+from sferic.ir.ops.defining import named, rearrangement
+from sferic.ir.ops.layouts import viewed
+from sferic.ir.ops.shapes import Shape, agreed, axis_of, broadcast_shapes, ceil_div, padded, product, replaced, require
+from sferic.ir.ops.terms import broadcast, filled, narrow, permute, reshape, transposed, unsqueezed
+from sferic.ir.sizes import Dim, Size
+from sferic.ir.types import TensorType
+from sferic.ir.values import Value
+
+_ENDLESS = 2**62  # an open-ended slice arrives with the largest int64 as its end
+
+rearrangement(*named("alias detach lift_fresh positive"))(lambda x: x)
+gradient(aten.detach)(lambda *_: None)
+
+# New shapes.
+
+
+def _resolved(shape: Shape, numel: Dim) -> Shape:
+    if -1 in shape:
+        axis = shape.index(-1)
+        known = product(replaced(shape, axis))
+        require(less(0, known), "the size to be inferred could be anything")
+        shape = replaced(shape, axis, numel // known)
+    require(all(at_least(size, 0) for size in shape), "a size can't be negative")
+    require(equal(product(shape), numel), f"{numel} elements don't fill the shape {list(shape)}")
+    return shape
+
+
+@rearrangement(*named("view.default reshape _unsafe_view"))
+def _(x: Value, shape: Shape) -> Value:
+    return reshape(x, _resolved(shape, x.tensor.numel))
+
+
+rearrangement(*named("view_as reshape_as"))(lambda x, other: reshape(x, _resolved(other.shape, x.tensor.numel)))
+rearrangement(aten.unsqueeze)(lambda x, dim: unsqueezed(x, axis_of(dim, x.ndim + 1)))
+
+
+@rearrangement(aten.flatten.using_ints, aten.ravel)
+def _(x: Value, start: int = 0, end: int = -1) -> Value:
+    first, last = axis_of(start, x.ndim), axis_of(end, x.ndim) + 1
+    return reshape(x, (*x.shape[:first], product(x.shape[first:last]), *x.shape[last:]))
+
+
+@rearrangement(aten.unflatten.int)
+def _(x: Value, dim: int, sizes: Shape) -> Value:
+    axis = axis_of(dim, x.ndim)
+    return reshape(x, replaced(x.shape, axis, *_resolved(sizes, x.shape[axis])))
+
+
+@rearrangement(*named("squeeze.default squeeze.dim squeeze.dims"))
+def _(x: Value, dims: int | Sequence[int] | None = None) -> Value:
+    listed = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
+    axes = {axis_of(dim, x.ndim) for dim in listed}
+    return reshape(x, [size for axis, size in enumerate(x.shape) if not (axis in axes and equal(size, 1))])
+
+
+@rearrangement(*named("expand broadcast_to"))
+def expand(x: Value, shape: Shape, implicit: bool = False) -> Value:
+    require(len(shape) >= x.ndim, "an expansion can't drop axes")
+    old = padded(x.shape, len(shape))
+    new = tuple(size if wanted == -1 else wanted for size, wanted in zip(old, shape, strict=True))
+    require(all(at_least(size, 0) for size in new), "a size can't be negative")
+    for size, wanted in zip(old, new, strict=True):
+        if size != 1:
+            agreed(size, wanted)
+    return broadcast(x, new)
+
+
+rearrangement(aten.expand_as)(lambda x, other: expand(x, other.shape))
+
+
+@rearrangement(aten.broadcast_tensors)
+def _(tensors: tuple[Value, ...]) -> Any:
+    shape = broadcast_shapes(*[x.shape for x in tensors])
+    return [broadcast(x, shape) for x in tensors]
+
+
+# New orders.
+
+rearrangement(aten.permute)(lambda x, dims: permute(x, [axis_of(dim, x.ndim) for dim in dims]))
+rearrangement(*named("t numpy_T"))(lambda x: permute(x, range(x.ndim)[::-1]))
+rearrangement(aten.mT)(lambda x: transposed(x) if x.ndim else x)
+
+
+@rearrangement(*named("transpose.int swapaxes swapdims"))
+def _(x: Value, first: int, second: int) -> Value:
+    first, second = axis_of(first, x.ndim), axis_of(second, x.ndim)
+    return x if first == second else transposed(x, first, second)
+
+
+@rearrangement(*named("movedim moveaxis"))
+def _(x: Value, source: Any, destination: Any) -> Value:
+    pairs = [(destination, source)] if isinstance(source, int) else zip(destination, source, strict=True)
+    placed = {axis_of(to, x.ndim): axis_of(origin, x.ndim) for to, origin in pairs}
+    rest = (axis for axis in range(x.ndim) if axis not in placed.values())
+    return permute(x, [placed[axis] if axis in placed else next(rest) for axis in range(x.ndim)])
+
+
+# Parts.
+
+
+def _clamped(index: Dim, size: Dim) -> Dim:
+    if isinstance(index, int) and abs(index) >= _ENDLESS:
+        return size if index > 0 else 0
+    if less(index, 0):
+        return index + size if at_least(index + size, 0) else 0
+    return index if at_least(size, index) else size
+
+
+@rearrangement(aten.slice.Tensor)
+def slice_(x: Value, dim: int, start: Dim | None, end: Dim | None, step: Dim = 1) -> Value:
+    require(x.ndim > 0 and less(0, step), "a slice needs an axis and a positive step")
+    axis = axis_of(dim, x.ndim)
+    size = x.shape[axis]
+    first = 0 if start is None else _clamped(start, size)
+    last = size if end is None else _clamped(end, size)
+    return narrow(x, axis, first, ceil_div(last - first, step) if at_least(last, first) else 0, step)
+
+
+@rearrangement(aten.narrow.default)
+def narrow_(x: Value, dim: int, start: Dim, length: Dim) -> Value:
+    axis = axis_of(dim, x.ndim)
+    size = x.shape[axis]
+    first = start + size if less(start, 0) else start
+    require(at_least(first, 0) and at_least(length, 0) and at_least(size, first + length), "the part is out of range")
+    return narrow(x, axis, first, length)
+
+
+@rearrangement(aten.select.int)
+def select(x: Value, dim: int, index: Dim) -> Value:
+    return reshape(narrow_(x, dim, index, 1), replaced(x.shape, axis_of(dim, x.ndim)))
+
+
+@rearrangement(*named("split_with_sizes split.sizes unsafe_split_with_sizes"))
+def split_with_sizes(x: Value, sizes: Sequence[Dim], dim: int) -> list[Value]:
+    axis = axis_of(dim, x.ndim)
+    *starts, total = itertools.accumulate(sizes, initial=0)
+    require(all(at_least(size, 0) for size in sizes) and equal(total, x.shape[axis]), "the parts must fill the axis")
+    return [narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=True)]
+
+
+@rearrangement(*named("split.Tensor unsafe_split.Tensor"))
+def split(x: Value, length: Dim, dim: int) -> list[Value]:
+    rest, sizes = x.shape[axis_of(dim, x.ndim)], []
+    require(less(0, length) or equal(rest, 0), "the parts must have a positive size")
+    while less(length, rest):
+        sizes.append(length)
+        rest = rest - length
+    return split_with_sizes(x, [*sizes, rest], dim)
+
+
+@rearrangement(*named("chunk unsafe_chunk"))
+def _(x: Value, chunks: int, dim: int) -> list[Value]:
+    size = x.shape[axis_of(dim, x.ndim)]
+    return split_with_sizes(x, [0] * chunks, dim) if equal(size, 0) else split(x, ceil_div(size, chunks), dim)
+
+
+@rearrangement(aten.tensor_split.sections)
+def _(x: Value, sections: Dim, dim: int) -> Any:
+    if isinstance(sections, Size):
+        return NotImplemented
+    size = x.shape[axis_of(dim, x.ndim)]
+    short = size // sections
+    return split_with_sizes(x, [short + less(part, size - short * sections) for part in range(sections)], dim)
+
+
+@rearrangement(aten.tensor_split.indices)
+def _(x: Value, indices: Shape, dim: int) -> list[Value]:
+    return [slice_(x, dim, start, end) for start, end in itertools.pairwise((None, *indices, None))]
+
+
+@rearrangement(aten.unbind.int)
+def _(x: Value, dim: int) -> Any:
+    size = x.shape[axis_of(dim, x.ndim)]
+    return NotImplemented if isinstance(size, Size) else [select(x, dim, index) for index in range(size)]
+
+
+@gradient(*named("split split_with_sizes chunk unsafe_chunk unsafe_split unbind.int tensor_split.sections"))
+def _(grads: tuple[Value | None, ...], parts: tuple[Value, ...], x: Value, *args: Any) -> Any:
+    if isinstance(parts, Value):
+        grads, parts = (grads,), (parts,)
+    axis = axis_of(args[-1], x.ndim)
+    pieces = [filled(part, 0) if grad is None else grad for grad, part in zip(grads, parts, strict=True)]
+    return prims.cat([piece if piece.ndim == x.ndim else unsqueezed(piece, axis) for piece in pieces], axis)
+
+
+# Views that no primitive expresses.
+
+
+@type_rule(aten.diagonal.default)
+def _(x: Value, offset: int, dim1: int, dim2: int) -> TensorType:
+    first, second = axis_of(dim1, x.ndim), axis_of(dim2, x.ndim)
+    rows, columns = x.shape[first] + min(offset, 0), x.shape[second] - max(offset, 0)
+    length = rows if at_least(columns, rows) else columns
+    others = [axis for axis in range(x.ndim) if axis not in (first, second)]
+    shape = [*(x.shape[axis] for axis in others), length if at_least(length, 0) else 0]
+    return viewed(x, shape, [*(x.strides[axis] for axis in others), x.strides[first] + x.strides[second]])
+
+
+@type_rule(aten.unfold)
+def _(x: Value, dim: int, size: int, step: int) -> Any:
+    if not x.ndim:
+        return NotImplemented
+    axis = axis_of(dim, x.ndim)
+    require(at_least(x.shape[axis], size), "the window is longer than the axis")
+    shape = replaced(x.shape, axis, (x.shape[axis] - size) // step + 1)
+    return viewed(x, (*shape, size), (*replaced(x.strides, axis, x.strides[axis] * step), x.strides[axis]))
+
+
+type_rule(aten.as_strided)(lambda x, shape, strides, offset: viewed(x, shape, strides))
+
+
+@type_rule(aten.view.dtype)
+def _(x: Value, dtype: torch.dtype) -> Any:
+    return TensorType(dtype, x.shape, x.strides, x.device) if dtype.itemsize == x.dtype.itemsize else NotImplemented
+
+
+@type_rule(aten.view_as_real)
+def _(x: Value) -> TensorType:
+    return TensorType(x.dtype.to_real(), (*x.shape, 2), (*(2 * stride for stride in x.strides), 1), x.device)
+
+
+@type_rule(aten.view_as_complex)
+def _(x: Value) -> TensorType:
+    return TensorType(x.dtype.to_complex(), x.shape[:-1], tuple(stride // 2 for stride in x.strides[:-1]), x.device)

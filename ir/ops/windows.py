@@ -1,0 +1,257 @@
+"""Ops that slide a window over an image: convolution, pooling and resampling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from sferic.ir.definitions import gradient, training_form, type_rule
+from sferic.ir.facts import at_least
+from sferic.ir.operators import aten
+from sferic.ir.ops import layouts
+from sferic.ir.ops.copies import repeated
+from sferic.ir.ops.defining import lowering, named
+from sferic.ir.ops.shapes import Shape, agreed, ceil_div, padded, require
+from sferic.ir.ops.terms import needs_gradient, reshape, term
+from sferic.ir.sizes import Dim, Size
+from sferic.ir.types import NoneType, TensorType
+from sferic.ir.values import Argument, Value
+
+
+def _each(setting: Shape, rank: int) -> Shape:
+    return setting * rank if len(setting) == 1 else setting
+
+
+def _slides(size: Dim, kernel: Dim, stride: Dim, padding: Dim, dilation: Dim, ceil: bool = False) -> Dim:
+    """The number of places that a window takes along one axis."""
+    room = size + 2 * padding - dilation * (kernel - 1) - 1
+    places = (ceil_div(room, stride) if ceil else room // stride) + 1
+    if ceil and at_least((places - 1) * stride, size + padding):
+        places = places - 1
+    require(at_least(room + (stride - 1 if ceil else 0), 0), "the window is larger than the image")
+    return places
+
+
+# Convolution.
+
+
+class Convolution(NamedTuple):
+    """The settings of `aten.convolution`, which every other form comes down to."""
+
+    stride: Shape
+    padding: Any  # a shape, "valid" or "same"
+    dilation: Shape
+    transposed: bool
+    output_padding: Shape
+    groups: Dim
+
+    def spelled_out(self, weight: Value) -> Convolution | None:
+        """With one number for each axis. None if the two sides of an axis are padded differently."""
+        rank = weight.ndim - 2
+        stride, dilation, extra = (_each(each, rank) for each in (self.stride, self.dilation, self.output_padding))
+        padding = (0,) if self.padding == "valid" else self.padding
+        if padding == "same":
+            spans = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
+            if any(span % 2 != 0 for span in spans):
+                return None
+            padding = tuple(span // 2 for span in spans)
+        return Convolution(stride, _each(padding, rank), dilation, self.transposed, extra, self.groups)
+
+
+def _define_convolution(ops: list[Any], read: Callable[..., Convolution]) -> None:
+    @type_rule(*ops)
+    def _(x: Value, weight: Value, bias: Value | None, *settings: Argument) -> TensorType:
+        given, rank = read(*settings), weight.ndim - 2
+        *batch, channels = x.shape[: x.ndim - rank]
+        space, full = x.shape[x.ndim - rank :], given.spelled_out(weight)
+        if given.transposed:
+            agreed(channels, weight.shape[0])
+        else:
+            agreed(channels, weight.shape[1] * given.groups)
+        if full is not None:
+            axes = zip(space, weight.shape[2:], full.stride, full.padding, full.dilation, strict=True)
+            space = tuple(
+                _spread(*axis) + extra if full.transposed else _slides(*axis)
+                for axis, extra in zip(axes, full.output_padding, strict=True)
+            )
+        features = weight.shape[1] * given.groups if given.transposed else weight.shape[0]
+        return TensorType.dense(x.dtype, (*batch, features, *space), x.device, _order(x, weight) if batch else None)
+
+    @gradient(*ops)
+    def _(grad: Value, out: Value, x: Value, weight: Value, bias: Value | None, *settings: Argument) -> Any:
+        full = read(*settings).spelled_out(weight)
+        if full is None:
+            return NotImplemented
+        wanted = tuple(map(needs_gradient, (x, weight, bias)))
+        upstream, images = (reshape(each, padded(each.shape, weight.ndim)) for each in (grad, x))
+        grads = aten.convolution_backward.default(
+            upstream, images, weight, None if bias is None else bias.shape, *full, wanted
+        )
+        return tuple(
+            reshape(each, like.shape) if like is not None and wants else None
+            for each, like, wants in zip(grads, (x, weight, bias), wanted, strict=True)
+        )
+
+
+def _spread(size: Dim, kernel: Dim, stride: Dim, padding: Dim, dilation: Dim) -> Dim:
+    return (size - 1) * stride - 2 * padding + dilation * (kernel - 1) + 1
+
+
+def _order(x: Value, weight: Value) -> tuple[int, ...] | None:
+    return layouts.suggested_order(x) or layouts.suggested_order(weight)
+
+
+_define_convolution([aten.convolution.default], Convolution)
+_define_convolution(
+    named("conv1d conv2d conv3d"),
+    lambda stride, padding, dilation, groups: Convolution(stride, padding, dilation, False, (0,), groups),
+)
+_define_convolution(
+    named("conv_transpose1d conv_transpose2d conv_transpose3d"),
+    lambda stride, padding, extra, groups, dilation: Convolution(stride, padding, dilation, True, extra, groups),
+)
+
+
+@type_rule(aten.convolution_backward)
+def _(grad: Value, x: Value, weight: Value, *settings: Any) -> tuple[Any, ...]:
+    order = _order(x, weight)
+    kinds = [TensorType.dense(like.dtype, like.shape, like.device, order) for like in (x, weight)]
+    kinds.append(layouts.fresh(grad, grad.shape[1:2]))
+    return tuple(kind if wanted else NoneType() for kind, wanted in zip(kinds, settings[-1], strict=True))
+
+
+# Pooling.
+
+
+def _pooled(x: Value, rank: int, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil: bool) -> Any:
+    settings = (_each(setting, rank) for setting in (kernel, stride or kernel, padding, dilation))
+    space = [_slides(*axis, ceil) for axis in zip(x.shape[-rank:], *settings, strict=True)]  # type: ignore[call-arg]
+    return _resized(x, space)
+
+
+def _resized(x: Value, space: Any, dtype: torch.dtype | None = None) -> TensorType:
+    shape = (*x.shape[: x.ndim - len(space)], *space)
+    return layouts.image(x, shape, dtype) if x.ndim == len(space) + 2 else layouts.fresh(x, shape, dtype)
+
+
+def _with_indices(kind: TensorType) -> tuple[TensorType, TensorType]:
+    return kind, TensorType(torch.int64, kind.shape, kind.strides, kind.device)
+
+
+def _like_input(grad: Value, x: Value, *_: Argument) -> TensorType:
+    return layouts.image(x, x.shape)
+
+
+def _define_pooling(rank: int) -> None:
+    largest, indexed, average, adaptive, adaptive_largest = named(
+        f"max_pool{rank}d max_pool{rank}d_with_indices avg_pool{rank}d adaptive_avg_pool{rank}d adaptive_max_pool{rank}d"
+    )
+    type_rule(largest)(lambda x, *settings: _pooled(x, rank, *settings))
+    type_rule(indexed)(lambda x, *settings: _with_indices(_pooled(x, rank, *settings)))
+    type_rule(average)(
+        lambda x, kernel, stride, padding, ceil, *_: _pooled(x, rank, kernel, stride, padding, (1,), ceil)
+    )
+    type_rule(adaptive)(lambda x, space: _resized(x, _each(space, rank)))
+    type_rule(adaptive_largest)(lambda x, space: _with_indices(_resized(x, _each(space, rank))))
+
+    @lowering(adaptive)
+    def _(x: Value, space: Shape) -> Any:
+        is_global = all(size == 1 for size in space) and x.dtype.is_floating_point
+        return term(x).mean(tuple(range(x.ndim - rank, x.ndim))).into(x.dtype) if is_global else NotImplemented
+
+    if rank == 1:
+        return
+    unpool, unaverage, unadapt = named(
+        f"max_pool{rank}d_with_indices_backward.default avg_pool{rank}d_backward.default "
+        f"_adaptive_avg_pool{rank}d_backward.default"
+    )
+    type_rule(unpool, unaverage, unadapt)(_like_input)
+    training_form(largest)(lambda *args: indexed.default(*args)[0])
+    gradient(indexed)(lambda grads, outs, *args: unpool(grads[0], *args, outs[1]))
+    gradient(average)(lambda grad, out, *args: unaverage(grad, *args))
+    gradient(adaptive)(lambda grad, out, x, space: NotImplemented if set(space) == {1} else unadapt(grad, x))
+
+
+for _rank in (1, 2, 3):
+    _define_pooling(_rank)
+
+# Resampling.
+
+
+def _target(x: Value, size: Shape | None, factors: tuple[Any, ...] | None) -> Any:
+    """The size that a `.vec` overload resamples to, or None if a fraction of a symbolic size is asked for."""
+    if size is not None or factors is None:
+        return size
+    pairs = list(zip(x.shape[2:], factors, strict=True))
+    if any(type(factor) is not float or (isinstance(old, Size) and factor % 1) for old, factor in pairs):
+        return None
+    return tuple(old * int(factor) if isinstance(old, Size) else math.floor(old * factor) for old, factor in pairs)
+
+
+def _define_resampling(name: str, rank: int) -> None:
+    by_list, by_size, backward = named(f"{name}.vec {name}.default {name}_backward.default")
+    type_rule(by_size)(lambda x, size, *_: _resized(x, size))
+    type_rule(backward)(lambda grad, size, shape, *_: layouts.image(grad, shape))
+    gradient(by_size)(lambda grad, out, x, size, *settings: backward(grad, size, x.shape, *settings))
+
+    @type_rule(by_list)
+    def _(x: Value, size: Shape | None, *settings: Any) -> Any:
+        target = _target(x, size, settings[-1])
+        return NotImplemented if target is None else _resized(x, target)
+
+    @gradient(by_list)
+    def _(grad: Value, out: Value, x: Value, size: Shape | None, *settings: Any) -> Any:
+        if "nearest" in name and _whole_factors(x, size, settings[-1]):
+            return NotImplemented  # the decomposition's gradient fuses
+        return backward(grad, out.shape[2:], x.shape, *settings[:-1], *(settings[-1] or (None,) * rank))
+
+    if "nearest" in name:
+        lowering(by_list)(_repeat_pixels)
+
+
+def _whole_factors(x: Value, size: Shape | None, factors: tuple[Any, ...] | None) -> Shape | None:
+    """Past 8, eager's rounding of the source index can differ from a plain repeat."""
+    target = _target(x, size, factors)
+    if target is None or any(factor % 1 for factor in factors or ()):
+        return None
+    counts = tuple(new // old for old, new in zip(x.shape[2:], target, strict=True))
+    is_exact = all(old * count == new for old, count, new in zip(x.shape[2:], counts, target, strict=True))
+    return counts if is_exact and all(count in range(1, 9) for count in counts) else None
+
+
+def _repeat_pixels(x: Value, size: Shape | None, factors: tuple[Any, ...] | None) -> Any:
+    counts = _whole_factors(x, size, factors)
+    return NotImplemented if counts is None else repeated(x, (1, 1, *counts), each=True)
+
+
+for _rank, _smooth in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
+    for _name in ("upsample_nearest", "_upsample_nearest_exact", f"upsample_{_smooth}"):
+        _define_resampling(f"{_name}{_rank}d", _rank)
+for _name in ("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
+    _define_resampling(_name, 2)
+
+
+@type_rule(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
+def _(x: Value, grid: Value, *_: Argument) -> TensorType:
+    return layouts.fresh(x, (*x.shape[:2], *grid.shape[1:-1]))
+
+
+@type_rule(aten.im2col)
+def _(x: Value, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -> TensorType:
+    rows, columns = map(_slides, x.shape[-2:], kernel, stride, padding, dilation)
+    return layouts.fresh(x, (*x.shape[:-3], x.shape[-3] * kernel[0] * kernel[1], rows * columns))
+
+
+@type_rule(aten.pixel_shuffle)
+def _(x: Value, factor: int) -> TensorType:
+    *batch, channels, rows, columns = x.shape
+    return layouts.image(x, (*batch, channels // factor**2, rows * factor, columns * factor))
+
+
+@type_rule(aten.pixel_unshuffle)
+def _(x: Value, factor: int) -> TensorType:
+    *batch, channels, rows, columns = x.shape
+    return layouts.image(x, (*batch, channels * factor**2, rows // factor, columns // factor))
