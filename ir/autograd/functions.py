@@ -34,7 +34,7 @@ class Context:
 
 def bind(context: Context, function: type[torch.autograd.Function], attributes: dict[str, Any]) -> None:
     context._sferic_function = function
-    vars(context).update(attributes)
+    context.__dict__ = attributes
 
 
 @frozen(eq=False)

@@ -49,3 +49,10 @@ def active_checkpoint() -> tuple[object, object | None] | None:
     if "target_frame_ref" in cells:
         return cells["target_frame_ref"].cell_contents(), pack
     return (cells["frame"].cell_contents, None) if "frame" in cells else None
+
+
+def checkpoint_decorators() -> list[Any]:
+    """What `checkpoint` calls as `(function, args, kwargs, **options)` when it is a decorator, if it can be one."""
+    from torch.utils import checkpoint
+
+    return [checkpoint._checkpoint_impl] if hasattr(checkpoint, "_checkpoint_impl") else []

@@ -52,7 +52,7 @@ def _without_checkpoints(graph: Graph) -> Graph:
 
 
 def _take_watched_views(core: Graph, tail: Graph, written: frozenset[Value]) -> tuple[Graph, list[Node]]:
-    """Move into the core the tail's views that the core's gradient must pass through. Gives the rest of the tail too."""
+    """Move into the core the tail's views that the core's gradient must pass through. Also gives what is left."""
     watches = [node for node in core.nodes if node.op == watch]
     if not watches:
         return core, list(tail.nodes)

@@ -19,13 +19,16 @@ def watch_outputs(graph: Graph) -> Graph:
     This runs on the captured graph, where one tensor is still one value. Later passes merge values, and part an
     output from the views that it was made by.
     """
-    if not any(output.requires_grad for output in graph.outputs):
+    if not any(output.requires_grad for node in graph.nodes for output in node.outputs):
         return graph
     roots = bases_of(graph.nodes)
     writes: dict[Value, list[int]] = {}
+    tracked: set[Value] = set()  # a write may give a history to a tensor whose type says that it has none
     for position, node in enumerate(graph.nodes):
         for value in values_in(node.args[at] for at in node.writes):
             writes.setdefault(roots.get(value, value), []).append(position)
+            if any(output.requires_grad for output in node.outputs):
+                tracked.add(roots.get(value, value))
 
     def span(value: Value, position: int) -> range:
         """The positions around this one between which the tensor isn't written to."""
@@ -42,11 +45,11 @@ def watch_outputs(graph: Graph) -> Graph:
             is_final = during.stop == len(graph.nodes)
             observed[node.output] = states.setdefault((value, during), value if is_final else node.output)
     outputs = tuple(observed.get(output, output) for output in graph.outputs)
-    inputs = set(graph.inputs)
+    read = {value for node in graph.nodes for value in node.inputs}.difference(graph.inputs)
     for output in graph.outputs:
-        if output.requires_grad and output not in observed and output not in inputs:
+        if output in read and (output.requires_grad or roots.get(output, output) in tracked):
             states.setdefault((output, span(output, len(graph.nodes))), output)
-    return _reroute(evolve(graph, outputs=outputs), states, roots)
+    return _reroute(evolve(graph, outputs=outputs), states, roots) if states else graph
 
 
 def _reroute(graph: Graph, states: dict[tuple[Value, range], Value], roots: dict[Value, Value]) -> Graph:
@@ -65,7 +68,8 @@ def _reroute(graph: Graph, states: dict[tuple[Value, range], Value], roots: dict
             for value, output in starting.get(position, ()):
                 if output != value:
                     builder.append(Node(aten.clone.default, (value, None), (output,), node.source))
-                read_as[value] = watch(value, output_at[output])
+                read_as[value] = builder.value(evolve(value.tensor, requires_grad=True), value.name)
+                builder.append(Node(watch, (value, output_at[output]), (read_as[value],), node.source))
             for value in ending.get(position, ()):
                 # What is written now builds on the watched state. Views made of that state are out of date.
                 aten.copy_(value, read_as[value])

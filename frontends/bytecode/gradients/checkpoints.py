@@ -1,0 +1,86 @@
+"""Activation checkpointing, of both kinds: the function is recorded between two markers, which the partitioner obeys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from sferic.frontends.bytecode.calls import natively
+from sferic.frontends.bytecode.deferred import current
+from sferic.frontends.bytecode.intercepts import DECLINE, intercept
+from sferic.ir.autograd import begin_checkpoint, end_checkpoint
+from sferic.ir.autograd.functions import bind
+from sferic.ir.graph import Effect
+from sferic.ir.private.autograd import checkpoint_decorators
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
+
+_OPTIONS = (
+    "preserve_rng_state",
+    "context_fn",
+    "determinism_check",
+    "debug",
+    "early_stop",
+    "respect_saved_tensors_hooks",
+)
+_OWN_EFFECTS = (bind, Tensor.register_hook, Tensor.retain_grad)
+
+
+class _Segment:
+    """What torch's checkpoint runs in the recorded call: the interpreter at first, and the bare function in backward."""
+
+    def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any], first: Callable[[], Any]) -> None:
+        self.function = function
+        self.kwargs = kwargs
+        self.first: Callable[[], Any] | None = first
+
+    def __call__(self, *args: Any) -> Any:
+        first, self.first = self.first, None
+        return first() if first else self.function(*args, **self.kwargs)
+
+
+@intercept(checkpoint)
+def _checkpoint(vm: Interpreter, function: Any = None, /, *args: Any, **given: Any) -> Any:
+    kwargs = dict(given)
+    is_reentrant = kwargs.pop("use_reentrant", None) in (None, True)
+    options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
+    if function is None or (is_reentrant and kwargs):
+        return DECLINE
+    if not torch.is_grad_enabled():
+        return vm.call(function, args, kwargs)
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    vm.recorder.value(tensors)  # so that `requires_grad` is guarded
+    if options.get("context_fn", noop_context_fn) is not noop_context_fn:
+        vm.refuse("it gives a checkpoint a `context_fn`")
+    elif is_reentrant and not any(tensor.requires_grad for tensor in tensors):
+        vm.refuse("it gives a reentrant checkpoint no argument that requires grad")
+    if not vm.recording:
+        return natively(vm, checkpoint, (function, *args), given)
+    segment = _Segment(function, kwargs, lambda: _record(vm, function, args, kwargs))
+    vm.survivors.append(segment)
+    with vm.recorder.paused():
+        return checkpoint(segment, *[current(arg, copy=True) for arg in args], use_reentrant=False, **options)
+
+
+@intercept(*checkpoint_decorators())
+def _decorated(vm: Interpreter, function: Any, args: Any, kwargs: Any, /, **options: Any) -> Any:
+    return _checkpoint(vm, function, *args, **options, **kwargs)
+
+
+def _record(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    recorder = vm.recorder
+    writes, effects = recorder.input_writes, vm.effect_count()
+    with recorder.resumed():
+        recorder.append(begin_checkpoint, (), (), Effect.CHECK)
+        try:
+            result = vm.call(function, args, dict(kwargs))
+        finally:
+            recorder.append(end_checkpoint, (), (), Effect.CHECK)
+        if recorder.input_writes > writes or any(e.function not in _OWN_EFFECTS for e in vm.outside.effects[effects:]):
+            vm.refuse("a checkpointed function changes state outside itself, which eager does again in backward")
+    return result
