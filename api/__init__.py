@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from sferic import executors, ir, transforms
 from sferic.explanation import explain, show
 from sferic.frontend import compile_callable
 from sferic.frontends.builder import GraphBuilder
@@ -27,11 +28,14 @@ __all__ = [
     "SfericError",
     "SfericWarning",
     "compile",
+    "executors",
     "explain",
     "graphs",
+    "ir",
     "mark_static",
     "show",
     "stats",
+    "transforms",
 ]
 __version__ = "0.1.0"
 

@@ -28,10 +28,9 @@ def show_cache() -> None:
     entries = cache.entries()
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(entry.kind for entry in entries).most_common())
     size = sum(entry.size for entry in entries)
-    print(f"Cache: {cache.directory()}")
-    print(
-        f"  {len(entries)} entries{f' ({kinds})' if kinds else ''}, {size / 2**20:.1f} of {cache.size_limit() >> 20} MiB"
-    )
+    refusal = cache.refusal()
+    print(f"Cache: {cache.directory()}" + (f" is not used: {refusal}" if refusal else ""))
+    print(f"  {size / 2**20:.1f} of {cache.size_limit() >> 20} MiB: {kinds or 'empty'}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -15,6 +15,7 @@ from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.text.display import in_colour
 from sferic.ir.text.printer import format_graph
 from sferic.report import Event, Report, report_of
+from sferic.transforms.autograd import generic_ops
 
 if TYPE_CHECKING:
     from sferic.pipeline import Program
@@ -50,6 +51,7 @@ def explain(compiled: object, *, profile: Callable[[], object] | None = None) ->
         sections |= {
             "Claims in the last program": list(_claims(program)),
             "Declined": list(_refusals(program)),
+            "Gradients by torch's own formula, for want of a rule": generic_ops(program.stages["autograd"]),
             "CUDA graphs": list(_cuda_graphs(program)),
             "Compile time": list(_compile_times(report, program)),
         }

@@ -44,10 +44,13 @@ class Claimer:
         graph = self._enter_regions(graph, Claimer.claim)
         if all(node.executor or isinstance(node.op, Region) for node in graph.nodes):
             return graph
+        graph = self.match_patterns(graph)
         for executor in self.executors:
             with blaming(executor, "preparing the graph"):
                 graph = _require_graph(executor.prepare(graph))
-        return self._offer(_drop_unused(rewrite(self.match_patterns(graph), self._assign)), "fuse", "fusing")
+            if not executor.fuses and executor is not self.executors[-1]:
+                graph = self._reserve(graph, executor.name)
+        return self._offer(_drop_unused(rewrite(graph, self._assign)), "fuse", "fusing")
 
     def finish(self, graph: Graph) -> Graph:
         return self._offer(self._enter_regions(graph, Claimer.finish), "finish", "finishing the graph")
@@ -71,6 +74,11 @@ class Claimer:
                         matches = list(self._matches(graph, claim, higher))
                     graph = _wrap_matches(graph, matches, executor.name, number)
         return graph
+
+    def _reserve(self, graph: Graph, name: str) -> Graph:
+        """Mark an executor's nodes now, so that lower executors leave them alone as they prepare."""
+        nodes = (evolve(node, executor=name) if self._claimant(node) == name else node for node in graph.nodes)
+        return evolve(graph, nodes=tuple(nodes))
 
     def _offer(self, graph: Graph, method: str, doing: str) -> Graph:
         for executor in self.executors:

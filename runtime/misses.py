@@ -42,7 +42,8 @@ def restore_random_state(state: RandomState) -> None:
 
 def take_back(error: Exception, state: RandomState) -> Exception:
     """What to raise in place of `error`."""
-    if isinstance(error, Mismatch):
+    # A checkpoint around the call ends its recomputation by raising from a saved-tensor hook.
+    if isinstance(error, Mismatch) or type(error).__module__ == "torch.utils.checkpoint":
         return error
     restore_random_state(state)
     # The traceback would keep the program's tensors alive, in a cycle with the frame that raises.

@@ -87,8 +87,8 @@ class _Writer:
         """For each node, the lines that run it and free what it was the last to read."""
         nodes = self.graph.nodes
         last_read = {value: max(positions, default=-1) for value, positions in users(self.graph).items()}
-        exposed = {self.roots.get(value) for value in self.graph.outputs}
-        exposed.update(self.roots.get(value) for node in nodes for value in _written(node))
+        exposed = {self.root(value) for value in self.graph.outputs}
+        exposed.update(self.root(value) for node in nodes for value in _written(node))
         steps = []
         for position, (node, kernel) in enumerate(zip(nodes, kernels, strict=True)):
             lines = []
@@ -123,8 +123,11 @@ class _Writer:
                 lines += ["try:", *body, f"except {caught} as error:", f"    raise take_back(error, {state}) from None"]
         return lines
 
+    def root(self, value: Value) -> Value:
+        return self.roots.get(value, value)
+
     def is_irreversible(self, node: Node) -> bool:
-        return node.effect is Effect.EXTERNAL or any(self.roots[value] in self.inputs for value in _written(node))
+        return node.effect is Effect.EXTERNAL or any(self.root(value) in self.inputs for value in _written(node))
 
     def call(self, node: Node, kernel: Kernel) -> list[str]:
         is_region = isinstance(node.op, Region)
@@ -154,7 +157,7 @@ class _Writer:
         if not isinstance(argument, Value) or not argument.is_tensor or not argument.ndim or argument in self.exact:
             return text
         strides = self.render(argument.strides)
-        must_share = position in node.writes and self.roots[argument] in self.inputs
+        must_share = position in node.writes and self.root(argument) in self.inputs
         return f"{text} if {text}.stride() == {strides} else conform({text}, {strides}{', True' * must_share})"
 
     def declare(self, values: Sequence[Value]) -> str:
