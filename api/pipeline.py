@@ -84,6 +84,7 @@ def _lower(
         cuda_graphs=options.cuda_graphs,
         claim_patterns=lambda graph: claimer.match_patterns(graph, with_gradient=True),
         gradient=claimer.gradient,
+        decomposed=claimer.decomposes,
         claim=claimer.claim,
         finish=claimer.finish,
     )

@@ -137,6 +137,7 @@ class _CheckingBuilder(Builder):
             return node
         if len({value.device for value in node.inputs if value.is_tensor and value.ndim}) > 1 and not node.writes:
             raise IRError("its tensors are on different devices")
+        _require_axis_in_range(node)
         args = meta_arguments(node.op, substitute_arguments(node.args, self._examples(node.symbols)))
         try:
             results = flatten_results(call_overload(node.op, args))
@@ -145,6 +146,15 @@ class _CheckingBuilder(Builder):
         storages = {id(arg.untyped_storage()): at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
         aliases = tuple(storages.get(id(result.untyped_storage())) for result in results if node.outputs)
         return evolve(node, aliases=aliases if any(at is not None for at in aliases) else ())
+
+
+def _require_axis_in_range(node: Node) -> None:
+    """Some meta kernels don't look at `dim`."""
+    assert isinstance(node.op, Op)
+    rank = max([1, *(value.ndim for value in node.inputs + node.outputs if value.is_tensor)])
+    for parameter, axis in zip(node.op.schema.parameters, node.args, strict=True):
+        if parameter.name == "dim" and isinstance(axis, int) and not -rank <= axis < rank:
+            raise IRError(f"dim must lie between {-rank} and {rank - 1}")
 
 
 def _caller() -> Source:

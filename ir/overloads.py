@@ -89,6 +89,8 @@ def _fits(op: Op, kinds: tuple[Hashable, ...], named: dict[str, Hashable], lenie
     parameters = op.schema.parameters
     if len(kinds) > len(parameters) or not named.keys() <= {p.name for p in parameters[len(kinds) :]}:
         return False
+    if op.schema.is_out and any(parameter.written for parameter in parameters[: len(kinds)]):
+        return False  # a stray argument must not become `out=`
     given = {parameter.name: kind for parameter, kind in zip(parameters, kinds, strict=False)} | named
     for parameter in parameters:
         if parameter.name not in given:

@@ -64,6 +64,10 @@ class Claimer:
                 return rule
         return None
 
+    def decomposes(self, node: Node) -> bool:
+        """Whether the node's executor will take it in parts."""
+        return not (node.executor or isinstance(node.op, Region)) and self._decide(node).decomposition is not None
+
     def match_patterns(self, graph: Graph, with_gradient: bool = False) -> Graph:
         """Wrap the matches of executors' patterns into regions that those executors have claimed."""
         for rank, executor in enumerate(self.executors):
