@@ -89,7 +89,12 @@ def _expect_error(compiled: Callable[..., Any], inputs: Sequence[Any], error: ty
 def _computing(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         if isinstance(node.op, Region) and node.executor is None:
-            for inner in node.op.graphs[:2]:  # forward and backward
+            for inner in node.op.graphs[1:]:  # the first is the reference that forward and backward were made from
                 yield from _computing(inner)
-        elif any(value.is_tensor for value in node.outputs) and (node.writes or not node.aliases):
+        elif (
+            node.op.name != "prims.constant"
+            and node.outputs
+            and node.outputs[0].is_tensor
+            and (node.writes or not node.aliases)
+        ):
             yield node

@@ -156,15 +156,11 @@ class Grouper:
                 continue
             seen.add(read)
             if value in group.members:
-                if flatten(point, value.shape) == places.get(group.members[value]):
-                    levels.add(group.members[value])
-                    continue
-                # An element picked by `take` is computed again. Nothing else may be read out of step.
-                if reduced_dims(self._producers[value]) or not any(index.lookups for index in point):
+                if flatten(point, value.shape) != places.get(group.members[value]):
                     return None
-            elif value in self._roots or group.members.keys().isdisjoint(self._trees[value].leaves):
-                continue
-            pending += self._operands(self._producers[value], point)
+                levels.add(group.members[value])
+            elif value not in self._roots and not group.members.keys().isdisjoint(self._trees[value].leaves):
+                pending += self._operands(self._producers[value], point)
         return levels - {FULL} if fills else set()
 
     @staticmethod

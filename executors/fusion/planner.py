@@ -10,6 +10,7 @@ from sferic.executors.fusion.groups import Group, Grouper, Unit
 from sferic.executors.fusion.limits import Limits
 from sferic.executors.fusion.lowering import lower
 from sferic.executors.fusion.overwriting import overwritable
+from sferic.executors.fusion.picking import pick_early
 from sferic.executors.fusion.primitives import FUSIBLE, name_of, tensors_of
 from sferic.executors.fusion.roots import Roots, choose_roots
 from sferic.ir.analysis import binders, users
@@ -21,10 +22,10 @@ from sferic.ir.values import Value
 
 def fuse(graph: Graph, executor: str, limits: Limits) -> Graph:
     """Fuse the primitives that `executor` has claimed. Views that other nodes need are handed to `torch`."""
-    read_at = users(graph)
-    binding = set(binders(graph).values())
     result: list[Node] = []
     with assuming(graph.assumptions):
+        graph = pick_early(graph, executor)
+        read_at, binding = users(graph), set(binders(graph).values())
         for start, stop in _stretches(graph.nodes):
             nodes = graph.nodes[start:stop]
             fusible = {at for at, node in enumerate(nodes) if node.executor == executor and name_of(node) in FUSIBLE}

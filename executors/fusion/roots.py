@@ -29,7 +29,7 @@ class Tree:
 
 @attrs.frozen
 class Roots:
-    trees: dict[Value, Tree]  # of every value that a fusible node makes
+    trees: dict[Value, Tree]  # of every value that a fusible node makes, and something reads
     roots: frozenset[Value]
     views: frozenset[Value]  # needed outside, where they stay views
 
@@ -40,7 +40,9 @@ def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits) -> R
     trees: dict[Value, Tree] = {}
     for node in nodes:
         value, name = node.output, name_of(node)
-        inlined = [operand for operand in tensors_of(node) if operand in trees and operand not in roots]
+        if value not in reads:
+            continue
+        inlined = [operand for operand in dict.fromkeys(tensors_of(node)) if operand in trees and operand not in roots]
         if name in ("slice", "take"):  # eager checks every index, not just those whose results are used
             roots.update(operand for operand in inlined if trees[operand].checks_indices)
         tree = _grow(node, trees, roots)
@@ -49,8 +51,10 @@ def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits) -> R
             roots.add(inlined.pop())
             tree = _grow(node, trees, roots)
         trees[value] = tree
-        repeated = name not in VIEWS and reads[value] > _count(value) and not _is_cheap(value, tree)
-        if repeated or reduced_dims(node) or (name == "take" and _picks_few(node, trees)):
+        # A copy is made for its layout, which pays if it is read more than once.
+        is_costly = name == "copy" or (name not in VIEWS and not _is_cheap(value, tree))
+        repeated = is_costly and reads[value] > _count(value)
+        if repeated or reduced_dims(node):
             roots.add(value)
     return Roots(trees, frozenset(roots), frozenset(views - roots))
 
@@ -61,6 +65,9 @@ def _demand(nodes: Sequence[Node], needed: Set[Value]) -> tuple[set[Value], set[
     reads: dict[Value, float] = defaultdict(float)
     for node in reversed(nodes):
         value = node.output
+        if value not in needed and value not in reads:
+            continue
+        reads.setdefault(value, 0)
         if value in needed and is_view(node):
             views.add(value)
             needed.add(node.args[0])
@@ -112,12 +119,6 @@ def _is_cheap(value: Value, tree: Tree) -> bool:
     count = _count(value)
     traffic = sum(min(_count(leaf), count) * leaf.dtype.itemsize for leaf in tree.leaves)
     return tree.cost <= CHEAP and traffic <= 1.5 * count * max(value.dtype.itemsize, 4)
-
-
-def _picks_few(node: Node, trees: dict[Value, Tree]) -> bool:
-    """A few elements of a computed tensor are best picked in the kernel that computes it, so it needn't be stored."""
-    source = node.args[0]
-    return source in trees and trees[source].cost > 0 and _count(node.output) < _count(source)
 
 
 def _count(value: Value) -> int:
