@@ -1,0 +1,242 @@
+"""The spelling of a stage in CUDA C."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from sferic.executors.fusion.form import Below, Load, Position, Store
+from sferic.executors.fusion.indices import Axis, Index
+from sferic.executors.gpu.stages import Stage, operands
+from sferic.executors.gpu.tiling import VECTOR, WARP, Tile
+from sferic.executors.gpu.writer import COMBINERS, HALVES, Parameter, Var, Writer, span_of
+
+TYPES = {
+    torch.bool: "bool",
+    torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "int64",
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "fast_div": "/",
+    "bit_and": "&",
+    "bit_or": "|",
+    "bit_xor": "^",
+}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_LIBRARY = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt", "floor", "ceil", "trunc")
+OPS = {
+    **{op: f"{{0}} {sign} {{1}}" for op, sign in (_INFIX | _COMPARISONS).items()},
+    **{op: f"{op}({{0}})" for op in _LIBRARY},
+    "neg": "-{0}",
+    "abs": "fabs({0})",
+    "invert": "~{0}",
+    "where": "{0} ? {1} : {2}",
+    "maximum": "maximum()({0}, {1})",
+    "minimum": "minimum()({0}, {1})",
+    "fast_exp": "__expf({0})",
+    "round": "rint({0})",
+    "pow": "pow({0}, {1})",
+    # C rounds a quotient towards zero. The divisor is above zero.
+    "floor_div": "{0} / {1} - ({0} % {1} < 0)",
+    "remainder": "{0} % {1} < 0 ? {0} % {1} + {1} : {0} % {1}",
+}
+# Signed overflow is undefined in C, and wraps in torch.
+_WRAPPING = {"add": "({t}){0} + {1}", "sub": "({t}){0} - {1}", "mul": "({t}){0} * {1}", "neg": "-({t}){0}"}
+FOR_INTEGERS = {**_WRAPPING, "abs": "{0} < 0 ? -({t}){0} : {0}"}
+_COUNTERS = {"x": "i", "r": "j"}
+
+
+class CudaWriter(Writer):
+    """A tile is dealt out to the threads in vectors along its inner group, and each thread holds its share in arrays."""
+
+    quotient = "/"
+
+    def __init__(self, stage: Stage, tile: Tile) -> None:
+        super().__init__(stage, tile)
+        self.inner, self.outer = ("r", "x") if stage.inner in stage.columns else ("x", "r")
+        self.lengths = {"x": tile.rows, "r": tile.columns}
+        self.threads = tile.warps * WARP
+        length = self.lengths[self.inner]
+        widest = min(VECTOR, 16 // min(max(access.dtype.itemsize, 2) for access in stage.accesses), length)
+        size = 1 if stage.inner is None or not tile.aligned else stage.sizes[stage.inner]
+        self.width = next(width for width in (8, 4, 2, 1) if width <= widest and tile.divides(width, size))
+        # A row that one warp holds is reduced without shared memory.
+        wanted = max(WARP, self.threads // self.lengths[self.outer]) if self.inner == "r" else self.threads
+        lanes = min(length // self.width, wanted)
+        self.lanes = {self.inner: lanes, self.outer: self.threads // lanes}
+        self.counts = {group: self.lengths[group] // self.lanes[group] for group in "xr"}
+
+    def define(self, dtype: torch.dtype, span: str, text: str) -> Var:
+        variable, declaration = self._declare(dtype, span)
+        self.line(f"{declaration}; {self._each(span)}{variable.text} = {text};" if span else f"{declaration} = {text};")
+        return variable
+
+    def assign(self, target: Var, value: Var) -> None:
+        self.line(f"{self._each(target.span)}{target.text} = {value.text};")
+
+    def literal(self, number: float, dtype: torch.dtype) -> Var:
+        if not dtype.is_floating_point:
+            return self.define(dtype, "", f"{int(number) % 2**64}ull" if abs(number) >= 2**31 else str(int(number)))
+        special = (
+            "__int_as_float(0x7fc00000)" if math.isnan(number) else "-" * (number < 0) + "__int_as_float(0x7f800000)"
+        )
+        return self.define(dtype, "", repr(float(number)) if math.isfinite(number) else special)
+
+    def template(self, op: str, dtype: torch.dtype) -> str:
+        if dtype == torch.bool and op == "invert":
+            return "!{0}"
+        if dtype in HALVES and op in _COMPARISONS:
+            return OPS[op].format("widen({0})", "widen({1})")
+        if not dtype.is_floating_point and op in FOR_INTEGERS:
+            return FOR_INTEGERS[op].replace("{t}", "unsigned long long" if dtype == torch.int64 else "unsigned")
+        return OPS[op]
+
+    def cast(self, value: Var, dtype: torch.dtype) -> str:
+        if value.dtype in HALVES:
+            return f"widen({value.text})"
+        return f"to_{TYPES[dtype]}({value.text})" if dtype in HALVES else f"({TYPES[dtype]}){value.text}"
+
+    def spread(self, value: Var, span: str = "xr") -> Var:
+        return self.define(value.dtype, span, value.text)
+
+    def widen(self, index: Var, span: str) -> str:
+        return index.text
+
+    def index_value(self, index: Var) -> Var:
+        return self.define(index.dtype, index.span, index.text)
+
+    def first_position(self, group: str) -> Var:
+        return self._position(group, self._start(group))
+
+    @contextlib.contextmanager
+    def loop(self, group: str, extent: str) -> Iterator[Var]:
+        start, axis = f"{group}_start", self._grid_axis(group)
+        step = f"gridDim.{axis} * {self.lengths[group]}" if axis else self.lengths[group]
+        self.line('_Pragma("unroll 1")')
+        self.line(
+            f"for ({TYPES[self.index_type]} {start} = {self._start(group)}; {start} < {extent}; {start} += {step}) {{"
+        )
+        self.indent += 1
+        yield self._position(group, start)
+        self.indent -= 1
+        self.line("}")
+
+    def part(self) -> Var:
+        return Var(f"({TYPES[self.index_type]})blockIdx.y", self.index_type)
+
+    def load(self, tensor: Var, index: Var, mask: Var | None, step: Load) -> Var:
+        span = span_of([index, mask])
+        variable, declaration = self._declare(tensor.dtype, span)
+        width, helper = 1, "load"
+        if self.inner in span and (step.guard is None or self._is_uniform(step.guard)):
+            if self._is_contiguous(step.index):
+                width = self.width
+            elif self._is_constant(step.index):
+                width, helper = self.width, "repeat"
+        call = f"{helper}<{width}>(&{variable.text}, {tensor.text} + ({index.text}), {mask.text if mask else 'true'})"
+        self.line(f"{declaration}; {self._each(span, width)}{call};")
+        return variable
+
+    def store(self, tensor: Var, index: Var, value: Var, mask: Var | None, store: Store | None) -> None:
+        span = index.span
+        width = self.width if self.inner in span and (store is None or self._is_contiguous(store.index)) else 1
+        value = value if value.span == span else self.spread(value, span)
+        conditions = [mask.text] if mask else []
+        if "r" not in span and self.lanes["r"] > 1:  # every lane of a row has its result
+            conditions.append(f"{self._lane('r')} == 0")
+        wanted = " & ".join(f"({condition})" for condition in conditions) or "true"
+        self.line(f"{self._each(span, width)}store<{width}>({tensor.text} + ({index.text}), &{value.text}, {wanted});")
+
+    def reduce(self, op: str, value: Var) -> Var:
+        combiner = f"{COMBINERS[op]}()"
+        result = self.define(value.dtype, "x", value.text.replace("[j]", "[0]"))
+        self.line(f"{self._each('xr')}if (j) {result.text} = {combiner}({result.text}, {value.text});")
+        shape = f"{1 if self.inner == 'r' else self.lanes['x']}, {self.lanes['r']}, {self.threads}"
+        self.line(f"{self._each('x')}{result.text} = across<{shape}>({result.text}, {combiner});")
+        return result
+
+    def require(self, condition: Var) -> None:
+        self.line(f'{self._each(condition.span)}assert({condition.text} && "index out of range");')
+
+    def barrier(self) -> None:
+        self.line("__syncthreads();")
+
+    def finish(self, name: str, parameters: Sequence[Parameter]) -> str:
+        declared = ", ".join(f"{TYPES[p.dtype]}{'*' * p.is_tensor} {p.name}" for p in parameters)
+        head = f'extern "C" __global__ void __launch_bounds__({self.threads}) {name}({declared}) {{'
+        return "\n".join(['#include "tiles.cuh"', "", head, *self.lines, "}", ""])
+
+    # The threads' shares.
+
+    def _declare(self, dtype: torch.dtype, span: str) -> tuple[Var, str]:
+        name, groups = self.fresh_name(), [group for group in (self.outer, self.inner) if group in span]
+        variable = Var(name + "".join(f"[{_COUNTERS[group]}]" for group in groups), dtype, span)
+        return variable, f"{TYPES[dtype]} {name}" + "".join(f"[{self.counts[group]}]" for group in groups)
+
+    def _each(self, span: str, width: int = 1) -> str:
+        loops = [
+            (_COUNTERS[g], self.counts[g], width if g == self.inner else 1)
+            for g in (self.outer, self.inner)
+            if g in span
+        ]
+        return "".join(f"EACH({k}, {n}) " if step == 1 else f"EVERY({k}, {n}, {step}) " for k, n, step in loops)
+
+    def _lane(self, group: str) -> str:
+        return f"(int)(threadIdx.x {'%' if group == self.inner else '/'} {self.lanes[self.inner]})"
+
+    def _grid_axis(self, group: str) -> str | None:
+        return "x" if group == "x" else "y" if self.stage.parted else None
+
+    def _start(self, group: str) -> str:
+        axis = self._grid_axis(group)
+        return f"({TYPES[self.index_type]})blockIdx.{axis} * {self.lengths[group]}" if axis else "0"
+
+    def _position(self, group: str, start: str) -> Var:
+        k, lanes, width = _COUNTERS[group], self.lanes[group], self.width if group == self.inner else 1
+        offset = f"{k} * {lanes} + {self._lane(group)}"
+        if width > 1:
+            offset = f"({k} / {width} * {lanes} + {self._lane(group)}) * {width} + {k} % {width}"
+        return self.define(self.index_type, group, f"{start} + {offset}")
+
+    # Which accesses can be vectors.
+
+    def _is_contiguous(self, index: Index) -> bool:
+        """Whether the index runs through one aligned vector, as the position does."""
+        others = [
+            stride for atom, stride in index.terms if not (isinstance(atom, Axis) and atom.number == self.stage.inner)
+        ]
+        aligned = all(self.tile.divides(self.width, dim) for dim in (index.offset, *others))
+        return self._stride(index) == 1 and aligned
+
+    def _is_constant(self, index: Index) -> bool:
+        return self._stride(index) == 0
+
+    def _stride(self, index: Index) -> object:
+        is_regular = self.stage.inner is not None and all(map(self._is_uniform, index.lookups))
+        return index.stride(self.stage.inner or 0) if is_regular else None
+
+    def _is_uniform(self, root: int) -> bool:
+        """Whether a step has one value throughout each vector."""
+        for at in self.stage.needed([root]):
+            step = self.stage.steps[at]
+            if not isinstance(step, Load | Position | Below) or self.stage.inner not in step.index.axes:
+                continue
+            crosses_between_vectors = isinstance(step, Below) and self.tile.divides(self.width, step.limit)
+            if operands(step) or not (crosses_between_vectors and self._is_contiguous(step.index)):
+                return False
+        return True

@@ -1,0 +1,108 @@
+"""The base of the executors that render loop kernels for a GPU."""
+
+from __future__ import annotations
+
+import abc
+import importlib.util
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from sferic.executors.fusion import FusingExecutor, Limits, lower
+from sferic.executors.gpu.launcher import Launch, Launcher
+from sferic.executors.gpu.stages import Stage
+from sferic.executors.gpu.tiling import LONGEST_CROSSWISE, Hardware, Tile
+from sferic.executors.gpu.writer import Source, Writer
+from sferic.ir.graph import Node
+from sferic.ir.kernel import Kernel
+
+OLDEST_CAPABILITY = 80  # the first with instructions for bfloat16 and for a maximum that keeps NaN
+
+
+def missing(module: str, extra: str) -> str | None:
+    """Why a GPU executor can't run, found without importing its library."""
+    if importlib.util.find_spec(module) is None:
+        return f"the package {module} is not installed; in Sferic's checkout, run: pip install '.[{extra}]'"
+    if torch.version.cuda is None:
+        return "this build of torch has no CUDA; install one that has, as https://pytorch.org/get-started says"
+    if not torch.cuda.is_available():
+        return f"torch finds no NVIDIA GPU, or no driver for one (the library, from pip install '.[{extra}]', is there)"
+    return None
+
+
+class GpuExecutor(FusingExecutor, abc.ABC):
+    """A subclass names its `writer`, compiles that writer's source, and loads the result.
+
+    With `tune=True`, the first call with new sizes times a few block shapes, and the best is kept in the disk cache.
+    """
+
+    device_type = "cuda"
+    capture_safe = True
+    limits = Limits(inputs=24, outputs=12, fewest_rows=128, crosswise_row=LONGEST_CROSSWISE)
+    writer: Callable[[Stage, Tile], Writer]
+
+    def __init__(self, name: str | None = None, *, priority: int | None = None, tune: bool = False) -> None:
+        super().__init__(name, priority=priority)
+        self.tune = tune
+        self._sources: dict[tuple[Stage, Tile], Source] = {}
+        self._binaries: dict[tuple[Source, int], Any] = {}
+        self._launches: dict[tuple[Source, torch.device], Launch] = {}
+        self._lock = threading.Lock()
+
+    @abc.abstractmethod
+    def compile(self, source: Source, capability: int) -> Any:
+        """Build a binary for sm_`capability`. This needs no GPU, and is called from several threads at once."""
+
+    @abc.abstractmethod
+    def load(self, source: Source, binary: Any, device: torch.device) -> Launch:
+        """Load a binary on a device, and give the function that launches it on torch's current stream."""
+
+    def hardware(self, device: torch.device) -> Hardware:
+        properties = torch.cuda.get_device_properties(device)
+        return Hardware(properties.name, 10 * properties.major + properties.minor, properties.multi_processor_count)
+
+    def declines(self, node: Node) -> str | None:
+        reason = super().declines(node)
+        if reason is None and self.hardware(node.output.device).capability < OLDEST_CAPABILITY:
+            return f"it needs a GPU of compute capability {OLDEST_CAPABILITY / 10} or higher"
+        return reason
+
+    def build(self, nodes: Sequence[Node]) -> list[Kernel | Exception]:
+        """Equal nodes share a launcher. A symbolic kernel is built for typical sizes now, and for others as they come."""
+        keys: list[Hashable] = [(lower(n), n.aliases, *(output.type for output in n.outputs)) for n in nodes]
+        launchers = {key: Launcher(self, node) for key, node in dict(zip(keys, nodes, strict=True)).items()}
+        sources = {key: launcher.typical_sources() for key, launcher in launchers.items()}
+        wanted = {(s, launchers[key].hardware.capability) for key, stages in sources.items() for s in stages}
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+            builds = {job: pool.submit(self.binary, *job) for job in wanted}
+        kernels: dict[Hashable, Kernel | Exception] = {}
+        for key, launcher in launchers.items():
+            errors = [builds[source, launcher.hardware.capability].exception() for source in sources[key]]
+            text = "\n".join(source.text for source in sources[key])
+            kernel = Kernel(launcher, sources[key][0].name.removeprefix("sferic_"), text)
+            kernels[key] = next((error for error in errors if isinstance(error, Exception)), kernel)
+        return [kernels[key] for key in keys]
+
+    def source(self, stage: Stage, tile: Tile) -> Source:
+        if (stage, tile) not in self._sources:
+            self._sources[stage, tile] = self.writer(stage, tile).write()
+        return self._sources[stage, tile]
+
+    def binary(self, source: Source, capability: int) -> Any:
+        if (source, capability) not in self._binaries:
+            self._binaries[source, capability] = self.compile(source, capability)
+        return self._binaries[source, capability]
+
+    def launch(self, source: Source, device: torch.device) -> Launch:
+        with self._lock:
+            if (source, device) not in self._launches:
+                binary = self.binary(source, self.hardware(device).capability)
+                self._launches[source, device] = self.load(source, binary, device)
+            return self._launches[source, device]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name,), {"priority": self.priority, "tune": self.tune}

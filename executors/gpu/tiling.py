@@ -1,0 +1,183 @@
+"""Choosing, for real sizes, how a kernel is cut into blocks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+
+from attrs import evolve, frozen
+
+from sferic.executors.fusion.form import Below, Checked, Load, LoopKernel, Position, Reduce
+from sferic.executors.fusion.indices import Digit, Index
+from sferic.executors.gpu.stages import PARTS, Stage, Work, online, operands, split, whole
+from sferic.ir.sizes import Dim, Size, evaluate
+
+WARP = 32
+VECTOR = 8  # elements that one thread moves at once: 16 bytes of the narrowest float
+MOST_WARPS = 16  # more would leave a thread under 128 registers
+REGISTERS = 80  # of those 128, what values may fill; addresses and library functions need the rest
+BLOCKS = 8  # per multiprocessor: enough loads in flight to saturate memory
+LONGEST_CROSSWISE = 8192
+
+
+@frozen
+class Hardware:
+    name: str
+    capability: int  # 90 for sm_90
+    processors: int
+
+
+@frozen(cache_hash=True)
+class Tile:
+    """What one block works on at a time, and all else about the sizes that a stage's source depends on."""
+
+    rows: int
+    columns: int
+    warps: int
+    looped: bool  # False: a whole row stays in registers, and is read once however many sweeps it takes
+    long_indices: bool = False
+    multiples: frozenset[Dim] = frozenset()  # the symbolic sizes and strides that VECTOR divides
+    aligned: bool = True  # every tensor starts at a multiple of 16 bytes
+    overwrites: bool = False  # an output has the memory of an argument
+
+    def divides(self, width: int, dim: Dim) -> bool:
+        return dim % width == 0 if isinstance(dim, int) else width == 1 or dim in self.multiples
+
+
+@frozen
+class Tiling:
+    """A kernel's stages with a tile for each. `sizes` gives the value of every symbol, that of `PARTS` too."""
+
+    work: Work
+    tiles: tuple[Tile, ...]
+    sizes: Mapping[str, int]
+
+    def grid(self, stage: Stage, tile: Tile) -> tuple[int, int]:
+        parts = self.sizes[PARTS.text]
+        if stage.crosswise:
+            return parts // tile.rows, 1
+        return _ceil_div(evaluate(stage.extent(stage.rows), self.sizes), tile.rows), parts if stage.parted else 1
+
+
+def choose(kernel: LoopKernel, sizes: Mapping[str, int], hardware: Hardware) -> Tiling:
+    work = whole(kernel)
+    stage = work.stages[0]
+    rows, columns = (evaluate(stage.extent(axes), sizes) for axes in (stage.rows, stage.columns))
+    enough = BLOCKS * hardware.processors
+    tile = _tile(stage, sizes)
+    parts = 1
+    if stage.crosswise:
+        # Each block leaves a row of partial sums, so there are only as many as can run at once.
+        parts = max(1, min(_ceil_div(rows, tile.rows), hardware.processors * MOST_WARPS // tile.warps)) * tile.rows
+    elif stage.parted:
+        parts = max(1, min(_ceil_div(columns, tile.columns), 65535))
+    elif tile.looped and rows and (shared := split(kernel)) is not None:
+        tile = _tile(shared.stages[0], sizes)
+        parts = max(1, min(enough // _ceil_div(rows, tile.rows), columns // (4 * tile.columns)))
+        work = shared if parts > 1 else work
+    sizes = {**sizes, PARTS.text: parts}
+    tiles = [_tile(stage, sizes) for stage in work.stages]
+    stages = tuple(online(stage) if tile.looped else stage for stage, tile in zip(work.stages, tiles, strict=True))
+    described = tuple(_describe(stage, tile, sizes) for stage, tile in zip(stages, tiles, strict=True))
+    return Tiling(Work(stages, work.scratch), described, sizes)
+
+
+def alternatives(stage: Stage, tile: Tile) -> list[Tile]:
+    """The tile, then its neighbours that are worth timing."""
+    scales = [(1, 1, 2), (1, 1, 0.5)]
+    if not stage.crosswise:
+        scales += [(2, 1, 1), (0.5, 1, 1), (2, 1, 2), (0.5, 1, 0.5), (4, 1, 2)]
+    if tile.looped:
+        scales += [(1, 2, 1), (1, 0.5, 1), (1, 2, 2), (1, 0.5, 0.5)]
+    found = [tile]
+    for rows, columns, warps in ((tile.rows * a, tile.columns * b, tile.warps * c) for a, b, c in scales):
+        if min(rows, columns) >= 1 and 1 <= warps <= MOST_WARPS and VECTOR <= rows * columns / (warps * WARP) <= 64:
+            found.append(evolve(tile, rows=int(rows), columns=int(columns), warps=int(warps)))
+    return found
+
+
+def _tile(stage: Stage, sizes: Mapping[str, int]) -> Tile:
+    # Only a reduction looks at a symbolic size, and only at its row's power of two: few sizes need a kernel of their own.
+    most_rows, most_columns = (_cover(stage.extent(axes)) for axes in (stage.rows, stage.columns))
+    per_thread = max(VECTOR, min(32, _cover(REGISTERS // _pressure(stage) + 1) // 2))
+    usual = min(per_thread, 16)
+    if not stage.columns:
+        return _fitted(min(most_rows, 4 * WARP * VECTOR), 1, VECTOR, looped=False)
+    if not stage.reduces and not stage.crosswise:
+        return _fitted(min(most_rows, 64), min(most_columns, 64), usual, looped=True)
+    if stage.inner in stage.rows:
+        rows = min(most_rows, 128 if stage.parted else 32)
+        return _fitted(rows, min(most_columns, 4 * WARP * usual // rows), usual, looped=True)
+    length = evaluate(stage.extent(stage.columns), sizes)
+    columns = _cover(length) if isinstance(stage.extent(stage.columns), int) else max(_cover(length), 64)
+    if stage.crosswise or (not stage.parted and 0 < length <= MOST_WARPS * WARP * per_thread):
+        rows = min(most_rows, max(1, 4 * WARP * usual // columns))
+        return _fitted(rows, columns, usual, looped=False)
+    return _fitted(1, min(columns, 8 * WARP * usual), usual, looped=True)
+
+
+def _fitted(rows: int, columns: int, per_thread: int, looped: bool) -> Tile:
+    rows = max(rows, WARP * VECTOR // columns)
+    return Tile(rows, columns, max(1, min(MOST_WARPS, rows * columns // (WARP * per_thread))), looped)
+
+
+@functools.lru_cache(maxsize=1024)
+def _pressure(stage: Stage) -> int:
+    """How many registers each element of a tile needs at once, if nothing is read twice."""
+    order = sorted(stage.live, key=lambda at: stage.depths[at] - isinstance(stage.steps[at], Reduce))
+    last_read = {operand: at for at in order for operand in operands(stage.steps[at])}
+    last_read.update((store.value, -1) for _, store in stage.stores)
+    held: dict[int, int] = {}
+    most = 1
+    for at in order:
+        held = {other: words for other, words in held.items() if last_read.get(other) != at}
+        if stage.is_wide(stage.varies[at]):
+            held[at] = _ceil_div(stage.steps[at].dtype.itemsize, 4)
+        most = max(most, sum(held.values()))
+    return most + len(stage.crosswise)
+
+
+def _describe(stage: Stage, tile: Tile, sizes: Mapping[str, int]) -> Tile:
+    bounds, aligning = _dims(stage)
+    # The last block counts past the end, by one tile for each part.
+    slack = (tile.rows + tile.columns) * 4 * sizes[PARTS.text]
+    long_indices = any(abs(evaluate(dim, sizes)) + slack >= 2**31 for dim in bounds)
+    multiples = frozenset(dim for dim in aligning if evaluate(dim, sizes) % VECTOR == 0)
+    return evolve(tile, long_indices=long_indices, multiples=multiples)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dims(stage: Stage) -> tuple[set[Dim], set[Dim]]:
+    """What bounds the stage's integers, and the symbolic sizes and strides that decide whether it can use vectors."""
+    steps = [stage.steps[at] for at in stage.live]
+    indices = [step.index for step in steps if isinstance(step, Load | Position | Below)]
+    indices += [store.index for _, store in stage.stores]
+    limits = [step.limit for step in steps if isinstance(step, Below)]
+    bounds = {stage.extent(stage.rows), stage.extent(stage.columns), *limits}
+    bounds.update(step.size for step in steps if isinstance(step, Checked))
+    bounds.update(dim for index in indices for inner in _nested(index) for dim in (inner.offset, inner.largest))
+    if stage.crosswise:
+        bounds.add(PARTS * stage.extent(stage.columns))
+    aligning: set[Dim] = set()
+    if stage.inner is not None:
+        group = stage.rows if stage.inner in stage.rows else stage.columns
+        aligning.update(stage.extent(group[start:]) for start in range(len(group)))
+        for step in (*stage.accesses, *(step for step in steps if isinstance(step, Below))):
+            if step.index.stride(stage.inner) == 1:
+                aligning.update((step.index.offset, *(stride for _, stride in step.index.terms)))
+                aligning.update([step.limit] if isinstance(step, Below) else [])
+    return bounds, {dim for dim in aligning if isinstance(dim, Size) and dim != PARTS}
+
+
+def _nested(index: Index) -> Iterator[Index]:
+    yield index
+    yield from (atom.index for atom in index.atoms() if isinstance(atom, Digit))
+
+
+def _cover(dim: Dim) -> int:
+    """The least power of two that is at least `dim`; a large one if `dim` is symbolic."""
+    return 1 << max(dim - 1, 0).bit_length() if isinstance(dim, int) else 1 << 30
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

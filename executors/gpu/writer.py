@@ -1,0 +1,408 @@
+"""Writing a stage as operations on tiles, in whichever language a subclass spells them."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from attrs import frozen
+
+from sferic.executors.fusion.form import Apply, Argument, Below, Checked, Constant, Load, Position, Reduce, Store
+from sferic.executors.fusion.indices import Axis, Index, Lookup
+from sferic.executors.gpu.stages import Exponentials, Stage
+from sferic.executors.gpu.tiling import Tile
+from sferic.ir.sizes import Dim
+
+HALVES = (torch.float16, torch.bfloat16)
+COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
+_JUMPS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "trunc", "round"})
+
+
+@frozen
+class Var:
+    """A tile in registers. `span` has "x" if it differs from row to row, and "r" if from column to column."""
+
+    text: str
+    dtype: torch.dtype
+    span: str = ""
+
+
+@frozen
+class Parameter:
+    """One of a launch's values: the tensor or scalar in a slot, or else a symbolic size that the host works out."""
+
+    name: str
+    dtype: torch.dtype
+    slot: int | None = None
+    is_tensor: bool = False
+    dim: Dim = 0
+
+
+@frozen
+class Source:
+    name: str
+    text: str
+    parameters: tuple[Parameter, ...]
+    tile: Tile
+
+
+def span_of(operands: Iterable[Var | None]) -> str:
+    letters = "".join(operand.span for operand in operands if operand)
+    return "x" * ("x" in letters) + "r" * ("r" in letters)
+
+
+class Writer(abc.ABC):
+    """Decides what is computed where. Subclasses give the text of the dozen operations at the end."""
+
+    def __init__(self, stage: Stage, tile: Tile) -> None:
+        self.stage, self.tile = stage, tile
+        self.index_type = torch.int64 if tile.long_indices else torch.int32
+        self.groups = {"x": stage.rows, "r": stage.columns}
+        self.lines: list[str] = []
+        self.indent = 1
+        self.parameters: dict[object, Parameter] = {}
+        self.values: dict[int, Var] = {}  # by step
+        self.places: dict[object, Var] = {}  # positions and masks, each computed once in a scope
+        self._names = itertools.count()
+        self._approximate = _approximable(stage)
+
+    def write(self) -> Source:
+        stage = self.stage
+        wide = [item for item in stage.stores if stage.is_wide(item[1].index.axes) or self._only_tiles()]
+        sweeps = [stage.depths[store.value] + 1 for _, store in wide] + [
+            stage.depths[at] + 1 for _, at in stage.crosswise
+        ]
+        last = max([*sweeps, *stage.depths.values()]) - 1
+        totals = {at: self.filled(0, stage.steps[at].dtype, "xr") for _, at in stage.crosswise}
+        with self._over("x", looped=bool(stage.crosswise)):
+            self._compute(at for at in stage.live if stage.depths[at] == 0 and not stage.is_wide(stage.varies[at]))
+            for depth in range(last + 1):
+                # Stores wait for the last sweep, since one may overwrite what an earlier sweep reads.
+                self._sweep(depth, wide if depth == last else [], totals if depth == last else {})
+            self._store_all([item for item in stage.stores if item not in wide], "x")
+        for slot, at in stage.crosswise:
+            row, column = self.first_position("x"), self.first_position("r")
+            length = self.size(stage.extent(stage.columns))
+            address = Var(f"{row.text} * {length} + {column.text}", self.index_type, "xr")
+            mask = self.define(torch.bool, "r", f"{column.text} < {length}")
+            self.store(self._tensor(slot, totals[at].dtype), address, totals[at], mask, None)
+        ops = [
+            step.op for at in stage.live if isinstance(step := stage.steps[at], Apply | Reduce) and step.op != "cast"
+        ]
+        name = "_".join(["sferic", *list(dict.fromkeys(ops))[:6]])
+        parameters = tuple(sorted(self.parameters.values(), key=lambda p: (not p.is_tensor, p.slot is None, p.slot)))
+        return Source(name, self.finish(name, parameters), parameters, self.tile)
+
+    def _only_tiles(self) -> bool:
+        return self.stage.parted and not self.stage.reduces
+
+    def _sweep(self, depth: int, stores: Sequence[tuple[int, Store]], totals: dict[int, Var]) -> None:
+        """One pass over the columns, then all that its reductions make known about each row."""
+        stage = self.stage
+        known = [at for at in stage.live if stage.depths[at] == depth + 1 and not stage.is_wide(stage.varies[at])]
+        sums = {at: step for at in known if isinstance(step := stage.steps[at], Exponentials)}
+        peaks = {step.peak: self.filled(-math.inf, step.dtype, "x") for step in sums.values()}
+        plain = {at: step for at in known if isinstance(step := stage.steps[at], Reduce) and at not in peaks}
+        running = {at: self.filled(0, step.dtype, "xr") for at, step in sums.items()}
+        if self.tile.looped:
+            running |= {at: self.filled(_identity(step.op, step.dtype), step.dtype, "xr") for at, step in plain.items()}
+        with self._over("r", self.tile.looped):
+            wanted = [step.operand for step in (*plain.values(), *sums.values())]
+            self._compute([*wanted, *totals, *(store.value for _, store in stores)])
+            for at, step in plain.items():
+                term = self._masked(self.values[step.operand], "r", _identity(step.op, step.dtype))
+                if self.tile.looped:
+                    self.assign(running[at], self.apply(COMBINERS[step.op], running[at], term))
+                else:
+                    running[at] = term
+            for at, exponentials in sums.items():
+                self._add_exponentials(at, self.values[exponentials.operand], peaks[exponentials.peak], running[at])
+            for at, total in totals.items():
+                self.assign(total, self.apply("add", total, self._masked(self.values[at], "x", 0)))
+            self._store_all(stores, "xr")
+        self.values |= peaks | {at: self.reduce(step.op, running[at]) for at, step in plain.items()}
+        for at, exponentials in sums.items():
+            self._compute([exponentials.shift])
+            gap = self.apply("sub", self._finite(peaks[exponentials.peak]), self.values[exponentials.shift])
+            self.values[at] = self.apply("mul", self.reduce("sum", running[at]), self.apply("exp", gap))
+        self._compute(known)
+
+    def _add_exponentials(self, at: int, value: Var, peak: Var, total: Var) -> None:
+        """Keep `total` at the sum of `exp(value - peak)`, while `peak` grows."""
+        value = self._masked(value, "r", -math.inf)
+        before = self._finite(peak)
+        self.assign(peak, self.apply("maximum", peak, self.reduce("amax", value)))
+        after = self._finite(peak)
+        rescaled = self.apply("mul", total, self.apply("exp", self.apply("sub", before, after)))
+        term = self.apply("fast_exp" if at in self._approximate else "exp", self.apply("sub", value, after))
+        self.assign(total, self.apply("add", rescaled, term))
+
+    def _finite(self, value: Var) -> Var:
+        most = torch.finfo(value.dtype).max
+        floor = self.apply("maximum", value, self.constant(-most, value.dtype))
+        return self.apply("minimum", floor, self.constant(most, value.dtype))
+
+    def _masked(self, value: Var, group: str, fill: float) -> Var:
+        """The value over the whole tile, with `fill` past the end of the rows or columns."""
+        mask = self._mask(group)
+        if mask is not None:
+            value = self.apply("where", mask, value, self.constant(fill, value.dtype))
+        return value if value.span == "xr" else self.spread(value)
+
+    def _compute(self, roots: Iterable[int]) -> None:
+        for at in self.stage.needed(roots, self.values):
+            self.values[at] = self._step(at)
+
+    def _step(self, at: int) -> Var:
+        match step := self.stage.steps[at]:
+            case Constant():
+                return self.constant(step.value, step.dtype)
+            case Argument():
+                dtype = torch.float64 if step.dtype.is_floating_point else torch.int64
+                name = self._parameter(step.parameter, Parameter(f"n{step.parameter}", dtype, step.parameter))
+                return self.convert(Var(name, dtype), step.dtype)
+            case Position():
+                return self.convert(self.index_value(self._index(step.index)), step.dtype)
+            case Below():
+                index = self.index_value(self._index(step.index))
+                return self.define(torch.bool, index.span, f"{index.text} < {self.size(step.limit)}")
+            case Load():
+                index, guard = self._index(step.index), self._guard(step.guard)
+                mask = self._mask(span_of([index, guard]), guard)
+                return self.load(self._tensor(step.parameter, step.dtype), index, mask, step)
+            case Checked():
+                return self._checked(step)
+            case Apply(op="cast"):
+                return self.convert(self.values[step.operands[0]], step.dtype)
+            case Apply():
+                op = f"fast_{step.op}" if at in self._approximate else step.op
+                return self.apply(op, *(self.values[operand] for operand in step.operands))
+        raise AssertionError(f"{step} is read before its sweep")
+
+    def _checked(self, step: Checked) -> Var:
+        index, guard = self.values[step.operand], self._guard(step.guard)
+        valid = self.define(torch.bool, index.span, f"({index.text} >= 0) & ({index.text} < {self.size(step.size)})")
+        matters = self._mask(span_of([index, guard]), guard)
+        self.require(valid if matters is None else self.apply("bit_or", valid, self.apply("invert", matters)))
+        return self.apply("where", valid, index, self.constant(0, index.dtype))
+
+    def _guard(self, guard: int | None) -> Var | None:
+        return None if guard is None else self.values[guard]
+
+    def _store_all(self, stores: Sequence[tuple[int, Store]], span: str) -> None:
+        if stores and self.tile.overwrites:
+            self.barrier()  # another thread may have yet to read what this one is about to overwrite
+        for slot, store in stores:
+            # Of the points that share an element, the first one writes it.
+            absent = [(g, at) for g in span for at, axis in enumerate(self.groups[g]) if axis not in store.index.axes]
+            places = [self._place(g, at, at + 1) for g, at in absent if self.stage.sizes[self.groups[g][at]] != 1]
+            firsts = [self.define(torch.bool, place.span, f"{place.text} == 0") for place in places]
+            index = self._index(store.index)
+            index = Var(self.widen(index, span), index.dtype, span)
+            value = self.convert(self.values[store.value], store.dtype)
+            self.store(self._tensor(slot, store.dtype), index, value, self._mask(span, *firsts), store)
+
+    # Positions.
+
+    @contextlib.contextmanager
+    def _over(self, group: str, looped: bool) -> Iterator[None]:
+        if not looped:
+            if group not in self.places:
+                self.places[group] = self.first_position(group)
+            yield
+            return
+        outside = dict(self.values), dict(self.places)
+        with self.loop(group, self.size(self.stage.extent(self.groups[group]))) as position:
+            self.places[group] = position
+            yield
+        self.values, self.places = outside
+
+    def _place(self, group: str, start: int, stop: int) -> Var:
+        """The position within a run of a group's axes, taken together."""
+        axes, place = self.groups[group], self.places[group]
+        if (start, stop) == (0, len(axes)):
+            return place
+        if (group, start, stop) not in self.places:
+            text = self._digit(
+                place.text, self.stage.extent(axes[stop:]), self.stage.extent(axes[start:stop]), start > 0
+            )
+            self.places[group, start, stop] = self.define(self.index_type, group, text)
+        return self.places[group, start, stop]
+
+    def _digit(self, text: str, divisor: Dim, size: Dim, wraps: bool = True) -> str:
+        text = text if divisor == 1 else f"{text} {self.quotient} {self.size(divisor)}"
+        return f"{text} % {self.size(size)}" if wraps else text
+
+    def _index(self, index: Index) -> Var:
+        """An index as an expression. Axes that it walks through as one are not taken apart."""
+        strides = {atom.number: stride for atom, stride in index.terms if isinstance(atom, Axis)}
+        terms: list[tuple[Var, Dim]] = []
+        for group, axes in self.groups.items():
+            start = 0
+            for stop, axis in enumerate(axes, 1):
+                stride = strides.pop(axis, 0)
+                if stop == len(axes) or stride != strides.get(axes[stop], 0) * self.stage.sizes[axes[stop]]:
+                    terms += [(self._place(group, start, stop), stride)] if stride != 0 else []
+                    start = stop
+        if (stride := strides.get(len(self.stage.sizes) - 1)) is not None:
+            terms.append((self.part(), stride))
+        for atom, stride in index.terms:
+            if isinstance(atom, Lookup):
+                terms.append((self.convert(self.values[atom.step], self.index_type), stride))
+            elif not isinstance(atom, Axis):
+                inner = self.index_value(self._index(atom.index))
+                text = self._digit(inner.text, atom.divisor, atom.size)
+                terms.append((self.define(self.index_type, inner.span, text), stride))
+        texts = [term.text if stride == 1 else f"{term.text} * {self.size(stride)}" for term, stride in terms]
+        if index.offset != 0 or not texts:
+            texts.append(self.size(index.offset))
+        return Var(" + ".join(texts), self.index_type, span_of(term for term, _ in terms))
+
+    def _mask(self, span: str, *conditions: Var | None) -> Var | None:
+        """Where a tile of this span lies inside the stage, and the conditions hold. None for everywhere."""
+        masks = [condition for condition in conditions if condition]
+        for group in span:
+            extent = self.stage.extent(self.groups[group])
+            if not (isinstance(extent, int) and extent % (self.tile.rows if group == "x" else self.tile.columns) == 0):
+                if (group, "mask") not in self.places:
+                    text = f"{self.places[group].text} < {self.size(extent)}"
+                    self.places[group, "mask"] = self.define(torch.bool, group, text)
+                masks.append(self.places[group, "mask"])
+        return Var(" & ".join(mask.text for mask in masks), torch.bool, span_of(masks)) if masks else None
+
+    # For subclasses.
+
+    def size(self, dim: Dim) -> str:
+        if isinstance(dim, int):
+            return str(dim)
+        return self._parameter(dim, Parameter(f"d{len(self.parameters)}", self.index_type, dim=dim))
+
+    def _tensor(self, slot: int, dtype: torch.dtype) -> Var:
+        return Var(self._parameter(slot, Parameter(f"t{slot}", dtype, slot, is_tensor=True)), dtype)
+
+    def _parameter(self, key: object, parameter: Parameter) -> str:
+        return self.parameters.setdefault(key, parameter).name
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.indent + text)
+
+    def fresh_name(self) -> str:
+        return f"v{next(self._names)}"
+
+    def apply(self, op: str, *operands: Var) -> Var:
+        dtype = torch.bool if op in ("eq", "ne", "lt", "le", "gt", "ge") else operands[-1].dtype
+        text = self.template(op, operands[-1].dtype).format(*(operand.text for operand in operands))
+        return self.define(dtype, span_of(operands), text)
+
+    def convert(self, value: Var, dtype: torch.dtype) -> Var:
+        """A cast, by the same steps as eager's: halves go through float32, and floats to small ints through int64."""
+        if value.dtype == dtype:
+            return value
+        if (value.dtype in HALVES or dtype in HALVES) and torch.float32 not in (value.dtype, dtype):
+            return self.convert(self.convert(value, torch.float32), dtype)
+        if value.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
+            value = self.convert(value, torch.int64)
+        return self.define(dtype, value.span, self.cast(value, dtype))
+
+    def constant(self, number: float, dtype: torch.dtype) -> Var:
+        return self.convert(self.literal(number, torch.float32 if dtype in HALVES else dtype), dtype)
+
+    def filled(self, number: float, dtype: torch.dtype, span: str) -> Var:
+        """A variable that may be assigned to."""
+        return self.spread(self.constant(number, dtype), span)
+
+    quotient: str  # the operator that divides integers that aren't negative
+
+    @abc.abstractmethod
+    def define(self, dtype: torch.dtype, span: str, text: str) -> Var: ...
+
+    @abc.abstractmethod
+    def assign(self, target: Var, value: Var) -> None: ...
+
+    @abc.abstractmethod
+    def literal(self, number: float, dtype: torch.dtype) -> Var: ...
+
+    @abc.abstractmethod
+    def template(self, op: str, dtype: torch.dtype) -> str:
+        """The format of a primitive on operands of `dtype`. "fast_exp" and "fast_div" may be a few ulps off."""
+
+    @abc.abstractmethod
+    def cast(self, value: Var, dtype: torch.dtype) -> str: ...
+
+    @abc.abstractmethod
+    def spread(self, value: Var, span: str = "xr") -> Var:
+        """A new variable that repeats `value` over `span`."""
+
+    @abc.abstractmethod
+    def widen(self, index: Var, span: str) -> str:
+        """The text of an index, fit for an access over `span`."""
+
+    @abc.abstractmethod
+    def index_value(self, index: Var) -> Var: ...
+
+    @abc.abstractmethod
+    def first_position(self, group: str) -> Var:
+        """The rows ("x") or columns ("r") of this block's first tile."""
+
+    @abc.abstractmethod
+    def loop(self, group: str, extent: str) -> contextlib.AbstractContextManager[Var]:
+        """A loop over this block's tiles. Blocks that share rows or columns take them in turn."""
+
+    @abc.abstractmethod
+    def part(self) -> Var: ...
+
+    @abc.abstractmethod
+    def load(self, tensor: Var, index: Var, mask: Var | None, step: Load) -> Var: ...
+
+    @abc.abstractmethod
+    def store(self, tensor: Var, index: Var, value: Var, mask: Var | None, store: Store | None) -> None: ...
+
+    @abc.abstractmethod
+    def reduce(self, op: str, value: Var) -> Var: ...
+
+    @abc.abstractmethod
+    def require(self, condition: Var) -> None: ...
+
+    @abc.abstractmethod
+    def barrier(self) -> None: ...
+
+    @abc.abstractmethod
+    def finish(self, name: str, parameters: Sequence[Parameter]) -> str: ...
+
+
+def _identity(op: str, dtype: torch.dtype) -> float:
+    if op == "sum":
+        return 0
+    if dtype.is_floating_point:
+        return -math.inf if op == "amax" else math.inf
+    return torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max
+
+
+def _approximable(stage: Stage) -> set[int]:
+    """The exponentials and divisions that may use the hardware's approximations, which cost a fifth as much.
+
+    These are the float32 ones of a kernel on 16-bit floats, unless their few ulps could flip a comparison or a
+    rounding, or reach a full-size result that is kept in more than 16 bits.
+    """
+
+    def is_full_size(axes: frozenset[int]) -> bool:
+        return not stage.columns or stage.is_wide(axes)
+
+    if not any(access.dtype in HALVES and is_full_size(access.index.axes) for access in stage.accesses):
+        return set()
+    steps = {at: stage.steps[at] for at in stage.live}
+    sensitive = [s.value for _, s in stage.stores if s.dtype not in HALVES and is_full_size(s.index.axes)]
+    sensitive += [
+        at for at, s in steps.items() if isinstance(s, Apply) and (s.op in _JUMPS or not s.dtype.is_floating_point)
+    ]
+    exact = set(stage.needed(sensitive))
+    return {
+        at
+        for at, step in steps.items()
+        if isinstance(step, Exponentials) or (isinstance(step, Apply) and step.op in ("exp", "div"))
+        if step.dtype == torch.float32 and at not in exact
+    }

@@ -1,0 +1,76 @@
+"""All of CUDA-graph capture that only a GPU can run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from sferic.ir.private.cuda import raw_stream, release_blas_workspaces
+
+Run: TypeAlias = Callable[..., tuple[Any, ...]]
+
+_side_stream_lock = threading.RLock()  # one thread's warm-up must not land in another's capture
+
+
+def context(device: torch.device) -> Hashable | None:
+    """What a capture bakes in besides its arguments. None inside the caller's own capture, which takes our launches."""
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    backends: Any = torch.backends
+    return raw_stream(device.index), backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+
+
+def warm_up(run: Run, args: Sequence[Any], device: torch.device) -> tuple[Any, ...]:
+    """Run for real on the stream of the capture to come, so that libraries load, tune and make their handles now."""
+    caller = torch.cuda.current_stream(device)
+    with _aside(device):
+        outputs = run(*args)
+    for output in outputs:
+        if isinstance(output, torch.Tensor):
+            output.record_stream(caller)
+    return outputs
+
+
+def record(run: Run, args: Sequence[Any], device: torch.device) -> tuple[Callable[[], None], tuple[Any, ...]]:
+    """Capture a run, which executes nothing and draws nothing. Gives its replay, and the tensors that a replay fills.
+
+    Each capture has a memory pool of its own, so captures can be replayed in any order.
+    """
+    graph = torch.cuda.CUDAGraph()
+    with _aside(device):
+        torch.cuda.synchronize(device)
+        # A workspace from before could be freed under the graph; one made during the capture lives in its pool.
+        release_blas_workspaces()
+        torch.cuda.empty_cache()  # the pool can't draw on cached blocks, nor free them while it captures
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            outputs = run(*args)
+        finally:
+            try:
+                graph.capture_end()
+            finally:
+                release_blas_workspaces()
+    return graph.replay, outputs
+
+
+@contextlib.contextmanager
+def _aside(device: torch.device) -> Iterator[None]:
+    """Make the side stream current, ordered after the caller's work and before its later work."""
+    with _side_stream_lock, torch.cuda.device(device):
+        caller, side = torch.cuda.current_stream(), _side_stream(device)
+        side.wait_stream(caller)
+        try:
+            with torch.cuda.stream(side):
+                yield
+        finally:
+            caller.wait_stream(side)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

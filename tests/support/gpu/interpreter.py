@@ -1,0 +1,102 @@
+"""The `triton` executor on CPU tensors: its real source, run by Triton's own interpreter."""
+
+import contextlib
+import types
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from sferic.executors.triton import TritonExecutor, define
+from sferic.executors.triton.writer import signature
+from tests.support.gpu import OnHost
+
+_cast = interpreter.InterpreterBuilder.cast_impl
+_load = interpreter.InterpreterBuilder.create_masked_load
+
+
+class Interpreted(OnHost, TritonExecutor):
+    def compile(self, source, capability):
+        names = define(source)
+        names["libdevice"] = LIBDEVICE
+        return names[source.name].fn
+
+    def load(self, source, binary, device):
+        kinds = list(signature(source.parameters).values())
+
+        def launch(grid, values):
+            self.launched.append(source)
+            with _mended(), np.errstate(all="ignore"):
+                try:
+                    interpreter.GridExecutor(binary, [p.name for p in source.parameters], grid)(
+                        *map(_argument, kinds, values)
+                    )
+                except interpreter.InterpreterError as error:
+                    raise error.__cause__ from None
+
+        return launch
+
+
+def _argument(kind, value):
+    dtype = tl.str_to_ty(kind, None)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
+
+
+def _from_torch(function):
+    def call(*operands):
+        result = function(*(torch.from_numpy(np.array(operand.handle.data)) for operand in operands))
+        shaped = max(operands, key=lambda operand: len(operand.shape))
+        kind = tl.block_type(shaped.dtype, list(result.shape)) if shaped.shape else shaped.type
+        return tl.tensor(interpreter.TensorHandle(result.numpy(), shaped.handle.dtype), kind)
+
+    return call
+
+
+_NAMES = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "rsqrt", "floor", "ceil", "trunc", "pow")
+LIBDEVICE = types.SimpleNamespace(rint=_from_torch(torch.round), **{n: _from_torch(getattr(torch, n)) for n in _NAMES})
+
+
+def _exact_cast(builder, source, target):
+    """The interpreter truncates to bfloat16 where the hardware rounds, and mangles its smallest values on the way back."""
+    if target.scalar == tl.bfloat16:
+        rounded = torch.from_numpy(np.array(source.data)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+    if source.dtype.scalar == tl.bfloat16:
+        return interpreter.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    return _cast(builder, source, target)
+
+
+def _poisoned_load(builder, pointers, mask, other, *rest):
+    """On a GPU a masked element holds anything, not the zero that would hide a missing mask in a sum."""
+    dtype = pointers.get_element_ty()
+    poison = interpreter.TensorHandle(np.full(pointers.data.shape, 77, interpreter._get_np_dtype(dtype)), dtype)
+    return _load(builder, pointers, mask, other or poison, *rest)
+
+
+def _reduce_by_halves(ops, operands):
+    """Call the kernel's own combining function on whole halves of the tile, and not once for each element."""
+    (tile,) = operands
+    data = tile.handle.data
+    while data.shape[ops.axis] > 1:
+        halves = [ops.to_tensor(half, tile.dtype) for half in np.split(data, 2, ops.axis)]
+        data = ops.combine_fn.fn(*halves).handle.data
+    return [ops.to_tensor(data, tile.dtype)]
+
+
+def _device_assert(condition, message):
+    if not condition.handle.data.all():
+        raise IndexError(message)
+
+
+@contextlib.contextmanager
+def _mended():
+    builder = interpreter.InterpreterBuilder
+    with (
+        mock.patch.object(builder, "cast_impl", _exact_cast),
+        mock.patch.object(builder, "create_masked_load", _poisoned_load),
+        mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
+        mock.patch.object(tl, "device_assert", _device_assert),
+    ):
+        yield

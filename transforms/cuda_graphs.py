@@ -1,0 +1,182 @@
+"""The pass that wraps whatever a CUDA graph can replay in `cuda_graph` regions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+import torch
+from attrs import evolve
+
+from sferic.ir.analysis import dependencies, users
+from sferic.ir.autograd.pieces import Wiring
+from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.operators import Op
+from sferic.ir.outline import outline
+from sferic.ir.types import ObjectType
+from sferic.ir.values import Value, values_in
+
+__all__ = ["capture_cuda_graphs", "obstacles"]
+
+KIND = "cuda_graph"
+DEVICE_TYPE = "cuda"
+
+# Torch's tags miss these. Their kernels copy a status, a count or a range check back to the host.
+_WAITING = (
+    *("aten.linalg_", "aten._linalg_", "aten.cholesky", "aten.inverse", "aten.pinverse", "aten.svd", "aten.qr"),
+    *("aten.lu_", "aten.matrix_exp", "aten.matrix_power", "aten.triangular_solve", "aten.histc", "aten.quantile"),
+    *("aten.nanquantile", "aten.ctc_loss", "aten._ctc_loss", "aten._pack_padded", "aten._fused_moving_avg"),
+    *("aten.mode.", "aten.cov.", "aten.corrcoef", "aten.normal.Tensor_Tensor", "aten.normal.float_Tensor"),
+    *("aten.embedding_renorm", "aten._embedding_bag", "aten.embedding_bag", "aten._nested_tensor"),
+)
+_NEVER_WAITING = ("aten.linalg_vector_norm", "aten.linalg_cross", "aten.linalg_matmul", "aten.linalg_vecdot")
+_INDEXING = ("aten.index", "aten.index_put", "aten.index_put_", "aten._index_put_impl", "aten._index_put_impl_")
+_ADDRESSED = ("memory.overlay", "memory.view", "aten.as_strided")
+
+
+def capture_cuda_graphs(graph: Graph) -> Graph:
+    """Wrap the capturable nodes in as few regions as their order allows, in forward and backward graphs too."""
+    nodes = [_capture_training(node) if _is_training(node) else node for node in graph.nodes]
+    return _capture(evolve(graph, nodes=tuple(nodes)))
+
+
+def obstacles(graph: Graph) -> Iterator[tuple[Node, str]]:
+    """The nodes that work on CUDA tensors but stay outside every region, each with the reason."""
+    static = _static_values(graph)
+    for node in graph.nodes:
+        if isinstance(node.op, Region) and _is_training(node):
+            for inner in node.op.graphs[1:]:
+                yield from obstacles(inner)
+        elif node.op.name != f"region.{KIND}" and _launches(node) and (reason := _obstacle(node, static)):
+            yield node, reason
+
+
+def _is_training(node: Node) -> bool:
+    return node.op.name == "region.autograd"
+
+
+def _capture_training(node: Node) -> Node:
+    assert isinstance(node.op, Region)
+    reference, forward, *backwards = node.op.graphs
+    slots = forward.inputs + forward.outputs
+    pieces = [Wiring(*fields) for fields in node.op.option("pieces")]
+    saved = {slots[slot] for piece in pieces if piece.kind == "compiled" for slot in piece.saved if slot is not None}
+    saved -= {slots[slot] for slot in node.op.option("outputs") if slot >= 0}
+    graphs = (reference, _capture(forward, saved), *map(_capture, backwards))
+    return evolve(node, op=evolve(node.op, graphs=graphs))
+
+
+def _capture(graph: Graph, saved: Collection[Value] = ()) -> Graph:
+    if not any(_launches(node) for node in graph.nodes):
+        return graph
+    static = _static_values(graph)
+    graph = _static_writes_first(graph, static)
+    devices = [None if _obstacle(node, static) else _device(node) for node in graph.nodes]
+    # A node's level counts the uncapturable stretches that must run before it. Equal levels can run as one.
+    levels: list[int] = []
+    groups: dict[tuple[int, torch.device], list[int]] = defaultdict(list)
+    for position, before in enumerate(dependencies(graph)):
+        device = devices[position]
+        levels.append(max((levels[at] + (devices[at] not in (None, device)) for at in before), default=0))
+        if device is not None:
+            groups[levels[-1], device].append(position)
+    worthwhile = [group for group in groups.values() if any(_launches(graph.nodes[at]) for at in group)]
+    return _lend(outline(graph, worthwhile, KIND), saved)
+
+
+def _lend(graph: Graph, saved: Collection[Value]) -> Graph:
+    """Name the outputs that only backward and other regions see: those need not be copied out of a capture."""
+    inside = {at for at, node in enumerate(graph.nodes) if node.op.name == f"region.{KIND}"}
+    read_at = users(graph)
+
+    def stays_hidden(value: Value) -> bool:
+        return value.is_tensor and (value in saved or inside.issuperset(read_at[value]))
+
+    nodes = list(graph.nodes)
+    for at in inside:
+        lent = tuple(k for k, output in enumerate(nodes[at].outputs) if stays_hidden(output))
+        nodes[at] = evolve(nodes[at], op=evolve(nodes[at].op, options=(("lent", lent),)))
+    return evolve(graph, nodes=tuple(nodes))
+
+
+def _static_values(graph: Graph) -> set[Value]:
+    """The static inputs, with the detached names under which they are written to."""
+    static = {value for value in graph.inputs if value.is_tensor and value.tensor.static}
+    for node in graph.nodes:
+        if node.op.packet == "aten.detach" and node.args[0] in static:
+            static.add(node.output)
+    return static
+
+
+def _static_writes_first(graph: Graph, static: set[Value]) -> Graph:
+    """Nothing crosses a write, so a write to an ordinary input would cut those after it off from their region."""
+    start = next((at for at, node in enumerate(graph.nodes) if node.writes), len(graph.nodes))
+    early, late = list(graph.nodes[:start]), []
+    waiting: set[Value] = set()
+    for node in graph.nodes[start:]:
+        if (
+            node.op.packet in ("aten.copy_", "aten.detach")
+            and node.args[0] in static
+            and waiting.isdisjoint(node.inputs)
+        ):
+            early.append(node)
+        else:
+            late.append(node)
+            waiting.update(node.outputs)
+    return evolve(graph, nodes=(*early, *late))
+
+
+def _tensors(node: Node) -> list[Value]:
+    return [value for value in (*node.inputs, *node.outputs) if value.is_tensor]
+
+
+def _device(node: Node) -> torch.device:
+    return _tensors(node)[0].device
+
+
+def _launches(node: Node) -> bool:
+    is_view = bool(node.aliases) and None not in node.aliases and not node.writes
+    return (
+        not is_view
+        and node.op.name != "autograd.placeholder"
+        and any(value.device.type == DEVICE_TYPE for value in _tensors(node))
+    )
+
+
+def _obstacle(node: Node, static: set[Value]) -> str | None:
+    devices = {value.device for value in _tensors(node)}
+    if len(devices) != 1 or devices.pop().type != DEVICE_TYPE:
+        return "it doesn't work on the tensors of one GPU alone"
+    if _is_training(node) or node.op.name.startswith("autograd.") or any(v.requires_grad for v in node.outputs):
+        return "torch's autograd must see it run"
+    if node.effect >= Effect.CHECK:
+        return "it is a check, or has an effect outside the GPU"
+    if any(isinstance(value.type, ObjectType) for value in (*node.inputs, *node.outputs)):
+        return "it takes or gives a Python object"
+    if any(name.startswith("u") for name in node.symbols):
+        return "a size depends on data"
+    if not static.issuperset(values_in(node.args[at] for at in node.writes)):
+        return "it writes to an input that isn't static (see sferic.mark_static)"
+    if node.executor and not node.writes and static.isdisjoint(node.outputs):
+        return "it rebuilds a view that the caller must get as a view"
+    if isinstance(node.op, Region):
+        nested = (inner for inner in node.op.graph.nodes if _tensors(inner))
+        return next(filter(None, (_obstacle(inner, set()) for inner in nested)), None)
+    if node.op.packet in _ADDRESSED:
+        return "it depends on where its argument lies in memory"
+    return "it makes the host wait for the GPU" if _waits(node, node.op) else None
+
+
+def _waits(node: Node, op: Op) -> bool:
+    if op.name == "memory.apply":
+        return _is_tagged(Op(node.args[0]))
+    if op.is_own:
+        return False
+    if op.packet in _INDEXING:  # tagged as a whole, but only a mask has to be counted first
+        return any(index.dtype in (torch.bool, torch.uint8) for index in values_in([node.args[1]]))
+    return _is_tagged(op) or (op.name.startswith(_WAITING) and not op.name.startswith(_NEVER_WAITING))
+
+
+def _is_tagged(op: Op) -> bool:
+    tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
+    return any(tag in op.overload.tags for tag in tags)
