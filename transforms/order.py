@@ -29,16 +29,19 @@ class Context:
     cuda_graphs: bool
     claim_patterns: Pass  # wraps the patterns for which an executor brings its own gradient
     gradient: Callable[[Node], Rule | None]
+    decomposed: Callable[[Node], bool]  # whether a node will be claimed in pieces
     claim: Pass
     finish: Pass
+
+
+def _autograd(graph: Graph, context: Context) -> Graph:
+    return _inside(simplify, differentiate(context.claim_patterns(graph), context.gradient, context.decomposed))
 
 
 PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
     "functionalize": lambda graph, context: functionalize(watch_outputs(graph), context.overlaps),
     "simplify": lambda graph, _: simplify(without_gradients(graph), keep_errors=True),
-    "autograd": lambda graph, context: _inside(
-        simplify, differentiate(context.claim_patterns(graph), context.gradient)
-    ),
+    "autograd": _autograd,
     "cuda_graphs": lambda graph, _: capture_cuda_graphs(graph),
     "pin": lambda graph, _: pin(_inside(pin, graph)),
     "claim": lambda graph, context: context.claim(graph),

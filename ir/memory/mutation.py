@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.ir.definitions import implementation
+from sferic.ir.definitions import alias_rule, implementation
 from sferic.ir.inference import call_overload, flatten_results
 from sferic.ir.memory.paths import fill, relaid
 from sferic.ir.operators import Op
@@ -23,10 +23,13 @@ apply_ = Op("memory.apply_")
 """`apply`, without the copies. Only re-inplacing makes it."""
 
 overlay = Op("memory.overlay")
-"""`overlay(old, new, mine, theirs)`: what input `mine`, holding `old`, holds once `new` is written to input `theirs`."""
+"""`overlay(old, new, mine, theirs)`: what input `mine`, holding `old`, holds once input `theirs` is given `new`."""
 
 written = Op("memory.written")
 """`written(tensors)`: tells autograd that a kernel wrote to these tensors behind torch's back."""
+
+unversioned = Op("memory.unversioned")
+"""`unversioned(x)`: x's memory, in a tensor whose writes autograd doesn't count."""
 
 _WIDEST_ELEMENT = 16
 
@@ -75,6 +78,16 @@ def _overlay(old: Tensor, new: Tensor, mine: Tensor, theirs: Tensor) -> Tensor:
 def _end(x: Tensor) -> int:
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr() + (last + 1) * x.itemsize
+
+
+@implementation(unversioned)
+def _unversioned(x: Tensor) -> Tensor:
+    return x.data
+
+
+@alias_rule(unversioned)
+def _(x: Any) -> int:
+    return 0
 
 
 @implementation(written)

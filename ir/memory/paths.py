@@ -100,7 +100,8 @@ def _cut(root: Tensor, path: Path) -> list[Tensor]:
 @implementation(update_)
 def _update_in_place(root: Tensor, value: Tensor, path: Path) -> Tensor:
     views = _cut(root, path)
-    fill(views[-1], value)
+    if views[-1].data_ptr() != value.data_ptr():  # else the value was made right there
+        views[-1].copy_(value)
     for at in reversed(range(len(path))):
         # In another layout than eager's, a reshape may have had to copy.
         if path[at][0] == "prims.reshape" and views[at + 1].data_ptr() != views[at].data_ptr():

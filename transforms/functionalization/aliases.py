@@ -23,6 +23,7 @@ class Storage:
     input: Value | None = None
     version: int = 0  # goes up whenever the numbers change
     written: bool = False
+    counted: bool = False  # whether a write advanced the version counter
     tracked: bool = False  # whether autograd saw a write
     overlaps: list[Alias] = field(factory=list)  # the other inputs that lie in this memory
 
@@ -130,37 +131,44 @@ class Memory:
             self._untracked[value] = aten.detach.default(value)
         return self._untracked.get(value, value)
 
-    def write(self, alias: Alias, value: Value) -> None:
+    def write(self, alias: Alias, value: Value, counted: bool = True) -> None:
         """Give an alias new numbers. Autograd sees the write as far up as the nearest base, and no further."""
         storage = alias.storage
         self._require_writable(alias)
         self.current(alias)
         bases: list[tuple[Alias, Value]] = []
-        path: Path = ()
-        for member in alias.ancestry():
-            if member.cut is not None:
-                path = self._path(member) + path
-                continue
+        member: Alias | None = alias
+        while member is not None:
+            base, path = self._from_base(member)
             if bases:
-                history = member.value if member.value.requires_grad else None
-                value = self._put(member, self.untracked(member.value), self.untracked(value), path)
-                value = self._with_history(value, history)
+                value = self._put(base, self.untracked(base.value), self.untracked(value), path)
+                value = self._with_history(value, base.value if base.value.requires_grad else None)
             else:
-                value = self._put(member, member.value, value, path)
-                storage.tracked |= value.requires_grad and member.parent is None
-            bases.append((member, value))
-            path = ()
+                value = self._put(base, base.value, value, path)
+                storage.tracked |= value.requires_grad and base.parent is None
+            bases.append((base, value))
+            member = base.parent
         storage.version += 1
         storage.written = True
+        storage.counted |= counted
         for base, new in bases:
             base.value, base.version, base.history = new, storage.version, new if new.requires_grad else None
         for other in storage.overlaps:
             self._show_through(other, storage, value)
 
+    def is_same_view(self, left: Alias, right: Alias) -> bool:
+        return left.storage is right.storage and self._from_base(left) == self._from_base(right)
+
+    def _from_base(self, alias: Alias) -> tuple[Alias, Path]:
+        path: Path = ()
+        while alias.cut is not None and alias.parent is not None:
+            alias, path = alias.parent, self._path(alias) + path
+        return alias, path
+
     def _require_writable(self, alias: Alias) -> None:
         storage, chain = alias.storage, list(alias.ancestry())
-        if any(member.cut is None and _overlaps_itself(member.recorded.tensor) for member in chain):
-            self.refuse("a write to an input or a detached tensor whose elements share memory")
+        if any(_overlaps_itself(member.recorded.tensor) for member in chain if member is alias or member.cut is None):
+            self.refuse("a write to a tensor whose elements share memory")
         cuts = [member.is_strided for member in chain if member.cut is not None]
         if any(cuts) and (storage.input is not None or not cuts[-1]):
             self.refuse("a write through `as_strided` of an input or of a view")

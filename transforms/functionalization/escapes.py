@@ -5,7 +5,7 @@ from __future__ import annotations
 from attrs import evolve
 
 from sferic.ir.graph import Graph
-from sferic.ir.memory import TAIL_EXECUTOR, graft, own
+from sferic.ir.memory import TAIL_EXECUTOR, graft, own, unversioned
 from sferic.ir.operators import aten
 from sferic.ir.values import Value
 from sferic.transforms.functionalization.aliases import Alias, Memory, Storage
@@ -31,8 +31,7 @@ def emit_tail(memory: Memory, graph: Graph) -> list[Value]:
 
     start = len(builder.nodes)
     for alias, new in changes:
-        target = alias.recorded
-        aten.copy_.default(aten.detach(target) if target.requires_grad and not alias.storage.tracked else target, new)
+        aten.copy_.default(_target(memory, alias), new)
     outputs = [
         _rebuild(memory, memory.alias(output), rebuilt) if output.is_tensor else memory.read(output)
         for output in graph.outputs
@@ -57,6 +56,15 @@ def _final_numbers(memory: Memory, root: Alias) -> Value:
     kind = root.recorded.tensor
     strides = kind.strides if kind.is_dense else kind.dense(kind.dtype, kind.shape, order=kind.order).strides
     return own(value, strides)  # type: ignore[no-any-return]
+
+
+def _target(memory: Memory, root: Alias) -> Value:
+    """The input, as autograd must see it when it is written back."""
+    value = root.recorded
+    if not root.storage.counted:
+        kind = evolve(value.tensor, requires_grad=False, static=False)
+        return memory.builder.emit_typed(unversioned, (value,), (kind,)).output
+    return aten.detach(value) if value.requires_grad and not root.storage.tracked else value
 
 
 def _rebuild(memory: Memory, alias: Alias, rebuilt: dict[Alias, Value]) -> Value:

@@ -112,9 +112,25 @@ class _Walk:
             memory.refuse(f"{node.op}, which changes a tensor's shape or storage in place")
         targets = values_in(node.args[at] for at in node.writes)
         returned = _returned_targets(node)
+        if not self.is_copy_onto_itself(node):
+            self.write(node, node.op, targets, returned)
+        for output, target in returned.items():
+            memory.aliases[output] = memory.alias(target)
+
+    def is_copy_onto_itself(self, node: Node) -> bool:
+        """Python's `x[i] += y` ends with `x[i] = x[i]`."""
+        if node.op.name != "aten.copy_.default" or type(node.args[1]) is not Value:
+            return False
+        target, source = map(self.memory.alias, node.args[:2])
+        return target.storage.written and self.memory.is_same_view(target, source)
+
+    def write(self, node: Node, op: Op, targets: list[Value], returned: dict[Value, Value]) -> None:
+        memory = self.memory
+        # Torch advances no version for a write that its own schema leaves out, such as to running statistics.
+        counted = op.namespace != "aten" or bool(writes_of(op))
         finals = {target: output for output, target in returned.items()}
         kept = [at for at, output in enumerate(node.outputs) if output not in returned]
-        results = pure_results(node.op, self.refreshed(node).args, node.effect)
+        results = pure_results(op, self.refreshed(node).args, node.effect)
         if results is None or len(results) != len(kept) + len(targets):
             results = self.on_copies(node, kept, [finals.get(target, target) for target in targets])
         for at, result in zip(kept, results, strict=False):
@@ -122,13 +138,11 @@ class _Walk:
         for target, result in zip(targets, results[len(kept) :], strict=True):
             alias, final = memory.alias(target), finals.get(target, target)
             if same_shape(final, target):
-                memory.write(alias, result if final.requires_grad or not node.outputs else memory.untracked(result))
+                memory.write(alias, result, counted)
             elif alias.parent is None and alias.storage.input is None and target.tensor.numel == 0:
                 memory.aliases[target] = memory.define(final, result)
             else:
                 memory.refuse("an `out=` that resizes an input, a view or a tensor that isn't empty")
-        for output, target in returned.items():
-            memory.aliases[output] = memory.alias(target)
 
     def on_copies(self, node: Node, kept: list[int], finals: list[Value]) -> tuple[Value, ...]:
         args = (node.op.name, node.writes, tuple(kept), *map_values(node.args, self.read_in_layout))
