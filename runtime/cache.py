@@ -14,6 +14,8 @@ from pathlib import Path
 
 from attrs import frozen
 
+from sferic.ir.errors import SfericWarning
+
 __all__ = ["Entry", "clear", "directory", "entries", "key", "load", "read", "refusal", "size_limit", "store"]
 
 _FORMAT = "kernels-v1"
@@ -45,7 +47,7 @@ def size_limit() -> int:
     """The most bytes that the cache keeps."""
     text = os.environ.get("SFERIC_CACHE_MEGABYTES") or str(_DEFAULT_MEGABYTES)
     if not text.isdecimal():
-        _warn_once(f"SFERIC_CACHE_MEGABYTES is {text!r}, not a whole number, so it counts as {_DEFAULT_MEGABYTES}")
+        _warn_once(f"keeps its default size, because SFERIC_CACHE_MEGABYTES ({text!r}) is not a whole number")
         return _DEFAULT_MEGABYTES << 20
     return int(text) << 20
 
@@ -109,7 +111,7 @@ def store(kind: str, key: str, suffix: str, data: bytes) -> Path | None:
         _make_room(len(data) + _CHECKSUM_BYTES)
         _write_atomically(path, data + _checksum(path, data))
     except OSError as error:
-        _warn_once(f"can't write to {directory()} ({error.strerror}), so each process builds its kernels anew")
+        _warn_once(f"{directory()} can't be written to ({error.strerror}), so each process builds its kernels anew")
         return None
     return path
 
@@ -144,14 +146,14 @@ def _is_private(status: os.stat_result) -> bool:
 
 def _is_trusted() -> bool:
     if reason := refusal():
-        _warn_once(f"not used, because {reason}")
+        _warn_once(f"is not used, because {reason}")
     return reason is None
 
 
 def _warn_once(problem: str) -> None:
     if directory() not in _warned:
         _warned.add(directory())
-        warnings.warn(f"sferic's kernel cache: {problem}.", stacklevel=2)
+        warnings.warn(f"sferic: the kernel cache {problem}.", SfericWarning, stacklevel=2)
 
 
 def _write_atomically(path: Path, content: bytes) -> None:

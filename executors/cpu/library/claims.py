@@ -10,13 +10,18 @@ from sferic.executors.cpu.library import attention, convolution, epilogues, prod
 from sferic.executors.cpu.library.layout import carry_channels_last
 from sferic.executors.cpu.native import Lowering, Routine
 from sferic.executors.cpu.native.runs import EXECUTOR
+from sferic.ir.builder import Builder
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.kernel import Kernel
+from sferic.ir.operators import prims
 from sferic.ir.outline import wrap
-from sferic.ir.rewriting import replace_inputs
+from sferic.ir.rewriting import expand, replace_inputs, rewrite
+from sferic.ir.values import Argument, Value
 
 _KIND = "library"
+# Opened before claiming, so that each part goes to whichever executor is best for it.
+_COMPOUND = ("aten._native_multi_head_attention", "aten._transformer_encoder_layer_fwd")
 _RULES: dict[str, Callable[[Node], Routine | str]] = {
     **dict.fromkeys(products.OPS, products.lower),
     **dict.fromkeys(attention.OPS, attention.lower),
@@ -28,7 +33,9 @@ _RULES: dict[str, Callable[[Node], Routine | str]] = {
 
 
 def prepare(graph: Graph) -> Graph:
-    """Make convolutions channels-last, and claim those that have an epilogue together with it."""
+    """Open compound ops, make convolutions channels-last, and claim each together with its epilogue."""
+    if any(map(_is_compound, graph.nodes)):
+        graph = rewrite(graph, lambda node: expand(node) if _is_compound(node) else None)
     with assuming(graph.assumptions):
         if not (found := _convolutions(graph)):
             return graph
@@ -36,9 +43,8 @@ def prepare(graph: Graph) -> Graph:
         starts = [at for at in _convolutions(graph) if declines(graph.nodes[at]) is None]
     nodes = dict(enumerate(graph.nodes))
     for chain in epilogues.chains(graph, starts):
-        if len(chain) > 1:
-            members = [nodes.pop(at) for at in chain]
-            nodes[chain[-1]] = _wrapped(members, graph)
+        members = [nodes.pop(at) for at in chain]
+        nodes[chain[-1]] = _wrapped(members, graph)
     return evolve(graph, nodes=tuple(nodes[at] for at in sorted(nodes)))
 
 
@@ -56,18 +62,34 @@ def declines(node: Node) -> str | None:
 def fuse(graph: Graph) -> Graph:
     """Wrap each claimed node in a region of its own. One whose operands have since changed layout may go to torch."""
 
-    def settle(node: Node) -> Node:
-        if node.executor != EXECUTOR or not covers(node):
-            return node
-        return evolve(node, executor="torch") if declines(node) else _wrapped([node], graph)
+    builder = Builder.like(graph)
 
-    with assuming(graph.assumptions):
-        return evolve(graph, nodes=tuple(map(settle, graph.nodes)))
+    def laid_out(argument: Argument, wanted: Value) -> Argument:
+        """Decomposing an op may change its result's layout. The copy that restores it is fused with that op."""
+        if not wanted.is_tensor or argument.tensor.has_strides(wanted.strides) or not wanted.tensor.is_dense:
+            return argument
+        copy = prims.copy(argument, wanted.strides)
+        builder.nodes[-1] = evolve(builder.nodes[-1], executor=EXECUTOR)
+        return copy
+
+    with builder, assuming(graph.assumptions):
+        for node in graph.nodes:
+            builder.source = node.source
+            if isinstance(node.op, Region) and node.op.kind == _KIND:
+                node = evolve(node, args=tuple(map(laid_out, node.args, node.op.graph.inputs)))
+            elif node.executor == EXECUTOR and covers(node):
+                node = evolve(node, executor="torch") if declines(node) else _wrapped([node], graph)
+            builder.append(node)
+    return builder.finish(graph.outputs)
 
 
 def build(nodes: Sequence[Node], lower_fusion: Lowering) -> list[Kernel | Exception]:
     """Kernels for the library's regions, for fusions and for runs of both."""
     return native.build(nodes, lambda node: _lower(node) if node.op.name == f"region.{_KIND}" else lower_fusion(node))
+
+
+def _is_compound(node: Node) -> bool:
+    return node.op.packet in _COMPOUND and not (node.executor or _unfit_tensors(node))
 
 
 def _convolutions(graph: Graph) -> list[int]:

@@ -35,15 +35,13 @@ class Arena:
 class _Block:
     """A storage that was handed out, with what it was like then."""
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage = storage
-        del storage
-        self.size, self.address = self.storage.nbytes(), self.storage.data_ptr()
+    def __init__(self, size: int) -> None:
+        self.storage = empty_strided((size,), (1,), torch.uint8).untyped_storage()
+        self.size, self.address = size, self.storage.data_ptr()
         self._alone = references(self.storage)
 
     def is_idle(self) -> bool:
-        count = references(self.storage)
-        return count == self._alone
+        return references(self.storage) == self._alone
 
     def is_intact(self) -> bool:
         """Its last owner may have resized it, moved it to shared memory, or lent it to NumPy."""
@@ -100,7 +98,7 @@ class Memory:
                 held -= self._forget(block)
         while held > KEPT_BYTES or len(self._by_age) >= _KEPT_BLOCKS:
             held -= self._forget(next(iter(self._by_age)))
-        block = _Block(empty_strided((size,), (1,), torch.uint8).untyped_storage())
+        block = _Block(size)
         self._by_size.setdefault(size, []).append(block)
         return block
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from attrs import frozen
 
 from sferic.executors.cpu.native.compiler import DIALECTS, Compiler, find_compiler, unavailable
+from sferic.ir.errors import SfericError, SfericWarning
 from sferic.runtime import cache
 
 Function = Callable[[bytes], int]
@@ -25,7 +26,7 @@ _loaded: dict[str, Function] = {}
 _lock = threading.RLock()  # threads that need the same kernel wait for one build
 
 
-class BuildError(RuntimeError):
+class BuildError(SfericError):
     """The C compiler is missing, failed or hung."""
 
 
@@ -126,7 +127,7 @@ def _choose_dialect(folder: Path, compiler: Compiler, first_error: BuildError) -
                 compiler.dialect, compiler.has_worked = dialect, True
                 if "-fopenmp" not in dialect:
                     problem = f"{compiler.words[0]} has no OpenMP, so kernels use one thread"
-                    warnings.warn(f"sferic: {problem}. Name another compiler in CC.", stacklevel=2)
+                    warnings.warn(f"sferic: {problem}. Name another compiler in CC.", SfericWarning, stacklevel=2)
                 return
     compiler.fault = compiler.fault or str(first_error)
 

@@ -1,0 +1,98 @@
+"""The attention kernels of the cpu executor's library."""
+
+import functools
+
+import pytest
+import torch
+from torch import randn
+from torch.nn.functional import scaled_dot_product_attention as attend
+
+from sferic.executors.cpu.library.sources import has_wide_vectors
+from tests.support.cpu_kernels import assert_matches, assert_near, checked, compiled, library_ops, renewed
+
+pytestmark = pytest.mark.skipif(not has_wide_vectors(), reason="torch's library keeps attention here")
+
+# Queries, keys, features, heads, and heads with keys of their own.
+SIZES = [
+    (1, 37, 64, 6, 2),
+    (3, 5, 7, 2, 2),
+    (5, 1, 8, 2, 1),
+    (77, 77, 20, 2, 2),
+    (70, 200, 72, 4, 2),
+    (130, 33, 8, 1, 1),
+]
+
+
+def operands(queries, keys, features, heads, key_heads, batch=2):
+    shapes = (queries, heads), (keys, key_heads), (keys, key_heads)
+    return [randn(batch, length, count, features).transpose(1, 2) for length, count in shapes]
+
+
+def mask_of(kind, queries, keys):
+    if kind == "bool":
+        keep = torch.rand(2, 1, queries, keys) > 0.3
+        keep[0, 0, -1] = False  # a query that sees nothing
+        return keep
+    if kind == "padding":
+        return (torch.arange(keys) < torch.tensor([[keys], [keys // 2 + 1]])).view(2, 1, 1, keys)
+    return randn(queries, keys) if kind == "float" else randn(keys, queries).T
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("kind", [None, "causal", "bool", "padding", "float", "transposed"])
+def test_forward(sizes, kind):
+    function = functools.partial(attend, is_causal=kind == "causal", enable_gqa=True)
+    masks = [] if kind in (None, "causal") else [mask_of(kind, *sizes[:2])]
+    assert library_ops(checked(function, *operands(*sizes), *masks)) == [["scaled_dot_product_attention"]]
+
+
+@pytest.mark.parametrize("sizes", SIZES[1:])
+@pytest.mark.parametrize("kind", [None, "causal", "bool"])
+def test_gradients(sizes, kind):
+    function = functools.partial(attend, is_causal=kind == "causal", enable_gqa=True, scale=0.2)
+    masks = [mask_of(kind, *sizes[:2])] if kind == "bool" else []
+    examples = [x.requires_grad_() for x in operands(*sizes)]
+    fast, leaves = compiled(function, *examples, *masks), [renewed(x) for x in examples]
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        got, want = fast(*leaves, *masks), function(*leaves, *masks)
+    finally:
+        torch.set_num_threads(before)
+    seed = torch.randn_like(want)
+    assert_near(got, want)
+    assert_near(*(torch.cat([g.flatten() for g in torch.autograd.grad(y, leaves, seed)]) for y in (got, want)))
+    assert any(ops[0].endswith("backward") for ops in library_ops(fast))
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_extreme_scores(queries):
+    q, k, v = operands(queries, 120, 16, 2, 2)
+    mask = torch.zeros(2, 1, queries, 120)
+    mask[0, :, :, :100] = float("-inf")  # a whole block of keys
+    mask[1, :, :, 50:] = torch.finfo().min
+    fast = compiled(attend, q, k, v, mask)
+    assert_matches(fast, attend, q.mul_(30), k, v, mask, tolerance=1e-4)
+    k[1, 0, 3, 0] = float("nan")
+    assert fast(q, k, v, mask).isnan().all(-1).all(-1).tolist() == [[False, False], [True, False]]
+
+
+def test_values_may_be_wider_than_keys():
+    assert library_ops(checked(attend, randn(2, 2, 9, 8), randn(2, 2, 11, 8), randn(2, 2, 11, 70)))
+
+
+def test_one_program_serves_a_growing_cache():
+    fast = compiled(attend, *operands(1, 9, 16, 2, 2), dynamic={1: [2], 2: [2]})
+    for keys in (2, 16, 17, 300):
+        assert_matches(fast, attend, *operands(1, keys, 16, 2, 2))
+    assert library_ops(fast)
+
+
+def test_dropout_stays_with_torch():
+    function, examples = functools.partial(attend, dropout_p=0.5), operands(6, 6, 8, 2, 2)
+    fast, results = compiled(function, *examples), []
+    for run in (fast, function):
+        torch.manual_seed(1)
+        results.append(run(*examples))
+    assert_near(*results)
+    assert ["scaled_dot_product_attention"] not in library_ops(fast)

@@ -1,0 +1,118 @@
+"""Convolution, its epilogues, pooling, and the channels-last layout that they share."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+from sferic.executors.cpu.library.sources import has_wide_vectors
+from tests.support.cpu_kernels import assert_matches, c_source, checked, compiled, final_graph, library_ops
+
+pytestmark = pytest.mark.skipif(not has_wide_vectors(), reason="torch's library keeps convolution here")
+
+
+def last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+DIRECT = {
+    "a stem": ((2, 3, 21, 18), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "patches": ((2, 3, 16, 16), (70, 3, 8, 8), {"stride": 8}),
+    "pointwise": ((1, 19, 5, 7), (33, 19, 1, 1), {}),
+    "pointwise with a stride": ((3, 16, 9, 9), (8, 16, 1, 1), {"stride": 2}),
+    "one channel": ((2, 1, 9, 9), (16, 1, 3, 3), {}),
+    "one pixel": ((2, 12, 1, 1), (16, 12, 3, 3), {"padding": 1}),
+    "uneven": ((2, 9, 12, 15), (17, 9, 2, 3), {"stride": (1, 2), "padding": (2, 0), "dilation": (3, 2)}),
+    "deep": ((1, 150, 6, 6), (66, 150, 3, 3), {"stride": 2, "padding": 1}),
+}
+WINOGRAD = {
+    "many tiles": ((3, 32, 22, 19), (40, 32, 3, 3), {"padding": 1}),
+    "many filters": ((2, 80, 7, 7), (130, 80, 3, 3), {"padding": 1}),
+    "many of both": ((5, 32, 16, 15), (96, 32, 3, 3), {"padding": 1}),
+    "uneven padding": ((1, 48, 14, 11), (32, 48, 3, 3), {"padding": (0, 2)}),
+}
+
+
+@pytest.mark.parametrize("name", DIRECT | WINOGRAD)
+@pytest.mark.parametrize("layouts", [(torch.clone, torch.clone), (last, torch.clone), (last, last)])
+def test_convolution(name, layouts):
+    image, weight, settings = (DIRECT | WINOGRAD)[name]
+    function = functools.partial(F.conv2d, **settings)
+    fast = checked(function, layouts[0](randn(image)), layouts[1](randn(weight)), randn(weight[0]))
+    assert library_ops(fast) == [["conv2d"]]
+    assert ("Winograd's" in c_source(fast)) == (name in WINOGRAD)
+
+
+def test_winograd_keeps_infinities_where_eager_has_them():
+    x, weight = randn(1, 32, 12, 12), randn(32, 32, 3, 3)
+    x[0, 0, 2, 2], x[0, 5, 9, 6] = float("inf"), float("nan")
+    function = functools.partial(F.conv2d, padding=1)
+    assert assert_matches(compiled(function, x, weight), function, x, weight).isfinite().any()
+
+
+def normalize(x, statistics):
+    return F.batch_norm(x, statistics[0], statistics[1].abs() + 0.1, statistics[2], statistics[3])
+
+
+@pytest.mark.parametrize("channels", [20, 32])
+def test_a_residual_block_is_three_kernels(channels):
+    def block(x, first, second, shortcut, statistics):
+        y = normalize(F.conv2d(x, first, padding=1), statistics).relu_()
+        y = normalize(F.conv2d(y, second, padding=1), statistics)
+        y += F.conv2d(x, shortcut)
+        return F.max_pool2d(F.relu6(y), 3, 2, 1).mean((2, 3))
+
+    weights = [randn(channels, channels, size, size) for size in (3, 3, 1)]
+    fast = checked(block, randn(2, channels, 10, 9), *weights, randn(4, channels), tolerance=1e-3)
+    assert sorted(map(len, library_ops(fast))) == [1, 2, 3, 3]
+
+
+def test_a_result_that_is_needed_twice_is_stored():
+    def function(x, weight):
+        y = F.conv2d(x, weight)
+        return y.relu() + y + y
+
+    assert library_ops(checked(function, randn(2, 4, 6, 6), randn(16, 4, 3, 3))) == [["conv2d"]]
+
+
+def test_the_layout_is_carried_through_other_ops():
+    def function(x, first, second, third):
+        y = F.silu(F.group_norm(F.conv2d(x, first, padding=1), 4))
+        y = F.conv2d(torch.cat([y, y * x[:, :1]], 1), second)
+        return F.conv2d(F.interpolate(y, scale_factor=2), third).flatten(1), y.view(2, -1)
+
+    fast = checked(function, randn(2, 3, 6, 6), randn(16, 3, 3, 3), randn(8, 32, 1, 1), randn(8, 8, 2, 2))
+    kernels = [node for node in final_graph(fast).walk() if node.op.name == "region.library"]
+    assert len(library_ops(fast)) == 3
+    assert [node.args[0].strides[1] == 1 for node in kernels] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"kernel_size": 2}, {"kernel_size": (3, 2), "stride": 2, "padding": 1, "ceil_mode": True},
+     {"kernel_size": 3, "stride": (1, 2), "padding": 1, "dilation": 2}],
+)  # fmt: skip
+def test_max_pool(settings):
+    function, x = functools.partial(F.max_pool2d, **settings), last(randn(2, 19, 9, 10))
+    fast = compiled(function, x)
+    x[0, 3, 4, 4], x[1, 18] = float("nan"), float("-inf")
+    assert_matches(fast, function, x, tolerance=0)
+    assert library_ops(fast) == [["max_pool2d"]]
+
+
+def test_one_program_serves_any_image_size():
+    def function(x, first, second):
+        return F.conv2d(F.conv2d(x, first, padding=1).relu(), second, padding=1)
+
+    weights = randn(32, 3, 3, 3), randn(32, 32, 3, 3)
+    fast = compiled(function, randn(2, 3, 9, 11), *weights, dynamic={0: [0, 2, 3]})
+    for shape in ((2, 3, 9, 11), (3, 3, 4, 30), (4, 3, 17, 5)):
+        assert_matches(fast, function, randn(shape), *weights)
+    assert len(library_ops(fast)) == 2
+
+
+@pytest.mark.parametrize("function", [functools.partial(F.conv2d, groups=2), lambda x, w: F.conv_transpose2d(x, w[:8])])
+def test_other_convolutions_stay_with_torch(function):
+    assert not library_ops(checked(function, randn(2, 8, 6, 6), randn(16, 4, 3, 3)))

@@ -1,0 +1,104 @@
+"""The matrix products of the cpu executor's library."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+from sferic.executors.cpu.library.sources import has_wide_vectors
+from tests.support.cpu_kernels import assert_matches, c_source, checked, compiled, library_ops
+
+pytestmark = pytest.mark.skipif(not has_wide_vectors(), reason="torch's library keeps the large products here")
+
+
+def matrix(rows, columns, layout):
+    if layout == "rows":
+        return randn(rows, columns)
+    return randn(columns, rows).T if layout == "columns" else randn(rows + 1, 2 * columns + 3)[1:, 1:-2:2]
+
+
+@pytest.mark.parametrize("layouts", ["rows rows", "rows columns", "columns rows", "columns columns", "gaps gaps"])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (1, 70, 37), (2, 33, 130), (7, 48, 5), (9, 1, 17), (62, 19, 64), (53, 801, 150), (200, 16, 3)]
+)
+def test_any_layout_and_ragged_size(sizes, layouts):
+    (rows, depth, columns), (left, right) = sizes, layouts.split()
+    fast = checked(torch.mm, matrix(rows, depth, left), matrix(depth, columns, right))
+    assert library_ops(fast) == [["mm"]]
+
+
+FORMS = {
+    "linear": (F.linear, (2, 11, 40), (70, 40), (70,)),
+    "linear of one row": (F.linear, (1, 1, 40), (70, 40), (70,)),
+    "linear of strided rows": (lambda x, w: F.linear(x[:, 1:], w), (3, 12, 20), (24, 20)),
+    "linear of transposed rows": (lambda x, w, b: F.linear(x.transpose(0, 1), w, b), (3, 12, 20), (24, 20), (24,)),
+    "addmm of a row": (torch.addmm, (33,), (14, 900), (900, 33)),
+    "addmm of a matrix": (torch.addmm, (2, 33), (2, 21), (21, 33)),
+    "bmm": (torch.bmm, (5, 13, 9), (5, 9, 21)),
+    "baddbmm": (torch.baddbmm, (5, 1, 21), (5, 13, 9), (5, 9, 21)),
+    "heads": (lambda q, k: q.transpose(1, 2) @ k.permute(0, 2, 3, 1), (2, 10, 3, 8), (2, 12, 3, 8)),
+    "one query for each head": (lambda q, k: q @ k.mT, (2, 3, 1, 8), (2, 3, 12, 8)),
+    "broadcast left": (torch.matmul, (1, 3, 10, 8), (2, 1, 8, 6)),
+    "broadcast right": (torch.matmul, (10, 8), (4, 8, 6)),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_forms(name):
+    function, *shapes = FORMS[name]
+    assert len(library_ops(checked(function, *map(randn, shapes)))) == 1
+
+
+DECLINED = {
+    "float64": (torch.mm, randn(5, 4).double(), randn(4, 3).double()),
+    "scaled": (lambda c, a, b: torch.addmm(c, a, b, beta=0.5), randn(3), randn(5, 4), randn(4, 3)),
+    "a column added": (torch.addmm, randn(5, 1), randn(5, 4), randn(4, 3)),
+    "an empty sum": (torch.mm, randn(5, 0), randn(0, 3)),
+    "one long sum": (torch.mm, randn(2, 5000), randn(5000, 3)),
+}
+
+
+@pytest.mark.parametrize("name", DECLINED)
+def test_other_products_stay_right(name):
+    assert not library_ops(checked(*DECLINED[name]))
+
+
+def test_few_rows_are_not_packed():
+    assert "read once and not packed" in c_source(checked(F.linear, randn(3, 64), randn(32, 64)))
+
+
+def test_one_program_serves_any_number_of_rows():
+    weight, bias = randn(45, 30), randn(45)
+    fast = compiled(F.linear, randn(20, 30), weight, bias, dynamic={0: [0]})
+    for rows in (2, 8, 9, 100):
+        assert_matches(fast, F.linear, randn(rows, 30), weight, bias)
+    assert library_ops(fast) == [["linear"]]
+
+
+def test_padding_lanes_never_leak_an_infinity():
+    a, b = randn(13, 21), randn(21, 19)
+    a[3, 20], b[0, 18], a[12, 0] = float("inf"), float("nan"), float("-inf")
+    for rows in (a, a[3:4]):
+        for right in (b, b.T.contiguous().T):
+            assert_matches(compiled(torch.mm, rows, right), torch.mm, rows, right)
+
+
+def test_a_write_through_data_is_seen():
+    x, weight = randn(20, 30), randn(45, 30)
+    fast = checked(F.linear, x, weight)
+    fast(x, weight)
+    weight.data.mul_(-2)
+    assert_matches(fast, F.linear, x, weight)
+
+
+@pytest.mark.parametrize("rows", [1, 150])
+def test_the_bits_do_not_depend_on_the_threads(rows):
+    x, weight = randn(rows, 300), randn(200, 300)
+    fast, before, results = compiled(F.linear, x, weight), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(assert_matches(fast, F.linear, x, weight))
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])

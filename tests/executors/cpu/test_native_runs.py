@@ -1,0 +1,173 @@
+"""Runs of kernels, and the memory that their intermediates and outputs reuse."""
+
+import gc
+import io
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+from sferic.executors.cpu.native.memory import POOLED_BYTES, Memory, shared_memory
+from sferic.executors.cpu.native.plan import plan, slot_size
+from sferic.executors.cpu.native.routine import Routine
+from tests.support.cpu_kernels import assert_matches, assert_near, checked, compiled, final_graph, renewed
+
+
+def steps(fast):
+    return [node.op.name for node in final_graph(fast).nodes if not node.op.name.startswith("memory.")]
+
+
+def layers(x, weight, depth=3):
+    for _ in range(depth):
+        left, right = F.linear(x, weight).chunk(2, -1)
+        x = x + left.tanh() * right.sigmoid()
+    return x
+
+
+def test_kernels_and_the_views_between_them_take_one_call():
+    def function(x, weight):
+        y = F.linear(x[1:].T, weight.T[::2]).tanh()
+        return F.linear(y[:, 1:4], y[:, 2:5]), y[1], y.T
+
+    fast = checked(function, randn(7, 2), randn(6, 10))
+    assert steps(fast).count("region.run") == 1 and not {"region.fusion", "region.library"} & set(steps(fast))
+    _, row, transposed = fast(randn(7, 2), randn(6, 10))
+    row.zero_()
+    assert not transposed[:, 1].any()
+
+
+def test_an_op_of_torchs_cuts_a_run_only_if_it_must():
+    def function(x, weight):
+        y = layers(x, weight, 1)
+        y = layers(y + x.sort().values, weight, 1)
+        return layers(y.sort().values, weight, 1)
+
+    assert steps(checked(function, randn(2, 8), randn(16, 8))).count("region.run") == 2
+
+
+def test_the_arena_does_not_grow_with_depth():
+    def arena_bytes(depth):
+        fast = checked(lambda x, weight: layers(x, weight, depth), randn(2, 8), randn(16, 8))
+        (run,) = [node for node in final_graph(fast).nodes if node.op.name == "region.run"]
+        return sum(int(slot_size(slot)) for slot in set(plan(run, lambda _: Routine("", "", ())).slots.values()))
+
+    assert 0 < arena_bytes(12) == arena_bytes(4)
+
+
+def test_symbolic_sizes_move_the_slots_and_the_views():
+    def function(x, weight):
+        return layers(layers(x, weight).narrow(0, -3, 3), weight)
+
+    weight = randn(16, 8)
+    fast = compiled(function, randn(20, 8), weight, dynamic={0: [0]})
+    for rows in (12, 4001, 33):
+        assert_matches(fast, function, randn(rows, 8), weight, tolerance=1e-4)
+    assert steps(fast).count("region.run") == 1
+
+
+def test_threads_never_share_an_arena_or_an_output():
+    weight, inputs = randn(128, 64) / 8, randn(8, 600, 64)
+    fast = checked(layers, inputs[0], weight)
+
+    def work(x):
+        want = layers(x, weight)
+        for _ in range(10):
+            assert_near(fast(x, weight), want)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, inputs))
+
+
+def test_saved_tensors_survive_later_calls():
+    examples = randn(600, 64, requires_grad=True), (randn(128, 64) / 8).requires_grad_()
+    fast, inputs = compiled(layers, *examples), [renewed(examples[0]) for _ in range(3)]
+    totals = [sum(run(x, examples[1]).square().sum() for x in inputs) for run in (fast, layers)]
+    for got, want in zip(*(torch.autograd.grad(total, [*inputs, examples[1]]) for total in totals), strict=True):
+        assert_near(got, want, 1e-4)
+
+
+def test_an_error_inside_a_run_is_eagers_and_writes_nothing():
+    def function(state, table, indices, weight):
+        state.add_(layers(table[indices].abs(), weight, 1))
+        return state * 2
+
+    state, table, weight = torch.zeros(2, 8), randn(5, 8), randn(16, 8)
+    fast = compiled(function, state.clone(), table, torch.tensor([0, 1]), weight)
+    with pytest.raises(Exception, match="out of"):
+        fast(state, table, torch.tensor([0, 5]), weight)
+    assert not state.any()
+    want = function(state.clone(), table, torch.tensor([4, 2]), weight)
+    assert_near(fast(state, table, torch.tensor([4, 2]), weight), want)
+    assert_near(state * 2, want)
+
+
+def take(memory, size=POOLED_BYTES):
+    return memory.tensor((size // 4,), (1,), torch.float32, size)
+
+
+def test_an_output_that_was_dropped_is_reused():
+    x = randn(300, 300)
+    fast = checked(torch.neg, x)
+    storage = weakref.ref(fast(x).untyped_storage())
+    is_reused = fast(x).untyped_storage() is storage()
+    assert is_reused
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda t: t, lambda t: t[1:], torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage,
+             torch.utils.dlpack.to_dlpack]
+)  # fmt: skip
+def test_memory_that_is_still_held_is_not_reused(hold):
+    memory = Memory()
+    tensor = take(memory)
+    address, held = tensor.data_ptr(), hold(tensor)
+    del tensor
+    assert take(memory).data_ptr() != address and held is not None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        torch.Tensor.share_memory_,
+        torch.Tensor.numpy,
+        lambda t: t.resize_(10**6),
+        lambda t: t.untyped_storage().resize_(0),
+    ],
+)
+def test_a_storage_that_its_owner_changed_is_not_reused(change):
+    memory = Memory()
+    change(take(memory))
+    storage = take(memory).untyped_storage()
+    assert storage.resizable() and not storage.is_shared() and storage.nbytes() == POOLED_BYTES
+
+
+def test_a_pooled_output_is_an_ordinary_tensor():
+    x = randn(300, 300)
+    fast = checked(torch.neg, x)
+    with torch.inference_mode():
+        fast(x)
+    out, file = fast(x), io.BytesIO()
+    assert out._base is None and not out.is_inference() and out.untyped_storage().nbytes() == out.nbytes
+    torch.save(out, file)
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue())), -x)
+    assert torch.equal(out.resize_(400, 300)[:300], -x)
+
+
+def test_the_pool_stays_near_what_is_in_use():
+    memory = Memory()
+    for step in range(200):
+        take(memory, POOLED_BYTES * 8 + 64 * step)
+    assert memory.kept_bytes < 2 * POOLED_BYTES * 9
+
+
+def test_the_memory_goes_with_the_last_kernel(monkeypatch):
+    monkeypatch.setattr("sferic.executors.cpu.native.memory._shared", weakref.WeakSet())
+    fast = checked(layers, randn(600, 64), randn(128, 64) / 8)
+    memory = weakref.ref(shared_memory())
+    assert memory().kept_bytes
+    del fast
+    gc.collect()
+    assert memory() is None
