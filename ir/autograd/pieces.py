@@ -8,6 +8,7 @@ whole or not at all, as each of its ops would in eager, and whatever passes thro
 from __future__ import annotations
 
 import graphlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
@@ -64,6 +65,11 @@ def divide(graph: Graph) -> list[Piece]:
         at: {group_of[source] for edge in group if edge and (source := watched.get(edge, edge)) in group_of}
         for at, group in enumerate(edges)
     }
+    # Users' backwards run in eager's order, which matters if they hold collectives.
+    for earlier, later in itertools.pairwise(
+        at for at, group in enumerate(groups) if graph.nodes[group[0]].op == custom
+    ):
+        needs[later].add(earlier)
     pieces = []
     for at in graphlib.TopologicalSorter(needs).static_order():
         nodes = [graph.nodes[position] for position in groups[at]]

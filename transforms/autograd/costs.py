@@ -39,6 +39,15 @@ def is_light(node: Node) -> bool:
     return bool(node.aliases) or (len(node.outputs) == 1 and _is_light(op))
 
 
+def is_reduction(node: Node) -> bool:
+    return node.op.name in ("prims.sum", "prims.amax", "prims.amin")
+
+
+def is_heavy(node: Node) -> bool:
+    """Whether the node is a kernel of its own, which reads its arguments from memory."""
+    return not (is_light(node) or is_reduction(node) or node.op.name == "prims.take")
+
+
 @functools.cache
 def _is_light(op: Op) -> bool:
     name = op.packet.partition(".")[2]

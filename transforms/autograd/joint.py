@@ -16,7 +16,7 @@ from sferic.ir.operators import prims
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.values import Value, values_in
 from sferic.transforms.autograd.rules import (
-    Claimed,
+    Claims,
     Differentiator,
     Gradients,
     Step,
@@ -37,21 +37,23 @@ class Backward:
 
 @frozen
 class Joint:
-    """The graph's inputs are the forward's, then all seeds. Its outputs are the forward's, then all gradients."""
+    """The graph's inputs are the forward's, then all seeds. Its outputs begin with the forward's."""
 
     graph: Graph
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     exported: dict[Value, Value]  # for the values of the original graph that leave the forward, their own here
     kept: dict[Value, Value]  # the same, for what custom backwards save
+    eager_saves: tuple[Value, ...]  # what the gradient rules read of the forward
     backwards: dict[int, Backward]  # by the position of the piece
 
 
-def build_joint(graph: Graph, pieces: Sequence[Piece], claimed: Claimed) -> Joint:
+def build_joint(graph: Graph, pieces: Sequence[Piece], claims: Claims) -> Joint:
     with Builder.like(graph) as builder, assuming(graph.assumptions):
-        differentiator = Differentiator(builder, claimed)
+        differentiator = Differentiator(builder, claims)
         steps: list[list[Step]] = [[] for _ in pieces]
         lowered, kept = _emit_forward(graph, pieces, steps, differentiator)
+        forward_nodes = len(builder.nodes)
         backwards = {
             at: _emit_backward(pieces[at], steps[at], lowered, differentiator)
             for at in reversed(range(len(pieces)))
@@ -67,17 +69,29 @@ def build_joint(graph: Graph, pieces: Sequence[Piece], claimed: Claimed) -> Join
     held = [value for values in differentiator.taped.values() for value in values]
     outputs = [*exported.values(), *kept.values(), *held, *(lowered.get(value, value) for value in idle)]
     gradients = [grad for backward in backwards.values() for grad in backward.gradients if grad]
+    eager_saves = _read_from_before(builder.nodes[forward_nodes:], gradients)
 
-    joint = simplify(builder.finish(outputs + gradients))
-    now = dict(zip(outputs + gradients, joint.outputs, strict=True))
+    joint = simplify(builder.finish(outputs + gradients + eager_saves))
+    now = dict(zip(outputs + gradients + eager_saves, joint.outputs, strict=True))
     return Joint(
         joint,
         graph.inputs,
         joint.outputs[: len(outputs)],
         {value: now[own] for value, own in exported.items()},
         {value: now[own] for value, own in kept.items()},
+        tuple(map(now.__getitem__, eager_saves)),
         {at: evolve(b, gradients=tuple(grad and now[grad] for grad in b.gradients)) for at, b in backwards.items()},
     )
+
+
+def _read_from_before(nodes: Sequence[Node], results: Sequence[Value]) -> list[Value]:
+    wanted = dict.fromkeys(results)
+    for node in reversed(nodes):
+        if not wanted.keys().isdisjoint(node.outputs):
+            for output in node.outputs:
+                wanted.pop(output, None)
+            wanted.update(dict.fromkeys(node.inputs))
+    return list(wanted)
 
 
 def _emit_forward(

@@ -11,7 +11,7 @@ from sferic.ir.autograd import begin_checkpoint, end_checkpoint, tape
 from sferic.ir.graph import Node
 from sferic.ir.memory import storages
 from sferic.ir.values import Value
-from sferic.transforms.autograd.costs import KEEP, READ, WRITE, arithmetic, elements, is_light, size
+from sferic.transforms.autograd.costs import KEEP, READ, WRITE, arithmetic, elements, is_heavy, is_light, size
 from sferic.transforms.autograd.flow import NEVER, Prices, cheapest_to_save
 from sferic.transforms.autograd.joint import Joint
 from sferic.transforms.autograd.views import bases_of
@@ -92,7 +92,7 @@ class _Pricing:
         returned = [self.nodes[self.defined_at[v]] for v in joint.exported.values() if v in self.defined_at]
         exposed = [value for node in returned for value in node.inputs[:1] if node.op.name == "memory.own"]
         self.visible = {*joint.inputs, *(self.storages.get(value, value) for value in exposed)}
-        self.eager_saves: set[Value] = set()
+        self.eager_saves = {self.base(value) for value in joint.eager_saves}
         self.stored = {self.base(value) for value in joint.outputs}  # forward writes these to memory in any case
         self.escaping = set(self.stored)  # read outside the checkpoint that makes them
         self.wanted_whole: set[Value] = set()  # a kernel of backward that can't compute them reads them
@@ -105,16 +105,15 @@ class _Pricing:
 
     def _survey(self, at: int, node: Node) -> None:
         bases = [self.bases.get(value, value) for value in node.inputs]
-        is_heavy = not is_light(node)
+        heavy = is_heavy(node)
         if self.sides[at] is not Side.FORWARD:
-            self.eager_saves.update(bases)
-            if is_heavy:
+            if heavy:
                 self.wanted_whole.update(bases)
             return
-        depth = max([self.depth.get(value, 0) for value in node.inputs], default=0) + is_heavy
+        depth = max([self.depth.get(value, 0) for value in node.inputs], default=0) + heavy
         self.depth.update(dict.fromkeys(node.outputs, depth))
         self.stored.update(base for base in bases if self.depth.get(base, 0) < depth)
-        if is_heavy:
+        if heavy:
             self.stored.update(node.outputs)
         if self.checkpoints:
             here = self.checkpoints.get(at)
@@ -136,9 +135,10 @@ class _Pricing:
             return Prices(NEVER, 0, node.inputs)
         # An output that eager saves is saved, so that writing to it raises eager's error.
         is_shown = value in self.visible and value in self.eager_saves
-        if at in self.checkpoints or is_shown or not is_light(node) or self._joins_depths(node):
+        is_forward = self.sides[at] is Side.FORWARD
+        if at in self.checkpoints or is_shown or not is_light(node) or (is_forward and self._joins_depths(node)):
             return Prices(self._saving(value), NEVER, ())
-        recompute = arithmetic(node) if self.sides[at] is Side.FORWARD else 0
+        recompute = arithmetic(node) if is_forward else 0
         return Prices(self._saving(value), recompute + WRITE * size(value) * (value in self.wanted_whole), node.inputs)
 
     def _saving(self, value: Value) -> int:

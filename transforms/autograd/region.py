@@ -3,42 +3,49 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from attrs import evolve
 
 from sferic.ir.autograd import begin_checkpoint, end_checkpoint, placeholder, tape, watch
 from sferic.ir.autograd.pieces import Piece, Wiring, divide, needed_nodes, watched_outputs
-from sferic.ir.builder import strongest_effect
+from sferic.ir.builder import Builder, strongest_effect
+from sferic.ir.definitions import Rule
 from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.memory import TAIL_EXECUTOR, split_tail, storages, written_inputs
 from sferic.ir.operators import prims, scalar
 from sferic.ir.outline import wrap
-from sferic.ir.sizes import Size, symbol
-from sferic.ir.values import Value, values_in
+from sferic.ir.sizes import Size, symbol, symbols_of
+from sferic.ir.values import Value, symbols_in, values_in
 from sferic.transforms.autograd.extraction import BackwardGraph, Extractor
 from sferic.transforms.autograd.joint import Joint, build_joint
 from sferic.transforms.autograd.partition import partition
-from sferic.transforms.autograd.rules import Claimed, LeaveToTorch
+from sferic.transforms.autograd.rules import Claims, LeaveToTorch
 
 _log = logging.getLogger("sferic")
 
 
-def differentiate(graph: Graph, claimed: Claimed = lambda node: None) -> Graph:
-    """`claimed(node)` gives the gradient rule of the executor that will run the node, if it brings one."""
+def differentiate(
+    graph: Graph,
+    gradient: Callable[[Node], Rule | None] = lambda node: None,
+    decomposed: Callable[[Node], bool] = lambda node: True,
+) -> Graph:
+    """`gradient` gives the rule that a node's executor brings, and `decomposed` says if it takes the node in parts."""
     core, tail = split_tail(graph)
     if not any(output.requires_grad for output in core.outputs):
         return _without_checkpoints(graph)
     written = written_inputs(graph)
-    reference, rest = _take_watched_views(core, tail, written)
+    reference, rest = _take_watched_views(_giving_sizes(core, tail), tail, written)
     try:
-        region = _region(reference, written, claimed)
+        region = _region(reference, written, Claims(gradient, decomposed))
     except LeaveToTorch as reason:
         _log.warning("%s runs op by op under torch's autograd, because %s", graph.name, reason)
         return evolve(graph, nodes=tuple(evolve(node, executor=TAIL_EXECUTOR) for node in graph.nodes))
     node = Node(region, graph.inputs, reference.outputs, effect=strongest_effect(reference.nodes))
-    return evolve(graph, nodes=(node, *rest))
+    known = symbols_in(graph.inputs + reference.outputs)
+    assumptions = tuple(fact for fact in graph.assumptions if symbols_of(fact.size) <= known)
+    return evolve(graph, nodes=(node, *rest), assumptions=assumptions)
 
 
 def generic_ops(graph: Graph) -> list[str]:
@@ -49,6 +56,16 @@ def generic_ops(graph: Graph) -> list[str]:
 def _without_checkpoints(graph: Graph) -> Graph:
     nodes = tuple(node for node in graph.nodes if node.op not in (begin_checkpoint, end_checkpoint))
     return graph if len(nodes) == len(graph.nodes) else evolve(graph, nodes=nodes)
+
+
+def _giving_sizes(core: Graph, tail: Graph) -> Graph:
+    """Add outputs that bind, outside the region, the sizes which depend on data and are needed there."""
+    needed = symbols_in(core.outputs).union(*(node.symbols for node in tail.nodes)) - symbols_in(core.inputs)
+    if not needed:
+        return core
+    with Builder.like(evolve(core, nodes=core.nodes + tail.nodes)) as builder:
+        builder.nodes += core.nodes
+        return builder.finish([*(scalar.int(symbol(name)) for name in sorted(needed)), *core.outputs])
 
 
 def _take_watched_views(core: Graph, tail: Graph, written: frozenset[Value]) -> tuple[Graph, list[Node]]:
@@ -75,9 +92,9 @@ def _take_watched_views(core: Graph, tail: Graph, written: frozenset[Value]) -> 
     return evolve(core, nodes=(*nodes, *moved), outputs=outputs), rest
 
 
-def _region(reference: Graph, written: frozenset[Value], claimed: Claimed) -> Region:
+def _region(reference: Graph, written: frozenset[Value], claims: Claims) -> Region:
     pieces = divide(reference)
-    joint = build_joint(reference, pieces, claimed)
+    joint = build_joint(reference, pieces, claims)
     cut = partition(joint)
     extractor = Extractor(joint, cut)
     names = (f"backward_{count}" if count else "backward" for count in range(len(pieces)))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from attrs import evolve
+
 from sferic.ir.autograd import pull, tape
 from sferic.ir.builder import Builder, normalize
 from sferic.ir.definitions import Rule, decomposition, gradient, training_form
@@ -17,13 +19,20 @@ from sferic.ir.rewriting import expand, inline, replace_inputs
 from sferic.ir.sizes import Dim
 from sferic.ir.types import ObjectType, TensorType
 from sferic.ir.values import Argument, Value
+from sferic.transforms.autograd.costs import is_light, is_reduction
 
-Claimed: TypeAlias = Callable[[Node], Rule | None]
 Gradients: TypeAlias = dict[Value, Value]
 
 
 class LeaveToTorch(SfericError):
     """The graph has a gradient that the IR can't express, so it runs under torch's own autograd."""
+
+
+class Claims(NamedTuple):
+    """What the executors will do with a node."""
+
+    gradient: Callable[[Node], Rule | None]  # the rule of the executor that takes it, if that brings one
+    decomposed: Callable[[Node], bool]
 
 
 class Step(NamedTuple):
@@ -36,11 +45,12 @@ class Step(NamedTuple):
 class Differentiator:
     """Emits nodes into the active builder, first in the form that backward needs, and later their gradients."""
 
-    def __init__(self, builder: Builder, claimed: Claimed) -> None:
+    def __init__(self, builder: Builder, claims: Claims) -> None:
         self.builder = builder
-        self.claimed = claimed
+        self.claims = claims
         self.taped: dict[Value, tuple[Value, ...]] = {}  # what each tape of forward may hold: memory never to reuse
         self.in_backward = False
+        self.without_statistics: set[object] = set()
 
     def forward(self, node: Node, steps: list[Step], within: object = None) -> Sequence[Value]:
         """Emit the node or what stands for it, and add the steps that its gradient takes."""
@@ -49,7 +59,7 @@ class Differentiator:
         _refuse_sparse_gradient(node)
         rule = gradient.find(node.op)
         is_built_in = getattr(rule, "__module__", "").startswith("sferic.ir.")
-        if foreign := self.claimed(node) or (None if is_built_in else rule):
+        if foreign := self.claims.gradient(node) or (None if is_built_in else rule):
             rule = foreign
         elif _is_complex(node):  # the written rules don't conjugate
             return self._on_tape(node, steps)
@@ -59,8 +69,9 @@ class Differentiator:
                 return results
         if rule is None:
             return self._without_rule(node, steps)
-        steps.append(Step(node, rule))
-        return self.builder.append(node).outputs
+        results = None if foreign else self._show_statistics(node)
+        steps.append(Step(node if results is None else evolve(node, outputs=results), rule))
+        return results or self.builder.append(node).outputs
 
     def backward(self, steps: Sequence[Step], grads: Gradients) -> None:
         """Carry `grads` from the steps' outputs to their inputs."""
@@ -76,6 +87,18 @@ class Differentiator:
                 continue
             for value, grad in _pairs(node.args, found):
                 add_gradient(grads, value, grad)
+
+    def _show_statistics(self, node: Node) -> tuple[Value, ...] | None:
+        """Decompose a norm or a loss now, so that its row statistics can be saved in place of its whole result."""
+        if node.op in self.without_statistics or node.effect or is_light(node) or not self.claims.decomposed(node):
+            return None
+        start, self.builder.stem = len(self.builder.nodes), None
+        results = expand(node)
+        if results and any(is_reduction(part) for part in self.builder.nodes[start:]):
+            return results
+        del self.builder.nodes[start:]
+        self.without_statistics.add(node.op)
+        return None
 
     def _without_rule(self, node: Node, steps: list[Step]) -> Sequence[Value]:
         if isinstance(node.op, Region):

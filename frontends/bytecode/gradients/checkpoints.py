@@ -1,4 +1,4 @@
-"""Activation checkpointing, of both kinds: the function is recorded between two markers, which the partitioner obeys."""
+"""Activation checkpointing of both kinds: the function is recorded between two markers for the partitioner."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _OWN_EFFECTS = (bind, Tensor.register_hook, Tensor.retain_grad)
 
 
 class _Segment:
-    """What torch's checkpoint runs in the recorded call: the interpreter at first, and the bare function in backward."""
+    """What torch's checkpoint runs in the recorded call: first the interpreter, then in backward the function."""
 
     def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any], first: Callable[[], Any]) -> None:
         self.function = function
@@ -74,13 +74,17 @@ def _decorated(vm: Interpreter, function: Any, args: Any, kwargs: Any, /, **opti
 
 def _record(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     recorder = vm.recorder
-    writes, effects = recorder.input_writes, vm.effect_count()
+    writes, effects, nodes = recorder.input_writes, vm.effect_count(), len(recorder.draft.nodes)
     with recorder.resumed():
         recorder.append(begin_checkpoint, (), (), Effect.CHECK)
         try:
             result = vm.call(function, args, dict(kwargs))
         finally:
             recorder.append(end_checkpoint, (), (), Effect.CHECK)
-        if recorder.input_writes > writes or any(e.function not in _OWN_EFFECTS for e in vm.outside.effects[effects:]):
+        if (
+            recorder.input_writes > writes
+            or any(effect.function not in _OWN_EFFECTS for effect in vm.outside.effects[effects:])
+            or any(node.effect is Effect.EXTERNAL for node in recorder.draft.nodes[nodes:])
+        ):
             vm.refuse("a checkpointed function changes state outside itself, which eager does again in backward")
     return result
