@@ -1,0 +1,1 @@
+"""How the calls of a compiled function are served: by a variant, by a new trace, or eagerly."""

@@ -1,0 +1,227 @@
+"""Serve the calls that no compiled variant takes."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
+from typing import Any
+
+import torch
+
+from sferic.calls.dynamic import DynamicPolicy
+from sferic.calls.variants import Variant
+from sferic.frontends import bytecode
+from sferic.frontends.bytecode import Refusal
+from sferic.frontends.bytecode.tensors import unsupported_state
+from sferic.ir.errors import SfericError
+from sferic.ir.graph import Source
+from sferic.options import Options
+from sferic.registry.executor import ExecutorError
+from sferic.report import Event, Report
+from sferic.runtime.entry import MISSED, Failure
+
+MAX_VARIANTS = 16
+RETRIES = (32, 1024)  # a refusal may depend on data, so after this many eager calls it is tried again
+PATIENCE = 30.0  # seconds to wait for another thread's trace, which could itself be waiting for this thread
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_log = logging.getLogger("sferic")
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+class Dispatcher:
+    def __init__(self, function: Callable[..., Any], options: Options, report: Report, told: set[Any] | None = None):
+        self.function = function
+        self.options = options
+        self.report = report
+        self.policy = DynamicPolicy(options.dynamic)
+        # Both are replaced whole, never changed, so that calls need no lock. The newest variant is first.
+        self.entries: tuple[Callable[[Args, Kwargs], Any], ...] = ()  # of the variants that have a program
+        self.variants: tuple[Variant, ...] = ()
+        self.attempts = 0
+        self.told = set() if told is None else told
+        self.children: dict[int, tuple[weakref.ref[Any], Dispatcher]] = {}
+        self.lock = threading.RLock()
+        _dispatchers.add(self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.serve(args, kwargs)[0]
+
+    def serve(self, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
+        """The result, and the entry that gave it, if one did."""
+        entries, failures = self.entries, []
+        for entry in entries:
+            result = entry(args, kwargs)
+            if type(result) is not Failure:
+                return result, entry
+            failures.append(result)
+        return self.miss(args, kwargs, entries, failures)
+
+    def serve_in_checkpoint(self, log: list[Any] | Iterator[Any], args: Args, kwargs: Kwargs) -> Any:
+        """A checkpoint recomputes a call, and needs it to save the same tensors, so it must go the same way."""
+        if isinstance(log, list):
+            result, entry = self.serve(args, kwargs)
+            log.append(entry)
+            return result
+        entry = next(log, None)
+        if entry is not None and type(result := entry(args, kwargs)) is not Failure:
+            return result
+        return self.function(*args, **kwargs)
+
+    def miss(self, args: Args, kwargs: Kwargs, tried: Sequence[Any], failures: Sequence[Failure]) -> tuple[Any, Any]:
+        """Serve a call that the `tried` entries have turned down."""
+        if error := next((failure.error for failure in failures if failure.error), None):
+            return self._after_error(error, args, kwargs), None
+        if reason := self._obstacle():
+            return self._fall_back(Refusal(reason, None), args, kwargs), None
+        waiting = next((v for v in self.variants if v.program is None and v.admits(args, kwargs)), None)
+        if waiting and waiting.refusal and waiting.calls not in RETRIES:
+            waiting.calls += 1
+            return self._fall_back(waiting.refusal, args, kwargs), None
+        nearest = max(failures, key=lambda failure: failure.progress, default=None)
+        if self.attempts >= MAX_VARIANTS and not (waiting and waiting.graph):
+            return self._over_the_limit(nearest, args, kwargs), None
+        lock = self.lock
+        is_held = lock.acquire(timeout=PATIENCE)
+        try:
+            if waiting and waiting.graph:
+                self._build(waiting)
+            elif self.entries is tried and (waiting or not self._is_awaited(args, kwargs)):
+                return self._trace(args, kwargs, nearest, waiting), None
+        finally:
+            if is_held:
+                lock.release()
+        return self.serve(args, kwargs)
+
+    def _is_awaited(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether a variant with no program, which another thread has just made, fits this call."""
+        return any(variant.program is None and variant.admits(args, kwargs) for variant in self.variants)
+
+    def _obstacle(self) -> str | None:
+        if bytecode.VERSION not in bytecode.KNOWN_VERSIONS:
+            return "the interpreter doesn't know Python {}.{}".format(*bytecode.VERSION)
+        return unsupported_state()
+
+    def _trace(self, args: Args, kwargs: Kwargs, failure: Failure | None, retried: Variant | None) -> Any:
+        report, grad_enabled, start = self.report, torch.is_grad_enabled(), time.perf_counter()
+        cause = str(failure) if failure else "the state has changed" if self.variants else "the first call"
+        _log.info("tracing %s: %s", report.name, cause)
+        self.policy.foresee(args, kwargs)
+        if retried:
+            retried.calls += 1
+        try:
+            captured = bytecode.capture(self.function, args, kwargs, self.policy, report.name)
+        except BaseException:
+            report.traces += 1
+            raise
+        seconds = time.perf_counter() - start
+        variant = Variant(captured, self.options, report, grad_enabled)
+        # A call that changes what its own guards read, as lazy set-up does, may never come again: build on demand.
+        will_recur = variant.admits(args, kwargs)
+        refusal = captured.refusal if will_recur or not captured.is_doubt else None
+        self.attempts += not retried
+        if captured.graph or (refusal and not refusal.transient and not retried):
+            self._publish([variant, *(other for other in self.variants if other is not retried)])
+        if captured.graph and (will_recur or self.options.strict or self.options.check):
+            self._build(variant)
+            refusal = variant.refusal
+        if refusal:
+            self._count_fallback(refusal)
+        else:
+            report.traces += 1
+            report.last = variant.program or report.last
+            report.events.append(Event("trace", report.calls, cause, None, seconds, variant.program))
+        return captured.result
+
+    def _build(self, variant: Variant) -> None:
+        try:
+            if variant.graph and not variant.program:
+                variant.build()
+        except Exception as error:
+            if self.options.strict and isinstance(error, SfericError):
+                self._publish([other for other in self.variants if other is not variant])
+                raise
+            _log.debug("compiling %s failed", self.report.name, exc_info=error)
+            variant.graph = None
+            variant.refusal = Refusal(f"its graph can't be compiled ({type(error).__name__}: {error})", None)
+            variant.calls = max(RETRIES) + 1
+        self._publish(self.variants)
+
+    def _publish(self, variants: Sequence[Variant]) -> None:
+        self.variants = tuple(variants)
+        self.entries = tuple(variant.entry.call for variant in variants if variant.program)
+
+    def _after_error(self, error: Exception, args: Args, kwargs: Kwargs) -> Any:
+        """An op raised. Eager raises it at the user's own line, or lets the user's handler have it."""
+        try:
+            result = self.function(*args, **kwargs)
+        except BaseException:
+            self.report.fallbacks += 1
+            raise
+        culprit = "" if isinstance(error, ExecutorError) else f"an op raised {type(error).__name__}: "
+        self._count_fallback(Refusal(f"{culprit}{error}", None, transient=True), key=type(error))
+        return result
+
+    def _over_the_limit(self, failure: Failure | None, args: Args, kwargs: Kwargs) -> Any:
+        if failure and failure.progress == MISSED:
+            # Each variant that follows other data runs in part before it misses, so keep only the newest few.
+            self._publish(self.variants[: MAX_VARIANTS // 4])
+        reason = f"it has been traced {MAX_VARIANTS} times, the limit, and {failure or 'its state keeps changing'}"
+        self._count_fallback(Refusal(reason, None), key=MAX_VARIANTS)
+        return self.function(*args, **kwargs)
+
+    def _fall_back(self, refusal: Refusal, args: Args, kwargs: Kwargs) -> Any:
+        self._count_fallback(refusal)
+        if not refusal.codes or not refusal.calls_modules:
+            return self.function(*args, **kwargs)
+        function, inner = (args[0], args[1:]) if self.function is _call_module else (self.function, args)
+        result, refusal.calls_modules = bytecode.run_delegating(
+            function, inner, kwargs, refusal.codes, self._compiled_call
+        )
+        return result
+
+    def _count_fallback(self, refusal: Refusal, key: object = None) -> None:
+        report = self.report
+        report.fallbacks += 1
+        report.last = None
+        key = key or (refusal.reason, refusal.where)
+        if key not in self.told or self.options.strict:
+            self.told.add(key)
+            where = refusal.where or _definition(self.function)
+            report.events.append(Event("fallback", report.calls, refusal.reason, where))
+            problem = f"{report.name} can't be compiled{f' at {where}' if where else ''}: {refusal.reason}"
+            self.options.complain(problem, "This call runs eagerly" if refusal.transient else "It runs eagerly")
+
+    def _compiled_call(self, module: torch.nn.Module) -> Callable[..., Any]:
+        """Each child has its own variants, since layers that look alike differ in what they read."""
+        key = id(module)
+        if key not in self.children:
+            children = self.children
+            child = Dispatcher(_call_module, self.options, Report(type(module).__name__), self.told)
+            children[key] = weakref.ref(module, lambda _: children.pop(key, None)), child
+        return MethodType(self.children[key][1], module)
+
+
+def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+def _definition(function: Any) -> Source | None:
+    code = getattr(function, "__code__", None)
+    return code and Source(code.co_filename, code.co_firstlineno)
+
+
+def _renew_locks() -> None:
+    for dispatcher in _dispatchers:
+        dispatcher.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

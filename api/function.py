@@ -1,0 +1,56 @@
+"""The compiled function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import is_grad_enabled
+
+from sferic.calls.dispatcher import Dispatcher
+from sferic.frontends.bytecode import calls
+from sferic.frontends.bytecode.intercepts import intercept
+from sferic.options import Options
+from sferic.report import Report
+from sferic.runtime.autograd import checkpoint_log
+from sferic.runtime.entry import Failure
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
+
+
+def compile_function(function: Callable[..., Any], options: Options, report: Report | None = None) -> Any:
+    """A real Python function, so that it binds as a method, and has the signature of the one that it wraps."""
+    report = report or Report(getattr(function, "__qualname__", type(function).__name__))
+    compiled = functools.update_wrapper(_front(Dispatcher(function, options, report)), function)
+    vars(compiled)["__sferic__"] = report
+    return compiled
+
+
+def _front(dispatcher: Dispatcher) -> Callable[..., Any]:
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        # This is `dispatcher.serve`, written out: it is most of the overhead of a small call.
+        if is_grad_enabled() and (log := checkpoint_log(dispatcher)) is not None:
+            return dispatcher.serve_in_checkpoint(log, args, kwargs)
+        entries = dispatcher.entries
+        failures: tuple[Failure, ...] = ()
+        for entry in entries:
+            result = entry(args, kwargs)
+            if type(result) is not Failure:
+                return result
+            failures += (result,)
+        return dispatcher.miss(args, kwargs, entries, failures)[0]
+
+    return compiled
+
+
+def _count_hit(report: Report) -> None:
+    report.hits += 1
+
+
+@intercept(*(constant for constant in _front.__code__.co_consts if type(constant) is type(_front.__code__)), told=True)
+def _inline(vm: Interpreter, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A compiled function that another calls becomes part of the caller's graph, which then serves it too."""
+    vm.defer(_count_hit, vm.getattr(compiled, "__sferic__"))
+    return calls.start(vm, vm.getattr(compiled, "__wrapped__"), args, kwargs)

@@ -1,0 +1,127 @@
+"""Run one call of a function, and capture it as a graph with its boundary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from attrs import evolve, frozen
+
+from sferic.frontends.bytecode.interpreter import Interpreter, Refusal
+from sferic.frontends.bytecode.outside import Policy
+from sferic.frontends.bytecode.recipes import CannotRebuild, Recipes
+from sferic.ir.boundary import Argument, Attribute, Boundary, Call, Constant, Guard, Source, Test
+from sferic.ir.boundary.overlaps import overlap_groups
+from sferic.ir.graph import Graph
+from sferic.ir.recording import Unrecordable
+
+MAX_NODES = 200_000
+
+
+@frozen(eq=False)
+class Capture:
+    """A call's result, with a graph or with a refusal. Then the boundary only tells such calls from others."""
+
+    result: Any
+    boundary: Boundary
+    graph: Graph | None
+    examples: tuple[Any, ...]  # this call's inputs
+    refusal: Refusal | None
+    is_doubt: bool = False  # the refusal stands only if the next call would do the same
+
+
+def capture(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy, name: str
+) -> Capture:
+    """The call really runs, once, whether or not it can be recorded. What the function raises comes through."""
+    vm = Interpreter(policy)
+    try:
+        return _capture(vm, function, args, kwargs, name)
+    finally:
+        vm.release()
+
+
+def _capture(
+    vm: Interpreter, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], name: str
+) -> Capture:
+    outside, recorder = vm.outside, vm.recorder
+    with recorder:
+        try:
+            labels = _parameter_names(function, len(args))
+            if not outside.is_constant(function):
+                outside.register(Constant(function, "self" if isinstance(function, MethodType) else name), function)
+            positional = tuple(outside.read(Argument(at, labels[at]), arg) for at, arg in enumerate(args))
+            keywords = {key: outside.read(Argument(key, key), arg) for key, arg in kwargs.items()}
+            result = vm.call(function, positional, keywords)
+            vm.notice_failure()
+            partial = Boundary(len(args), tuple(kwargs), (), tuple(outside.streams.values()))
+            finished = _finish(vm, partial, result, name) if vm.recording else None
+        except BaseException as error:
+            vm.stop(error)
+            raise
+        result = vm.stop(result)
+    state = tuple(Guard(Test.EQUALS, Call(f, tuple(map(Constant, a))), value) for f, a, value in recorder.state_guards)
+    examples = tuple(value for _, value in outside.inputs)
+    if finished is None or vm.caveat:
+        guards = (*state, *outside.guards, *_rough_guards(outside.inputs))
+        refusal = vm.refusal or vm.caveat
+        return Capture(result, evolve(partial, guards=guards), None, (), refusal, is_doubt=vm.refusal is None)
+    graph, boundary = finished
+    written = tuple(sorted(recorder.written))
+    boundary = evolve(
+        boundary,
+        guards=(*state, *outside.guards),
+        inputs=tuple(source for source, _ in outside.inputs),
+        conditions=tuple(recorder.conditions),
+        written=written,
+        overlaps=overlap_groups(examples, written) if written else (),
+        autocast=tuple(recorder.autocast),
+    )
+    return Capture(result, boundary, graph, examples, None)
+
+
+def _finish(vm: Interpreter, partial: Boundary, result: Any, name: str) -> tuple[Graph, Boundary] | None:
+    recipes = Recipes(vm.outside)
+    try:
+        for function, args in vm.outside.effects:
+            recipes.step(function, *args)
+        operand = recipes.operand(result)
+        vm.outside.guard_aliases()
+        vm.containers.guard_aliases()
+        graph = vm.recorder.finish(name)
+        for function, args in vm.recorder.state_effects:
+            recipes.step(function, *args)
+    except (CannotRebuild, Unrecordable) as error:
+        vm.notice_failure()
+        vm.refuse(str(error))
+    except RecursionError:
+        vm.refuse("it makes objects that are nested too deeply to be made again")
+    else:
+        if len(graph.nodes) <= MAX_NODES:
+            return graph, evolve(partial, steps=tuple(recipes.steps), result=operand)
+        vm.refuse(f"it runs more than {MAX_NODES:,} tensor ops")
+    return None
+
+
+def _rough_guards(inputs: Sequence[tuple[Source, Any]]) -> list[Guard]:
+    """Enough for a call with another kind of tensor to get its own chance."""
+    return [
+        Guard(Test.IS, Attribute(source, name), getattr(value, name))
+        for source, value in inputs
+        if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+        for name in ("dtype", "layout", "is_nested", "ndim")
+    ]
+
+
+def _parameter_names(function: Any, count: int) -> list[str]:
+    skipped = 0
+    for _ in range(16):  # a chain of wrappers may be a cycle
+        if isinstance(function, MethodType):
+            function, skipped = function.__func__, skipped + 1
+        elif isinstance(function, FunctionType) and "__wrapped__" in vars(function):
+            function = vars(function)["__wrapped__"]
+    code = function.__code__ if isinstance(function, FunctionType) else None
+    names = list(code.co_varnames[skipped : code.co_argcount]) if code else []
+    return names + [f"args[{at}]" for at in range(len(names), count)]

@@ -1,0 +1,140 @@
+"""Values that stand for something computed anew on each call: symbolic numbers, and text made from them."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Container
+from functools import partial
+from types import CellType, FunctionType, MemberDescriptorType, MethodType
+from typing import Any
+
+from attrs import frozen
+
+from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_static, kind_of, parts
+from sferic.frontends.bytecode.tensors import concrete, is_symbolic, python_type
+from sferic.ir.boundary import MISSING
+
+
+@frozen(eq=False)
+class Later:
+    """`function(*args)`, which is `value` in this call."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    value: Any
+
+
+class Text(str):
+    """A string made from tensors or symbolic numbers. Printing it freezes nothing; any other use pins them."""
+
+    __slots__ = ("recipe",)
+    recipe: Later
+
+
+def visible_type(value: Any) -> type:
+    """The type that the value would have in an eager run."""
+    cls = type(value)
+    if cls is Text:
+        return str
+    return python_type(value) if is_symbolic(value) else cls
+
+
+def current(value: Any, copy: bool = False) -> Any:
+    """What the value is in this call. It looks inside lists and dicts only if it may `copy` them."""
+    cls = type(value)
+    if cls in ATOMS:
+        return value
+    if cls is Text:
+        return value.recipe.value
+    if cls is Later:
+        return value.value
+    if is_symbolic(value):
+        return concrete(value)
+    if kind_of(cls) is Kind.TUPLE:
+        return _map_parts(value, lambda item: current(item, copy))
+    if copy and cls is list:
+        return [current(item, copy) for item in value]
+    if copy and cls is dict:
+        return {key: current(item, copy) for key, item in value.items()}
+    return value
+
+
+def _map_parts(value: Any, function: Callable[[Any], Any]) -> Any:
+    old = parts(value)
+    new = [function(item) for item in old]
+    return value if all(a is b for a, b in zip(old, new, strict=True)) else from_parts(type(value), *new)
+
+
+def instance_dict(value: Any) -> dict[str, Any] | None:
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
+
+
+def read_field(field: Any, owner: Any) -> Any:
+    """The value of a slot, a cell or another field kept in C, or MISSING."""
+    try:
+        return field.__get__(owner)
+    except (AttributeError, ValueError):
+        return MISSING
+
+
+def slots_of(cls: type) -> list[Any]:
+    spaces = (vars(base) for base in cls.__mro__ if not is_static(base) and "__slots__" in vars(base))
+    return [field for space in spaces for field in space.values() if type(field) is MemberDescriptorType]
+
+
+CELL_CONTENTS = vars(CellType)["cell_contents"]
+_C_FIELDS = {
+    CellType: [CELL_CONTENTS],
+    FunctionType: [vars(FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")],
+    BaseException: [vars(BaseException)["args"]],
+}
+
+
+class Scrubber:
+    """Replace the deferred values in the objects that this call made, before native code or the user sees them."""
+
+    def __init__(self, outside: Container[int]) -> None:
+        self.outside = outside
+        self.seen: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        pending: list[Any] = []
+        result = self.replacement(value, pending)
+        while pending:
+            self.scrub_inside(pending.pop(), pending)
+        return result
+
+    def replacement(self, value: Any, pending: list[Any]) -> Any:
+        cls = type(value)
+        if cls in ATOMS:
+            return value
+        if id(value) not in self.seen:
+            if kind_of(cls) is Kind.TUPLE:
+                new = _map_parts(value, lambda item: self.replacement(item, pending))
+            elif (new := current(value)) is value and kind_of(cls) is Kind.OBJECT and id(value) not in self.outside:
+                pending.append(value)
+            self.seen[id(value)] = value, new
+        return self.seen[id(value)][1]
+
+    def scrub_inside(self, value: Any, pending: list[Any]) -> None:
+        cls = type(value)
+        for base in (OrderedDict, dict, list, deque):
+            if issubclass(cls, base):
+                items: Any = dict.items(value) if issubclass(cls, dict) else enumerate(base.__iter__(value))
+                for key, old in list(items):
+                    if (new := self.replacement(old, pending)) is not old:
+                        base.__setitem__(value, key, new)
+                break
+        for field in slots_of(cls) + [f for base, fields in _C_FIELDS.items() if issubclass(cls, base) for f in fields]:
+            old = read_field(field, value)
+            if old is not MISSING and (new := self.replacement(old, pending)) is not old:
+                field.__set__(value, new)
+        self.replacement(instance_dict(value), pending)
+        if cls is FunctionType:
+            self.replacement(value.__closure__, pending)
+        elif cls is partial:
+            args = self.replacement(value.args, pending)
+            self.replacement((value.func, value.keywords), pending)
+            value.__setstate__((value.func, args, value.keywords, vars(value)))
+        elif cls is MethodType:
+            self.replacement(value.__self__, pending)

@@ -1,0 +1,123 @@
+"""The state of one interpreted call of one function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+from sferic.frontends.bytecode.decoder import NULL, Handler, decode
+from sferic.frontends.bytecode.sites import Site, is_library
+from sferic.ir.boundary.sources import Marker
+
+# An operation returns None to go on, a frame to call it, or one of these.
+LOOP = Marker("LOOP")  # it jumped back
+LEAVE = Marker("LEAVE")  # the frame returns or yields the top of its stack
+
+OPERATIONS: dict[str, Callable[..., Any]] = {}
+
+
+def operation(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Register `function(vm, frame, arg)` for the instruction of the same name."""
+    OPERATIONS[function.__name__.removesuffix("_")] = function
+    return function
+
+
+class Routine:
+    """A code object, ready to interpret."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        self.decoded = decode(code)
+        self.instructions = [(OPERATIONS[name], arg) for name, arg in self.decoded.instructions]
+        self.slots = self.decoded.slots
+        self.is_library = is_library(code.co_filename)
+        self.first_keyword = code.co_posonlyargcount
+        self.named = code.co_argcount + code.co_kwonlyargcount
+        self.positions = {name: at for at, name in enumerate(self.slots[: self.named]) if at >= self.first_keyword}
+        self.has_args = bool(code.co_flags & inspect.CO_VARARGS)
+        self.has_kwargs = bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        self.lines: dict[int, int] = {}
+
+    def line(self, index: int) -> int:
+        if not self.lines:
+            for start, end, line in self.code.co_lines():
+                self.lines.update(dict.fromkeys(range(start, end, 2), line or self.code.co_firstlineno))
+        return self.lines[self.decoded.offsets[index]]
+
+    def handler(self, index: int) -> Handler | None:
+        return next((handler for handler in self.decoded.handlers if handler.start <= index < handler.end), None)
+
+    def catches(self, index: int) -> bool:
+        """Whether an exception here could reach an `except` clause, not just `finally` blocks and `with` exits."""
+        instructions, seen = self.decoded.instructions, set()
+        while (handler := self.handler(index)) and handler not in seen:
+            seen.add(handler)
+            index = handler.target
+            opening = [name for name, _ in instructions[index : index + 12]]
+            if opening[:2] == ["push_exc_info", "pop"] or {"check_exc_match", "check_eg_match"} & {*opening}:
+                return True
+        return False
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], default: Callable[[int], Any]) -> list[Any] | None:
+        """The first values of the slots, or None if the arguments don't fit. `default` gives a value or NULL."""
+        count = self.code.co_argcount
+        if len(args) > count and not self.has_args:
+            return None
+        values = [*args[:count], *[NULL] * (len(self.slots) - min(len(args), count))]
+        spare = {}
+        for name, value in kwargs.items():
+            position = self.positions.get(name)
+            if position is None and self.has_kwargs:
+                spare[name] = value
+            elif position is None or values[position] is not NULL:
+                return None
+            else:
+                values[position] = value
+        for position in range(min(len(args), count), self.named):
+            if values[position] is NULL:
+                values[position] = default(position)
+                if values[position] is NULL:
+                    return None
+        if self.has_args:
+            values[self.named] = args[count:]
+        if self.has_kwargs:
+            values[self.named + self.has_args] = spare
+        return values
+
+
+@lru_cache(maxsize=4096)
+def routine_of(code: CodeType, identity: int) -> Routine:
+    """Equal code objects can come from different files, hence the `identity`."""
+    return Routine(code)
+
+
+class Frame:
+    __slots__ = (
+        "builtins", "globals", "handled", "is_done", "keywords", "locals", "namespace", "next", "routine", "stack",
+        "stand_in",
+    )  # fmt: skip
+
+    def __init__(self, routine: Routine, values: list[Any], globals_: dict[str, Any], builtins: dict[str, Any]) -> None:
+        self.routine = routine
+        self.locals = values
+        self.globals = globals_
+        self.builtins = builtins
+        self.stack: list[Any] = []
+        self.next = 0  # the index of the next instruction
+        self.keywords: tuple[str, ...] = ()  # the names of the last arguments of the coming call
+        self.namespace: Any = None  # of a class body
+        self.handled: BaseException | None = None  # the exception whose handler is running
+        self.stand_in: Any = None  # the real frame that shows for this one in tracebacks
+        self.is_done = False
+
+    @property
+    def line(self) -> int:
+        return self.routine.line(max(self.next - 1, 0))
+
+    @property
+    def site(self) -> Site:
+        code = self.routine.code
+        return Site(code.co_filename, code.co_name, self.line, self.globals)

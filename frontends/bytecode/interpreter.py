@@ -1,0 +1,215 @@
+"""Run Python code on real objects, one instruction at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import CodeType, TracebackType
+from typing import Any, cast
+
+from attrs import define
+
+from sferic.frontends.bytecode import calls
+from sferic.frontends.bytecode.deferred import Scrubber
+from sferic.frontends.bytecode.frames import LOOP, Frame
+from sferic.frontends.bytecode.outside import Outside, Policy
+from sferic.frontends.bytecode.protocols import attributes, iteration
+from sferic.frontends.bytecode.sharing import Containers
+from sferic.frontends.bytecode.sites import stand_in, without_interpreter
+from sferic.frontends.bytecode.tensors import TorchRecorder
+from sferic.ir.boundary import MISSING
+from sferic.ir.graph import Source
+
+MAX_DEPTH = 400  # interpreted frames
+MAX_NESTING = 48  # of those, the ones called by a descriptor, an operator or a builtin, which use Python's own stack
+MAX_INSTRUCTIONS = 5_000_000
+
+
+@define
+class Refusal:
+    """Why a call can't be recorded."""
+
+    reason: str
+    where: Source | None
+    codes: tuple[CodeType, ...] = ()  # of the functions that were running
+    transient: bool = False  # another call may well be recorded
+    calls_modules: bool = True  # until an eager run shows that it doesn't
+
+
+class Interpreter:
+    """It records until it meets something that it can't. From then on it finishes the running frames, and no more."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.recorder = TorchRecorder(lambda value: self.outside.discover(value), self.locate, self.is_catching)
+        self.outside = Outside(self.recorder, policy)
+        self.containers = Containers(self.outside)
+        self.recording = True
+        self.refusal: Refusal | None = None
+        self.caveat: Refusal | None = None  # why the recording can't be replayed, though it may go on
+        self.frames: list[Frame] = []
+        self.nesting = 0
+        self.budget = MAX_INSTRUCTIONS
+        self.class_attributes: dict[int, dict[str | None, Any]] = {}
+        self.namespaces: dict[int, Any] = {}  # the `__dict__` of each outside object
+        self.functions: dict[int, Any] = {}  # the outside functions whose code is guarded
+        self.state: dict[Any, Any] = {}  # for the rules in `library`
+        self.survivors: list[Any] = []  # fresh objects that torch keeps, though they are neither result nor effect
+        self.settled: set[int] = set()  # the objects that were outside when the recording stopped
+        self.delegate: Callable[[Any], Any] | None = None
+
+    @staticmethod
+    def unrecorded(delegate: Callable[[Any], Any]) -> Interpreter:
+        """One that records nothing. `delegate` gives what to call natively for a callee, or None to interpret it."""
+        vm = Interpreter(cast(Policy, None))
+        vm.recording = vm.outside.is_open = False
+        vm.delegate = delegate
+        return vm
+
+    def call(self, function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if self.nesting >= MAX_NESTING:
+            self.refuse(f"its calls through operators and builtins nest more than {MAX_NESTING} deep")
+        result = calls.start(self, function, args, kwargs or {})
+        return self.run(result) if type(result) is Frame else result
+
+    def getattr(self, owner: Any, name: str, default: Any = MISSING) -> Any:
+        if default is MISSING:
+            return attributes.get(self, owner, name)
+        value = attributes.find(self, owner, name)
+        return default if value is MISSING else value
+
+    def items(self, iterable: Any) -> list[Any]:
+        return list(iteration.each(self, iterable))
+
+    def defer(self, function: Callable[..., Any], *args: Any) -> None:
+        """Have later calls, but not this one, call a function after the graph."""
+        self.outside.log(function, *args)
+
+    def effect_count(self) -> int:
+        return len(self.outside.effects)
+
+    def run(self, frame: Frame, error: BaseException | None = None) -> Any:
+        """Run a frame until it returns or yields, first raising `error` in it. Its callees share this loop."""
+        frames = self.frames
+        floor = len(frames)
+        try:
+            self.nesting += 1
+            frames.append(frame)
+            while True:
+                try:
+                    if error is None:
+                        return self._execute(floor)
+                except BaseException as raised:
+                    error = raised
+                if not self._unwind(error, floor):
+                    raise error
+                error = None
+        finally:
+            error = None  # or its traceback would hold this frame, and this frame it
+            del frames[floor:]
+            self.nesting -= 1
+
+    def _execute(self, floor: int) -> Any:
+        frames = self.frames
+        while True:
+            frame = frames[-1]
+            instructions, signal, count = frame.routine.instructions, None, 0
+            while signal is None:
+                operation, arg = instructions[frame.next]
+                frame.next += 1
+                count += 1
+                signal = operation(self, frame, arg)
+            self.budget -= count
+            if type(signal) is Frame:
+                frames.append(signal)
+                if len(frames) >= MAX_DEPTH:
+                    self.refuse(f"its calls nest more than {MAX_DEPTH} deep")
+            elif signal is LOOP:
+                if self.budget < 0:
+                    self.refuse(f"it runs more than {MAX_INSTRUCTIONS:,} Python instructions")
+            elif len(frames) == floor + 1:
+                return frame.stack.pop()
+            else:
+                frames.pop()
+                frames[-1].stack.append(frame.stack.pop())
+
+    def _unwind(self, error: BaseException, floor: int) -> bool:
+        """Find the handler of an exception, adding each frame that it leaves to its traceback."""
+        if not isinstance(error, Exception | GeneratorExit) or isinstance(error, RecursionError | MemoryError):
+            self.refuse(f"it was stopped by {type(error).__name__}", transient=True)
+        self._chain(error)
+        traceback = without_interpreter(error.__traceback__)
+        while len(self.frames) > floor:
+            frame = self.frames[-1]
+            if traceback is None or traceback.tb_frame is not frame.stand_in:
+                frame.stand_in = stand_in(frame.site)
+                traceback = TracebackType(traceback, frame.stand_in, -1, frame.line)
+            error.__traceback__ = traceback
+            if handler := frame.routine.handler(frame.next - 1):
+                frame.stack[handler.depth :] = [frame.next, error] if handler.pushes_position else [error]
+                frame.next, frame.keywords = handler.target, ()
+                return True
+            frame.is_done = True
+            self.frames.pop()
+        return False
+
+    def _chain(self, error: BaseException) -> None:
+        handled = link = self.handled()
+        while link is not None and link is not error:
+            link = link.__context__
+        if handled is not None and link is None and error.__context__ is None:
+            error.__context__ = handled
+
+    def handled(self) -> BaseException | None:
+        return next((frame.handled for frame in reversed(self.frames) if frame.handled is not None), None)
+
+    def locate(self) -> Source | None:
+        """The line that the user would call the current one."""
+        frame = next((frame for frame in reversed(self.frames) if not frame.routine.is_library), None)
+        frame = frame or (self.frames[-1] if self.frames else None)
+        return frame and Source(frame.routine.code.co_filename, frame.line)
+
+    def is_catching(self) -> bool:
+        return any(frame.routine.catches(frame.next - 1) for frame in self.frames)
+
+    def notice_failure(self) -> None:
+        """Stop if the recorder has met something that it can't record."""
+        if failure := self.recorder.failure:
+            self.refuse(str(failure), failure.transient, failure.source)
+
+    def doubt(self, reason: str) -> None:
+        """Note that this recording can't be replayed. It goes on, to learn whether the next call would differ."""
+        self.caveat = self.caveat or self._refusal(reason, False, None)
+
+    def _refusal(self, reason: str, transient: bool, where: Source | None) -> Refusal:
+        return Refusal(reason, where or self.locate(), tuple(frame.routine.code for frame in self.frames), transient)
+
+    def refuse(self, reason: str, transient: bool = False, where: Source | None = None) -> None:
+        """Give up recording. The caller goes on, and from here on whatever it asks for is done natively."""
+        if self.recording:
+            self.refusal = self._refusal(reason, transient, where)
+            self.stop()
+
+    def stop(self, result: Any = None) -> Any:
+        """End the recording, and leave no symbolic value in the result or in anything else that lives on."""
+        self.settled.update(self.outside.sources)
+        scrub = Scrubber(self.settled)
+        try:
+            scrub(self.survivors)
+            for effect in self.outside.effects:
+                scrub(effect.args)
+            for frame in self.frames:
+                scrub(frame.locals), scrub(frame.stack), scrub(frame.namespace)
+            return scrub(result)
+        finally:
+            self.recording = False
+            if self.refusal:
+                self.recorder.stop()
+            self.survivors = []
+            self.outside.close()
+            for table in (self.containers.shared, self.class_attributes, self.namespaces, self.functions, self.state):
+                table.clear()
+
+    def release(self) -> None:
+        """Let go of the call's tensors now: this object is part of cycles, which only the collector would free."""
+        self.outside.inputs.clear()
+        self.outside.guards.clear()
+        self.class_attributes.clear()

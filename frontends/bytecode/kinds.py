@@ -1,0 +1,97 @@
+"""Sort Python types by how a guard can recognise one of their instances."""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import enum
+import operator
+import re
+import types
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from sferic.ir.boundary.sources import Marker
+from sferic.ir.private.interpreter import OPERATOR_TYPES
+
+
+class Kind(enum.Enum):
+    VALUE = "immutable, and known by its value"
+    FIXED = "long-lived, and known by its identity"
+    TUPLE = "immutable, and known by its items"
+    OBJECT = "known by its type, and by what is read from it"
+
+
+TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device})
+FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+TUPLE_GETTER = type(collections.namedtuple("Pair", "first second").first)
+
+_VALUES = (int, float, str, bytes, complex, range, torch.device, torch.finfo, torch.iinfo)
+_VALUE_MODULES = ("decimal", "datetime", "fractions", "pathlib", "pathlib._local")
+_FIXED = (
+    type, bool, type(None), type(...), type(NotImplemented), enum.Enum, int, float, str, bytes, re.Pattern,
+    types.ModuleType, types.CodeType, types.GenericAlias, types.UnionType, types.ClassMethodDescriptorType,
+    *C_METHODS, *FIELDS, TUPLE_GETTER, contextvars.ContextVar, operator.itemgetter, operator.attrgetter,
+    torch.dtype, torch.layout, torch.memory_format, torch.qscheme, Marker, *OPERATOR_TYPES,
+)  # fmt: skip
+_IMMUTABLE_TYPE = 1 << 8
+_HEAP_TYPE = 1 << 9
+
+
+@lru_cache(maxsize=1024)
+def kind_of(cls: type) -> Kind:
+    package = str(cls.__module__).partition(".")[0]
+    if cls in _VALUES or cls.__module__ in _VALUE_MODULES or _is_native_enum(cls):
+        return Kind.VALUE
+    if package == "numpy":
+        names = {base.__name__ for base in cls.__mro__}
+        if names & {"number", "bool", "bool_", "dtype"}:
+            return Kind.VALUE
+        if names & {"ufunc", "_ArrayFunctionDispatcher"}:
+            return Kind.FIXED
+    if issubclass(cls, _FIXED) or package in ("typing", "typing_extensions"):
+        return Kind.FIXED
+    return Kind.TUPLE if issubclass(cls, tuple | frozenset | slice) else Kind.OBJECT
+
+
+def _is_native_enum(cls: type) -> bool:
+    return type(cls).__name__ == "pybind11_type" and hasattr(cls, "__members__")
+
+
+def is_static(cls: type) -> bool:
+    """Whether no Python code can change the class's attributes."""
+    return not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & _IMMUTABLE_TYPE)
+
+
+def is_free_builtin(value: Any) -> bool:
+    """Whether this is a C function that is bound to no object with state."""
+    if type(value) is not types.BuiltinFunctionType:
+        return False
+    owner = type(value.__self__)
+    return kind_of(owner) is Kind.FIXED or owner.__name__.startswith(("PyCapsule", "pybind11_"))
+
+
+def parts(value: Any) -> tuple[Any, ...]:
+    """The items of a value of the kind TUPLE."""
+    if type(value) is slice:
+        return value.start, value.stop, value.step
+    return tuple((tuple if isinstance(value, tuple) else frozenset).__iter__(value))
+
+
+def from_parts(cls: Any, *items: Any) -> Any:
+    """The inverse of `parts`. It runs no `__new__` that is written in Python."""
+    if cls is slice:
+        return slice(*items)
+    if cls is torch.Size or hasattr(cls, "n_sequence_fields"):
+        return cls(items)
+    return (tuple if issubclass(cls, tuple) else frozenset).__new__(cls, items)
+
+
+@lru_cache(maxsize=1024)
+def is_builtin_iterator(cls: type) -> bool:
+    modules = ("builtins", "itertools", "collections", "_collections")
+    return is_static(cls) and cls.__module__ in modules and hasattr(cls, "__next__")

@@ -1,0 +1,146 @@
+"""The state of the process: context variables, modules, clocks, locks and weak references."""
+
+from __future__ import annotations
+
+import builtins
+import contextvars
+import importlib
+import os
+import sys
+import threading
+import time
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from sferic.frontends.bytecode.deferred import current
+from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members
+from sferic.ir.boundary import MISSING, Call, Constant
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
+
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+
+
+@intercept(
+    *members(sys, "getrecursionlimit gettrace getprofile is_finalizing"),
+    *members(os, "getpid getcwd cpu_count"),
+    *members(threading, "get_ident"),
+    weakref.ref.__call__,
+    told=True,
+)
+def _look_up(vm: Interpreter, function: Any, /, *args: Any) -> Any:
+    if all(map(vm.outside.operand, args)):
+        return vm.outside.ask(function, *args, may_vary=True)
+    return function(*args) if function is weakref.ref.__call__ else DECLINE
+
+
+@intercept(weakref.ref)
+def _make_reference(vm: Interpreter, target: Any, /) -> Any:
+    return vm.outside.ask(weakref.ref, target) if vm.outside.operand(target) else weakref.ref(target)
+
+
+@intercept(*members(weakref.WeakKeyDictionary, "get __getitem__ __contains__"), told=True)
+@intercept(*members(weakref.WeakValueDictionary, "get __getitem__ __contains__"), told=True)
+def _look_up_weakly(vm: Interpreter, method: Any, mapping: Any, key: Any, /, *default: Any) -> Any:
+    if not (vm.outside.operand(mapping) and vm.outside.operand(key)) or _is_written(vm, mapping):
+        return DECLINE
+    value = vm.outside.ask(type(mapping).get, mapping, key, MISSING)
+    if method.__name__ == "__contains__":
+        return value is not MISSING
+    return method(mapping, key, *default) if value is MISSING else value
+
+
+def _is_written(vm: Interpreter, mapping: Any) -> bool:
+    shared = vm.containers.shared.get(id(mapping.data))
+    return shared is not None and shared.before is not None
+
+
+@intercept(*members(time, "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time"), told=True)
+def _read_clock(vm: Interpreter, clock: Any, /) -> Any:
+    """One reading is an input, taken as the call begins. Two would time work that is no longer between them."""
+    if time in vm.state:
+        vm.refuse("it times its own work")
+        return clock()
+    vm.state[time] = True
+    return vm.outside.number(Call(clock, ()), clock())
+
+
+# Context variables. A `set` that is undone by `reset` leaves no effect.
+
+
+def _settings(vm: Interpreter) -> dict[Any, list[tuple[Any, Any, Any]]]:
+    """For each variable, each outstanding token, with its value and its logged effect."""
+    settings: dict[Any, list[tuple[Any, Any, Any]]] = vm.state.setdefault(contextvars, {})
+    return settings
+
+
+@intercept(contextvars.ContextVar.get)
+def _get_variable(vm: Interpreter, variable: Any, /, *default: Any) -> Any:
+    if stack := _settings(vm).get(variable):
+        return stack[-1][1]
+    value = vm.outside.ask(contextvars.ContextVar.get, variable, *[MISSING] * len(default), may_vary=True)
+    return default[0] if value is MISSING else value
+
+
+@intercept(contextvars.ContextVar.set)
+def _set_variable(vm: Interpreter, variable: Any, value: Any, /) -> Any:
+    token = variable.set(current(value))
+    vm.defer(contextvars.ContextVar.set, variable, value)
+    _settings(vm).setdefault(variable, []).append((token, value, vm.outside.effects[-1]))
+    return token
+
+
+@intercept(contextvars.ContextVar.reset)
+def _reset_variable(vm: Interpreter, variable: Any, token: Any, /) -> Any:
+    stack = _settings(vm).get(variable)
+    if not stack or stack[-1][0] is not token:
+        return DECLINE
+    variable.reset(token)
+    undone = stack.pop()[2]
+    vm.outside.effects[:] = [effect for effect in vm.outside.effects if effect is not undone]
+    return None
+
+
+@intercept(builtins.__import__)
+def _import(
+    vm: Interpreter, /, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+) -> Any:
+    """The first import runs a module, and only once. After that the name stands for an entry of `sys.modules`."""
+    try:
+        with vm.recorder.paused():
+            module = __import__(name, globals, locals, fromlist and tuple(vm.items(fromlist)), level)
+    except ImportError:
+        if level == 0 and "." not in name and vm.outside.ask(_is_missing, name):
+            raise
+        vm.refuse(f"it fails to import {name}")
+        raise
+    return _imported(vm, module)
+
+
+@intercept(importlib.import_module)
+def _import_module(vm: Interpreter, /, name: str, package: str | None = None) -> Any:
+    try:
+        with vm.recorder.paused():
+            return _imported(vm, importlib.import_module(vm.outside.fix(name), package))
+    except ImportError:
+        vm.refuse(f"it fails to import {name}")
+        raise
+
+
+def _is_missing(name: str) -> bool:
+    return name not in sys.modules
+
+
+def _imported(vm: Interpreter, module: Any) -> Any:
+    vm.outside.register(Constant(sys.modules, "sys.modules"), sys.modules)
+    if sys.modules.get(module.__name__) is module:
+        vm.containers.get(sys.modules, module.__name__)
+    return module
+
+
+@intercept(*members(_LOCKS, "__enter__ acquire __exit__ release locked"), told=True)
+def _use_lock(vm: Interpreter, method: Any, lock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A replay would leave the lock out. But locks often guard lazy set-up, after which the next call takes none."""
+    vm.doubt("it takes a lock")
+    return method(lock, *current(args), **kwargs)

@@ -1,0 +1,62 @@
+"""Shortcuts through `nn.Module`'s call and attribute look-up, which are two fifths of a model's instructions."""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from torch.nn import Module
+
+from sferic.frontends.bytecode import calls
+from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept
+from sferic.frontends.bytecode.protocols import attributes
+from sferic.ir.boundary import MISSING, Constant
+from sferic.ir.private import interpreter as private
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
+
+
+@intercept(private.MODULE_CALL)
+def _call_module(vm: Interpreter, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    own, containers = attributes.namespace(vm, module), vm.containers
+    if Module not in vm.state:
+        for hooks in private.GLOBAL_MODULE_HOOKS:
+            vm.outside.register(Constant(hooks, "the global module hooks"), hooks)
+        vm.state[Module] = True
+    if not all(map(containers.is_empty, private.GLOBAL_MODULE_HOOKS)):
+        return DECLINE
+    for name, usual in private.MODULE_CALL_PARTS.items():
+        found = attributes.lookup(vm, type(module), name)
+        vm.outside.pin(found)
+        if found is not usual or containers.get(own, name) is not MISSING:
+            return DECLINE
+    if not all(containers.holds_empty(own, name) for name in private.MODULE_HOOKS):
+        return DECLINE
+    return calls.start(vm, attributes.get(vm, module, "forward"), args, kwargs)
+
+
+def _find_member(vm: Interpreter, module: Module, name: str) -> Any:
+    own = attributes.namespace(vm, module)
+    for group in private.MODULE_MEMBERS:
+        members = vm.containers.get(own, group)
+        if not isinstance(members, dict):
+            break
+        if (value := vm.containers.get(members, name)) is not MISSING:
+            return value
+    return MISSING
+
+
+attributes.SHORTCUTS[id(Module.__getattr__)] = _find_member
+
+
+@intercept(private.HIDDEN_FROM_DYNAMO, told=True)
+def _see_through(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What was hidden from `torch.compile`, or compiled by it, is still an ordinary function."""
+    name = private.DYNAMO_ORIGINAL if private.is_dynamo_wrapper(wrapper) else "__wrapped__"
+    return calls.start(vm, vm.getattr(wrapper, name), args, kwargs)
+
+
+@family
+def _dynamo_wrappers(function: Any) -> Any:
+    return _see_through if type(function) is FunctionType and private.is_dynamo_wrapper(function) else None

@@ -1,0 +1,128 @@
+"""Python's and NumPy's random numbers: the guards draw them anew, and they enter the graph as inputs."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import random
+from types import BuiltinFunctionType
+from typing import TYPE_CHECKING, Any
+
+from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept, members
+from sferic.frontends.bytecode.protocols import items
+from sferic.ir.boundary import Call, Constant, Item, Source, Stream, Test
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
+
+_NUMBERS = """
+    random getrandbits seed randrange randint uniform triangular gauss normalvariate lognormvariate expovariate
+    betavariate gammavariate paretovariate weibullvariate vonmisesvariate binomialvariate
+"""
+_NUMPY_NUMBERS = (
+    "random",
+    "random_sample",
+    "rand",
+    "randn",
+    "randint",
+    "integers",
+    "uniform",
+    "normal",
+    "beta",
+    "seed",
+)
+
+
+def _draw(vm: Interpreter, stream: Stream, owner: Any, function: Any, *args: Any) -> Any:
+    outside = vm.outside
+    outside.pin(owner)
+    outside.streams.setdefault(id(owner), stream)
+    source = Call(function, tuple(map(Constant, args)), serial=len(outside.guards))
+    return _as_input(vm, source, function(*args))
+
+
+def _as_input(vm: Interpreter, source: Source, value: Any) -> Any:
+    if type(value) is float or (type(value) is int and abs(value) < 2**62):
+        return vm.outside.number(source, value)
+    if type(value) is list:
+        vm.outside.guard(Test.LENGTH, source, len(value))
+        return [_as_input(vm, Item(source, index), item) for index, item in enumerate(value)]
+    if not vm.outside.is_constant(value):
+        vm.refuse("it draws an array of random numbers with NumPy")
+    return vm.outside.read(source, value, may_vary=False)
+
+
+def _draw_python(vm: Interpreter, generator: Any, method: Any, *args: Any) -> Any:
+    return _draw(vm, Stream(generator.getstate, generator.setstate), generator, method, generator, *args)
+
+
+def _is_ordinary(vm: Interpreter, generator: Any) -> bool:
+    return type(generator) is random.Random and id(generator) in vm.outside.sources
+
+
+def _are_numbers(values: list[Any]) -> bool:
+    return {type(value) for value in values} in ({int}, {float})
+
+
+@intercept(*members((random.Random, random.Random.__base__), _NUMBERS), told=True)
+def _draw_number(vm: Interpreter, method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, values = vm.outside.fix(args), vm.outside.fix(tuple(kwargs.values()))
+    if not _is_ordinary(vm, generator) or not vm.outside.is_constant((args, values)):
+        return DECLINE
+    return _draw_python(vm, generator, functools.partial(method, **kwargs) if kwargs else method, *args)
+
+
+def _shuffled(generator: random.Random, values: tuple[Any, ...]) -> list[Any]:
+    result = list(values)
+    generator.shuffle(result)
+    return result
+
+
+def _pick(vm: Interpreter, generator: Any, method: Any, population: Any, *args: Any) -> Any:
+    """Numbers are drawn as inputs. For other items the positions are, and each outcome is a variant."""
+    values = [vm.outside.fix(value) for value in vm.items(population)]
+    if _are_numbers(values):
+        return _draw_python(vm, generator, method, tuple(values), *args)
+    picked = _draw_python(vm, generator, method, tuple(range(len(values))), *args)
+    return [items.get(vm, values, at) for at in picked] if type(picked) is list else items.get(vm, values, picked)
+
+
+@intercept(random.Random.shuffle)
+def _shuffle(vm: Interpreter, generator: Any, /, x: Any) -> Any:
+    if not _is_ordinary(vm, generator) or type(x) is not list:
+        return DECLINE
+    return items.put(vm, x, slice(None), _pick(vm, generator, _shuffled, x))
+
+
+@intercept(random.Random.choice, random.Random.sample, random.Random.choices, told=True)
+def _choose(vm: Interpreter, method: Any, generator: Any, population: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def settle(value: Any) -> Any:
+        return vm.outside.fix(tuple(vm.items(value)) if type(value) is list else value)
+
+    args, kwargs = tuple(map(settle, args)), {name: settle(value) for name, value in kwargs.items()}
+    is_constant = vm.outside.is_constant((*args, *kwargs.values()))
+    if not _is_ordinary(vm, generator) or type(population) not in (list, tuple, range, str) or not is_constant:
+        return DECLINE
+    return _pick(vm, generator, functools.partial(method, **kwargs), population, *args)
+
+
+def _draw_numpy(vm: Interpreter, method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, values = vm.outside.fix(args), vm.outside.fix(tuple(kwargs.values()))
+    if id(generator) not in vm.outside.sources or not vm.outside.is_constant((args, values)):
+        return DECLINE
+    if hasattr(generator, "get_state"):
+        stream = Stream(generator.get_state, generator.set_state)
+    else:
+        bits = generator.bit_generator
+        stream = Stream(
+            functools.partial(operator.attrgetter("state"), bits), functools.partial(setattr, bits, "state")
+        )
+    return _draw(vm, stream, generator, functools.partial(method, **kwargs), generator, *args)
+
+
+@family
+def _numpy_methods(method: Any) -> Any:
+    module = getattr(getattr(method, "__objclass__", method), "__module__", None)
+    if type(method) is BuiltinFunctionType or type(module) is not str or not module.startswith("numpy.random"):
+        return None
+    return _draw_numpy if getattr(method, "__name__", None) in _NUMPY_NUMBERS else None

@@ -1,0 +1,112 @@
+"""Subscripts, lengths, membership and keys."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from types import FunctionType, GenericAlias
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.frontends.bytecode import calls
+from sferic.frontends.bytecode.deferred import visible_type
+from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, Kind, kind_of, parts
+from sferic.frontends.bytecode.protocols import attributes, iteration, operators
+from sferic.frontends.bytecode.protocols.attributes import call_special, lookup, type_name
+from sferic.ir.boundary import MISSING
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
+
+
+def _directly(vm: Interpreter, function: Any, *args: Any) -> Any:
+    """On a tensor, or once the recording has stopped."""
+    if not vm.recording:
+        return function(*args)
+    return calls.call_torch(vm, vm.recorder.handler(function, args) or function, args)
+
+
+def get(vm: Interpreter, container: Any, key: Any) -> Any:
+    cls = type(container)
+    if cls in TENSORS or not vm.recording:
+        return _directly(vm, operator.getitem, container, key)
+    if cls is tuple or cls is torch.Size:
+        return container[operators.as_index(vm, key)]
+    value = call_special(vm, container, "__getitem__", key)
+    if value is not MISSING:
+        return value
+    if not isinstance(container, type):
+        raise TypeError(f"{type_name(container)!r} object is not subscriptable")
+    if container is type:
+        return GenericAlias(type, key)
+    method = vm.getattr(container, "__class_getitem__", None)
+    if method is None:
+        raise TypeError(f"type {container.__name__!r} is not subscriptable")
+    return vm.call(method, (key,))
+
+
+def put(vm: Interpreter, container: Any, key: Any, value: Any) -> None:
+    if type(container) in TENSORS or not vm.recording:
+        _directly(vm, operator.setitem, container, key, value)
+    elif call_special(vm, container, "__setitem__", key, value) is MISSING:
+        raise TypeError(f"{type_name(container)!r} object does not support item assignment")
+
+
+def delete(vm: Interpreter, container: Any, key: Any) -> None:
+    if call_special(vm, container, "__delitem__", key) is MISSING:
+        raise TypeError(f"{type_name(container)!r} object doesn't support item deletion")
+
+
+def length(vm: Interpreter, value: Any) -> Any:
+    if type(value) in TENSORS or not vm.recording:
+        return _directly(vm, len, value)
+    result = len(value) if type(value) in (tuple, torch.Size) else call_special(vm, value, "__len__")
+    if result is MISSING:
+        raise TypeError(f"object of type {type_name(value)!r} has no len()")
+    return result
+
+
+def contains(vm: Interpreter, container: Any, item: Any) -> bool:
+    if type(container) in TENSORS or not vm.recording:
+        return bool(_directly(vm, operator.contains, container, item))
+    found = call_special(vm, container, "__contains__", item)
+    if found is not MISSING:
+        return operators.truth(vm, found)
+    candidates = iteration.each(vm, container, "argument of type {!r} is not iterable")
+    return any(operators.equal(vm, candidate, item) for candidate in candidates)
+
+
+def as_key(vm: Interpreter, key: Any) -> Any:
+    """Make a value fit for a real dict or set to hash and compare."""
+    cls = type(key)
+    if cls in ATOMS:
+        return key
+    kind = kind_of(cls)
+    if visible_type(key) is not cls or kind in (Kind.VALUE, Kind.FIXED):
+        return vm.outside.fix(key)
+    methods = [] if cls in TENSORS else [lookup(vm, cls, name) for name in ("__hash__", "__eq__")]
+    written = [method for method in methods if type(method) is FunctionType]
+    if not written and kind is Kind.TUPLE:
+        for part in parts(key):
+            as_key(vm, part)
+        return vm.outside.fix(key)
+    if not written:
+        vm.outside.note_identity(key)
+    elif dataclasses.is_dataclass(cls) and all(method.__code__.co_filename == "<string>" for method in written):
+        for field in dataclasses.fields(cls):
+            if field.compare:
+                as_key(vm, attributes.get(vm, key, field.name))
+    elif methods[0] is not None:
+        vm.refuse(f"it uses a {cls.__qualname__}, which has its own `__hash__` or `__eq__`, as a key")
+    return key
+
+
+def pairs(vm: Interpreter, mapping: Any) -> list[tuple[Any, Any]] | None:
+    """The keys and values that `**mapping` gives, or None if it isn't a mapping."""
+    if isinstance(mapping, dict) and lookup(vm, type(mapping), "__iter__") is dict.__iter__:
+        return list(dict.items(vm.containers.whole(mapping)))
+    keys = attributes.find(vm, mapping, "keys")
+    if keys is MISSING:
+        return None
+    return [(as_key(vm, key), get(vm, mapping, key)) for key in vm.items(vm.call(keys))]

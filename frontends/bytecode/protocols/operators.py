@@ -1,0 +1,143 @@
+"""Arithmetic, comparisons and truth, with Python's rules for whose method is asked first."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.frontends.bytecode.deferred import visible_type
+from sferic.frontends.bytecode.kinds import C_METHODS, TENSORS, Kind, kind_of
+from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, lookup, type_name
+from sferic.frontends.bytecode.tensors import is_symbolic
+from sferic.ir.boundary import MISSING
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
+
+BINARY = {
+    "add": "+", "and": "&", "floordiv": "//", "lshift": "<<", "matmul": "@", "mul": "*", "mod": "%", "or": "|",
+    "pow": "**", "rshift": ">>", "sub": "-", "truediv": "/", "xor": "^",
+}  # fmt: skip
+COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "gt": ">", "ge": ">="}
+UNARY = {"pos": "unary +", "neg": "unary -", "invert": "unary ~", "abs": "abs()"}
+
+_MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+_NUMBERS = TENSORS | {int, float, bool, complex, type(None)}
+_COMPARABLE = _NUMBERS | {str, bytes, type, torch.dtype, torch.device}
+_SEQUENCES = (list, tuple, str, bytes, deque)
+
+
+def _is_number(value: Any) -> bool:
+    """Whether the value's operators are safe to run natively: the recorder sees all that they do."""
+    cls = type(value)
+    return cls in _NUMBERS or is_symbolic(value) or (kind_of(cls) is Kind.VALUE and cls.__module__ == "numpy")
+
+
+def _ask_in_turn(vm: Interpreter, attempts: list[tuple[Any, Any, Any]]) -> Any:
+    for method, owner, other in attempts:
+        if method is MISSING:
+            continue
+        if type(owner) in TENSORS:
+            vm.outside.fix(other)
+            if not _is_number(other) and type(other).__module__ != "numpy":
+                continue
+        if is_symbolic(owner):
+            owner = vm.outside.fix(owner) if kind_of(type(other)) is Kind.VALUE else MISSING
+        if owner is not MISSING and (result := call_method(vm, method, owner, other)) is not NotImplemented:
+            return result
+    return MISSING
+
+
+def binary(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
+    """`name` is as in the `operator` module: "add", or "iadd" for `+=`."""
+    if not vm.recording or (_is_number(left) and _is_number(right)):
+        return getattr(operator, f"__{name}__")(left, right)
+    plain = name if name in BINARY else name[1:]
+    first, second = visible_type(left), visible_type(right)
+    forward = lookup(vm, first, f"__{plain}__")
+    reflected = MISSING if first is second else lookup(vm, second, f"__r{plain}__")
+    attempts = [(forward, left, right), (reflected, right, left)]
+    if name != plain:
+        attempts.insert(0, (lookup(vm, first, f"__{name}__"), left, right))
+    is_overridden = first in second.__mro__ and reflected is not lookup(vm, first, f"__r{plain}__")
+    # Joining and repeating sequences is Python's last resort.
+    is_last_resort = plain in ("add", "mul") and issubclass(first, _SEQUENCES) and type(forward) in C_METHODS
+    if is_last_resort and not issubclass(second, (*_SEQUENCES, int, torch.Tensor)):
+        attempts.insert(0, attempts.pop())
+    elif is_overridden:
+        attempts[-2:] = attempts[:-3:-1]
+    result = _ask_in_turn(vm, attempts)
+    if result is MISSING:
+        symbol = "** or pow()" if name == "pow" else BINARY[plain] + "=" * (name != plain)
+        raise TypeError(f"unsupported operand type(s) for {symbol}: {type_name(left)!r} and {type_name(right)!r}")
+    return result
+
+
+def compare(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
+    is_plain = type(left) in _COMPARABLE and type(right) in _COMPARABLE
+    if is_plain or not vm.recording or (_is_number(left) and _is_number(right)):
+        return getattr(operator, name)(left, right)
+    first, second = visible_type(left), visible_type(right)
+    attempts = [(lookup(vm, first, f"__{name}__"), left, right)]
+    attempts.append((lookup(vm, second, f"__{_MIRRORED[name]}__"), right, left))
+    result = _ask_in_turn(vm, attempts[::-1] if first is not second and first in second.__mro__ else attempts)
+    if result is not MISSING:
+        return result
+    if name in ("eq", "ne"):
+        return identical(vm, left, right) == (name == "eq")
+    names = f"{type_name(left)!r} and {type_name(right)!r}"
+    raise TypeError(f"{COMPARISONS[name]!r} not supported between instances of {names}")
+
+
+def equal(vm: Interpreter, left: Any, right: Any) -> bool:
+    """As containers compare their items."""
+    return identical(vm, left, right) or truth(vm, compare(vm, "eq", left, right))
+
+
+def identical(vm: Interpreter, left: Any, right: Any) -> bool:
+    sources = vm.outside.sources
+    if left is not right and type(left) is type(right) and id(left) in sources and id(right) in sources:
+        vm.outside.note_identity(left)
+        vm.outside.note_identity(right)
+    return left is right
+
+
+def unary(vm: Interpreter, name: str, value: Any) -> Any:
+    if _is_number(value):
+        return getattr(operator, name)(value)
+    result = call_special(vm, value, f"__{name}__")
+    if result is MISSING:
+        raise TypeError(f"bad operand type for {UNARY[name]}: {type_name(value)!r}")
+    return result
+
+
+def truth(vm: Interpreter, value: Any) -> bool:
+    cls = type(value)
+    if cls in _COMPARABLE or not vm.recording or is_symbolic(value):
+        return bool(value)
+    answer = call_special(vm, value, "__bool__")
+    if answer is not MISSING:
+        if type(answer) is not bool:
+            raise TypeError(f"__bool__ should return bool, returned {type_name(answer)}")
+        return answer
+    length = lookup(vm, cls, "__len__")
+    if type(length) in C_METHODS and length.__objclass__ in (list, dict, set, deque):
+        return not vm.containers.is_empty(value)
+    return length is MISSING or bool(call_method(vm, length, value))
+
+
+def as_index(vm: Interpreter, value: Any) -> Any:
+    """A position or a slice of a Python sequence, in plain ints. Anything else is left for the sequence to reject."""
+    if type(value) is int or value is None:
+        return value
+    if type(value) is slice:
+        return slice(as_index(vm, value.start), as_index(vm, value.stop), as_index(vm, value.step))
+    if not is_symbolic(value) and not isinstance(value, int):
+        if type(value) in TENSORS:
+            value = vm.call(int, (value,)) if value.numel() == 1 and not value.is_floating_point() else value
+        elif (index := call_special(vm, value, "__index__")) is not MISSING:
+            value = index
+    return vm.outside.fix(value)

@@ -1,0 +1,95 @@
+"""Turn values into text, without freezing the tensors and symbolic numbers in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.frontends.bytecode.deferred import Later, Text, current, visible_type
+from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, from_parts, parts
+from sferic.frontends.bytecode.protocols.attributes import call_method, lookup, type_name
+from sferic.ir.boundary.printing import Shown, with_history
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
+
+_METHODS = {str: "__str__", repr: "__repr__", format: "__format__"}
+_SEQUENCES = (tuple, torch.Size, slice)
+
+
+def render(vm: Interpreter, function: Any, value: Any, *spec: Any) -> Any:
+    """`str`, `repr`, `ascii` or `format` of a value."""
+    cls = visible_type(value)
+    if cls is str and function in (str, format) and spec in ((), ("",)):
+        return value
+    if function is ascii:
+        return compose(vm, _escaped, render(vm, repr, value))
+    if cls in ATOMS or cls in TENSORS or vm.outside.is_constant(value) or not vm.recording:
+        return compose(vm, function, value, *spec)
+    method = lookup(vm, cls, _METHODS[function])
+    if method is object.__str__:
+        return render(vm, repr, value)
+    if method is object.__format__ and spec in ((), ("",)):
+        return render(vm, str, value)
+    if cls in (*_SEQUENCES, list, dict):
+        return compose(vm, function, value, *spec)
+    result = call_method(vm, method, value, *(spec or ("",)) * (function is format))
+    if not isinstance(result, str):
+        raise TypeError(f"{_METHODS[function]} returned non-string (type {type_name(result)})")
+    return result
+
+
+def _escaped(text: str) -> str:
+    return text.encode("ascii", "backslashreplace").decode()
+
+
+def compose(vm: Interpreter, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a pure function that makes text of its arguments."""
+    if not vm.recording:
+        return function(*current(args, copy=True))
+    return deferred(vm, function, freeze(vm, args))
+
+
+def deferred(vm: Interpreter, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    with vm.recorder.paused():
+        value = function(*current(args, copy=True))
+    if not _varies(vm, args):
+        return value
+    text = Text(value)
+    text.recipe = Later(function, args, value)
+    return text
+
+
+def _varies(vm: Interpreter, value: Any) -> bool:
+    if type(value) in (tuple, list, dict):
+        return any(_varies(vm, item) for item in (value.values() if type(value) is dict else value))
+    return type(value) is not Shown and not vm.outside.is_constant(value)
+
+
+def freeze(vm: Interpreter, value: Any, within: tuple[int, ...] = ()) -> Any:
+    """A copy that prints as the value does now, whatever happens to the value later."""
+    cls = type(value)
+    if visible_type(value) is not cls or vm.outside.is_constant(value):
+        return value
+    if cls in TENSORS:
+        history = type(value.grad_fn).__name__ if value.grad_fn else value.requires_grad
+        return Later(with_history, (value.detach().clone(), history, cls is not torch.Tensor), value)
+    if id(value) in within:
+        return Shown(*["[...]" if cls is list else "{...}"] * 2)
+    inner = (*within, id(value))
+    if cls in _SEQUENCES:
+        return from_parts(cls, *(freeze(vm, item, inner) for item in parts(value)))
+    if cls is list:
+        return [freeze(vm, item, inner) for item in vm.containers.whole(value)]
+    if cls is dict and all(map(vm.outside.is_constant, vm.containers.whole(value))):
+        return {key: freeze(vm, item, inner) for key, item in vm.containers.whole(value).items()}
+    if cls is dict:
+        vm.refuse("it prints a dict whose keys are objects")
+        return value
+    as_repr = render(vm, repr, value)
+    has_str = type(lookup(vm, cls, "__str__")) is FunctionType or isinstance(value, BaseException)
+    texts = (render(vm, str, value) if has_str else as_repr, as_repr)
+    return Later(Shown, texts, Shown(*current(texts))) if _varies(vm, texts) else Shown(*texts)

@@ -1,0 +1,148 @@
+"""Describe how to make again the fresh objects that outlive a call."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, MethodWrapperType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from sferic.frontends.bytecode.deferred import CELL_CONTENTS, Later, Text, instance_dict, read_field, slots_of
+from sferic.frontends.bytecode.kinds import Kind, from_parts, is_static, kind_of, parts
+from sferic.frontends.bytecode.outside import Outside
+from sferic.frontends.bytecode.sharing import listed
+from sferic.frontends.bytecode.tensors import is_symbolic
+from sferic.ir.boundary import MISSING, Constant, Made, Operand, Output, Step
+from sferic.ir.boundary.printing import Shown
+from sferic.ir.boundary.steps import make_dict, make_list, make_tuple
+
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__doc__", "__module__")
+_BASES = (object, list, dict, OrderedDict, defaultdict, deque, set, SimpleNamespace)
+
+
+class CannotRebuild(Exception):
+    """An object that the call made, and that lives on, has state that can't be read."""
+
+
+def _give_namespace(owner: Any, namespace: dict[str, Any]) -> None:
+    object.__setattr__(owner, "__dict__", namespace)
+
+
+def _make_array(array: Any) -> Any:
+    return array.copy(order="K")
+
+
+class Recipes:
+    """Objects are made in the state in which the call left them, each once, so that identity and cycles survive."""
+
+    def __init__(self, outside: Outside) -> None:
+        self.outside = outside
+        self.steps: list[Step] = []
+        self.made: dict[int, tuple[Operand, Any]] = {}
+        self.unfinished: dict[int, Made | None] = {}  # the lists and dicts whose items are being described
+
+    def step(self, function: Callable[..., Any], *args: Any) -> Made:
+        return self._add(function, *map(self.operand, args))
+
+    def _add(self, function: Callable[..., Any], *operands: Operand) -> Made:
+        self.steps.append(Step(function, operands))
+        return Made(len(self.steps) - 1)
+
+    def operand(self, value: Any) -> Operand:
+        if known := self.outside.operand(value):
+            return known
+        if id(value) in self.unfinished:
+            self.unfinished[id(value)] = early = self.unfinished[id(value)] or self._add(type(value))
+            return early
+        if id(value) not in self.made:
+            self._note(value, self._describe(value))
+        return self.made[id(value)][0]
+
+    def _note(self, value: Any, operand: Operand) -> Operand:
+        return self.made.setdefault(id(value), (operand, value))[0]
+
+    def _describe(self, value: Any) -> Operand:
+        cls = type(value)
+        if is_symbolic(value):
+            return Output(self.outside.recorder.output(value))
+        if cls in (Text, Later):
+            recipe = value.recipe if cls is Text else value
+            return self.step(recipe.function, *recipe.args)
+        if cls in (list, dict):
+            return self._display(value)
+        if cls is tuple:
+            return self.step(make_tuple, *value)
+        if cls is Shown:
+            return Constant(value)
+        if cls is MethodType:
+            return self.step(MethodType, value.__func__, value.__self__)
+        if cls in (BuiltinFunctionType, MethodWrapperType):
+            return self.step(getattr, value.__self__, value.__name__)
+        if cls.__module__ == "numpy" and cls.__name__ == "ndarray" and value.base is None and value.dtype.kind != "O":
+            return self._add(_make_array, Constant(_make_array(value)))
+        operand = self._note(value, self._allocate(value))
+        self._fill(value)
+        return operand
+
+    def _display(self, value: Any) -> Operand:
+        flat = value if type(value) is list else [part for pair in value.items() for part in pair]
+        self.unfinished[id(value)] = None
+        operands = [self.operand(item) for item in flat]
+        early = self.unfinished.pop(id(value))
+        whole = self._add(make_list if type(value) is list else make_dict, *operands)
+        if early:  # it holds itself
+            self._add(list.extend if type(value) is list else dict.update, early, whole)
+        return early or whole
+
+    def _allocate(self, value: Any) -> Operand:
+        cls = type(value)
+        if isinstance(value, torch.Tensor) or self.outside.recorder.knows(value):
+            return Output(self.outside.recorder.output(value))
+        if kind_of(cls) is Kind.TUPLE:
+            return self.step(from_parts, cls, *parts(value))
+        if cls is CellType:
+            return self._add(CellType)
+        if cls is FunctionType:
+            return self.step(FunctionType, value.__code__, value.__globals__, None, None, value.__closure__)
+        if cls is functools.partial:
+            return self.step(_make_partial, value.func, value.args, value.keywords)
+        base = next(base for base in cls.__mro__ if is_static(base))
+        if isinstance(value, Exception) and value.__traceback__ is None and not isinstance(value, OSError):
+            return self.step(base.__new__, cls, *value.args)
+        # A class made by C code that isn't marked immutable still has a `__new__` of its own.
+        has_hidden_state = type(cls.__new__) is BuiltinFunctionType and cls.__new__.__self__ not in _BASES
+        if base not in _BASES or has_hidden_state or not self.outside.operand(cls):
+            name = "class" if isinstance(value, type) else cls.__qualname__
+            raise CannotRebuild(f"it makes a {name} that outlives the call, and that can't be made again")
+        return self.step(base.__new__, cls)
+
+    def _fill(self, value: Any) -> None:
+        cls = type(value)
+        if isinstance(value, dict):
+            for key in listed(value):
+                setter = OrderedDict.__setitem__ if isinstance(value, OrderedDict) else dict.__setitem__
+                self.step(setter, value, key, dict.__getitem__(value, key))
+        elif isinstance(value, deque):
+            self.step(deque.__init__, value, listed(value), value.maxlen)
+        elif isinstance(value, list | set):
+            self.step(list.extend if isinstance(value, list) else set.update, value, listed(value))
+        fields = slots_of(cls)
+        if cls is FunctionType:
+            fields = [vars(FunctionType)[name] for name in _FUNCTION_FIELDS]
+        elif cls is CellType or isinstance(value, defaultdict):
+            fields.append(CELL_CONTENTS if cls is CellType else vars(defaultdict)["default_factory"])
+        for field in fields:
+            if (item := read_field(field, value)) is not MISSING:
+                self.step(field.__set__, value, item)
+        if namespace := instance_dict(value):
+            if isinstance(value, SimpleNamespace):
+                self._add(dict.update, self.step(vars, value), self.operand(namespace))
+            else:
+                self.step(_give_namespace, value, namespace)
+
+
+def _make_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return functools.partial(function, *args, **keywords)

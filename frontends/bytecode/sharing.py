@@ -1,0 +1,292 @@
+"""Read and write the dicts, lists, deques and sets that a call shares with the outside world.
+
+Guards describe a container as it was at entry, and only as far as the call looked: appending to a list guards nothing.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from sferic.frontends.bytecode.deferred import current
+from sferic.frontends.bytecode.outside import Outside
+from sferic.ir.boundary import MISSING, Attribute, Call, Constant, Item, Source, Test
+
+_BASES = (OrderedDict, dict, list, deque, set)
+_UNREAD = object()
+
+
+def base_of(container: Any) -> Any:
+    """The builtin class whose methods really hold the container's items."""
+    return next(base for base in (*_BASES, tuple, frozenset) if issubclass(type(container), base))
+
+
+def behind(proxy: Any) -> Any:
+    """The mapping that a `mappingproxy` shows."""
+    return gc.get_referents(proxy)[0]
+
+
+def listed(container: Any) -> tuple[Any, ...]:
+    """A container's items or keys, read without any method of a subclass."""
+    return tuple(base_of(container).__iter__(container))
+
+
+class Shared:
+    """What is known of one outside container."""
+
+    def __init__(self, real: Any, source: Source) -> None:
+        self.real = real
+        self.source = source
+        self.base = base_of(real)
+        self.is_exact = type(real) is self.base
+        self.known: dict[Any, Any] = {}  # the items read or written one by one
+        self.before: tuple[Any, ...] | None = None  # the items or keys at entry, once there is a write
+        self.written: set[Any] = set()
+        self.appended: list[Any] = []
+        # Once it is read whole: the container, or if it should hold symbolic values, a twin that does.
+        self.view: Any = None
+        self.is_iterated = False
+        self.was_empty: bool | None = None
+        self.is_probed = False  # the call depends on more of it than the items in `known`
+
+    def remember(self) -> None:
+        if self.before is None:
+            self.before = listed(self.real)
+
+    def twin(self, items: Any) -> Any:
+        return deque(items, self.real.maxlen) if self.base is deque else self.base(items)
+
+
+class Containers:
+    """Each method takes fresh containers too, and just does the operation on them."""
+
+    def __init__(self, outside: Outside) -> None:
+        self.outside = outside
+        self.shared: dict[int, Shared] = {}
+
+    def find(self, container: Any) -> Shared | None:
+        shared = self.shared.get(id(container))
+        if shared is None and (source := self.outside.sources.get(id(container))) and isinstance(container, _BASES):
+            shared = self.shared[id(container)] = Shared(container, source)
+        return shared
+
+    def get(self, mapping: Any, key: Any) -> Any:
+        """A dict's value for a key, or MISSING."""
+        shared = self.shared.get(id(mapping)) or self.find(mapping)
+        if shared is None:
+            return dict.get(mapping, key, MISSING)
+        if shared.view is None:
+            value = shared.known.get(key, _UNREAD)
+            if value is not _UNREAD:
+                return value
+            if type(key) is str or self.outside.operand(key):
+                return self._read_value(shared, key)
+        return dict.get(self.whole(mapping), key, MISSING)
+
+    def has(self, container: Any, key: Any) -> bool:
+        """Whether a dict or a set holds a key. The value isn't read."""
+        shared = self.find(container)
+        if shared is not None and shared.view is None and key not in shared.known:
+            if shared.is_exact and self.outside.operand(key):
+                self.outside.guard(Test.HAS if key in container else Test.LACKS, shared.source, self._key(key))
+                shared.is_probed = True
+            elif shared.base is set:
+                self.whole(container)
+            else:
+                self.get(container, key)
+        return bool(base_of(container).__contains__(container, key))
+
+    def _key(self, key: Any) -> Any:
+        return key if type(key) in (str, int) else self.outside.operand(key)
+
+    def _read_value(self, shared: Shared, key: Any) -> Any:
+        value = dict.get(shared.real, key, MISSING)
+        # A defaultdict or another subclass could answer a missing key by changing itself.
+        if not shared.is_exact:
+            operands: Any = (shared.source, self.outside.operand(key), Constant(MISSING))
+            value = self.outside.read(Call(dict.get, operands), value)
+        elif value is MISSING:
+            self.outside.guard(Test.LACKS, shared.source, self._key(key))
+        else:
+            value = self.outside.read(Item(shared.source, self._key(key)), value)
+        shared.known[key] = value
+        return value
+
+    def put(self, mapping: Any, key: Any, value: Any, through: tuple[Any, Any] | None = None) -> None:
+        """Set a dict's value, or with MISSING, delete it. `through` is a method and an owner that must do the write."""
+        base = OrderedDict if isinstance(mapping, OrderedDict) else dict
+        method, owner = through or (base.__delitem__ if value is MISSING else base.__setitem__, mapping)
+        args = () if value is MISSING else (value,)
+        shared = self.find(mapping)
+        if shared is None:
+            method(owner, key, *args)
+            return
+        if value is MISSING:
+            self.has(mapping, key)
+        if shared.view is None and self.outside.operand(key) is None:
+            self.whole(mapping)
+        shared.remember()
+        self._make_room(shared, value)
+        method(owner, key, *map(current, args))
+        self.outside.log(method, owner, key, *args)
+        shared.written.add(key)
+        shared.known[key] = value
+        if shared.view is not None and shared.view is not mapping:
+            (base.__delitem__ if value is MISSING else base.__setitem__)(shared.view, key, *args)
+
+    def _make_room(self, shared: Shared, value: Any) -> None:
+        """Get ready to store a value that may be symbolic, which the real container must never hold."""
+        if shared.view is shared.real and current(value) is not value:
+            if shared.is_iterated:
+                self.outside.fix(value)  # a live iterator would find it in the real container
+            else:
+                is_dict = isinstance(shared.real, dict)
+                shared.view = shared.twin(shared.base.items(shared.real) if is_dict else listed(shared.real))
+
+    def whole(self, container: Any, to_iterate: bool = False) -> Any:
+        """The container, or its twin, with every item guarded: native code may take items out of it."""
+        shared = self.find(container)
+        if shared is None:
+            return container
+        if shared.view is None:
+            shared.view = self._read_whole(shared)
+        shared.is_iterated |= to_iterate
+        return shared.view
+
+    def _read_whole(self, shared: Shared) -> Any:
+        outside, real = self.outside, shared.real
+        shared.is_probed = True
+        before = listed(real) if shared.before is None else shared.before
+        if shared.base in (list, deque):
+            source = shared.source if type(real) is list else Call(listed, (shared.source,))
+            outside.guard(Test.LENGTH, source, len(before))
+            if shared.base is deque:
+                outside.attribute(real, "maxlen")
+            items = [self._read_item(shared, source, index, item) for index, item in enumerate(before)]
+            items += shared.appended
+            return real if all(current(item) is item for item in items) else shared.twin(items)
+        if before:
+            outside.read(Call(tuple if shared.is_exact else listed, (shared.source,)), before, may_vary=False)
+        else:
+            outside.guard(Test.TRUTH, self._length(shared, bare=True), False)
+        if shared.base is set:
+            return real
+        pairs = [(key, self.get(real, key)) for key in listed(real)]
+        return real if all(current(value) is value for _, value in pairs) else shared.twin(pairs)
+
+    def _read_item(self, shared: Shared, source: Source, index: int, item: Any) -> Any:
+        if index not in shared.known:
+            shared.known[index] = self.outside.read(Item(source, index), item)
+        return shared.known[index]
+
+    def _length(self, shared: Shared, bare: bool = False) -> Source:
+        shared.is_probed = True
+        if shared.is_exact:
+            return shared.source if bare else Call(len, (shared.source,))
+        return Call(shared.base.__len__, (shared.source,))
+
+    def item(self, sequence: Any, index: int) -> Any:
+        """An item of a list, or MISSING if the list must be read whole."""
+        shared = self.find(sequence)
+        if shared is None or shared.view is not None or type(sequence) is not list:
+            return MISSING
+        added = len(shared.appended)
+        if -added <= index < 0:
+            return shared.appended[index]
+        if -len(sequence) <= index < len(sequence) - added:
+            return self._read_item(shared, shared.source, index + added * (index < 0), sequence[index])
+        return MISSING
+
+    def length(self, container: Any) -> Any:
+        """The length of a list that grows from call to call turns symbolic."""
+        shared = self.find(container)
+        if shared is None or shared.view is not None:
+            return base_of(container).__len__(container)
+        if shared.written or (shared.appended and shared.base is deque):
+            return shared.base.__len__(self.whole(container))
+        source, values = self._length(shared), self.outside.values
+        if source not in values:
+            values[source] = self.outside.read(source, shared.base.__len__(container) - len(shared.appended))
+        return values[source] + len(shared.appended)
+
+    def is_empty(self, container: Any) -> bool:
+        shared = self.find(container)
+        if shared is None or shared.view is not None or shared.before is not None:
+            return not self.length(container)
+        if shared.was_empty is None:
+            shared.was_empty = not shared.base.__len__(container)
+            self.outside.guard(Test.TRUTH, self._length(shared, bare=True), not shared.was_empty)
+        return shared.was_empty
+
+    def holds_empty(self, mapping: Any, key: str) -> bool:
+        """Whether a dict's value is an empty dict. One guard says so, where reading the value would take two."""
+        shared, value = self.find(mapping), dict.get(mapping, key)
+        if not isinstance(value, dict):
+            return False
+        if shared is None or value or key in shared.known or id(value) in self.outside.sources:
+            return self.is_empty(self.get(mapping, key))
+        self.outside.guard(Test.TRUTH, Item(shared.source, key), False)
+        return True
+
+    def append(self, sequence: Any, value: Any) -> None:
+        shared = self.find(sequence)
+        method = base_of(sequence).append
+        if shared is None or shared.view is not None:
+            self.change(method, sequence, value)
+            return
+        shared.remember()
+        shared.appended.append(value)
+        method(sequence, current(value))
+        self.outside.log(method, sequence, value)
+
+    def change(self, method: Callable[..., Any], container: Any, *args: Any) -> Any:
+        """Call a C method that changes a container, and that neither calls back nor keeps a list that it is given."""
+        shared = self.find(container)
+        if shared is None:
+            return method(container, *args)
+        self.whole(container)
+        shared.remember()
+        self._make_room(shared, args)
+        result = method(container, *map(current, args))
+        self.outside.log(method, container, *args)
+        if shared.view is not container:
+            twin_result = method(shared.view, *args)
+            result = container if result is container else twin_result
+        return result
+
+    def of_class(self, cls: type) -> Any:
+        """A class's own namespace."""
+        namespace = behind(type.__dict__["__dict__"].__get__(cls))
+        if id(cls) not in self.outside.made and id(namespace) not in self.outside.sources:
+            self.outside.register(Constant(namespace, cls.__name__), namespace)
+        return namespace
+
+    def of_instance(self, owner: Any, namespace: Any, plainly: bool) -> Any:
+        """Note an object's `__dict__`, which guards can read `plainly` unless the class hooks attribute access."""
+        if (base := self.outside.source_of(owner)) is not None:
+            source: Source
+            if type(base) is Constant and isinstance(owner, ModuleType):
+                source = Constant(namespace, str(namespace.get("__name__")))
+            elif plainly:
+                source = Attribute(base, "__dict__")
+            else:
+                source = Call(object.__getattribute__, (base, Constant("__dict__")))
+            self.outside.register(source, namespace)
+        return namespace
+
+    def guard_aliases(self) -> None:
+        """A container that is written to must stay distinct from those in which the call would have seen the write."""
+        written = [shared for shared in self.shared.values() if shared.before is not None]
+        for family in (dict, list, deque, set):
+            changed = [shared for shared in written if issubclass(shared.base, family)]
+            keys = {key for shared in changed for key in shared.written}
+            anywhere = any(shared.view is not None or family is not dict for shared in changed)
+            self.outside.keep_distinct(
+                shared.source
+                for shared in self.shared.values()
+                if changed and issubclass(shared.base, family)
+                if anywhere or shared.is_probed or not keys.isdisjoint(shared.known)
+            )
