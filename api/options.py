@@ -54,7 +54,7 @@ class Options:
         executors, complaints = discovery.choose(self.executors)
         for entry, reason in complaints:
             # A broken plugin that nobody asked for stops nobody, not even under `strict=True`.
-            options = self if self.executors is not None or entry.name in discovery.BUILT_IN else Options()
+            options = self if self.executors is not None or entry.fault is None else Options()
             told = _told_by_default if self.executors is None else self._told
             if options.strict or (entry.origin, reason) not in told:
                 told.add((entry.origin, reason))

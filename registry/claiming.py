@@ -9,7 +9,7 @@ from attrs import evolve, frozen
 
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import Rule
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Effect, Graph, Node, Region
 from sferic.ir.operators import active_builder
 from sferic.ir.outline import wrap
 from sferic.ir.patterns import Match, Pattern
@@ -133,10 +133,14 @@ class Claimer:
                 reason = executor.declines(node)
                 if reason is None:
                     return Decision(str(node.op), executor, tuple(refusals))
-                outcome = _decompose_for(executor, node, reason) if executor.fuses and not node.has_effect else reason
+                if not isinstance(reason, str):
+                    raise TypeError(f"`declines` returned a {type(reason).__name__}, not a reason or None")
+                # A custom op counts as random, for all we know, but a decomposition says what it really does.
+                divisible = executor.fuses and node.effect <= Effect.RANDOM
+                outcome = _decompose_for(executor, node, reason) if divisible else reason
             if isinstance(outcome, Graph):
                 return Decision(str(node.op), executor, tuple(refusals), outcome)
-            refusals.append((executor.name, str(outcome)))
+            refusals.append((executor.name, outcome))
         raise AssertionError("the torch executor takes every node")
 
 
