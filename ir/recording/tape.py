@@ -12,7 +12,7 @@ from attrs import evolve
 from sferic.ir.facts import Condition
 from sferic.ir.graph import Effect, Graph, Node, Source
 from sferic.ir.operators import Op, aten
-from sferic.ir.private.recording import NumberNode, is_view
+from sferic.ir.private.recording import NumberNode, identity_of, is_view
 from sferic.ir.recording.draft import Draft, Unrecordable, nowhere
 from sferic.ir.recording.finishing import protect, settle
 from sferic.ir.recording.layouts import fit, input_type, require_plain, require_resolved
@@ -116,7 +116,7 @@ class Tape:
         return SymbolicInt(self.symbols, size, number)
 
     def add_object(self, thing: object, name: str) -> None:
-        self._objects[id(thing)] = (thing, self._input(ObjectType(), name))
+        self._objects[identity_of(thing)] = (thing, self._input(ObjectType(), name))
 
     def _input(self, kind: Type, name: str) -> Value:
         value = self.draft.input(kind, name)
@@ -124,8 +124,8 @@ class Tape:
         self.draft.origins[value.name] = len(self.draft.inputs) - 1
         return value
 
-    def knows(self, tensor: torch.Tensor) -> bool:
-        return self._tensors.get(tensor) is not None
+    def knows(self, thing: Any) -> bool:
+        return self._tensors.get(thing) is not None or identity_of(thing) in self._objects
 
     def is_input(self, tensor: torch.Tensor) -> bool:
         return self._inputs.get(tensor) is not None
@@ -159,11 +159,11 @@ class Tape:
         if isinstance(thing, torch.Tensor):
             value = self._tensor(thing)
             return self._detach(value) if detach and thing.requires_grad else value
-        if id(thing) not in self._objects and kind is torch.Generator:
+        if identity_of(thing) not in self._objects and kind is torch.Generator:
             self.discover(thing)
-        if id(thing) not in self._objects:
+        if identity_of(thing) not in self._objects:
             raise Unrecordable(f"an op takes a {kind.__name__} of unknown origin")
-        return self._objects[id(thing)][1]
+        return self._objects[identity_of(thing)][1]
 
     def _tensor(self, tensor: torch.Tensor) -> Value:
         value = self._tensors.get(tensor)
@@ -245,7 +245,7 @@ class Tape:
             if output.is_tensor:
                 self.bind(result, output)
             else:
-                self._objects[id(result)] = (result, output)
+                self._objects[identity_of(result)] = (result, output)
         return outputs
 
     def _type_like(self, tensor: Any, model: Value | None) -> Type:

@@ -122,8 +122,9 @@ class TorchRecorder(Recorder):
 
     def _perform(self, rule: Rule, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A binding may read a tensor's type and dispatch nothing, so the tensor must be a guarded input by then.
+        # A generator reaches the dispatcher in a new wrapper, which has no source.
         for argument in (*args, *kwargs.values()):
-            if isinstance(argument, torch.Tensor):
+            if isinstance(argument, torch.Tensor) or type(argument) is torch.Generator:
                 self.value(argument)
         if self.failure is not None:
             return give_up(self, "", function, *args, **kwargs)
