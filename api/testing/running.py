@@ -89,7 +89,7 @@ def _expect_error(compiled: Callable[..., Any], inputs: Sequence[Any], error: ty
 def _computing(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         if isinstance(node.op, Region) and node.executor is None:
-            for inner in node.op.graphs[1:]:  # the first is the reference that forward and backward were made from
+            for inner in node.op.graphs[node.op.first_compiled :]:
                 yield from _computing(inner)
         elif (
             node.op.name != "prims.constant"

@@ -3,6 +3,8 @@
 #include "functions.h"
 #include "storage.h"
 
+#define APART __attribute__((noinline))  // one copy builds sooner than two
+
 // Does the tasks [first, last), which make up the chunk of that number. Gives 0, or an error code.
 typedef int work_function(const word *a, i64 first, i64 last, i64 chunk, int thread);
 

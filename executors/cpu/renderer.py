@@ -13,13 +13,14 @@ import torch
 from sferic.executors.cpu import operations
 from sferic.executors.cpu.native import Scratch
 from sferic.executors.cpu.operations import COMBINING, TYPES, Term
-from sferic.executors.cpu.schedule import WIDEST, Sweep, schedule, size_of, targets
+from sferic.executors.cpu.schedule import WIDEST, Sweep, schedule, size_of, streams, targets
 from sferic.executors.cpu.signature import Signature, Slot
 from sferic.executors.cpu.statements import Body
-from sferic.executors.fusion.form import LoopKernel, Reduce
+from sferic.executors.fusion.form import Load, LoopKernel, Reduce
 from sferic.ir.sizes import Dim, maximum, minimum
 
 SHORT_SUM = 32  # terms in each lane; SUM_RUN in kernels.h
+AHEAD = 2048  # bytes by which a single sweep fetches ahead; of several, one fetches the next row
 CHUNKS = 16  # a reduction across tasks is gathered in about this many chunks, unless they would be too long or short
 
 
@@ -49,7 +50,7 @@ class _Renderer:
     def render(self) -> Rendering:
         threaded = self.plan.threads != 0
         work = self._function(
-            "static int work(const word *a, i64 first, i64 last, i64 chunk, int thread)", self._work()
+            "static APART int work(const word *a, i64 first, i64 last, i64 chunk, int thread)", self._work()
         )
         self.body = Body(self.kernel, self.plan.vector, self.signature)
         entry = self._function("int kernel(const word *a)", self._entry(threaded))
@@ -69,7 +70,7 @@ class _Renderer:
             name, step = f"i{axis}", "1"
             if axis == self.plan.vector:
                 name, step = ("start", str(self.plan.block)) if self.plan.block else (name, "LANES")
-            counters.append((name, self._size(axis), step))
+            counters.append((name, self.signature.extent(axis), step))
         return counters
 
     def _work(self) -> list[str]:
@@ -120,7 +121,7 @@ class _Renderer:
     def _loops(self, axes: Sequence[int], blocked: bool = False) -> Iterator[None]:
         with ExitStack() as stack:
             for axis in axes:
-                name, start, stop = f"i{axis}", "0", self._size(axis)
+                name, start, stop = f"i{axis}", "0", self.signature.extent(axis)
                 if blocked:
                     start, stop = "start", f"least(start + {self.plan.block}, {stop})"
                 step = f"{name} += LANES" if axis == self.plan.vector else f"{name}++"
@@ -149,6 +150,8 @@ class _Renderer:
         with self._loops(self.plan.loops, blocked=self.plan.block is not None):
             for at in self.kept:
                 body.define(at, f"{self._kept(at)}[{turn}]", is_vector=True)
+            if sweep.fetches and self.plan.threads != 0:
+                self._fetch_ahead()
             body.compute((*targets(self.kernel, sweep), *sweep.kept))
             body.write(*(f"{self._kept(at)}[{turn}] = {body.term(at).vector};" for at in sweep.kept))
             for at in sweep.reductions:
@@ -163,6 +166,17 @@ class _Renderer:
         for at in local:
             summed = f"CONVERT(total{at} + CONVERT(so_far{at}, vf64), v{self._held(at)})"
             self._conclude(at, summed if at in long_sums else f"so_far{at}")
+
+    def _fetch_ahead(self) -> None:
+        """Ask for the memory that comes next, so that it arrives while this sweep computes."""
+        for position, access in streams(self.kernel, self.plan.vector):
+            pointer = self.signature.input(position) if isinstance(access, Load) else self.signature.output(position)
+            has_rows = len(self.plan.sweeps) > 1 and self.plan.tasks and self.plan.tasks[-1] != self.plan.vector
+            next_row = access.index.stride(self.plan.tasks[-1]) if has_rows else None
+            ahead = (
+                AHEAD // access.dtype.itemsize if next_row is None else self.body.stride(self.plan.tasks[-1], next_row)
+            )
+            self.body.write(f"__builtin_prefetch({self.body.address(pointer, access.index)} + {ahead});")
 
     def _accumulate(self, at: int, place: str) -> None:
         step = self._reduction(at)
@@ -197,7 +211,7 @@ class _Renderer:
         """Where this thread keeps a step's values between sweeps."""
         held, count = self._held(at), self._turns() * WIDEST
         scratch = Scratch(count * (8 if held == "f64" else 4), per_thread=True)
-        return f"((v{held} *)({self.signature.scratch(('kept', at), held, scratch)} + thread * {self.signature.size(count)}))"
+        return f"((v{held} *)({self.signature.scratch(('kept', at), held, scratch)} + thread * {self.signature.number('row', count)}))"
 
     # Reductions across tasks. Each chunk has one partial result, or a padded row of vectors with one for each column.
 
@@ -224,7 +238,7 @@ class _Renderer:
         return elements
 
     def _partial_count(self) -> str:
-        return f"({self.signature.size(self._partial_elements())} / LANES)" if self.columns else "1"
+        return f"({self.signature.number('columns', self._partial_elements())} / LANES)" if self.columns else "1"
 
     def _partials(self, at: int) -> str:
         chunks = self._task_count() // self._chunk_size() + 1
@@ -237,8 +251,8 @@ class _Renderer:
         *others, vector = self.columns
         row = "0"
         for axis in others:
-            row = f"({row} * {self._size(axis)} + i{axis})"
-        padded = self.signature.size(self._vectors(vector) * WIDEST)
+            row = f"({row} * {self.signature.extent(axis)} + i{axis})"
+        padded = self.signature.number("padded", self._vectors(vector) * WIDEST)
         return f"(uint64_t)({row} * {padded} + i{vector}) / LANES" if others else f"(uint64_t)i{vector} / LANES"
 
     def _combine_chunks(self, at: int) -> None:
@@ -269,9 +283,6 @@ class _Renderer:
 
     def _held(self, at: int) -> str:
         return TYPES[self.kernel.steps[at].dtype].held
-
-    def _size(self, axis: int) -> str:
-        return self.signature.size(self.kernel.sizes[axis])
 
     def _vectors(self, axis: int) -> Dim:
         """The steps of a loop over the axis, with the widest vectors."""

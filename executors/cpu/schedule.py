@@ -33,6 +33,7 @@ class Sweep:
     reductions: tuple[int, ...]
     stores: tuple[int, ...]
     kept: tuple[int, ...] = ()  # steps whose values later sweeps read back
+    fetches: bool = False  # it does the most arithmetic, and so asks for memory ahead of time
 
 
 @attrs.frozen
@@ -148,9 +149,23 @@ def _keeping(kernel: LoopKernel, sweeps: list[Sweep], innermost: int, vector: in
         if at in wanted and costs[at] >= WORTH_KEEPING and step.dtype.is_floating_point:
             kept.add(at)
             costs[at] = 1
+    work = [sum(_cost(kernel, at) for at in first if first[at] == turn) for turn in range(len(sweeps))]
     return [
-        attrs.evolve(sweep, kept=tuple(at for at in sorted(kept) if first[at] == turn))
+        attrs.evolve(
+            sweep, kept=tuple(at for at in sorted(kept) if first[at] == turn), fetches=turn == work.index(max(work))
+        )
         for turn, sweep in enumerate(sweeps)
+    ]
+
+
+def streams(kernel: LoopKernel, vector: int) -> list[tuple[int, Load | Store]]:
+    """The position of each input or output that is gone through once and in order, with one of its accesses."""
+    loads = {step.parameter: step for step in reversed(kernel.steps) if isinstance(step, Load)}
+    accesses: list[tuple[int, Load | Store]] = [*loads.items(), *enumerate(kernel.stores)]
+    return [
+        (position, access)
+        for position, access in accesses
+        if access.index.stride(vector) == 1 and len(access.index.axes) == len(kernel.sizes) and not access.index.lookups
     ]
 
 

@@ -1,19 +1,18 @@
 """The arguments of a generated C function.
 
-Sizes and strides are arguments too, but for small ones. That costs a kernel next to nothing, and lets layers of
-different widths share one build.
+Sizes and strides are arguments too, and so are the constants that tend to differ from layer to layer. That costs a
+kernel next to nothing, and lets layers of different widths share one build.
 """
 
 from __future__ import annotations
 
 import attrs
 
+from sferic.executors.cpu import operations
 from sferic.executors.cpu.native import Scratch
-from sferic.executors.cpu.operations import TYPES
-from sferic.executors.fusion.form import LoopKernel
+from sferic.executors.cpu.operations import TYPES, Term
+from sferic.executors.fusion.form import Constant, LoopKernel
 from sferic.ir.sizes import Dim
-
-LARGEST_BUILT_IN = 16
 
 
 @attrs.frozen
@@ -28,7 +27,7 @@ class Output:
     position: int
 
 
-Slot = Input | Output | Scratch | Dim
+Slot = Input | Output | Scratch | Dim | float
 
 
 class Signature:
@@ -51,14 +50,23 @@ class Signature:
         stored = TYPES[self._kernel.stores[position].dtype].stored
         return self._declare(Output(position), Output(position), "out", f"{stored} *", "p")
 
-    def size(self, size: Dim) -> str:
-        if isinstance(size, int) and abs(size) <= LARGEST_BUILT_IN:
-            return str(size)
-        return self._declare(size, size, "n", "const i64 ", "i")
+    def extent(self, axis: int) -> str:
+        return self.number(f"size{axis}_", self._kernel.sizes[axis])
 
-    def setting(self, name: str, value: Dim) -> str:
+    def number(self, role: str, value: Dim) -> str:
+        """Equal numbers share a name only within a role, so that no coincidence of sizes shows in the source."""
+        return str(value) if value in (0, 1) else self.setting(role, value)
+
+    def setting(self, role: str, value: Dim) -> str:
         """A number that is never built in."""
-        return self._declare(name, value, name, "const i64 ", "i")
+        return self._declare((role, value), value, role, "const i64 ", "i")
+
+    def constant(self, step: Constant) -> Term:
+        value = step.value
+        is_count_or_epsilon = isinstance(value, float) and ((value > 2 and value.is_integer()) or 0 < value < 1e-4)
+        if not is_count_or_epsilon:
+            return operations.constant(step)
+        return Term(self._declare(step, value, "constant", f"const {TYPES[step.dtype].held} ", "f"), step.dtype)
 
     def scratch(self, key: object, element: str, scratch: Scratch) -> str:
         return self._declare(key, scratch, "scratch", f"{element} *", "p")

@@ -43,7 +43,7 @@ class Body:
         """A loop over `axes`. It is written when it closes, so what is hoisted out of it comes first."""
         self.scopes.append(Scope(frozenset(axes)))
         if self.vector in self.scopes[-1].axes and self.count == "count":
-            size = self.signature.size(self.kernel.sizes[self.vector])
+            size = self.signature.extent(self.vector)
             self.write(f"const int count = least({size} - i{self.vector}, LANES);")
         yield
         lines = self.scopes.pop().lines
@@ -77,6 +77,9 @@ class Body:
         elif stride in (0, 1):
             count = self.count if stride == 1 else 1
             self.write(f"store_{kind.name}({self.address(pointer, store.index)}, {value.vector}, {count});")
+        elif stride is not None and store.dtype == torch.float32:
+            apart = self.stride(self.vector, stride)
+            self.write(f"scatter_f32({self.address(pointer, store.index)}, {apart}, {value.vector}, {self.count});")
         else:
             self.write(
                 f"{kind.stored} scattered{number}[LANES];",
@@ -86,9 +89,16 @@ class Body:
 
     def index(self, index: Index, by_lane: bool = False) -> str:
         """The index of the first lane, or of the lane called `lane`."""
-        terms = [(self._atom(atom, by_lane), stride) for atom, stride in index.terms]
-        parts = [text if stride == 1 else f"{text} * {self.signature.size(stride)}" for text, stride in terms]
-        return " + ".join(parts if parts and index.offset == 0 else [*parts, self.signature.size(index.offset)])
+        parts = [
+            self._atom(atom, by_lane) + ("" if stride == 1 else f" * {self.stride(atom, stride)}")
+            for atom, stride in index.terms
+        ]
+        offset = self.signature.number("offset", index.offset)
+        return " + ".join(parts if parts and offset == "0" else [*parts, offset])
+
+    def stride(self, along: Atom | int, stride: Dim) -> str:
+        axis = along.number if isinstance(along, Axis) else along
+        return self.signature.number(f"stride{axis}_" if isinstance(axis, int) else "stride", stride)
 
     def address(self, pointer: str, index: Index) -> str:
         return f"{pointer} + ({self.index(index)})"
@@ -98,8 +108,10 @@ class Body:
             return f"(i{atom.number} + lane)" if by_lane and atom.number == self.vector else f"i{atom.number}"
         if isinstance(atom, Lookup):
             return self.term(atom.step).lane
+        # A constant divisor is built in, and so becomes a product. A symbolic one is zero only if nothing is read.
         divisor, size = (
-            f"most({self.signature.size(d)}, 1)" if type(d) is not int else d for d in (atom.divisor, atom.size)
+            dim if isinstance(dim, int) else f"most({self.signature.number('divisor', dim)}, 1)"
+            for dim in (atom.divisor, atom.size)
         )
         return f"(({self.index(atom.index, by_lane)}) / {divisor} % {size})"
 
@@ -112,7 +124,7 @@ class Body:
         levels = [level for level, scope in enumerate(self.scopes) if not axes.isdisjoint(scope.axes)]
         scope = self.scopes[max([*levels, *(self._level(operand) or 0 for operand in operands(step))], default=0)]
         if isinstance(step, Constant):
-            scope.terms[at] = operations.constant(step)
+            scope.terms[at] = self.signature.constant(step)
             return
         is_vector = self.vector in axes or any(self.term(operand).is_vector for operand in operands(step))
         result = Term(
@@ -153,11 +165,11 @@ class Body:
         if stride is None:
             return self._by_lane(result, self.index(step.index, by_lane=True))
         return _definition(
-            result, f"CONVERT(LANE_NUMBERS, vi64) * {self.signature.size(stride)} + ({self.index(step.index)})"
+            result, f"CONVERT(LANE_NUMBERS, vi64) * {self.stride(self.vector, stride)} + ({self.index(step.index)})"
         )
 
     def _below(self, step: Below, result: Term) -> list[str]:
-        limit = self.signature.size(step.limit)
+        limit = self.signature.number("limit", step.limit)
         if not result.is_vector:
             return _definition(result, f"{self.index(step.index)} < {limit}")
         if self._lane_stride(step.index) == 1:
@@ -177,7 +189,7 @@ class Body:
         elif stride is not None and step.dtype == torch.float32:
             mask = f"(LANE_NUMBERS < {self.count})" + (f" & {guard.vector}" if guard else "")
             address = self.address(pointer, step.index)
-            return _definition(result, f"gather_f32({address}, {self.signature.size(stride)}, {mask})")
+            return _definition(result, f"gather_f32({address}, {self.stride(self.vector, stride)}, {mask})")
         else:
             lanes, condition = f"{result.text}_lanes", f"if ({guard.lane}) " if guard else ""
             return [
@@ -189,7 +201,7 @@ class Body:
 
     def _checked(self, step: Checked, result: Term) -> list[str]:
         index = self.term(step.operand).lane
-        inside = f"(uint64_t){index} < (uint64_t){self.signature.size(step.size)}"
+        inside = f"(uint64_t){index} < (uint64_t){self.signature.number('bound', step.size)}"
         guard = "" if step.guard is None else f" && {self.term(step.guard).lane}"
         report = f"if (!({inside}){guard}) error = INDEX_OUT_OF_RANGE;"
         if result.is_vector:

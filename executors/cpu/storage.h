@@ -136,3 +136,13 @@ INLINE vf32 gather_f32(const f32 *p, i64 stride, vi32 mask) {
   EACH_LANE(LANES) lanes[lane] = mask[lane] ? p[lane * stride] : 0;
   return load_f32(lanes, LANES);
 }
+
+INLINE void scatter_f32(f32 *p, i64 stride, vf32 v, int count) {
+#if defined(AVX512)
+  if (LIKELY(stride < INT32_MAX / LANES)) {
+    __builtin_ia32_scattersiv16sf(p, FIRST_BITS, LANE_NUMBERS * (i32)stride, v, 4);
+    return;
+  }
+#endif
+  EACH_LANE(count) p[lane * stride] = v[lane];
+}

@@ -6,6 +6,8 @@
 #pragma once
 #include "abi.h"
 
+#pragma GCC diagnostic ignored "-Wpsabi"  // wide vectors are passed only to functions that are inlined
+
 #define INLINE static inline __attribute__((always_inline, unused))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define EACH_LANE(count) for (int lane = 0; lane < (count); lane++)

@@ -42,10 +42,10 @@ def arrange(kernel: LoopKernel) -> LoopKernel:
 
 
 def _memory_order(kernel: LoopKernel) -> list[int]:
-    """Each access votes on each pair of axes, with the weight of the bytes that it moves. A store breaks a tie."""
+    """Each access votes on each pair of axes, with the weight of the bytes that it moves. A store counts double."""
     accesses = [(step, 1.0) for step in kernel.steps if isinstance(step, Load)]
     votes = []
-    for access, weight in (*accesses, *((store, 1.1) for store in kernel.stores)):
+    for access, weight in (*accesses, *((store, 2.1) for store in kernel.stores)):
         count = math.prod(typical(kernel.sizes[axis]) for axis in access.index.axes)
         strides = {axis: typical(stride) for axis, stride in _strides(access.index).items()}
         votes.append((strides, weight * count * access.dtype.itemsize))

@@ -25,6 +25,7 @@ from sferic.ir.types import typical
 from sferic.ir.values import Value
 
 SIBLINGS_TRIED = 4  # of the groups that read a tensor, only the latest few are offered its next reader
+SMALL = 16384  # kernels of no more points are merged if they share any tensor, since each costs a build and a launch
 FULL: Pattern = ()
 
 
@@ -77,7 +78,8 @@ class Grouper:
             if source is not None:
                 group.read_from(source)
         self.units[root] = group
-        large = [leaf for leaf in tree.leaves if 2 * _count(leaf) >= _count(group.model)]
+        count = _count(group.model)
+        large = [leaf for leaf in tree.leaves if 2 * _count(leaf) >= count or count <= SMALL]
         siblings = [reader for leaf in large for reader in self._readers[leaf][-SIBLINGS_TRIED:]]
         units = dict.fromkeys(map(self.units.get, (*tree.leaves, *reversed(siblings))))
         candidates = [unit for unit in units if isinstance(unit, Group)]

@@ -86,8 +86,10 @@ def _reads(node: Node, operand: Value, own_reads: float) -> float:
     if name in VIEWS and name != "broadcast":
         return own_reads
     if operand.shape != result.shape and name != "take" and _is_invariant(operand, result):
-        return _count(operand) / 4
-    return own_reads if name == "broadcast" else _count(result)
+        return _count(operand) / 8
+    if name == "broadcast":
+        return own_reads
+    return _count(result) * min(own_reads / max(_count(node.output), 1), 1)
 
 
 def _is_invariant(operand: Value, result: Value) -> bool:
@@ -118,7 +120,7 @@ def _is_cheap(value: Value, tree: Tree) -> bool:
     """Whether computing a value takes little work, and little more memory traffic than reading it would."""
     count = _count(value)
     traffic = sum(min(_count(leaf), count) * leaf.dtype.itemsize for leaf in tree.leaves)
-    return tree.cost <= CHEAP and traffic <= 1.5 * count * max(value.dtype.itemsize, 4)
+    return tree.cost <= CHEAP and (len(tree.leaves) == 1 or traffic <= 1.5 * count * max(value.dtype.itemsize, 4))
 
 
 def _count(value: Value) -> int:
