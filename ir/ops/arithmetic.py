@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -101,7 +102,8 @@ def _(x: Argument, y: Argument, mode: str | None) -> Any:
 def _(x: Argument, y: Argument, mode: str | None) -> Any:
     if mode is None:
         return aten.div.Tensor(x, y)
-    return aten.floor_divide.default(x, y) if mode == "floor" else NotImplemented
+    is_whole = not result_type(x, y).is_floating_point
+    return aten.floor_divide.default(x, y) if mode == "floor" and is_whole else NotImplemented
 
 
 # Powers.
@@ -196,10 +198,19 @@ pointwise(aten.clamp_min, arity=2)(clamp)
 pointwise(aten.clamp_max, arity=2)(lambda x, high: clamp(x, None, high))
 
 
+@functools.cache
+def _gradient_passes_at_bounds() -> bool:
+    """Versions of torch differ in this."""
+    with torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(0, 1), x)[0])
+
+
 def _inside(grad: Term, out: Term, x: Term, low: Operand, high: Operand = None) -> Term:
+    below = prims.le if _gradient_passes_at_bounds() else prims.lt
     if low is not None:
-        grad = where(x >= low, grad, 0.0)
-    return grad if high is None else where(x <= high, grad, 0.0)
+        grad = where(apply(below, low, x), grad, 0.0)
+    return grad if high is None else where(apply(below, x, high), grad, 0.0)
 
 
 derivative(aten.clamp.default, aten.clip.default, aten.clamp_min.default)(_inside)

@@ -14,7 +14,7 @@ from sferic.ir.ops.copies import constant_pad, repeated
 from sferic.ir.ops.defining import lowering
 from sferic.ir.ops.promotion import is_ordinary, widened
 from sferic.ir.ops.randomness import draws_only_if_positive
-from sferic.ir.ops.shapes import Shape, agreed, along, broadcast_shapes, ceil_div
+from sferic.ir.ops.shapes import Shape, agreed, along, broadcast_shapes, ceil_div, padded
 from sferic.ir.ops.terms import (
     Term,
     broadcast,
@@ -88,19 +88,25 @@ def _(query: Value, key: Value, value: Value, mask: Any, rate: Any, causal: bool
         kernel = chosen_kernel(*stand_ins, rate, causal, scale=scale, enable_gqa=grouped)
     if kernel == "math":
         return _by_definition(query, key, value, mask, rate, causal, scale, grouped)
-    # The kernels take a unit stride in the last axis on trust.
-    query, key, value = (_CONFORM(x, x.strides) for x in (query, key, value))
-    bias = _additive(mask, query.dtype)
+    # The kernels need four axes, and take a unit stride in the last on trust.
+    inputs = [_CONFORM(x, x.strides) for x in (reshape(x, padded(x.shape, 4)) for x in (query, key, value))]
+    bias = None if mask is None else _additive(reshape(mask, padded(mask.shape, 4)), query.dtype)
+    out = _by_kernel(kernel, *inputs, bias, rate, causal, scale) if kernel != "efficient" or not grouped else None
+    return NotImplemented if out is None else reshape(out, (*query.shape[:-1], value.shape[-1]))
+
+
+def _by_kernel(kernel: str, query: Value, key: Value, value: Value, bias: Any, *settings: Any) -> Any:
+    rate, causal, scale = settings
     if query.device == CPU:
         return _CPU(query, key, value, rate, causal, bias, scale)[0]
     if kernel == "flash" and query.shape[-1] % 8 == 0:
         return _FLASH(query, key, value, rate, causal, False, scale)[0]
     if kernel == "cudnn":
         return _CUDNN(query, key, value, bias, True, rate, causal, False, scale)[0]
-    if kernel == "efficient" and not grouped:
+    if kernel == "efficient":
         bias = None if bias is None else _aligned(bias, (*query.shape[:-1], key.shape[-2]))
         return _EFFICIENT(query, key, value, bias, True, rate, causal, scale)[0]
-    return NotImplemented
+    return None
 
 
 def _aligned(bias: Value, shape: Shape) -> Value:
@@ -179,7 +185,7 @@ def _(query: Value, key: Value, value: Value, bias: Any, with_totals: bool, *_: 
 
 @type_rule(_FLASH_BACKWARD, _CUDNN_BACKWARD)
 def _(grad: Value, *args: Value) -> tuple[TensorType, ...]:
-    return tuple(layouts.viewed(x, x.shape, layouts.formatted(x, None)) for x in args[:3])
+    return tuple(layouts.like(x) for x in args[:3])
 
 
 @type_rule(_EFFICIENT_BACKWARD)

@@ -14,7 +14,7 @@ from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import composite, lowering, named
 from sferic.ir.ops.primitives import cat_type
 from sferic.ir.ops.promotion import ORDINARY, fits, result_type
-from sferic.ir.ops.shapes import Shape, along, axis_of, padded, replaced, require
+from sferic.ir.ops.shapes import Shape, along, axis_of, padded, replaced, require, require_broadcast
 from sferic.ir.ops.terms import Term, broadcast, cast, filled, narrow, operand, positions, reshape, unsqueezed, where
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import TensorType, dense_strides
@@ -79,7 +79,11 @@ def _(x: Value, memory_format: torch.memory_format) -> Any:
 
 gradient(aten.contiguous)(lambda grad, *_: grad)
 
-type_rule(aten.copy.default)(lambda x, *_: layouts.viewed(x, x.shape, layouts.formatted(x, None)))
+
+@type_rule(aten.copy.default)
+def _(x: Value, source: Value, non_blocking: bool) -> TensorType:
+    require_broadcast(source.shape, x.shape)
+    return layouts.like(x)
 
 
 @lowering(aten.copy.default)
@@ -222,7 +226,7 @@ def _(x: Value, times: Dim, dim: int | None, output_size: Dim | None) -> Value:
 
 # Mirroring and masking.
 
-type_rule(aten.flip)(lambda x, dims: layouts.viewed(x, x.shape, layouts.formatted(x, None)))
+type_rule(aten.flip)(lambda x, dims: layouts.like(x))
 gradient(aten.flip)(lambda grad, out, x, dims: aten.flip(grad, dims))
 
 

@@ -12,7 +12,7 @@ from sferic.ir.definitions import gradient, type_rule
 from sferic.ir.facts import at_least, less
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import lowering, named
-from sferic.ir.ops.layouts import formatted, placed
+from sferic.ir.ops.layouts import formatted, like, placed
 from sferic.ir.ops.promotion import HALVES, dtype_of, fits, is_constant, is_tensor, kind_of
 from sferic.ir.ops.shapes import Shape, ceil_div, require
 from sferic.ir.ops.terms import Term, broadcast, cast, filled, positions
@@ -65,7 +65,7 @@ type_rule(aten.empty.memory_format)(made)
 type_rule(aten.empty_like)(made_like)
 type_rule(aten.new_empty)(_made_new)
 type_rule(aten.linspace.default)(lambda start, end, steps, *rest: _real_range((start, end), steps, *rest))
-type_rule(aten.fill, aten.zero)(lambda x, *_: made_like(x, None, None, None, None, None))
+type_rule(aten.fill, aten.zero)(lambda x, *_: like(x))
 
 
 def _real_range(ends: tuple[Argument, ...], steps: int, *options: Any) -> Any:
@@ -131,5 +131,5 @@ def _(*args: Any) -> Any:
     kind = eye_type(*args)
     if kind is NotImplemented or args[-1]:
         return NotImplemented
-    like = Value("eye", kind)
-    return positions(like, 0).eq(positions(like, 1)).into(kind.dtype)
+    grid = Value("eye", kind)
+    return positions(grid, 0).eq(positions(grid, 1)).into(kind.dtype)

@@ -43,6 +43,8 @@ for _names, _slope in _SMOOTH.items():
 
 pointwise(aten.log2, promotion=floating)(lambda x: _log_in_base(x, 2))
 pointwise(aten.log10, promotion=floating)(lambda x: _log_in_base(x, 10))
+derivative(aten.log2)(lambda grad, out, x: grad / (x * math.log(2)))
+derivative(aten.log10)(lambda grad, out, x: grad / (x * math.log(10)))
 
 
 def _log_in_base(x: Term, base: int) -> Any:

@@ -8,12 +8,22 @@ import torch
 
 from sferic.ir.builder import fresh_size
 from sferic.ir.definitions import gradient, type_rule
-from sferic.ir.facts import at_least
+from sferic.ir.facts import at_least, equal
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import lowering, named
 from sferic.ir.ops.layouts import fresh
-from sferic.ir.ops.shapes import Shape, axis_of, broadcast_shapes, padded, product, replaced, require
+from sferic.ir.ops.shapes import (
+    Shape,
+    agreed,
+    axis_of,
+    broadcast_shapes,
+    padded,
+    product,
+    replaced,
+    require,
+    require_broadcast,
+)
 from sferic.ir.ops.terms import Term, cast, filled, narrow, needs_gradient, permute, reshape, sum_to, where
 from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType
@@ -115,7 +125,7 @@ def _gathered(x: Value, axes: list[int]) -> tuple[list[int], list[int]]:
 
 
 @type_rule(aten.index.Tensor, aten._unsafe_index.Tensor)
-def _(x: Value, indices: Indices) -> Any:
+def index_type(x: Value, indices: Indices) -> Any:
     axes = _indexed_axes(indices)
     if not axes:
         return NotImplemented
@@ -154,14 +164,33 @@ gradient(aten.index.Tensor, aten._unsafe_index.Tensor)(
 # Writes to a copy. They stay whole, so that they can be done in place later.
 
 
-@type_rule(
-    *named(
-        "index_put _unsafe_index_put index_copy index_add index_fill index_reduce put scatter scatter_add "
-        "scatter_reduce slice_scatter select_scatter diagonal_scatter"
-    )
-)
-def _(x: Value, *_: Argument) -> TensorType:
-    return layouts.viewed(x, x.shape, layouts.formatted(x, None))
+type_rule(*named("index_fill put slice_scatter select_scatter diagonal_scatter"))(lambda x, *_: layouts.like(x))
+
+
+@type_rule(aten.index_put.default, aten._unsafe_index_put)
+def _(x: Value, indices: Indices, values: Value, accumulate: bool) -> TensorType:
+    if not _has_mask(indices) and _indexed_axes(indices):
+        require_broadcast(values.shape, index_type(x, indices).shape)
+    return layouts.like(x)
+
+
+@type_rule(aten.index_add.default, aten.index_copy.default, aten.index_reduce)
+def _(x: Value, dim: int, index: Value, source: Value, *_: Argument) -> TensorType:
+    if source.ndim == x.ndim > 0:
+        for size, wanted in zip(source.shape, replaced(x.shape, axis_of(dim, x.ndim), index.tensor.numel), strict=True):
+            agreed(size, wanted)
+    return layouts.like(x)
+
+
+@type_rule(aten.scatter, aten.scatter_add, aten.scatter_reduce)
+def _(x: Value, dim: int, index: Value, source: Argument, *_: Argument) -> TensorType:
+    if needs_gradient(source):
+        _is_used_whole(source, index)  # the gradient will ask too, when only the graph's assumptions can answer
+    return layouts.like(x)
+
+
+def _is_used_whole(source: Value, index: Value) -> bool:
+    return source.ndim == index.ndim and all(map(equal, source.shape, index.shape))
 
 
 def _if_needed(x: Argument, make: Any) -> Any:
@@ -196,7 +225,7 @@ def _(grad: Value, out: Value, x: Value, dim: int, index: Value, source: Value) 
 
 def _scatter_gradient(overwrites: bool) -> Any:
     def rule(grad: Value, out: Value, x: Value, dim: int, index: Value, source: Argument) -> Any:
-        if needs_gradient(source) and source.shape != index.shape:
+        if needs_gradient(source) and not _is_used_whole(source, index):
             return NotImplemented
         by_self = _if_needed(x, lambda: aten.scatter.value(grad, dim, index, 0) if overwrites else grad)
         return by_self, None, None, _if_needed(source, lambda: aten.gather(grad, dim, index))

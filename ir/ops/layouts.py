@@ -27,9 +27,9 @@ def placed(device: torch.device | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
 
 
-def fresh(like: Value, shape: Sequence[Dim], dtype: torch.dtype | None = None) -> TensorType:
-    """A contiguous tensor on the device of `like`."""
-    return TensorType.dense(dtype or like.dtype, shape, like.device)
+def fresh(x: Value, shape: Sequence[Dim], dtype: torch.dtype | None = None) -> TensorType:
+    """A contiguous tensor on the device of `x`."""
+    return TensorType.dense(dtype or x.dtype, shape, x.device)
 
 
 def viewed(x: Value, shape: Sequence[Dim], strides: Sequence[Dim]) -> TensorType:
@@ -54,9 +54,14 @@ def suggested_order(x: Value) -> tuple[int, ...] | None:
     return order
 
 
-def image(like: Value, shape: Sequence[Dim], dtype: torch.dtype | None = None) -> TensorType:
-    """A fresh tensor that is channels-last if `like` is."""
-    return TensorType.dense(dtype or like.dtype, shape, like.device, suggested_order(like))
+def like(x: Value, dtype: torch.dtype | None = None) -> TensorType:
+    """A fresh tensor with the shape of `x`, and its layout as far as that can be kept."""
+    return TensorType(dtype or x.dtype, x.shape, formatted(x, None), x.device)
+
+
+def image(x: Value, shape: Sequence[Dim], dtype: torch.dtype | None = None) -> TensorType:
+    """A fresh tensor that is channels-last if `x` is."""
+    return TensorType.dense(dtype or x.dtype, shape, x.device, suggested_order(x))
 
 
 def formatted(x: Value, memory_format: torch.memory_format | None) -> Shape:

@@ -9,7 +9,7 @@ from sferic.ir.definitions import gradient, type_rule
 from sferic.ir.operators import aten
 from sferic.ir.ops.defining import composite, named
 from sferic.ir.ops.layouts import fresh
-from sferic.ir.ops.shapes import Shape, agreed, broadcast_shapes, product, require
+from sferic.ir.ops.shapes import Shape, agreed, broadcast_shapes, product, require, require_broadcast
 from sferic.ir.ops.terms import needs_gradient, reshape, sum_to, transposed, unsqueezed
 from sferic.ir.types import TensorType
 from sferic.ir.values import Argument, Value
@@ -60,9 +60,7 @@ def product_gradient(grad: Value, out: Value, left: Value, right: Value) -> tupl
 
 def _with_addend(kind: TensorType, addend: Value | None) -> TensorType:
     if addend is not None:
-        for size, full in zip(reversed(addend.shape), reversed(kind.shape), strict=False):
-            if size != 1:
-                agreed(size, full)
+        require_broadcast(addend.shape, kind.shape)
     return kind
 
 

@@ -20,6 +20,7 @@ from sferic.ir.ops.defining import composite, lowering, named
 from sferic.ir.ops.promotion import HALVES, widened
 from sferic.ir.ops.shapes import Shape, agreed, along, axes_of, reduced
 from sferic.ir.ops.terms import Term, broadcast, cast, count, needs_gradient, reshape, term, where
+from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Value
 
@@ -178,7 +179,7 @@ def _(grad: Any, out: Any, x: Value, shape: Shape, weight: Any, bias: Any, epsil
 @type_rule(aten.rms_norm)
 def _(x: Value, shape: Shape, weight: Value | None, epsilon: Argument) -> TensorType:
     _trailing(x, shape, weight)
-    return layouts.viewed(x, x.shape, layouts.formatted(x, None))
+    return layouts.like(x)
 
 
 def _inverse_rms(x: Term, axes: Axes, epsilon: Argument) -> Term:
@@ -219,7 +220,7 @@ def _channel_norm(x: Value, statistics: Standardized, weight: Value | None, bias
 @type_rule(aten.batch_norm, aten.instance_norm)
 def _(x: Value, *args: Any) -> TensorType:
     for parameter in args[:4]:
-        if parameter is not None:
+        if parameter is not None and x.ndim > 1:
             agreed(parameter.tensor.numel, x.shape[1])
     return layouts.image(x, x.shape)
 
@@ -284,48 +285,67 @@ def _(grad: Any, out: Any, x: Value, weight: Any, bias: Any, *args: Any) -> Any:
     ]
 
 
-def _group_mean(x: Value, groups: Any) -> Mean:
-    """The mean over each group of channels, given for each channel."""
-    batch, channels, *space = x.shape
-    size = channels // groups
-    agreed(size * groups, channels)
-    per_channel = reduced(x.shape, range(2, x.ndim))
-    # With channels last, a group's elements are strided: sum each channel first, which reads memory in order.
-    is_interleaved = bool(space) and x.strides[1] == 1
-
-    def mean_of(values: Term) -> Term:
-        if is_interleaved:
-            sums = values.sum(tuple(range(2, x.ndim))).reshape((batch, groups, size)).sum((2,))
-        else:
-            sums = values.reshape((batch, groups, size, *space)).sum(tuple(range(2, x.ndim + 1)))
-        means = (sums / (size * count(x, range(2, x.ndim)))).reshape((batch, groups, 1))
-        spread = broadcast(means.value, (batch, groups, size))
-        if is_interleaved:
-            spread = prims.copy(spread, dense_strides(spread.shape))
-        return Term(spread).reshape(per_channel)
-
-    return mean_of
+# For each group of channels.
 
 
-type_rule(aten.group_norm)(lambda x, groups, *args: _group_norm_type(x, groups, *args[:2]))
+class Groups:
+    """Statistics over each group of channels, given for each channel.
+
+    With channels last, a group's elements are strided. Each channel is then reduced first, reading memory in order.
+    """
+
+    def __init__(self, x: Value, groups: Dim) -> None:
+        self.x, self.space = x, tuple(range(2, x.ndim))
+        self.shape = (x.shape[0], groups, x.shape[1] // groups)
+        self.is_interleaved = bool(self.space) and x.strides[1] == 1
+
+    def _pooled(self, values: Term) -> Term:
+        if self.is_interleaved:
+            return values.mean(self.space).reshape(self.shape).mean((2,))
+        grouped = values.reshape((*self.shape, *self.x.shape[2:]))
+        return grouped.mean(tuple(range(2, self.x.ndim + 1))).reshape((*self.shape[:2], 1))
+
+    def _for_channels(self, statistic: Term) -> Term:
+        spread = broadcast(statistic.value, self.shape)
+        if self.is_interleaved:  # kept in memory, so that a vector of channels loads it in one step
+            spread = prims.copy(spread, dense_strides(self.shape))
+        return Term(spread).reshape(reduced(self.x.shape, self.space))
+
+    def mean(self, values: Term) -> Term:
+        return self._for_channels(self._pooled(values))
+
+    def standardize(self, epsilon: Argument) -> Standardized:
+        x = term(self.x)
+        if not self.is_interleaved:
+            return _standardize(x, self.mean, epsilon)
+        # A group's variance is the mean of its channels' variances, plus the variance of their means.
+        means = x.mean(self.space)
+        within = x - means
+        variances, means = (within * within).mean(self.space).reshape(self.shape), means.reshape(self.shape)
+        mean = means.mean((2,))
+        between = means - mean
+        scale = ((variances + between * between).mean((2,)) + epsilon).rsqrt()
+        mean = self._for_channels(mean)
+        return Standardized(x - mean, mean, self._for_channels(scale))
 
 
-def _group_norm_type(x: Value, groups: Any, *parameters: Value | None) -> TensorType:
-    for size in (x.shape[1] // groups * groups, *[p.tensor.numel for p in parameters if p is not None]):
+@type_rule(aten.group_norm)
+def _(x: Value, groups: Dim, weight: Value | None, bias: Value | None, *_: Argument) -> TensorType:
+    for size in (x.shape[1] // groups * groups, *[p.tensor.numel for p in (weight, bias) if p is not None]):
         agreed(size, x.shape[1])
     return layouts.image(x, x.shape) if x.device.type == "cpu" else layouts.fresh(x, x.shape)
 
 
 @lowering(aten.group_norm)
-def group_norm(x: Value, groups: Any, weight: Any, bias: Any, epsilon: Argument, *_: bool) -> Value:
-    return _channel_norm(x, _standardize(term(x), _group_mean(x, groups), epsilon), weight, bias)
+def group_norm(x: Value, groups: Dim, weight: Any, bias: Any, epsilon: Argument, *_: bool) -> Value:
+    return _channel_norm(x, Groups(x, groups).standardize(epsilon), weight, bias)
 
 
 @gradient(aten.group_norm)
-def group_norm_gradient(grad: Value, out: Any, x: Value, groups: Any, weight: Any, bias: Any, *args: Any) -> Any:
-    mean_of = _group_mean(x, groups)
-    statistics, (gain,) = _standardize(term(x), mean_of, args[0]), _parameters(x, _channels(x), weight)
-    by_input, *rest = _layer_gradients(term(grad), statistics, mean_of, gain, _all_but_channels(x), weight, bias)
+def group_norm_gradient(grad: Value, out: Any, x: Value, groups: Dim, weight: Any, bias: Any, *args: Any) -> Any:
+    grouped, (gain,) = Groups(x, groups), _parameters(x, _channels(x), weight)
+    statistics, axes = grouped.standardize(args[0]), _all_but_channels(x)
+    by_input, *rest = _layer_gradients(term(grad), statistics, grouped.mean, gain, axes, weight, bias)
     return by_input, None, *rest
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sferic.ir.definitions import alias_rule, effect_rule, gradient, implementation, type_rule
 from sferic.ir.errors import CheckFailed, Undecided
-from sferic.ir.facts import known_equal
+from sferic.ir.facts import equal
 from sferic.ir.graph import Effect
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
@@ -47,7 +47,7 @@ def _plainly_broadcast(shapes: list[Shape]) -> Shape:
     for shape in shapes:
         if shape != result:
             for size, full in zip(padded(shape, len(result)), result, strict=True):
-                if isinstance(size, Size) and size != full and not known_equal(size, full):
+                if isinstance(size, Size) and size != full and not equal(size, full):
                     raise Undecided(f"{size} is broadcast to {full}")
     return result
 
@@ -102,7 +102,7 @@ implementation(prims.where)(torch.where)
 
 @type_rule(prims.cast)
 def _(x: Value, dtype: torch.dtype) -> TensorType:
-    return TensorType(dtype, x.shape, layouts.formatted(x, None), x.device)
+    return layouts.like(x, dtype)
 
 
 @implementation(prims.cast)

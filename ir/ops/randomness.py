@@ -14,7 +14,6 @@ from sferic.ir.ops.defining import lowering, named
 from sferic.ir.ops.factories import made, made_like
 from sferic.ir.ops.shapes import broadcast_shapes
 from sferic.ir.ops.terms import Term, broadcast, term
-from sferic.ir.types import TensorType
 from sferic.ir.values import Argument, Value
 
 
@@ -39,14 +38,10 @@ def _drops(x: Value, rate: Argument, training: bool | None) -> bool:
     return training is not False and rate != 0
 
 
-def _like(x: Value, dtype: torch.dtype) -> TensorType:
-    return TensorType(dtype, x.shape, layouts.formatted(x, None), x.device)
-
-
 effect_rule(*_DROPOUTS, aten.native_dropout)(lambda *args: Effect.RANDOM if _drops(*args) or args[2] else Effect.NONE)
 alias_rule(*_DROPOUTS)(lambda *args: None if _drops(*args) else 0)
-type_rule(*_DROPOUTS)(lambda x, *args: _like(x, x.dtype) if _drops(x, *args) else x.tensor)
-type_rule(aten.native_dropout)(lambda x, *_: (_like(x, x.dtype), _like(x, torch.bool)))
+type_rule(*_DROPOUTS)(lambda x, *args: layouts.like(x) if _drops(x, *args) else x.tensor)
+type_rule(aten.native_dropout)(lambda x, *_: (layouts.like(x), layouts.like(x, torch.bool)))
 
 
 def _kept(x: Value, mask: Value, rate: float) -> Value:

@@ -40,9 +40,10 @@ def reduction(
     slope: Rule | None = None,
     needs_elements: bool = False,
 ) -> None:
-    """Define reductions by `dtypes(x, *options)`, `formula(x, axes, *options)` and `slope(grad, out, x, axes, *options)`.
+    """Define reductions by their dtypes, their formula and the formula of their gradient.
 
-    The formulas see results with their axes kept. An op with several results gives tuples.
+    These are `dtypes(x, *options)`, `formula(x, axes, *options)` and `slope(grad, out, x, axes, *options)`, where
+    results keep their axes, and `out()` gives the result if it is needed. An op with several results gives tuples.
     """
     for names, read in readers.items():
         _define_reduction(named(names), read, dtypes, formula, slope, needs_elements)

@@ -84,5 +84,11 @@ def _broadcast_sizes(left: Dim, right: Dim) -> Dim:
     raise IRError(f"the sizes {left} and {right} don't broadcast")
 
 
+def require_broadcast(shape: Sequence[Dim], target: Sequence[Dim]) -> None:
+    for size, full in zip(reversed(shape), reversed(target), strict=False):
+        if size != 1:
+            agreed(size, full)
+
+
 def ceil_div(left: Dim, right: Dim) -> Dim:
     return (left + right - 1) // right

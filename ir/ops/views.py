@@ -13,7 +13,17 @@ from sferic.ir.facts import at_least, equal, less
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import named, rearrangement
 from sferic.ir.ops.layouts import viewed
-from sferic.ir.ops.shapes import Shape, agreed, axis_of, broadcast_shapes, ceil_div, padded, product, replaced, require
+from sferic.ir.ops.shapes import (
+    Shape,
+    axis_of,
+    broadcast_shapes,
+    ceil_div,
+    padded,
+    product,
+    replaced,
+    require,
+    require_broadcast,
+)
 from sferic.ir.ops.terms import broadcast, filled, narrow, permute, reshape, transposed, unsqueezed
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import TensorType
@@ -72,9 +82,7 @@ def expand(x: Value, shape: Shape, implicit: bool = False) -> Value:
     old = padded(x.shape, len(shape))
     new = tuple(size if wanted == -1 else wanted for size, wanted in zip(old, shape, strict=True))
     require(all(at_least(size, 0) for size in new), "a size can't be negative")
-    for size, wanted in zip(old, new, strict=True):
-        if size != 1:
-            agreed(size, wanted)
+    require_broadcast(old, new)
     return broadcast(x, new)
 
 

@@ -147,7 +147,8 @@ def _like_input(grad: Value, x: Value, *_: Argument) -> TensorType:
 
 def _define_pooling(rank: int) -> None:
     largest, indexed, average, adaptive, adaptive_largest = named(
-        f"max_pool{rank}d max_pool{rank}d_with_indices avg_pool{rank}d adaptive_avg_pool{rank}d adaptive_max_pool{rank}d"
+        f"max_pool{rank}d max_pool{rank}d_with_indices avg_pool{rank}d adaptive_avg_pool{rank}d "
+        f"adaptive_max_pool{rank}d"
     )
     type_rule(largest)(lambda x, *settings: _pooled(x, rank, *settings))
     type_rule(indexed)(lambda x, *settings: _with_indices(_pooled(x, rank, *settings)))
