@@ -6,14 +6,14 @@ INLINE vec finite_or_zero(vec peak) { return where_f32(peak == (float)-INF, (vec
 
 // Turns a vector's scores into weights, and gives the factor by which the earlier blocks' weights shrink.
 static vec weigh(float *scores, i64 count, vec *peak, vec *total) {
-  vec even = *peak, odd = *peak, sum = {0};
-  for (i64 k = 0; k < count; k += 2) {
-    even = raise_f32(even, load(scores + k * PANEL));
-    odd = raise_f32(odd, load(scores + least(k + 1, count - 1) * PANEL));
-  }
-  const vec highest = raise_f32(even, odd), level = finite_or_zero(highest), shrink = exp_f32(*peak - level);
-  for (i64 k = 0; k < count; k++) {
-    const vec weight = exp_f32(load(scores + k * PANEL) - level);
+  vec peaks[4] = {*peak, *peak, *peak, *peak}, sum = {0};
+  i64 k = 0;
+  for (; k + 4 <= count; k += 4) UNROLLED for (int i = 0; i < 4; i++) peaks[i] = raise_f32(peaks[i], load(scores + (k + i) * PANEL));
+  for (; k < count; k++) peaks[0] = raise_f32(peaks[0], load(scores + k * PANEL));
+  const vec highest = raise_f32(raise_f32(peaks[0], peaks[1]), raise_f32(peaks[2], peaks[3]));
+  const vec level = finite_or_zero(highest), shrink = exp_of_negative(*peak - level);
+  _Pragma("GCC unroll 4") for (k = 0; k < count; k++) {
+    const vec weight = exp_of_negative(load(scores + k * PANEL) - level);
     store(scores + k * PANEL, weight);
     sum += weight;
   }
@@ -25,20 +25,20 @@ static void scale_lanes(float *column, i64 rows, vec factor) {
   for (i64 d = 0; d < rows; d++) store(column + d * PANEL, load(column + d * PANEL) * factor);
 }
 
-static void attend(const attention *m, i64 head, i64 first, float *scratch) {
-  float *scores = scratch, *spare = scores + KEYS * PANEL, *mixed = spare + KEYS * PANEL;
+static void attend(const attention *m, i64 head, i64 first, const memories *kept) {
+  float *scores = kept->rest, *spare = scores + KEYS * PANEL, *mixed = spare + KEYS * PANEL;
   const queries q = pack_queries(m, head, first, mixed + m->value_depth * PANEL);
   vec peak[TILE_VECTORS], total[TILE_VECTORS];
   for (int v = 0; v < TILE_VECTORS; v++) peak[v] = splat_f32(-INF), total[v] = (vec){0};
 
   for (i64 key = 0, keys = visible_keys(m, q); key < keys; key += KEYS) {
     const i64 count = least(KEYS, keys - key);
-    masked_scores(m, q, key, count, scores, spare);
+    masked_scores(m, q, kept->key, key, count, scores, spare);
     for (i64 j = 0; j < q.width; j += LANES) {
       const vec shrink = weigh(scores + j, count, &peak[j / LANES], &total[j / LANES]);
       if (key) scale_lanes(mixed + j, m->value_depth, shrink);
     }
-    panel_product(m, mixed, key > 0, transposed(of_group(m, &m->value, head, key)), scores, m->value_depth, count, q.width);
+    panel_product(m, mixed, key > 0, transposed(from_row(kept->value, key)), scores, m->value_depth, count, q.width);
   }
 
   for (i64 j = 0; j < q.width; j += LANES) {
@@ -56,8 +56,12 @@ static void attend(const attention *m, i64 head, i64 first, float *scratch) {
 
 int kernel(const attention *m) {
   const i64 panels = ceil_div(m->queries, PANEL), tasks = m->batch * m->heads * panels;
-#pragma omp parallel for schedule(dynamic) num_threads(m->threads) if (tasks > 1 && tasks * m->keys * m->depth > 4096)
-  for (i64 task = 0; task < tasks; task++)
-    attend(m, task / panels, task % panels * PANEL, m->scratch + omp_get_thread_num() * m->scratch_floats);
+  const i64 chunk = m->batch * m->heads >= 4 * m->threads ? most(panels, 1) : 1;  // whole heads, if there are enough
+  memories kept = {.group = -1};
+#pragma omp parallel for schedule(dynamic, chunk) firstprivate(kept) num_threads(m->threads) if (tasks * m->keys * m->depth > 4096)
+  for (i64 task = 0; task < tasks; task++) {
+    recall(m, task / panels, &kept);
+    attend(m, task / panels, task % panels * PANEL, &kept);
+  }
   return 0;
 }

@@ -29,7 +29,46 @@ INLINE matrix of_group(const attention *m, const batch_of_matrices *batch, i64 h
   return member(m->heads / m->group, batch, head / m->group, row, 0);
 }
 
-INLINE matrix transposed(matrix x) { return (matrix){x.first, x.column_stride, x.row_stride}; }
+INLINE matrix from_row(matrix x, i64 row) { return x.first += row * x.row_stride, x; }
+
+// The keys or the values of a head. Rows that lie far apart would evict each other, so they are copied together.
+static inline matrix compact(const attention *m, const batch_of_matrices *batch, i64 head, i64 features, float *to) {
+  const matrix x = of_group(m, batch, head, 0);
+  const i64 stride = round_up(features, LANES);
+  if (x.column_stride == 1 && x.row_stride <= stride) return x;
+  m->panels->pack(to, stride, x, m->keys, features);
+  return (matrix){to, stride, 1};
+}
+
+// One head's keys and values, which a thread keeps while it works on that head or on its group.
+typedef struct {
+  i64 group;
+  matrix key, value;
+  float *rest;  // of the thread's scratch memory
+} memories;
+
+static inline void recall(const attention *m, i64 head, memories *kept) {
+  if (kept->group == head / m->group) return;
+  float *keys = m->scratch + omp_get_thread_num() * m->scratch_floats, *values = keys + m->keys * round_up(m->depth, LANES);
+  *kept = (memories){head / m->group, compact(m, &m->key, head, m->depth, keys),
+                     compact(m, &m->value, head, m->value_depth, values), values + m->keys * round_up(m->value_depth, LANES)};
+}
+
+// e^x, for an x that is not much above 0. It gives 0 where the result would be subnormal, and keeps a NaN.
+INLINE vec exp_of_negative(vec x) {
+  const vec t = x * 0x1.715476p0f;
+#ifdef AVX512
+  const vec r = __builtin_ia32_reduceps512_mask(t, 9, t, -1);  // t - floor(t)
+#else
+  const vec shifted = (t - 0.5f) + 0x1.8p23f, r = t - (shifted - 0x1.8p23f);
+#endif
+  const vec power = ((((0.00186713103f * r + 0.00901702829f) * r + 0.0557999146f) * r + 0.24016445f) * r + 0.693151312f) * r + 1;
+#ifdef AVX512
+  return __builtin_ia32_scalefps512_mask(power, t, (vec){0}, __builtin_ia32_cmpps512_mask(t, splat_f32(-125), 5, -1, 4), 4);
+#else
+  return (vec)((vi32)(power * power_of_two((vi32)shifted)) & ~(t < -125.0f));
+#endif
+}
 
 // What the mask adds to the scores of one query, for `count` keys from `key` on.
 static inline vec mask_lanes(const attention *m, i64 mask_row, i64 key, i64 count) {
@@ -72,12 +111,12 @@ INLINE i64 visible_keys(const attention *m, queries q) { return m->is_causal ? l
 // to (+)= a b, where `b` and `to` are panels.
 static inline void panel_product(const attention *m, float *to, int adds, matrix a, const float *b, i64 rows, i64 depth, i64 width) {
   m->panels->multiply(&(product){.rows = rows, .columns = width, .depth = depth, .a = a.first, .a_stride = a.row_stride,
-                                 .a_step = a.column_stride, .b = b, .b_stride = PANEL, .c = to, .c_stride = PANEL,
+                                 .a_step = a.column_stride, .b = b, .c = to, .c_stride = PANEL,
                                  .addend = adds ? to : 0, .addend_stride = PANEL});
 }
 
 // scores[key][query], for `count` keys from `key` on. `spare` holds as much as `scores` does.
-static inline void masked_scores(const attention *m, queries q, i64 key, i64 count, float *scores, float *spare) {
+static inline void masked_scores(const attention *m, queries q, matrix keys, i64 key, i64 count, float *scores, float *spare) {
   if (m->mask_kind != NO_MASK) {
     const i64 first_row = mask_row(m, q.head, q.first), rows = m->mask.row_stride ? q.count : 1;
     for (i64 i = 0; i < rows; i++)
@@ -85,7 +124,7 @@ static inline void masked_scores(const attention *m, queries q, i64 key, i64 cou
         store(spare + i * KEYS + k, mask_lanes(m, first_row + i * m->mask.row_stride, key + k, count - k));
     m->panels->pack(scores, PANEL, (matrix){spare, 1, m->mask.row_stride ? KEYS : 0}, count, q.count);
   }
-  panel_product(m, scores, m->mask_kind != NO_MASK, of_group(m, &m->key, q.head, key), q.scaled, count, m->depth, q.width);
+  panel_product(m, scores, m->mask_kind != NO_MASK, from_row(keys, key), q.scaled, count, m->depth, q.width);
   if (m->is_causal)
     for (i64 k = most(0, q.first + 1 - key); k < count; k++)
       for (i64 j = 0, hidden = key + k - q.first; j < least(hidden, q.width); j += LANES)

@@ -54,7 +54,7 @@ def lower(node: Node) -> Routine | str:
         return routine("attention_few", None, *_scratch((keys + 2 * LANES) // LANES * LANES), *words)
     if not has_wide_vectors():
         return "torch's library is tuned for this processor"
-    blocks = 2 * _KEYS * PANEL
+    blocks = 2 * _KEYS * PANEL + keys * LANES * (math.ceil(depth / LANES) + math.ceil(value_depth / LANES))
     if node.op.name != _BACKWARD:
         return routine("attention", unit("panels"), *_scratch(blocks + (depth + value_depth) * PANEL), *words)
     if isinstance(batch, int) and batch * key_heads < min(torch.get_num_threads(), batch * heads):

@@ -22,7 +22,7 @@ static void attend(const attention *m, i64 head, i64 query, float *scores) {
   }
   const float highest = fold_maximum_f32(peak), level = highest == -INF ? 0 : highest;
   for (i64 k = 0; k < keys; k += LANES) {
-    const vec weight = exp_f32(load(scores + k) - level);
+    const vec weight = exp_of_negative(load(scores + k) - level);
     store(scores + k, weight);
     total += weight;
   }

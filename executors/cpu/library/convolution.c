@@ -67,7 +67,7 @@ static void convolve(const convolution *m, const images *x, range pixels, i64 fi
     pack_weights(m, packed, filter, columns, channel, count);
     // With all channels at once, the taps along a row of the window are neighbours in memory.
     const i64 merged = count == x->pixel_stride && m->across.dilation == 1 ? m->across.size : 1;
-    product p = {.columns = columns, .depth = count * merged, .a = x->first + channel, .a_step = 1, .b = packed, .b_stride = PANEL,
+    product p = {.columns = columns, .depth = count * merged, .a = x->first + channel, .a_step = 1, .b = packed,
                  .c_stride = filters, .addend_stride = filters, .row_offsets = row_offsets, .stretch_offsets = stretch_offsets};
     for (i64 i = 0; i < m->down.size; i++)
       for (i64 j = 0; j < m->across.size; j += merged)

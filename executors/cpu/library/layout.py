@@ -17,6 +17,7 @@ from sferic.ir.values import Value
 
 # Their results are pinned to a layout, or depend on their operand's.
 _LAYOUT_MATTERS = ("memory.", "prims.copy", "aten.as_strided", "aten.view.dtype", "aten.view_as_")
+_COPIES = ("aten.contiguous.default", "aten.clone.default")
 
 
 def carry_channels_last(graph: Graph, convolutions: Set[int]) -> Graph:
@@ -37,6 +38,9 @@ def carry_channels_last(graph: Graph, convolutions: Set[int]) -> Graph:
         for position, original in enumerate(graph.nodes):
             builder.source = original.source
             node = replace_inputs(original, moved)
+            if node.op.name in _COPIES and not node.executor and _leaves_channels_last(node):
+                moved[original.output] = node.args[0]
+                continue
             if position in convolutions:
                 x = node.args[0]
                 if suits_winograd(node) and x.strides[1] != 1:
@@ -52,6 +56,10 @@ def carry_channels_last(graph: Graph, convolutions: Set[int]) -> Graph:
             builder.append(evolve(node, outputs=tuple(moved.get(v, v) for v in node.outputs)) if layouts else node)
         outputs = [restore(value) for value in graph.outputs]
     return graph if len(restored) > (len(convolutions) + 1) // 2 else builder.finish(outputs)
+
+
+def _leaves_channels_last(copy: Node) -> bool:
+    return is_channels_last(copy.args[0]) and not is_channels_last(copy.output)
 
 
 def _layouts_after(node: Node) -> list[tuple[object, ...]]:

@@ -1,6 +1,16 @@
 // The register-tiled product and the packing that all library kernels share.
 #include "panels.h"
 
+// Adds the product of one column of `a` and one row of `b` to a tile.
+INLINE void accumulate(vec sums[][TILE_VECTORS], const float *a[], i64 at, const float *b, const int height, const int width) {
+  vec row[TILE_VECTORS];
+  UNROLLED for (int v = 0; v < width; v++) {
+    row[v] = load(b + v * LANES);
+    if (v * LANES % 32 == 0) __builtin_prefetch(b + 4 * PANEL + v * LANES);  // lines come in pairs
+  }
+  UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < width; v++) sums[r][v] += a[r][at] * row[v];
+}
+
 // One tile, whose extent in registers is known at compile time.
 INLINE void tile(const product *p, i64 first, i64 rows, const char *ahead, const int height, const int width) {
   const float *a[TILE_ROWS];
@@ -12,18 +22,18 @@ INLINE void tile(const product *p, i64 first, i64 rows, const char *ahead, const
   }
 
   const float *b = p->b;
-  const i64 a_step = p->a_step, b_stride = p->b_stride, ahead_step = p->ahead_step;
+  const i64 a_step = p->a_step, ahead_step = 2 * p->ahead_step;
   i64 stretch = 0;
   do {
     i64 at = p->stretches ? p->stretch_offsets[stretch] : 0;
-    for (i64 left = p->depth; left > 0; left--, at += a_step, b += b_stride, ahead += ahead_step) {
-      vec row_of_b[TILE_VECTORS];
-      UNROLLED for (int v = 0; v < width; v++) row_of_b[v] = load(b + v * LANES);
-      __builtin_prefetch(ahead, 0, 2);
-      UNROLLED for (int r = 0; r < height; r++) {
-        UNROLLED for (int v = 0; v < width; v++) sums[r][v] += a[r][at] * row_of_b[v];
+    const float *end = b + p->depth * PANEL;
+    // Only the full tile is unrolled: it does nearly all the work, and each copy takes time to compile.
+    if (height == TILE_ROWS && width == TILE_VECTORS)
+      for (const float *last = end - 4 * PANEL; b <= last; b += 4 * PANEL) UNROLLED for (int k = 0; k < 4; k++, at += a_step) {
+        if (k % 2) __builtin_prefetch(ahead, 0, 2), ahead += ahead_step;
+        accumulate(sums, a, at, b + k * PANEL, height, width);
       }
-    }
+    for (; b < end; b += PANEL, at += a_step) accumulate(sums, a, at, b, height, width);
   } while (++stretch < p->stretches);
 
   const i64 c_stride = p->c_stride, addend_stride = p->addend_stride;
@@ -123,7 +133,7 @@ static void pack(float *to, i64 to_stride, matrix from, i64 rows, i64 columns) {
     const float *row = from.first + i * from.row_stride;
     if (from.column_stride == 1)
       for (i64 j = 0; j < columns; j += LANES) {
-        __builtin_prefetch(row + 8 * from.row_stride + j);
+        __builtin_prefetch(row + 4 * from.row_stride + j);
         store(to + j, load_some(row + j, columns - j));
       }
     else

@@ -1,6 +1,6 @@
 // The routines of panels.c, which is built once and handed to each library kernel as a table.
 //
-// A panel is a matrix of at most PANEL columns, stored row after row. Every product in the library multiplies
+// A panel is a matrix of at most PANEL columns, stored in rows of PANEL floats. Every product in the library multiplies
 // a matrix of any strides, whose elements are broadcast, by a panel, whose rows are loaded as vectors.
 #pragma once
 #include "lanes.h"
@@ -19,8 +19,7 @@ typedef struct {
   i64 rows, columns, depth;
   const float *a;  // a[row * a_stride + k * a_step]
   i64 a_stride, a_step;
-  const float *b;  // b[k * b_stride + column], readable up to a whole vector
-  i64 b_stride;
+  const float *b;  // a panel
   float *c;
   i64 c_stride;
   const float *addend;  // optional; it may be c, or one row with a stride of 0
@@ -31,6 +30,7 @@ typedef struct {
   i64 stretches;
 
   // Optional: memory that is needed next, fetched under cover of the arithmetic. In bytes, per k and per tile.
+  // Only every other k fetches, so a step of more than 32 leaves gaps.
   const char *ahead;
   i64 ahead_step, ahead_jump;
 } product;
@@ -40,6 +40,8 @@ typedef struct {
   const float *first;
   i64 row_stride, column_stride;
 } matrix;
+
+INLINE matrix transposed(matrix x) { return (matrix){x.first, x.column_stride, x.row_stride}; }
 
 typedef struct {
   void (*multiply)(const product *);

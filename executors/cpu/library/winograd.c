@@ -148,7 +148,7 @@ static int finish_tiles(const convolution *m, range tiles, i64 filter, i64 colum
 INLINE product product_at(int point, planes inputs, planes filters, planes sums, i64 tiles, i64 columns, i64 depth) {
   return (product){.rows = tiles, .columns = round_up(columns, LANES), .depth = depth,
                    .a = inputs.first + point * inputs.point_stride, .a_stride = inputs.row_stride, .a_step = 1,
-                   .b = filters.first + point * filters.point_stride, .b_stride = filters.row_stride,
+                   .b = filters.first + point * filters.point_stride,
                    .c = sums.first + point * sums.point_stride, .c_stride = sums.row_stride, .addend_stride = sums.row_stride};
 }
 
