@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import CodeType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch import is_grad_enabled
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 def compile_function(function: Callable[..., Any], options: Options, report: Report | None = None) -> Any:
     """A real Python function, so that it binds as a method, and has the signature of the one that it wraps."""
+    if isinstance(function, MethodType):  # so that a deep copy of its object gets a method of its own
+        return MethodType(compile_function(function.__func__, options, report), function.__self__)
     report = report or Report(getattr(function, "__qualname__", type(function).__name__))
     compiled = functools.update_wrapper(_front(Dispatcher(function, options, report)), function)
     vars(compiled)["__sferic__"] = report
@@ -49,8 +52,8 @@ def _count_hit(report: Report) -> None:
     report.hits += 1
 
 
-@intercept(*(constant for constant in _front.__code__.co_consts if type(constant) is type(_front.__code__)), told=True)
+@intercept(*(constant for constant in _front.__code__.co_consts if type(constant) is CodeType), told=True)
 def _inline(vm: Interpreter, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A compiled function that another calls becomes part of the caller's graph, which then serves it too."""
-    vm.defer(_count_hit, vm.getattr(compiled, "__sferic__"))
+    vm.defer(_count_hit, vm.getattr(compiled, "__sferic__"), counted=False)
     return calls.start(vm, vm.getattr(compiled, "__wrapped__"), args, kwargs)

@@ -81,7 +81,12 @@ class Dispatcher:
             return self._after_error(error, args, kwargs), None
         if reason := self._obstacle():
             return self._fall_back(Refusal(reason, None), args, kwargs), None
-        waiting = next((v for v in self.variants if v.program is None and v.admits(args, kwargs)), None)
+        variants, waiting, failures = self.variants, None, list(failures)
+        for variant in variants:
+            if variant.program is None and waiting is None:
+                objection = variant.objection(args, kwargs)
+                waiting = None if objection else variant
+                failures += [objection] if objection else []
         if waiting and waiting.refusal and waiting.calls not in RETRIES:
             waiting.calls += 1
             return self._fall_back(waiting.refusal, args, kwargs), None
@@ -93,16 +98,12 @@ class Dispatcher:
         try:
             if waiting and waiting.graph:
                 self._build(waiting)
-            elif self.entries is tried and (waiting or not self._is_awaited(args, kwargs)):
+            elif self.entries is tried and self.variants is variants:  # or another thread has traced meanwhile
                 return self._trace(args, kwargs, nearest, waiting), None
         finally:
             if is_held:
                 lock.release()
         return self.serve(args, kwargs)
-
-    def _is_awaited(self, args: Args, kwargs: Kwargs) -> bool:
-        """Whether a variant with no program, which another thread has just made, fits this call."""
-        return any(variant.program is None and variant.admits(args, kwargs) for variant in self.variants)
 
     def _obstacle(self) -> str | None:
         if bytecode.VERSION not in bytecode.KNOWN_VERSIONS:
@@ -111,7 +112,7 @@ class Dispatcher:
 
     def _trace(self, args: Args, kwargs: Kwargs, failure: Failure | None, retried: Variant | None) -> Any:
         report, grad_enabled, start = self.report, torch.is_grad_enabled(), time.perf_counter()
-        cause = str(failure) if failure else "the state has changed" if self.variants else "the first call"
+        cause = str(failure) if failure else "no variant has been kept" if report.calls else "the first call"
         _log.info("tracing %s: %s", report.name, cause)
         self.policy.foresee(args, kwargs)
         if retried:
@@ -124,7 +125,7 @@ class Dispatcher:
         seconds = time.perf_counter() - start
         variant = Variant(captured, self.options, report, grad_enabled)
         # A call that changes what its own guards read, as lazy set-up does, may never come again: build on demand.
-        will_recur = variant.admits(args, kwargs)
+        will_recur = variant.objection(args, kwargs) is None
         refusal = captured.refusal if will_recur or not captured.is_doubt else None
         self.attempts += not retried
         if captured.graph or (refusal and not refusal.transient and not retried):
@@ -156,7 +157,7 @@ class Dispatcher:
 
     def _publish(self, variants: Sequence[Variant]) -> None:
         self.variants = tuple(variants)
-        self.entries = tuple(variant.entry.call for variant in variants if variant.program)
+        self.entries = tuple(variant.call for variant in variants if variant.program)
 
     def _after_error(self, error: Exception, args: Args, kwargs: Kwargs) -> Any:
         """An op raised. Eager raises it at the user's own line, or lets the user's handler have it."""

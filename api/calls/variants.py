@@ -8,7 +8,7 @@ from sferic import pipeline
 from sferic.frontends.bytecode import Capture, Refusal
 from sferic.options import Options
 from sferic.report import Report
-from sferic.runtime.entry import MISSED, Failure, make_entry
+from sferic.runtime.entry import MISSED, EntryCall, Failure, make_entry
 from sferic.runtime.misses import Miss
 
 
@@ -24,26 +24,28 @@ def _stop(*_: object) -> None:
 
 
 class Variant:
-    """Until it has a program, its entry returns a `Failure` that has passed every guard."""
+    """It has a graph, which is built into a program when it is needed, or a refusal."""
+
+    call: EntryCall  # once it has a program
 
     def __init__(self, captured: Capture, options: Options, report: Report, grad_enabled: bool) -> None:
         self.graph = captured.graph
         self.refusal: Refusal | None = captured.refusal
         self.program: pipeline.Program | None = None
         self.calls = 0  # that it has sent to eager
-        self.misses = 0  # of its checks on data
         boundary = captured.boundary
         self.entry = make_entry(boundary, self.graph.inputs if self.graph else (), captured.examples, report)
-        self.entry.link(_stop, None)
+        self._probe = self.entry.linked(_stop, None)
         self._settings = options, boundary.overlaps, grad_enabled, boundary.autocast
 
-    def admits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether the guards of a variant with no program hold."""
-        failure: Failure = self.entry.call(args, kwargs)
-        return failure.progress == MISSED
+    def objection(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Failure | None:
+        """The guard that a call fails, if any."""
+        failure: Failure = self._probe(args, kwargs)
+        return None if failure.progress == MISSED else failure
 
     def build(self) -> None:
         assert self.graph is not None
         options, overlaps, grad_enabled, autocast = self._settings
-        self.program = pipeline.build(self.graph, options, overlaps, grad_enabled=grad_enabled, autocast=autocast)
-        self.entry.link(self.program.run, self.program)
+        program = pipeline.build(self.graph, options, overlaps, grad_enabled=grad_enabled, autocast=autocast)
+        self.call = self.entry.linked(program.run, program)
+        self.program = program

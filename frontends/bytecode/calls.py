@@ -78,11 +78,11 @@ def _unbind(vm: Interpreter, function: Any, args: Args) -> tuple[Any, Args]:
     while type(function) is MethodType:
         args = (outside.attribute(function, "__self__"), *args)
         function = outside.attribute(function, "__func__")
-    if type(function) in (BuiltinFunctionType, MethodWrapperType):
+    if issubclass(type(function), BuiltinFunctionType | MethodWrapperType):
         owner = function.__self__
         for base in type(owner).__mro__ if owner is not None else ():
             method = vars(base).get(function.__name__)
-            if type(method) in C_METHODS and method.__get__(owner) == function:
+            if type(method) in C_METHODS and method.__get__(owner, type(owner)) == function:
                 if not is_free_builtin(function):
                     outside.attribute(function, "__qualname__")
                 return method, (outside.attribute(function, "__self__"), *args)

@@ -85,7 +85,7 @@ def _capture(
 def _finish(vm: Interpreter, partial: Boundary, result: Any, name: str) -> tuple[Graph, Boundary] | None:
     recipes = Recipes(vm.outside)
     try:
-        for function, args in vm.outside.effects:
+        for function, args, _ in vm.outside.effects:
             recipes.step(function, *args)
         operand = recipes.operand(result)
         vm.outside.guard_aliases()

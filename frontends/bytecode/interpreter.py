@@ -79,12 +79,12 @@ class Interpreter:
     def items(self, iterable: Any) -> list[Any]:
         return list(iteration.each(self, iterable))
 
-    def defer(self, function: Callable[..., Any], *args: Any) -> None:
+    def defer(self, function: Callable[..., Any], *args: Any, counted: bool = True) -> None:
         """Have later calls, but not this one, call a function after the graph."""
-        self.outside.log(function, *args)
+        self.outside.log(function, *args, counted=counted)
 
     def effect_count(self) -> int:
-        return len(self.outside.effects)
+        return sum(effect.counted for effect in self.outside.effects)
 
     def run(self, frame: Frame, error: BaseException | None = None) -> Any:
         """Run a frame until it returns or yields, first raising `error` in it. Its callees share this loop."""

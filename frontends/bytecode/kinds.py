@@ -69,7 +69,7 @@ def is_static(cls: type) -> bool:
 
 def is_free_builtin(value: Any) -> bool:
     """Whether this is a C function that is bound to no object with state."""
-    if type(value) is not types.BuiltinFunctionType:
+    if not issubclass(type(value), types.BuiltinFunctionType):
         return False
     owner = type(value.__self__)
     return kind_of(owner) is Kind.FIXED or owner.__name__.startswith(("PyCapsule", "pybind11_"))

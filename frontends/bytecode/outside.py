@@ -31,6 +31,7 @@ class Policy(Protocol):
 class Effect(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
+    counted: bool = True  # whether the program itself could notice it
 
 
 class Outside:
@@ -190,10 +191,10 @@ class Outside:
         self.fields.setdefault(field, {})[id(owner)] = value
         self.written_fields.add(field)
 
-    def log(self, function: Callable[..., Any], *args: Any) -> None:
+    def log(self, function: Callable[..., Any], *args: Any, counted: bool = True) -> None:
         """Have later calls repeat an effect, after the graph. Fresh arguments get there as the call leaves them."""
         if self.is_open:
-            self.effects.append(Effect(function, args))
+            self.effects.append(Effect(function, args, counted))
 
     def pin(self, value: Any) -> None:
         """Guard that an outside object is this very object."""

@@ -79,7 +79,7 @@ class Recipes:
             return Constant(value)
         if cls is MethodType:
             return self.step(MethodType, value.__func__, value.__self__)
-        if cls in (BuiltinFunctionType, MethodWrapperType):
+        if issubclass(cls, BuiltinFunctionType | MethodWrapperType):
             return self.step(getattr, value.__self__, value.__name__)
         if cls.__module__ == "numpy" and cls.__name__ == "ndarray" and value.base is None and value.dtype.kind != "O":
             return self._add(_make_array, Constant(_make_array(value)))

@@ -31,6 +31,8 @@ __all__ = [
     "same_value",
 ]
 
+_NOTHING = Constant(None)
+
 
 @frozen
 class Stream:
@@ -54,4 +56,4 @@ class Boundary:
     overlaps: tuple[tuple[int, ...], ...] = ()  # groups of inputs that share memory with a written one
     autocast: tuple[str, ...] = ()  # the device types whose autocast is on at entry
     steps: tuple[Step, ...] = ()
-    result: Operand = Constant(None)
+    result: Operand = _NOTHING

@@ -72,7 +72,7 @@ _NAMESPACES = ("__dict__", "_modules", "_parameters", "_buffers")
 
 
 def fetch(source: Source | int | str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The value at a source, for a call with these arguments. It raises `LookupError` rather than repeat a call."""
+    """The value at a source, for a call with these arguments. It raises `LookupError` rather than run user code."""
     match source:
         case Constant(value):
             return value
@@ -82,6 +82,8 @@ def fetch(source: Source | int | str, args: Sequence[Any], kwargs: Mapping[str, 
             return getattr(fetch(base, args, kwargs), name)
         case Item(base, key):
             return fetch(base, args, kwargs)[fetch(key, args, kwargs)]
+        case Call(function, operands) if function in (dict.get, object.__getattribute__):
+            return function(*(fetch(operand, args, kwargs) for operand in operands))
         case Call():
             raise LookupError(describe(source))
     return source
@@ -116,6 +118,8 @@ def describe(source: Source) -> str:
             return f"{describe(base)}[{key!r}]" if isinstance(key, int | str) else f"{describe(base)}[{describe(key)}]"
         case Call(function, (base, Constant("__dict__"))) if function is object.__getattribute__:
             return describe(base)
+        case Call(function, (base, key, _)) if function is dict.get:
+            return f"{describe(base)}[{describe(key)}]"
         case Call(function, args):
             return f"{show(function)}({', '.join(map(describe, args))})"
     raise TypeError(f"not a source: {source!r}")

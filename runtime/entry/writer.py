@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -41,15 +42,15 @@ EntryCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 @frozen(eq=False)
 class Entry:
-    """`call(args, kwargs)` returns the function's result, or a `Failure`."""
-
-    call: EntryCall
     source: str
+    code: CodeType
     globals: dict[str, Any]
+    streams: tuple[Stream, ...]
 
-    def link(self, run: Callable[..., Any], program: object) -> None:
-        """Have it run this, and note `program` as the report's last."""
-        self.globals.update(run=run, program=program)
+    def linked(self, run: Callable[..., Any], program: object) -> EntryCall:
+        """`call(args, kwargs)`, which gives the function's result or a `Failure`, and notes `program` in the report."""
+        call = FunctionType(self.code, self.globals | {"run": run, "program": program})
+        return _restoring(call, self.streams) if self.streams else call
 
 
 def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[Any], report: object) -> Entry:
@@ -57,10 +58,9 @@ def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[A
     writer = _Writer(boundary)
     source = writer.write(inputs, examples)
     namespace = writer.globals | {"Failure": Failure, "Miss": Miss, "same": same_value, "report": report}
-    namespace |= {"raised": functools.partial(_raised, writer.guard_at_line), "missed": _missed, "program": None}
+    namespace |= {"raised": functools.partial(_raised, writer.guard_at_line), "missed": _missed}
     exec(compile(source, "<sferic entry>", "exec"), namespace)
-    call = namespace.pop("entry")  # popped, so that no cycle keeps the program alive
-    return Entry(_restoring(call, boundary.streams) if boundary.streams else call, source, namespace)
+    return Entry(source, namespace.pop("entry").__code__, namespace, boundary.streams)
 
 
 def _raised(guard_at_line: dict[int, object], error: Exception) -> Failure:
@@ -84,6 +84,15 @@ def _restoring(call: EntryCall, streams: Sequence[Stream]) -> EntryCall:
         return result
 
     return entry
+
+
+def _as_at_entry(tensor: torch.Tensor, kind: TensorType) -> torch.Tensor:
+    """An input may have come to require grad during the call."""
+    if tensor.requires_grad == kind.requires_grad:
+        return tensor
+    if type(tensor) is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor.detach(), kind.requires_grad)
+    return tensor.detach().requires_grad_(kind.requires_grad)
 
 
 def _overlaps_are(expected: tuple[tuple[int, ...], ...], written: frozenset[int], *inputs: Any) -> bool:
@@ -205,7 +214,7 @@ class _Writer(Expressions):
             for kind in types
         ]
         names = ", ".join(map(self.variable, sources))
-        check = self.constant(tensor_checker(examples, shapes, strides))
+        check = self.constant(tensor_checker(list(map(_as_at_entry, examples, types)), shapes, strides))
         self.require(f"not {check}({names})", functools.partial(explain_tensors, sources, types), names)
 
     def check_sizes(self, inputs: Sequence[Value], names: Sequence[str]) -> None:

@@ -53,6 +53,8 @@ attributes.SHORTCUTS[id(Module.__getattr__)] = _find_member
 @intercept(private.HIDDEN_FROM_DYNAMO, told=True)
 def _see_through(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What was hidden from `torch.compile`, or compiled by it, is still an ordinary function."""
+    if vm.recorder.handler(wrapper, args):
+        return DECLINE
     name = private.DYNAMO_ORIGINAL if private.is_dynamo_wrapper(wrapper) else "__wrapped__"
     return calls.start(vm, vm.getattr(wrapper, name), args, kwargs)
 

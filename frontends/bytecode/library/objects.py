@@ -32,8 +32,8 @@ def _get_attribute(vm: Interpreter, getter: Any, owner: Any, name: Any, /) -> An
     return getter(owner, name) if value is MISSING else value
 
 
-def _bind_natively(vm: Interpreter, getter: Any, /, *args: Any) -> Any:
-    return getter(*args)
+def _bind_natively(vm: Interpreter, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getter(*args, **kwargs)
 
 
 @family

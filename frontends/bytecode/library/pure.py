@@ -5,7 +5,9 @@ from __future__ import annotations
 import builtins
 import collections
 import inspect
+import json
 import operator
+import os
 import re
 import string
 import sys
@@ -71,6 +73,8 @@ intercept(
     *members(builtins, "bin oct hex chr ord complex bytes bytearray"),
     *members(re, "compile escape match search fullmatch split findall sub subn"),
     *members(sys, "intern getsizeof"),
+    *members(json, "dumps loads"),
+    os.fspath,
     collections.namedtuple,
     operator.itemgetter,
     operator.attrgetter,
@@ -140,6 +144,11 @@ def _better_run_natively(function: Any) -> Any:
     if module in ("typing", "typing_extensions") and "." in function.__qualname__:
         return call_pure
     return call_pure if type(module) is str and module.startswith("numpy") and _is_numpy_function(function) else None
+
+
+@intercept(*members((str, bytes, range), "__getitem__"), told=True)
+def _get_item(vm: Interpreter, method: Any, sequence: Any, index: Any, /) -> Any:
+    return method(vm.outside.fix(sequence), operators.as_index(vm, index))
 
 
 # Text is put together without pinning what is in it.

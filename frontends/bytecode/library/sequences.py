@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import functools
+import heapq
 import sys
 from collections import deque
 from typing import TYPE_CHECKING, Any
@@ -27,6 +29,7 @@ class Ranked:
 
     def __init__(self, vm: Interpreter, key: Any, item: Any) -> None:
         self.vm = vm
+        self.item = item
         self.value = item if key is None else vm.call(key, (item,))
 
     def __lt__(self, other: Ranked) -> bool:
@@ -169,3 +172,33 @@ def _bisect(vm: Interpreter, function: Any, /, a: Any, x: Any, lo: Any = 0, hi: 
         return DECLINE
     bounds = as_index(vm, lo), as_index(vm, hi)
     return function(_items(vm, a), Ranked(vm, None, x), *bounds, key=lambda item: Ranked(vm, key, item))
+
+
+@intercept(*members(heapq, "heapify heappush heappop heapreplace heappushpop _heapify_max _heapreplace_max"), told=True)
+def _use_heap(vm: Interpreter, function: Any, heap: Any, /, *items: Any) -> Any:
+    if type(heap) is not list:
+        return DECLINE
+    rank = functools.partial(Ranked, vm, None)
+    ranked = list(map(rank, _items(vm, heap)))
+    result = function(ranked, *map(rank, items))
+    vm.containers.change(list.__setitem__, heap, slice(None), tuple(entry.item for entry in ranked))
+    return result and result.item
+
+
+@intercept(functools.cmp_to_key)
+def _key_from_comparison(vm: Interpreter, /, mycmp: Any) -> Any:
+    return functools.partial(_Compared, mycmp)
+
+
+class _Compared:
+    """Interpreted, unlike the class that `cmp_to_key` really gives."""
+
+    def __init__(self, compare: Any, obj: Any) -> None:
+        self.compare = compare
+        self.obj = obj
+
+    def __lt__(self, other: _Compared) -> Any:
+        return self.compare(self.obj, other.obj) < 0
+
+    def __eq__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) == 0

@@ -287,7 +287,6 @@ def set_field(vm: Interpreter, owner: Any, field: Any, value: Any) -> None:
     is_tensors = isinstance(owner, torch.Tensor) and issubclass(torch.Tensor, field.__objclass__)
     if name in ("__class__", "__dict__", "__code__", "__bases__") and vm.outside.source_of(owner) is not None:
         vm.refuse(f"it sets {name} of an object that it didn't make")
-    elif is_tensors and vm.recording and not name.startswith("__"):
-        if vm.recorder.set_attribute(owner, name, None if value is MISSING else value) is not OUTSIDE:
-            return
-    vm.outside.set_field(owner, field, value)
+    is_recorders = is_tensors and vm.recording and not name.startswith("__")
+    if not is_recorders or vm.recorder.set_attribute(owner, name, None if value is MISSING else value) is OUTSIDE:
+        vm.outside.set_field(owner, field, value)

@@ -1,0 +1,75 @@
+"""The interpreter against native execution."""
+
+import dis
+import functools
+
+import pytest
+
+import sferic
+from sferic.frontends.bytecode import decoder, frames
+from tests.support.programs import LANGUAGE, LIBRARY, library
+from tests.support.twins import assert_same, compiled, served
+
+# No function holds these: they belong to modules, to the prompt, or to CPython's own machinery.
+NOT_IN_FUNCTIONS = {
+    "CACHE", "RESERVED", "IMPORT_STAR", "PRINT_EXPR", "INTERPRETER_EXIT", "ENTER_EXECUTOR", "EXIT_INIT_CHECK",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LANGUAGE)
+def test_language(name):
+    program = LANGUAGE[name]
+    fast = compiled(program, strict=True)
+    assert_same(fast(), program())
+    assert_same(served(fast), program())
+
+
+@pytest.mark.parametrize("name", LANGUAGE)
+def test_language_after_a_refusal(name):
+    """Frames that are running when the recording stops are finished by the interpreter."""
+    from sferic.frontends.bytecode import run_delegating
+
+    def program():
+        return LANGUAGE[name]()
+
+    codes = type("Everything", (), {"__contains__": lambda self, code: True})()
+    assert_same(run_delegating(program, (), {}, codes, None)[0], program())
+
+
+@pytest.mark.parametrize("name", LIBRARY)
+def test_library(name):
+    program = LIBRARY[name]
+    program(library.State())  # fills the caches of the standard library
+    fast = compiled(program, strict=True)
+    for calls in (3, 1):
+        got_state, want_state = library.State(), library.State()
+        for _ in range(calls):
+            assert_same(fast(got_state), program(want_state))
+            assert_same(got_state, want_state)
+    assert sferic.stats(fast).hits
+
+
+def test_the_programs_reach_every_opcode(monkeypatch):
+    reached = set()
+
+    def watch(operation, vm, frame, arg):
+        reached.add((frame.routine, frame.routine.decoded.offsets[frame.next - 1]))
+        return operation(vm, frame, arg)
+
+    watched = {name: functools.partial(watch, operation) for name, operation in frames.OPERATIONS.items()}
+    monkeypatch.setattr(frames, "OPERATIONS", watched)
+    frames.routine_of.cache_clear()
+    try:
+        for program in LANGUAGE.values():
+            compiled(program, strict=True)()
+    finally:
+        frames.routine_of.cache_clear()
+    seen = set()
+    for routine in {routine for routine, _ in reached}:
+        for name, _, start, following in decoder.opcodes(routine.code):
+            leaves_no_instruction = following - 2 not in routine.decoded.offsets
+            if leaves_no_instruction or (routine, following - 2) in reached:
+                seen.add(name)
+                seen.add(dis.opname[routine.code.co_code[start]])
+    real = {name for name, number in dis.opmap.items() if number < 256 and not name.startswith("INSTRUMENTED")}
+    assert real - seen - NOT_IN_FUNCTIONS == set()
