@@ -24,6 +24,7 @@ OPERATOR_MODULES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._
 LEGACY_TENSOR_TYPE: type = type(torch.FloatTensor)
 
 HAS_TORCH_FUNCTION = existing(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic")
+GROUP_BY_TYPE = _C._group_tensors_by_device_and_dtype
 SET_EVAL_FRAME = existing(_C._dynamo.eval_frame, "set_eval_frame")
 
 # The result follows from the arguments' guarded types, or never changes in a process.

@@ -214,6 +214,8 @@ class Recorder(Tape):
         """Look at the arguments while they are as the op finds them."""
         if traits.op.packet == "aten.lift_fresh":
             return self._literal(args[0])
+        if traits.op.packet == "aten.detach_" and not args[0].requires_grad:
+            return None
         real = bind(traits.op, args, kwargs)
         if traits.sized_by_floats:
             real = map_numbers(real, lambda number: number.pin() if type(number) is SymbolicFloat else number)
@@ -223,7 +225,7 @@ class Recorder(Tape):
             for _, tensor in call.tensors:
                 if tensor.requires_grad:
                     self.require_tracked(tensor, self.argument(tensor))
-        if traits.changes_metadata or traits.op.schema.is_out:
+        if traits.op.schema.is_out:
             call.types = [TensorType.of(tensor) for _, tensor in call.tensors]
         if not traits.is_aten and not traits.writes:
             call.versions = [version_of(tensor) for _, tensor in call.tensors]
@@ -303,10 +305,7 @@ class Recorder(Tape):
 
     def _change_metadata(self, traits: Traits, call: _Call) -> None:
         """`x.unsqueeze_(0)` becomes the view `x.unsqueeze(0)`, for which `x` stands from now on."""
-        (_, tensor), before = call.tensors[0], call.types[0]
-        after = TensorType.of(tensor)
-        if traits.op.packet == "aten.detach_" and before == after:
-            return
+        _, tensor = call.tensors[0]
         if self.is_input(tensor):
             raise Unrecordable(f"{traits.op} changes an input's shape, memory or history")
         view = out_of_place(traits.op)

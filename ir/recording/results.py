@@ -49,7 +49,7 @@ def _by_rule(symbols: Symbols, traits: Traits, args: Arguments, real: Sequence[T
             predicted = predicted if isinstance(predicted, tuple | list) else [predicted]
             return [_adopt(symbols, *pair) for pair in zip(predicted, real, strict=True)]
     except Exception as error:
-        log.debug("the type rule of %s fails on %s: %r", traits.op, [v.type for v in values_in(args)], error)
+        log.debug("the type rule of %s fails: %r", traits.op, error)
         return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Hashable, Iterable
 
 from attrs import evolve
@@ -11,6 +12,8 @@ from sferic.ir.recording.draft import Draft
 from sferic.ir.sizes import Dim, Size, evaluate, never_negative, substitute, symbols_of
 from sferic.ir.types import ScalarType, TensorType, Type
 from sferic.ir.values import Argument, Value
+
+log = logging.getLogger("sferic")
 
 _COMPARISONS = {"==": "eq", "!=": "ne", ">=": "ge"}
 
@@ -112,6 +115,8 @@ class Symbols:
         return max(solutions, key=lambda s: (_keeps_range(*s), s[0][0] != "s", int(s[0][1:])), default=None)
 
     def _replace(self, name: str, value: Dim) -> None:
+        if not isinstance(value, Size):
+            log.debug("%s is pinned to %d at %s", name, value, self.draft.locate())
         self.replacements = {old: substitute(new, {name: value}) for old, new in self.replacements.items()}
         self.replacements[name] = value
         self._types.clear()

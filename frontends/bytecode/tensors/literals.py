@@ -33,12 +33,18 @@ def construct(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -
         kind = next(type(item).__name__ for item in items if not is_literal(item))
         return give_up(recorder, f"a tensor is made from a {kind}", function, *args, **kwargs)
     if kwargs.get("requires_grad") or not any(is_symbolic(item) or isinstance(item, torch.Tensor) for item in items):
-        return function(*args, **kwargs)
+        made = function(*args, **kwargs)
+        # Torch has no data to put in a meta tensor, and makes one with no op.
+        return torch.empty(made.shape, dtype=made.dtype, device=made.device) if _is_hollow(recorder, made) else made
     recorder.pin([item for item in items if isinstance(item, torch.Tensor)])
     with recorder.paused():
         model = function(*concrete(args), **concrete(kwargs))
     elements = [_element(item, model) for item in items]
     return torch.stack(elements).view(model.shape).clone() if model.ndim else elements[0]
+
+
+def _is_hollow(recorder: Recorder, tensor: torch.Tensor) -> bool:
+    return tensor.is_meta and not tensor.requires_grad and not recorder.knows(tensor)
 
 
 def _element(item: Any, model: torch.Tensor) -> torch.Tensor:

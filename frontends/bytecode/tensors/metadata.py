@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sferic.frontends.bytecode.tensors.rules import natively, performs, performs_on_tensors, pinned
-from sferic.ir.private.torch_functions import TensorBase, existing
+from sferic.ir.private.torch_functions import GROUP_BY_TYPE, TensorBase, existing
 from sferic.ir.recording import Recorder
 
 aten = torch.ops.aten
@@ -81,6 +81,12 @@ def _compare_strides(shape: Sequence[Any], strides: Sequence[Any], order: Sequen
 @performs(*existing(TensorBase, "is_same_size"), torch.is_same_size)
 def _same_size(recorder: Recorder, function: Any, /, input: torch.Tensor, other: torch.Tensor) -> bool:
     return recorder.shape(input) == recorder.shape(other)
+
+
+@performs(GROUP_BY_TYPE)
+def _group_by_type(recorder: Recorder, function: Any, lists: Any, /, *args: Any) -> Any:
+    recorder.value(lists)
+    return function(lists, *args)
 
 
 @performs(torch.broadcast_tensors)

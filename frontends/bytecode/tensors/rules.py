@@ -52,6 +52,7 @@ def give_up(recorder: Recorder, reason: str, function: Any, /, *args: Any, **kwa
 
 
 def refused(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    name = getattr(function, "__qualname__", str(function))
-    name = name.replace("TensorBase", "Tensor").replace("_VariableFunctionsClass", "torch")
+    owner = getattr(function, "__objclass__", None)
+    home = owner.__name__.removesuffix("Base") if owner else getattr(function, "__module__", "torch")
+    name = f"{home}.{getattr(function, '__name__', function)}".replace("torch._tensor.", "Tensor.")
     return give_up(recorder, f"`{name}` can't be recorded", function, *args, **kwargs)

@@ -117,7 +117,7 @@ class TorchRecorder(Recorder):
             entry = performs_on_tensors.get(id(function))
         if entry is None and id(function) in performs_on_numbers and any(map(_is_ours, args)):
             entry = performs_on_numbers[id(function)]
-        rule = _classify(function) if entry is None else entry[0]
+        rule = _classify(function, (*bound, *args)) if entry is None else entry[0]
         return None if rule is None else functools.partial(self._perform, rule, function, *bound)
 
     def _perform(self, rule: Rule, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -138,7 +138,7 @@ def _is_ours(value: object) -> bool:
     return is_symbolic(value) or isinstance(value, torch.Tensor)
 
 
-def _classify(function: Any) -> Rule | None:
+def _classify(function: Any, args: Sequence[Any]) -> Rule | None:
     """The rule for a callable that no table names."""
     kind = type(function)
     if kind is types.FunctionType:
@@ -153,5 +153,7 @@ def _classify(function: Any) -> Rule | None:
             return natively
         return refused if home is torch.Generator or home is torch.device else None
     if kind is types.BuiltinFunctionType and str(function.__module__).partition(".")[0] == "torch":
+        if args and hasattr(type(args[0]), "__members__"):
+            return natively  # a method of one of torch's enumerations
         return read_state if looks_like_getter(function) else refused
     return None
