@@ -18,4 +18,4 @@ def stages(name: str, graph: Graph) -> dict[str, Graph]:
     """The forward and backward graphs of a stage, each under a name of its own."""
     regions = [node.op for node in graph.nodes if isinstance(node.op, Region) and node.op.kind == "autograd"]
     nested = [inner for region in regions for inner in region.graphs[1:]]
-    return {f"{name}.{inner.name}": inner for inner in nested if inner.name != "view"}
+    return {f"{name}.{inner.name}": inner for inner in nested if inner.name != "native"}

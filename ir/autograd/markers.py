@@ -18,6 +18,9 @@ watch = Op("autograd.watch")
 observe = Op("autograd.observe")
 """`observe(x)` is x as it is now, with its history. A gradient hook hangs on it."""
 
+leaf = Op("autograd.leaf")
+"""`leaf(x)` is x as a new tensor that requires grad."""
+
 begin_checkpoint = Op("autograd.begin_checkpoint")
 end_checkpoint = Op("autograd.end_checkpoint")
 """What stands between the two is computed again in backward, and not saved."""
@@ -34,6 +37,11 @@ def _(x: Value, *_: int) -> TensorType:
 @implementation(watch, observe)
 def identity(x: Tensor, *_: int) -> Tensor:
     return x
+
+
+@implementation(leaf)
+def make_leaf(x: Tensor) -> Tensor:
+    return x.detach().requires_grad_()
 
 
 @type_rule(begin_checkpoint, end_checkpoint)

@@ -17,7 +17,7 @@ from attrs import frozen
 
 from sferic.ir.analysis import binders
 from sferic.ir.autograd.functions import custom
-from sferic.ir.autograd.markers import watch
+from sferic.ir.autograd.markers import leaf, watch
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.types import typical
 from sferic.ir.values import Value
@@ -26,7 +26,14 @@ from sferic.ir.values import Value
 PART_BYTES = 25 * 2**20
 MOST_PARTS = 32
 
-Kind: TypeAlias = Literal["compiled", "custom", "view"]
+_SPARSE_FLAGS = {
+    "aten.embedding.default": "sparse",
+    "aten.embedding_bag.default": "sparse",
+    "aten.embedding_bag.padding_idx": "sparse",
+    "aten.gather.default": "sparse_grad",
+}
+
+Kind: TypeAlias = Literal["compiled", "custom", "view", "native"]
 
 
 @frozen
@@ -105,8 +112,13 @@ def needed_nodes(graph: Graph, values: Iterable[Value]) -> set[int]:
 
 
 def _kind(node: Node) -> Kind:
-    # Views that users hold stay torch's own, so that writes to them reach their base's history.
-    return "custom" if node.op == custom else "view" if node.executor == "torch" else "compiled"
+    """Torch itself differentiates the views that users hold, new leaves, and ops with a sparse gradient."""
+    if node.op == custom:
+        return "custom"
+    if node.executor == "torch":
+        return "view"
+    is_sparse = node.op.name in _SPARSE_FLAGS and node.argument(_SPARSE_FLAGS[node.op.name])
+    return "native" if is_sparse or node.op == leaf else "compiled"
 
 
 def _group_by_source(graph: Graph) -> list[list[int]]:
@@ -130,9 +142,9 @@ def _group_by_source(graph: Graph) -> list[list[int]]:
             for value in node.inputs:
                 if value.requires_grad:
                     sources[value] |= reached
-        elif kind == "custom":
-            for value in node.args[0]:
-                if value and value.requires_grad:  # the user's backward may give None for any one of them
+        elif kind != "view":
+            for value in node.args[0] if kind == "custom" else node.inputs:
+                if value and value.requires_grad:  # a user's backward may give None for any one of them
                     sources[value] |= 1 << bit
                     bit += 1
     return [group[::-1] for group in reversed(groups.values())]

@@ -29,7 +29,7 @@ Generate = Callable[[Graph, bool], Callable[..., tuple[Any, ...]]]
 class _Piece:
     number: int
     wiring: Wiring
-    run: Any  # the function of a compiled or view piece
+    run: Any  # the function of the piece's graph, if it has one
     node: Node | None  # of a custom piece
 
 
@@ -66,10 +66,10 @@ class Bridge:
             wiring: Any = piece.wiring
             if wiring.kind == "compiled":
                 results = Compiled.apply((piece, call, raw), *[slots[slot] for slot in wiring.edges])
-            elif wiring.kind == "view":
-                results = piece.run(*[slots[slot] for slot in wiring.edges])
-            else:
+            elif wiring.kind == "custom":
                 results = _attach_custom(piece, call, slots, raw)
+            else:
+                results = piece.run(*[slots[slot] for slot in wiring.edges])
             for slot, result in zip(wiring.results, results, strict=True):
                 if slot is not None:
                     slots[slot] = result

@@ -109,7 +109,9 @@ class Call:
             if self.last is None or self.last[0] != backward_number():
                 self.last = backward_number(), self._replay()
             edges, results = self.last[1][number]
-            pairs = [(r, g) for r, g in zip(results, grads, strict=True) if g is not None and r.requires_grad]
+            pairs = [
+                (r, g.to_dense()) for r, g in zip(results, grads, strict=True) if g is not None and r.requires_grad
+            ]
             tracked = {edge: tensor for edge, tensor in edges.items() if tensor.requires_grad}
             found: dict[Value | None, Tensor | None] = {}
             if pairs and tracked:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 from attrs import evolve, frozen
 
-from sferic.ir.analysis import binders
 from sferic.ir.autograd import begin_checkpoint, end_checkpoint
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph, Node, bindings
@@ -52,8 +51,8 @@ class Extractor:
         self.joint = joint
         self.partition = partition
         self.nodes = joint.graph.nodes
-        self.defined_at = {output: at for at, node in enumerate(self.nodes) for output in node.outputs}
-        self.bound_at = binders(joint.graph)
+        self.defined_at = joint.defined_at
+        self.bound_at = joint.bound_at
 
     def backward(self, name: str, backward: Backward) -> BackwardGraph:
         """Whatever is recomputed stands just before its first use, so that it lives as briefly as it can."""

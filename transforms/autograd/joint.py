@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from attrs import evolve, frozen
 
-from sferic.ir.autograd import watch
+from sferic.ir.analysis import binders
+from sferic.ir.autograd import leaf, watch
 from sferic.ir.autograd.pieces import Piece
 from sferic.ir.builder import Builder
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph, Node, bindings
 from sferic.ir.memory import conform
 from sferic.ir.operators import prims
 from sferic.ir.rewriting import replace_inputs
@@ -43,9 +45,18 @@ class Joint:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     exported: dict[Value, Value]  # for the values of the original graph that leave the forward, their own here
-    kept: dict[Value, Value]  # the same, for what custom backwards save
+    kept: dict[Value, Value]  # the same, for what the pieces that aren't compiled save
     eager_saves: tuple[Value, ...]  # what the gradient rules read of the forward
     backwards: dict[int, Backward]  # by the position of the piece
+
+    @functools.cached_property
+    def bound_at(self) -> dict[str, int]:
+        """The node that binds each symbol that depends on data. A seed may have it in its type, but comes too late."""
+        return binders(evolve(self.graph, inputs=self.inputs))
+
+    @functools.cached_property
+    def defined_at(self) -> dict[Value, int]:
+        return {output: at for at, node in enumerate(self.graph.nodes) for output in node.outputs}
 
 
 def build_joint(graph: Graph, pieces: Sequence[Piece], claims: Claims) -> Joint:
@@ -61,13 +72,13 @@ def build_joint(graph: Graph, pieces: Sequence[Piece], claims: Claims) -> Joint:
         }
     elsewhere = {v for p in pieces if p.kind != "compiled" for v in graph.nodes[p.positions[0]].outputs}
     exported = {value: lowered.get(value, value) for value in graph.outputs if value not in elsewhere}
-    # An op that nothing reads is still here because it may raise.
-    read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
-    idle = [
-        node.outputs[0] for node in graph.nodes if not node.effect and node.outputs and read.isdisjoint(node.outputs)
-    ]
     held = [value for values in differentiator.taped.values() for value in values]
-    outputs = [*exported.values(), *kept.values(), *held, *(lowered.get(value, value) for value in idle)]
+    outputs = [
+        *exported.values(),
+        *kept.values(),
+        *held,
+        *(lowered.get(value, value) for value in _needed_unread(graph)),
+    ]
     gradients = [grad for backward in backwards.values() for grad in backward.gradients if grad]
     eager_saves = _read_from_before(builder.nodes[forward_nodes:], gradients)
 
@@ -84,6 +95,15 @@ def build_joint(graph: Graph, pieces: Sequence[Piece], claims: Claims) -> Joint:
     )
 
 
+def _needed_unread(graph: Graph) -> list[Value]:
+    """An output of each node that binds a size, or that nothing reads: that one is still here because it may raise."""
+    read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+    idle = [node.outputs[0] for node in graph.nodes if node.outputs and read.isdisjoint(node.outputs)]
+    bound: set[str] = set()
+    bindings(graph.inputs, bound)
+    return idle + [value for node in graph.nodes for _, value, *_ in bindings(node.outputs, bound)]
+
+
 def _read_from_before(nodes: Sequence[Node], results: Sequence[Value]) -> list[Value]:
     wanted = dict.fromkeys(results)
     for node in reversed(nodes):
@@ -97,7 +117,7 @@ def _read_from_before(nodes: Sequence[Node], results: Sequence[Value]) -> list[V
 def _emit_forward(
     graph: Graph, pieces: Sequence[Piece], steps: list[list[Step]], differentiator: Differentiator
 ) -> tuple[dict[Value, Value], dict[Value, Value]]:
-    """Gives the values that stand for the graph's own where they differ, and those that custom backwards save."""
+    """Gives the values that stand for the graph's own where they differ, and those that uncompiled pieces save."""
     builder = differentiator.builder
     piece_at = {position: at for at, piece in enumerate(pieces) for position in piece.positions}
     lowered: dict[Value, Value] = {}
@@ -113,6 +133,11 @@ def _emit_forward(
         elif pieces[at].kind == "compiled":
             results = differentiator.forward(node, steps[at])
             lowered.update((old, new) for old, new in zip(node.outputs, results, strict=True) if old is not new)
+        elif pieces[at].kind == "native":
+            builder.append(_alias(node.args[0], node.output, node) if node.op == leaf else node)
+            kept.update(
+                (old, new) for old, new in zip(original.inputs, node.inputs, strict=True) if not old.requires_grad
+            )
         elif pieces[at].kind == "custom":
             for result, output in zip(values_in(node.args[1]), node.outputs, strict=False):
                 builder.append(_alias(result, output, node))

@@ -6,7 +6,6 @@ import enum
 
 from attrs import frozen
 
-from sferic.ir.analysis import binders
 from sferic.ir.autograd import begin_checkpoint, end_checkpoint, tape
 from sferic.ir.graph import Node
 from sferic.ir.memory import storages
@@ -55,7 +54,7 @@ def partition(joint: Joint) -> Partition:
 def _sides(joint: Joint) -> list[Side]:
     nodes = joint.graph.nodes
     late = set(joint.graph.inputs[len(joint.inputs) :])
-    bound_at = binders(joint.graph)
+    bound_at = joint.bound_at
     sides: list[Side] = []
     for node in nodes:
         is_late = not late.isdisjoint(node.inputs)
@@ -84,8 +83,8 @@ class _Pricing:
     def __init__(self, joint: Joint, sides: list[Side]) -> None:
         self.nodes = joint.graph.nodes
         self.sides = sides
-        self.defined_at = {output: at for at, node in enumerate(self.nodes) for output in node.outputs}
-        self.binding = set(binders(joint.graph).values())
+        self.defined_at = joint.defined_at
+        self.binding = set(joint.bound_at.values())
         self.bases, self.storages = bases_of(self.nodes), storages(joint.graph)
         self.checkpoints = _checkpoints(self.nodes)
         # What users can reach: the inputs, and the memory that an output may take over.
@@ -131,7 +130,8 @@ class _Pricing:
         node = self.nodes[at]
         if node.effect or node.op == tape or at in self.binding:
             return Prices(self._saving(value), NEVER, ())
-        if value in self.bases or (at in self.checkpoints and value not in self.escaping):
+        is_source = not node.inputs and is_light(node)
+        if is_source or value in self.bases or (at in self.checkpoints and value not in self.escaping):
             return Prices(NEVER, 0, node.inputs)
         # An output that eager saves is saved, so that writing to it raises eager's error.
         is_shown = value in self.visible and value in self.eager_saves

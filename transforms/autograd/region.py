@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,9 +20,7 @@ from sferic.ir.values import Value, symbols_in, values_in
 from sferic.transforms.autograd.extraction import BackwardGraph, Extractor
 from sferic.transforms.autograd.joint import Joint, build_joint
 from sferic.transforms.autograd.partition import partition
-from sferic.transforms.autograd.rules import Claims, LeaveToTorch
-
-_log = logging.getLogger("sferic")
+from sferic.transforms.autograd.rules import Claims
 
 
 def differentiate(
@@ -37,11 +34,7 @@ def differentiate(
         return _without_checkpoints(graph)
     written = written_inputs(graph)
     reference, rest = _take_watched_views(_giving_sizes(core, tail), tail, written)
-    try:
-        region = _region(reference, written, Claims(gradient, decomposed))
-    except LeaveToTorch as reason:
-        _log.warning("%s runs op by op under torch's autograd, because %s", graph.name, reason)
-        return evolve(graph, nodes=tuple(evolve(node, executor=TAIL_EXECUTOR) for node in graph.nodes))
+    region = _region(reference, written, Claims(gradient, decomposed))
     node = Node(region, graph.inputs, reference.outputs, effect=strongest_effect(reference.nodes))
     known = symbols_in(graph.inputs + reference.outputs)
     assumptions = tuple(fact for fact in graph.assumptions if symbols_of(fact.size) <= known)
@@ -105,11 +98,11 @@ def _region(reference: Graph, written: frozenset[Value], claims: Claims) -> Regi
     wirings = []
     for at, piece in enumerate(pieces):
         node = reference.nodes[piece.positions[0]]
-        if piece.kind == "view":
-            view = wrap("view", [node], node.outputs, reference.assumptions)
-            assert isinstance(view.op, Region)
-            graphs.append(view.op.graph)
-            wirings.append(Wiring("view", len(graphs) + 1, slots.of(view.args), slots.made(node.outputs)))
+        if piece.kind in ("view", "native"):
+            native = wrap("native", [evolve(node, executor=TAIL_EXECUTOR)], node.outputs, reference.assumptions)
+            assert isinstance(native.op, Region)
+            graphs.append(native.op.graph)
+            wirings.append(Wiring(piece.kind, len(graphs) + 1, slots.arguments(native.args), slots.made(node.outputs)))
         elif piece.kind == "custom":
             saved = tuple(value and slots.kept[value] for value in node.args[3])
             context = slots.made(node.outputs[-1:])
@@ -162,6 +155,10 @@ class _Slots:
 
     def of(self, values: Sequence[Value | Size | None]) -> tuple[Any, ...]:
         return tuple(None if value is None else self._slot(value) for value in values)
+
+    def arguments(self, args: Sequence[Any]) -> tuple[int, ...]:
+        """For an op that runs under torch's autograd: its tracked arguments have a history, and the others are real."""
+        return tuple(self.kept[arg] if arg in self.kept and not arg.requires_grad else self._slot(arg) for arg in args)
 
     def ends(self, piece: Piece) -> tuple[tuple[int | None, ...], tuple[int | None, ...]]:
         return self.of(piece.edges), self.of(piece.results)

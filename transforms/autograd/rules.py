@@ -24,10 +24,6 @@ from sferic.transforms.autograd.costs import is_light, is_reduction
 Gradients: TypeAlias = dict[Value, Value]
 
 
-class LeaveToTorch(SfericError):
-    """The graph has a gradient that the IR can't express, so it runs under torch's own autograd."""
-
-
 class Claims(NamedTuple):
     """What the executors will do with a node."""
 
@@ -56,7 +52,6 @@ class Differentiator:
         """Emit the node or what stands for it, and add the steps that its gradient takes."""
         if not (any(v.requires_grad for v in node.outputs) and any(v.requires_grad for v in node.inputs)):
             return self.builder.append(node).outputs
-        _refuse_sparse_gradient(node)
         rule = gradient.find(node.op)
         is_built_in = getattr(rule, "__module__", "").startswith("sferic.ir.")
         if foreign := self.claims.gradient(node) or (None if is_built_in else rule):
@@ -136,7 +131,7 @@ class Differentiator:
     def _redo(self, node: Node, given: tuple[Value | None, ...], grads: Gradients) -> None:
         """The rule has declined, and forward is already built: differentiate the op's next form, run once more."""
         if node.effect:
-            raise LeaveToTorch(f"the gradient rule of {node.op} declined, and the op can't be run twice")
+            raise SfericError(f"the gradient rule of {node.op} declined, and the op can't be run twice")
         outputs = tuple(self.builder.value(output.type, output.name) for output in node.outputs)
         steps: list[Step] = []
         results = self._without_rule(Node(node.op, node.args, outputs, node.source, aliases=node.aliases), steps)
@@ -219,10 +214,3 @@ def _is_complex(node: Node) -> bool:
     if not isinstance(node.op, Op) or node.op == own:
         return False
     return any(value.is_tensor and value.dtype.is_complex for value in node.inputs + node.outputs)
-
-
-def _refuse_sparse_gradient(node: Node) -> None:
-    if isinstance(node.op, Op) and not node.op.is_own and any(argument is True for argument in node.args):
-        for parameter, argument in zip(node.op.schema.parameters, node.args, strict=True):
-            if argument is True and parameter.name in ("sparse", "sparse_grad"):
-                raise LeaveToTorch(f"{node.op} has a sparse gradient")

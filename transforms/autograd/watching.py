@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from attrs import evolve
 
-from sferic.ir.autograd import observe, watch
+from sferic.ir.autograd import leaf, observe, watch
 from sferic.ir.builder import Builder
+from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import aten
 from sferic.ir.rewriting import replace_inputs
@@ -40,7 +41,11 @@ def watch_outputs(graph: Graph) -> Graph:
     observed: dict[Value, Value] = {}
     states: dict[tuple[Value, range], Value] = {}
     for position, node in enumerate(graph.nodes):
-        if node.op == observe:
+        if node.op == leaf:
+            is_written = node.output in writes or span(node.args[0], position).stop < len(graph.nodes)
+            if is_written or any(roots.get(output, output) == node.output for output in graph.outputs):
+                raise SfericError(f"a tensor that is made to require grad at {node.source} is written to or kept")
+        elif node.op == observe:
             value, during = node.args[0], span(node.args[0], position)
             is_final = during.stop == len(graph.nodes)
             observed[node.output] = states.setdefault((value, during), value if is_final else node.output)

@@ -13,7 +13,6 @@ from sferic.frontends.bytecode.calls import natively
 from sferic.frontends.bytecode.deferred import current
 from sferic.frontends.bytecode.intercepts import DECLINE, intercept
 from sferic.ir.autograd import begin_checkpoint, end_checkpoint
-from sferic.ir.autograd.functions import bind
 from sferic.ir.graph import Effect
 from sferic.ir.private.autograd import checkpoint_decorators
 
@@ -28,7 +27,6 @@ _OPTIONS = (
     "early_stop",
     "respect_saved_tensors_hooks",
 )
-_OWN_EFFECTS = (bind, Tensor.register_hook, Tensor.retain_grad)
 
 
 class _Segment:
@@ -83,7 +81,7 @@ def _record(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[
             recorder.append(end_checkpoint, (), (), Effect.CHECK)
         if (
             recorder.input_writes > writes
-            or any(effect.function not in _OWN_EFFECTS for effect in vm.outside.effects[effects:])
+            or vm.effect_count() > effects
             or any(node.effect is Effect.EXTERNAL for node in recorder.draft.nodes[nodes:])
         ):
             vm.refuse("a checkpointed function changes state outside itself, which eager does again in backward")

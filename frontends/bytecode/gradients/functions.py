@@ -67,7 +67,7 @@ def _attach(
     tensors = [item if isinstance(item, Tensor) else None for item in results]
     context = Context()
     bind(context, function, attributes)
-    vm.defer(bind, context, function, attributes)
+    vm.defer(bind, context, function, attributes, counted=False)
     if dirty:
         vm.refuse(f"{function.__qualname__} writes to its argument")
     known = {id(tensor) for tensor in inputs}

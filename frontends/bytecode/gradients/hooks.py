@@ -28,7 +28,7 @@ def _register_hook(vm: Interpreter, tensor: Tensor, /, hook: Callable[..., Any])
         alias = tensor.view_as(tensor) if value is not None and not recorder.is_input(tensor) else None
     if alias is not None:  # the hook belongs to the tensor as it is now, and it may yet be written to
         recorder.append(observe, (value,), [alias], like=[value])
-    vm.defer(Tensor.register_hook, tensor if alias is None else alias, hook)
+    vm.defer(Tensor.register_hook, tensor if alias is None else alias, hook, counted=False)
     return handle
 
 
@@ -37,4 +37,4 @@ def _retain_grad(vm: Interpreter, tensor: Tensor, /) -> None:
     vm.recorder.value(tensor)
     with vm.recorder.paused():
         tensor.retain_grad()
-    vm.defer(Tensor.retain_grad, tensor)
+    vm.defer(Tensor.retain_grad, tensor, counted=False)
