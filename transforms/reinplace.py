@@ -109,7 +109,7 @@ class _Reuse:
         replaced: set[Value] = set()  # inputs, once they are written back: later readers want the new numbers
         for position, node in enumerate(graph.nodes):
             read = node.inputs
-            if node.op.name == _WRITE_BACK and self.bare(node.args[0]) in graph.inputs:
+            if node.op.name == _WRITE_BACK and self.bare(node.args[0]) not in self.made_by:
                 target, read = self.bare(node.args[0]), node.inputs[1:]
                 self.copied_to[self.root(node.args[1])].add(target)
                 self.bound_for[self.bare(node.args[1])] = target

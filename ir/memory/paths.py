@@ -100,7 +100,7 @@ def _cut(root: Tensor, path: Path) -> list[Tensor]:
 @implementation(update_)
 def _update_in_place(root: Tensor, value: Tensor, path: Path) -> Tensor:
     views = _cut(root, path)
-    if views[-1].data_ptr() != value.data_ptr():  # else the value was made right there
+    if views[-1].data_ptr() != value.data_ptr() or not value.numel():  # else the value was made right there
         views[-1].copy_(value)
     for at in reversed(range(len(path))):
         # In another layout than eager's, a reshape may have had to copy.

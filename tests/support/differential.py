@@ -21,7 +21,7 @@ def observe(function, program, sizes, seed, shared=True):
     leaves, arguments = program.arguments(sizes, seed, shared)
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     versions = [argument._version for argument in arguments]
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     try:
         results, error = tuple(function(*arguments)), None
     except (RuntimeError, IndexError, ValueError) as raised:
@@ -51,6 +51,8 @@ def assert_same(got, want):
 
 
 def _assert_near(got, want, what):
+    if got.dtype == want.dtype and torch.equal(got, want):
+        return
     scale = max(1.0, want.nan_to_num(0, 0, 0).abs().max().item()) if want.numel() else 1.0
     assert_close(got, want, rtol=1e-4, atol=1e-4 * scale, equal_nan=True, msg=lambda text: f"{what}: {text}")
 

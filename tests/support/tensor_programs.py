@@ -118,6 +118,8 @@ def draw_program(random, *, gradients=True, longest=12):
     share = random.choice(SHARES) if random.random() < 0.2 else None
     choices = (2, 3, 4, 5, 6)
     sizes = [{axis: random.choice(choices) for axis in "knm"}]
+    if random.random() < 0.2:
+        sizes[0][random.choice("nm")] = random.choice((16, 19, 37))  # one vector register or more
     if random.random() < 0.3:
         sizes += [{axis: random.choice((1, *choices, 19)) for axis in "knm"} for _ in range(2)]
     program = Program(inputs, share, (), tuple(sizes))

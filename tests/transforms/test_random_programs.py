@@ -1,0 +1,73 @@
+"""A small sample of the random tensor programs that `make fuzz` runs, and proof that they catch faults."""
+
+import random
+
+import pytest
+from attrs import evolve
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from sferic.executors.cpu import CpuExecutor
+from sferic.ir.rewriting import map_nested
+from sferic.transforms import pin, reinplace
+from sferic.transforms.functionalization.aliases import Memory
+from tests.support.tensor_programs import draw_program
+from tests.transforms.fuzz import check
+
+programs = st.randoms(use_true_random=False).map(draw_program)
+seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+
+
+@settings(seeded, max_examples=150)
+@given(programs)
+def test_through_torch(program):
+    check(program, executors=["torch"])
+
+
+@settings(seeded, max_examples=25)
+@given(programs)
+def test_through_cpu(program):
+    check(program, executors=["cpu"])
+
+
+def stale_views(monkeypatch):
+    monkeypatch.setattr(Memory, "current", lambda self, alias: alias.value)
+
+
+def liveness_by_value(monkeypatch):
+    monkeypatch.setattr(reinplace, "storages", lambda graph: {})
+
+
+def outputs_never_copied(monkeypatch):
+    def everything(graph):
+        return {node.output for node in graph.nodes if node.op.name == "memory.own"}
+
+    monkeypatch.setattr(pin, "owned_already", everything)
+    monkeypatch.setattr(reinplace, "owned_already", everything)
+
+
+def swapped_subtraction(monkeypatch):
+    def spoiled(graph):
+        nodes = [evolve(node, args=node.args[::-1]) if node.op.name == "prims.sub" else node for node in graph.nodes]
+        return evolve(graph, nodes=tuple(nodes))
+
+    fuse = CpuExecutor.fuse
+    monkeypatch.setattr(CpuExecutor, "fuse", lambda self, graph: map_nested(fuse(self, graph), spoiled, ["fusion"]))
+
+
+@pytest.mark.parametrize(
+    ("plant", "executor"),
+    [
+        (stale_views, "torch"),
+        (liveness_by_value, "torch"),
+        (outputs_never_copied, "torch"),
+        (swapped_subtraction, "cpu"),
+    ],
+)
+def test_a_planted_fault_is_caught(plant, executor, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match="tensor|gradient|share memory"):
+        for seed in range(1000):
+            program = draw_program(random.Random(seed))
+            if executor == "torch" or " - " in program.source:  # C builds are dear
+                check(program, executors=[executor])
