@@ -251,3 +251,22 @@ def _triangle(keeps: Callable[[Term, Term], Term]) -> Callable[[Value, Dim], Any
 type_rule(aten.tril, aten.triu)(lambda x, diagonal: layouts.fresh(x, x.shape))
 lowering(aten.tril)(_triangle(lambda columns, limit: columns <= limit))
 lowering(aten.triu)(_triangle(lambda columns, limit: columns >= limit))
+
+
+@composite(aten.diff)
+def _(x: Value, times: int, dim: int, before: Value | None, after: Value | None) -> Any:
+    axis = axis_of(dim, x.ndim)
+    if times:
+        x = aten.cat([part for part in (before, x, after) if part is not None], axis) if before or after else x
+    if not at_least(x.shape[axis], times):
+        return NotImplemented
+    for _ in range(times):
+        earlier, later = (narrow(x, axis, start, x.shape[axis] - 1) for start in (0, 1))
+        x = later ^ earlier if x.dtype is torch.bool else later - earlier
+    return x
+
+
+@type_rule(aten.diag_embed)
+def _(x: Value, offset: int, first: int, second: int) -> TensorType:
+    sides, rest = {axis_of(dim, x.ndim + 1) for dim in (first, second)}, iter(x.shape)
+    return layouts.fresh(x, [x.shape[-1] + abs(offset) if axis in sides else next(rest) for axis in range(x.ndim + 1)])

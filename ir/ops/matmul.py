@@ -9,7 +9,7 @@ from sferic.ir.definitions import gradient, type_rule
 from sferic.ir.operators import aten
 from sferic.ir.ops.defining import composite, named
 from sferic.ir.ops.layouts import fresh
-from sferic.ir.ops.shapes import Shape, agreed, broadcast_shapes, product, require, require_broadcast
+from sferic.ir.ops.shapes import Shape, agreed, axis_of, broadcast_shapes, product, reduced, require, require_broadcast
 from sferic.ir.ops.terms import needs_gradient, reshape, sum_to, transposed, unsqueezed
 from sferic.ir.types import TensorType
 from sferic.ir.values import Argument, Value
@@ -95,6 +95,29 @@ def _(grad: Value, out: Value, x: Value, weight: Value, bias: Value | None) -> A
 
 
 composite(aten.outer, aten.ger)(lambda left, right: unsqueezed(left, 1) * right)
+
+
+@type_rule(aten.tensordot)
+def _(left: Value, right: Value, left_dims: tuple[int, ...], right_dims: tuple[int, ...]) -> TensorType:
+    pairs = ((left, left_dims), (right, right_dims))
+    kept = [reduced(x.shape, [axis_of(dim, x.ndim) for dim in dims], keepdim=False) for x, dims in pairs]
+    return fresh(left, kept[0] + kept[1])
+
+
+type_rule(aten.bilinear)(lambda left, right, weight, bias: fresh(left, (*left.shape[:-1], weight.shape[0])))
+
+
+@type_rule(aten.cdist)
+def _(left: Value, right: Value, *_: Argument) -> TensorType:
+    return fresh(left, (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-2]))
+
+
+@type_rule(aten._grouped_mm)
+def _(left: Value, right: Value, offsets: Value | None, bias: Value | None, dtype: Any) -> TensorType:
+    """An operand without an axis for the groups is cut into groups at `offsets`."""
+    groups = () if left.ndim != right.ndim else left.shape[:1] if offsets is None else offsets.shape
+    return fresh(left, (*groups, left.shape[-2], right.shape[-1]), dtype)
+
 
 # Einstein sums.
 

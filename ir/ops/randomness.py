@@ -90,7 +90,3 @@ def draws_only_if_positive(op: Op, *names: str) -> None:
     def _(*args: Argument) -> Effect:
         settings = [x for parameter, x in zip(op.schema.parameters, args, strict=True) if parameter.name in names]
         return Effect.NONE if 0 in settings else Effect.RANDOM
-
-
-for _op in named("lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data"):
-    draws_only_if_positive(_op, "dropout", "train")

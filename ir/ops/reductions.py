@@ -12,10 +12,10 @@ from sferic.ir.builder import fresh_size
 from sferic.ir.definitions import Rule, gradient, type_rule
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
-from sferic.ir.ops.defining import lowering, named
+from sferic.ir.ops.defining import composite, lowering, named
 from sferic.ir.ops.layouts import fresh
-from sferic.ir.ops.promotion import accumulated, inexact, is_constant, real_part
-from sferic.ir.ops.shapes import axes_of, reduced, require
+from sferic.ir.ops.promotion import accumulated, inexact, is_constant, real_part, result_type
+from sferic.ir.ops.shapes import axes_of, broadcast_shapes, reduced, require
 from sferic.ir.ops.terms import Term, broadcast, cast, count, positions, reshape, term, where
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Argument, Value
@@ -120,6 +120,25 @@ reduction(
     _truth_dtype,
     lambda x, axes: _nonzeros(x, axes).eq(count(x, axes)),
 )
+
+
+def _over_listed_axes(one_axis: Any) -> Rule:
+    """Here, unlike in other reductions, an empty list names no axis."""
+
+    def rule(x: Value, dims: Axes | None, keepdim: bool) -> Any:
+        axes = axes_of(dims, x.ndim)
+        if dims == () or not axes:
+            return NotImplemented
+        result = x
+        for axis in axes:
+            result = one_axis(result, axis, True)
+        return reshape(result, reduced(x.shape, axes, keepdim))
+
+    return rule
+
+
+composite(aten.any.dims)(_over_listed_axes(aten.any.dim))
+composite(aten.all.dims)(_over_listed_axes(aten.all.dim))
 
 # Extremes.
 
@@ -267,6 +286,28 @@ reduction(
     _norm,
     _norm_slope,
 )
+
+
+def _of_vectors(x: Value, order: Any, dims: Any, keepdim: bool, dtype: torch.dtype | None) -> Any:
+    """`linalg.norm` is a matrix norm for two axes, unless no order is given."""
+    if order is not None and len(axes_of(dims, x.ndim)) > 1:
+        return NotImplemented
+    return aten.linalg_vector_norm.default(x, 2 if order is None else order, dims, keepdim, dtype)
+
+
+composite(aten.linalg_norm.default)(_of_vectors)
+
+
+@type_rule(aten.cosine_similarity)
+def _(x: Value, y: Value, dim: int, epsilon: Argument) -> TensorType:
+    shape = broadcast_shapes(x.shape, y.shape)
+    return fresh(x, reduced(shape, axes_of(dim, len(shape)), keepdim=False), result_type(x, y))
+
+
+@composite(aten.pairwise_distance)
+def _(x: Value, y: Value, order: Argument, epsilon: Argument, keepdim: bool) -> Any:
+    return aten.linalg_vector_norm(x - y + epsilon, order, [-1], keepdim)
+
 
 # Scans and sorts, which stay whole.
 

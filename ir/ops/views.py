@@ -15,6 +15,7 @@ from sferic.ir.ops.defining import named, rearrangement
 from sferic.ir.ops.layouts import viewed
 from sferic.ir.ops.shapes import (
     Shape,
+    along,
     axis_of,
     broadcast_shapes,
     ceil_div,
@@ -93,6 +94,17 @@ rearrangement(aten.expand_as)(lambda x, other: expand(x, other.shape))
 def _(tensors: tuple[Value, ...]) -> Any:
     shape = broadcast_shapes(*[x.shape for x in tensors])
     return [broadcast(x, shape) for x in tensors]
+
+
+@rearrangement(aten.meshgrid)
+def _(vectors: tuple[Value, ...], indexing: str = "ij") -> list[Value]:
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shape = [vectors[axis].tensor.numel for axis in axes]
+    return [
+        broadcast(reshape(x, along(axis, shape[axis], len(axes))), shape) for axis, x in zip(axes, vectors, strict=True)
+    ]
 
 
 # New orders.
@@ -233,13 +245,3 @@ type_rule(aten.as_strided)(lambda x, shape, strides, offset: viewed(x, shape, st
 @type_rule(aten.view.dtype)
 def _(x: Value, dtype: torch.dtype) -> Any:
     return TensorType(dtype, x.shape, x.strides, x.device) if dtype.itemsize == x.dtype.itemsize else NotImplemented
-
-
-@type_rule(aten.view_as_real)
-def _(x: Value) -> TensorType:
-    return TensorType(x.dtype.to_real(), (*x.shape, 2), (*(2 * stride for stride in x.strides), 1), x.device)
-
-
-@type_rule(aten.view_as_complex)
-def _(x: Value) -> TensorType:
-    return TensorType(x.dtype.to_complex(), x.shape[:-1], tuple(stride // 2 for stride in x.strides[:-1]), x.device)

@@ -246,6 +246,14 @@ def _(x: Value, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -
     return layouts.fresh(x, (*x.shape[:-3], x.shape[-3] * kernel[0] * kernel[1], rows * columns))
 
 
+@type_rule(aten.col2im)
+def _(x: Value, size: Shape, kernel: Shape, *_: Argument) -> TensorType:
+    return layouts.fresh(x, (*x.shape[:-2], x.shape[-2] // (kernel[0] * kernel[1]), *size))
+
+
+type_rule(aten.channel_shuffle)(lambda x, groups: layouts.image(x, x.shape))
+
+
 @type_rule(aten.pixel_shuffle)
 def _(x: Value, factor: int) -> TensorType:
     *batch, channels, rows, columns = x.shape

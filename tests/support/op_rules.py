@@ -38,7 +38,7 @@ def run_typed(graph, *inputs):
         results = run_node(node, environment.read(node.args))
         environment.bind(node.outputs, results)
         for value, result in zip(node.outputs, results, strict=True):
-            if value.is_tensor and node.op.is_own:
+            if value.is_tensor:
                 assert (value.dtype, environment.read(value.shape)) == (result.dtype, result.shape), node
     return [environment.read(output) for output in graph.outputs]
 

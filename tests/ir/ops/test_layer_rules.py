@@ -49,12 +49,14 @@ CASES = {
     "edge_pad": case(lambda x: (F.pad(x, (1, 2), "reflect"), F.pad(x, (2, 1), "replicate")), "abc", stays=["pad"]),
     "repeats": case(lambda x: (x.repeat(2, 1, 3), x.repeat_interleave(2, 1), x.tile(2)), "ab"),
     "mirrors": case(lambda x: (x.flip(0, 1), x.roll(1, 0), x.roll(-2), x.tril(), x.triu(1)), "ab"),
+    "diff": case(lambda x: (x.diff(dim=0), x.diff(2, prepend=x[:, :1] * 2), (x > 0).diff()), "ab"),
     "conversions": case(lambda x: (x.mT.contiguous(), x.mT.clone(), x.type_as(x) * 2, x * x.long()), "ab"),
     "sums": case(lambda x: (x.sum(), x.sum((0, 2)), x.mean(1, keepdim=True), x.mean(), x.logsumexp(-1)), "abc"),
     "extremes": case(lambda x: (x.max(), x.amin((0, 1)), x.max(1), x.min(0, True), x.argmax(), x.argmin(1)), "ab"),
     "ties": case(lambda x: [f((x * 2).round().detach() + x - x.detach()) for f in (torch.max, torch.amin)], "ab"),
     "spreads": case(lambda x: (x.var(1), x.std(), torch.var_mean(x, 0, correction=0), x.std(0, False)), "ab"),
     "norms": case(lambda x: (x.norm(dim=1), x.norm(1), F.normalize(x), (x * 0).norm(), (x * 0).std()), "ab"),
+    "distance": case(lambda x, y: (F.pairwise_distance(x, y), torch.linalg.norm(x), (x > 0).any((0, 1))), "ab", "b"),
     "truths": case(lambda x: (x * (x > 0).any(1, True), (x > -1).all(0), x.relu().count_nonzero()), "ab"),
     "scans": case(lambda x: (x.cumsum(1), x.sort(0), x.topk(2)), "ab", stays=["cumsum", "sort", "topk"]),
     "softmax": case(lambda x: (x.softmax(-1), x.log_softmax(0), (x * 1e4).softmax(1), x.tril().softmax(1)), "ab"),
@@ -70,12 +72,21 @@ CASES = {
     "gather": case(lambda x, i: (x.gather(1, i), x.index_select(1, i[0]), x.gather(1, i[:, :1])), "a5", Index("ab", 5)),
     "index": case(lambda x, i: (x[i], x[:, i - 3], x[i, :, i[:1] - 3], x[:, i[0], i]), "333", Index("ab", 3)),
     "index_put": case(
-        lambda x, i, y: (x.index_put((i,), y, True), x.index_add(0, i, y, alpha=2), x.scatter_add(0, i[:, None], y[:, :1])),
-        "5b", Index("a", 5), "ab", stays=["index_put", "index_add", "scatter_add"],
+        lambda x, i, y: (
+            x.index_put((i,), y, True),
+            x.index_add(0, i, y, alpha=2),
+            x.scatter_add(0, i[:, None], y[:, :1]),
+        ),
+        "5b",
+        Index("a", 5),
+        "ab",
+        stays=["index_put", "index_add", "scatter_add"],
     ),
     "masks": case(
         lambda x, y: x.masked_scatter(x > 0, y) + x[x > 0].sum() + x.masked_select(x < 0).sum(),
-        "ab", "ab", stays=["masked_scatter", "index", "masked_select"],
+        "ab",
+        "ab",
+        stays=["masked_scatter", "index", "masked_select"],
     ),
     "cross_entropy": case(
         lambda x, t, w: [
@@ -83,14 +94,20 @@ CASES = {
             for weight in (None, w.detach().abs())
             for reduction in ("mean", "sum", "none")
         ],
-        "a5b", Index("ab", 5), "5",
+        "a5b",
+        Index("ab", 5),
+        "5",
     ),
     "cross_entropy_forms": case(
         lambda x, t: (
-            F.cross_entropy(x, t, label_smoothing=0.1, ignore_index=1), F.cross_entropy(x, x.softmax(1)),
-            F.nll_loss(x, t, ignore_index=1), F.cross_entropy(x, t * 0, ignore_index=0), F.cross_entropy(x[0], t[0]),
+            F.cross_entropy(x, t, label_smoothing=0.1, ignore_index=1),
+            F.cross_entropy(x, x.softmax(1)),
+            F.nll_loss(x, t, ignore_index=1),
+            F.cross_entropy(x, t * 0, ignore_index=0),
+            F.cross_entropy(x[0], t[0]),
         ),
-        "a5", Index("a", 5),
+        "a5",
+        Index("a", 5),
     ),
     "distances": case(lambda x, y: [getattr(torch.ops.aten, loss)(x, y) for loss in DISTANCES], "ab", "ab"),
     "linear": case(lambda x, w, b: (F.linear(x, w, b), F.linear(x[0, 0], w)), "abc", "dc", "d", stays=["linear"]),
@@ -100,33 +117,55 @@ CASES = {
     ),
     "einsum": case(
         lambda x, y: (torch.einsum("...ij,...jk->...ki", x, y), torch.einsum("bij,bjk", x, y[:1])),
-        "abc", "acd", stays=["einsum"],
+        "abc",
+        "acd",
+        stays=["einsum"],
     ),
     "conv": case(
-        lambda x, w, b: (F.conv2d(x, w, b, 2, 1), F.conv2d(x[0], w, None, padding="same"), F.conv1d(x[..., 0], w[..., 0])),
-        "a2bc", "4233", "4", stays=["conv2d", "conv1d"],
+        lambda x, w, b: (
+            F.conv2d(x, w, b, 2, 1),
+            F.conv2d(x[0], w, None, padding="same"),
+            F.conv1d(x[..., 0], w[..., 0]),
+        ),
+        "a2bc",
+        "4233",
+        "4",
+        stays=["conv2d", "conv1d"],
     ),
     "conv_groups": case(
         lambda x, w: (F.conv2d(x, w, groups=2), F.conv_transpose2d(x, w, None, 2, 1, 1, 2)),
-        "a4bc", "4233", stays=["conv2d", "conv_transpose2d"],
+        "a4bc",
+        "4233",
+        stays=["conv2d", "conv_transpose2d"],
     ),
     "pools": case(
-        lambda x: (F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, 2)),
-        "a2bc", stays=["max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"],
+        lambda x: (
+            F.max_pool2d(x, 3, 2, 1),
+            F.avg_pool2d(x, 2),
+            F.adaptive_avg_pool2d(x, 1),
+            F.adaptive_avg_pool2d(x, 2),
+        ),
+        "a2bc",
+        stays=["max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"],
     ),
     "nearest": case(lambda x: F.interpolate(x, scale_factor=2.0), "a2bc"),
     "bilinear": case(lambda x: F.interpolate(x, (7, 5), mode="bilinear"), "a2bc", stays=["upsample_bilinear2d"]),
     "dropout": case(lambda x: (F.dropout(x, 0.3), F.dropout(x.T, 0.5)), "ab", stays=["bernoulli", "native_dropout"]),
     "attention": case(attention(), "a2b8", "a2c8", "a2c8", stays=SDPA),
     "attention_causal_grouped": case(attention(is_causal=True, enable_gqa=True), "a4b8", "a2b8", "a2b8", stays=SDPA),
-    "attention_dropout": case(attention(dropout_p=0.4, is_causal=True, enable_gqa=True), "a4b8", "a2b8", "a2b8", stays=SDPA),
+    "attention_dropout": case(
+        attention(dropout_p=0.4, is_causal=True, enable_gqa=True), "a4b8", "a2b8", "a2b8", stays=SDPA
+    ),
     "attention_without_heads": case(attention(), "ab8", "ac8", "ac8", stays=SDPA),
     "attention_unfused": case(attention(scale=0.3), "ab8", "ac8", "ac4", stays=SDPA),
     "attention_masks": case(
         lambda q, k, bias: [F.scaled_dot_product_attention(q, k, k, mask) for mask in (bias, bias.tril(-1) != 0)],
-        "a2b8", "a2c8", "bc", stays=SDPA,
+        "a2b8",
+        "a2c8",
+        "bc",
+        stays=SDPA,
     ),
-}  # fmt: skip
+}
 
 
 def make(shapes, sizes, dtype=torch.float64):
@@ -143,7 +182,7 @@ def letters(shapes):
     return {at: [axis for axis, name in enumerate(shape) if name.isalpha()] for at, shape in enumerate(named)}
 
 
-FIRST, SECOND = dict(a=3, b=7, c=9, d=11), dict(a=4, b=10, c=13, d=2)
+FIRST, SECOND = {"a": 3, "b": 7, "c": 9, "d": 11}, {"a": 4, "b": 10, "c": 13, "d": 2}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -199,3 +238,31 @@ def test_fused_transformer_layers_open_up(norm_first):
     with torch.no_grad():
         check_values(layer, torch.randn(2, 5, 8), stays=stays)
         check_values(lambda x: layer.self_attn(x, x, x, need_weights=False)[0], torch.randn(2, 5, 8), stays=stays)
+
+
+def recurrent(kind, **options):
+    layer = kind(4, 3, 2, **options).double().requires_grad_(False)
+    return lambda x: layer(x)[0]
+
+
+TYPES_ONLY = {
+    "lstm": (recurrent(torch.nn.LSTM, batch_first=True, bidirectional=True, proj_size=2), "2a4"),
+    "gru": (recurrent(torch.nn.GRU), "a24"),
+    "fourier": (lambda x: (torch.fft.irfft(torch.fft.rfft(x)), torch.fft.fft(x, 5, 0).imag), "ab"),
+    "complex": (lambda x: torch.view_as_real(torch.polar(x, x) * torch.complex(x, x[0])).sum(-1), "ab"),
+    "products": (lambda x: (torch.tensordot(x, x, ([0], [0])), torch.cdist(x, x), F.cosine_similarity(x, x[0])), "ab"),
+    "diagonals": (lambda x: (x.diag_embed(1), x.diagonal(1), x.unfold(1, 3, 2)), "ab"),
+    "images": (lambda x: (F.pixel_shuffle(x, 2), F.unfold(x, 2), F.max_pool1d(x[:, 0], 2, ceil_mode=True)), "a4bc"),
+    "searches": (lambda x: (x.nonzero(), torch.where(x > 0), x.long().unique(), x.median(1), x.prod(0)), "ab"),
+    "draws": (lambda x: (torch.randn_like(x), x.abs().multinomial(2), torch.randint_like(x, 5)), "ab"),
+}
+
+
+@pytest.mark.parametrize("name", TYPES_ONLY)
+def test_sizes_stay_symbolic(name):
+    function, *shapes = TYPES_ONLY[name]
+    recording = record(function, *make(shapes, FIRST), dynamic=letters(shapes))
+    assert len(recording.graph.inputs[0].type.symbols) == len(letters(shapes)[0])
+    inputs = make(shapes, {"a": 6, "b": 15, "c": 13})
+    got = seeded(run_typed, recording.graph, *inputs, *recording.inputs[1:])
+    assert_values(got, tensors_in(seeded(function, *inputs)))

@@ -1,0 +1,34 @@
+"""A seeded slice of PyTorch's operator database, through the whole compiler. `make test-operators` runs it all."""
+
+import random
+
+import pytest
+
+from sferic.ir import aten, gradient, prims
+from sferic.ir.definitions import decomposition
+from tests.support.operator_sweep import DTYPES, FAILURES, database, sweep
+
+SLICE = 24
+
+
+def operator(name):
+    return next(info for info in database().op_db if info.full_name == name)
+
+
+def test_a_slice_matches_eager():
+    chosen = random.Random(0).sample(sorted(database().op_db, key=lambda info: info.full_name), SLICE)
+    verdicts = [v for at, info in enumerate(chosen) for v in sweep(info, DTYPES[at % 6 % 4], 1, executors=["cpu"])]
+    assert [verdict for verdict in verdicts if verdict.outcome == "wrong"] == []
+    assert len({verdict.operator for verdict in verdicts if verdict.outcome in FAILURES}) <= 2
+    assert len(verdicts) > SLICE
+
+
+@pytest.mark.parametrize(
+    "table, rule, form",
+    [(decomposition, lambda x: prims.cos(x), "plain"), (gradient, lambda grad, out, x: grad, "gradient")],
+)
+def test_a_planted_fault_is_caught(monkeypatch, table, rule, form):
+    assert table.find(aten.sin.default)
+    monkeypatch.setitem(table.rules, "aten.sin.default", rule)
+    verdicts = sweep(operator("sin"), "float32", 1, executors=["cpu"])
+    assert {verdict.outcome for verdict in verdicts if verdict.form == form} == {"wrong"}

@@ -1,0 +1,261 @@
+"""Compare compiled calls with eager over PyTorch's operator database: `python -m tests.support.operator_sweep -h`."""
+
+import argparse
+import collections
+import functools
+import itertools
+import multiprocessing
+import random
+import sys
+import warnings
+from unittest import mock
+
+import attrs
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import sferic
+
+DTYPES = ["float32", "bfloat16", "int64", "bool"]
+# The relative tolerance; the absolute one is a tenth of it, times the largest finite element.
+TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4, torch.complex64: 1e-4}
+FAILURES = ("fallback", "wrong")
+MOST_SAMPLES_READ = 200
+
+
+@attrs.frozen
+class Verdict:
+    operator: str
+    dtype: str
+    form: str  # "plain", "strided", "empty", "gradient", "in-place" or "error"
+    outcome: str  # "compiled", "fallback" or "wrong"; or "right", for an input that the database calls an error
+    detail: str = ""
+
+
+@functools.cache
+def database():
+    from torch.testing._internal import common_methods_invocations
+
+    return common_methods_invocations
+
+
+def call(operator, first, args, kwargs):
+    return operator(first, *args, **kwargs)
+
+
+def is_plain(leaf):
+    return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+
+
+def copied(sample, change=None):
+    """The sample's arguments in new memory, with the same strides and offsets."""
+    copies = {}
+
+    def copy(tensor):
+        if id(tensor) not in copies:
+            if is_plain(tensor):
+                new = tensor.new_empty(0).set_(
+                    tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
+                )
+                if change and 0 not in new.stride():
+                    change(new)
+            else:
+                new = tensor.detach().clone()
+            copies[id(tensor)] = new.requires_grad_(tensor.requires_grad)
+        return copies[id(tensor)]
+
+    return tree_map_only(torch.Tensor, copy, (sample.input, sample.args, sample.kwargs))
+
+
+def observe(function, operator, arguments):
+    """The results and the arguments after the call, then the gradients, and the next random draw."""
+    torch.manual_seed(0)
+    results = tree_leaves(function(operator, *arguments))
+    draw = torch.rand(1)
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    tracked = [result for result in results if is_plain(result) and result.grad_fn is not None]
+    leaves = [tensor for tensor in tensors if tensor.requires_grad]
+    gradients = []
+    if tracked and leaves:
+        seeds = [torch.randn(result.shape).to(result.dtype) for result in tracked]
+        gradients = torch.autograd.grad(tracked, leaves, seeds, allow_unused=True)
+    return results, tensors, gradients, draw
+
+
+def assert_near(got, want, what):
+    if not isinstance(want, torch.Tensor):
+        assert type(got) is type(want) and (got == want or got != got), f"{what}: {got!r}, not {want!r}"
+        return
+    assert isinstance(got, torch.Tensor), f"{what} is {got!r}"
+    relative, scale = 0.0, 1.0
+    if want.is_floating_point() or want.is_complex():
+        relative = TOLERANCES.get(want.dtype, 1e-4)
+        if is_plain(want) and want.numel():
+            scale = max(1.0, want.detach().abs().double().nan_to_num(0, 0, 0).max().item())
+    assert_close(
+        got, want, rtol=relative, atol=relative * scale / 10, equal_nan=True, msg=lambda text: f"{what}: {text}"
+    )
+
+
+def layout(tensor, others):
+    """Strides where they matter, whether it needs a gradient, and which of the others it shares memory with."""
+    if not is_plain(tensor):
+        return None
+    strides = [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+    shared = [is_plain(other) and other.untyped_storage() is tensor.untyped_storage() for other in others]
+    return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.numel() and (strides, shared)
+
+
+def assert_same(got, want, has_values):
+    for at, (mine, theirs) in enumerate(zip(got[0], want[0], strict=True)):
+        layouts = layout(mine, got[1]), layout(theirs, want[1])
+        assert layouts[0] == layouts[1], f"result {at} is {layouts[0]}, not {layouts[1]}"
+    if has_values:
+        for what, mine, theirs in zip(("result", "argument", "gradient"), got, want, strict=False):
+            for at, pair in enumerate(zip(mine, theirs, strict=True)):
+                assert_near(*pair, f"{what} {at}")
+    assert torch.equal(got[3], want[3]), "the random stream differs"
+
+
+def attempt(function, operator, arguments):
+    try:
+        return observe(function, operator, arguments)
+    except Exception as error:
+        return error
+
+
+def compare(info, operator, sample, warm_up, options):
+    """Trace on other values, then compare calls with eager until compiled code has served one."""
+    want = attempt(call, operator, copied(sample))
+    compiled = sferic.compile(call, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        attempt(compiled, operator, copied(sample, warm_up))
+        for _ in range(3):
+            hits = sferic.stats(compiled).hits
+            got = attempt(compiled, operator, copied(sample))
+            if isinstance(want, Exception) or isinstance(got, Exception):
+                assert type(got) is type(want), f"it gave {got!r:.200}, where eager gave {want!r:.100}"
+                return "compiled", ""
+            assert_same(got, want, has_values=not info.has_nondeterministic_output and "empty" not in info.name)
+            if sferic.stats(compiled).hits > hits:
+                break
+        else:
+            told = [str(each.message) for each in caught if issubclass(each.category, sferic.SfericWarning)]
+            return "fallback", told[0] if told else "no call was served by compiled code"
+    told = [str(each.message) for each in caught if "executor" in str(each.message) and "failed" in str(each.message)]
+    return ("fallback", told[0]) if told else ("compiled", "")
+
+
+def shrink(tensor):
+    if tensor.is_floating_point():
+        tensor.mul_(0.75)
+
+
+def forms(info, dtype, count, seed):
+    """What to run for one operator and dtype: (form, function, sample)."""
+
+    def drawn(**options):
+        torch.manual_seed(seed)
+        samples = list(itertools.islice(info.sample_inputs("cpu", dtype, **options), MOST_SAMPLES_READ))
+        random.Random(f"{seed} {info.full_name} {dtype} {options}").shuffle(samples)
+        return samples
+
+    def size(sample):
+        return sample.input.numel() if isinstance(sample.input, torch.Tensor) else 2
+
+    samples = sorted(drawn(), key=lambda sample: size(sample) < 2)
+    for at, sample in enumerate(samples[:count]):
+        is_strided = at % 2 and all(is_plain(x) for x in tree_leaves(sample.input) if isinstance(x, torch.Tensor))
+        yield ("strided", info.op, sample.noncontiguous()) if is_strided else ("plain", info.op, sample)
+    yield from itertools.islice((("empty", info.op, sample) for sample in samples if not size(sample)), 1)
+    if info.inplace_variant:
+        writable = (sample for sample in samples if not sample.broadcasts_input)
+        yield from (("in-place", info.inplace_variant, sample) for sample in itertools.islice(writable, count // 3 + 1))
+    if info.supports_autograd and dtype in info.supported_backward_dtypes("cpu"):
+        tracked = sorted(drawn(requires_grad=True), key=lambda sample: size(sample) < 2)
+        yield from (("gradient", info.op, sample) for sample in tracked[: count // 2 + 1])
+    if info.error_inputs_func and dtype is torch.float32:
+        errors = list(info.error_inputs("cpu"))
+        for error in random.Random(seed).sample(errors, min(count, len(errors))):
+            yield "error", info.op, error.sample_input
+
+
+def sweep(info, dtype_name, count, seed=0, **options):
+    """The verdicts on one operator of the database."""
+    dtype, verdicts = getattr(torch, dtype_name), []
+    # The database reseeds around each random op, through private calls; here the whole call is seeded instead.
+    with warnings.catch_warnings(), mock.patch.object(database(), "wrapper_set_seed", _directly):
+        warnings.simplefilter("ignore")
+        for form, operator, sample in forms(info, dtype, count, seed) if info.supports_dtype(dtype, "cpu") else ():
+            try:
+                # Zeros are valid indices, so an error that depends on data first shows in compiled code.
+                outcome = compare(info, operator, sample, torch.Tensor.zero_ if form == "error" else shrink, options)
+                outcome = ("right", "") if form == "error" else outcome
+            except AssertionError as error:
+                outcome = "wrong", f"{error} on {sample.summary()}"
+            verdicts.append(Verdict(info.full_name, dtype_name, form, outcome[0], " ".join(outcome[1].split())))
+    return verdicts
+
+
+def _directly(operator, *args, **kwargs):
+    return operator(*args, **kwargs)
+
+
+def sweep_in_child(info, dtype_name, *args, **options):
+    """As `sweep`, but a crash is one more verdict."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=lambda: sender.send(sweep(info, dtype_name, *args, **options)))
+    child.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        return [Verdict(info.full_name, dtype_name, "plain", "wrong", "the process died")]
+    finally:
+        child.join()
+
+
+def summary(verdicts):
+    for dtype, group in itertools.groupby(verdicts, lambda verdict: verdict.dtype):
+        group = list(group)
+        operators = {verdict.operator for verdict in group}
+        wrong = {verdict.operator for verdict in group if verdict.outcome == "wrong"}
+        # An operator counts by its out-of-place form, since an in-place one is another operator.
+        missed = {v.operator for v in group if v.outcome in FAILURES and v.form != "in-place"}
+        in_place = {v.operator for v in group if v.form == "in-place"}
+        missed_in_place = {v.operator for v in group if v.outcome in FAILURES and v.form == "in-place"}
+        yield (
+            f"{dtype}: {len(wrong)} wrong; {len(operators - missed)} of {len(operators)} operators compiled, "
+            f"{len(in_place - missed_in_place)} of {len(in_place)} in-place variants; "
+            f"samples: {dict(collections.Counter(verdict.form for verdict in group))}"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="operators (default: all)")
+    parser.add_argument("--dtypes", default=",".join(DTYPES))
+    parser.add_argument("--samples", type=int, default=4, help="for each operator and dtype, besides the other forms")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--executors", default="cpu")
+    parser.add_argument("--dynamic", action="store_true", help="make sizes and numbers symbolic")
+    arguments = parser.parse_args()
+    options = {"executors": arguments.executors.split(","), "dynamic": arguments.dynamic or None}
+    torch.set_num_threads(1)
+    infos = [info for info in database().op_db if not arguments.names or info.full_name in arguments.names]
+    sweep(database().op_db[0], "float32", 1, **options)  # so that no child has to import the compiler
+    verdicts = []
+    for dtype, info in itertools.product(arguments.dtypes.split(","), infos):
+        found = sweep_in_child(info, dtype, arguments.samples, arguments.seed, **options)
+        for verdict in {(v.outcome, v.form == "in-place"): v for v in found if v.outcome in FAILURES}.values():
+            print(f"{verdict.outcome:8} {verdict.operator} {dtype} {verdict.form}: {verdict.detail[:500]}", flush=True)
+        verdicts += found
+    print(*summary(verdicts), sep="\n")
+    return any(verdict.outcome == "wrong" for verdict in verdicts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
