@@ -36,7 +36,7 @@ def _short(dtype: torch.dtype) -> str:
 
 
 def _arithmetic(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
-    return a + b, a - b, a * b, a / b, -a, a.abs(), a.floor(), a.ceil(), a.trunc(), a.round(), a.relu(), a < b, a != b
+    return a + b, a - b, a * b, a / b, -a, a.abs(), a.floor(), a.ceil(), a.trunc(), a.round(), a < b, a != b
 
 
 def _functions(x: Tensor) -> tuple[Tensor, ...]:
@@ -83,7 +83,7 @@ _add(
 )
 _add(
     "extremes_keep_nan",
-    lambda a, b: (torch.maximum(a, b), torch.minimum(a, b), a.clamp(-1, 1)),
+    lambda a, b: (torch.maximum(a, b), torch.minimum(a, b), a.clamp(-1, 1), a.relu()),
     lambda d: (d.edges()[:, None].repeat(1, 20), d.edges()),
     kernels=1,
 )

@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sferic.executors.cpu import library, native
+from sferic.executors.cpu.operations import is_by_lane
 from sferic.executors.cpu.renderer import render
 from sferic.executors.cpu.signature import Input, Output
 from sferic.executors.fusion import FusingExecutor, Limits, kernel_name, lower
+from sferic.executors.fusion.primitives import name_of
 from sferic.ir.graph import Graph, Node
+from sferic.ir.types import typical
 from sferic.registry.executor import Kernel
+
+MOST_BY_LANE = 2048
 
 
 class CpuExecutor(FusingExecutor):
@@ -24,7 +29,7 @@ class CpuExecutor(FusingExecutor):
         return library.prepare(graph)
 
     def declines(self, node: Node) -> str | None:
-        return library.declines(node) if library.covers(node) else super().declines(node)
+        return library.declines(node) if library.covers(node) else super().declines(node) or _slower_than_torch(node)
 
     def fuse(self, graph: Graph) -> Graph:
         return super().fuse(library.fuse(graph))
@@ -34,6 +39,14 @@ class CpuExecutor(FusingExecutor):
 
     def build(self, nodes: Sequence[Node]) -> Sequence[Kernel | Exception]:
         return library.build(nodes, routine)
+
+
+def _slower_than_torch(node: Node) -> str | None:
+    """A function with no vector form calls the C library for each lane, which pays only on small tensors."""
+    name, kind = name_of(node), node.output.tensor
+    if kind.dtype.is_floating_point and is_by_lane(name, kind.dtype) and typical(kind.numel) > MOST_BY_LANE:
+        return f"it has no vector form of `{name}` for {kind.dtype}, and the tensor is large"
+    return None
 
 
 def routine(node: Node) -> native.Routine:

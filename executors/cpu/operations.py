@@ -139,6 +139,10 @@ def vector_expression(op: str, operands: Sequence[Term]) -> str | None:
     return template and template.format(*(term.vector for term in operands), t=held)
 
 
+def is_by_lane(op: str, dtype: torch.dtype) -> bool:
+    return op in SCALAR and op not in _OPERATORS and op not in VECTOR[TYPES[dtype].held]
+
+
 def cast_expression(operand: Term, dtype: torch.dtype) -> str:
     held = TYPES[dtype].held
     if dtype == torch.bool:

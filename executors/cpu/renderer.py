@@ -171,7 +171,11 @@ class _Renderer:
         """Ask for the memory that comes next, so that it arrives while this sweep computes."""
         for position, access in streams(self.kernel, self.plan.vector):
             pointer = self.signature.input(position) if isinstance(access, Load) else self.signature.output(position)
-            has_rows = len(self.plan.sweeps) > 1 and self.plan.tasks and self.plan.tasks[-1] != self.plan.vector
+            has_rows = (
+                (len(self.plan.sweeps) > 1 or self.plan.block)
+                and self.plan.tasks
+                and self.plan.tasks[-1] != self.plan.vector
+            )
             next_row = access.index.stride(self.plan.tasks[-1]) if has_rows else None
             ahead = (
                 AHEAD // access.dtype.itemsize if next_row is None else self.body.stride(self.plan.tasks[-1], next_row)

@@ -19,7 +19,8 @@ from sferic.ir.types import typical
 
 WIDEST = 16  # no processor has more lanes, and every lane count divides it
 BLOCK = 2048  # elements of the vector axis in one task
-TILE = 32  # the same where some tensor is transposed, so that the lines of a tile stay in the first cache
+TILE = 128  # the same where some tensor is transposed, so that the lines of a tile stay in the first cache
+COLLIDING_STRIDE = 256  # lines this many elements apart fall into a few sets of that cache
 SHORTEST_VECTOR = 4
 ACCESS_COST = 4  # of a load or store, in simple instructions
 WORTH_KEEPING = 4  # a step that costs this much is kept between sweeps, not computed again
@@ -116,7 +117,9 @@ def _blocks(kernel: LoopKernel, vector: int, whole_rows: bool) -> tuple[list[int
     strided = [access.index for access in accesses if access.index.stride(vector) not in (0, 1)]
     across = next((axis for axis in others for index in strided if index.stride(axis) == 1), None)
     if across is not None:
-        block = TILE if typical(kernel.sizes[across]) >= WIDEST else 8 * TILE
+        strides = [index.stride(vector) for index in strided]
+        collides = any(stride is not None and typical(stride) % COLLIDING_STRIDE == 0 for stride in strides)
+        block = TILE // 4 if collides else TILE
         return [*(axis for axis in others if axis != across), vector, across], block
     return (others, None) if isinstance(size, int) and size <= BLOCK and others else ([*others, vector], BLOCK)
 

@@ -74,16 +74,13 @@ class Body:
         stride = store.index.stride(self.vector)
         if stride == 0 and not value.is_vector and kind.stored != "u16":
             self.write(f"{pointer}[{self.index(store.index)}] = {value.text};")
-        elif stride in (0, 1):
-            count = self.count if stride == 1 else 1
-            self.write(f"store_{kind.name}({self.address(pointer, store.index)}, {value.vector}, {count});")
-        elif stride is not None and store.dtype == torch.float32:
-            apart = self.stride(self.vector, stride)
-            self.write(f"scatter_f32({self.address(pointer, store.index)}, {apart}, {value.vector}, {self.count});")
+        elif stride is not None:
+            apart, count = ("1", "1") if stride == 0 else (self.stride(self.vector, stride), self.count)
+            self.write(f"store_{kind.name}({self.address(pointer, store.index)}, {apart}, {value.vector}, {count});")
         else:
             self.write(
                 f"{kind.stored} scattered{number}[LANES];",
-                f"store_{kind.name}(scattered{number}, {value.vector}, LANES);",
+                f"store_{kind.name}(scattered{number}, 1, {value.vector}, LANES);",
                 f"EACH_LANE({self.count}) {pointer}[{self.index(store.index, by_lane=True)}] = scattered{number}[lane];",
             )
 
@@ -180,22 +177,25 @@ class Body:
         kind, pointer = TYPES[step.dtype], self.signature.input(step.parameter)
         guard = None if step.guard is None else self.term(step.guard)
         stride = self._lane_stride(step.index)
+        address = "" if stride is None else self.address(pointer, step.index)
         if not result.is_vector and kind.stored == "u16":
-            expression = f"load_{kind.name}({self.address(pointer, step.index)}, 1)[0]"
+            expression = f"load_{kind.name}({self.address(pointer, step.index)}, 1, 1)[0]"
         elif not result.is_vector:
             expression = f"{pointer}[{self.index(step.index)}]" + (" != 0" if step.dtype == torch.bool else "")
-        elif stride == 1 and not (guard and guard.is_vector):
-            expression = f"load_{kind.name}({self.address(pointer, step.index)}, {self.count})"
-        elif stride is not None and step.dtype == torch.float32:
-            mask = f"(LANE_NUMBERS < {self.count})" + (f" & {guard.vector}" if guard else "")
-            address = self.address(pointer, step.index)
-            return _definition(result, f"gather_f32({address}, {self.stride(self.vector, stride)}, {mask})")
+        elif stride == 1 and guard and guard.is_vector:
+            return _definition(
+                result, f"load_some_{kind.name}({address}, {guard.text} & (LANE_NUMBERS < {self.count}))"
+            )
+        elif stride == 2 and step.dtype == torch.float32 and not (guard and guard.is_vector):
+            expression = f"read_alternate_f32({address}, {self.count})"
+        elif stride is not None and not (guard and guard.is_vector):
+            expression = f"load_{kind.name}({address}, {self.stride(self.vector, stride)}, {self.count})"
         else:
             lanes, condition = f"{result.text}_lanes", f"if ({guard.lane}) " if guard else ""
             return [
                 f"{kind.stored} {lanes}[LANES] = {{0}};",
                 f"EACH_LANE({self.count}) {condition}{lanes}[lane] = {pointer}[{self.index(step.index, by_lane=True)}];",
-                *_definition(result, f"load_{kind.name}({lanes}, LANES)"),
+                *_definition(result, f"load_{kind.name}({lanes}, 1, LANES)"),
             ]
         return _definition(result, f"{guard.text} ? {expression} : ({result.c_type}){{0}}" if guard else expression)
 

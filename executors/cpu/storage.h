@@ -2,56 +2,66 @@
 #pragma once
 #include "vectors.h"
 
-#define PLAIN_READ(type)                                          \
-  INLINE v##type read_##type(const type *p, int count) {          \
-    v##type whole, part = {0};                                    \
-    if (LIKELY(count == LANES)) {                                 \
-      __builtin_memcpy(&whole, p, sizeof whole);                  \
-      return whole;                                               \
-    }                                                             \
-    __builtin_memcpy(&part, p, count * sizeof(type));             \
-    return part;                                                  \
-  }
-#define PLAIN_WRITE(type)                                         \
-  INLINE void write_##type(type *p, v##type whole, int count) {   \
-    if (LIKELY(count == LANES)) {                                 \
-      __builtin_memcpy(p, &whole, sizeof whole);                  \
-    } else {                                                      \
-      const v##type part = whole;                                 \
-      __builtin_memcpy(p, &part, count * sizeof(type));           \
-    }                                                             \
-  }
-#define PLAIN(type) PLAIN_READ(type) PLAIN_WRITE(type)
-
-// The same, with a masked instruction for a part of a vector.
-#define MASKED(type, masked_read, masked_write)                   \
-  INLINE v##type read_##type(const type *p, int count) {          \
-    v##type v;                                                    \
-    if (LIKELY(count == LANES)) __builtin_memcpy(&v, p, sizeof v); \
-    else v = (v##type)masked_read;                                \
-    return v;                                                     \
-  }                                                               \
-  INLINE void write_##type(type *p, v##type v, int count) {       \
-    if (LIKELY(count == LANES)) __builtin_memcpy(p, &v, sizeof v); \
-    else masked_write;                                            \
-  }
+// Reading and writing the lanes of a mask. The elements of the others need not exist.
+#define MASKED(type, read, write)                                                                         \
+  INLINE v##type read_some_##type(const type *p, vi32 mask) { return (v##type)read; }                     \
+  INLINE void write_some_##type(type *p, v##type v, vi32 mask) { write; }
+#define UNMASKED(type)                                                                                    \
+  INLINE v##type read_some_##type(const type *p, vi32 mask) {                                             \
+    v##type v = {0};                                                                                      \
+    if (!any_lane(~mask)) __builtin_memcpy(&v, p, sizeof v);                                              \
+    else if (any_lane(mask)) EACH_LANE(LANES) if (mask[lane]) v[lane] = p[lane];                          \
+    return v;                                                                                             \
+  }                                                                                                       \
+  INLINE void write_some_##type(type *p, v##type v, vi32 mask) { EACH_LANE(LANES) if (mask[lane]) p[lane] = v[lane]; }
 
 #if defined(AVX512)
 typedef char vchar __attribute__((vector_size(LANES)));
-#define FIRST_BITS ((1u << count) - 1)
-MASKED(f32, __builtin_ia32_loadups512_mask(p, (vf32){0}, FIRST_BITS), __builtin_ia32_storeups512_mask(p, v, FIRST_BITS))
-MASKED(u16, __builtin_ia32_loaddquhi256_mask((const void *)p, (vi16){0}, FIRST_BITS),
-       __builtin_ia32_storedquhi256_mask((void *)p, (vi16)v, FIRST_BITS))
-MASKED(u8, __builtin_ia32_loaddquqi128_mask((const void *)p, (vchar){0}, FIRST_BITS),
-       __builtin_ia32_storedquqi128_mask((void *)p, (vchar)v, FIRST_BITS))
+#define BITS __builtin_ia32_cvtd2mask512(mask)
+MASKED(f32, __builtin_ia32_loadups512_mask(p, (vf32){0}, BITS), __builtin_ia32_storeups512_mask(p, v, BITS))
+MASKED(u16, __builtin_ia32_loaddquhi256_mask((const void *)p, (vi16){0}, BITS),
+       __builtin_ia32_storedquhi256_mask((void *)p, (vi16)v, BITS))
+MASKED(u8, __builtin_ia32_loaddquqi128_mask((const void *)p, (vchar){0}, BITS),
+       __builtin_ia32_storedquqi128_mask((void *)p, (vchar)v, BITS))
 #elif defined(AVX2)
-MASKED(f32, __builtin_ia32_maskloadps256((const void *)p, LANE_NUMBERS < count),
-       __builtin_ia32_maskstoreps256((void *)p, LANE_NUMBERS < count, v))
-PLAIN(u16) PLAIN(u8)
+MASKED(f32, __builtin_ia32_maskloadps256((const void *)p, mask), __builtin_ia32_maskstoreps256((void *)p, mask, v))
+UNMASKED(u16) UNMASKED(u8)
 #else
-PLAIN(f32) PLAIN(u16) PLAIN(u8)
+UNMASKED(f32) UNMASKED(u16) UNMASKED(u8)
 #endif
-PLAIN(f64) PLAIN(i64)
+UNMASKED(f64) UNMASKED(i64)
+
+// `count` elements that lie `stride` apart. Plain moves beat the gather instructions of many processors.
+#define EVERY_LANE _Pragma("GCC unroll 16") EACH_LANE(LANES)
+#define IS(stride, value) (__builtin_constant_p(stride) && stride == value)
+#define MOVES(type)                                                                                       \
+  INLINE v##type read_##type(const type *p, i64 stride, int count) {                                      \
+    v##type v = {0}, some = {0};                                                                          \
+    if (IS(stride, 1)) {                                                                                  \
+      if (!LIKELY(count == LANES)) return read_some_##type(p, LANE_NUMBERS < count);                      \
+      __builtin_memcpy(&v, p, sizeof v);                                                                  \
+    } else if (LIKELY(count == LANES)) {                                                                  \
+      EVERY_LANE v[lane] = p[lane * stride];                                                              \
+    } else {                                                                                              \
+      EACH_LANE(count) some[lane] = p[lane * stride];                                                     \
+      return some;                                                                                        \
+    }                                                                                                     \
+    return v;                                                                                             \
+  }                                                                                                       \
+  INLINE void write_##type(type *p, i64 stride, v##type v, int count) {                                   \
+    if (!IS(stride, 1)) EACH_LANE(count) p[lane * stride] = v[lane];                                      \
+    else if (LIKELY(count == LANES)) __builtin_memcpy(p, &v, sizeof v);                                   \
+    else write_some_##type(p, v, LANE_NUMBERS < count);                                                   \
+  }
+MOVES(f32) MOVES(u16) MOVES(u8) MOVES(f64) MOVES(i64)
+
+// Every other float, as in pooling and in interleaved pairs, takes two loads and a shuffle.
+INLINE vf32 read_alternate_f32(const f32 *p, int count) {
+  const vf32 low = read_f32(p, 1, least(2 * count - 1, LANES));
+  const vf32 high = read_some_f32(p + LANES, LANE_NUMBERS < 2 * count - 1 - LANES);
+  const vi32 evens = LANE_NUMBERS * 2 & (LANES - 1);
+  return where_f32(LANE_NUMBERS < LANES / 2, (vf32)shuffle((vi32)low, evens), (vf32)shuffle((vi32)high, evens));
+}
 
 // gcc widens and narrows small integers lane by lane unless it is told the instruction.
 #define INSTRUCTION(name, to, from, text) \
@@ -100,12 +110,13 @@ INLINE vi32 fit_i8(vi32 v) { return (vi32)((vu32)v << 24) >> 24; }
 INLINE vi32 fit_i16(vi32 v) { return (vi32)((vu32)v << 16) >> 16; }
 
 // A store is given a value that already fits.
-#define ACCESS(dtype, stored, held, decoded, encoded)                                  \
-  INLINE held load_##dtype(const void *p, int count) {                                 \
-    const v##stored v = read_##stored(p, count);                                       \
-    return decoded;                                                                    \
-  }                                                                                    \
-  INLINE void store_##dtype(void *p, held v, int count) { write_##stored(p, encoded, count); }
+#define ACCESS(dtype, stored, held, decoded, encoded)                                                     \
+  INLINE held from_##dtype(v##stored v) { return decoded; }                                            \
+  INLINE held load_##dtype(const void *p, i64 stride, int count) {                                        \
+    return from_##dtype(read_##stored(p, stride, count));                                              \
+  }                                                                                                       \
+  INLINE held load_some_##dtype(const void *p, vi32 mask) { return from_##dtype(read_some_##stored(p, mask)); } \
+  INLINE void store_##dtype(void *p, i64 stride, held v, int count) { write_##stored(p, stride, encoded, count); }
 ACCESS(f32, f32, vf32, v, v)
 ACCESS(f64, f64, vf64, v, v)
 ACCESS(i64, i64, vi64, v, v)
@@ -116,33 +127,3 @@ ACCESS(i16, u16, vi32, fit_i16(widen_u16(v)), narrow_u16(v))
 ACCESS(i8, u8, vi32, fit_i8(widen_u8(v)), narrow_u8(v))
 ACCESS(u8, u8, vi32, widen_u8(v), narrow_u8(v))
 ACCESS(bool, u8, vi32, widen_u8(v) != 0, narrow_u8(v & 1))
-
-// The lanes of `mask`, from floats `stride` apart, of which only those need exist.
-INLINE vf32 gather_f32(const f32 *p, i64 stride, vi32 mask) {
-  const int adjacent = __builtin_constant_p(stride) && stride == 1, near = stride < INT32_MAX / LANES;
-  vf32 v = {0};
-#if defined(AVX512)
-  const u16 bits = __builtin_ia32_cvtd2mask512(mask);
-  if (adjacent) return __builtin_ia32_loadups512_mask(p, v, bits);
-  if (LIKELY(near)) return __builtin_ia32_gathersiv16sf(v, p, LANE_NUMBERS * (i32)stride, bits, 4);
-#elif defined(AVX2)
-  if (adjacent) return __builtin_ia32_maskloadps256((const void *)p, mask);
-  if (LIKELY(near)) {
-    __asm__("vgatherdps %1, (%2,%3,4), %0" : "+&x"(v), "+&x"(mask) : "r"(p), "x"(LANE_NUMBERS * (i32)stride) : "memory");
-    return v;
-  }
-#endif
-  f32 lanes[LANES];
-  EACH_LANE(LANES) lanes[lane] = mask[lane] ? p[lane * stride] : 0;
-  return load_f32(lanes, LANES);
-}
-
-INLINE void scatter_f32(f32 *p, i64 stride, vf32 v, int count) {
-#if defined(AVX512)
-  if (LIKELY(stride < INT32_MAX / LANES)) {
-    __builtin_ia32_scattersiv16sf(p, FIRST_BITS, LANE_NUMBERS * (i32)stride, v, 4);
-    return;
-  }
-#endif
-  EACH_LANE(count) p[lane * stride] = v[lane];
-}

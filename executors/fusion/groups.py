@@ -17,7 +17,7 @@ from sferic.executors.fusion import primitives
 from sferic.executors.fusion.indices import Index, Lookup, Point, flatten
 from sferic.executors.fusion.limits import Limits
 from sferic.executors.fusion.primitives import name_of, reduced_dims, swept, tensors_of
-from sferic.executors.fusion.roots import Roots
+from sferic.executors.fusion.roots import SMALL, Roots
 from sferic.executors.fusion.spaces import Pattern, Space, pattern_of
 from sferic.ir.graph import Node
 from sferic.ir.sizes import Dim
@@ -25,7 +25,6 @@ from sferic.ir.types import typical
 from sferic.ir.values import Value
 
 SIBLINGS_TRIED = 4  # of the groups that read a tensor, only the latest few are offered its next reader
-SMALL = 16384  # kernels of no more points are merged if they share any tensor, since each costs a build and a launch
 FULL: Pattern = ()
 
 

@@ -193,7 +193,8 @@ def _separate(index: Index, divisor: Dim) -> tuple[Index, Index]:
     if isinstance(index.offset, int) and isinstance(divisor, int):
         whole: Dim = index.offset // divisor
     else:
-        whole = exact_quotient(index.offset, divisor) or 0
+        quotient = exact_quotient(index.offset, divisor)
+        whole = 0 if quotient is None else quotient
     return Index(tuple(high), whole), Index(tuple(low), index.offset - whole * divisor)
 
 

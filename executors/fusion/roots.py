@@ -14,6 +14,7 @@ from sferic.ir.types import typical
 from sferic.ir.values import Value
 
 CHEAP = 6  # the cost up to which a value is computed again rather than kept
+SMALL = 16384  # elements; a kernel of this size costs more to launch than to run
 LONG_LOOP = 16  # from this length on, what an inner loop doesn't change costs next to nothing
 
 
@@ -54,7 +55,7 @@ def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits) -> R
         # A copy is made for its layout, which pays if it is read more than once.
         is_costly = name == "copy" or (name not in VIEWS and not _is_cheap(value, tree))
         repeated = is_costly and reads[value] > _count(value)
-        if repeated or reduced_dims(node):
+        if repeated or reduced_dims(node) or (name == "copy" and _spreads_over_short_axis(node)):
             roots.add(value)
     return Roots(trees, frozenset(roots), frozenset(views - roots))
 
@@ -121,6 +122,17 @@ def _is_cheap(value: Value, tree: Tree) -> bool:
     count = _count(value)
     traffic = sum(min(_count(leaf), count) * leaf.dtype.itemsize for leaf in tree.leaves)
     return tree.cost <= CHEAP and (len(tree.leaves) == 1 or traffic <= 1.5 * count * max(value.dtype.itemsize, 4))
+
+
+def _spreads_over_short_axis(copy: Node) -> bool:
+    """A small tensor whose elements repeat a few times each would give every kernel that reads it a short inner loop."""
+    source = copy.args[0]
+    return (
+        source.ndim > 0
+        and source.strides[-1] == 0
+        and typical(source.shape[-1]) < LONG_LOOP
+        and _count(source) <= SMALL
+    )
 
 
 def _count(value: Value) -> int:

@@ -20,7 +20,7 @@ static double error(long double got, long double want, long double rounded, int 
 static vf32 sample(i64 first, i64 step) {
   vu32 bits;
   EACH_LANE(LANES) bits[lane] = first + lane * step;
-  return first < 0 ? load_f32(EDGES + 16 + first / step, LANES) : (vf32)bits;
+  return first < 0 ? load_f32(EDGES + 16 + first / step, 1, LANES) : (vf32)bits;
 }
 
 #define MEASURE(name, type, input, reference, digits, least_exponent)                           \

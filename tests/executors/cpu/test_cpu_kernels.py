@@ -67,9 +67,18 @@ def test_long_sums_are_as_accurate_as_eager(shape, dims):
     assert ours <= max(eager, 2**-23)
 
 
+def test_relu_keeps_the_sign_of_zero():
+    check(cpu, Case(torch.relu, lambda draw: [draw.edges()], exact=True))
+
+
 def test_a_product_is_rounded_before_the_next_op():
     """Contracted into one instruction, x * s - max(x * s) would be far from zero at the peak."""
     check(cpu, Case(lambda x: (x * 0.3).softmax(-1), lambda draw: [draw.normal(4, 9) * 1e30]))
+
+
+def test_a_function_with_no_vector_form_is_left_to_torch_on_large_tensors():
+    outcome = check(cpu, Case(lambda x: x.erf() * 2, lambda draw: [draw.normal(5000, dtype=torch.float64)]))
+    assert [str(node.op) for node in outcome.left] == ["aten.erf"]
 
 
 def test_layers_of_other_widths_share_one_source():
