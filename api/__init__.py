@@ -12,6 +12,7 @@ from sferic import executors, ir, transforms
 from sferic.explanation import explain, show
 from sferic.frontend import compile_callable
 from sferic.frontends.builder import GraphBuilder
+from sferic.frontends.fx import to_graph_module
 from sferic.ir.errors import SfericError, SfericWarning
 from sferic.ir.graph import Graph
 from sferic.ir.private.static import mark_static
@@ -35,6 +36,7 @@ __all__ = [
     "mark_static",
     "show",
     "stats",
+    "to_graph_module",
     "transforms",
 ]
 __version__ = "0.1.0"

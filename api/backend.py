@@ -16,7 +16,7 @@ from sferic.function import compile_function
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Source
 from sferic.ir.private import fx as private
-from sferic.module import _original, compile_module
+from sferic.module import compile_module, original_of
 from sferic.options import OptionError, Options
 from sferic.report import Event, Report
 
@@ -113,7 +113,7 @@ def _through_dynamo(function: Callable[..., Any], options: Options, report: Repo
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if args and hasattr(type(args[0]), "__sferic_origin__"):
-            args = (_original(args[0]), *args[1:])  # Dynamo would trace into the compiled forward
+            args = (original_of(args[0]), *args[1:])  # Dynamo would trace into the compiled forward
         before = graphs.stats()
         try:
             result = traced()(*args, **kwargs)

@@ -29,7 +29,7 @@ class _Origin:
 
 def compile_module(module: Module, options: Options) -> Module:
     """The original stays eager. Hooks on the module itself run eagerly, around the compiled forward."""
-    original = _original(module) if hasattr(type(module), "__sferic_origin__") else module
+    original = original_of(module) if hasattr(type(module), "__sferic_origin__") else module
     compiled: Module = object.__new__(_compiled_class(original, options))
     object.__setattr__(compiled, "__dict__", original.__dict__)
     return compiled
@@ -56,7 +56,7 @@ def _compiled_class(original: Module, options: Options, report: Report | None = 
         "__setattr__": __setattr__,
         "__reduce_ex__": _reduce,
         "__deepcopy__": _deep_copy,
-        "__copy__": lambda self: compile_module(copy.copy(_original(self)), options),
+        "__copy__": lambda self: compile_module(copy.copy(original_of(self)), options),
         "forward": _Forward(base, options, report),
     }
     made: type[Module] = type(base)(base.__name__, (base,), namespace)  # type: ignore[misc]
@@ -121,7 +121,7 @@ def _parametrized_getattr(base: type[Module]) -> Callable[[Module, str], Any]:
 
 def _change_class(compiled: Module, new: type[Module]) -> None:
     """Keep the original working, and the compiled module compiled, when a library swaps the class."""
-    origin, original = _origin(compiled), _original(compiled)
+    origin, original = _origin(compiled), original_of(compiled)
     if not hasattr(new, "__sferic_origin__"):  # as when a lazy module materialises
         original.__class__ = new
         new = _compiled_class(original, origin.options, type(compiled).__sferic__)  # type: ignore[attr-defined]
@@ -138,7 +138,7 @@ def _origin(compiled: Module) -> _Origin:
     return origin
 
 
-def _original(compiled: Module) -> Module:
+def original_of(compiled: Module) -> Module:
     """The eager module that shares this one's state: the user's own if it still lives."""
     origin = _origin(compiled)
     original = origin.module()
@@ -155,12 +155,12 @@ def _become(shell: Module, original: Module, options: Options) -> None:
 
 def _deep_copy(compiled: Module, memo: dict[int, Any]) -> Module:
     shell = memo[id(compiled)] = empty_module()  # first, since the state may refer back to the module
-    _become(shell, copy.deepcopy(_original(compiled), memo), _origin(compiled).options)
+    _become(shell, copy.deepcopy(original_of(compiled), memo), _origin(compiled).options)
     return shell
 
 
 def _reduce(compiled: Module, protocol: int) -> tuple[Any, ...]:
-    state = PICKLE_FORMAT, _original(compiled), _origin(compiled).options.to_keywords()
+    state = PICKLE_FORMAT, original_of(compiled), _origin(compiled).options.to_keywords()
     return empty_module, (), state, None, None, restore_module
 
 
