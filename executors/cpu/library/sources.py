@@ -11,10 +11,14 @@ from sferic.executors.cpu.native import Routine, Unit
 PANEL = 64
 LANES = 16
 
+# The loops are already unrolled and vectorised, so -O1 runs as fast as -O2 and builds in half the time. With gcc, fused
+# multiply-adds need the second flag.
+_FLAGS = ("-O1", "-fexpensive-optimizations", "-falign-loops=32", "-ffp-contract=fast")
+
 
 @functools.cache
 def unit(name: str) -> Unit:
-    return Unit((Path(__file__).parent / f"{name}.c").read_text(), ("-ffp-contract=fast",))
+    return Unit((Path(__file__).parent / f"{name}.c").read_text(), _FLAGS)
 
 
 def routine(name: str, *arguments: object) -> Routine:

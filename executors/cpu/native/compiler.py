@@ -15,7 +15,7 @@ from sferic.runtime.cache import key
 _HERE = Path(__file__).parent
 _HEADER_FOLDERS = (_HERE, _HERE.parent, _HERE.parent / "library")
 _FLAGS = (
-    *("-O2", "-shared", "-fPIC", "-pipe", "-w"),
+    *("-O2", "-shared", "-fPIC", "-pipe", "-w", "-Wno-psabi"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off"),
 )
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -41,7 +41,7 @@ class Compiler:
     words: tuple[str, ...]
     identity: str
     dialect: tuple[str, ...] = DIALECTS[0]
-    has_worked: bool = False
+    has_worked: bool = False  # the dialect was tried on a kernel with threads
     fault: str | None = None
 
     def command(self, source: Path, output: Path, dialect: tuple[str, ...], flags: tuple[str, ...]) -> list[str]:

@@ -16,7 +16,8 @@ from sferic.executors.cpu.native.memory import POOLED_BYTES, shared_memory
 from sferic.executors.cpu.native.places import span
 from sferic.executors.cpu.native.plan import THREADS, Plan, Slot, Step, slot_size
 from sferic.executors.cpu.native.routine import Scratch
-from sferic.executors.cpu.native.toolchain import Function, Unit, address
+from sferic.executors.cpu.native.toolchain import Function, address
+from sferic.executors.cpu.native.units import Unit
 from sferic.ir.graph import Node, bindings
 from sferic.ir.private.storages import empty_strided
 from sferic.ir.sizes import Dim, Size

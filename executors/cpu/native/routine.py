@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from attrs import frozen
 
-from sferic.executors.cpu.native.toolchain import Unit
+from sferic.executors.cpu.native.units import Unit
 from sferic.ir.graph import Node
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Literal, Value

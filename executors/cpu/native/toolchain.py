@@ -1,22 +1,20 @@
-"""Turns C sources into loaded functions: from memory, from the disk cache, or by building them in parallel."""
+"""Turns C sources into loaded functions: from memory, from the disk cache, or by building them."""
 
 import ctypes
 import logging
 import os
-import signal
-import subprocess
 import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from attrs import frozen
-
 from sferic.executors.cpu.native.compiler import DIALECTS, Compiler, find_compiler, unavailable
-from sferic.ir.errors import SfericError, SfericWarning
+from sferic.executors.cpu.native.jobs import BuildError, compile_all, cores
+from sferic.executors.cpu.native.units import Unit, bundled, symbol
+from sferic.ir.errors import SfericWarning
 from sferic.runtime import cache
 
 Function = Callable[[bytes], int]
@@ -24,19 +22,6 @@ Function = Callable[[bytes], int]
 _log = logging.getLogger("sferic")
 _loaded: dict[str, Function] = {}
 _lock = threading.RLock()  # threads that need the same kernel wait for one build
-
-
-class BuildError(SfericError):
-    """The C compiler is missing, failed or hung."""
-
-
-@frozen(cache_hash=True)
-class Unit:
-    """A translation unit that defines `int kernel(const word *)`."""
-
-    source: str
-    flags: tuple[str, ...] = ()
-
 
 _PROBE = Unit("""#include "abi.h"
 int kernel(const word *a) {
@@ -52,7 +37,7 @@ def load(units: Sequence[Unit]) -> dict[Unit, Function | BuildError]:
     compiler = find_compiler()
     if compiler is None:
         return dict.fromkeys(units, BuildError(unavailable()))
-    keys = {unit: cache.key(compiler.identity, unit.source, *unit.flags) for unit in dict.fromkeys(units)}
+    keys = {unit: _key(compiler, unit) for unit in dict.fromkeys(units)}
     with _lock:
         missing = {unit: key for unit, key in keys.items() if key not in _loaded and not _load_cached(key)}
         errors = _build(compiler, missing) if missing else {}
@@ -64,16 +49,16 @@ def address(function: Function) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
-def _open(path: Path) -> Function:
-    function: Function = ctypes.CDLL(str(path)).kernel
-    return function
-
-
 def _load_cached(key: str) -> bool:
-    if path := cache.load("cpu", key, ".so"):
-        with suppress(OSError):  # evicted since, or on a file system that runs no code
-            _loaded[key] = _open(path)
-    return key in _loaded
+    """A unit has a file of its own, or else an entry that names its bundle's."""
+    bundle = cache.read("cpu", key, ".member")
+    places = [(bundle.decode(), symbol(key))] if bundle else []
+    for file, name in (*places, (key, "kernel")):
+        if path := cache.load("cpu", file, ".so"):
+            with suppress(OSError):  # evicted since, or on a file system that runs no code
+                _loaded[key] = ctypes.CDLL(str(path))[name]
+                return True
+    return False
 
 
 def _build(compiler: Compiler, keys: dict[Unit, str]) -> dict[Unit, BuildError]:
@@ -85,112 +70,67 @@ def _build(compiler: Compiler, keys: dict[Unit, str]) -> dict[Unit, BuildError]:
                 rejected = compiler.dialect
                 _choose_dialect(Path(name), compiler, next(iter(errors.values())))
                 if compiler.dialect != rejected:
-                    errors = _build_in(Path(name), compiler, keys)
+                    errors = _build_in(Path(name), compiler, {unit: keys[unit] for unit in errors})
     except OSError as error:
         errors = dict.fromkeys(keys, BuildError(f"the C compiler could not be run: {error}"))
     _log.info("built %d C kernels in %.2f s", len(keys) - len(errors), time.perf_counter() - start)
     return errors
 
 
-def _build_in(folder: Path, compiler: Compiler, keys: dict[Unit, str]) -> dict[Unit, BuildError]:
-    errors = {}
-    for unit, built in _compile(folder, compiler, compiler.dialect, list(keys)).items():
-        if isinstance(built, BuildError):
-            errors[unit] = built
-            continue
-        stored = cache.store("cpu", keys[unit], ".so", built.read_bytes())
-        try:
-            _loaded[keys[unit]] = _open_either(stored, built)
-        except (OSError, AttributeError) as error:
-            errors[unit] = BuildError(f"a C kernel was built but could not be loaded: {error}")
-            if stored:
-                stored.unlink(missing_ok=True)
-    compiler.has_worked |= not errors
-    return errors
+def _build_in(folder: Path, compiler: Compiler, keys: Mapping[Unit, str]) -> dict[Unit, BuildError]:
+    bundles = bundled(keys, cores())
+    members = {unit for bundle in bundles.values() for unit in bundle}
+    units = [*bundles, *(unit for unit in keys if unit not in members)]
+    built = compile_all(folder, compiler, compiler.dialect, units)
+    for bundle, parts in bundles.items():
+        if _install(compiler, bundle, built.pop(bundle), [keys[unit] for unit in parts]):
+            built |= compile_all(folder, compiler, compiler.dialect, parts)  # to find which of them is at fault
+    return {unit: error for unit, file in built.items() if (error := _install(compiler, unit, file, []))}
 
 
-def _open_either(stored: Path | None, built: Path) -> Function:
+def _install(compiler: Compiler, unit: Unit, built: Path | BuildError, members: list[str]) -> BuildError | None:
+    """Load and cache what was built, or say why not. `members` are the keys of the units in a bundle."""
+    if isinstance(built, BuildError):
+        return built
+    key = _key(compiler, unit)
+    stored = cache.store("cpu", key, ".so", built.read_bytes())
+    try:
+        library = _open_either(stored, built)
+        _loaded.update({member: library[symbol(member)] for member in members} or {key: library["kernel"]})
+    except (OSError, AttributeError) as error:
+        if stored:
+            stored.unlink(missing_ok=True)
+        return BuildError(f"a C kernel was built but could not be loaded: {error}")
+    for member in members:
+        cache.store("cpu", member, ".member", key.encode())
+    return None
+
+
+def _key(compiler: Compiler, unit: Unit) -> str:
+    return cache.key(compiler.identity, unit.source, *unit.flags)
+
+
+def _open_either(stored: Path | None, built: Path) -> ctypes.CDLL:
     """The cached copy is preferred, since profilers can still read it later."""
     if stored:
         with suppress(OSError):
-            return _open(stored)
-    return _open(built)
+            return ctypes.CDLL(str(stored))
+    return ctypes.CDLL(str(built))
 
 
 def _choose_dialect(folder: Path, compiler: Compiler, first_error: BuildError) -> None:
     """Find out whether a failure lies with a kernel, with our options, or with the compiler."""
     for dialect in DIALECTS:
-        built = _compile(folder, compiler, dialect, [_PROBE])[_PROBE]
+        built = compile_all(folder, compiler, dialect, [_PROBE])[_PROBE]
         if isinstance(built, Path):
             with suppress(OSError, AttributeError):
-                _open(built)
+                ctypes.CDLL(str(built))["kernel"]
                 compiler.dialect, compiler.has_worked = dialect, True
                 if "-fopenmp" not in dialect:
                     problem = f"{compiler.words[0]} has no OpenMP, so kernels use one thread"
                     warnings.warn(f"sferic: {problem}. Name another compiler in CC.", SfericWarning, stacklevel=2)
                 return
     compiler.fault = compiler.fault or str(first_error)
-
-
-def _compile(
-    folder: Path, compiler: Compiler, dialect: tuple[str, ...], units: list[Unit]
-) -> dict[Unit, Path | BuildError]:
-    """Run a compiler on each core. However this ends, none of them is left running."""
-    limit = _time_limit()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    waiting = sorted(units, key=lambda unit: len(unit.source))  # the longest starts first
-    running: dict[Unit, tuple[subprocess.Popen[bytes], Path, float]] = {}
-    results: dict[Unit, Path | BuildError] = {}
-    try:
-        while (waiting or running) and not compiler.fault:
-            while waiting and len(running) < cores:
-                unit, place = waiting.pop(), Path(tempfile.mkdtemp(dir=folder))
-                running[unit] = _start(compiler, dialect, unit, place), place, time.monotonic() + limit
-            time.sleep(0.002)
-            for unit, (process, place, deadline) in list(running.items()):
-                if process.poll() is not None:
-                    del running[unit]
-                    results[unit] = _outcome(compiler, process.returncode, place)
-                elif time.monotonic() > deadline:
-                    compiler.fault = (
-                        f"the C compiler {compiler.words[0]} did not finish in {limit:g} s; "
-                        "raise SFERIC_BUILD_SECONDS, or name another in CC"
-                    )
-    finally:
-        for process, _, _ in running.values():
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-    return {unit: results.get(unit) or BuildError(compiler.fault) for unit in units}
-
-
-def _start(compiler: Compiler, dialect: tuple[str, ...], unit: Unit, place: Path) -> subprocess.Popen[bytes]:
-    (place / "kernel.c").write_text(unit.source, encoding="utf-8")
-    command = compiler.command(place / "kernel.c", place / "kernel.so", dialect, unit.flags)
-    with open(place / "messages", "wb") as messages:
-        return subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=messages,
-            stderr=messages,
-            env=os.environ | {"TMPDIR": str(place)},
-            process_group=0,  # so that one signal also ends the programs that the driver starts
-        )
-
-
-def _outcome(compiler: Compiler, status: int, place: Path) -> Path | BuildError:
-    if status == 0 and (place / "kernel.so").exists():
-        return place / "kernel.so"
-    messages = (place / "messages").read_text(errors="replace").replace(f"{place}/", "").strip()
-    return BuildError(f"the C compiler {compiler.words[0]} failed (status {status}): {messages[:1000] or 'no output'}")
-
-
-def _time_limit() -> float:
-    text = os.environ.get("SFERIC_BUILD_SECONDS") or "120"
-    try:
-        return float(text)
-    except ValueError:
-        raise OSError(f"SFERIC_BUILD_SECONDS is {text!r}, not a number") from None
 
 
 def _renew_lock() -> None:

@@ -127,9 +127,22 @@ def test_kernels_run_without_a_cache(install):
     assert not list(cache.directory().iterdir())
 
 
-def test_one_bad_kernel_spoils_no_other(install):
+def test_small_kernels_share_a_build_and_are_cached_one_by_one(install, monkeypatch):
+    script = install()
+    monkeypatch.setattr(toolchain, "cores", lambda: 2)
+    assert [kernel(b"") for kernel in toolchain.load([returning(n) for n in range(6)]).values()] == list(range(6))
+    as_a_new_process(monkeypatch)
+    assert run(returning(3)) == 3 and script.runs == 2
+    for entry in cache.entries():
+        if entry.path.suffix == ".so":
+            entry.path.unlink()
+    assert run(returning(4)) == 4 and script.runs == 3
+
+
+def test_one_bad_kernel_spoils_no_other(install, monkeypatch):
     install()
-    bad = Unit("int kernel(void) { return missing; }")
+    monkeypatch.setattr(toolchain, "cores", lambda: 1)
+    bad = returning("missing")
     loaded = toolchain.load([bad, returning(5)])
     assert isinstance(loaded[bad], BuildError) and "missing" in str(loaded[bad])
     assert loaded[returning(5)](b"") == 5 and unavailable() is None
@@ -196,8 +209,9 @@ def in_child(work):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_processes_share_a_cache(install):
+def test_processes_share_a_cache(install, monkeypatch):
     install()
+    monkeypatch.setattr(toolchain, "cores", lambda: 2)
     units = [returning(number) for number in range(2)]
     children = [in_child(lambda: [f(b"") for f in toolchain.load(units).values()] == [0, 1]) for _ in range(3)]
     assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0, 0]
