@@ -80,7 +80,7 @@ class Dispatcher:
         if error := next((failure.error for failure in failures if failure.error), None):
             return self._after_error(error, args, kwargs), None
         if reason := self._obstacle():
-            return self._fall_back(Refusal(reason, None), args, kwargs), None
+            return self._fall_back(Refusal(reason, None, calls_modules=False), args, kwargs), None
         variants, waiting, failures = self.variants, None, list(failures)
         for variant in variants:
             if variant.program is None and waiting is None:
@@ -180,7 +180,7 @@ class Dispatcher:
 
     def _fall_back(self, refusal: Refusal, args: Args, kwargs: Kwargs) -> Any:
         self._count_fallback(refusal)
-        if not refusal.codes or not refusal.calls_modules:
+        if not refusal.calls_modules:
             return self.function(*args, **kwargs)
         function, inner = (args[0], args[1:]) if self.function is _call_module else (self.function, args)
         result, refusal.calls_modules = bytecode.run_delegating(

@@ -12,6 +12,7 @@ from attrs import evolve, frozen
 from sferic.frontends.bytecode.interpreter import Interpreter, Refusal
 from sferic.frontends.bytecode.outside import Policy
 from sferic.frontends.bytecode.recipes import CannotRebuild, Recipes
+from sferic.frontends.bytecode.sites import without_interpreter
 from sferic.ir.boundary import Argument, Attribute, Boundary, Call, Constant, Guard, Source, Test
 from sferic.ir.boundary.overlaps import overlap_groups
 from sferic.ir.graph import Graph
@@ -39,6 +40,9 @@ def capture(
     vm = Interpreter(policy)
     try:
         return _capture(vm, function, args, kwargs, name)
+    except BaseException as error:
+        error.__traceback__ = without_interpreter(error.__traceback__)
+        raise
     finally:
         vm.release()
 

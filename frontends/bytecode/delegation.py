@@ -41,7 +41,7 @@ def run_delegating(
             is_wanted = code in _MODULE_CALL_CODES or code.co_name == "forward" or not is_library(code.co_filename)
         else:
             is_wanted = False
-        return None if is_wanted or code in codes else callee
+        return None if is_wanted or code in codes or callee is function else callee
 
     entry = function.__call__ if isinstance(function, Module) else function
     return Interpreter.unrecorded(delegate).call(entry, args, kwargs), bool(modules)

@@ -162,8 +162,12 @@ class Outside:
             return function(*args)
         source = Call(function, operands)
         if source not in self.values:
-            with self.recorder.paused():
-                value = function(*args)
+            try:
+                with self.recorder.paused():
+                    value = function(*args)
+            except Exception as error:
+                self.recorder.fail(f"a look-up that it makes raises {type(error).__name__}", transient=True)
+                raise
             self.values[source] = self.read(source, value, may_vary)
         return self.values[source]
 
@@ -228,7 +232,10 @@ class Outside:
 
     def note_identity(self, value: Any) -> None:
         """The program has told this object from others by its address."""
-        if source := self.sources.get(id(value)):
+        if kind_of(type(value)) is Kind.TUPLE:
+            for part in parts(value):
+                self.note_identity(part)
+        elif source := self.sources.get(id(value)):
             self.hashed[id(value)] = source
 
     def keep_distinct(self, sources: Iterable[Source]) -> None:

@@ -170,6 +170,7 @@ class Containers:
             return real if all(current(item) is item for item in items) else shared.twin(items)
         if before:
             outside.read(Call(tuple if shared.is_exact else listed, (shared.source,)), before, may_vary=False)
+            outside.note_identity(before)
         else:
             outside.guard(Test.TRUTH, self._length(shared, bare=True), False)
         if shared.base is set:

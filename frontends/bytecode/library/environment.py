@@ -79,8 +79,12 @@ def _settings(vm: Interpreter) -> dict[Any, list[tuple[Any, Any, Any]]]:
 def _get_variable(vm: Interpreter, variable: Any, /, *default: Any) -> Any:
     if stack := _settings(vm).get(variable):
         return stack[-1][1]
-    value = vm.outside.ask(contextvars.ContextVar.get, variable, *[MISSING] * len(default), may_vary=True)
-    return default[0] if value is MISSING else value
+    get = contextvars.ContextVar.get
+    value = vm.outside.ask(get, variable, MISSING, may_vary=True)
+    if value is not MISSING or default:
+        return default[0] if value is MISSING else value
+    variable.get()  # raises if the variable has no default of its own
+    return vm.outside.ask(get, variable)
 
 
 @intercept(contextvars.ContextVar.set)

@@ -93,14 +93,15 @@ def _repr(vm: Interpreter, method: Any, value: Any, /) -> Any:
 
 @intercept(object.__dir__, type.__dir__, types.ModuleType.__dir__)
 def _dir(vm: Interpreter, owner: Any, /) -> Any:
-    if not vm.outside.operand(owner) or isinstance(owner, types.ModuleType):
+    subject = owner if isinstance(owner, type | types.ModuleType) else type(owner)
+    if not vm.outside.operand(subject):
         return DECLINE
-    own = () if isinstance(owner, type) else attributes.namespace(vm, owner) or ()
-    return [*{*vm.items(own), *vm.outside.ask(_names, owner if isinstance(owner, type) else type(owner))}]
+    own = () if subject is owner else attributes.namespace(vm, owner)
+    return [*{*vm.items(() if own is None else own), *vm.outside.ask(_names, subject)}]
 
 
-def _names(cls: type) -> tuple[str, ...]:
-    return tuple(type.__dir__(cls))
+def _names(owner: Any) -> tuple[str, ...]:
+    return tuple(type.__dir__(owner) if isinstance(owner, type) else vars(owner))
 
 
 # Copying.

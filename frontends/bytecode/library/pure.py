@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextlib
 import inspect
 import json
 import operator
@@ -64,9 +65,21 @@ def call_pure(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> A
     has_numbers = any(type(arg) in TENSORS or is_symbolic(arg) for arg in args)
     if has_numbers and (handler := vm.recorder.handler(function, args)):
         return calls.call_torch(vm, handler, args, kwargs)
+    if args and _is_array(args[0]) and id(args[0]) in vm.outside.sources and not kwargs:
+        return _read_array(vm, function, *vm.outside.fix(args))
     if not is_plain(vm, (*args, *kwargs.values())):
         return DECLINE
     return function(*current(args, copy=True), **current(kwargs, copy=True))
+
+
+def _read_array(vm: Interpreter, function: Any, array: Any, *args: Any) -> Any:
+    """One number of an outside array is read again by the guards. More would have to be copied or compared."""
+    is_reader = function.__name__ in ("__getitem__", "__len__", "item", "sum", "mean", "min", "max")
+    if is_reader and vm.outside.is_constant(args):
+        with contextlib.suppress(Exception):
+            if vm.outside.is_constant(function(array, *args)):
+                return vm.outside.ask(function, array, *args, may_vary=True)
+    return DECLINE
 
 
 intercept(

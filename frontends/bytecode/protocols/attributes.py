@@ -94,6 +94,8 @@ def _is_data_descriptor(vm: Interpreter, found: Any) -> bool:
 def namespace(vm: Interpreter, owner: Any) -> Any:
     """The object's `__dict__`, or None."""
     found = vm.namespaces.get(id(owner))
+    if found is None and issubclass(type(owner), type):
+        return vm.containers.of_class(owner)
     if found is None:
         getter = lookup(vm, type(owner), "__getattribute__")
         is_local = isinstance(owner, threading.local)
@@ -157,7 +159,8 @@ def _of_class(vm: Interpreter, cls: type, name: str) -> Any:
 
 def _of_module(vm: Interpreter, module: ModuleType, name: str) -> Any:
     own = namespace(vm, module)
-    if name not in own and "__getattr__" in own and lookup(vm, type(module), name) is MISSING:
+    is_lazy = "__getattr__" in own or lookup(vm, type(module), "__getattr__") is not MISSING
+    if is_lazy and name not in own and lookup(vm, type(module), name) is MISSING:
         return _ask(vm, module, name)
     return of_object(vm, module, name)
 
@@ -188,7 +191,6 @@ def _ask(vm: Interpreter, owner: Any, name: str) -> Any:
 
 
 _GETTERS: dict[Any, Callable[[Interpreter, Any, str], Any]] = {
-    type: _of_class,
     ModuleType: _of_module,
     super: _of_super,
     MethodType: _of_method,
@@ -203,6 +205,8 @@ def by_builtin(vm: Interpreter, getter: Any, owner: Any, name: str) -> Any:
     cls = getter.__objclass__
     if cls is object:
         return of_object(vm, owner, name)
+    if issubclass(cls, type):
+        return _of_class(vm, owner, name)
     if cls in _GETTERS:
         return _GETTERS[cls](vm, owner, name)
     is_ordinary = cls.__module__ in _ORDINARY_MODULES and kind_of(cls) is not Kind.FIXED
@@ -219,7 +223,7 @@ def get(vm: Interpreter, owner: Any, name: str, required: bool = True) -> Any:
         if is_symbolic(owner):
             return getattr(vm.outside.fix(owner) if hasattr(visible_type(owner), name) else owner.__class__(), name)
         return getattr(owner if hasattr(str, name) else "", name)
-    if is_static(cls) and not cls.__dictoffset__ and cls is not super and vm.outside.is_constant(owner):
+    if kind_of(cls) is Kind.VALUE or (is_static(cls) and not cls.__dictoffset__ and vm.outside.is_constant(owner)):
         return getattr(owner, name)
     getter = lookup(vm, cls, "__getattribute__")
     is_builtin = type(getter) in C_METHODS

@@ -36,14 +36,14 @@ def _is_number(value: Any) -> bool:
     return cls in _NUMBERS or is_symbolic(value) or (kind_of(cls) is Kind.VALUE and cls.__module__ == "numpy")
 
 
+def _are_native(left: Any, right: Any) -> bool:
+    return (_is_number(left) and _is_number(right)) or kind_of(type(left)) is kind_of(type(right)) is Kind.VALUE
+
+
 def _ask_in_turn(vm: Interpreter, attempts: list[tuple[Any, Any, Any]]) -> Any:
     for method, owner, other in attempts:
         if method is MISSING:
             continue
-        if type(owner) in TENSORS:
-            vm.outside.fix(other)
-            if not _is_number(other) and type(other).__module__ != "numpy":
-                continue
         if is_symbolic(owner):
             owner = vm.outside.fix(owner) if kind_of(type(other)) is Kind.VALUE else MISSING
         if owner is not MISSING and (result := call_method(vm, method, owner, other)) is not NotImplemented:
@@ -53,7 +53,7 @@ def _ask_in_turn(vm: Interpreter, attempts: list[tuple[Any, Any, Any]]) -> Any:
 
 def binary(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
     """`name` is as in the `operator` module: "add", or "iadd" for `+=`."""
-    if not vm.recording or (_is_number(left) and _is_number(right)):
+    if not vm.recording or _are_native(left, right):
         return getattr(operator, f"__{name}__")(left, right)
     plain = name if name in BINARY else name[1:]
     first, second = visible_type(left), visible_type(right)
@@ -78,7 +78,7 @@ def binary(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
 
 def compare(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
     is_plain = type(left) in _COMPARABLE and type(right) in _COMPARABLE
-    if is_plain or not vm.recording or (_is_number(left) and _is_number(right)):
+    if is_plain or not vm.recording or _are_native(left, right):
         return getattr(operator, name)(left, right)
     first, second = visible_type(left), visible_type(right)
     attempts = [(lookup(vm, first, f"__{name}__"), left, right)]
