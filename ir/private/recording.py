@@ -87,8 +87,9 @@ def identity_of(thing: object) -> int:
     return int(thing._cdata) if type(thing) is torch.Generator else id(thing)  # type: ignore[attr-defined]
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
+def is_own_leaf(tensor: torch.Tensor) -> bool:
+    """Unlike a view that was made with grad mode off, which passes for a leaf that requires grad if its base does."""
+    return tensor.is_leaf and not (tensor._base is not None and tensor._base.requires_grad)
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

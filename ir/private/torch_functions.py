@@ -24,6 +24,7 @@ OPERATOR_MODULES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._
 LEGACY_TENSOR_TYPE: type = type(torch.FloatTensor)
 
 HAS_TORCH_FUNCTION = existing(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic")
+INFER_SIZE = _C._infer_size
 GROUP_BY_TYPE = _C._group_tensors_by_device_and_dtype
 SET_EVAL_FRAME = existing(_C._dynamo.eval_frame, "set_eval_frame")
 
@@ -33,7 +34,7 @@ CONSTANT = [
     _ops._OpNamespace.__getattr__,
     _ops.OpOverloadPacket.__getattr__,
     _C._nn._parse_to,
-    *existing(_C, "_is_autocast_available _get_privateuse1_backend_name _get_accelerator _infer_size"),
+    *existing(_C, "_is_autocast_available _get_privateuse1_backend_name _get_accelerator"),
     *existing(_C._functorch, "is_batchedtensor is_legacy_batchedtensor is_functorch_wrapped_tensor"),
     *existing(_C._functorch, "is_gradtrackingtensor peek_interpreter_stack maybe_current_level unwrap_if_dead"),
     *existing(torch, "_is_functional_tensor _is_zerotensor _use_cudnn_rnn_flatten_weight"),

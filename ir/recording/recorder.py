@@ -31,6 +31,7 @@ from sferic.ir.recording.numbers import SymbolicFloat, SymbolicInt, concrete, ma
 from sferic.ir.recording.results import pin_symbols, result_types
 from sferic.ir.recording.tape import Tape
 from sferic.ir.recording.traits import Arguments, Traits, out_of_place, traits_of
+from sferic.ir.sizes import Size
 from sferic.ir.types import NoneType, ScalarType, TensorType, Type
 from sferic.ir.values import Literal, Value
 
@@ -65,9 +66,8 @@ class Recorder(Tape):
         catching: Callable[[], bool] = bool,
         whole: bool = True,
     ) -> None:
-        super().__init__(discover, locate)
+        super().__init__(discover, locate, whole)
         self.catching = catching
-        self.whole = whole
         self.autocast_cache = True  # as the user has set it; it is off meanwhile, because a cached cast leaves no op
         self.divided: frozenset[str] = frozenset()  # composite ops whose parts are recorded in their place
         self.writes_inference_input = False
@@ -150,17 +150,19 @@ class Recorder(Tape):
 
     def item(self, tensor: torch.Tensor) -> Any:
         """`tensor.item()`, symbolic if it is an int or a float."""
+        self.pin(self.shape(tensor))
         with self.paused():
             number = tensor.item()
+        return self._number_in(tensor, number)
+
+    def _number_in(self, tensor: torch.Tensor, number: Any) -> Any:
         value = self.value(tensor)
         if value is None:
             return number
-        for size in self.shape(tensor):
-            self.pin(size)
         kind = self._scalar_type(number)
         (result,) = self.draft.add(aten.item.default, (value,), [kind])
-        if isinstance(kind, ScalarType) and kind.size is not None:
-            return SymbolicInt(self.symbols, kind.size, number)  # type: ignore[arg-type]
+        if isinstance(kind.size, Size):
+            return SymbolicInt(self.symbols, kind.size, number)
         if type(number) is float:
             return SymbolicFloat(self.symbols, result, number)
         self._expect(result, number)
@@ -181,7 +183,7 @@ class Recorder(Tape):
         cast = device is not None and was_cast(overload, device)
         before = None
         if self.draft.open and traits.op.namespace != "profiler":
-            with self._failing():
+            with _Failing(self):
                 kernel = device and not cast and kernel_that_casts(overload, plain_args, plain_kwargs, device)
                 kernel = COMPOSITE if traits.op.packet in self.divided else kernel
                 before = kernel or self._before(traits, args, kwargs)
@@ -197,18 +199,18 @@ class Recorder(Tape):
                 self.fail(f"{traits.op} raised {type(error).__name__} on this call's data", transient=True)
             self.pin([*args, *kwargs.values()])
             raise
+        if before is not None and traits.op.packet == "aten.item":
+            self.pin(self.shape(args[0]))
+            return self._number_in(args[0], result)  # C++ passes it on, or pins it
         if before is not None:
             recorded = True
-            with self._failing():
+            with _Failing(self):
                 recorded = self._after(traits, before, result)
             if not recorded:
                 self.pin([*args, *kwargs.values()])
                 with Interceptor(self._handle, self.whole):
                     return run_kernel(overload, COMPOSITE, plain_args, plain_kwargs)
         return result
-
-    def _failing(self) -> _Failing:
-        return _Failing(self)
 
     def _before(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Call | None:
         """Look at the arguments while they are as the op finds them."""
@@ -221,10 +223,6 @@ class Recorder(Tape):
             real = map_numbers(real, lambda number: number.pin() if type(number) is SymbolicFloat else number)
         tracking = self.whole and torch.is_grad_enabled()
         call = _Call(real, self.argument(real, detach=self.whole and not tracking), tracking)
-        if tracking:
-            for _, tensor in call.tensors:
-                if tensor.requires_grad:
-                    self.require_tracked(tensor, self.argument(tensor))
         if traits.op.schema.is_out:
             call.types = [TensorType.of(tensor) for _, tensor in call.tensors]
         if not traits.is_aten and not traits.writes:
@@ -261,10 +259,12 @@ class Recorder(Tape):
             return False
         types = result_types(self.symbols, traits, call.args, real)
         given = [any(item is tensor for _, tensor in call.tensors) for item in results] if aliases else []
+        effect = self._effect(traits, call.args, bool(results or writes))
         if traits.is_aten and not writes and given and all(given):
             self._keep_shapes(results, types)
+            if effect and not results[0].numel():
+                self.pin(results)  # dropout returns its argument only while that is empty
             return True
-        effect = self._effect(traits, call.args, bool(results or writes))
         earlier_writes = self.input_writes
         outputs = self.draft.add(traits.op, call.args, types, effect, writes, aliases)
         if self.input_writes > earlier_writes:
@@ -311,7 +311,7 @@ class Recorder(Tape):
         view = out_of_place(traits.op)
         if view is None or not any(at is not None for at in view.schema.aliases):
             raise Unrecordable(f"{traits.op} changes a tensor's memory")
-        if tensor.requires_grad and not call.tracking and self.whole:
+        if tensor.requires_grad and self.whole and not call.tracking:
             raise Unrecordable(f"{traits.op} changes a tensor that requires grad, with grad mode off")
         types = result_types(self.symbols, traits_of(view.overload), call.args, [self._type_of(tensor, call.tracking)])
         self.bind(tensor, self.draft.add(view, call.args, types, aliases=(0,))[0])
@@ -319,6 +319,8 @@ class Recorder(Tape):
     def _type_of(self, result: Any, tracking: bool) -> Type:
         if isinstance(result, torch.Tensor):
             require_plain(result)
+            if result.is_neg():
+                raise Unrecordable("an op returns a lazily negated view")
             shape, tracked = tuple(result.shape), tracking and result.requires_grad
             return TensorType(result.dtype, shape, result.stride(), result.device, tracked)
         return NoneType() if result is None else self._scalar_type(result)

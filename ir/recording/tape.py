@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from attrs import evolve
 
+from sferic.ir.autograd.markers import leaf
 from sferic.ir.facts import Condition
 from sferic.ir.graph import Effect, Graph, Node, Source
 from sferic.ir.operators import Op, aten
-from sferic.ir.private.recording import NumberNode, identity_of, is_view
-from sferic.ir.recording.draft import Draft, Unrecordable, nowhere
+from sferic.ir.private.recording import NumberNode, identity_of, is_own_leaf
+from sferic.ir.recording.draft import Draft, Unrecordable
 from sferic.ir.recording.finishing import protect, settle
 from sferic.ir.recording.layouts import fit, input_type, require_plain, require_resolved
 from sferic.ir.recording.numbers import (
@@ -55,8 +56,9 @@ class Tape:
     `discover` is shown each tensor or generator of unknown origin, and may declare it as an input.
     """
 
-    def __init__(self, discover: Callable[[Any], None], locate: Callable[[], Source | None] = nowhere) -> None:
+    def __init__(self, discover: Callable[[Any], None], locate: Callable[[], Source | None], whole: bool) -> None:
         self.discover = discover
+        self.whole = whole
         self.draft = Draft(locate)
         self.symbols = Symbols(self.draft)
         self.conditions: tuple[Condition, ...] = ()  # for the caller to guard, once finished
@@ -173,12 +175,12 @@ class Tape:
             value = self._tensors.get(tensor)
         if value is None:
             raise Unrecordable("a tensor of unknown origin is used")
+        if self.whole and tensor.requires_grad and not value.requires_grad and is_own_leaf(tensor):
+            # No op says that a tensor was made to require grad.
+            if self.is_input(tensor):
+                raise Unrecordable("an input is made to require grad")
+            (value,) = self.append(leaf, (value,), [tensor], like=[value])
         return value
-
-    def require_tracked(self, tensor: torch.Tensor, value: Value) -> None:
-        """Refuse a tensor that was made to require grad behind the dispatcher's back."""
-        if tensor.requires_grad and not value.requires_grad and tensor.is_leaf and not is_view(tensor):
-            raise Unrecordable("a tensor is made to require grad inside the function")
 
     def _detach(self, value: Value) -> Value:
         if value.name not in self._detached:
@@ -217,15 +219,9 @@ class Tape:
             if value not in self._size_outputs:
                 self._size_outputs[value] = self.draft.compute("int", (value,), int, value)
             value = self._size_outputs[value]
-        elif value.is_tensor:
-            try:
-                self.require_tracked(thing, value)
-            except Unrecordable as error:
-                self.fail(str(error))
-            if snapshot:
-                kind = TensorType.dense(value.dtype, value.shape, value.device)
-                kind = evolve(kind, requires_grad=value.requires_grad)
-                (value,) = self.draft.add(aten.clone.default, (value, torch.contiguous_format), [kind])
+        elif snapshot and value.is_tensor:
+            kind = evolve(TensorType.dense(value.dtype, value.shape, value.device), requires_grad=value.requires_grad)
+            (value,) = self.draft.add(aten.clone.default, (value, torch.contiguous_format), [kind])
         return self._outputs.setdefault(value, len(self._outputs))
 
     def append(

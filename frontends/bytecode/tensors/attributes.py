@@ -38,7 +38,7 @@ def write(recorder: Recorder, tensor: torch.Tensor, name: str, value: Any) -> An
     if recorder.value(tensor) is not None:
         if name == "grad" and recorder.is_input(tensor):
             return OUTSIDE
-        if name == "requires_grad" and value is tensor.requires_grad:
+        if name == "requires_grad" and _can_set_flag(recorder, tensor, value):
             return setattr(tensor, name, value)
         if name == "data" and _is_alias(recorder, tensor, value):
             return None  # the last step of `tensor.data += ...`
@@ -47,9 +47,14 @@ def write(recorder: Recorder, tensor: torch.Tensor, name: str, value: Any) -> An
 
 @performs(TensorBase.requires_grad_)
 def _requires_grad(recorder: Recorder, function: Any, tensor: torch.Tensor, /, requires_grad: bool = True) -> Any:
-    if requires_grad is tensor.requires_grad:
+    if _can_set_flag(recorder, tensor, requires_grad):
         return function(tensor, requires_grad)
     return give_up(recorder, "a tensor's `requires_grad` is changed", function, tensor, requires_grad)
+
+
+def _can_set_flag(recorder: Recorder, tensor: torch.Tensor, flag: Any) -> bool:
+    """The flag stays as it is, or makes a leaf of a tensor that the call has computed."""
+    return flag is tensor.requires_grad or (flag is True and not recorder.is_input(tensor))
 
 
 def _is_alias(recorder: Recorder, tensor: torch.Tensor, other: Any) -> bool:

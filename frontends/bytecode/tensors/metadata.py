@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sferic.frontends.bytecode.tensors.rules import natively, performs, performs_on_tensors, pinned
-from sferic.ir.private.torch_functions import GROUP_BY_TYPE, TensorBase, existing
+from sferic.ir.private.torch_functions import GROUP_BY_TYPE, INFER_SIZE, TensorBase, existing
 from sferic.ir.recording import Recorder
 
 aten = torch.ops.aten
@@ -63,19 +63,22 @@ def _iterate(recorder: Recorder, function: Any, tensor: torch.Tensor, /) -> Any:
 @performs(TensorBase.is_contiguous, TensorBase.contiguous)
 def _contiguous(recorder: Recorder, function: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """These answer, or return their argument, from the strides alone: later calls must have the same answer."""
-    if recorder.value(tensor).type.symbols:
+    result = function(tensor, *args, **kwargs)
+    if recorder.value(tensor) is not None and recorder.value(tensor).type.symbols:
         order = _ORDERS.get(kwargs.get("memory_format"), range(tensor.ndim))  # type: ignore[arg-type]
-        if len(order) == tensor.ndim:
-            _compare_strides(recorder.shape(tensor), recorder.strides(tensor), order)
-    return function(tensor, *args, **kwargs)
+        is_dense = len(order) == tensor.ndim and _is_dense(recorder.shape(tensor), recorder.strides(tensor), order)
+        if not is_dense and (result is True or result is tensor):
+            recorder.pin(tensor)  # it is contiguous only because a size is 0 or 1 just now
+    return result
 
 
-def _compare_strides(shape: Sequence[Any], strides: Sequence[Any], order: Sequence[int]) -> None:
+def _is_dense(shape: Sequence[Any], strides: Sequence[Any], order: Sequence[int]) -> bool:
     expected = 1
     for axis in reversed(order):
         if (type(shape[axis]) is not int or shape[axis] != 1) and strides[axis] != expected:
-            return
+            return False
         expected = expected * shape[axis]
+    return True
 
 
 @performs(*existing(TensorBase, "is_same_size"), torch.is_same_size)
@@ -101,7 +104,7 @@ def _broadcast(recorder: Recorder, function: Any, /, *tensors: Any) -> Any:
     return tuple(t if shape == common else t.expand(common) for t, shape in zip(tensors, shapes, strict=True))
 
 
-@performs(torch.broadcast_shapes)
+@performs(torch.broadcast_shapes, INFER_SIZE)
 def _broadcast_shapes(recorder: Recorder, function: Any, /, *shapes: Any) -> Any:
     """Torch's own imports sympy. If the shapes don't agree, `function` raises eager's error, or else this is None."""
     listed = [tuple(shape) if isinstance(shape, tuple | list) else (shape,) for shape in shapes]

@@ -176,13 +176,13 @@ class Tagged(torch.Tensor):
         (lambda x: torch.from_numpy(x.numpy()) + 1, "NumPy"),
         (lambda x: x.unsqueeze_(0) + 1, "input's shape"),
         (lambda x: (x + 1).resize_(1), "memory"),
-        (lambda x: torch.ones(2, requires_grad=True) * x, "require grad"),
+        (lambda x: x.requires_grad_() * 2, "require grad"),
     ],
 )
 def test_what_cannot_be_recorded_still_runs(function, reason):
     results = []
     with pytest.raises(Unrecordable, match=reason):
-        trace(lambda x: results.append(function(x)), torch.ones(2))
+        trace(lambda x: results.append(function(x)) or results, torch.ones(2))
     assert_close(results[0], function(torch.ones(2)))
 
 

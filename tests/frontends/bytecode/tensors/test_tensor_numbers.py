@@ -57,6 +57,7 @@ def test_a_slice_that_is_contiguous_by_chance_is_guarded():
         lambda x: torch.ones(max((x > 0).sum().item(), 1) + 2).sum(),
         lambda x: x.split([count := int((x > 0).sum()), 4 - count])[1].sum(),
         lambda x: torch.tensor([x[0].item(), x[1], 2]).add_(1),
+        lambda x: torch.arange(count := (x > 0).sum()).sum() + torch.full((2, count), x[0]).add(x[1], alpha=x[2]).sum(),
         lambda x: x.nonzero().shape[0] + (x > 0).nonzero().size(0),
     ],
 )
@@ -93,6 +94,12 @@ def test_experts_may_get_no_rows():
 
     choices = ([0, 0, 0, 1], [2, 2, 2, 2], [0, 1, 2, 1], [1, 1, 0, 0])
     serves(route, [(torch.randn(4, 3), torch.tensor(c), torch.randn(3, 3, 3)) for c in choices], traces=1)
+
+
+@pytest.mark.parametrize("counts", [(0, 0, 3, 2), (1, 1, 3, 2)])
+@pytest.mark.parametrize("function", [F.dropout, lambda rows: rows.t().is_contiguous()])
+def test_what_holds_only_for_few_rows_is_checked(function, counts):
+    serves(lambda x, mask: function(x[mask]), [(torch.randn(4, 3), torch.arange(4) < n) for n in counts], traces=2)
 
 
 def test_a_changing_float_is_an_input():

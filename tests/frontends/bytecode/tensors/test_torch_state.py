@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import sferic
@@ -165,6 +166,27 @@ def test_a_tensor_whose_type_alone_is_read_is_guarded():
 def test_a_function_that_dynamo_is_told_to_skip_compiles():
     skipped = torch.compiler.disable(lambda x: x.sin())
     thrice(lambda x: skipped(x) + 1, torch.randn(2))
+
+
+@pytest.mark.parametrize("reentrant", [None, True, False])
+def test_a_leaf_that_the_function_makes_and_keeps_to_itself(reentrant):
+    layer = nn.Linear(2, 2)
+
+    def function(x):
+        hidden = x[None]
+        hidden.requires_grad = True
+        hidden = hidden.sin() * torch.ones(2, requires_grad=True)
+        return layer(hidden) if reentrant is None else checkpoint(layer, hidden, use_reentrant=reentrant)
+
+    compiled = capture(function)
+    for _ in range(3):
+        x, grads = torch.randn(2), []
+        for run in (function, compiled):
+            layer.zero_grad()
+            run(x).square().sum().backward()
+            grads.append(layer.weight.grad)
+        assert_close(*grads)
+    assert sferic.stats(compiled).hits == 2
 
 
 def rebinds_data(x):
