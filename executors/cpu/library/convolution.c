@@ -94,7 +94,7 @@ int kernel(const convolution *m) {
     x.channel_stride = 1, x.pixel_stride = x.channels, x.row_stride = x.width * x.channels, x.image_stride = x.height * x.row_stride;
   }
   const i64 pixels = m->out.count * m->out.height * m->out.width, panels = ceil_div(m->out.channels, PANEL);
-  const i64 parts = row_parts(pixels, panels, m->threads), part = round_up(ceil_div(pixels, parts), TILE_ROWS);
+  const i64 parts = row_parts(pixels, panels, m->threads, 0, 1), part = round_up(ceil_div(pixels, parts), TILE_ROWS);
 
 #pragma omp parallel num_threads(m->threads)
   {

@@ -13,62 +13,57 @@ typedef struct arguments {
   i64 few;
 } arguments;
 
-#define BLOCK_FLOATS (LANES == 16 ? 65536 : 32768)  // a quarter of the L2 cache, or half
+#define BLOCK_FLOATS (LANES == 16 ? 131072 : 65536)  // half of the L2 cache, or all of a small one
 #define MAX_DEPTH (LANES == 16 ? 768 : 384)
 #define PACKED_DEPTH 256  // where `a` is packed too, a wider block pays for that better than a deeper one
 #define BAND 96           // rows of `a` that meet all the panels of a block before the next ones are read
-#define SCRATCH_FLOATS (65536 + PACKED_DEPTH * BAND)
+#define SCRATCH_FLOATS (131072 + (PACKED_DEPTH + 16) * BAND)
 
 // Long steps through a transposed `a` would evict each other from the cache.
-INLINE int must_pack_a(const products *m) { return m->a.column_stride > BAND; }
+INLINE int must_pack_a(const products *m) { return m->a.row_stride == 1 && m->a.column_stride > 16; }
 
-// Has a band's product fetch the even or the odd rows of `width` floats from `first` on.
-INLINE void fetch_rows(product *p, const float *first, i64 stride, i64 parity, i64 width) {
-  p->ahead = (const char *)(first + parity * stride), p->ahead_step = 4 * stride, p->ahead_jump = 4 * width * TILE_ROWS / BAND;
+// Copies `rows` rows of a transposed `a`, tile after tile, and has the product read them there.
+static void pack_band(product *p, matrix a, float *to, i64 *row_offsets) {
+  const i64 tile_floats = p->depth * TILE_ROWS + 2;
+  for (i64 i = 0; i < p->rows; i++) row_offsets[i] = i / TILE_ROWS * tile_floats + i % TILE_ROWS;
+  p->a = to, p->a_step = TILE_ROWS, p->row_offsets = row_offsets;
+  for (i64 k = 0; k < p->depth; k++, a.first += a.column_stride, to += TILE_ROWS) {
+    i64 i = 0;
+    for (i64 line = 0; line < p->rows; line += 16) __builtin_prefetch(a.first + 8 * a.column_stride + line, 0, 2);
+    // Eight floats move at once. The next step overwrites the two that are too many.
+    for (float *tile = to; i + 8 <= p->rows; i += TILE_ROWS, tile += tile_floats) __builtin_memcpy(tile, a.first + i, 32);
+    for (; i < p->rows; i++) to[row_offsets[i]] = a.first[i];
+  }
 }
 
 // Fills `rows` x `columns` of one result, from `row` and `column`. `columns_next` more will follow.
 static void block(const products *m, const panel_routines *panels, float *scratch, i64 index, i64 row, i64 rows, i64 column,
                   i64 columns, i64 columns_next, i64 depth_step) {
-  float *packed_b = scratch, *packed_a = scratch + BLOCK_FLOATS;
   const matrix out = member(m->inner, &m->out, index, row, column), addend = member(m->inner, &m->addend, index, row, column);
-  const int packs_a = must_pack_a(m);
+  i64 row_offsets[BAND];
 
-  // The next columns of a transposed `b`, as in a linear layer, lie in one piece: their fetching is spread evenly.
-  const char *piece = (const char *)member(m->inner, &m->b, index, 0, column + columns).first;
+  // The next columns of a transposed `b`, as in a linear layer, lie in one piece, which is fetched meanwhile.
+  const char *ahead = (const char *)member(m->inner, &m->b, index, 0, column + columns).first;
   const int is_one_piece = m->b.row_stride == 1 && m->b.column_stride == m->depth;
-  const i64 piece_step = least(32, ceil_div(4 * columns_next, ceil_div(rows, TILE_ROWS) * ceil_div(columns, PANEL)));
+  const i64 tiles = ceil_div(rows, TILE_ROWS) * ceil_div(columns, PANEL);
+  const i64 ahead_step = is_one_piece ? least(32, ceil_div(4 * columns_next, tiles)) : 0;
 
   for (i64 k = 0; k < m->depth; k += depth_step) {
-    const i64 depth = least(depth_step, m->depth - k), is_last = k + depth == m->depth;
+    const i64 depth = least(depth_step, m->depth - k);
     for (i64 j = 0; j < columns; j += PANEL)
-      panels->pack(packed_b + j * depth, PANEL, member(m->inner, &m->b, index, k, column + j), depth, least(PANEL, columns - j));
-    const matrix next_b = member(m->inner, &m->b, index, is_last ? 0 : k + depth, is_last ? column + columns : column);
-    i64 halves_to_fetch = next_b.column_stride == 1 ? 2 * ceil_div(is_last ? columns_next : columns, PANEL) : 0;
+      panels->pack(scratch + j * depth, PANEL, member(m->inner, &m->b, index, k, column + j), depth, least(PANEL, columns - j));
 
     for (i64 i = 0; i < rows; i += BAND) {
       const matrix a = member(m->inner, &m->a, index, row + i, k);
-      product band = {.rows = least(BAND, rows - i), .depth = depth, .c_stride = out.row_stride};
-      band.a = a.first, band.a_stride = a.row_stride, band.a_step = a.column_stride;
-      if (packs_a) {
-        panels->pack(packed_a, BAND, transposed(a), depth, band.rows);
-        band.a = packed_a, band.a_stride = 1, band.a_step = BAND;
-      }
+      product p = {.rows = least(BAND, rows - i), .depth = depth, .a = a.first, .a_stride = a.row_stride, .a_step = a.column_stride,
+                   .c_stride = out.row_stride, .ahead_step = ahead_step, .ahead_jump = ahead_step * depth};
+      if (must_pack_a(m)) pack_band(&p, a, scratch + BLOCK_FLOATS, row_offsets);
       for (i64 j = 0; j < columns; j += PANEL) {
-        product p = band;
-        p.columns = least(PANEL, columns - j), p.b = packed_b + j * depth;
+        p.columns = least(PANEL, columns - j), p.b = scratch + j * depth;
         p.c = (float *)out.first + i * out.row_stride + j;
         if (k > 0) p.addend = p.c, p.addend_stride = p.c_stride;
         else if (m->addend.first) p.addend = addend.first + i * addend.row_stride + j, p.addend_stride = addend.row_stride;
-
-        if (packs_a && j < 2 * PANEL && i + BAND < rows) fetch_rows(&p, a.first + BAND, a.column_stride, j / PANEL, BAND);
-        else if (halves_to_fetch && rows - i <= 2 * BAND) {
-          halves_to_fetch--;
-          fetch_rows(&p, next_b.first + halves_to_fetch / 2 * PANEL, next_b.row_stride, halves_to_fetch % 2, PANEL);
-        } else if (is_one_piece) {
-          p.ahead = piece, p.ahead_step = piece_step, p.ahead_jump = piece_step * depth;
-          piece += p.ahead_jump * ceil_div(p.rows, TILE_ROWS);
-        }
+        p.ahead = ahead_step ? ahead : 0, ahead += p.ahead_jump * ceil_div(p.rows, TILE_ROWS);
         panels->multiply(&p);
       }
     }
@@ -80,10 +75,12 @@ int kernel(const arguments *call) {
   if (call->few_rows && m->rows <= call->few) return call->few_rows(call);
   const i64 count = m->outer * m->inner, panels = ceil_div(m->columns, PANEL);
   const i64 threads = least(call->threads, 1 + count * m->rows * m->columns * m->depth / 131072);
-  const i64 parts = row_parts(m->rows, count * panels, threads), part_rows = round_up(ceil_div(m->rows, parts), TILE_ROWS);
   const i64 steps = ceil_div(m->depth, must_pack_a(m) ? PACKED_DEPTH : MAX_DEPTH);
   const i64 depth_step = round_up(ceil_div(m->depth, steps), LANES);
-  const i64 block_panels = BLOCK_FLOATS / (depth_step * PANEL);
+  // Unless `a` is packed once for each block, a smaller block is better: it leaves room for the next one.
+  const i64 block_panels = BLOCK_FLOATS / (must_pack_a(m) ? 1 : 2) / (depth_step * PANEL);
+  const i64 parts = row_parts(m->rows, count * panels, threads, must_pack_a(m) ? 0.5f : 0.1f, block_panels);
+  const i64 part_rows = round_up(ceil_div(m->rows, parts), TILE_ROWS);
 
 #pragma omp parallel num_threads(call->threads) if (threads > 1)
   {

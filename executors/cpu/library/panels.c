@@ -18,7 +18,10 @@ INLINE void tile(const product *p, i64 first, i64 rows, const char *ahead, const
   UNROLLED for (int r = 0; r < height; r++) {
     const i64 row = first + least(r, rows - 1);
     a[r] = p->a + (p->row_offsets ? p->row_offsets[row] : row * p->a_stride);
-    UNROLLED for (int v = 0; v < width; v++) sums[r][v] = (vec){0};
+    UNROLLED for (int v = 0; v < width; v++) {
+      sums[r][v] = (vec){0};
+      if (v * LANES % 16 == 0) __builtin_prefetch(p->c + (first + r) * p->c_stride + v * LANES, 1);
+    }
   }
 
   const float *b = p->b;

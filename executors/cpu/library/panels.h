@@ -51,12 +51,14 @@ typedef struct {
   void (*transpose)(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows, i64 columns);
 } panel_routines;
 
-// How many parts to cut the rows into, so that the busiest thread has least to do. Each part packs its panel again,
-// which costs about as much as 24 rows.
-static inline i64 row_parts(i64 rows, i64 panels, i64 threads) {
-  i64 best = 1, best_cost = INT64_MAX;
+// How many parts to cut the rows into, so that the busiest thread has least to do. In rows times panels, packing a panel
+// costs about 24, and fetching a row, which is done once for each `block` of panels, costs `row_cost`.
+static inline i64 row_parts(i64 rows, i64 panels, i64 threads, float row_cost, i64 block) {
+  i64 best = 1;
+  float best_cost = INF;
   for (i64 parts = 1; parts <= threads; parts++) {
-    const i64 cost = ceil_div(parts * panels, threads) * (round_up(ceil_div(rows, parts), TILE_ROWS) + 24);
+    const i64 each = ceil_div(parts * panels, threads), part = round_up(ceil_div(rows, parts), TILE_ROWS);
+    const float cost = each * (part + 24) + ceil_div(each, block) * part * row_cost;
     if (cost < best_cost) best = parts, best_cost = cost;
   }
   return best;

@@ -13,7 +13,7 @@ from sferic.ir.values import Value
 
 OPS = tuple(f"aten.{name}.default" for name in ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm"))
 
-_SCRATCH = Scratch(4 * (65536 + 256 * 96), per_thread=True)  # SCRATCH_FLOATS of matmul.c
+_SCRATCH = Scratch(4 * (131072 + (256 + 16) * 96), per_thread=True)  # SCRATCH_FLOATS of matmul.c
 _FEW_ROWS_TRANSPOSED, _FEW_ROWS = 8, 2
 _LONGEST_LONE_SUM = 4096
 
