@@ -45,7 +45,8 @@ _ROUNDINGS = ("floor", "ceil", "trunc")
 SCALAR = {
     **_OPERATORS,
     **{name: f"__builtin_{name}{{f}}({{0}})" for name in (*_FUNCTIONS, *_ROUNDINGS)},
-    "eq": "{0} == {1}", "ne": "{0} != {1}", "lt": "{0} < {1}", "le": "{0} <= {1}", "gt": "{0} > {1}", "ge": "{0} >= {1}",
+    "eq": "{0} == {1}", "ne": "{0} != {1}", "lt": "{0} < {1}", "le": "{0} <= {1}",
+    "gt": "{0} > {1}", "ge": "{0} >= {1}",
     "abs": "__builtin_fabs{f}({0})",
     "round": "__builtin_rint{f}({0})",
     "rsqrt": "1 / __builtin_sqrt{f}({0})",
@@ -87,6 +88,10 @@ class Term:
     @property
     def held(self) -> str:
         return TYPES[self.dtype].held
+
+    @property
+    def held_bytes(self) -> int:
+        return 8 if self.held.endswith("64") else 4
 
     @property
     def c_type(self) -> str:

@@ -76,10 +76,8 @@ def schedule(kernel: LoopKernel) -> Schedule:
         for turn in range(max(depth) + 1)
     ]
     sweeps = _keeping(kernel, [sweep for sweep in sweeps if sweep.reductions or sweep.stores], loops[-1], vector)
-    cost = ACCESS_COST * len(swept) + sum(
-        _cost(kernel, at) for at, along in enumerate(varies(kernel)) if vector in along
-    )
-    threads = size_of(kernel, axes) * max(cost, 1) // WORK_PER_THREAD
+    costs = [_cost(kernel, at) for at, along in enumerate(varies(kernel)) if vector in along]
+    threads = size_of(kernel, axes) * (1 + sum(costs) + ACCESS_COST * len(swept)) // WORK_PER_THREAD
     rows = tuple(number for number in stores if number not in swept)
     return Schedule(
         vector, tuple(tasks), tuple(loops), block, tuple(sweeps), rows, tuple(gathered), tuple(final), threads
@@ -88,6 +86,14 @@ def schedule(kernel: LoopKernel) -> Schedule:
 
 def size_of(kernel: LoopKernel, axes: Iterable[int]) -> Dim:
     return math.prod(kernel.sizes[axis] for axis in axes)  # type: ignore[return-value]
+
+
+def turns_of(kernel: LoopKernel, axes: Iterable[int], vector: int) -> Dim:
+    """How often the body of loops over these axes runs, with the widest vectors."""
+    turns: Dim = 1
+    for axis in axes:
+        turns *= (kernel.sizes[axis] + WIDEST - 1) // WIDEST if axis == vector else kernel.sizes[axis]
+    return turns
 
 
 def _vector_axis(kernel: LoopKernel, choices: Iterable[int]) -> int:
@@ -144,19 +150,18 @@ def _keeping(kernel: LoopKernel, sweeps: list[Sweep], innermost: int, vector: in
     wanted = {at for turn, sweep in enumerate(sweeps) for at in targets(kernel, sweep) if first.get(at, turn) < turn}
     wanted.update(o for at in first for o in operands(kernel.steps[at]) if first.get(o, first[at]) < first[at])
     costs: dict[int, int] = {}
-    kept = set()
+    kept = []
     for at in sorted(first):
         step = kernel.steps[at]
         is_plain_load = isinstance(step, Load) and step.index.stride(vector) == 1
         costs[at] = (1 if is_plain_load else _cost(kernel, at)) + sum(costs.get(o, 0) for o in operands(step))
         if at in wanted and costs[at] >= WORTH_KEEPING and step.dtype.is_floating_point:
-            kept.add(at)
+            kept.append(at)
             costs[at] = 1
     work = [sum(_cost(kernel, at) for at in first if first[at] == turn) for turn in range(len(sweeps))]
+    busiest = work.index(max(work)) if work else None
     return [
-        attrs.evolve(
-            sweep, kept=tuple(at for at in sorted(kept) if first[at] == turn), fetches=turn == work.index(max(work))
-        )
+        Sweep(sweep.reductions, sweep.stores, tuple(at for at in kept if first[at] == turn), turn == busiest)
         for turn, sweep in enumerate(sweeps)
     ]
 

@@ -78,11 +78,9 @@ class Body:
             apart, count = ("1", "1") if stride == 0 else (self.stride(self.vector, stride), self.count)
             self.write(f"store_{kind.name}({self.address(pointer, store.index)}, {apart}, {value.vector}, {count});")
         else:
-            self.write(
-                f"{kind.stored} scattered{number}[LANES];",
-                f"store_{kind.name}(scattered{number}, 1, {value.vector}, LANES);",
-                f"EACH_LANE({self.count}) {pointer}[{self.index(store.index, by_lane=True)}] = scattered{number}[lane];",
-            )
+            lanes = f"lanes{number}"
+            self.write(f"{kind.stored} {lanes}[LANES];", f"store_{kind.name}({lanes}, 1, {value.vector}, LANES);")
+            self.write(f"EACH_LANE({self.count}) {pointer}[{self.index(store.index, by_lane=True)}] = {lanes}[lane];")
 
     def index(self, index: Index, by_lane: bool = False) -> str:
         """The index of the first lane, or of the lane called `lane`."""
@@ -176,28 +174,31 @@ class Body:
     def _load(self, step: Load, result: Term) -> list[str]:
         kind, pointer = TYPES[step.dtype], self.signature.input(step.parameter)
         guard = None if step.guard is None else self.term(step.guard)
-        stride = self._lane_stride(step.index)
-        address = "" if stride is None else self.address(pointer, step.index)
+        stride, is_masked = self._lane_stride(step.index), guard is not None and guard.is_vector
+        if stride is None or (is_masked and stride != 1):
+            return self._load_by_lane(step, result, guard)
+        address = self.address(pointer, step.index)
+        if guard and is_masked:
+            mask = f"{guard.text} & (LANE_NUMBERS < {self.count})"
+            return _definition(result, f"load_some_{kind.name}({address}, {mask})")
         if not result.is_vector and kind.stored == "u16":
-            expression = f"load_{kind.name}({self.address(pointer, step.index)}, 1, 1)[0]"
+            expression = f"load_{kind.name}({address}, 1, 1)[0]"
         elif not result.is_vector:
             expression = f"{pointer}[{self.index(step.index)}]" + (" != 0" if step.dtype == torch.bool else "")
-        elif stride == 1 and guard and guard.is_vector:
-            return _definition(
-                result, f"load_some_{kind.name}({address}, {guard.text} & (LANE_NUMBERS < {self.count}))"
-            )
-        elif stride == 2 and step.dtype == torch.float32 and not (guard and guard.is_vector):
+        elif stride == 2 and step.dtype == torch.float32:
             expression = f"read_alternate_f32({address}, {self.count})"
-        elif stride is not None and not (guard and guard.is_vector):
-            expression = f"load_{kind.name}({address}, {self.stride(self.vector, stride)}, {self.count})"
         else:
-            lanes, condition = f"{result.text}_lanes", f"if ({guard.lane}) " if guard else ""
-            return [
-                f"{kind.stored} {lanes}[LANES] = {{0}};",
-                f"EACH_LANE({self.count}) {condition}{lanes}[lane] = {pointer}[{self.index(step.index, by_lane=True)}];",
-                *_definition(result, f"load_{kind.name}({lanes}, 1, LANES)"),
-            ]
+            expression = f"load_{kind.name}({address}, {self.stride(self.vector, stride)}, {self.count})"
         return _definition(result, f"{guard.text} ? {expression} : ({result.c_type}){{0}}" if guard else expression)
+
+    def _load_by_lane(self, step: Load, result: Term, guard: Term | None) -> list[str]:
+        kind, lanes = TYPES[step.dtype], f"{result.text}_lanes"
+        element = f"{self.signature.input(step.parameter)}[{self.index(step.index, by_lane=True)}]"
+        return [
+            f"{kind.stored} {lanes}[LANES] = {{0}};",
+            f"EACH_LANE({self.count}) {f'if ({guard.lane}) ' if guard else ''}{lanes}[lane] = {element};",
+            *_definition(result, f"load_{kind.name}({lanes}, 1, LANES)"),
+        ]
 
     def _checked(self, step: Checked, result: Term) -> list[str]:
         index = self.term(step.operand).lane

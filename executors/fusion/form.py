@@ -143,6 +143,11 @@ class LoopKernel:
     steps: tuple[Step, ...]
     stores: tuple[Store, ...]
 
+    def reduction(self, at: int) -> Reduce:
+        step = self.steps[at]
+        assert isinstance(step, Reduce)
+        return step
+
     @property
     def checks_indices(self) -> bool:
         return any(isinstance(step, Checked) for step in self.steps)

@@ -9,8 +9,11 @@ from sferic.ir.graph import Node
 def overwritable(node: Node, kernel: LoopKernel) -> tuple[tuple[int, int], ...]:
     """The (output, argument) pairs such that each element is read only at the point that writes it.
 
-    The write must fall in the last sweep. A renderer then has only to do a point's loads before its stores.
+    The write must fall in the last sweep. A renderer then has only to do a point's loads before its stores. A kernel
+    that can fail overwrites nothing, since eager raises before it writes.
     """
+    if kernel.checks_indices:
+        return ()
     depth = depths(kernel)
     sweeps = [depth[step.operand] for step in kernel.steps if isinstance(step, Reduce)]
     filling = [number for number, store in enumerate(kernel.stores) if len(store.index.axes) == len(kernel.sizes)]

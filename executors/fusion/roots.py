@@ -125,7 +125,7 @@ def _is_cheap(value: Value, tree: Tree) -> bool:
 
 
 def _spreads_over_short_axis(copy: Node) -> bool:
-    """A small tensor whose elements repeat a few times each would give every kernel that reads it a short inner loop."""
+    """A small tensor whose elements each repeat a few times would give the kernels that read it a short inner loop."""
     source = copy.args[0]
     return (
         source.ndim > 0

@@ -1,4 +1,4 @@
-"""Generated C under sanitizers, and for other compilers and processors. `make test-sanitized` and `make test-targets`."""
+"""Generated C under sanitizers, and for other compilers and processors."""
 
 import pytest
 

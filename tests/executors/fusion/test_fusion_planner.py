@@ -117,6 +117,12 @@ def test_a_picked_element_is_computed_again_and_checked():
     assert [step.size for step in lower(node).steps if isinstance(step, Checked)] == [50]
 
 
+def test_a_kernel_that_can_fail_overwrites_nothing():
+    index = TensorType.dense(torch.int64, (6, 1))
+    (node,) = planned(lambda x, table, rows: prims.add(x, prims.take(table, 0, rows)), (6, 4), (9, 4), index).nodes
+    assert node.op.option("may_overwrite") is None
+
+
 def test_a_long_chain_is_cut_into_bounded_kernels():
     def function(x):
         for _ in range(3000):
