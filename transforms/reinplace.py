@@ -31,7 +31,6 @@ from sferic.ir.memory import (
 from sferic.ir.operators import Op
 from sferic.ir.private.schemas import overloads_of
 from sferic.ir.rewriting import replace_inputs
-from sferic.ir.types import typical
 from sferic.ir.values import Value
 from sferic.transforms.pin import owned_already
 
@@ -47,7 +46,6 @@ _SCATTERS = frozenset(
         *("scatter", "scatter_add", "scatter_reduce"),
     )
 )
-_SMALLEST_WORTH_REUSING = 4096  # elements
 _APPLY_OFFSET = 3  # the arguments of `apply` that come before the op's own
 
 
@@ -179,8 +177,7 @@ class _Reuse:
             return False
         if home := self.input_of(target):
             return self.bare(target) == root and position > self.last_check and self.ends_up_in(result, home)
-        is_worthwhile = node.op.name in ("region.fusion", update.name, apply.name) or _is_large(target)
-        return is_worthwhile and _is_ours(self.made_by[root]) and self.fills(target, root)
+        return _is_ours(self.made_by[root]) and self.fills(target, root)
 
     def ends_up_in(self, result: Value, home: Value) -> bool:
         return self.bound_for.get(result) == home and result not in self.held and self.copied_to[result] <= {home}
@@ -267,7 +264,3 @@ def _is_ours(node: Node) -> bool:
         return node.op.kind == "fusion"
     name = node.op.name
     return node.executor == "torch" and name.startswith(("aten.", "prims.", "memory.")) and name != "prims.constant"
-
-
-def _is_large(value: Value) -> bool:
-    return typical(value.tensor.numel) >= _SMALLEST_WORTH_REUSING

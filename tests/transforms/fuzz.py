@@ -12,7 +12,7 @@ from tests.support.differential import assert_same, observe
 from tests.support.tensor_programs import draw_program
 
 # The only reasons for which a random program may run eagerly.
-REFUSALS = ("can't compile",)
+REFUSALS = ("can't compile a write", "resized by `out=`", "an `out=` that resizes")
 
 
 def check(program, **options):

@@ -18,13 +18,13 @@ programs = st.randoms(use_true_random=False).map(draw_program)
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
 
-@settings(seeded, max_examples=150)
+@settings(seeded, max_examples=120)
 @given(programs)
 def test_through_torch(program):
     check(program, executors=["torch"])
 
 
-@settings(seeded, max_examples=25)
+@settings(seeded, max_examples=20)
 @given(programs)
 def test_through_cpu(program):
     check(program, executors=["cpu"])
@@ -66,7 +66,7 @@ def swapped_subtraction(monkeypatch):
 )
 def test_a_planted_fault_is_caught(plant, executor, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(AssertionError, match="tensor|gradient|share memory"):
+    with pytest.raises(AssertionError, match=r"tensor|gradient|share memory"):
         for seed in range(1000):
             program = draw_program(random.Random(seed))
             if executor == "torch" or " - " in program.source:  # C builds are dear

@@ -7,7 +7,6 @@ import pytest
 from sferic.ir import evaluate
 from sferic.ir.errors import CheckFailed, SfericError
 from sferic.ir.recording import record
-from sferic.transforms import reinplace
 from tests.support.differential import assert_same, observe
 from tests.support.lowering import lowered
 from tests.support.tensor_programs import draw_program
@@ -36,6 +35,5 @@ def check(seed):
 
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
-def test_random_programs_match_eager(first, monkeypatch):
-    monkeypatch.setattr(reinplace, "_SMALLEST_WORTH_REUSING", 0)
+def test_random_programs_match_eager(first):
     assert sum(map(check, range(first, first + 100))) >= 90

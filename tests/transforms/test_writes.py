@@ -120,8 +120,15 @@ def test_inputs_of_two_dtypes_overlap_at_changing_offsets():
     compare(function, make, executors=["torch"])
 
 
-@pytest.mark.parametrize("make_norm", [torch.nn.BatchNorm1d, lambda n: torch.nn.BatchNorm1d(n).bfloat16(),
-                                       lambda n: torch.nn.InstanceNorm1d(n, True, track_running_stats=True)])  # fmt: skip
+@pytest.mark.parametrize(
+    "make_norm",
+    [
+        torch.nn.BatchNorm1d,
+        lambda channels: torch.nn.BatchNorm1d(channels, momentum=None),
+        lambda channels: torch.nn.BatchNorm1d(channels).bfloat16(),
+        lambda channels: torch.nn.InstanceNorm1d(channels, track_running_stats=True),
+    ],
+)
 def test_running_statistics(make_norm):
     eager = make_norm(3)
     compiled = sferic.compile(copy.deepcopy(eager), strict=True, executors=["torch"])

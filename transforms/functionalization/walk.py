@@ -51,7 +51,8 @@ class _Walk:
     def protect_saved_inputs(self) -> None:
         """The tail writes last, when backward may have saved an input's old numbers. So the core reads a copy."""
         targets = written_inputs(self.graph)
-        if targets and any(output.requires_grad for node in self.graph.nodes for output in node.outputs):
+        read = (value for node in self.graph.nodes if node.op.name != "aten.detach.default" for value in node.inputs)
+        if targets and any(value.requires_grad for value in read):
             for alias in map(self.memory.alias, self.graph.inputs):
                 if alias.recorded in targets or any(other.recorded in targets for other in alias.storage.overlaps):
                     alias.value = own(alias.value, alias.value.strides)

@@ -66,7 +66,7 @@ class Constants:
             if node.outputs and node.outputs[0] in known and all(map(_can_embed, wanted)):
                 for output in wanted:
                     is_exposed = roots.get(output, output) in exposed
-                    if node.op.name in _SOURCES and not is_exposed:
+                    if node.op.name in _SOURCES and not node.inputs and not is_exposed:
                         backwards.append(node)
                     else:
                         backwards += reversed(_contents(builder, output, known[output], is_exposed, node))
