@@ -62,6 +62,7 @@ class Symbolic:
     hint: Any = None  # hides the property of torch's classes
 
     def __init__(self, symbols: Symbols, argument: Size | Value, hint: int | float) -> None:
+        symbols.has_numbers = True
         self.symbols = symbols
         self.argument = argument
         self.hint = hint

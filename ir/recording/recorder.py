@@ -99,13 +99,8 @@ class Recorder(Tape):
     def stop(self) -> None:
         """Leave torch as eager has it, so that anything can run in the rest of a call that has no graph."""
         self.fail("the recording was stopped")
-        if self._step_aside() and (self.symbols.hints or any(_is_float(v) for v in self._values())):
+        if self._step_aside() and self.symbols.has_numbers:
             self._exits.enter_context(_PlainNumbers())
-
-    def _values(self) -> Iterator[Value]:
-        yield from self.draft.inputs
-        for node in self.draft.nodes:
-            yield from node.outputs
 
     def _step_aside(self) -> bool:
         if self._stopped:
@@ -385,7 +380,3 @@ class _Failing:
             log.debug("the recorder failed", exc_info=error)
         self.recorder.fail(str(error) if isinstance(error, Unrecordable) else f"the recorder failed with {error!r}")
         return True
-
-
-def _is_float(value: Value) -> bool:
-    return value.type == ScalarType(float)

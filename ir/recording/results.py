@@ -14,7 +14,7 @@ from sferic.ir.recording.symbols import Symbols
 from sferic.ir.recording.traits import Arguments, Traits, out_of_place
 from sferic.ir.sizes import Dim, Size, symbol
 from sferic.ir.types import TensorType, Type
-from sferic.ir.values import symbols_in, values_in
+from sferic.ir.values import argument_key, map_values, symbols_in, values_in
 
 log = logging.getLogger("sferic")
 
@@ -25,8 +25,15 @@ def result_types(symbols: Symbols, traits: Traits, args: Arguments, real: Sequen
     symbolic = bool(symbols.hints) and bool(symbols_in(args := symbols.current_arguments(args)))
     if not (symbolic or by_data):
         return real
+    # The layers of a model repeat, and what their rules have assumed once still holds.
+    key = traits.op, argument_key(map_values(args, lambda value: value.type)), tuple(real)
+    if key in symbols.typed:
+        return symbols.typed[key]
+    computed = len(symbols.computed)
     types = _by_rule(symbols, traits, args, real)
     if types is not None:
+        if len(symbols.computed) == computed:
+            symbols.typed[key] = types
         return types
     pin_symbols(symbols, args)
     if by_data:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Iterable
-
-from attrs import evolve
+from collections.abc import Hashable, Sequence
 
 from sferic.ir.facts import Condition, follows
 from sferic.ir.recording.draft import Draft
 from sferic.ir.sizes import Dim, Size, evaluate, never_negative, substitute, symbols_of
-from sferic.ir.types import ScalarType, TensorType, Type
-from sferic.ir.values import Argument, Value
+from sferic.ir.specialize import substitute_arguments, substitute_type
+from sferic.ir.types import Type
+from sferic.ir.values import Argument
 
 log = logging.getLogger("sferic")
 
@@ -31,9 +30,10 @@ class Symbols:
         self.computed: set[str] = set()
         self.replacements: dict[str, Dim] = {}
         self.facts: tuple[Condition, ...] = ()
+        self.typed: dict[Hashable, Sequence[Type]] = {}  # what the type rules have given
+        self.has_numbers = False  # whether any symbolic number has been handed out
         self._shared: dict[Hashable, Size] = {}
         self._answers: dict[Condition, bool] = {}
-        self._types: dict[Type, Type] = {}
 
     def for_input(self, letter: str, hint: int, key: Hashable = None) -> Size:
         """A symbol that an input binds. Equal hints with equal keys share one."""
@@ -59,15 +59,11 @@ class Symbols:
         return substitute(dim, self.replacements)
 
     def current_type(self, kind: Type) -> Type:
-        if not self.replacements:
-            return kind
-        if kind not in self._types:
-            self._types[kind] = self._substitute_type(kind)
-        return self._types[kind]
+        return substitute_type(kind, self.replacements) if self.replacements else kind
 
-    def current_arguments(self, arguments: Iterable[Argument]) -> tuple[Argument, ...]:
+    def current_arguments(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
         """The arguments with their sizes, and their values' types, brought up to date."""
-        return tuple(map(self._current_argument, arguments)) if self.replacements else tuple(arguments)
+        return substitute_arguments(arguments, self.replacements) if self.replacements else arguments
 
     def decide(self, condition: Condition) -> bool:
         """The oracle of `sferic.ir.facts`."""
@@ -119,29 +115,10 @@ class Symbols:
             log.debug("%s is pinned to %d at %s", name, value, self.draft.locate())
         self.replacements = {old: substitute(new, {name: value}) for old, new in self.replacements.items()}
         self.replacements[name] = value
-        self._types.clear()
         facts = [Condition(self.current(fact.size), fact.relation) for fact in self.facts]
         if not _keeps_range(name, value):
             facts.append(Condition(value - 2, ">="))
         self.facts = tuple(dict.fromkeys(fact for fact in facts if not follows(fact)))
-
-    def _current_argument(self, argument: Argument) -> Argument:
-        kind = type(argument)
-        if kind is Value:
-            current = self.current_type(argument.type)
-            return argument if current == argument.type else Value(argument.name, current)
-        if kind is tuple:
-            return self.current_arguments(argument)
-        return self.current(argument) if kind is Size else argument
-
-    def _substitute_type(self, kind: Type) -> Type:
-        if kind.symbols.isdisjoint(self.replacements):
-            return kind
-        if isinstance(kind, TensorType):
-            shape, strides = (tuple(map(self.current, dims)) for dims in (kind.shape, kind.strides))
-            return evolve(kind, shape=shape, strides=strides)
-        assert isinstance(kind, ScalarType) and kind.size is not None
-        return ScalarType(int, self.current(kind.size))
 
 
 def _keeps_range(name: str, value: Dim) -> bool:
