@@ -164,6 +164,13 @@ _add(
     raises=IndexError,
 )
 
+_add(
+    "gathered_out_of_range",
+    lambda x, i: x.gather(1, i) * 2,
+    lambda d: (d.normal(2, 9), d.integers(0, 9, 2, 19) * d.size(1, 1, -1)),
+    raises=RuntimeError,
+)
+
 # Reductions.
 
 

@@ -60,4 +60,4 @@ def routine(node: Node) -> native.Routine:
         else slot
         for slot in rendering.slots
     )
-    return native.Routine(kernel_name(node), rendering.source, arguments, threaded=rendering.threaded)
+    return native.Routine(kernel_name(node), rendering.source, arguments, rendering.flags, rendering.threaded)

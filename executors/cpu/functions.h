@@ -27,7 +27,7 @@ ROUNDING(f64, i64, INT64_MIN, 0x1p52)
 INLINE vf32 sqrt_f32(vf32 x) {
 #if defined(AVX512) || defined(AVX2)
   __asm__("vsqrtps %0, %0" : "+v"(x));
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && LANES == 4
   __asm__("fsqrt %0.4s, %0.4s" : "+w"(x));
 #else
   EACH_LANE(LANES) x[lane] = __builtin_sqrtf(x[lane]);
@@ -138,34 +138,27 @@ INLINE vf32 cos_f32(vf32 x) {
   return y;
 }
 
-// float64 has vector forms of its commonest functions, which work on one register, half a vector, at a time.
+// float64 has vector forms of its commonest functions.
 
-#define BY_HALVES(name)                                                                   \
-  INLINE vf64 name##_f64(vf64 x) {                                                        \
-    union { vf64 all; half_f64 half[2]; } v = {x};                                        \
-    v.half[0] = name##_half(v.half[0]), v.half[1] = name##_half(v.half[1]);               \
-    return v.all;                                                                         \
-  }
-#define D(x) ((x) - (half_f64){0})
+#define D splat_f64
+#if defined(WIDE) && defined(__AVX2__) && defined(__FMA__)
+#define X86_DOUBLES
+#endif
 
-INLINE half_f64 sqrt_half(half_f64 x) {
-#if defined(AVX512) || defined(AVX2)
+INLINE vf64 sqrt_f64(vf64 x) {
+#ifdef X86_DOUBLES
   __asm__("vsqrtpd %0, %0" : "+v"(x));
 #else
-  EACH_LANE(LANES / 2) x[lane] = __builtin_sqrt(x[lane]);
+  EACH_LANE(LANES) x[lane] = __builtin_sqrt(x[lane]);
 #endif
   return x;
 }
 
-INLINE half_f64 rsqrt_half(half_f64 x) { return 1.0 / sqrt_half(x); }
-
-INLINE half_f64 where_half(half_i64 mask, half_f64 a, half_f64 b) {
-  return (half_f64)((mask & (half_i64)a) | (~mask & (half_i64)b));
-}
+INLINE vf64 rsqrt_f64(vf64 x) { return 1.0 / sqrt_f64(x); }
 
 // p * r + c. The error bounds hold with one rounding or with two.
-INLINE half_f64 step_half(half_f64 p, half_f64 r, f64 c) {
-#if defined(AVX512) || defined(AVX2)
+INLINE vf64 step_f64(vf64 p, vf64 r, f64 c) {
+#ifdef X86_DOUBLES
   __asm__("vfmadd213pd %2, %1, %0" : "+v"(p) : "v"(r), "v"(D(c)));
   return p;
 #else
@@ -173,34 +166,37 @@ INLINE half_f64 step_half(half_f64 p, half_f64 r, f64 c) {
 #endif
 }
 
+// The polynomial in x whose coefficients, from the highest down, are 1 / a to 1 / f.
+INLINE vf64 series(vf64 x, f64 a, f64 b, f64 c, f64 d, f64 e, f64 f) {
+  const vf64 high = step_f64(step_f64(D(1 / a), x, 1 / b), x, 1 / c);
+  return step_f64(step_f64(step_f64(high, x, 1 / d), x, 1 / e), x, 1 / f);
+}
+
 // x = n ln 2 + r, as above. Gives e^r - 1 by Taylor's series. The first part of ln 2 is short, so its product is exact.
-INLINE half_f64 reduced_expm1(half_f64 x, half_i64 *n) {
-  const half_f64 shifted = step_half(x, D(0x1.71547652b82fep0), 0x1.8p52), whole = shifted - 0x1.8p52;
-  const half_f64 r = x - whole * 0x1.62e42feep-1 - whole * 0x1.a39ef35793c76p-33, square = r * r;
-  *n = (half_i64)shifted - (half_i64)D(0x1.8p52);
-#define DEGREE_5(a, b, c, d, e, f) \
-  step_half(step_half(step_half(step_half(step_half(D(1.0 / a), square, 1.0 / b), square, 1.0 / c), square, 1.0 / d), square, 1.0 / e), square, 1.0 / f)
-  return r + (DEGREE_5(479001600, 3628800, 40320, 720, 24, 2) + r * DEGREE_5(6227020800, 39916800, 362880, 5040, 120, 6)) * square;
+INLINE vf64 reduced_expm1(vf64 x, vi64 *n) {
+  const vf64 shifted = step_f64(x, D(0x1.71547652b82fep0), 0x1.8p52), whole = shifted - 0x1.8p52;
+  const vf64 r = x - whole * 0x1.62e42feep-1 - whole * 0x1.a39ef35793c76p-33, square = r * r;
+  const vf64 even = series(square, 479001600, 3628800, 40320, 720, 24, 2);
+  const vf64 odd = series(square, 6227020800, 39916800, 362880, 5040, 120, 6);
+  *n = (vi64)shifted - (vi64)D(0x1.8p52);
+  return r + (even + r * odd) * square;
 }
 
-INLINE half_f64 power_of_two_half(half_i64 n) { return (half_f64)((n + 1023) * (1ll << 52)); }
+INLINE vf64 power_of_two_f64(vi64 n) { return (vf64)((n + 1023) * (1ll << 52)); }
 
-INLINE half_f64 exp_half(half_f64 x) {
-  const half_i64 vanishes = (half_i64)(x < -746.0);
-  half_i64 n;
-  const half_f64 p = reduced_expm1(where_half(vanishes, D(0.0), where_half((half_i64)(x > 710.0), D(710.0), x)), &n) + 1.0;
-  return where_half(vanishes, D(0.0), p * power_of_two_half(n >> 1) * power_of_two_half(n - (n >> 1)));
+INLINE vf64 exp_f64(vf64 x) {
+  const vi64 lives = ~(vi64)(x < -746.0);
+  vi64 n;
+  const vf64 p = reduced_expm1((vf64)((vi64)lower_f64(x, D(710)) & lives), &n) + 1.0;
+  return (vf64)((vi64)(p * power_of_two_f64(n >> 1) * power_of_two_f64(n - (n >> 1))) & lives);
 }
 
-INLINE half_f64 tanh_half(half_f64 x) {
-  const half_f64 size = (half_f64)((half_i64)x & INT64_MAX);
-  half_i64 n;
-  const half_f64 p = reduced_expm1(where_half((half_i64)(size > 20.0), D(40.0), size + size), &n);
-  const half_f64 scale = power_of_two_half(n), m = p * scale + (scale - 1.0);
-  return (half_f64)((half_i64)(m / (m + 2.0)) | ((half_i64)x & INT64_MIN));
+INLINE vf64 tanh_f64(vf64 x) {
+  vi64 n;
+  const vf64 p = reduced_expm1(lower_f64(abs_f64(x), D(20)) * 2.0, &n), scale = power_of_two_f64(n);
+  const vf64 m = p * scale + (scale - 1.0);
+  return signed_f64(m / (m + 2.0), x);
 }
-
-BY_HALVES(sqrt) BY_HALVES(rsqrt) BY_HALVES(exp) BY_HALVES(tanh)
 
 #undef S
 #undef D

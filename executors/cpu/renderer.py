@@ -14,13 +14,15 @@ from sferic.executors.cpu import operations
 from sferic.executors.cpu.gathering import Gathering
 from sferic.executors.cpu.native import Scratch
 from sferic.executors.cpu.operations import COMBINING, Term
-from sferic.executors.cpu.schedule import WIDEST, Sweep, schedule, streams, targets, turns_of
+from sferic.executors.cpu.schedule import WIDEST, Sweep, is_wide, schedule, streams, targets, turns_of
 from sferic.executors.cpu.signature import Signature, Slot
 from sferic.executors.cpu.statements import Body
 from sferic.executors.fusion.form import Load, LoopKernel
 
 LONG_SUM = 64  # from this many terms in each lane, a sum is flushed into a wider total as it goes
 AHEAD = 2048  # bytes by which memory is fetched ahead, where there is no next row to fetch
+LARGE = 100  # threads' worth of work, from which a kernel's last few percent matter more than its build
+QUICK_BUILD = ("-O1", "-fexpensive-optimizations")  # the second keeps gcc's `vzeroupper`
 _WORK = "static APART int work(const word *a, i64 first, i64 last, i64 chunk, int thread)"
 _ENTRY = "int kernel(const word *a)"
 
@@ -30,6 +32,7 @@ class Rendering:
     source: str
     slots: tuple[Slot, ...]  # what `a[1:]` must hold
     threaded: bool
+    flags: tuple[str, ...]
 
 
 class _Counter(NamedTuple):
@@ -58,13 +61,16 @@ class _Renderer:
         self.counters = [self._counter(axis) for axis in self.plan.tasks]
         self.turns = turns_of(kernel, self.plan.loops, self.plan.vector)
         self.threaded = self.plan.threads != 0
+        self.is_large = not isinstance(self.plan.threads, int) or self.plan.threads >= LARGE
 
     def render(self) -> Rendering:
         self._write_work()
         work = self._end_function(_WORK)
         self._write_entry()
         entry = self._end_function(_ENTRY)
-        return Rendering(f'#include "kernels.h"\n\n{work}\n{entry}', tuple(self.signature.slots), self.threaded)
+        source, flags = f'#include "kernels.h"\n\n{work}\n{entry}', () if self.is_large else QUICK_BUILD
+        flags += ("-DWIDE",) * is_wide(self.kernel, self.plan.vector)
+        return Rendering(source, tuple(self.signature.slots), self.threaded, flags)
 
     def _end_function(self, header: str) -> str:
         lines, self.body = self.body.scopes[0].lines, Body(self.kernel, self.plan.vector, self.signature)
@@ -112,12 +118,15 @@ class _Renderer:
                 self._stores(self.plan.final_stores)
 
     @contextmanager
-    def _loops(self, axes: Sequence[int], block: int | None = None) -> Iterator[None]:
+    def _loops(self, axes: Sequence[int], block: int | None = None, peeled: bool = False) -> Iterator[None]:
         with ExitStack() as stack:
             for axis in axes:
                 name, start, stop = f"i{axis}", "0", self.signature.extent(axis)
                 if block:
                     start, stop = "start", f"least(start + {block}, {stop})"
+                if peeled and axis == self.plan.vector and self.body.count != "LANES":
+                    stack.enter_context(self.body.peeled_loop(start, stop))
+                    continue
                 step = f"{name} += LANES" if axis == self.plan.vector else f"{name}++"
                 stack.enter_context(self.body.block(f"for (i64 {name} = {start}; {name} < {stop}; {step})", [axis]))
             yield
@@ -139,7 +148,7 @@ class _Renderer:
             body.write(f"{so_far.c_type} {so_far.text} = {self._identity(at).vector};")
         body.write(*(f"vf64 total{at} = {{0}};" for at in long_sums), *[f"i64 {turn} = 0;"] * counts_turns)
 
-        with self._loops(self.plan.loops, self.plan.block):
+        with self._loops(self.plan.loops, self.plan.block, peeled=self.is_large and sweep.is_light):
             if sweep.fetches and self.threaded:
                 self._fetch_ahead()
             for at in known:
@@ -153,13 +162,15 @@ class _Renderer:
             self._stores(sweep.stores)
             if long_sums:
                 flushes = ", ".join(f"FLUSH_{local[at].held}(total{at}, {local[at].text})" for at in long_sums)
-                body.write(f"if (!LIKELY(++{turn} % SUM_RUN)) {flushes};")
+                body.write(f"if (!LIKELY(++{turn} & (SUM_RUN - 1))) {flushes};")
             elif counts_turns:
                 body.write(f"{turn}++;")
 
         for at, so_far in local.items():
-            flushed = f"CONVERT(total{at} + CONVERT({so_far.text}, vf64), {so_far.c_type})"
-            self._conclude(at, flushed if at in long_sums else so_far.text)
+            if at in long_sums:
+                flushed = f"CONVERT(total{at} + CONVERT({so_far.text}, vf64), {so_far.c_type})"
+                body.write(f"if ({turn} >= SUM_RUN) {so_far.text} = {flushed};")
+            self._conclude(at, so_far.text)
 
     def _fetch_ahead(self) -> None:
         """Ask for the memory that comes next, so that it arrives while this sweep computes."""

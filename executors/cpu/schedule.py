@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from sferic.executors.fusion.form import Apply, Load, LoopKernel, Reduce, Store, depths, operands, varies
+from sferic.executors.fusion.form import Apply, Load, LoopKernel, Position, Reduce, Store, depths, operands, varies
 from sferic.executors.fusion.primitives import ELEMENTWISE
 from sferic.ir.sizes import Dim
 from sferic.ir.types import typical
@@ -24,6 +24,7 @@ COLLIDING_STRIDE = 256  # lines this many elements apart fall into a few sets of
 SHORTEST_VECTOR = 4
 ACCESS_COST = 4  # of a load or store, in simple instructions
 WORTH_KEEPING = 4  # a step that costs this much is kept between sweeps, not computed again
+LIGHT = 40  # in a sweep that costs less, testing each vector for the end of the row would show
 WORK_PER_THREAD = 200_000  # about five microseconds
 
 
@@ -35,6 +36,7 @@ class Sweep:
     stores: tuple[int, ...]
     kept: tuple[int, ...] = ()  # steps whose values later sweeps read back
     fetches: bool = False  # it does the most arithmetic, and so asks for memory ahead of time
+    is_light: bool = False
 
 
 @attrs.frozen
@@ -161,9 +163,26 @@ def _keeping(kernel: LoopKernel, sweeps: list[Sweep], innermost: int, vector: in
     work = [sum(_cost(kernel, at) for at in first if first[at] == turn) for turn in range(len(sweeps))]
     busiest = work.index(max(work)) if work else None
     return [
-        Sweep(sweep.reductions, sweep.stores, tuple(at for at in kept if first[at] == turn), turn == busiest)
+        Sweep(
+            sweep.reductions,
+            sweep.stores,
+            tuple(at for at in kept if first[at] == turn),
+            turn == busiest,
+            work[turn] < LIGHT,
+        )
         for turn, sweep in enumerate(sweeps)
     ]
+
+
+def is_wide(kernel: LoopKernel, vector: int) -> bool:
+    """Whether vectors of 64-bit lanes are computed with, and not just stored, cast or made of positions."""
+    along = varies(kernel)
+    used = (step for step in kernel.steps if not (isinstance(step, Apply) and step.op == "cast"))
+    return any(
+        vector in along[at] and kernel.steps[at].dtype.itemsize == 8 and not isinstance(kernel.steps[at], Position)
+        for step in used
+        for at in operands(step)
+    )
 
 
 def streams(kernel: LoopKernel, vector: int) -> list[tuple[int, Load | Store]]:

@@ -39,15 +39,27 @@ class Body:
         self.scopes[-1].lines += lines
 
     @contextmanager
-    def block(self, header: str, axes: Iterable[int] = ()) -> Iterator[None]:
+    def block(self, header: str, axes: Iterable[int]) -> Iterator[None]:
         """A loop over `axes`. It is written when it closes, so what is hoisted out of it comes first."""
         self.scopes.append(Scope(frozenset(axes)))
         if self.vector in self.scopes[-1].axes and self.count == "count":
-            size = self.signature.extent(self.vector)
-            self.write(f"const int count = least({size} - i{self.vector}, LANES);")
+            self.write(f"const int count = least({self.signature.extent(self.vector)} - i{self.vector}, LANES);")
         yield
-        lines = self.scopes.pop().lines
-        self.write(f"{header} {{".lstrip(), *(f"  {line}" for line in lines), "}")
+        self._write_block(header, self.scopes.pop().lines)
+
+    @contextmanager
+    def peeled_loop(self, start: str, stop: str) -> Iterator[None]:
+        """The loop over the vector axis, written twice: for the full vectors, and for what is left."""
+        self.scopes.append(Scope(frozenset([self.vector])))
+        yield
+        name, lines = f"i{self.vector}", self.scopes.pop().lines
+        full = f"for (i64 {name} = {start}; {name} <= {stop} - LANES; {name} += LANES)"
+        self._write_block(full, ["const int count = LANES;", *lines])
+        rest = [f"const int count = {stop} & (LANES - 1);", f"const i64 {name} = {stop} - count;"]
+        self._write_block(f"if ({stop} & (LANES - 1))", rest + lines)
+
+    def _write_block(self, header: str, lines: list[str]) -> None:
+        self.write(f"{header} {{", *(f"  {line}" for line in lines), "}")
 
     def define(self, at: int, expression: str, is_vector: bool) -> None:
         """Give a step its value in the innermost scope."""
@@ -168,7 +180,7 @@ class Body:
         if not result.is_vector:
             return _definition(result, f"{self.index(step.index)} < {limit}")
         if self._lane_stride(step.index) == 1:
-            return _definition(result, f"LANE_NUMBERS < as_lane({limit}, {self.index(step.index)})")
+            return _definition(result, f"first_lanes({limit} - ({self.index(step.index)}))")
         return self._by_lane(result, f"-({self.index(step.index, by_lane=True)} < {limit})")
 
     def _load(self, step: Load, result: Term) -> list[str]:
@@ -201,13 +213,17 @@ class Body:
         ]
 
     def _checked(self, step: Checked, result: Term) -> list[str]:
-        index = self.term(step.operand).lane
-        inside = f"(uint64_t){index} < (uint64_t){self.signature.number('bound', step.size)}"
-        guard = "" if step.guard is None else f" && {self.term(step.guard).lane}"
-        report = f"if (!({inside}){guard}) error = INDEX_OUT_OF_RANGE;"
+        index, inside = self.term(step.operand), f"{result.text}_inside"
+        guard = Term("1", torch.bool) if step.guard is None else self.term(step.guard)
+        size = self.signature.number("bound", step.size)
         if result.is_vector:
-            return [f"EACH_LANE({self.count}) {report}", *self._by_lane(result, f"{inside} ? {index} : 0")]
-        return [report, *_definition(result, f"{inside} ? {index} : 0")]
+            test = f"const vi32 {inside} = le_i64((vi64){{0}}, {index.vector}) & lt_i64({index.vector}, splat_i64({size}));"
+            failed = f"any_lane(~{inside} & {guard.vector} & (LANE_NUMBERS < {self.count}))"
+            value = f"where_i64({inside}, {index.vector}, (vi64){{0}})"
+        else:
+            test = f"const int {inside} = 0 <= {index.text} && {index.text} < {size};"
+            failed, value = f"!{inside} && {guard.text}", f"{inside} ? {index.text} : 0"
+        return [test, f"if ({failed}) error = INDEX_OUT_OF_RANGE;", *_definition(result, value)]
 
     def _apply(self, step: Apply, result: Term) -> list[str]:
         terms = [self.term(operand) for operand in step.operands]

@@ -6,8 +6,6 @@
 #pragma once
 #include "abi.h"
 
-#pragma GCC diagnostic ignored "-Wpsabi"  // wide vectors are passed only to functions that are inlined
-
 #define INLINE static inline __attribute__((always_inline, unused))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define EACH_LANE(count) for (int lane = 0; lane < (count); lane++)
@@ -15,7 +13,22 @@
 #define INF __builtin_inf()
 #define QUIET_NAN __builtin_nan("")
 
-#if defined(__AVX512BW__) && defined(__AVX512VL__) && defined(__AVX512DQ__)
+// A kernel that computes in 64 bits is built with WIDE. It has half the lanes, so that each vector fits a register.
+#ifdef WIDE
+#if LANES == 16
+#undef LANES
+#define LANES 8
+#elif LANES == 8
+#undef LANES
+#define LANES 4
+#else
+#undef LANES
+#define LANES 2
+#endif
+#endif
+
+// These say which instructions suit a vector of 32-bit lanes.
+#if defined(__AVX512BW__) && defined(__AVX512VL__) && defined(__AVX512DQ__) && LANES == 16
 #define AVX512
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__) && LANES == 8
 #define AVX2
@@ -37,8 +50,10 @@ VECTOR(f32) VECTOR(f64) VECTOR(i8) VECTOR(u8) VECTOR(i16) VECTOR(u16) VECTOR(i32
 #define LANE_NUMBERS ((vi32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 #elif LANES == 8
 #define LANE_NUMBERS ((vi32){0, 1, 2, 3, 4, 5, 6, 7})
-#else
+#elif LANES == 4
 #define LANE_NUMBERS ((vi32){0, 1, 2, 3})
+#else
+#define LANE_NUMBERS ((vi32){0, 1})
 #endif
 
 #ifdef __clang__
@@ -72,49 +87,39 @@ INLINE int any_lane(vi32 mask) {
 #endif
 }
 
-// Comparisons give masks. A 64-bit vector fills two registers, and gcc would compare it lane by lane.
-typedef f64 half_f64 __attribute__((vector_size(LANES * 4)));
-typedef i64 half_i64 __attribute__((vector_size(LANES * 4)));
-#define COMPARE_32(name, type, op) INLINE vi32 name##_##type(v##type a, v##type b) { return a op b; }
-#define COMPARE_64(name, type, op)                                                    \
-  INLINE vi32 name##_##type(v##type a, v##type b) {                                   \
-    union { v##type all; half_##type half[2]; } x = {a}, y = {b};                     \
-    union { half_i64 half[2]; vi64 all; } mask = {                                    \
-        {(half_i64)(x.half[0] op y.half[0]), (half_i64)(x.half[1] op y.half[1])}};    \
-    return CONVERT(mask.all, vi32);                                                   \
-  }
+#define COMPARE(name, type, op) INLINE vi32 name##_##type(v##type a, v##type b) { return CONVERT(a op b, vi32); }
 
 // Subtracting zero spreads a number over the lanes and keeps the sign of -0.0, which adding zero would lose.
-#define BASICS(type, bits, COMPARE)                                                   \
+#define BASICS(type, bits)                                                            \
   COMPARE(eq, type, ==) COMPARE(ne, type, !=) COMPARE(lt, type, <) COMPARE(le, type, <=) \
   INLINE v##type splat_##type(type x) { return x - (v##type){0}; }                    \
-  INLINE v##type where_##type(vi32 mask, v##type a, v##type b) {                      \
-    const v##bits wide = CONVERT(mask, v##bits);                                      \
-    return (v##type)((wide & (v##bits)a) | (~wide & (v##bits)b));                     \
+  INLINE v##type blend_##type(v##bits mask, v##type a, v##type b) {                   \
+    return (v##type)((mask & (v##bits)a) | (~mask & (v##bits)b));                     \
   }                                                                                   \
+  INLINE v##type where_##type(vi32 mask, v##type a, v##type b) { return blend_##type(CONVERT(mask, v##bits), a, b); } \
   INLINE v##type keep_##type(v##type v, int count, type rest) {                       \
     return LIKELY(count == LANES) ? v : where_##type(LANE_NUMBERS < count, v, splat_##type(rest)); \
   }
-BASICS(f32, i32, COMPARE_32) BASICS(i32, i32, COMPARE_32) BASICS(f64, i64, COMPARE_64) BASICS(i64, i64, COMPARE_64)
+BASICS(f32, i32) BASICS(i32, i32) BASICS(f64, i64) BASICS(i64, i64)
 
 // `b` where it is greater (or less) than `a`, else `a`: so a NaN in `a` stays, and one in `b` is lost.
-#define BOUNDS(type)                                                                               \
-  INLINE v##type raise_##type(v##type a, v##type b) { return where_##type(lt_##type(a, b), b, a); } \
-  INLINE v##type lower_##type(v##type a, v##type b) { return where_##type(lt_##type(b, a), b, a); }
-BOUNDS(f64) BOUNDS(i32) BOUNDS(i64)
+#define BOUNDS(type, bits)                                                                         \
+  INLINE v##type raise_##type(v##type a, v##type b) { return blend_##type((v##bits)(a < b), b, a); } \
+  INLINE v##type lower_##type(v##type a, v##type b) { return blend_##type((v##bits)(b < a), b, a); }
+BOUNDS(f64, i64) BOUNDS(i32, i32) BOUNDS(i64, i64)
 #if defined(AVX512) || defined(AVX2)
 INLINE vf32 raise_f32(vf32 a, vf32 b) { vf32 r; __asm__("vmaxps %1, %2, %0" : "=v"(r) : "v"(a), "v"(b)); return r; }
 INLINE vf32 lower_f32(vf32 a, vf32 b) { vf32 r; __asm__("vminps %1, %2, %0" : "=v"(r) : "v"(a), "v"(b)); return r; }
 #else
-BOUNDS(f32)
+BOUNDS(f32, i32)
 #endif
 
 // maximum and minimum keep a NaN from either side. The lanes of a reduction are folded in halves, in a fixed order.
-#define EXTREMES(type)                                                                                            \
+#define EXTREMES(type, bits)                                                                                      \
   INLINE v##type add_##type(v##type a, v##type b) { return a + b; }                                               \
-  INLINE v##type maximum_##type(v##type a, v##type b) { return where_##type(ne_##type(b, b), b, raise_##type(a, b)); } \
-  INLINE v##type minimum_##type(v##type a, v##type b) { return where_##type(ne_##type(b, b), b, lower_##type(a, b)); }
-EXTREMES(f32) EXTREMES(f64) EXTREMES(i32) EXTREMES(i64)
+  INLINE v##type maximum_##type(v##type a, v##type b) { return blend_##type((v##bits)(b != b), b, raise_##type(a, b)); } \
+  INLINE v##type minimum_##type(v##type a, v##type b) { return blend_##type((v##bits)(b != b), b, lower_##type(a, b)); }
+EXTREMES(f32, i32) EXTREMES(f64, i64) EXTREMES(i32, i32) EXTREMES(i64, i64)
 
 #define FOLD_STEP(op, type, span) if (span < LANES) v = op##_##type(v, (v##type)shuffle((vi32)v, LANE_NUMBERS ^ span));
 #define FOLD_32(op, type)                                                                                  \
@@ -141,7 +146,7 @@ INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) {
   return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
 #elif defined(AVX2)
   return __builtin_ia32_vfmaddps256(a, b, c);
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && LANES == 4
   __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
   return c;
 #else

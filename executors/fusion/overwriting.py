@@ -16,7 +16,8 @@ def overwritable(node: Node, kernel: LoopKernel) -> tuple[tuple[int, int], ...]:
         return ()
     depth = depths(kernel)
     sweeps = [depth[step.operand] for step in kernel.steps if isinstance(step, Reduce)]
-    filling = [number for number, store in enumerate(kernel.stores) if len(store.index.axes) == len(kernel.sizes)]
+    axes = {axis for axis, size in enumerate(kernel.sizes) if size != 1}
+    filling = [number for number, store in enumerate(kernel.stores) if store.index.axes == axes]
     last = max([*sweeps, *(depth[kernel.stores[number].value] for number in filling)], default=0)
     loads = [step for step in kernel.steps if isinstance(step, Load)]
     pairs = []

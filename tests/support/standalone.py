@@ -41,7 +41,7 @@ def build_program(target, sources, program, flags=()):
     if feature and not (Path("/proc/cpuinfo").exists() and feature in Path("/proc/cpuinfo").read_text().split()):
         pytest.skip(f"this processor has no {feature}")
     includes = [f"-I{_FOLDER}", f"-I{_FOLDER / 'native'}"]
-    subprocess.run([compiler, *_FLAGS, *options, *flags, *includes, *sources, "-o", program, "-lm"], check=True)
+    subprocess.run([compiler, *_FLAGS, *flags, *options, *includes, *sources, "-o", program, "-lm"], check=True)
     return [*runner, program]
 
 
@@ -54,14 +54,17 @@ class StandaloneExecutor(FusingExecutor):
         self.commands = {}
 
     def build(self, nodes):
-        return [Kernel(functools.partial(_run, self.command(routine(node).source), node), "kernel") for node in nodes]
+        return [Kernel(functools.partial(_run, self.command(routine(node)), node), "kernel") for node in nodes]
 
-    def command(self, source):
+    def command(self, routine):
+        source = routine.source
         if source not in self.commands:
             path = self.folder / f"kernel{len(self.commands)}.c"
             path.write_text(source)
             sources = [path, Path(__file__).with_suffix(".c")]
-            self.commands[source] = build_program(self.name, sources, path.with_suffix(""), ["-fopenmp"])
+            self.commands[source] = build_program(
+                self.name, sources, path.with_suffix(""), ["-fopenmp", *routine.flags]
+            )
         return self.commands[source]
 
 

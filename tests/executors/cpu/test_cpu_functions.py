@@ -20,8 +20,9 @@ STEP = os.environ.get("ACCURACY_STEP", "40009")
 @pytest.mark.parametrize(
     "target", ["avx2", "avx512", *(pytest.param(name, marks=pytest.mark.slow) for name in ("clang", "arm"))]
 )
-def test_error_bounds(target, tmp_path):
-    command = build_program(target, [Path(__file__).with_name("accuracy.c")], tmp_path / "accuracy")
+@pytest.mark.parametrize("flags", [(), ("-DWIDE",)])
+def test_error_bounds(target, flags, tmp_path):
+    command = build_program(target, [Path(__file__).with_name("accuracy.c")], tmp_path / "accuracy", flags)
     printed = subprocess.run([*command, STEP], capture_output=True, text=True, check=True).stdout
     print(printed)
     errors = {name: float(error) for name, error in map(str.split, printed.splitlines())}
