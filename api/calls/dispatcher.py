@@ -77,8 +77,9 @@ class Dispatcher:
 
     def miss(self, args: Args, kwargs: Kwargs, tried: Sequence[Any], failures: Sequence[Failure]) -> tuple[Any, Any]:
         """Serve a call that the `tried` entries have turned down."""
-        if error := next((failure.error for failure in failures if failure.error), None):
-            return self._after_error(error, args, kwargs), None
+        for failure in failures:
+            if failure.error is not None:
+                return self._after_error(failure.error, args, kwargs), None
         if reason := self._obstacle():
             return self._fall_back(Refusal(reason, None, calls_modules=False), args, kwargs), None
         variants, waiting, failures = self.variants, None, list(failures)

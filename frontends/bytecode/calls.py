@@ -10,7 +10,7 @@ import torch
 
 from sferic.frontends.bytecode import generators
 from sferic.frontends.bytecode.decoder import NULL, UnknownOpcode
-from sferic.frontends.bytecode.deferred import Scrubber, Text
+from sferic.frontends.bytecode.deferred import Scrubber, Text, visible_type
 from sferic.frontends.bytecode.frames import Frame, routine_of
 from sferic.frontends.bytecode.intercepts import DECLINE, FAMILIES, FRAME_READERS, RULES
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, is_free_builtin, kind_of
@@ -36,6 +36,8 @@ def start(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if not vm.recording:
         return _start_unrecorded(vm, function, args, kwargs)
     function, args = _unbind(vm, function, args)
+    if type(function) in C_METHODS and not (args and issubclass(visible_type(args[0]), function.__objclass__)):
+        return function(*args, **kwargs)  # raises
     is_python = type(function) is FunctionType
     if entry := RULES.get(id(function)):
         vm.outside.pin(function)

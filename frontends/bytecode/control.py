@@ -239,13 +239,16 @@ def _exception(vm: Interpreter, value: Any, complaint: str) -> Any:
 @operation
 def raise_varargs(vm: Interpreter, frame: Frame, count: int) -> None:
     if count == 0:
-        if vm.handled() is None:
-            vm.refuse("it raises again an exception that its caller is handling", transient=True)
-        raise vm.handled() or sys.exception() or RuntimeError("No active exception to reraise")
+        if (handled := vm.handled()) is not None:
+            raise handled
+        vm.refuse("it raises again an exception that its caller is handling", transient=True)
+        raise
     value, *causes = take(frame, count)
     error = _exception(vm, value, "exceptions must derive from BaseException")
     for cause in causes:
-        error.__cause__ = cause and _exception(vm, cause, "exception causes must derive from BaseException")
+        complaint = "exception causes must derive from BaseException"
+        error.__cause__ = None if cause is None else _exception(vm, cause, complaint)
+    vm.chain(error)
     frame.stand_in = None  # a new entry of the traceback
     raise error
 

@@ -16,6 +16,9 @@ from sferic.ir.boundary.sources import Marker
 LOOP = Marker("LOOP")  # it jumped back
 LEAVE = Marker("LEAVE")  # the frame returns or yields the top of its stack
 
+# An op that has run once doesn't raise these later, on inputs of the same types.
+_NEVER_FROM_DATA = ("NotImplementedError", "AttributeError", "KeyError", "ImportError", "TypeError", "StopIteration")
+
 OPERATIONS: dict[str, Callable[..., Any]] = {}
 
 
@@ -51,14 +54,27 @@ class Routine:
         return next((handler for handler in self.decoded.handlers if handler.start <= index < handler.end), None)
 
     def catches(self, index: int) -> bool:
-        """Whether an exception here could reach an `except` clause, not just `finally` blocks and `with` exits."""
-        instructions, seen = self.decoded.instructions, set()
+        """Whether an error that data causes here could reach an `except` clause, not just `finally` blocks."""
+        seen = set()
         while (handler := self.handler(index)) and handler not in seen:
             seen.add(handler)
             index = handler.target
-            opening = [name for name, _ in instructions[index : index + 12]]
-            if opening[:2] == ["push_exc_info", "pop"] or {"check_exc_match", "check_eg_match"} & {*opening}:
+            if self.decoded.instructions[index][0] == "push_exc_info" and self._has_clause(index + 1):
                 return True
+        return False
+
+    def _has_clause(self, index: int) -> bool:
+        instructions, is_harmless = self.decoded.instructions, True
+        if instructions[index][0] == "pop":  # a bare `except`
+            return True
+        for at, (name, arg) in enumerate(instructions[index : index + 40], index):
+            if name == "check_exc_match" and is_harmless:
+                return self._has_clause(instructions[at + 1][1])
+            if name in ("check_exc_match", "check_eg_match"):
+                return True
+            if name in ("reraise", "push_exc_info", "exit_with_error"):
+                break
+            is_harmless &= name == "build_tuple" or (name == "load_global" and arg in _NEVER_FROM_DATA)
         return False
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], default: Callable[[int], Any]) -> list[Any] | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
-from types import CodeType, TracebackType
+from types import CodeType, MethodType, TracebackType
 from typing import Any, cast
 
 from attrs import define
@@ -135,8 +136,9 @@ class Interpreter:
         """Find the handler of an exception, adding each frame that it leaves to its traceback."""
         if not isinstance(error, Exception | GeneratorExit) or isinstance(error, RecursionError | MemoryError):
             self.refuse(f"it was stopped by {type(error).__name__}", transient=True)
-        self._chain(error)
         traceback = without_interpreter(error.__traceback__)
+        if traceback is None:
+            self.chain(error)
         while len(self.frames) > floor:
             frame = self.frames[-1]
             if traceback is None or traceback.tb_frame is not frame.stand_in:
@@ -151,11 +153,16 @@ class Interpreter:
             self.frames.pop()
         return False
 
-    def _chain(self, error: BaseException) -> None:
+    def chain(self, error: BaseException) -> None:
+        """Give a new exception the one being handled as its context, without making a cycle."""
         handled = link = self.handled()
-        while link is not None and link is not error:
-            link = link.__context__
-        if handled is not None and link is None and error.__context__ is None:
+        if handled is not None and handled is not error:
+            seen = set()
+            while link is not None and id(link) not in seen:
+                seen.add(id(link))
+                if link.__context__ is error:
+                    link.__context__ = None
+                link = link.__context__
             error.__context__ = handled
 
     def handled(self) -> BaseException | None:
@@ -168,7 +175,9 @@ class Interpreter:
         return frame and Source(frame.routine.code.co_filename, frame.line)
 
     def is_catching(self) -> bool:
-        return any(frame.routine.catches(frame.next - 1) for frame in self.frames)
+        exits = (item for frame in self.frames for item in frame.stack if type(item) is MethodType)
+        suppresses = any(method.__func__ is contextlib.suppress.__exit__ for method in exits)
+        return suppresses or any(frame.routine.catches(frame.next - 1) for frame in self.frames)
 
     def notice_failure(self) -> None:
         """Stop if the recorder has met something that it can't record."""

@@ -95,3 +95,12 @@ def from_parts(cls: Any, *items: Any) -> Any:
 def is_builtin_iterator(cls: type) -> bool:
     modules = ("builtins", "itertools", "collections", "_collections")
     return is_static(cls) and cls.__module__ in modules and hasattr(cls, "__next__")
+
+
+def is_array(value: Any) -> bool:
+    """Whether this is a NumPy array of numbers, found without importing NumPy."""
+    return type(value).__name__ == "ndarray" and type(value).__module__ == "numpy" and value.dtype.kind != "O"
+
+
+def array_root(array: Any) -> Any:
+    return array if array.base is None else array.base

@@ -50,12 +50,13 @@ class Outside:
         self.fields: dict[Any, dict[int, Any]] = {}  # for each field kept in C, its value in each owner
         self.written_fields: set[Any] = set()
         self.hashed: dict[int, Source] = {}
+        self.lent: dict[int, Any] = {}  # the fresh arrays whose memory a tensor may share
         self.pinned: set[int] = set()
 
     def close(self) -> None:
         """From now on everything counts as fresh."""
         self.is_open = False
-        for table in (self.sources, self.objects, self.made, self.values, self.fields, self.effects):
+        for table in (self.sources, self.objects, self.made, self.lent, self.values, self.fields, self.effects):
             table.clear()
 
     def source_of(self, value: Any) -> Source | None:

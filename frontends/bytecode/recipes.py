@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from sferic.frontends.bytecode.deferred import CELL_CONTENTS, Later, Text, instance_dict, read_field, slots_of
-from sferic.frontends.bytecode.kinds import Kind, from_parts, is_static, kind_of, parts
+from sferic.frontends.bytecode.kinds import Kind, from_parts, is_array, is_static, kind_of, parts
 from sferic.frontends.bytecode.outside import Outside
 from sferic.frontends.bytecode.sharing import listed
 from sferic.frontends.bytecode.tensors import is_symbolic
@@ -81,7 +81,7 @@ class Recipes:
             return self.step(MethodType, value.__func__, value.__self__)
         if issubclass(cls, BuiltinFunctionType | MethodWrapperType):
             return self.step(getattr, value.__self__, value.__name__)
-        if cls.__module__ == "numpy" and cls.__name__ == "ndarray" and value.base is None and value.dtype.kind != "O":
+        if is_array(value) and value.base is None and id(value) not in self.outside.lent:
             return self._add(_make_array, Constant(_make_array(value)))
         operand = self._note(value, self._allocate(value))
         self._fill(value)

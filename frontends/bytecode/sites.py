@@ -41,7 +41,8 @@ def _idle() -> Iterator[None]:
 
 @lru_cache(maxsize=1024)
 def _moved(template: CodeType, filename: str, name: str, line: int) -> CodeType:
-    return template.replace(co_filename=filename, co_name=name, co_qualname=name, co_firstlineno=line)
+    flags = template.co_flags & ~annotations.compiler_flag  # which `exec` would inherit
+    return template.replace(co_flags=flags, co_filename=filename, co_name=name, co_qualname=name, co_firstlineno=line)
 
 
 def called_from(sites: Sequence[Site], function: Callable[..., Any]) -> Callable[..., Any]:

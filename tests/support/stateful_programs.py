@@ -56,9 +56,9 @@ def _any_of(templates, **holes):
 _CONSTANTS = strategies.sampled_from(["0", "1", "2", "-3", "0.5", "True"])
 _READS = [
     "level", "n", "counter()", "{t}.slot", "{t}.value", "{t}.gain", "{t}.doubled", "{t}.weigh(2)", "{t}.items[0]",
-    "{t}.items[-1]", "len({t}.items)", "sum({t}.items)", "{t}.table.get({k}, 7)", "len({t}.table)", "({k} in {t}.table)",
-    "sum({t}.table.values())", "getattr({t}, 'extra', 5)", "({t} is {u})", "(2 in tags)", "window[0]", "len(window)",
-    "x.shape[0]", "tensor[1].item()", "bool({t}.table)", "len({{{t}, {u}}})",
+    "{t}.items[-1]", "len({t}.items)", "sum({t}.items)", "{t}.table.get({k}, 7)", "len({t}.table)",
+    "({k} in {t}.table)", "sum({t}.table.values())", "getattr({t}, 'extra', 5)", "({t} is {u})", "(2 in tags)",
+    "window[0]", "len(window)", "x.shape[0]", "tensor[1].item()", "bool({t}.table)", "len({{{t}, {u}}})",
 ]  # fmt: skip
 _NUMBERS = strategies.recursive(
     _CONSTANTS | _any_of(_READS, t=_THINGS, u=_THINGS, k=_KEYS),
@@ -67,10 +67,11 @@ _NUMBERS = strategies.recursive(
 )
 _WRITES = [
     "level = {e}", "counter({e})", "{t}.slot = {e}", "{t}.value = {e}", "{t}.gain = {e}", "Base.gain = {e}",
-    "Thing.gain = {e}", "{t}.extra = {e}", "vars({t}).pop('extra', None)", "{t}.items.append({e})", "{t}.items[0] = {e}",
-    "{t}.items.reverse()", "{t}.items = [{e}]", "{t}.items = {u}.items", "{t}.table[{k}] = {e}", "{t}.table = {u}.table",
-    "{t}.table.pop({k}, None)", "{t}.table.setdefault({k}, {e})", "tags.symmetric_difference_update({{2}})",
-    "window.append({e})", "second = first", "second = spare", "tensor = tensor + {e}", "tensor.add_({e} * 1.0)",
+    "Thing.gain = {e}", "{t}.extra = {e}", "vars({t}).pop('extra', None)", "{t}.items.append({e})",
+    "{t}.items[0] = {e}", "{t}.items.reverse()", "{t}.items = [{e}]", "{t}.items = {u}.items", "{t}.table[{k}] = {e}",
+    "{t}.table = {u}.table", "{t}.table.pop({k}, None)", "{t}.table.setdefault({k}, {e})",
+    "tags.symmetric_difference_update({{2}})", "window.append({e})", "second = first", "second = spare",
+    "tensor = tensor + {e}", "tensor.add_({e} * 1.0)",
 ]  # fmt: skip
 _OUTPUTS = [
     "results.append({e})",

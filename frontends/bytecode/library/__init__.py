@@ -1,6 +1,7 @@
 """Rules for the callables that can't be interpreted, or shouldn't be. Importing a module registers its rules."""
 
 from sferic.frontends.bytecode.library import (
+    arrays,
     builtin,
     classes,
     environment,
@@ -13,9 +14,11 @@ from sferic.frontends.bytecode.library import (
     randomness,
     sequences,
     sets,
+    signatures,
+    strings,
 )
 
 __all__ = [
-    "builtin", "classes", "environment", "iterators", "mappings", "modules", "objects", "output", "pure", "randomness",
-    "sequences", "sets",
+    "arrays", "builtin", "classes", "environment", "iterators", "mappings", "modules", "objects", "output", "pure",
+    "randomness", "sequences", "sets", "signatures", "strings",
 ]  # fmt: skip

@@ -100,13 +100,18 @@ def _is_instance(vm: Interpreter, value: Any, classes: Any, /) -> bool:
 def _claimed_class(vm: Interpreter, value: Any) -> Any:
     """An object's `__class__`, which may lie."""
     cls = visible_type(value)
-    return cls if lookup(vm, cls, "__class__") is vars(object)["__class__"] else vm.getattr(value, "__class__", cls)
+    is_honest = lookup(vm, cls, "__class__") is vars(object)["__class__"]
+    if is_honest and type(lookup(vm, cls, "__getattribute__")) is not types.FunctionType:
+        return cls
+    return vm.getattr(value, "__class__", cls)
 
 
 @intercept(type.__instancecheck__)
 def _is_real_instance(vm: Interpreter, cls: type, value: Any, /) -> bool:
-    classes = visible_type(value), _claimed_class(vm, value)
-    return any(isinstance(own, type) and type.__subclasscheck__(cls, own) for own in classes)
+    if type.__subclasscheck__(cls, visible_type(value)):
+        return True
+    claimed = _claimed_class(vm, value)
+    return isinstance(claimed, type) and type.__subclasscheck__(cls, claimed)
 
 
 @intercept(issubclass)

@@ -53,7 +53,7 @@ def _steps(method: Any) -> Any:
 def _iter(vm: Interpreter, source: Any, sentinel: Any = MISSING, /) -> Any:
     if sentinel is MISSING:
         return iteration.iterate(vm, source)
-    values = (vm.call(source) for _ in itertools.count())
+    values = map(vm.call, itertools.repeat(source))
     return itertools.takewhile(lambda value: not operators.equal(vm, sentinel, value), values)
 
 

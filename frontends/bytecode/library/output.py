@@ -68,6 +68,8 @@ def _ask_logging(vm: Interpreter, function: Any, /, *args: Any) -> Any:
 def _log(vm: Interpreter, method: Any, logger: Any, /, level: Any, msg: Any, args: Any, **options: Any) -> Any:
     if not _is_outside(vm, logger) or options.get("exc_info") or options.get("stack_info"):
         return DECLINE
+    if not text.can_interpolate(vm, args[0] if len(args) == 1 and type(args[0]) is not tuple else args):
+        return DECLINE
     callers = [frame.site for frame in reversed(vm.frames) if frame.routine.code.co_filename != logging.__file__]
     function = called_from(callers[: vm.outside.fix(options.get("stacklevel", 1))], method)
     return _emit(vm, function, (logger, *text.freeze(vm, (level, msg, args))), text.freeze(vm, options))

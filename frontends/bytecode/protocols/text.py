@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -69,6 +68,17 @@ def _varies(vm: Interpreter, value: Any) -> bool:
     return type(value) is not Shown and not vm.outside.is_constant(value)
 
 
+def can_interpolate(vm: Interpreter, values: Any) -> bool:
+    """Whether `%` would ask of these values, once frozen, nothing but their text."""
+    if type(values) is dict:
+        values = tuple(vm.containers.whole(values).values())
+    elif type(values) is not tuple:
+        is_mapping = not isinstance(values, list | str | torch.Tensor) and hasattr(type(values), "keys")
+        return not is_mapping and can_interpolate(vm, (values,))
+    objects = [v for v in values if type(v) is visible_type(v) and type(v) not in TENSORS and _varies(vm, v)]
+    return not any(hasattr(type(value), name) for value in objects for name in ("__float__", "__index__", "__int__"))
+
+
 def freeze(vm: Interpreter, value: Any, within: tuple[int, ...] = ()) -> Any:
     """A copy that prints as the value does now, whatever happens to the value later."""
     cls = type(value)
@@ -90,6 +100,6 @@ def freeze(vm: Interpreter, value: Any, within: tuple[int, ...] = ()) -> Any:
         vm.refuse("it prints a dict whose keys are objects")
         return value
     as_repr = render(vm, repr, value)
-    has_str = type(lookup(vm, cls, "__str__")) is FunctionType or isinstance(value, BaseException)
+    has_str = lookup(vm, cls, "__str__") is not object.__str__
     texts = (render(vm, str, value) if has_str else as_repr, as_repr)
     return Later(Shown, texts, Shown(*current(texts))) if _varies(vm, texts) else Shown(*texts)

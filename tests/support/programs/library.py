@@ -393,3 +393,10 @@ def shared_and_cyclic_results(state):
         collections.defaultdict(list, a=[1]),
         types.SimpleNamespace(a=1),
     )
+
+
+def tensors_from_numpy(state):
+    angles = numpy.outer(numpy.arange(2), 1.0 / 10 ** numpy.linspace(0, 1, 4))
+    angles[:, ::2] = numpy.sin(angles[:, ::2])
+    copied = torch.tensor(angles, dtype=torch.float32)
+    return state.tensor + torch.from_numpy(angles).float() + copied.mul_(2), math.fsum(n for n in state.numbers)
