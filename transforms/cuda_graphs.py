@@ -13,7 +13,7 @@ from sferic.ir.autograd.pieces import Wiring
 from sferic.ir.graph import Effect, Graph, Node, Region
 from sferic.ir.operators import Op
 from sferic.ir.outline import outline
-from sferic.ir.types import ObjectType
+from sferic.ir.types import ObjectType, ScalarType
 from sferic.ir.values import Value, values_in
 
 __all__ = ["capture_cuda_graphs", "obstacles"]
@@ -28,9 +28,11 @@ _WAITING = (
     *("aten.nanquantile", "aten.ctc_loss", "aten._ctc_loss", "aten._pack_padded", "aten._fused_moving_avg"),
     *("aten.mode.", "aten.cov.", "aten.corrcoef", "aten.normal.Tensor_Tensor", "aten.normal.float_Tensor"),
     *("aten.embedding_renorm", "aten._embedding_bag", "aten.embedding_bag", "aten._nested_tensor"),
+    *("aten.masked_fill.Tensor", "aten.index_fill.int_Tensor", "aten.narrow.Tensor", "aten.isin."),
 )
 _NEVER_WAITING = ("aten.linalg_vector_norm", "aten.linalg_cross", "aten.linalg_matmul", "aten.linalg_vecdot")
 _INDEXING = ("aten.index", "aten.index_put", "aten.index_put_", "aten._index_put_impl", "aten._index_put_impl_")
+_SAME_TENSOR = ("aten.detach", "memory.unversioned")
 _ADDRESSED = ("memory.overlay", "memory.view", "aten.as_strided")
 
 
@@ -103,7 +105,7 @@ def _static_values(graph: Graph) -> set[Value]:
     """The static inputs, with the detached names under which they are written to."""
     static = {value for value in graph.inputs if value.is_tensor and value.tensor.static}
     for node in graph.nodes:
-        if node.op.packet == "aten.detach" and node.args[0] in static:
+        if node.op.packet in _SAME_TENSOR and node.args[0] in static:
             static.add(node.output)
     return static
 
@@ -115,7 +117,7 @@ def _static_writes_first(graph: Graph, static: set[Value]) -> Graph:
     waiting: set[Value] = set()
     for node in graph.nodes[start:]:
         if (
-            node.op.packet in ("aten.copy_", "aten.detach")
+            node.op.packet in ("aten.copy_", *_SAME_TENSOR)
             and node.args[0] in static
             and waiting.isdisjoint(node.inputs)
         ):
@@ -168,6 +170,8 @@ def _obstacle(node: Node, static: set[Value]) -> str | None:
 
 
 def _waits(node: Node, op: Op) -> bool:
+    if node.outputs and all(isinstance(output.type, ScalarType) for output in node.outputs):
+        return True
     if op.name == "memory.apply":
         return _is_tagged(Op(node.args[0]))
     if op.is_own:

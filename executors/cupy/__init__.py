@@ -40,7 +40,7 @@ class CupyExecutor(GpuExecutor):
         key = cache.key(source.text, header(), *OPTIONS, str(capability), str(nvrtc.getVersion()))
         cubin = cache.read("cubin", key, ".cubin")
         if cubin is None:
-            cubin = build_cubin(source, capability)[0]
+            cubin = _build_cubin(source, capability)
             cache.store("cubin", key, ".cubin", cubin)
         return cubin
 
@@ -68,14 +68,13 @@ def header() -> str:
     return resources.files(__name__).joinpath("tiles.cuh").read_text()
 
 
-def build_cubin(source: Source, capability: int, *options: str) -> tuple[bytes, str]:
-    """The cubin, and what the compiler said."""
+def _build_cubin(source: Source, capability: int) -> bytes:
     from cupy.cuda import nvrtc
 
-    program = nvrtc.createProgram(source.text, f"{source.name}.cu", [header()], ["tiles.cuh"])
+    program = nvrtc.createProgram(source.text, f"{source.name}.cu", [header().encode()], [b"tiles.cuh"])
     try:
-        nvrtc.compileProgram(program, [f"-arch=sm_{capability}", *OPTIONS, *options])
-        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+        nvrtc.compileProgram(program, [f"-arch=sm_{capability}", *OPTIONS])
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops the last byte, as if it ended a string
     except nvrtc.NVRTCError as error:
         raise SfericError(f"NVRTC can't build {source.name}: {nvrtc.getProgramLog(program)}") from error
     finally:

@@ -6,10 +6,28 @@ struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
 
 #ifdef __CUDA_ARCH__
-__device__ inline float widen(float16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
-__device__ inline float16 to_float16(float x) { float16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
-__device__ inline bfloat16 to_bfloat16(float x) { bfloat16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
+__device__ inline float widen(float16 x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+__device__ inline float16 to_float16(float x) {
+  float16 y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  return y;
+}
+__device__ inline float round_to_bfloat16(float x) {
+  int bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(bits) : "f"(x));
+  return __int_as_float(bits);
+}
+__device__ inline float fast_divide(float a, float b) {
+  float quotient;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
+  return quotient;
+}
 #endif
+__device__ inline bfloat16 to_bfloat16(float x) { return {(unsigned short)(__float_as_int(round_to_bfloat16(x)) >> 16)}; }
 __device__ inline float widen(bfloat16 x) { return __int_as_float((unsigned)x.bits << 16); }
 
 // The maximum and minimum of torch: NaN wins.

@@ -32,7 +32,6 @@ _INFIX = {
     "sub": "-",
     "mul": "*",
     "div": "/",
-    "fast_div": "/",
     "bit_and": "&",
     "bit_or": "|",
     "bit_xor": "^",
@@ -48,7 +47,9 @@ OPS = {
     "where": "{0} ? {1} : {2}",
     "maximum": "maximum()({0}, {1})",
     "minimum": "minimum()({0}, {1})",
+    "fast_div": "fast_divide({0}, {1})",
     "fast_exp": "__expf({0})",
+    "round_to_bfloat16": "round_to_bfloat16({0})",
     "round": "rint({0})",
     "pow": "pow({0}, {1})",
     # C rounds a quotient towards zero. The divisor is above zero.

@@ -100,7 +100,8 @@ def _tile(stage: Stage, sizes: Mapping[str, int]) -> Tile:
     # Only a reduction looks at a symbolic size, and only at its row's power of two: few sizes need a kernel of their own.
     most_rows, most_columns = (_cover(stage.extent(axes)) for axes in (stage.rows, stage.columns))
     per_thread = max(VECTOR, min(32, _cover(REGISTERS // _pressure(stage) + 1) // 2))
-    usual = min(per_thread, 16)
+    # A long computation hides the wait for memory behind other warps, and needs its registers for itself.
+    usual = min(per_thread, VECTOR if len(stage.live) > 64 else 2 * VECTOR)
     if not stage.columns:
         return _fitted(min(most_rows, 4 * WARP * VECTOR), 1, VECTOR, looped=False)
     if not stage.reduces and not stage.crosswise:

@@ -176,12 +176,25 @@ class Writer(abc.ABC):
                 return self.load(self._tensor(step.parameter, step.dtype), index, mask, step)
             case Checked():
                 return self._checked(step)
+            case Apply(torch.float32, "cast", (operand,)) if (unrounded := self._before_rounding(operand)) is not None:
+                return self.apply("round_to_bfloat16", unrounded)
             case Apply(op="cast"):
                 return self.convert(self.values[step.operands[0]], step.dtype)
             case Apply():
                 op = f"fast_{step.op}" if at in self._approximate else step.op
                 return self.apply(op, *(self.values[operand] for operand in step.operands))
         raise AssertionError(f"{step} is read before its sweep")
+
+    def _before_rounding(self, at: int) -> Var | None:
+        """The float32 that a step narrows to bfloat16.
+
+        To give eager's numbers, every op on bfloat16 rounds its result. Narrowing and widening again would be the
+        slowest instructions of most kernels, but one conversion that fills the low half with zeros does both.
+        """
+        match self.stage.steps[at]:
+            case Apply(torch.bfloat16, "cast", (operand,)) if self.values[operand].dtype == torch.float32:
+                return self.values[operand]
+        return None
 
     def _checked(self, step: Checked) -> Var:
         index, guard = self.values[step.operand], self._guard(step.guard)
@@ -400,9 +413,11 @@ def _approximable(stage: Stage) -> set[int]:
         at for at, s in steps.items() if isinstance(s, Apply) and (s.op in _JUMPS or not s.dtype.is_floating_point)
     ]
     exact = set(stage.needed(sensitive))
+    # A quotient of bfloat16s is never so near a tie that it would round otherwise. One of float16s can be.
+    ops = ("exp",) if any(step.dtype == torch.float16 for step in steps.values()) else ("exp", "div")
     return {
         at
         for at, step in steps.items()
-        if isinstance(step, Exponentials) or (isinstance(step, Apply) and step.op in ("exp", "div"))
+        if isinstance(step, Exponentials) or (isinstance(step, Apply) and step.op in ops)
         if step.dtype == torch.float32 and at not in exact
     }

@@ -40,6 +40,9 @@ OPS = {
     "maximum": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "fast_exp": "tl.exp({0})",
+    "round_to_bfloat16": (
+        'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [{0}], tl.float32, True, 1)'
+    ),
     "round": "libdevice.rint({0})",
     "pow": "libdevice.pow({0}, {1})",
     "div": "{0} / {1}",

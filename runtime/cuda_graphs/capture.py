@@ -12,6 +12,7 @@ import torch
 from sferic.ir.private.cuda import copy_all, holders
 from sferic.runtime.cuda_graphs import device as gpu
 
+_BATCHED = (torch.float32, torch.bfloat16, torch.float16, torch.int64)  # one launch copies many tensors of these
 ALIGNMENT = 16  # bytes: kernels and libraries choose their loads by it
 
 # The capture that owns each lent address. A tensor there comes back at the same address, so it needs no copy.
@@ -29,6 +30,7 @@ class Capture:
         self, run: gpu.Run, args: Sequence[Any], copied: Sequence[int], lent: Collection[int], device: torch.device
     ) -> None:
         self._buffers = {at: _aligned_like(args[at]) for at in copied}
+        self._copy_in(args)
         self._replay, outputs = gpu.record(run, [self._buffers.get(at, arg) for at, arg in enumerate(args)], device)
         in_place = {
             _memory(arg): at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor) and at not in self._buffers
@@ -57,7 +59,7 @@ class Capture:
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
         if self._idle is None:  # counted late, when all that the recording itself held is gone
             self._idle = list(map(holders, self._loans))
-        _copy((buffer, args[at]) for at, buffer in self._buffers.items())
+        self._copy_in(args)
         self._replay()
         results = self._outputs.copy()
         for k in self._lent:
@@ -69,6 +71,9 @@ class Capture:
             offset = (address - _memory(args[at])) // dtype.itemsize
             results[k] = args[at].new_empty(0, dtype=dtype).set_(args[at].untyped_storage(), offset, shape, strides)
         return tuple(results)
+
+    def _copy_in(self, args: Sequence[Any]) -> None:
+        _copy((buffer, args[at]) for at, buffer in self._buffers.items())
 
 
 def _memory(tensor: torch.Tensor) -> int:
@@ -86,7 +91,7 @@ def _copy(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
     """Copy each source to its target, which has the same strides."""
     batches: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in pairs:
-        if target.is_contiguous():
+        if target.is_contiguous() and target.dtype in _BATCHED:
             batches[target.dtype][0].append(target)
             batches[target.dtype][1].append(source)
         else:  # an expanded axis holds one element, and torch refuses to write it many times

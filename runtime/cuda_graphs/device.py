@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -31,7 +32,7 @@ def warm_up(run: Run, args: Sequence[Any], device: torch.device) -> tuple[Any, .
     with _aside(device):
         outputs = run(*args)
     for output in outputs:
-        if isinstance(output, torch.Tensor):
+        if isinstance(output, torch.Tensor) and output.is_cuda:
             output.record_stream(caller)
     return outputs
 
@@ -49,7 +50,8 @@ def record(run: Run, args: Sequence[Any], device: torch.device) -> tuple[Callabl
         torch.cuda.empty_cache()  # the pool can't draw on cached blocks, nor free them while it captures
         graph.capture_begin(capture_error_mode="thread_local")
         try:
-            outputs = run(*args)
+            with _refusing_to_wait():
+                outputs = run(*args)
         finally:
             try:
                 graph.capture_end()
@@ -69,6 +71,20 @@ def _aside(device: torch.device) -> Iterator[None]:
                 yield
         finally:
             caller.wait_stream(side)
+
+
+@contextlib.contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Have torch raise before an op waits for the GPU. CUDA would too, but only by ruining the capture, and torch's
+    generator and allocator don't recover from that.
+    """
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch announces this mode as a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir.errors import SfericWarning
+from sferic.ir.errors import SfericError, SfericWarning
 from sferic.ir.graph import Node, Region
 from sferic.ir.values import argument_key
 from sferic.runtime.cuda_graphs import device as gpu
@@ -55,7 +55,8 @@ class CapturedRegion:
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
         context = gpu.context(self.device)
-        if context is None:
+        # Outside a capture, attention leaves its seed on the host, where a replay of its backward couldn't read it.
+        if context is None or any(getattr(args[at], "device", None) != self.device for at in self._ordinary):
             return self._run(*args)
         borrowed = {at: address for at in self._ordinary if (address := args[at].data_ptr()) in lenders}
         key = (
@@ -93,8 +94,8 @@ class CapturedRegion:
             return None
         try:
             capture = Capture(self._run, args, copied, self._lent, self.device)
-        except RuntimeError as error:
-            self._refuse(f"the capture failed: {str(error).splitlines()[0]}")
+        except (RuntimeError, SfericError) as error:
+            self._refuse(f"the capture failed: {(str(error) or repr(error)).splitlines()[0]}")
             return None
         self._captures.setdefault(key, []).append(capture)
         return capture
@@ -102,4 +103,5 @@ class CapturedRegion:
     def _refuse(self, reason: str) -> None:
         self.refusal = reason
         where = f" that ends at {self._source}" if self._source else ""
-        warnings.warn(f"The region{where} runs without a CUDA graph, because {reason}.", SfericWarning, stacklevel=2)
+        message = f"sferic: the region{where} runs without a CUDA graph, because {reason}."
+        warnings.warn(message, SfericWarning, stacklevel=2)

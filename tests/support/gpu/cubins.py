@@ -18,6 +18,7 @@ class Cubin:
     spills: int  # instructions that move registers to or from local memory
     loads: tuple[int, ...]  # the bits that each instruction reads from global memory
     stores: tuple[int, ...]
+    instructions: tuple[str, ...]
 
 
 def through_triton(source):
@@ -33,10 +34,14 @@ def inspect(cubin):
         file.write(cubin)
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+        code = subprocess.check_output(
+            [triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.DEVNULL
+        )
     assert re.search("sm_90|SM90", code)
-    widths = [tuple(map(_bits, re.findall(rf"\b{instruction}\.\S+", code))) for instruction in ("LDG", "STG")]
-    return Cubin(int(re.search(r"REG:(\d+)", usage)[1]), len(re.findall(r"\b(?:STL|LDL)\b", code)), *widths)
+    instructions = tuple(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)", code))
+    widths = [tuple(_bits(i) for i in instructions if i.startswith(kind)) for kind in ("LDG.", "STG.")]
+    spills = sum(instruction.startswith(("STL", "LDL")) for instruction in instructions)
+    return Cubin(int(re.search(r"REG:(\d+)", usage)[1]), spills, *widths, instructions)
 
 
 def _bits(instruction):

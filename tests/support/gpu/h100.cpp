@@ -1,4 +1,4 @@
-// Answers what nvFuser asks about the device with an H100's figures, so that it can schedule. Nothing can be launched.
+// Answers what nvFuser asks about the device with an H100's figures, so that it can schedule and compile.
 
 #include <cuda_runtime_api.h>
 
@@ -34,20 +34,12 @@ namespace jit { void initializeCudaContext() {} }
 }
 
 namespace c10::cuda {
+Device device_count() { return 1; }
 Device current_device() { return 0; }
 Device ExchangeDevice(Device) { return 0; }
 Device MaybeSetDevice(Device) { return 0; }
-}
+cudaError_t GetDevice(Device *device) { return *device = 0, cudaSuccess; }
+cudaError_t SetDevice(Device, bool) { return cudaSuccess; }
+void c10_cuda_check_implementation(int, const char *, const char *, unsigned, bool) {}
 
-cudaError_t cudaGetDevice(int *device) { return *device = 0, cudaSuccess; }
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) { return *properties = *h100(), cudaSuccess; }
-
-cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int) {
-  switch (attribute) {
-    case cudaDevAttrClockRate: *value = 1980000; break;
-    case cudaDevAttrMemoryClockRate: *value = 2619000; break;
-    case cudaDevAttrMaxBlocksPerMultiprocessor: *value = 32; break;
-    default: *value = 1;
-  }
-  return cudaSuccess;
 }

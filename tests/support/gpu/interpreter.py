@@ -85,6 +85,11 @@ def _reduce_by_halves(ops, operands):
     return [ops.to_tensor(data, tile.dtype)]
 
 
+def _rounding_instruction(text, constraints, operands, dtype, is_pure, pack):
+    assert text == "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+    return _from_torch(lambda x: x.bfloat16().float())(*operands)
+
+
 def _device_assert(condition, message):
     if not condition.handle.data.all():
         raise IndexError(message)
@@ -97,6 +102,6 @@ def _mended():
         mock.patch.object(builder, "cast_impl", _exact_cast),
         mock.patch.object(builder, "create_masked_load", _poisoned_load),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
-        mock.patch.object(tl, "device_assert", _device_assert),
+        mock.patch.multiple(tl, device_assert=_device_assert, inline_asm_elementwise=_rounding_instruction),
     ):
         yield

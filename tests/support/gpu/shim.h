@@ -27,6 +27,7 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int gap) {
 }
 
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 
 #define BOTH(name) \
   inline float name(float x) { return __builtin_##name##f(x); } \
@@ -41,12 +42,14 @@ inline float __expf(float x) { return exp(x); }
 }
 using namespace on_host;
 
+// On the GPU each of these four is one instruction.
+inline float round_to_bfloat16(float x) {
+  unsigned bits = __float_as_int(x);
+  return x != x ? __builtin_nanf("") : __int_as_float((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
+
 #include "tiles.cuh"
 
-// On the GPU each of these is one instruction.
+inline float fast_divide(float a, float b) { return a / b; }
 inline float widen(float16 x) { return __builtin_bit_cast(_Float16, x); }
 inline float16 to_float16(float x) { return __builtin_bit_cast(float16, (_Float16)x); }
-inline bfloat16 to_bfloat16(float x) {
-  unsigned bits = __builtin_bit_cast(unsigned, x);
-  return {(unsigned short)(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
-}

@@ -1,0 +1,33 @@
+# The GPU executors. docs/gpu.md says what each target shows.
+NVFUSER_BASE_PYTHON ?= python3.12
+NVFUSER_VENV = .venvs/nvfuser
+NVFUSER_PYTHON = $(NVFUSER_VENV)/bin/python
+NVFUSER_READY = $(NVFUSER_VENV)/.ready
+
+.PHONY: gpu-check gpu-rehearse gpu-cubins nvfuser-env test-nvfuser
+
+# Offline: it installs nothing if .venv is ready or BASE_PYTHON has torch, and imports Sferic from a copy of the tree.
+# `make gpu-check GPU_PYTHON=... ARGS='--logs DIR --no-tests llama_decode'`
+HAS_TORCH = $(BASE_PYTHON) -c 'import importlib.util as u; exit(not u.find_spec("torch"))'
+GPU_PYTHON ?= $(shell test ! -e $(READY) && $(HAS_TORCH) && echo $(BASE_PYTHON) || echo $(PYTHON))
+gpu-check:
+	@command -v $(GPU_PYTHON) >/dev/null || $(MAKE) $(READY)
+	@rm -rf build/gpu && mkdir -p build/gpu && cp -R api build/gpu/sferic && cp -R $(LAYERS) build/gpu/sferic/
+	@PYTHONPATH="$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m benchmarks.gpu.check $(ARGS)
+
+gpu-rehearse:
+	@$(MAKE) --no-print-directory gpu-check ARGS='--rehearse $(ARGS)'
+
+gpu-cubins: $(READY)
+	$(PYTHON) -m pytest -q -s -m 'slow or not slow' tests/executors/gpu/test_gpu_cubins.py
+
+# nvFuser's wheels need Python 3.12 and torch 2.10, which brings Triton 3.6. That one's interpreter needs NumPy 2.3.
+nvfuser-env: $(NVFUSER_READY)
+
+test-nvfuser: $(NVFUSER_READY)
+	$(NVFUSER_PYTHON) -m pytest -q -m 'slow or not slow' tests/executors/gpu -k 'nvfuser or mixing'
+
+$(NVFUSER_READY):
+	test -x $(NVFUSER_PYTHON) || $(NVFUSER_BASE_PYTHON) -m venv $(NVFUSER_VENV)
+	$(NVFUSER_PYTHON) -m pip install -q --no-compile -e '.[nvfuser]' pytest 'numpy<2.4'
+	touch $@

@@ -1,0 +1,59 @@
+"""A rehearsal of `make gpu-check`, so that the script works on the day that it meets a GPU."""
+
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu import check, race
+from benchmarks.gpu.workloads import WORKLOADS
+from tests.support.gpu.cases import ALL_CASES
+
+pytest.importorskip("triton")
+ROOT = Path(__file__).parents[3]
+
+
+def test_make_runs_tests_and_workloads_and_one_failure_hides_nothing(tmp_path):
+    command = [
+        "make",
+        "-s",
+        "gpu-rehearse",
+        f"GPU_PYTHON={sys.executable}",
+        f"ARGS=--logs {tmp_path} unknown rotary_infer",
+    ]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    table = (tmp_path / "table.txt").read_text()
+    assert done.returncode != 0
+    assert done.stdout.endswith(table)
+    assert "1 passed" in table
+    assert [line.split()[0] for line in table.splitlines() if "FAILED" in line] == ["unknown"]
+    assert [line.count("%") for line in table.splitlines() if line.startswith("rotary_infer")] == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_each_workload_is_checked_and_timed_under_every_contender(name, capsys, monkeypatch):
+    if WORKLOADS[name][1] is None:
+        pytest.importorskip("transformers")
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    race.main([name, "--rehearse"])
+    output = capsys.readouterr().out
+    assert '"failure"' not in output
+    assert output.count('"seconds"') == (4 if WORKLOADS[name][1] else 5)
+    assert WORKLOADS[name][1] or "1 captures" in output
+
+
+def test_a_job_that_hangs_is_stopped_and_reported(tmp_path):
+    job = check.Job("stuck", ["-c", "import threading; threading.Event().wait()"], tmp_path)
+    job.wait(deadline=0)
+    assert check.race_rows([job])[1][-1] == "FAILED: ran out of time"
+
+
+def test_the_parts_of_the_suite_cover_each_case_once():
+    selections = [arguments[-1] for name, arguments in check.TESTS.items() if name.startswith("cupy")]
+    for name in ALL_CASES:
+        test = f"test_gpu_suite.py test_against_eager[cupy-{name}]"
+        words = {word: word in test for word in " ".join(selections).replace("(", " ").replace(")", " ").split()}
+        assert sum(eval(selection, words) for selection in selections) == 1, name
+    assert all((ROOT / arguments[0]).exists() for arguments in check.TESTS.values())

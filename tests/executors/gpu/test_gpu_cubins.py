@@ -1,0 +1,131 @@
+"""What the real compilers make of the kernels for an H100. `make gpu-cubins` runs the slow tests too."""
+
+import collections
+
+import attrs
+import pytest
+import torch
+
+import sferic
+import sferic.testing
+from benchmarks.gpu.workloads import WORKLOADS, Setting
+from sferic.executors.cupy import CupyExecutor
+from sferic.executors.triton import TritonExecutor
+from tests.support.gpu.cases import ALL_CASES
+from tests.support.gpu.evaluator import compile_for_h100
+from tests.support.gpu.planning import blank, planner, sources_of, sources_of_training
+from tests.support.gpu.targets import on_host
+
+pytest.importorskip("triton")  # its wheel brings the disassembler
+
+from tests.support.gpu import cubins
+
+slow = pytest.mark.slow
+SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+@pytest.fixture(params=["triton", "cupy"])
+def toolchain(request):
+    pytest.importorskip(request.param)
+    return {"triton": (TritonExecutor, cubins.through_triton), "cupy": (CupyExecutor, cubins.through_nvrtc)}[
+        request.param
+    ]
+
+
+def build_without_spills(build, sources):
+    built = list(map(build, sources))
+    assert built
+    assert [source.text for source, cubin in zip(sources, built, strict=True) if cubin.spills] == []
+    print(f" {len(built)} kernels, at most {max(cubin.registers for cubin in built)} registers", end="")
+    return built
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[slow] * (n != "residual_rmsnorm_train")) for n, (_, moves) in WORKLOADS.items() if moves],
+)
+def test_a_kernel_workload_moves_its_large_tensors_128_bits_at_a_time(toolchain, name):
+    kind, build = toolchain
+    workload = WORKLOADS[name][0](Setting("meta"))
+    executor = planner(kind, "meta")
+    sources = sources_of(executor, workload.target, *workload.args)
+    stages = {source: stage for (stage, _), source in executor._sources.items()}
+    for source, cubin in zip(sources, build_without_spills(build, sources), strict=True):
+        large = [a for a in stages[source].accesses if a.index.largest > 10**7 and not a.index.lookups]
+        counts = collections.Counter(type(access).__name__ for access in large)
+        vectors = source.tile.rows * source.tile.columns // (source.tile.warps * 32 * 8)
+        assert cubin.loads.count(128) >= counts["Load"] * vectors, source.text
+        assert cubin.stores.count(128) >= counts["Store"] * vectors, source.text
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=slow)])
+def test_contiguous_elementwise_and_row_kernels_use_nothing_but_128_bit_accesses(toolchain, dtype):
+    kind, build = toolchain
+    x, bias = blank(4096, 768, dtype=dtype), blank(768, dtype=dtype)
+    sources = sources_of(planner(kind, "meta"), lambda x, bias: (x + bias).tanh(), x, bias)
+    sources += sources_of(planner(kind, "meta"), lambda x: x.softmax(1), x)
+    for cubin in build_without_spills(build, sources):
+        assert set(cubin.loads) == set(cubin.stores) == {128}
+
+
+def test_symbolic_sizes_get_128_bit_loads_only_where_they_divide(toolchain):
+    kind, build = toolchain
+    executor = planner(kind)
+    compiled = sferic.compile(lambda x, w: x * w, executors=[executor], dynamic=True)
+    for columns in (8, 40, 41):
+        compiled(torch.empty(5, columns, dtype=torch.bfloat16), torch.empty(columns, dtype=torch.bfloat16))
+    assert [set(build(source).loads) for source in executor.launched] == [{128}, {16}]
+
+
+def test_the_disassembler_would_show_a_spill():
+    (source,) = sources_of(planner(TritonExecutor, "meta"), lambda x: x.softmax(1), blank(64, 16384))
+    assert cubins.through_triton(attrs.evolve(source, tile=attrs.evolve(source.tile, warps=2))).spills
+
+
+def model(name):
+    transformers = pytest.importorskip("transformers")
+    if name == "vit":
+        sizes = {"num_layers": 2, "num_heads": 4, "hidden_dim": 32, "mlp_dim": 64, "num_classes": 10}
+        return pytest.importorskip("torchvision").models.VisionTransformer(32, 8, **sizes), {
+            "x": torch.randn(2, 3, 32, 32)
+        }
+    ids, mask = torch.randint(3, 99, (2, 12)), torch.ones(2, 12, dtype=torch.long)
+    mask[1, -3:] = 0
+    inputs = {"input_ids": ids, "labels": ids.clone(), "attention_mask": mask}
+    if name == "llama":
+        config = transformers.LlamaConfig(vocab_size=100, num_key_value_heads=2, **SMALL)
+        return transformers.LlamaForCausalLM(config), inputs
+    config = transformers.GPT2Config(vocab_size=100, n_embd=32, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=2)
+    return transformers.GPT2LMHeadModel(config), inputs
+
+
+@slow
+@pytest.mark.parametrize("name", ["gpt2", "llama", "vit"])
+def test_every_kernel_of_a_model_builds_without_spills(toolchain, name):
+    kind, build = toolchain
+    build_without_spills(build, sources_of_training(planner(kind), *model(name)))
+
+
+@slow
+def test_every_kernel_of_the_suite_builds_without_spills(toolchain):
+    kind, build = toolchain
+    executor = planner(kind)
+    for case in ALL_CASES.values():
+        compiled = sferic.compile(case.function, executors=[executor], strict=True, dynamic=case.dynamic)
+        for turn in range(2):
+            compiled(*case.inputs(sferic.testing.Draw(turn, torch.device("cpu"))))
+    build_without_spills(build, executor.built)
+
+
+@slow
+@pytest.mark.parametrize(
+    "name",
+    ["rotary", "masked_softmax", "crosswise", "symbolic_cat", "symbolic_reshape", "positions", "transposed_copy"],
+)
+def test_nvfuser_schedules_and_compiles(name, capfd):
+    executor = on_host("nvfuser") or pytest.skip("nvFuser is not installed")
+    executor.launched.clear()
+    sferic.testing.check(executor, ALL_CASES[name])
+    for fusion, inputs in dict(executor.launched).items():
+        compile_for_h100(fusion, inputs)
+        assert "sm_90" in "".join(capfd.readouterr())
