@@ -17,16 +17,16 @@ def build(nodes: Sequence[Node], lower: Lowering) -> list[Kernel | Exception]:
     errors = {unit: found for unit, found in loaded.items() if isinstance(found, Exception)}
     functions = {unit: found for unit, found in loaded.items() if not isinstance(found, Exception)}
 
-    def kernel(node: Node, laid_out: Plan) -> Kernel | Exception:
+    def kernel(laid_out: Plan) -> Kernel | Exception:
         for unit in units_of(laid_out):
             if unit in errors:
                 return errors[unit]
         routines = [step.routine for step in laid_out.steps]
         name = routines[0].name if len(routines) == 1 else f"run_of_{len(routines)}"
         source = "\n".join(dict.fromkeys(routine.source for routine in routines))
-        return Kernel(launcher(node, laid_out, functions), name, source)
+        return Kernel(launcher(laid_out, functions), name, source)
 
-    return [kernel(node, p) if isinstance(p, Plan) else p for node, p in zip(nodes, plans, strict=True)]
+    return [kernel(laid_out) if isinstance(laid_out, Plan) else laid_out for laid_out in plans]
 
 
 def _plan_or_error(node: Node, lower: Lowering) -> Plan | Exception:

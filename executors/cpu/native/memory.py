@@ -89,12 +89,12 @@ class Memory:
         return next((block for block in self._by_size.get(size, ()) if block.is_idle() and block.is_intact()), None)
 
     def _new_block(self, size: int) -> _Block:
-        """Idle blocks go, oldest first, until the pool is little larger than the most that was ever in use at once."""
+        """Idle blocks go, oldest first, until the pool is at most twice the most that was ever in use at once."""
         idle = [block for block in self._by_age if block.is_idle()]
         held = size + sum(block.size for block in self._by_age)
         self._most_in_use = max(self._most_in_use, held - sum(block.size for block in idle))
         for block in idle:
-            if held > self._most_in_use * 5 // 4 or not block.is_intact():
+            if held > self._most_in_use * 2 or not block.is_intact():
                 held -= self._forget(block)
         while held > KEPT_BYTES or len(self._by_age) >= _KEPT_BLOCKS:
             held -= self._forget(next(iter(self._by_age)))

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import randn
 
 from sferic.executors.cpu.native.memory import POOLED_BYTES, Memory, shared_memory
-from sferic.executors.cpu.native.plan import plan, slot_size
+from sferic.executors.cpu.native.plan import plan
 from sferic.executors.cpu.native.routine import Routine
 from tests.support.cpu_kernels import assert_matches, assert_near, checked, compiled, final_graph, renewed
 
@@ -52,7 +52,7 @@ def test_the_arena_does_not_grow_with_depth():
     def arena_bytes(depth):
         fast = checked(lambda x, weight: layers(x, weight, depth), randn(2, 8), randn(16, 8))
         (run,) = [node for node in final_graph(fast).nodes if node.op.name == "region.run"]
-        return sum(int(slot_size(slot)) for slot in set(plan(run, lambda _: Routine("", "", ())).slots.values()))
+        return plan(run, lambda _: Routine("", "", ())).layout.fixed_bytes
 
     assert 0 < arena_bytes(12) == arena_bytes(4)
 
@@ -160,7 +160,7 @@ def test_the_pool_stays_near_what_is_in_use():
     memory = Memory()
     for step in range(200):
         take(memory, POOLED_BYTES * 8 + 64 * step)
-    assert memory.kept_bytes < 2 * POOLED_BYTES * 9
+    assert memory.kept_bytes < 3 * POOLED_BYTES * 9
 
 
 def test_the_memory_goes_with_the_last_kernel(monkeypatch):
