@@ -120,9 +120,13 @@ class Dispatcher:
             retried.calls += 1
         try:
             captured = bytecode.capture(self.function, args, kwargs, self.policy, report.name)
+        except bytecode.Repeatable as error:
+            captured, raised = None, str(error)
         except BaseException:
             report.traces += 1
             raise
+        if captured is None:
+            return self._repeat(raised, args, kwargs)
         seconds = time.perf_counter() - start
         variant = Variant(captured, self.options, report, grad_enabled)
         # A call that changes what its own guards read, as lazy set-up does, may never come again: build on demand.
@@ -141,6 +145,17 @@ class Dispatcher:
             report.last = variant.program or report.last
             report.events.append(Event("trace", report.calls, cause, None, seconds, variant.program))
         return captured.result
+
+    def _repeat(self, raised: str, args: Args, kwargs: Kwargs) -> Any:
+        """Let Python raise the error itself, with real frames for a debugger. If it doesn't, the fault was ours."""
+        try:
+            result = self.function(*args, **kwargs)
+        except BaseException:
+            self.report.traces += 1
+            raise
+        self.attempts += 1
+        self._count_fallback(Refusal(f"the interpreter raised an error that Python doesn't ({raised})", None))
+        return result
 
     def _build(self, variant: Variant) -> None:
         try:

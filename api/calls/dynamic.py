@@ -1,4 +1,4 @@
-"""Decide which sizes and numbers a trace leaves symbolic."""
+"""Decide which sizes, numbers and strings a trace leaves symbolic."""
 
 from __future__ import annotations
 
@@ -22,19 +22,19 @@ class DynamicPolicy:
 
     def __init__(self, dynamic: bool | None) -> None:
         self.dynamic = dynamic
-        self.numbers: dict[Source, float] = {}
-        self.varying_numbers: set[Source] = set()
+        self.values: dict[Source, float | str] = {}
+        self.varying_values: set[Source] = set()
         self.layouts: dict[Source, _Layout] = {}
         self.axes: dict[tuple[Source, int], set[int]] = {}  # by source and rank
         self.strides: dict[tuple[Source, int], set[int]] = {}
 
-    def varies(self, source: Source, number: float) -> bool:
+    def varies(self, source: Source, value: float | str) -> bool:
         if self.dynamic is False:
             return False
-        before = self.numbers.setdefault(source, number)
-        if not same_value(before, number) or (self.dynamic and _is_argument(source)):
-            self.varying_numbers.add(source)
-        return source in self.varying_numbers
+        before = self.values.setdefault(source, value)
+        if not same_value(before, value) or (self.dynamic and _is_argument(source)):
+            self.varying_values.add(source)
+        return source in self.varying_values
 
     def varying_axes(self, source: Source, tensor: torch.Tensor, static: bool) -> tuple[dict[int, Hashable], set[int]]:
         layout = _layout(tensor, static)

@@ -1,12 +1,12 @@
 """The bytecode frontend: an interpreter that runs a call for real, and records what it needs to repeat it."""
 
 from sferic.frontends.bytecode import control, gradients, instructions, library
-from sferic.frontends.bytecode.capture import Capture, capture
+from sferic.frontends.bytecode.capture import Capture, Repeatable, capture
 from sferic.frontends.bytecode.decoder import KNOWN_VERSIONS, VERSION
 from sferic.frontends.bytecode.delegation import run_delegating
 from sferic.frontends.bytecode.interpreter import Refusal
 
 __all__ = [
-    "KNOWN_VERSIONS", "VERSION", "Capture", "Refusal", "capture", "control", "gradients", "instructions", "library",
-    "run_delegating",
+    "KNOWN_VERSIONS", "VERSION", "Capture", "Refusal", "Repeatable", "capture", "control", "gradients", "instructions",
+    "library", "run_delegating",
 ]  # fmt: skip

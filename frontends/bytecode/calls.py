@@ -48,8 +48,8 @@ def start(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if vm.recording and (handler := vm.recorder.handler(function, args)):
         vm.outside.pin(function)
         return call_torch(vm, handler, args, kwargs)
-    for family in FAMILIES:
-        if vm.recording and (rule := family(function)):
+    for rule in _rules_by_family(vm, function):
+        if vm.recording:
             vm.outside.pin(function)
             if (result := _apply(vm, (rule, True, function), function, args, kwargs)) is not DECLINE:
                 return result
@@ -62,6 +62,13 @@ def start(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if type(method) not in C_METHODS or id(method) in RULES:
             return start(vm, attributes.bind(vm, method, function, type(function)), args, kwargs)
     return unknown(vm, function, *args, **kwargs)
+
+
+def _rules_by_family(vm: Interpreter, function: Any) -> list[Any]:
+    key = function.__code__ if type(function) is FunctionType else function if type(function) in C_METHODS else None
+    if key is None or id(key) not in vm.families:
+        vm.families[id(key)] = key, [rule for family in FAMILIES if (rule := family(function))]
+    return vm.families[id(key)][1]
 
 
 def _apply(vm: Interpreter, entry: tuple[Any, bool, object], function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -83,7 +90,7 @@ def _unbind(vm: Interpreter, function: Any, args: Args) -> tuple[Any, Args]:
     if issubclass(type(function), BuiltinFunctionType | MethodWrapperType):
         owner = function.__self__
         for base in type(owner).__mro__ if owner is not None else ():
-            method = vars(base).get(function.__name__)
+            method: Any = vars(base).get(function.__name__)
             if type(method) in C_METHODS and method.__get__(owner, type(owner)) == function:
                 if not is_free_builtin(function):
                     outside.attribute(function, "__qualname__")
@@ -207,4 +214,4 @@ def _opened(vm: Interpreter, value: Any) -> Any:
 
 def is_known(vm: Interpreter, function: Any) -> bool:
     """Whether a call of a plain function stands a chance of being recorded."""
-    return type(function) is FunctionType or id(function) in RULES or any(family(function) for family in FAMILIES)
+    return type(function) is FunctionType or id(function) in RULES or bool(_rules_by_family(vm, function))

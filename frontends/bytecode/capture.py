@@ -15,10 +15,16 @@ from sferic.frontends.bytecode.recipes import CannotRebuild, Recipes
 from sferic.frontends.bytecode.sites import without_interpreter
 from sferic.ir.boundary import Argument, Attribute, Boundary, Call, Constant, Guard, Source, Test
 from sferic.ir.boundary.overlaps import overlap_groups
-from sferic.ir.graph import Graph
+from sferic.ir.graph import Effect, Graph
 from sferic.ir.recording import Unrecordable
 
 MAX_NODES = 200_000
+MAX_GUARDS = 100_000  # with effects
+_GUARDS_OF_A_REFUSAL = 5_000
+
+
+class Repeatable(Exception):
+    """The call raised this error before it had changed anything, so it can be made again, natively."""
 
 
 @frozen(eq=False)
@@ -36,7 +42,7 @@ class Capture:
 def capture(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy, name: str
 ) -> Capture:
-    """The call really runs, once, whether or not it can be recorded. What the function raises comes through."""
+    """The call really runs, whether or not it can be recorded. What it raises comes through, or as `Repeatable`."""
     vm = Interpreter(policy)
     try:
         return _capture(vm, function, args, kwargs, name)
@@ -63,13 +69,16 @@ def _capture(
             partial = Boundary(len(args), tuple(kwargs), (), tuple(outside.streams.values()))
             finished = _finish(vm, partial, result, name) if vm.recording else None
         except BaseException as error:
+            is_repeatable = _has_changed_nothing(vm)
             vm.stop(error)
+            if is_repeatable:
+                raise Repeatable(f"{type(error).__name__}: {error.args}") from None
             raise
         result = vm.stop(result)
     state = tuple(Guard(Test.EQUALS, Call(f, tuple(map(Constant, a))), value) for f, a, value in recorder.state_guards)
     examples = tuple(value for _, value in outside.inputs)
     if finished is None or vm.caveat:
-        guards = (*state, *outside.guards, *_rough_guards(outside.inputs))
+        guards = (*state, *outside.guards[:_GUARDS_OF_A_REFUSAL], *_rough_guards(outside.inputs))
         refusal = vm.refusal or vm.caveat
         return Capture(result, evolve(partial, guards=guards), None, (), refusal, is_doubt=vm.refusal is None)
     graph, boundary = finished
@@ -84,6 +93,14 @@ def _capture(
         autocast=tuple(recorder.autocast),
     )
     return Capture(result, boundary, graph, examples, None)
+
+
+def _has_changed_nothing(vm: Interpreter) -> bool:
+    outside, recorder = vm.outside, vm.recorder
+    if not vm.recording or vm.caveat or recorder.failure or outside.effects or outside.streams:
+        return False
+    effects = {node.effect for node in recorder.draft.nodes}
+    return not (recorder.input_writes or recorder.state_effects or effects & {Effect.RANDOM, Effect.EXTERNAL})
 
 
 def _finish(vm: Interpreter, partial: Boundary, result: Any, name: str) -> tuple[Graph, Boundary] | None:
@@ -103,9 +120,12 @@ def _finish(vm: Interpreter, partial: Boundary, result: Any, name: str) -> tuple
     except RecursionError:
         vm.refuse("it makes objects that are nested too deeply to be made again")
     else:
-        if len(graph.nodes) <= MAX_NODES:
+        if len(graph.nodes) > MAX_NODES:
+            vm.refuse(f"it runs more than {MAX_NODES:,} tensor ops")
+        elif len(vm.outside.guards) + len(recipes.steps) > MAX_GUARDS:
+            vm.refuse(f"it reads or writes more than {MAX_GUARDS:,} Python values")
+        else:
             return graph, evolve(partial, steps=tuple(recipes.steps), result=operand)
-        vm.refuse(f"it runs more than {MAX_NODES:,} tensor ops")
     return None
 
 

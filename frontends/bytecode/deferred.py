@@ -6,13 +6,13 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Container
 from functools import partial
 from types import CellType, FunctionType, MemberDescriptorType, MethodType
-from typing import Any
+from typing import Any, Self
 
 from attrs import frozen
 
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_static, kind_of, parts
 from sferic.frontends.bytecode.tensors import concrete, is_symbolic, python_type
-from sferic.ir.boundary import MISSING
+from sferic.ir.boundary import MISSING, Source
 
 
 @frozen(eq=False)
@@ -24,11 +24,24 @@ class Later:
     value: Any
 
 
+@frozen(eq=False)
+class Found:
+    """Whatever string is at a source, which is `value` in this call."""
+
+    source: Source
+    value: str
+
+
 class Text(str):
-    """A string made from tensors or symbolic numbers. Printing it freezes nothing; any other use pins them."""
+    """A string that may differ on the next call. Printing or keeping it freezes nothing; any other use pins it."""
 
     __slots__ = ("recipe",)
-    recipe: Later
+    recipe: Later | Found
+
+    def __new__(cls, recipe: Later | Found) -> Self:
+        text = super().__new__(cls, recipe.value)
+        text.recipe = recipe
+        return text
 
 
 def visible_type(value: Any) -> type:

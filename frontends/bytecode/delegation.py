@@ -26,22 +26,21 @@ def run_delegating(
 
     The functions with these codes, and the methods of modules, are interpreted without recording. The rest is native.
     """
-    modules = []
+    has_modules = False
 
     def delegate(callee: Any) -> Any:
+        nonlocal has_modules
         if isinstance(callee, Module):
-            modules.append(None)
+            has_modules = True
             return compiled_call(callee)
         is_method = type(callee) is MethodType
         inner = callee.__func__ if is_method else callee
         if type(inner) is not FunctionType:
             return callee
         code = inner.__code__
-        if is_method and isinstance(callee.__self__, Module):
-            is_wanted = code in _MODULE_CALL_CODES or code.co_name == "forward" or not is_library(code.co_filename)
-        else:
-            is_wanted = False
+        may_call_modules = code in _MODULE_CALL_CODES or "forward" in code.co_name or not is_library(code.co_filename)
+        is_wanted = is_method and isinstance(callee.__self__, Module) and may_call_modules
         return None if is_wanted or code in codes or callee is function else callee
 
     entry = function.__call__ if isinstance(function, Module) else function
-    return Interpreter.unrecorded(delegate).call(entry, args, kwargs), bool(modules)
+    return Interpreter.unrecorded(delegate).call(entry, args, kwargs), has_modules

@@ -52,6 +52,7 @@ class Interpreter:
         self.class_attributes: dict[int, dict[str | None, Any]] = {}
         self.namespaces: dict[int, Any] = {}  # the `__dict__` of each outside object
         self.functions: dict[int, Any] = {}  # the outside functions whose code is guarded
+        self.families: dict[int, tuple[Any, list[Any]]] = {}  # the rules found for a code object or a C method
         self.state: dict[Any, Any] = {}  # for the rules in `library`
         self.survivors: list[Any] = []  # fresh objects that torch keeps, though they are neither result nor effect
         self.settled: set[int] = set()  # the objects that were outside when the recording stopped
@@ -172,7 +173,7 @@ class Interpreter:
         """The line that the user would call the current one."""
         frame = next((frame for frame in reversed(self.frames) if not frame.routine.is_library), None)
         frame = frame or (self.frames[-1] if self.frames else None)
-        return frame and Source(frame.routine.code.co_filename, frame.line)
+        return None if frame is None else Source(frame.routine.code.co_filename, frame.line)
 
     def is_catching(self) -> bool:
         exits = (item for frame in self.frames for item in frame.stack if type(item) is MethodType)

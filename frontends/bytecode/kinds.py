@@ -8,13 +8,16 @@ import enum
 import operator
 import re
 import types
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from sferic.ir.boundary.sources import Marker
 from sferic.ir.private.interpreter import OPERATOR_TYPES
+
+T = TypeVar("T")
 
 
 class Kind(enum.Enum):
@@ -28,7 +31,7 @@ TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device})
 FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
-TUPLE_GETTER = type(collections.namedtuple("Pair", "first second").first)
+TUPLE_GETTER = type(vars(collections.namedtuple("Single", "item"))["item"])
 
 _VALUES = (int, float, str, bytes, complex, range, torch.device, torch.finfo, torch.iinfo)
 _VALUE_MODULES = ("decimal", "datetime", "fractions", "pathlib", "pathlib._local")
@@ -42,7 +45,11 @@ _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 
 
-@lru_cache(maxsize=1024)
+def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return lru_cache(maxsize=1024)(function)
+
+
+@_per_class
 def kind_of(cls: type) -> Kind:
     package = str(cls.__module__).partition(".")[0]
     if cls in _VALUES or cls.__module__ in _VALUE_MODULES or _is_native_enum(cls):
@@ -91,7 +98,7 @@ def from_parts(cls: Any, *items: Any) -> Any:
     return (tuple if issubclass(cls, tuple) else frozenset).__new__(cls, items)
 
 
-@lru_cache(maxsize=1024)
+@_per_class
 def is_builtin_iterator(cls: type) -> bool:
     modules = ("builtins", "itertools", "collections", "_collections")
     return is_static(cls) and cls.__module__ in modules and hasattr(cls, "__next__")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from sferic.frontends.bytecode.deferred import Later, Text, current, read_field
+from sferic.frontends.bytecode.deferred import Found, Later, Text, current, read_field
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, kind_of, parts
 from sferic.frontends.bytecode.tensors import TorchRecorder, is_symbolic
 from sferic.ir.boundary import MISSING, Attribute, Call, Constant, Guard, Item, Source, Stream, Test, describe
@@ -20,9 +20,9 @@ from sferic.ir.private.static import is_static
 
 
 class Policy(Protocol):
-    """Decides which numbers and sizes are symbolic."""
+    """Decides which numbers, strings and sizes are symbolic."""
 
-    def varies(self, source: Source, number: float) -> bool: ...
+    def varies(self, source: Source, value: float | str) -> bool: ...
 
     def varying_axes(self, source: Source, tensor: torch.Tensor, static: bool) -> tuple[dict[int, Any], set[int]]:
         """The symbolic axes, each with a key that equal axes share, and the axes whose stride varies by itself."""
@@ -91,6 +91,9 @@ class Outside:
             self.guard(Test.IS, source, value)
         elif may_vary and self._varies(source, value):
             return self.number(source, value)
+        elif may_vary and cls is str and self.policy.varies(source, value):
+            self.guard(Test.TYPE, source, str)
+            return Text(Found(source, value))
         elif kind is Kind.VALUE or is_free_builtin(value):
             self.guard(Test.EQUALS, source, value)
         elif kind is Kind.TUPLE:
@@ -213,6 +216,8 @@ class Outside:
         cls = type(value)
         if cls is Text:
             self.fix(value.recipe)
+        elif cls is Found:
+            self.guard(Test.EQUALS, value.source, value.value)
         elif cls is Later:
             self._fix_recipe(value.args)
         elif is_symbolic(value):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from sferic.frontends.bytecode.deferred import CELL_CONTENTS, Later, Text, instance_dict, read_field, slots_of
+from sferic.frontends.bytecode.deferred import CELL_CONTENTS, Found, Later, Text, instance_dict, read_field, slots_of
 from sferic.frontends.bytecode.kinds import Kind, from_parts, is_array, is_static, kind_of, parts
 from sferic.frontends.bytecode.outside import Outside
 from sferic.frontends.bytecode.sharing import listed
@@ -68,9 +68,10 @@ class Recipes:
         cls = type(value)
         if is_symbolic(value):
             return Output(self.outside.recorder.output(value))
-        if cls in (Text, Later):
-            recipe = value.recipe if cls is Text else value
-            return self.step(recipe.function, *recipe.args)
+        if cls is Text:
+            return value.recipe.source if isinstance(value.recipe, Found) else self.operand(value.recipe)
+        if cls is Later:
+            return self.step(value.function, *value.args)
         if cls in (list, dict):
             return self._display(value)
         if cls is tuple:

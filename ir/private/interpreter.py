@@ -13,13 +13,13 @@ from torch.nn.modules import module as module_globals
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 MODULE_CALL = Module._wrapped_call_impl
-MODULE_CALL_PARTS = {"_compiled_call_impl": None, "_call_impl": Module._call_impl}
+MODULE_CALL_PARTS: dict[str, Any] = {"_compiled_call_impl": None, "_call_impl": Module._call_impl}
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_MODULE_HOOKS = tuple(getattr(module_globals, f"_global{name}") for name in MODULE_HOOKS)
 
 # The wrappers that hide a function from Dynamo. The first keeps it in `__wrapped__`, Dynamo's own in this attribute.
-HIDDEN_FROM_DYNAMO: CodeType = torch._disable_dynamo(len).__code__
+HIDDEN_FROM_DYNAMO: CodeType = vars(torch)["_disable_dynamo"](len).__code__
 DYNAMO_ORIGINAL = "_torchdynamo_orig_callable"
 
 
@@ -43,5 +43,6 @@ def tensor_checker(
 
     It compares the class, dtype, device, `requires_grad` and dispatch keys too, and never imports Dynamo.
     """
-    guards = torch._C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
-    return guards.check
+    make: Any = torch._C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = make(*examples, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
+    return check

@@ -46,13 +46,13 @@ class Expressions:
 
     def value(self, source: Source) -> str:
         """An expression for a source, to be used once and at once."""
-        if type(source) is Constant:
+        if isinstance(source, Constant):
             return self.constant(source.value)
         return self.variable(source) if source in self.shared or source in self.variables else self._spell(source)
 
     def variable(self, source: Source) -> str:
         """A name that holds the source's value from here on."""
-        if type(source) is Constant:
+        if isinstance(source, Constant):
             return self.constant(source.value)
         if source not in self.variables:
             text = self._spell(source)
@@ -60,16 +60,16 @@ class Expressions:
             self.lines.append(f"{name} = {text}")
         return self.variables[source]
 
-    def _spell(self, source: Source) -> str:
-        kind = type(source)
-        if kind is Item:
-            return f"{self.value(source.base)}[{self.key(source.key)}]"
-        if kind is Attribute:
-            return self._attribute(self.value(source.base), source.name)
-        if kind is Argument:
-            return f"{'args' if isinstance(source.key, int) else 'kwargs'}[{source.key!r}]"
-        if source.function is getattr and len(source.args) == 2 and type(source.args[1]) is Constant:
-            return self._attribute(self.value(source.args[0]), source.args[1].value)
+    def _spell(self, source: Argument | Attribute | Item | Call) -> str:
+        match source:
+            case Item():
+                return f"{self.value(source.base)}[{self.key(source.key)}]"
+            case Attribute():
+                return self._attribute(self.value(source.base), source.name)
+            case Argument():
+                return f"{'args' if isinstance(source.key, int) else 'kwargs'}[{source.key!r}]"
+            case Call(function, (base, Constant(name))) if function is getattr:
+                return self._attribute(self.value(base), name)
         return f"{self.constant(source.function)}({', '.join(map(self.value, source.args))})"
 
     def _attribute(self, base: str, name: str) -> str:

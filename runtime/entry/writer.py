@@ -57,8 +57,9 @@ def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[A
     """`inputs` are the graph's, and `examples` values that they had in the modes that torch is in now."""
     writer = _Writer(boundary)
     source = writer.write(inputs, examples)
-    namespace = writer.globals | {"Failure": Failure, "Miss": Miss, "same": same_value, "report": report}
-    namespace |= {"raised": functools.partial(_raised, writer.guard_at_line), "missed": _missed}
+    namespace = writer.globals
+    namespace.update(Failure=Failure, Miss=Miss, same=same_value, missed=_missed, report=report)
+    namespace.update(raised=functools.partial(_raised, writer.guard_at_line))
     exec(compile(source, "<sferic entry>", "exec"), namespace)
     return Entry(source, namespace.pop("entry").__code__, namespace, boundary.streams)
 
@@ -262,9 +263,9 @@ class _Writer(Expressions):
             self.require(f"not {self.constant(check)}({', '.join(names)})", wanted)
 
     def operand(self, operand: Operand) -> str:
-        if type(operand) is Output:
+        if isinstance(operand, Output):
             return f"outputs[{operand.position}]"
-        return f"m{operand.step}" if type(operand) is Made else self.variable(operand)
+        return f"m{operand.step}" if isinstance(operand, Made) else self.variable(operand)
 
     def step(self, step: Step) -> str:
         args = list(map(self.operand, step.args))

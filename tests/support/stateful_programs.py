@@ -36,7 +36,7 @@ def _counter():
 
 counter, level, tags, window = _counter(), 3, {1}, collections.deque([1], maxlen=3)
 first, second, tensor = Thing(1), Thing(2), torch.arange(3.0)
-spare = second
+spare, label = second, 'a'
 """
 
 _THINGS = strategies.sampled_from(["first", "second", "given"])
@@ -55,10 +55,10 @@ def _any_of(templates, **holes):
 
 _CONSTANTS = strategies.sampled_from(["0", "1", "2", "-3", "0.5", "True"])
 _READS = [
-    "level", "n", "counter()", "{t}.slot", "{t}.value", "{t}.gain", "{t}.doubled", "{t}.weigh(2)", "{t}.items[0]",
-    "{t}.items[-1]", "len({t}.items)", "sum({t}.items)", "{t}.table.get({k}, 7)", "len({t}.table)",
-    "({k} in {t}.table)", "sum({t}.table.values())", "getattr({t}, 'extra', 5)", "({t} is {u})", "(2 in tags)",
-    "window[0]", "len(window)", "x.shape[0]", "tensor[1].item()", "bool({t}.table)", "len({{{t}, {u}}})",
+    "len(label)", "(label == 'a')", "level", "n", "counter()", "{t}.slot", "{t}.value", "{t}.gain", "{t}.doubled",
+    "{t}.weigh(2)", "{t}.items[0]", "{t}.items[-1]", "len({t}.items)", "sum({t}.items)", "{t}.table.get({k}, 7)",
+    "len({t}.table)", "({k} in {t}.table)", "sum({t}.table.values())", "getattr({t}, 'extra', 5)", "({t} is {u})",
+    "(2 in tags)", "window[0]", "len(window)", "x.shape[0]", "tensor[1].item()", "bool({t}.table)", "len({{{t}, {u}}})",
 ]  # fmt: skip
 _NUMBERS = strategies.recursive(
     _CONSTANTS | _any_of(_READS, t=_THINGS, u=_THINGS, k=_KEYS),
@@ -66,8 +66,8 @@ _NUMBERS = strategies.recursive(
     max_leaves=3,
 )
 _WRITES = [
-    "level = {e}", "counter({e})", "{t}.slot = {e}", "{t}.value = {e}", "{t}.gain = {e}", "Base.gain = {e}",
-    "Thing.gain = {e}", "{t}.extra = {e}", "vars({t}).pop('extra', None)", "{t}.items.append({e})",
+    "label = {k}", "label += {k}", "level = {e}", "counter({e})", "{t}.slot = {e}", "{t}.value = {e}", "{t}.gain = {e}",
+    "Base.gain = {e}", "Thing.gain = {e}", "{t}.extra = {e}", "vars({t}).pop('extra', None)", "{t}.items.append({e})",
     "{t}.items[0] = {e}", "{t}.items.reverse()", "{t}.items = [{e}]", "{t}.items = {u}.items", "{t}.table[{k}] = {e}",
     "{t}.table = {u}.table", "{t}.table.pop({k}, None)", "{t}.table.setdefault({k}, {e})",
     "tags.symmetric_difference_update({{2}})", "window.append({e})", "second = first", "second = spare",
@@ -77,6 +77,7 @@ _OUTPUTS = [
     "results.append({e})",
     "results.append(x * ({e} * 1.0))",
     "results.append(tensor + 1)",
+    "results.append(label)",
     "results.append(f'{{{e}}}')",
 ]
 
@@ -99,7 +100,7 @@ calls = strategies.lists(
 
 
 def _world(body):
-    lines = ["global level, second, tensor", "results = []", *body, "return results"]
+    lines = ["global label, level, second, tensor", "results = []", *body, "return results"]
     module = types.ModuleType("world")
     exec(WORLD + "def program(given, n, x):\n" + "".join(f"    {line}\n" for line in lines), vars(module))
     return module
@@ -108,7 +109,17 @@ def _world(body):
 def _state(world):
     things = [(vars(thing), thing.slot, thing.gain) for thing in (world.first, world.second, world.spare)]
     shared = world.first is world.second, world.first.items is world.spare.items, world.first.table is world.spare.table
-    return things, shared, world.level, world.counter(), world.tags, world.window, world.tensor, world.Base.gain
+    return (
+        things,
+        shared,
+        world.label,
+        world.level,
+        world.counter(),
+        world.tags,
+        world.window,
+        world.tensor,
+        world.Base.gain,
+    )
 
 
 def check(body, plan):

@@ -12,6 +12,7 @@ import torch
 from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept
 from sferic.frontends.bytecode.kinds import C_METHODS, Kind, array_root, is_array, kind_of
 from sferic.frontends.bytecode.library.pure import call_pure, is_plain
+from sferic.ir.values import Value
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -61,6 +62,13 @@ def _to_tensor(vm: Interpreter, function: Any, array: Any, /, *args: Any, **kwar
     """The tensor is a literal of the graph. It may share the array's memory, so the array may not be used again."""
     if not is_array(array) or kwargs.get("requires_grad") or not is_plain(vm, (array, *args, *kwargs.values())):
         return DECLINE
+    with vm.recorder.paused():
+        tensor = function(array, *args, **kwargs)
+    if not tensor.is_contiguous():
+        return DECLINE
     if function is not torch.tensor:
         vm.outside.lent[id(array_root(array))] = array
-    return function(array, *args, **kwargs)
+    literal = torch.tensor(array.ravel().tolist(), dtype=tensor.dtype, device=tensor.device).view(tensor.shape)
+    if isinstance(value := vm.recorder.value(literal.clone()), Value):
+        vm.recorder.bind(tensor, value)
+    return tensor

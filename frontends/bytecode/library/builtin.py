@@ -40,14 +40,15 @@ intercept(callable)(lambda vm, value, /: attributes.lookup(vm, visible_type(valu
 intercept(str)(lambda vm, /, object="": text.render(vm, str, object))
 intercept(repr, ascii, format, told=True)(text.render)
 
-for _protocol, _names in (
-    (operators.binary, [*operators.BINARY, *(f"i{name}" for name in operators.BINARY)]),
-    (operators.compare, [*operators.COMPARISONS]),
-    (operators.unary, [*operators.UNARY]),
-):
-    for _name in _names:
-        _rule = functools.partial(lambda protocol, name, vm, /, *args: protocol(vm, name, *args), _protocol, _name)
-        intercept(getattr(operator, f"__{_name}__"))(_rule)
+
+def _intercept_operators(protocol: Any, names: list[str]) -> None:
+    for name in names:
+        intercept(getattr(operator, f"__{name}__"))(lambda vm, /, *args, name=name: protocol(vm, name, *args))
+
+
+_intercept_operators(operators.binary, [*operators.BINARY, *(f"i{name}" for name in operators.BINARY)])
+_intercept_operators(operators.compare, [*operators.COMPARISONS])
+_intercept_operators(operators.unary, [*operators.UNARY])
 
 
 @intercept(pow)

@@ -138,8 +138,9 @@ def _is_missing(name: str) -> bool:
 
 def _imported(vm: Interpreter, module: Any) -> Any:
     vm.outside.register(Constant(sys.modules, "sys.modules"), sys.modules)
-    if sys.modules.get(module.__name__) is module:
-        vm.containers.get(sys.modules, module.__name__)
+    name = module.__name__
+    if sys.modules.get(name) is module:
+        vm.containers.get(sys.modules, name)
     return module
 
 

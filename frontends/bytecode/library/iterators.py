@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from types import MethodDescriptorType, WrapperDescriptorType
+from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import TYPE_CHECKING, Any
 
 from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept, members
@@ -139,7 +139,7 @@ def _flatten(vm: Interpreter, _: Any, iterables: Any, /) -> Any:
 
 @family
 def _from_iterable(function: Any) -> Any:
-    return _flatten if type(function) is type(len) and function == itertools.chain.from_iterable else None
+    return _flatten if isinstance(function, BuiltinFunctionType) and function == itertools.chain.from_iterable else None
 
 
 @intercept(itertools.groupby)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
 
 _DICTS = (dict, OrderedDict, defaultdict)
-VIEWS = tuple(type(view) for d in ({}, OrderedDict()) for view in (d.keys(), d.values(), d.items()))  # type: ignore[attr-defined]
+VIEWS = tuple(type(getattr(cls(), name)()) for cls in _DICTS[:2] for name in ("keys", "values", "items"))
 
 
 @intercept(dict.__getitem__)

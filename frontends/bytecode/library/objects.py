@@ -189,7 +189,7 @@ def _call_static_method(vm: Interpreter, descriptor: Any, /, *args: Any, **kwarg
 @intercept(classmethod.__get__)
 def _get_class_method(vm: Interpreter, descriptor: Any, owner: Any, cls: Any = None, /) -> Any:
     function = builtin_field(vm, descriptor, "__func__")
-    if not isinstance(function, types.FunctionType | _CACHED):  # type: ignore[arg-type]
+    if not isinstance(function, types.FunctionType | _CACHED):
         return DECLINE
     return types.MethodType(function, type(owner) if cls is None else cls)
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # By the id of a `__getattr__`: a quicker way to its result, or MISSING to interpret it after all.
 SHORTCUTS: dict[int, Callable[[Interpreter, Any, str], Any]] = {}
 
+_SUPER_FIELDS = [vars(super)[name] for name in ("__thisclass__", "__self__", "__self_class__")]
+
 
 def type_name(value: Any) -> str:
     """As CPython's messages give it."""
@@ -36,9 +38,10 @@ def lookup(vm: Interpreter, cls: type, name: str) -> Any:
         known = vm.class_attributes[id(cls)] = {None: cls}
         if not is_static(cls) and cls not in TENSORS and id(cls) not in vm.outside.made:
             vm.outside.guard(Test.IS, Attribute(Constant(cls), "__mro__"), cls.__mro__)
-    if name not in known or not vm.recording:
-        known[name] = _search(vm, cls.__mro__, name)
-    return known[name]
+    elif name in known and vm.recording:
+        return known[name]
+    found = known[name] = _search(vm, cls.__mro__, name)
+    return found
 
 
 def _search(vm: Interpreter, classes: tuple[type, ...], name: str) -> Any:
@@ -166,7 +169,7 @@ def _of_module(vm: Interpreter, module: ModuleType, name: str) -> Any:
 
 
 def _of_super(vm: Interpreter, proxy: Any, name: str) -> Any:
-    start, owner, cls = (builtin_field(vm, proxy, part) for part in ("__thisclass__", "__self__", "__self_class__"))
+    start, owner, cls = [vm.outside.field(proxy, field) for field in _SUPER_FIELDS]
     if cls is not None and name != "__class__":
         lookup(vm, cls, "__class__")  # guards the order of its bases
         found = _search(vm, cls.__mro__[cls.__mro__.index(start) + 1 :], name)

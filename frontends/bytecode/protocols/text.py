@@ -55,11 +55,7 @@ def compose(vm: Interpreter, function: Callable[..., Any], *args: Any) -> Any:
 def deferred(vm: Interpreter, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     with vm.recorder.paused():
         value = function(*current(args, copy=True))
-    if not _varies(vm, args):
-        return value
-    text = Text(value)
-    text.recipe = Later(function, args, value)
-    return text
+    return Text(Later(function, args, value)) if _varies(vm, args) else value
 
 
 def _varies(vm: Interpreter, value: Any) -> bool:

@@ -81,3 +81,16 @@ def test_generation_takes_at_most_five_traces(build, settings):
             tokens.append(runner.generate(ids, attention_mask=mask, max_new_tokens=6, pad_token_id=0, **settings))
         assert torch.equal(*tokens)
     assert sferic.stats(fast).traces <= 5 and sferic.stats(fast).hits >= 13
+
+
+def test_a_string_that_is_only_passed_on_needs_no_variant(capsys):
+    def step(x, name, mode, seen):
+        print(f"request {name}")
+        seen.append(name + "!")
+        return {"name": name, mode: x.sin() if mode == "sin" else x}
+
+    fast, got, want = compiled(step, strict=True), [], []
+    for number in range(12):
+        args = torch.randn(2), f"r{number}", ("sin", "none")[number % 2]
+        assert_same((fast(*args, got), got, capsys.readouterr()), (step(*args, want), want, capsys.readouterr()))
+    assert sferic.stats(fast).traces == 3

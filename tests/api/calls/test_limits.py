@@ -21,6 +21,7 @@ import sferic
 from sferic.calls import dispatcher
 from sferic.frontends import bytecode
 from sferic.frontends.bytecode import interpreter
+from sferic.frontends.bytecode.protocols import operators
 from tests.support.twins import assert_same, compiled, served
 
 X = torch.arange(3.0)
@@ -197,13 +198,18 @@ def test_an_unknown_python_runs_eagerly(monkeypatch):
     assert "3.99" in message
 
 
-def test_exceptions_keep_their_type_message_and_lines():
+@pytest.mark.parametrize("has_effect", [False, True])
+def test_exceptions_keep_their_type_message_and_lines(has_effect):
+    log = []
+
     def inner(x):
         if x.shape[0] > 3:
             raise ValueError(f"too long: {x.shape[0]}")
         return x @ torch.ones(3)
 
     def outer(x):
+        if has_effect:
+            log.append(None)
         return [inner(x) for _ in range(1)]
 
     fast = compiled(outer)
@@ -217,6 +223,13 @@ def test_exceptions_keep_their_type_message_and_lines():
             seen.append((caught.type, caught.value.args, type(caught.value.args[0]), lines))
         assert seen[0] == seen[1]
     assert_same(served(fast, X), outer(X))
+    assert len(log) == 9 * has_effect
+
+
+def test_a_fault_of_the_interpreter_is_not_the_users_error(monkeypatch):
+    monkeypatch.setattr(operators, "unary", lambda *_: 1 / 0)
+    (message,), _ = warnings_of(lambda x: -x, (X,), (X,))
+    assert "ZeroDivisionError" in message
 
 
 def test_an_ops_error_reaches_the_handler_on_a_later_call():
