@@ -17,7 +17,7 @@ from torch import fx
 from sferic.frontends.bytecode.intercepts import intercept
 from sferic.ir import boundary
 from sferic.ir.graph import Source
-from sferic.ir.private.fx import ASSERTIONS, INPUT_CHECKER, example_of, higher_order_name
+from sferic.ir.private.fx import INPUT_CHECKER, example_of, higher_order_name
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -93,8 +93,6 @@ def _run(caller: _Caller, module: fx.GraphModule, node: fx.Node, args: tuple[Any
     if node.op == "call_method":
         return caller.call(caller.getattr(args[0], target), args[1:], kwargs)
     if node.op == "call_function":
-        if any(target is assertion for assertion in ASSERTIONS) and not (args and args[0] is False):
-            return None  # the comparison that feeds it has left a guard or a check
         if name := higher_order_name(target):
             from sferic.frontends.fx.higher_order import lowering_of
 

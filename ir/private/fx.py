@@ -11,12 +11,6 @@ from torch.fx import _pytree as fx_pytree
 
 INPUT_CHECKER = "_guards_fn"  # the submodule with which an exported program checks its inputs
 
-# Statements that an exported graph makes about its own sizes and types.
-ASSERTIONS = [
-    getattr(torch.ops.aten, name).default
-    for name in ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size")
-]
-
 
 def is_generated_forward(function: Any) -> bool:
     """Whether FX wrote this function, as the `forward` of a GraphModule."""

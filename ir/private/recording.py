@@ -48,7 +48,9 @@ class Interceptor:
         _C._push_on_torch_dispatch_stack(self)
 
     def __exit__(self, *_: object) -> None:
-        _C._pop_torch_dispatch_stack(None)
+        depth = _C._len_torch_dispatch_stack()
+        if depth and _C._get_dispatch_stack_at(depth - 1) is self:  # Ctrl-C may have cut entering or leaving short
+            _C._pop_torch_dispatch_stack(None)
         for key in self._hidden:
             _C._dispatch_tls_set_dispatch_key_excluded(key, False)
 
@@ -89,7 +91,7 @@ def identity_of(thing: object) -> int:
 
 def is_own_leaf(tensor: torch.Tensor) -> bool:
     """Unlike a view that was made with grad mode off, which passes for a leaf that requires grad if its base does."""
-    return tensor.is_leaf and not (tensor._base is not None and tensor._base.requires_grad)
+    return not (tensor._base is not None and tensor._base.requires_grad) and tensor.is_leaf
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

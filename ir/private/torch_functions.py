@@ -24,6 +24,7 @@ OPERATOR_MODULES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._
 LEGACY_TENSOR_TYPE: type = type(torch.FloatTensor)
 
 HAS_TORCH_FUNCTION = existing(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic")
+MESHGRID = _C._VariableFunctions.meshgrid
 INFER_SIZE = _C._infer_size
 GROUP_BY_TYPE = _C._group_tensors_by_device_and_dtype
 SET_EVAL_FRAME = existing(_C._dynamo.eval_frame, "set_eval_frame")
@@ -43,6 +44,9 @@ CONSTANT = [
 # What these do shows in no result, so later calls leave them out.
 UNOBSERVABLE = [
     *existing(_C, "_log_api_usage_once"),
+    # An exported graph's assertions, whose arguments are guarded or checked already.
+    *(op.default for op in existing(torch.ops.aten, "_assert_tensor_metadata _assert_scalar")),
+    *(op.default for op in existing(torch.ops.aten, "sym_constrain_range sym_constrain_range_for_size")),
     *existing(torch.optim.Optimizer, "_cuda_graph_capture_health_check _accelerator_graph_capture_health_check"),
 ]
 

@@ -81,13 +81,17 @@ class Recorder(Tape):
         return _running.recorder is not None and _running.recorder._interceptor is not None
 
     def __enter__(self) -> Self:
-        if _running.recorder is not None:
-            self._exits.enter_context(_running.recorder.paused())
-        self._exits.callback(setattr, _running, "recorder", _running.recorder)
-        _running.recorder = self
         self.autocast_cache = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
-        self._resume()
+        try:
+            if _running.recorder is not None:
+                self._exits.enter_context(_running.recorder.paused())
+            self._exits.callback(setattr, _running, "recorder", _running.recorder)
+            _running.recorder = self
+            torch.set_autocast_cache_enabled(False)
+            self._resume()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -103,12 +107,10 @@ class Recorder(Tape):
             self._exits.enter_context(_PlainNumbers())
 
     def _step_aside(self) -> bool:
-        if self._stopped:
-            return False
-        self._stopped = True
-        self._suspend()
-        torch.set_autocast_cache_enabled(self.autocast_cache)
-        return True
+        was_running, self._stopped = not self._stopped, True
+        if self._suspend() or was_running:
+            torch.set_autocast_cache_enabled(self.autocast_cache)
+        return was_running
 
     def _resume(self) -> None:
         if not self._stopped:
@@ -116,10 +118,11 @@ class Recorder(Tape):
             self._interceptor.__enter__()
 
     def _suspend(self) -> bool:
-        interceptor, self._interceptor = self._interceptor, None
-        if interceptor is not None:
-            interceptor.__exit__()
-        return interceptor is not None
+        was_on = self._interceptor is not None
+        if self._interceptor is not None:
+            self._interceptor.__exit__()
+            self._interceptor = None
+        return was_on
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sferic.frontends.bytecode.tensors.rules import natively, performs, performs_on_tensors, pinned
-from sferic.ir.private.torch_functions import GROUP_BY_TYPE, INFER_SIZE, TensorBase, existing
+from sferic.ir.private.torch_functions import GROUP_BY_TYPE, INFER_SIZE, MESHGRID, TensorBase, existing
 from sferic.ir.recording import Recorder
 
 aten = torch.ops.aten
@@ -102,6 +102,21 @@ def _broadcast(recorder: Recorder, function: Any, /, *tensors: Any) -> Any:
     if common is None:
         return pinned(recorder, function, *tensors)
     return tuple(t if shape == common else t.expand(common) for t, shape in zip(tensors, shapes, strict=True))
+
+
+@performs(MESHGRID)
+def _meshgrid(recorder: Recorder, function: Any, tensors: Any, /, **options: Any) -> Any:
+    with recorder.paused():
+        function(tensors, **options)  # for eager's errors and warnings
+    axes = list(range(len(tensors)))
+    if options.get("indexing") == "xy":
+        axes[:2] = axes[1::-1]
+    shape = [math.prod(recorder.shape(tensors[axis])) for axis in axes]
+    lines = [
+        tensor.view([shape[at] if at == axis else 1 for at in range(len(axes))])
+        for tensor, axis in zip(tensors, axes, strict=True)
+    ]
+    return tuple(line.expand(shape) for line in lines)
 
 
 @performs(torch.broadcast_shapes, INFER_SIZE)

@@ -90,6 +90,7 @@ def read_state(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: 
     with recorder.paused():
         value = recorder.state.read(function, args)
     if not isinstance(value, _PLAIN):
+        del recorder.state.at_entry[function, args]
         recorder.fail(f"`{function.__name__}` gives an object of torch's that can't be guarded")
     return value
 

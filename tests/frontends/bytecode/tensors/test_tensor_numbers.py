@@ -19,6 +19,7 @@ from tests.support.capturing import agree, capture, falls_back, serves
         lambda x: x.new_zeros(x.shape[:-1] + (1,)) + torch.ones(*x.size()) * len(x) ** -0.5,  # noqa: RUF005
         lambda x: (torch.tensor(len(x)), torch.tensor([[len(x), 0.5], [x[0, 0], 1]]), x.new_tensor([x.numel()])),
         lambda x: F.mse_loss(x, x.flip(0)) + torch.broadcast_tensors(x, x[0])[1],
+        lambda x: [torch.meshgrid(x[:, 0], x[0], x[0, 0], indexing=order) for order in ("ij", "xy")],
         lambda x: x.expand(torch.broadcast_shapes(x.shape, (3, 1, 1))).sum(1),
         lambda x: (x.t().contiguous().view(-1), x.is_contiguous(), x.is_same_size(x * 2)),
         lambda x: (isinstance(len(x), int), type(x.size(0)) is int, max(len(x), 1), int(len(x) * 0.5), float(len(x))),
