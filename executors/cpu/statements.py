@@ -217,13 +217,14 @@ class Body:
         guard = Term("1", torch.bool) if step.guard is None else self.term(step.guard)
         size = self.signature.number("bound", step.size)
         if result.is_vector:
-            test = f"const vi32 {inside} = le_i64((vi64){{0}}, {index.vector}) & lt_i64({index.vector}, splat_i64({size}));"
+            test = f"le_i64((vi64){{0}}, {index.vector}) & lt_i64({index.vector}, splat_i64({size}))"
             failed = f"any_lane(~{inside} & {guard.vector} & (LANE_NUMBERS < {self.count}))"
             value = f"where_i64({inside}, {index.vector}, (vi64){{0}})"
         else:
-            test = f"const int {inside} = 0 <= {index.text} && {index.text} < {size};"
+            test = f"0 <= {index.text} && {index.text} < {size}"
             failed, value = f"!{inside} && {guard.text}", f"{inside} ? {index.text} : 0"
-        return [test, f"if ({failed}) error = INDEX_OUT_OF_RANGE;", *_definition(result, value)]
+        tested = _definition(Term(inside, torch.bool, result.is_vector), test)
+        return [*tested, f"if ({failed}) error = INDEX_OUT_OF_RANGE;", *_definition(result, value)]
 
     def _apply(self, step: Apply, result: Term) -> list[str]:
         terms = [self.term(operand) for operand in step.operands]

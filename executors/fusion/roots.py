@@ -38,26 +38,43 @@ class Roots:
 def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits) -> Roots:
     """Sort the values of the fusible `nodes`, of which `needed` are read by something else."""
     roots, views, reads = _demand(nodes, needed)
+    producers = {node.output: node for node in nodes if node.output in reads}
     trees: dict[Value, Tree] = {}
-    for node in nodes:
-        value, name = node.output, name_of(node)
-        if value not in reads:
-            continue
-        inlined = [operand for operand in dict.fromkeys(tensors_of(node)) if operand in trees and operand not in roots]
-        if name in ("slice", "take"):  # eager checks every index, not just those whose results are used
-            roots.update(operand for operand in inlined if trees[operand].checks_indices)
+    for value, node in producers.items():
+        name = name_of(node)
         tree = _grow(node, trees, roots)
-        while inlined and (tree.nodes > limits.nodes // 2 or len(tree.leaves) > limits.inputs // 2):
-            inlined.sort(key=lambda operand: trees[operand].nodes)
-            roots.add(inlined.pop())
-            tree = _grow(node, trees, roots)
+        for operand in sorted(tensors_of(node), key=lambda x: -trees[x].nodes if x in trees else 0):
+            is_full = tree.nodes > limits.nodes // 2 or len(tree.leaves) > limits.inputs // 2
+            # Eager checks every index, not just those whose results are used.
+            is_read_in_part = name in ("slice", "take") and operand == node.args[0]
+            if is_full or (is_read_in_part and operand in trees and trees[operand].checks_indices):
+                _cut(operand, producers, trees, roots)
+                tree = _grow(node, trees, roots)
         trees[value] = tree
-        # A copy is made for its layout, which pays if it is read more than once.
-        is_costly = name == "copy" or (name not in VIEWS and not _is_cheap(value, tree))
-        repeated = is_costly and reads[value] > _count(value)
-        if repeated or reduced_dims(node) or (name == "copy" and _spreads_over_short_axis(node)):
+        if reduced_dims(node) or _is_worth_keeping(node, tree, reads[value]):
             roots.add(value)
-    return Roots(trees, frozenset(roots), frozenset(views - roots))
+    for value, node in producers.items():  # a value may have been cut after some of its readers had taken it in
+        trees[value] = _grow(node, trees, roots)
+    return Roots(trees, frozenset(roots), frozenset(views))
+
+
+def _cut(value: Value, producers: dict[Value, Node], trees: dict[Value, Tree], roots: set[Value]) -> None:
+    """Make a root of the value, or of what it is a view of, unless that is in memory already."""
+    views = []
+    while value in producers and value not in roots and name_of(producers[value]) in VIEWS:
+        views.append(producers[value])
+        value = producers[value].args[0]
+    if value in producers:
+        roots.add(value)
+    for view in reversed(views):
+        trees[view.output] = _grow(view, trees, roots)
+
+
+def _is_worth_keeping(node: Node, tree: Tree, reads: float) -> bool:
+    is_repeated = reads > _count(node.output)
+    if name_of(node) == "copy":  # it is made for its layout
+        return is_repeated or _spreads_over_short_axis(node)
+    return is_repeated and name_of(node) not in VIEWS and not _is_cheap(node.output, tree)
 
 
 def _demand(nodes: Sequence[Node], needed: Set[Value]) -> tuple[set[Value], set[Value], dict[Value, float]]:

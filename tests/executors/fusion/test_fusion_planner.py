@@ -135,6 +135,16 @@ def test_a_long_chain_is_cut_into_bounded_kernels():
     assert len(sizes) <= 60
 
 
+def test_a_value_that_is_cut_late_is_read_from_memory_by_its_earlier_readers():
+    def function(x, w):
+        y = prims.neg(prims.neg(prims.neg(x)))
+        early = aten.mm(prims.abs(y), w)
+        return prims.add(prims.abs(prims.permute(y, (1, 0))), early)
+
+    graph = planned(function, (4, 4), (4, 4), nodes=8)
+    assert sum(node.op == prims.neg for node in graph.walk()) == 3
+
+
 def test_a_chain_of_stencils_does_not_blow_up():
     def function(x):
         for length in range(63, 23, -1):
@@ -175,5 +185,5 @@ def test_an_input_is_overwritten_only_after_its_last_read(function, pairs):
 def test_random_programs_keep_their_meaning(seed):
     program = Program(seed, length=30)
     inputs = program.draw()
-    graph = fused(program.graph, crosswise_row=None, nodes=40)
+    graph = fused(program.graph, crosswise_row=None, nodes=(8, 20, 256)[seed % 4 % 3])
     torch.testing.assert_close(evaluate(graph, *inputs), evaluate(program.graph, *inputs), rtol=0, atol=0)
