@@ -52,7 +52,7 @@ class Bridge:
         self.replayer = Replayer(region.graph, region.option("overwritten"))
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        call = self.replayer.remember(inputs)
+        random = self.replayer.random_state(inputs)
         set_grad_enabled(False)
         try:
             slots = [*inputs, *self.forward(*inputs), *self.spare]
@@ -62,6 +62,8 @@ class Bridge:
                     raw[slot] = raw[slot].clone()
         finally:
             set_grad_enabled(True)
+        # Only now is anything saved: a call that misses must leave no mark on a checkpoint around it.
+        call = self.replayer.remember(inputs, random)
         for piece in self.pieces:
             wiring: Any = piece.wiring
             if wiring.kind == "compiled":

@@ -51,7 +51,10 @@ class Replayer:
         devices = {CPU, *(value.device for node in random for value in node.outputs if value.is_tensor)}
         self.generators = [default_generator(device) for device in devices if random and device.type != "meta"]
 
-    def remember(self, inputs: Sequence[Any]) -> Call:
+    def random_state(self, inputs: Sequence[Any]) -> RandomState:
+        return save_random_state([*self.generators, *(inputs[at] for at in self.objects)]) if self.generators else []
+
+    def remember(self, inputs: Sequence[Any], random: RandomState) -> Call:
         """Keep a call's inputs, without holding any tensor that could come to have the call in its history."""
         held = list(inputs)
         for at in self.overwritten:
@@ -65,7 +68,6 @@ class Replayer:
         if computed:
             for at, handle in zip(computed, _Keep.apply(*[held[at] for at in computed]), strict=True):
                 held[at] = handle
-        random = save_random_state([*self.generators, *(held[at] for at in self.objects)]) if self.generators else []
         return Call(self, held, computed, [version(held[at]) for at in self.tensors], random)
 
     @functools.cached_property

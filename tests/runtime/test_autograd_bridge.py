@@ -345,6 +345,17 @@ def test_parameters_get_their_gradients_as_backward_goes(monkeypatch):
     agree(function, lambda: (leaf(2, 16), inputs()[1]), penalty)
 
 
+def test_a_checkpoint_around_a_call_that_takes_another_branch():
+    signs = iter([1, -1, 1, -1])
+
+    def use(run, x):
+        checkpoint(lambda x: run(x * 2).exp(), x, use_reentrant=False).sum().backward()
+
+    agree(
+        lambda x: x.sin() if x.sum() > 0 else x.cos(), lambda: ((torch.rand(3) * next(signs)).requires_grad_(),), use, 4
+    )
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_around_compiled_calls(reentrant):
     """Each recomputation must save what its forward saved, whether that was traced or served by some variant."""

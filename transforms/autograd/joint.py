@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from attrs import evolve, frozen
 
-from sferic.ir.analysis import binders
+from sferic.ir.analysis import binders, producers
 from sferic.ir.autograd import leaf, watch
 from sferic.ir.autograd.pieces import Piece
 from sferic.ir.builder import Builder
@@ -84,6 +84,7 @@ def build_joint(graph: Graph, pieces: Sequence[Piece], claims: Claims) -> Joint:
 
     joint = simplify(builder.finish(outputs + gradients + eager_saves))
     now = dict(zip(outputs + gradients + eager_saves, joint.outputs, strict=True))
+    made_by = producers(joint)
     return Joint(
         joint,
         graph.inputs,
@@ -91,7 +92,7 @@ def build_joint(graph: Graph, pieces: Sequence[Piece], claims: Claims) -> Joint:
         {value: now[own] for value, own in exported.items()},
         {value: now[own] for value, own in kept.items()},
         tuple(map(now.__getitem__, eager_saves)),
-        {at: evolve(b, gradients=tuple(grad and now[grad] for grad in b.gradients)) for at, b in backwards.items()},
+        {at: _shared(backward, now, made_by) for at, backward in backwards.items()},
     )
 
 
@@ -167,13 +168,16 @@ def _emit_backward(
         seeds.append(builder.input(gradient_type(result), f"{result.name}.grad"))
         add_gradient(grads, lowered.get(result, result), seeds[-1])
     differentiator.backward(steps, grads)
-    # Torch keeps a gradient as it is if it has the right layout, so no two may be views of one tensor.
-    owned: dict[tuple[Value, object], Value] = {(seed, seed.strides): seed for seed in seeds}
     gradients: list[Value | None] = []
     for edge in values_in(piece.edges):
-        grad, strides = grads.pop(lowered.get(edge, edge), None), gradient_type(edge).strides
-        if grad and (grad, strides) not in owned:
-            builder.stem = f"{edge.name}.grad"
-            owned[grad, strides] = private_copy(grad, strides)
-        gradients.append(grad and owned[grad, strides])
+        # Torch keeps a gradient as it is if it has the right layout, so no two may be views of one tensor.
+        grad, builder.stem = grads.pop(lowered.get(edge, edge), None), f"{edge.name}.grad"
+        gradients.append(grad and private_copy(grad, gradient_type(edge).strides))
     return Backward(tuple(seeds), tuple(gradients))
+
+
+def _shared(backward: Backward, now: dict[Value, Value], made_by: dict[Value, Node]) -> Backward:
+    """The piece after simplification. Equal gradients are one tensor, which torch knows not to keep twice."""
+    first = {(seed, seed.strides): seed for seed in backward.seeds}
+    gradients = [grad and first.setdefault(made_by[now[grad]].args, now[grad]) for grad in backward.gradients]
+    return Backward(backward.seeds, tuple(gradients))

@@ -64,7 +64,7 @@ class Differentiator:
                 return results
         if rule is None:
             return self._without_rule(node, steps)
-        results = None if foreign else self._show_statistics(node)
+        results = self._show_statistics(node)
         steps.append(Step(node if results is None else evolve(node, outputs=results), rule))
         return results or self.builder.append(node).outputs
 

@@ -1,0 +1,7 @@
+.PHONY: finetune saved-bytes
+
+finetune: $(READY)
+	$(PYTHON) examples/finetune.py
+
+saved-bytes: $(READY)
+	$(PYTHON) -m benchmarks.saved_bytes
