@@ -58,7 +58,7 @@ def compile_with_fx(function: Callable[..., Any], options: Options, report: Repo
     return compiled
 
 
-def _compile_graph(module: fx.GraphModule, options: Options, report: Report) -> Any:
+def _compile_graph(module: fx.GraphModule, options: Options, report: Report) -> Callable[..., Any]:
     run = compile_function(run_graph, options, report)
 
     def compiled(*inputs: Any) -> Any:

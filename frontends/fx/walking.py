@@ -42,7 +42,7 @@ class _Natively:
 
 def run_graph(module: fx.GraphModule, inputs: list[Any]) -> Any:
     """What the graph's output node holds, given its placeholders' values."""
-    return _walk(_Natively(), module, inputs, lambda node: None)  # type: ignore[arg-type]
+    return _walk(_Natively(), module, inputs, lambda node: None)
 
 
 @intercept(run_graph)
@@ -134,8 +134,8 @@ class _Declared:
         self.examples = {boundary.Item(inputs, at): example_of(node) for at, node in enumerate(placeholders)}
         self.enabled = getattr(policy, "dynamic", None) is not False
 
-    def varies(self, source: Any, number: float) -> bool:
-        return self.policy.varies(source, number) or (self.enabled and _is_open(self.examples.get(source)))
+    def varies(self, source: Any, value: float | str) -> bool:
+        return self.policy.varies(source, value) or (self.enabled and _is_open(self.examples.get(source)))
 
     def varying_axes(self, source: Any, tensor: torch.Tensor, static: bool) -> tuple[dict[int, Hashable], set[int]]:
         axes, strides = self.policy.varying_axes(source, tensor, static)

@@ -145,15 +145,16 @@ class Symbolic:
     __xor__ = __rxor__ = _pinning(operator.xor)
     __lshift__, __rlshift__ = _pinning(operator.lshift), _pinning(operator.lshift, reflected=True)
     __rshift__, __rrshift__ = _pinning(operator.rshift), _pinning(operator.rshift, reflected=True)
-    __invert__, __int__, __float__, __hash__ = map(_pinning, (operator.invert, int, float, hash))
-    __repr__, __str__, __format__ = map(_pinning, (repr, str, format))
+    __invert__, __hash__ = _pinning(operator.invert), _pinning(hash)
+    __int__, __float__ = _pinning(int), _pinning(float)
+    __repr__, __str__, __format__ = _pinning(repr), _pinning(str), _pinning(format)
 
 
-class SymbolicInt(Symbolic, torch.SymInt):  # type: ignore[misc]
+class SymbolicInt(Symbolic, torch.SymInt):  # type: ignore[override]
     __index__ = _pinning(operator.index)
 
 
-class SymbolicFloat(Symbolic, torch.SymFloat):  # type: ignore[misc]
+class SymbolicFloat(Symbolic, torch.SymFloat):  # type: ignore[override]
     is_integer = _pinning(float.is_integer)
 
 
@@ -183,7 +184,7 @@ def from_size(symbols: Symbols, dim: Dim) -> Any:
 def as_argument(number: Any) -> Argument:
     if type(number) not in SYMBOLIC:
         return number
-    return number.symbols.current(number.argument) if type(number) is SymbolicInt else number.argument
+    return number.symbols.current(number.argument) if isinstance(number.argument, Size) else number.argument
 
 
 def calculate(name: str, function: Callable[..., Any], *operands: Any) -> Any:

@@ -20,11 +20,10 @@ from sferic.ir.private.recording import (
     Interceptor,
     any_autocast,
     run_kernel,
-    storage_of,
-    version_of,
     without_autocast,
 )
 from sferic.ir.recording.autocast import autocast_device, kernel_that_casts, was_cast
+from sferic.ir.recording.calls import Call
 from sferic.ir.recording.draft import Unrecordable, nowhere
 from sferic.ir.recording.layouts import require_plain
 from sferic.ir.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
@@ -176,56 +175,55 @@ class Recorder(Tape):
 
     def _run(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         traits = traits_of(overload)
-        plain_args, plain_kwargs = concrete(args), concrete(kwargs)
         device = autocast_device(args) if self.whole and any_autocast() else None
         cast = device is not None and was_cast(overload, device)
-        before = None
+        kernel = call = None
         if self.draft.open and traits.op.namespace != "profiler":
             with _Failing(self):
-                kernel = device and not cast and kernel_that_casts(overload, plain_args, plain_kwargs, device)
-                kernel = COMPOSITE if traits.op.packet in self.divided else kernel
-                before = kernel or self._before(traits, args, kwargs)
-        if isinstance(before, str):
-            self.pin([*args, *kwargs.values()])
-            with Interceptor(self._handle), without_autocast() if cast else nullcontext():
-                return run_kernel(overload, before, plain_args, plain_kwargs)
+                if traits.op.packet in self.divided:
+                    kernel = COMPOSITE
+                elif device is not None and not cast:
+                    kernel = kernel_that_casts(overload, concrete(args), concrete(kwargs), device)
+                call = None if kernel else self._before(traits, args, kwargs)
+        with without_autocast() if cast else nullcontext():
+            if kernel is None:
+                result = self._for_real(traits, args, kwargs)
+                with _Failing(self):
+                    if call is not None and traits.op.packet == "aten.item":
+                        self.pin(self.shape(args[0]))
+                        return self._number_in(args[0], result)  # C++ passes it on, or pins it
+                    if call is not None and not self._after(traits, call, result):
+                        kernel = COMPOSITE
+            return result if kernel is None else self._in_parts(overload, kernel, args, kwargs)
+
+    def _for_real(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
-            with without_autocast() if cast else nullcontext():
-                result = overload(*plain_args, **plain_kwargs)
+            return traits.overload(*concrete(args), **concrete(kwargs))
         except Exception as error:
+            # The user's code may catch this, and then later calls must be sure to raise it too.
             if traits.raises_on_data or isinstance(error, torch.OutOfMemoryError | MemoryError):
                 self.fail(f"{traits.op} raised {type(error).__name__} on this call's data", transient=True)
             self.pin([*args, *kwargs.values()])
             raise
-        if before is not None and traits.op.packet == "aten.item":
-            self.pin(self.shape(args[0]))
-            return self._number_in(args[0], result)  # C++ passes it on, or pins it
-        if before is not None:
-            recorded = True
-            with _Failing(self):
-                recorded = self._after(traits, before, result)
-            if not recorded:
-                self.pin([*args, *kwargs.values()])
-                with Interceptor(self._handle, self.whole):
-                    return run_kernel(overload, COMPOSITE, plain_args, plain_kwargs)
-        return result
 
-    def _before(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Call | None:
+    def _in_parts(self, overload: Any, kernel: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Record the ops that a kernel calls. It reads the real sizes, so they are pinned."""
+        self.pin([*args, *kwargs.values()])
+        with Interceptor(self._handle, self.whole):
+            return run_kernel(overload, kernel, concrete(args), concrete(kwargs))
+
+    def _before(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
         """Look at the arguments while they are as the op finds them."""
         if traits.op.packet == "aten.lift_fresh":
-            return self._literal(args[0])
+            self._literal(args[0])
+            return None
         if traits.op.packet == "aten.detach_" and not args[0].requires_grad:
             return None
         real = bind(traits.op, args, kwargs)
         if traits.sized_by_floats:
             real = map_numbers(real, lambda number: number.pin() if type(number) is SymbolicFloat else number)
         tracking = self.whole and torch.is_grad_enabled()
-        call = _Call(real, self.argument(real, detach=self.whole and not tracking), tracking)
-        if traits.op.schema.is_out:
-            call.types = [TensorType.of(tensor) for _, tensor in call.tensors]
-        if not traits.is_aten and not traits.writes:
-            call.versions = [version_of(tensor) for _, tensor in call.tensors]
-        return call
+        return Call(traits, real, self.argument(real, detach=self.whole and not tracking), tracking)
 
     def _literal(self, tensor: torch.Tensor) -> None:
         """A tensor that torch has just filled from Python data."""
@@ -238,7 +236,7 @@ class Recorder(Tape):
         # Each call gets a copy, which it may write to or return.
         self.bind(tensor, self.draft.add(aten.clone.default, (constant, None), [literal.type])[0])
 
-    def _after(self, traits: Traits, call: _Call, result: Any) -> bool:
+    def _after(self, traits: Traits, call: Call, result: Any) -> bool:
         """Add the node. False if no one node can say what the op did, so that its parts must be recorded."""
         if traits.about_types:
             pin_symbols(self.symbols, call.args)
@@ -248,17 +246,16 @@ class Recorder(Tape):
             return True
         results = [] if traits.returns_nothing else flatten_results(result)
         real = [self._type_of(item, call.tracking) for item in results]
-        writes = self._writes(traits, call)
-        aliases = call.aliases(results)
-        single = [at is None or type(call.args[at]) is Value for at in aliases]
-        if not all(single) and not writes:
+        if any(self.is_input(tensor) or tensor.requires_grad for tensor in call.resized()):
+            raise Unrecordable("an input is resized by `out=`")
+        writes, aliases = call.writes(), call.aliases(results)
+        if not writes and any(at is not None and type(call.args[at]) is not Value for at in aliases):
             if not traits.is_composite:
                 raise Unrecordable(f"{traits.op} returns a view of a tensor in a list")
             return False
         types = result_types(self.symbols, traits, call.args, real)
-        given = [any(item is tensor for _, tensor in call.tensors) for item in results] if aliases else []
         effect = self._effect(traits, call.args, bool(results or writes))
-        if traits.is_aten and not writes and given and all(given):
+        if traits.is_aten and not writes and aliases and all(map(call.has, results)):
             self._keep_shapes(results, types)
             if effect and not results[0].numel():
                 self.pin(results)  # dropout returns its argument only while that is empty
@@ -269,10 +266,11 @@ class Recorder(Tape):
             self.writes_inference_input |= any(t.is_inference() for at, t in call.tensors if at in writes)
         if traits.raises_on_data and self.catching():
             self._caught[id(self.draft.nodes[-1])] = self.draft.nodes[-1]
-        for at, (item, output) in enumerate(zip(results, outputs, strict=True)):
+        detached = self.whole and not call.tracking
+        for item, output in zip(results, outputs, strict=True):
             if isinstance(item, torch.Tensor):
                 # A tensor that was detached for the op keeps the value that requires grad.
-                if not (given and given[at] and item.requires_grad and not call.tracking and self.whole):
+                if not (detached and item.requires_grad and call.has(item)):
                     self.bind(item, output)
             elif item is not None:
                 self._expect(output, item)
@@ -285,23 +283,13 @@ class Recorder(Tape):
                 for old, new in zip(self.argument(tensor).shape, kind.shape, strict=True):
                     self.symbols.pin(old - new)
 
-    def _writes(self, traits: Traits, call: _Call) -> tuple[int, ...]:
-        writes = tuple(at for at in traits.written(call.args) if call.args[at] is not None)
-        if call.versions:
-            pairs = zip(call.tensors, call.versions, strict=True)
-            writes = tuple(sorted({at for (at, tensor), version in pairs if version_of(tensor) != version}))
-        for (_, tensor), before in zip(call.tensors, call.types, strict=False):
-            if before.shape != tensor.shape and (self.is_input(tensor) or tensor.requires_grad):
-                raise Unrecordable("an input is resized by `out=`")
-        return writes
-
     def _effect(self, traits: Traits, args: Arguments, has_results: bool) -> Effect:
         if traits.is_aten:
             return Effect.CHECK if traits.raises_on_data and not has_results else effect_of(traits.op, args)
         # A custom op may draw random numbers or keep state, so no two calls are merged.
         return max(effect_of(traits.op, args), Effect.RANDOM)
 
-    def _change_metadata(self, traits: Traits, call: _Call) -> None:
+    def _change_metadata(self, traits: Traits, call: Call) -> None:
         """`x.unsqueeze_(0)` becomes the view `x.unsqueeze(0)`, for which `x` stands from now on."""
         _, tensor = call.tensors[0]
         if self.is_input(tensor):
@@ -339,32 +327,6 @@ class Recorder(Tape):
             self.symbols.pin(value.type.size)
         else:
             SymbolicFloat(self.symbols, value, number).pin()
-
-
-class _Call:
-    """An op's arguments, real and recorded, in the schema's order."""
-
-    def __init__(self, real: Sequence[Any], args: Arguments, tracking: bool) -> None:
-        self.args = args
-        self.tracking = tracking
-        self.tensors: list[tuple[int, torch.Tensor]] = []
-        for position, argument in enumerate(real):
-            if isinstance(argument, torch.Tensor):
-                self.tensors.append((position, argument))
-            elif type(argument) is list:
-                self.tensors += [(position, item) for item in argument if isinstance(item, torch.Tensor)]
-        self.types: list[TensorType] = []
-        self.versions: list[int] = []
-
-    def aliases(self, results: Sequence[Any]) -> tuple[int | None, ...]:
-        """For each result, the argument whose memory it shares."""
-        owners = {storage_of(tensor): at for at, tensor in reversed(self.tensors)}
-        same = {id(tensor): at for at, tensor in reversed(self.tensors)}
-        found = tuple(
-            same.get(id(item), owners.get(storage_of(item))) if isinstance(item, torch.Tensor) else None
-            for item in results
-        )
-        return found if any(at is not None for at in found) else ()
 
 
 class _Failing:

@@ -52,6 +52,7 @@ _RAISES_ON_DATA = frozenset([
 
 @frozen
 class Traits:
+    overload: Any
     op: Op
     is_aten: bool
     returns_nothing: bool
@@ -81,6 +82,7 @@ def traits_of(overload: Any) -> Traits:
     sized = torch.Tag.dynamic_output_shape in tags or not _SIZED_BY_DATA.isdisjoint([op.name, op.packet])
     is_view = any(position is not None for position in op.schema.aliases)
     return Traits(
+        overload,
         op,
         is_aten,
         returns_nothing=not op.schema.returns,

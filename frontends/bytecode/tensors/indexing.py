@@ -151,5 +151,5 @@ def _integer(recorder: Recorder, item: Any) -> Any:
         return recorder.item(item) if is_integer else NotImplemented
     if is_symbolic(item):
         return item if isinstance(item, int) else NotImplemented
-    fits = isinstance(item, numbers.Integral) and type(item) is not bool and abs(int(item)) < 2**63
+    fits = type(item) is not bool and isinstance(item, numbers.Integral) and abs(int(item)) < 2**63
     return int(item) if fits else NotImplemented

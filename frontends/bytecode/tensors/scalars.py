@@ -7,6 +7,7 @@ import operator
 from typing import Any
 
 import torch
+from attrs import evolve
 
 from sferic.frontends.bytecode.tensors.rules import give_up, natively, performs, performs_on_numbers, refused
 from sferic.ir.private.torch_functions import TensorBase, existing
@@ -16,6 +17,7 @@ from sferic.ir.sizes import maximum, minimum
 
 MOST_LISTED = 1024  # each element of a `tolist` takes two nodes
 
+_MOMENTUM = 6  # its position among the arguments of `torch.batch_norm`
 _MATH = "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh erf fabs"
 _CONVERSIONS = {TensorBase.__int__: int, TensorBase.__float__: float, TensorBase.__index__: operator.index}
 _CONVERSIONS |= {torch.sym_int: int, torch.sym_float: float, torch.sym_max: max, torch.sym_min: min}
@@ -88,6 +90,20 @@ def _extreme(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) ->
     if dims and all(isinstance(number, int) for number in args) and not recorder.symbols.is_known(dims[0] - dims[1]):
         return from_size(recorder.symbols, (minimum if function is min else maximum)(*dims))
     return function(*args)
+
+
+@performs(torch.batch_norm)
+def _batch_norm(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The binding would pin the momentum, as it does any `float`, but a cumulative average changes it on every call."""
+    at = _MOMENTUM
+    if len(args) <= at or not is_symbolic(args[at]):
+        return function(*args, **kwargs)
+    momentum = recorder.value(args[at])
+    result = function(*args[:at], concrete(args[at]), *args[at + 1 :], **kwargs)
+    if recorder.failure is None:
+        node = recorder.draft.nodes[-1]
+        recorder.draft.nodes[-1] = evolve(node, args=(*node.args[:at], momentum, *node.args[at + 1 :]))
+    return result
 
 
 # Symbolic numbers and the dispatcher see to these themselves.

@@ -59,6 +59,7 @@ def test_a_slice_that_is_contiguous_by_chance_is_guarded():
         lambda x: x.split([count := int((x > 0).sum()), 4 - count])[1].sum(),
         lambda x: torch.tensor([x[0].item(), x[1], 2]).add_(1),
         lambda x: torch.arange(count := (x > 0).sum()).sum() + torch.full((2, count), x[0]).add(x[1], alpha=x[2]).sum(),
+        lambda x: (x * 2).narrow(0, x.argmax() // 2, 2).add_(1),
         lambda x: x.nonzero().shape[0] + (x > 0).nonzero().size(0),
     ],
 )
@@ -105,6 +106,15 @@ def test_what_holds_only_for_few_rows_is_checked(function, counts):
 
 def test_a_changing_float_is_an_input():
     serves(lambda x, rate: x.add(x, alpha=-rate) * (1 - rate**2), [(torch.randn(3), r / 9) for r in range(6)], traces=2)
+
+
+def test_a_cumulative_average_needs_no_trace_for_each_momentum():
+    want, got = torch.nn.BatchNorm1d(3, momentum=None), torch.nn.BatchNorm1d(3, momentum=None)
+    compiled = capture(got)
+    for _ in range(4):
+        x = torch.randn(5, 3)
+        torch.testing.assert_close((compiled(x), got.state_dict()), (want(x), want.state_dict()))
+    assert sferic.stats(compiled).traces == 1
 
 
 def test_a_float_that_decides_a_size_is_checked():

@@ -140,6 +140,16 @@ def test_grad_and_data_of_outside_tensors():
     assert sferic.stats(compiled).hits == 4
 
 
+def test_a_view_of_a_trainable_tensor_is_written_with_grad_mode_off():
+    def function(x):
+        y = x * 2
+        with torch.no_grad():
+            y[1:] += 1
+        return y
+
+    thrice(function, torch.randn(3, requires_grad=True))
+
+
 def test_clipping_and_a_foreach_optimizer():
     def step(net, optimizer):
         nn.utils.clip_grad_norm_(net.parameters(), 0.1, foreach=True)

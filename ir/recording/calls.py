@@ -1,0 +1,53 @@
+"""What one real call of an op did to its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sferic.ir.private.recording import storage_of, version_of
+from sferic.ir.recording.traits import Arguments, Traits
+
+
+class Call:
+    """Made before the op runs, and asked afterwards. Positions are those of the schema."""
+
+    def __init__(self, traits: Traits, real: Sequence[Any], args: Arguments, tracking: bool) -> None:
+        self.traits = traits
+        self.args = args
+        self.tracking = tracking  # whether autograd is watching
+        self.tensors: list[tuple[int, torch.Tensor]] = []
+        for position, argument in enumerate(real):
+            if isinstance(argument, torch.Tensor):
+                self.tensors.append((position, argument))
+            elif type(argument) is list:
+                self.tensors += [(position, item) for item in argument if isinstance(item, torch.Tensor)]
+        self._positions = {id(tensor): at for at, tensor in reversed(self.tensors)}
+        self._shapes = [tensor.shape for _, tensor in self.tensors] if traits.op.schema.is_out else []
+        # A custom op may write without saying so.
+        is_trusted = traits.is_aten or traits.writes
+        self._versions = [] if is_trusted else [version_of(tensor) for _, tensor in self.tensors]
+
+    def has(self, result: object) -> bool:
+        """Whether a result is one of the arguments."""
+        return id(result) in self._positions
+
+    def writes(self) -> tuple[int, ...]:
+        if not self._versions:
+            return tuple(at for at in self.traits.written(self.args) if self.args[at] is not None)
+        pairs = zip(self.tensors, self._versions, strict=True)
+        return tuple(sorted({at for (at, tensor), version in pairs if version_of(tensor) != version}))
+
+    def resized(self) -> list[torch.Tensor]:
+        return [tensor for (_, tensor), shape in zip(self.tensors, self._shapes, strict=False) if tensor.shape != shape]
+
+    def aliases(self, results: Sequence[Any]) -> tuple[int | None, ...]:
+        """For each result, the argument whose memory it shares. Empty if none does."""
+        owners = {storage_of(tensor): at for at, tensor in reversed(self.tensors)}
+        found = tuple(
+            self._positions.get(id(item), owners.get(storage_of(item))) if isinstance(item, torch.Tensor) else None
+            for item in results
+        )
+        return found if any(at is not None for at in found) else ()
