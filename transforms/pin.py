@@ -52,7 +52,7 @@ def owned_already(graph: Graph) -> set[Value]:
     free = set()
     for node in graph.nodes:
         if node.op.name == own.name:
-            value = node.args[0]
+            value: Value = node.args[0]
             root = roots.get(value, value)
             is_fresh = root in made_by and made_by[root].op.name not in ("prims.constant", own.name)
             if is_fresh and root not in taken and (value is root or _covers(node.output, root)):

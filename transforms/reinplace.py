@@ -121,8 +121,8 @@ class _Reuse:
         self.held.update({self.root(output) for output in graph.outputs} - replaced)
         for node, choices in zip(reversed(graph.nodes), reversed(self.choices), strict=True):
             for output, argument in choices:
-                if target := self.bound_for.get(node.outputs[output]):
-                    self.bound_for.setdefault(self.bare(node.args[argument]), target)
+                if home := self.bound_for.get(node.outputs[output]):
+                    self.bound_for.setdefault(self.bare(node.args[argument]), home)
 
     def run(self) -> Graph:
         nodes: list[Node] = []
@@ -252,10 +252,12 @@ def _twin(op: Op) -> Op | None:
 
 
 def _may_save(node: Node) -> bool:
-    """Whether autograd, or a region that we can't see into, may keep the node's tensors for later."""
+    """Whether the node's tensors may be kept for later: by autograd, a closed region or an unfinished collective."""
     if isinstance(node.op, Region):
         return node.op.kind not in ("fusion", "pattern")
-    return node.op.name.startswith("autograd.") or any(output.requires_grad for output in node.outputs)
+    if node.op.name.startswith("autograd.") or (node.effect is Effect.EXTERNAL and node.op.name != apply.name):
+        return True
+    return any(output.requires_grad for output in node.outputs)
 
 
 def _is_ours(node: Node) -> bool:

@@ -47,7 +47,7 @@ def _apply_in_place(name: str, writes: Sequence[int], kept: Sequence[int], *args
     if op.namespace == "c10d":
         # A collective may still be writing when it returns, and whoever reads the results doesn't know.
         for result in results:
-            if isinstance(result, torch.ScriptObject):
+            if hasattr(result, "wait"):
                 result.wait()
     targets = [target for target in flatten_results([args[at] for at in writes]) if target is not None]
     return (*[results[at] for at in kept], *targets)

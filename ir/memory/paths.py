@@ -43,8 +43,9 @@ def is_plain(path: Path) -> bool:
 
 def paths_of(node: Node) -> list[Path]:
     """The path from a view node's first argument to each of its outputs, in primitive steps where it has them."""
-    name, several = node.op.name, isinstance(node.op, Op) and not node.op.is_own and "List" in node.op.schema.returns[0]
-    whole = [((name, node.args[1:], *[at] * several),) for at in range(len(node.outputs))]
+    name = node.op.name
+    several = isinstance(node.op, Op) and not node.op.is_own and "List" in node.op.schema.returns[0]
+    whole: list[Path] = [((name, node.args[1:], *[at] * several),) for at in range(len(node.outputs))]
     if name in _PRIMITIVE:
         return whole
     with Builder() as scratch:

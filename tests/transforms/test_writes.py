@@ -22,7 +22,10 @@ def exchange_kernel(left, right, scale):
 
 
 library.impl("exchange", exchange_kernel, "CompositeExplicitAutograd")
-exchange = torch.ops.sferic_test_writes.exchange
+kept = []
+library.define("keep(Tensor x) -> ()")
+library.impl("keep", kept.append, "CompositeExplicitAutograd")
+exchange, keep = torch.ops.sferic_test_writes.exchange, torch.ops.sferic_test_writes.keep
 
 
 def compare(function, make, calls=3, **options):
@@ -124,7 +127,7 @@ def test_inputs_of_two_dtypes_overlap_at_changing_offsets():
     "make_norm",
     [
         torch.nn.BatchNorm1d,
-        lambda channels: torch.nn.BatchNorm1d(channels, momentum=None),
+        lambda channels: torch.nn.BatchNorm1d(channels, momentum=0.7, affine=False),
         lambda channels: torch.nn.BatchNorm1d(channels).bfloat16(),
         lambda channels: torch.nn.InstanceNorm1d(channels, track_running_stats=True),
     ],
@@ -179,11 +182,26 @@ def test_a_cache_is_written_without_a_copy(executor):
     assert sferic.stats(compiled).hits == 1
 
 
+def test_generation_writes_a_static_cache_in_place():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, eos_token_id=None, pad_token_id=0, **sizes)).eval()
+    compiled = sferic.compile(model, strict=True, executors=["torch"])
+    prompt = torch.randint(1, 50, (1, 4))
+    options = {"max_new_tokens": 5, "do_sample": False, "cache_implementation": "static", "disable_compile": True}
+    assert torch.equal(compiled.generate(prompt, **options), model.generate(prompt, **options))
+    assert sferic.stats(compiled).hits >= 3
+    ops = [str(node.op) for node in sferic.graphs(compiled)["finish"].nodes]
+    assert (ops.count("aten.index_copy_"), ops.count("aten.copy_")) == (4, 0)
+
+
 def test_an_update_rule_is_one_kernel_in_place():
     def step(weight, grad, momentum):
         with torch.no_grad():
             torch._foreach_mul_([momentum], 0.9)
             torch._foreach_add_([momentum], [grad])
+            torch._foreach_maximum_([momentum], [grad])
             weight.add_(momentum, alpha=-0.1)
 
     def make():
@@ -197,6 +215,19 @@ def test_an_update_rule_is_one_kernel_in_place():
     compiled(weight, grad, momentum)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_what_an_external_op_was_given_is_not_overwritten():
+    def function(x):
+        doubled = x * 2
+        keep(doubled)
+        return doubled + 1
+
+    compiled = sferic.compile(function, strict=True)
+    for x in torch.randn(2, 5):
+        compiled(x)
+        assert_close(kept.pop(), x * 2)
+    assert sferic.stats(compiled).hits == 1
 
 
 def test_a_failed_check_leaves_inputs_alone():

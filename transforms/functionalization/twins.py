@@ -60,6 +60,7 @@ def unrolled(node: Node) -> list[tuple[Op, tuple[Argument, ...]]] | None:
     name = node.op.packet.removeprefix("aten._foreach_")
     if name.removesuffix("_") not in _ELEMENTWISE_FOREACH or node.op.name.endswith("out"):
         return None
+    name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")  # as torch does
     count = len(next(argument for argument in node.args if type(argument) is tuple))
     rows = [tuple([a[at] if type(a) is tuple else a for a in node.args]) for at in range(count)]
     try:

@@ -111,6 +111,8 @@ class _Walk:
         assert isinstance(node.op, Op)
         if not node.op.is_own and torch.Tag.inplace_view in node.op.overload.tags:
             memory.refuse(f"{node.op}, which changes a tensor's shape or storage in place")
+        if node.op.name.startswith("c10d.recv"):  # `apply` would wait for it, perhaps before the matching send
+            memory.refuse("a write by a point-to-point receive")
         targets = values_in(node.args[at] for at in node.writes)
         returned = _returned_targets(node)
         if not self.is_copy_onto_itself(node):
@@ -128,7 +130,7 @@ class _Walk:
     def write(self, node: Node, op: Op, targets: list[Value], returned: dict[Value, Value]) -> None:
         memory = self.memory
         # Torch advances no version for a write that its own schema leaves out, such as to running statistics.
-        counted = op.namespace != "aten" or bool(writes_of(op))
+        counted = op.namespace not in ("aten", "c10d") or bool(writes_of(op))
         finals = {target: output for output, target in returned.items()}
         kept = [at for at, output in enumerate(node.outputs) if output not in returned]
         results = pure_results(op, self.refreshed(node).args, node.effect)

@@ -63,4 +63,4 @@ def _unrepeated(heads: Value, producers: Producers) -> Value | None:
         return None
     (batch, groups, *rest), copies = source.shape, repeated.shape[2]
     expected = (batch, groups, 1, *rest), (batch, groups, copies, *rest), (batch, groups * copies, *rest)
-    return source if (spaced.shape, repeated.shape, heads.shape) == expected else None  # type: ignore[no-any-return]
+    return source if (spaced.shape, repeated.shape, heads.shape) == expected else None
