@@ -4,7 +4,8 @@ import importlib
 
 _FAMILIES = (
     "primitives", "scalars", "arithmetic", "functions", "activations", "views", "factories", "copies", "reductions",
-    "normalization", "indexing", "losses", "matmul", "windows", "randomness", "attention", "recurrent", "complex_numbers",
+    "normalization", "indexing", "losses", "matmul", "windows", "randomness", "attention", "recurrent",
+    "complex_numbers",
 )  # fmt: skip
 
 for _family in _FAMILIES:

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sferic.ir.definitions import gradient, type_rule
 from sferic.ir.operators import aten, prims
@@ -200,8 +201,8 @@ pointwise(aten.clamp_max, arity=2)(lambda x, high: clamp(x, None, high))
 
 @functools.cache
 def _gradient_passes_at_bounds() -> bool:
-    """Versions of torch differ in this."""
-    with torch.enable_grad():
+    """Versions of torch differ in this. The caller's saved-tensor hooks must not see the trial."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
         x = torch.zeros((), device="cpu", requires_grad=True)
         return bool(torch.autograd.grad(x.clamp(0, 1), x)[0])
 
@@ -213,8 +214,8 @@ def _inside(grad: Term, out: Term, x: Term, low: Operand, high: Operand = None) 
     return grad if high is None else where(apply(below, x, high), grad, 0.0)
 
 
-derivative(aten.clamp.default, aten.clip.default, aten.clamp_min.default)(_inside)
-derivative(aten.clamp_max.default)(lambda grad, out, x, high: _inside(grad, out, x, None, high))
+derivative(aten.clamp.default, aten.clip.default, aten.clamp_min.default, compares=True)(_inside)
+derivative(aten.clamp_max.default, compares=True)(lambda grad, out, x, high: _inside(grad, out, x, None, high))
 
 # Selection.
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sferic.ir.definitions import gradient, training_form, type_rule
+from sferic.ir.facts import equal, known_at_least
 from sferic.ir.operators import Op, aten, prims, scalar
 from sferic.ir.ops import layouts
 from sferic.ir.ops.copies import constant_pad, repeated
@@ -27,8 +28,9 @@ from sferic.ir.ops.terms import (
     transposed,
 )
 from sferic.ir.private.attention import chosen_kernel
+from sferic.ir.sizes import evaluate
 from sferic.ir.types import CPU, NoneType, ScalarType, TensorType, typical
-from sferic.ir.values import Argument, Value
+from sferic.ir.values import Argument, Value, symbols_in
 
 _ATTENTION = aten.scaled_dot_product_attention.default
 _CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -57,6 +59,7 @@ def _result(query: Value, value: Value, shape: Shape | None = None) -> TensorTyp
 def _(query: Value, key: Value, value: Value, mask: Value | None, *settings: Argument) -> TensorType:
     agreed(query.shape[-1], key.shape[-1])
     agreed(key.shape[-2], value.shape[-2])
+    equal(query.shape[-1], value.shape[-1])  # asked so that the graph knows: the fused kernels need it
     batches = [(*x.shape[:-3], 1) if settings[-1] else x.shape[:-2] for x in (key, value)]
     scores = (*broadcast_shapes(query.shape[:-2], *batches), query.shape[-2], key.shape[-2])
     if mask is not None:
@@ -64,12 +67,12 @@ def _(query: Value, key: Value, value: Value, mask: Value | None, *settings: Arg
     return _result(query, value, (*scores[:-1], value.shape[-1]))
 
 
-def _stand_in(x: Value | None) -> torch.Tensor | None:
+def _stand_in(x: Value | None, symbols: dict[str, int]) -> torch.Tensor | None:
     """A tensor with all that the choice of a kernel depends on, in next to no memory."""
     if x is None:
         return None
-    shape, last = [typical(size) for size in x.shape], [min(typical(stride), 2) for stride in x.strides[-1:]]
-    strides = [0] * (x.ndim - 1) + last
+    shape = [size if isinstance(size, int) else max(evaluate(size, symbols), 2) for size in x.shape]
+    strides = [0] * (x.ndim - 1) + [1 if stride == 1 else 2 for stride in x.strides[-1:]]
     return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device).requires_grad_(x.requires_grad)
 
 
@@ -83,8 +86,12 @@ def _additive(mask: Value | None, dtype: torch.dtype) -> Any:
 def _(query: Value, key: Value, value: Value, mask: Any, rate: Any, causal: bool, scale: Any, grouped: bool) -> Any:
     if not is_ordinary((query, key, value, mask)) or type(rate) is not float or isinstance(scale, Value):
         return NotImplemented
+    if not all(known_at_least(size, 1) for size in query.shape + key.shape):
+        return NotImplemented
+    # Symbols that may differ get different stand-ins.
+    symbols = {name: 64 + 8 * at for at, name in enumerate(sorted(symbols_in((query, key, value, mask))))}
     with torch.enable_grad():
-        stand_ins = map(_stand_in, (query, key, value, mask))
+        stand_ins = [_stand_in(x, symbols) for x in (query, key, value, mask)]
         kernel = chosen_kernel(*stand_ins, rate, causal, scale=scale, enable_gqa=grouped)
     if kernel == "math":
         return _by_definition(query, key, value, mask, rate, causal, scale, grouped)

@@ -62,7 +62,7 @@ def _define_conversion(op: Any, read: Callable[..., tuple[Any, ...]]) -> None:
 
 
 for _name, _read in _CONVERSIONS.items():
-    _define_conversion(*named(_name), _read)
+    _define_conversion(named(_name)[0], _read)
 
 
 @type_rule(aten.contiguous)

@@ -105,7 +105,8 @@ type_rule(aten.take)(lambda x, index: fresh(x, index.shape))
 
 
 def _indexed_axes(indices: Indices) -> list[int]:
-    axes, axis = [], 0
+    axes: list[int] = []
+    axis = 0
     for index in indices:
         width = index.ndim if index is not None and index.dtype in _MASKS else 1
         axes += [] if index is None else range(axis, axis + width)

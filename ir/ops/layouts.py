@@ -118,7 +118,7 @@ def _iteration_order(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...]) -> 
 
 def expanded_strides(x: Value, shape: Shape) -> Shape:
     old_shape, new = padded(x.shape, len(shape)), len(shape) - x.ndim
-    strides: list[Dim] = [0] * new + list(x.strides)
+    strides: list[Dim] = [*(0,) * new, *x.strides]
     for axis in reversed(range(len(shape))):
         if old_shape[axis] == 1 != shape[axis]:
             strides[axis] = 0

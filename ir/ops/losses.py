@@ -44,7 +44,7 @@ def _class_axis(x: Value) -> int:
 class Labels(NamedTuple):
     """Class numbers, in a shape that broadcasts against the scores."""
 
-    index: Term  # 0 where ignored
+    number: Term  # 0 where ignored
     counts: Term  # whether it is not ignored
     weight: Term  # 0 where ignored
 
@@ -90,7 +90,7 @@ def _(x: Value, target: Value, weight: Value | None, reduction: int, ignored: Di
     if not _has_labels(x, target):
         return NotImplemented
     labels = _labels(x, target, weight, ignored)
-    picked = term(prims.take(x, _class_axis(x), labels.index.value))
+    picked = term(prims.take(x, _class_axis(x), labels.number.value))
     return _reduce_labelled(labels.weighted(-picked), labels, reduction, x)
 
 
@@ -105,7 +105,7 @@ def _(x: Value, target: Value, weight: Value | None, reduction: int, ignored: Di
     if smoothing:
         return _smoothed(x, labels, reduction, smoothing) if weight is None else NotImplemented
     shifted, peak = below_peak(term(x), (axis,))
-    picked = term(prims.take(x, axis, labels.index.value))
+    picked = term(prims.take(x, axis, labels.number.value))
     return _reduce_labelled(labels.weighted(shifted.exp().sum((axis,)).log() - (picked - peak)), labels, reduction, x)
 
 
@@ -120,7 +120,7 @@ def _against_probabilities(x: Value, target: Value, reduction: int) -> Any:
 def _smoothed(x: Value, labels: Labels, reduction: int, smoothing: float) -> Value:
     axis = _class_axis(x)
     logs = aten.log_softmax(term(x).value, axis)
-    losses = Term(prims.take(logs, axis, labels.index.value)) * (smoothing - 1) - Term(logs).mean((axis,)) * smoothing
+    losses = Term(prims.take(logs, axis, labels.number.value)) * (smoothing - 1) - Term(logs).mean((axis,)) * smoothing
     return _reduce_labelled(labels.weighted(losses), labels, reduction, x)
 
 
@@ -136,7 +136,7 @@ def _(
     scale = labels.weighted(upstream / _total(labels.weight) if reduction == MEAN else upstream)
     weights = below_peak(term(x), (axis,))[0].exp()
     # Class numbers fit 32 bits, which a vector compares in one step beside 32-bit floats.
-    is_label = positions(x, axis).to(torch.int32).eq(labels.index.to(torch.int32))
+    is_label = positions(x, axis).to(torch.int32).eq(labels.number.to(torch.int32))
     return (weights * (scale / weights.sum((axis,))) - where(is_label, scale, 0.0)).value
 
 

@@ -151,7 +151,7 @@ def _(equation: str, operands: tuple[Value, ...], path: Any) -> Any:
 @gradient(aten.einsum)
 def _(grad: Value, out: Value, equation: str, operands: tuple[Value, ...], path: Any) -> Any:
     inputs, result = _subscripts(equation, operands)
-    grads = []
+    grads: list[Value | None] = []
     for at, (letters, x) in enumerate(zip(inputs, operands, strict=True)):
         others, spelled = (*operands[:at], grad, *operands[at + 1 :]), [*inputs[:at], result, *inputs[at + 1 :]]
         if not needs_gradient(x):

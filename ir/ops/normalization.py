@@ -34,7 +34,7 @@ _LOG_SOFTMAX = named("log_softmax.int _log_softmax special_log_softmax")
 
 def _softmax_dtype(x: Value, option: torch.dtype | bool | None) -> torch.dtype:
     """The last argument is a dtype, or says whether to give float32 for float16."""
-    return torch.float32 if option is True else option or x.dtype  # type: ignore[return-value]
+    return torch.float32 if option is True else option or x.dtype
 
 
 type_rule(*_SOFTMAX, *_LOG_SOFTMAX, aten._safe_softmax)(
@@ -103,9 +103,6 @@ def _over(axes: Axes) -> Mean:
 
 def _parameters(x: Value, shape: Shape, *parameters: Value | None) -> list[Any]:
     """Weights and biases as Terms that broadcast against `x`. One that is absent stays None."""
-    for parameter in parameters:
-        if parameter is not None:
-            agreed(parameter.tensor.numel, count(x, [axis for axis, size in enumerate(shape) if size != 1]))
     return [None if parameter is None else term(reshape(parameter, shape), x.dtype) for parameter in parameters]
 
 
@@ -121,11 +118,11 @@ def _layer_gradients(
     normal = statistics.centred * statistics.scale
     inner = _affine(grad, weight)
     by_input = (inner - mean_of(inner) - normal * mean_of(inner * normal)) * statistics.scale
-    products = (lambda: grad * normal, lambda: grad)
-    return [by_input.value] + [
-        product().sum(axes).into(parameter.dtype, parameter.shape) if needs_gradient(parameter) else None
-        for product, parameter in zip(products, parameters, strict=True)
+    by_parameters = [
+        part.sum(axes).into(parameter.dtype, parameter.shape) if needs_gradient(parameter) else None
+        for part, parameter in zip((grad * normal, grad), parameters, strict=True)
     ]
+    return [by_input.value, *by_parameters]
 
 
 # Over the last axes.
@@ -247,7 +244,7 @@ def _(x: Value, weight: Any, bias: Any, mean: Value, variance: Value, momentum: 
 
 @type_rule(aten.native_batch_norm)
 def native_batch_norm_type(x: Value, *args: Any) -> Any:
-    if not args[4]:
+    if not args[4] or x.ndim < 2:
         return NotImplemented
     is_mixed = any(parameter is not None and parameter.dtype is not x.dtype for parameter in args[:4])
     dtype = widened(x.dtype) if is_mixed or x.device.type != "cpu" else x.dtype

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir.definitions import Rule, gradient, type_rule
+from sferic.ir.definitions import R, Rule, gradient, type_rule
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import lowering
 from sferic.ir.ops.promotion import HALVES, fits, inexact, is_constant, is_tensor, real_part, result_type, widened
@@ -52,14 +52,14 @@ def pointwise_type(*ops: Any, arity: int = 1, promotion: Promotion = same) -> No
 
 def pointwise(
     *ops: Any, arity: int = 1, promotion: Promotion = same, widen: bool = True, scales: bool = False
-) -> Callable[[Rule], Rule]:
+) -> Callable[[R], R]:
     """Define a type rule and a decomposition by a formula on Terms and constants.
 
     Unless `widen` is off, the formula sees 16-bit floats as float32, and bools as int32. As in eager, operands are
     rounded to 16 bits first, but not the factor of an op that `scales`, nor the arguments past `arity`.
     """
 
-    def register(formula: Rule) -> Rule:
+    def register(formula: R) -> R:
         pointwise_type(*ops, arity=arity, promotion=promotion)
 
         @lowering(*ops)
@@ -85,14 +85,17 @@ def pointwise(
     return register
 
 
-def derivative(*ops: Any) -> Callable[..., Any]:
-    """Define a gradient rule by one formula `(grad, out, *args)` for each argument that has a gradient."""
+def derivative(*ops: Any, compares: bool = False) -> Callable[..., Any]:
+    """Define a gradient rule by one formula `(grad, out, *args)` for each argument that has a gradient.
+
+    An op that `compares` with a number sees it rounded to the result's dtype.
+    """
 
     def register(*partials: Rule | None) -> Any:
         @gradient(*ops)
         def _(grad: Value, out: Value, *args: Argument) -> Any:
             dtype = widened(out.dtype)
-            lifted = [_lifted(x, dtype, dtype, out.device) for x in (grad, out, *args)]
+            lifted = [_lifted(x, out.dtype if compares else dtype, dtype, out.device) for x in (grad, out, *args)]
             grads: list[Value | None] = [None] * len(args)
             for position, (partial, x) in enumerate(zip(partials, args, strict=False)):
                 if partial and needs_gradient(x):

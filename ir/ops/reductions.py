@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sferic.ir.builder import fresh_size
-from sferic.ir.definitions import Rule, gradient, type_rule
+from sferic.ir.definitions import Rule, gradient, training_form, type_rule
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import composite, lowering, named
@@ -76,7 +76,7 @@ def _define_reduction(
         if type(grad) is tuple:  # values, then the indices that they came from
             grad, out = grad[0], out[1]
         result = slope(term(reshape(grad, kept)), lambda: term(reshape(out, kept)), x, axes, *options)
-        return result if result is NotImplemented else broadcast(result.value, x.shape)
+        return broadcast(result.value, x.shape) if isinstance(result, Term) else result
 
     if formula:
         lowering(*ops)(decompose)
@@ -275,7 +275,7 @@ def _norm(x: Value, axes: Axes, order: Argument, dtype: torch.dtype | None) -> A
 
 def _norm_slope(grad: Term, out: Callable[[], Term], x: Value, axes: Axes, order: Argument, dtype: Any) -> Any:
     if order != 2:
-        return NotImplemented
+        return None if order == 0 else NotImplemented
     norm = out()
     return where(norm.eq(0.0), 0.0, grad / norm) * term(x, grad.dtype)
 
@@ -340,6 +340,23 @@ def _unsorted(position: int) -> Rule:
 
 gradient(aten.sort.default)(_unsorted(0))
 gradient(aten.sort.stable, aten.topk)(_unsorted(1))
+
+
+def _define_quantile(op: Any) -> None:
+    @training_form(op)
+    def _(x: Value, levels: Value, dim: int | None, keepdim: bool, interpolation: str) -> Any:
+        """Only a linear interpolation gives the levels a gradient. The others give none, not zeros."""
+        if interpolation == "linear" or not (x.requires_grad and levels.requires_grad):
+            return NotImplemented
+        return op(x, aten.detach(levels), dim, keepdim, interpolation)
+
+    @type_rule(op)
+    def _(x: Value, levels: Value, dim: int | None, keepdim: bool, interpolation: str) -> TensorType:
+        return fresh(x, (*levels.shape, *reduced(x.shape, axes_of(dim, x.ndim), keepdim)))
+
+
+_define_quantile(aten.quantile.default)
+_define_quantile(aten.nanquantile.default)
 
 # Tensors to numbers.
 

@@ -19,7 +19,7 @@ def require(condition: bool, message: str) -> None:
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def axis_of(dim: int, ndim: int) -> int:

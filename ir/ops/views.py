@@ -172,7 +172,7 @@ def split_with_sizes(x: Value, sizes: Sequence[Dim], dim: int) -> list[Value]:
 
 
 @rearrangement(*named("split.Tensor unsafe_split.Tensor"))
-def split(x: Value, length: Dim, dim: int) -> list[Value]:
+def split(x: Value, length: Dim, dim: int) -> Any:
     rest, sizes = x.shape[axis_of(dim, x.ndim)], []
     require(less(0, length) or equal(rest, 0), "the parts must have a positive size")
     while less(length, rest):
@@ -182,7 +182,7 @@ def split(x: Value, length: Dim, dim: int) -> list[Value]:
 
 
 @rearrangement(*named("chunk unsafe_chunk"))
-def _(x: Value, chunks: int, dim: int) -> list[Value]:
+def _(x: Value, chunks: int, dim: int) -> Any:
     size = x.shape[axis_of(dim, x.ndim)]
     return split_with_sizes(x, [0] * chunks, dim) if equal(size, 0) else split(x, ceil_div(size, chunks), dim)
 

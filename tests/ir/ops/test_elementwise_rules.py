@@ -174,3 +174,7 @@ def test_broadcast_gradients_at_other_sizes():
 
     dynamic = {0: [0, 1], 1: [0], 2: [0]}
     check_gradients(lambda x, y, z, w: (x * y - z) / w + y**z, *make(3, 4), dynamic=dynamic, others=make(5, 2))
+
+
+def test_a_half_that_sits_on_a_rounded_bound_gets_eagers_gradient():
+    check_gradients(lambda x: x.clamp(0.1, 0.7), torch.tensor([0.1, 0.5, 0.7], dtype=torch.bfloat16).requires_grad_())
