@@ -16,7 +16,7 @@ REFUSALS = ("can't compile a write", "resized by `out=`", "an `out=` that resize
 
 
 def check(program, **options):
-    """Raise if any call differs from eager. Gives "compiled", or "eager" if the program was refused with a warning."""
+    """Raise if any call differs from eager. Says if the program was "compiled", "refused", or "raises" in eager too."""
     function = program.function()
     compiled = sferic.compile(function, **options)
     calls = [(sizes, True) for sizes in program.sizes for _ in range(2)]
@@ -25,18 +25,21 @@ def check(program, **options):
 
     def compare(seed):
         sizes, shared = calls[seed]
-        assert_same(observe(compiled, program, sizes, seed, shared), observe(function, program, sizes, seed, shared))
+        want = observe(function, program, sizes, seed, shared)
+        assert_same(observe(compiled, program, sizes, seed, shared), want)
+        return want.error
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for seed in range(len(calls)):
-            compare(seed)
+        errors = [compare(seed) for seed in range(len(calls))]
         if not sferic.stats(compiled).hits:
             compare(0)  # each call took another branch, so take the first one again
     complaints = [str(warning.message) for warning in caught if warning.category is sferic.SfericWarning]
     assert all(any(reason in text for reason in REFUSALS) for text in complaints), complaints
-    assert complaints or sferic.stats(compiled).hits, f"compiled code served no call: {sferic.stats(compiled)}"
-    return "compiled" if sferic.stats(compiled).hits else "eager"
+    if sferic.stats(compiled).hits:
+        return "compiled"
+    assert complaints or errors[0], f"compiled code served no call: {sferic.stats(compiled)}"
+    return "refused" if complaints else "raises"
 
 
 def runnable(name):
@@ -67,7 +70,7 @@ def main():
         except Exception as error:
             counts["FAILED"] += 1
             print(f"seed {seed}: {type(error).__name__}: {error}{program}", flush=True)
-        if counts.total() % 1000 == 0 or counts.total() == args.programs:
+        if counts.total() % 250 == 0 or counts.total() == args.programs:
             print(f"{counts.total()} programs through {args.executor}: {dict(counts)}", flush=True)
     raise SystemExit(bool(counts["FAILED"]))
 

@@ -127,7 +127,7 @@ def test_inputs_of_two_dtypes_overlap_at_changing_offsets():
     "make_norm",
     [
         torch.nn.BatchNorm1d,
-        lambda channels: torch.nn.BatchNorm1d(channels, momentum=0.7, affine=False),
+        lambda channels: torch.nn.BatchNorm1d(channels, momentum=None, affine=False),
         lambda channels: torch.nn.BatchNorm1d(channels).bfloat16(),
         lambda channels: torch.nn.InstanceNorm1d(channels, track_running_stats=True),
     ],

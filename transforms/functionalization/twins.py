@@ -151,6 +151,8 @@ def _batch_norm(
     """The result, and both running statistics, which follow from those of the batch."""
     if not training or None in (mean, variance) or mean.dtype not in (torch.float32, torch.float64):
         return None
+    if x.tensor.numel == 0:
+        return None  # the statistics stay as they are
     if x.dtype != mean.dtype and weight is None:
         return None  # the batch's statistics would be rounded to x's dtype
     result, *statistics = aten.native_batch_norm(x, weight, bias, None, None, True, momentum, eps)
