@@ -105,6 +105,8 @@ def _has_changed_nothing(vm: Interpreter) -> bool:
 
 def _finish(vm: Interpreter, partial: Boundary, result: Any, name: str) -> tuple[Graph, Boundary] | None:
     recipes = Recipes(vm.outside)
+    for close in vm.closers:
+        close()
     try:
         for function, args, _ in vm.outside.effects:
             recipes.step(function, *args)

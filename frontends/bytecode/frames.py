@@ -46,8 +46,8 @@ class Routine:
 
     def line(self, index: int) -> int:
         if not self.lines:
-            for start, end, line in self.code.co_lines():
-                self.lines.update(dict.fromkeys(range(start, end, 2), line or self.code.co_firstlineno))
+            first, spans = self.code.co_firstlineno, self.code.co_lines()
+            self.lines = {offset: line or first for start, end, line in spans for offset in range(start, end, 2)}
         return self.lines[self.decoded.offsets[index]]
 
     def handler(self, index: int) -> Handler | None:

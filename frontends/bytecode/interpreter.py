@@ -54,6 +54,7 @@ class Interpreter:
         self.functions: dict[int, Any] = {}  # the outside functions whose code is guarded
         self.families: dict[int, tuple[Any, list[Any]]] = {}  # the rules found for a code object or a C method
         self.state: dict[Any, Any] = {}  # for the rules in `library`
+        self.closers: list[Callable[[], None]] = []  # what rules have left to do once the call has returned
         self.survivors: list[Any] = []  # fresh objects that torch keeps, though they are neither result nor effect
         self.settled: set[int] = set()  # the objects that were outside when the recording stopped
         self.delegate: Callable[[Any], Any] | None = None
@@ -213,7 +214,7 @@ class Interpreter:
             self.recording = False
             if self.refusal:
                 self.recorder.stop()
-            self.survivors = []
+            self.survivors, self.closers = [], []
             self.outside.close()
             for table in (self.containers.shared, self.class_attributes, self.namespaces, self.functions, self.state):
                 table.clear()

@@ -36,7 +36,10 @@ def _look_up(vm: Interpreter, function: Any, /, *args: Any) -> Any:
 
 
 @intercept(weakref.ref)
-def _make_reference(vm: Interpreter, target: Any, /) -> Any:
+def _make_reference(vm: Interpreter, target: Any, callback: Any = None, /) -> Any:
+    if callback is not None:  # as a weak dict does when it is first filled
+        vm.doubt("it makes a weak reference with a callback")
+        return weakref.ref(target, callback)
     return vm.outside.ask(weakref.ref, target) if vm.outside.operand(target) else weakref.ref(target)
 
 

@@ -1,4 +1,4 @@
-"""Shortcuts through `nn.Module`'s call and attribute look-up, which are two fifths of a model's instructions."""
+"""Shortcuts through `nn.Module` and torch's wrappers, which would be two fifths of a model's instructions."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept
 from sferic.frontends.bytecode.protocols import attributes
-from sferic.ir.boundary import MISSING, Constant
+from sferic.ir.boundary import MISSING, Constant, Item, Test
 from sferic.ir.private import interpreter as private
 
 if TYPE_CHECKING:
@@ -48,6 +49,25 @@ def _find_member(vm: Interpreter, module: Module, name: str) -> Any:
 
 
 attributes.SHORTCUTS[id(Module.__getattr__)] = _find_member
+
+
+@intercept(RemovableHandle.__init__)
+def _number_hook(vm: Interpreter, handle: Any, hooks: Any, /, **options: Any) -> Any:
+    """A hook's number only has to be unique. If the call removes each hook that it adds, the counter plays no part."""
+    outside, first = vm.outside, RemovableHandle.next_id
+    counter = vm.containers.find(vm.containers.of_class(RemovableHandle))
+
+    def close() -> None:
+        if counter and any(number in table for number, table in vm.state[RemovableHandle]):
+            outside.guard(Test.EQUALS, Item(counter.source, "next_id"), first)
+        else:
+            outside.effects[:] = [e for e in outside.effects if not (e.args and e.args[0] is RemovableHandle)]
+
+    if counter and "next_id" not in counter.known:
+        counter.known["next_id"] = first
+        vm.closers.append(close)
+    vm.state.setdefault(RemovableHandle, []).append((first, hooks))
+    return DECLINE
 
 
 @intercept(private.HIDDEN_FROM_DYNAMO, told=True)

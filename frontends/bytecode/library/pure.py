@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.deferred import current, visible_type
-from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept, members
+from sferic.frontends.bytecode.intercepts import DECLINE, RULES, family, intercept, members
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, array_root, is_array, is_static, kind_of
 from sferic.frontends.bytecode.protocols import attributes, operators
 from sferic.frontends.bytecode.sharing import listed
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _MODULES = ("math", "cmath", "unicodedata", "_struct", "binascii", "_string", "_codecs")
 _IMPURE_METHODS = ("now", "today", "utcnow", "cwd", "home")
 _NOT_FUNCTIONS = ("__call__", "__getattribute__", "__setattr__", "__delattr__", "__init__")
-_CALLING_BACK = ("sub", "subn", "dumps", "loads")
+_CALLING_BACK = ("dumps", "loads")
 _CONVERSIONS = {int: "__int__", float: "__float__", round: "__round__", operator.index: "__index__"}
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.OrderedDict, collections.deque)
 
@@ -65,10 +65,11 @@ def call_pure(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> A
 
 intercept(
     *members(builtins, "bin oct hex chr ord complex bytes bytearray"),
-    *members(re, "compile escape match search fullmatch split findall sub subn"),
+    *members(re, "compile escape match search fullmatch split findall finditer"),
     *members(sys, "intern getsizeof"),
     *members(json, "dumps loads"),
     os.fspath,
+    slice.indices,
     collections.namedtuple,
     operator.itemgetter,
     operator.attrgetter,
@@ -94,7 +95,8 @@ def _convert(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> An
 
 def _call_operator(vm: Interpreter, method: Any, owner: Any, other: Any, /, *rest: Any) -> Any:
     """A builtin value's operator rejects an operand of a foreign type without looking inside it."""
-    if kind_of(visible_type(other)) is Kind.OBJECT and method.__objclass__.__module__ != "numpy":
+    is_foreign = kind_of(visible_type(other)) in (Kind.OBJECT, Kind.TUPLE)
+    if is_foreign and method.__objclass__.__module__ != "numpy" and method is not bytes.__mod__:
         is_repetition = "mul" in method.__name__ and isinstance(owner, str | bytes)
         return method(vm.outside.fix(owner), operators.as_index(vm, other) if is_repetition else other, *rest)
     return call_pure(vm, method, owner, other, *rest)
@@ -114,7 +116,7 @@ def _pure(function: Any) -> Any:
         owner, name = function.__objclass__, function.__name__
         if owner is type and name not in ("__or__", "__ror__", "__repr__"):
             return None
-        if not _is_value_class(owner) or name in (*_IMPURE_METHODS, *_NOT_FUNCTIONS):
+        if not _is_value_class(owner) or name in (*_IMPURE_METHODS, *_NOT_FUNCTIONS) or id(function) in RULES:
             return None
         bare = name.strip("_")
         is_operator = bare in operators.COMPARISONS or bare.removeprefix("r") in operators.BINARY or bare == "rshift"
@@ -136,3 +138,14 @@ def _get_item(vm: Interpreter, method: Any, sequence: Any, index: Any, /) -> Any
 @intercept(math.fsum, told=True)
 def _sum_exactly(vm: Interpreter, function: Any, iterable: Any, /) -> Any:
     return function([vm.outside.fix(vm.call(float, (item,))) for item in vm.items(iterable)])
+
+
+@intercept(*members((re, re.Pattern), "sub subn"), told=True)
+def _substitute(
+    vm: Interpreter, function: Any, pattern: Any, /, repl: Any, string: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if not callable(repl):
+        return call_pure(vm, function, pattern, repl, string, *args, **kwargs)
+    if not is_plain(vm, (pattern, string, *args, *kwargs.values())):
+        return DECLINE
+    return function(pattern, lambda match: vm.outside.fix(vm.call(repl, (match,))), string, *args, **kwargs)

@@ -8,7 +8,6 @@ import string
 import sys
 from typing import TYPE_CHECKING, Any
 
-from sferic.frontends.bytecode.deferred import Text
 from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members
 from sferic.frontends.bytecode.library.pure import call_pure
 from sferic.frontends.bytecode.protocols import items, text
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 
 @intercept(str.__add__)
 def _concatenate(vm: Interpreter, left: Any, right: Any, /) -> Any:
-    return text.compose(vm, operator.add, left, right) if Text in (type(left), type(right)) else DECLINE
+    return text.compose(vm, operator.add, left, right) if isinstance(right, str) else str.__add__(left, right)
 
 
 @intercept(str.join)

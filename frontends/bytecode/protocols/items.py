@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 from types import FunctionType, GenericAlias
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.frontends.bytecode import calls
-from sferic.frontends.bytecode.deferred import visible_type
-from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, Kind, kind_of, parts
+from sferic.frontends.bytecode.deferred import slots_of, visible_type
+from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, Kind, is_array, kind_of, parts
 from sferic.frontends.bytecode.protocols import attributes, iteration, operators
 from sferic.frontends.bytecode.protocols.attributes import call_special, lookup, type_name
 from sferic.ir.boundary import MISSING
@@ -27,10 +26,16 @@ def _directly(vm: Interpreter, function: Any, *args: Any) -> Any:
     return calls.call_torch(vm, vm.recorder.handler(function, args) or function, args)
 
 
+def _without_arrays(vm: Interpreter, index: Any) -> Any:
+    if type(index) is tuple and any(map(is_array, index)):
+        return tuple(_without_arrays(vm, part) for part in index)
+    return vm.call(torch.tensor, (index,)) if is_array(index) and index.ndim else index
+
+
 def get(vm: Interpreter, container: Any, key: Any) -> Any:
     cls = type(container)
     if cls in TENSORS or not vm.recording:
-        return _directly(vm, operator.getitem, container, key)
+        return _directly(vm, operator.getitem, container, _without_arrays(vm, key) if vm.recording else key)
     if cls is tuple or cls is torch.Size:
         return container[operators.as_index(vm, key)]
     value = call_special(vm, container, "__getitem__", key)
@@ -93,13 +98,27 @@ def as_key(vm: Interpreter, key: Any) -> Any:
         return vm.outside.fix(key)
     if not written:
         vm.outside.note_identity(key)
-    elif dataclasses.is_dataclass(cls) and all(method.__code__.co_filename == "<string>" for method in written):
-        for field in dataclasses.fields(cls):
-            if field.compare:
-                as_key(vm, attributes.get(vm, key, field.name))
     elif methods[0] is not None:
-        vm.refuse(f"it uses a {cls.__qualname__}, which has its own `__hash__` or `__eq__`, as a key")
+        _rehearse(vm, key)
     return key
+
+
+def _rehearse(vm: Interpreter, key: Any) -> None:
+    """A dict will run the key's own `__hash__` and `__eq__` natively. Running them here first guards what they read."""
+    effects = vm.effect_count()
+    try:
+        call_special(vm, key, "__hash__")
+        call_special(vm, key, "__eq__", key)
+    except Exception:
+        effects = -1
+    # `__eq__` may have stopped at `self is other`, and would read more of another object.
+    vm.outside.note_identity(key)
+    own = attributes.namespace(vm, key)
+    fields = [vm.outside.field(key, field) for field in slots_of(type(key))]
+    for value in [*fields, *(() if own is None else vm.containers.whole(own).values())]:
+        vm.containers.whole(vm.outside.fix(value))
+    if vm.effect_count() != effects:
+        vm.refuse(f"it uses a {type(key).__qualname__} as a key, whose `__hash__` or `__eq__` raises or has effects")
 
 
 def pairs(vm: Interpreter, mapping: Any) -> list[tuple[Any, Any]] | None:

@@ -189,6 +189,24 @@ def test_a_failed_check_leaves_no_trace(capsys):
     assert got_log == want_log and sferic.stats(fast).hits == 3
 
 
+@pytest.mark.parametrize("removes", [True, False])
+def test_hooks_that_the_function_adds(removes):
+    def features(net, x):
+        seen = []
+        handle = net[0].register_forward_hook(lambda module, args, y: seen.append(y) or y + 1)
+        result = net(x)
+        if removes:
+            handle.remove()
+        return result, seen
+
+    got, want = (nn.Sequential(nn.Tanh(), nn.Sigmoid()) for _ in range(2))
+    fast = compiled(features, strict=True)
+    for _ in range(4):
+        x = torch.randn(2)
+        assert_same(fast(got, x), features(want, x))
+    assert sferic.stats(fast).hits == (3 if removes else 0)
+
+
 def test_lazy_state_is_made_once():
     class Lazy(nn.Module):
         def forward(self, x):

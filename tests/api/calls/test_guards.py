@@ -287,3 +287,23 @@ def test_names_stay_data():
     fast = compiled(lambda **named: (getattr(holder, name), holder.table[name], named[name] + 1), strict=True)
     fast(**{name: X})
     assert_same(served(fast, **{name: X}), (1, 2, X + 1))
+
+
+def test_keys_with_their_own_hash():
+    class Key:
+        def __init__(self, name):
+            self.name = name
+
+        def __hash__(self):
+            return 0
+
+        def __eq__(self, other):
+            return self is other or self.name == other.name
+
+    first, second = Key("a"), Key("b")
+    table = {Key("a"): 1}
+    follows(
+        lambda: (len({first, second}), table.get(second)),
+        lambda: setattr(second, "name", "a"),
+        lambda: table.update({Key("a"): 2}),
+    )

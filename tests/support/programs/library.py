@@ -307,7 +307,15 @@ def numbers_and_text(state):
 
 def regular_expressions(state):
     match = _PATTERN.match("12-ab")
-    return match.group(1), match[2], re.sub(r"\d", "#", "a1"), re.split("-", "a-b"), bool(re.search("z", "a", re.I))
+    doubled = re.sub("a", lambda found: found[0] * state.numbers[0], "ab")
+    return (
+        doubled,
+        match.group(1),
+        match[2],
+        re.sub(r"\d", "#", "a1"),
+        re.split("-", "a-b"),
+        bool(re.search("z", "a", re.I)),
+    )
 
 
 def introspection(state):
@@ -376,7 +384,13 @@ def tensors_in_containers(state):
     parts = list(state.tensor.split(2))
     state.total += 1
     ranked = max(parts, key=lambda part: part.sum())
-    return sum(parts), ranked, [len(part) for part in parts], state.tensor.max(0), torch.Size([1]) + state.tensor.shape
+    return (
+        sum(parts),
+        2 * (ranked,),
+        [len(part) for part in parts],
+        state.tensor.max(0),
+        torch.Size([1]) + state.tensor.shape,
+    )
 
 
 def shared_and_cyclic_results(state):
@@ -399,4 +413,8 @@ def tensors_from_numpy(state):
     angles = numpy.outer(numpy.arange(2), 1.0 / 10 ** numpy.linspace(0, 1, 4))
     angles[:, ::2] = numpy.sin(angles[:, ::2])
     copied = torch.tensor(angles, dtype=torch.float32)
-    return state.tensor + torch.from_numpy(angles).float() + copied.mul_(2), math.fsum(n for n in state.numbers)
+    return (
+        state.tensor + torch.from_numpy(angles).float() + copied.mul_(2),
+        state.tensor[numpy.arange(2)],
+        math.fsum(n for n in state.numbers),
+    )
