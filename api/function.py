@@ -33,17 +33,13 @@ def compile_function(function: Callable[..., Any], options: Options, report: Rep
 
 def _front(dispatcher: Dispatcher) -> Callable[..., Any]:
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        # This is `dispatcher.serve`, written out: it is most of the overhead of a small call.
         if is_grad_enabled() and (log := checkpoint_log(dispatcher)) is not None:
             return dispatcher.serve_in_checkpoint(log, args, kwargs)
         entries = dispatcher.entries
-        failures: tuple[Failure, ...] = ()
-        for entry in entries:
-            result = entry(args, kwargs)
-            if type(result) is not Failure:
-                return result
-            failures += (result,)
-        return dispatcher.miss(args, kwargs, entries, failures)[0]
+        if not entries:
+            return dispatcher.serve(args, kwargs, entries, [])[0]
+        result = entries[0](args, kwargs)
+        return dispatcher.serve(args, kwargs, entries, [result])[0] if type(result) is Failure else result
 
     return compiled
 

@@ -12,6 +12,7 @@ from types import MethodType
 from typing import Any
 
 import torch
+from attrs import evolve
 
 from sferic.calls.dynamic import DynamicPolicy
 from sferic.calls.variants import Variant
@@ -23,14 +24,17 @@ from sferic.ir.graph import Source
 from sferic.options import Options
 from sferic.registry.executor import ExecutorError
 from sferic.report import Event, Report
-from sferic.runtime.entry import MISSED, Failure
+from sferic.runtime.entry import MISSED, EntryCall, Failure
 
-MAX_VARIANTS = 16
+MAX_VARIANTS = 32
+MAX_MISSES = 2  # past that limit, the variants that one call may run in part before it runs eagerly
 RETRIES = (32, 1024)  # a refusal may depend on data, so after this many eager calls it is tried again
 PATIENCE = 30.0  # seconds to wait for another thread's trace, which could itself be waiting for this thread
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Entries = tuple[EntryCall, ...]
+Served = tuple[Any, EntryCall | None]  # a result, and the entry that gave it
 
 _log = logging.getLogger("sferic")
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
@@ -43,7 +47,7 @@ class Dispatcher:
         self.report = report
         self.policy = DynamicPolicy(options.dynamic)
         # Both are replaced whole, never changed, so that calls need no lock. The newest variant is first.
-        self.entries: tuple[Callable[[Args, Kwargs], Any], ...] = ()  # of the variants that have a program
+        self.entries: Entries = ()  # of the variants that have a program
         self.variants: tuple[Variant, ...] = ()
         self.attempts = 0
         self.told = set() if told is None else told
@@ -52,22 +56,31 @@ class Dispatcher:
         _dispatchers.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.serve(args, kwargs)[0]
+        return self.serve(args, kwargs, self.entries, [])[0]
 
-    def serve(self, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
-        """The result, and the entry that gave it, if one did."""
-        entries, failures = self.entries, []
-        for entry in entries:
+    def serve(self, args: Args, kwargs: Kwargs, entries: Entries, failures: list[Failure]) -> Served:
+        """Go on from the entries that have given these failures."""
+        for entry in entries[len(failures) :]:
             result = entry(args, kwargs)
             if type(result) is not Failure:
+                if any(failure.progress == MISSED for failure in failures):
+                    self._promote(entry)
                 return result, entry
             failures.append(result)
-        return self.miss(args, kwargs, entries, failures)
+        return self._miss(args, kwargs, entries, failures)
+
+    def _promote(self, entry: EntryCall) -> None:
+        """A variant that misses on data has run in part, so the one that fitted last is tried first."""
+        if self.lock.acquire(blocking=False):
+            try:
+                self._publish(sorted(self.variants, key=lambda variant: variant.call is not entry))
+            finally:
+                self.lock.release()
 
     def serve_in_checkpoint(self, log: list[Any] | Iterator[Any], args: Args, kwargs: Kwargs) -> Any:
         """A checkpoint recomputes a call, and needs it to save the same tensors, so it must go the same way."""
         if isinstance(log, list):
-            result, entry = self.serve(args, kwargs)
+            result, entry = self.serve(args, kwargs, self.entries, [])
             log.append(entry)
             return result
         entry = next(log, None)
@@ -75,14 +88,15 @@ class Dispatcher:
             return result
         return self.function(*args, **kwargs)
 
-    def miss(self, args: Args, kwargs: Kwargs, tried: Sequence[Any], failures: Sequence[Failure]) -> tuple[Any, Any]:
-        """Serve a call that the `tried` entries have turned down."""
+    def _miss(self, args: Args, kwargs: Kwargs, tried: Entries, failures: list[Failure]) -> Served:
+        """Serve a call that every program has turned down."""
         for failure in failures:
             if failure.error is not None:
                 return self._after_error(failure.error, args, kwargs), None
+        missed = [entry for entry, failure in zip(tried, failures, strict=True) if failure.progress == MISSED]
         if reason := self._obstacle():
             return self._fall_back(Refusal(reason, None, calls_modules=False), args, kwargs), None
-        variants, waiting, failures = self.variants, None, list(failures)
+        variants, waiting = self.variants, None
         for variant in variants:
             if variant.program is None and waiting is None:
                 objection = variant.objection(args, kwargs)
@@ -93,7 +107,7 @@ class Dispatcher:
             return self._fall_back(waiting.refusal, args, kwargs), None
         nearest = max(failures, key=lambda failure: failure.progress, default=None)
         if self.attempts >= MAX_VARIANTS and not (waiting and waiting.graph):
-            return self._over_the_limit(nearest, args, kwargs), None
+            return self._over_the_limit(nearest, missed, args, kwargs), None
         lock = self.lock
         is_held = lock.acquire(timeout=PATIENCE)
         try:
@@ -104,7 +118,7 @@ class Dispatcher:
         finally:
             if is_held:
                 lock.release()
-        return self.serve(args, kwargs)
+        return self.serve(args, kwargs, self.entries, [])
 
     def _obstacle(self) -> str | None:
         if bytecode.VERSION not in bytecode.KNOWN_VERSIONS:
@@ -139,11 +153,11 @@ class Dispatcher:
             self._build(variant)
             refusal = variant.refusal
         if refusal:
-            self._count_fallback(refusal)
+            self._count_fallback(refusal if will_recur else evolve(refusal, transient=True))
         else:
             report.traces += 1
-            report.last = variant.program or report.last
-            report.events.append(Event("trace", report.calls, cause, None, seconds, variant.program))
+            report.last = variant.program
+            report.events.append(variant.note(Event("trace", report.calls, cause, None, seconds, variant.program)))
         return captured.result
 
     def _repeat(self, raised: str, args: Args, kwargs: Kwargs) -> Any:
@@ -173,7 +187,7 @@ class Dispatcher:
 
     def _publish(self, variants: Sequence[Variant]) -> None:
         self.variants = tuple(variants)
-        self.entries = tuple(variant.call for variant in variants if variant.program)
+        self.entries = tuple(variant.call for variant in variants if variant.call)
 
     def _after_error(self, error: Exception, args: Args, kwargs: Kwargs) -> Any:
         """An op raised. Eager raises it at the user's own line, or lets the user's handler have it."""
@@ -186,10 +200,9 @@ class Dispatcher:
         self._count_fallback(Refusal(f"{culprit}{error}", None, transient=True), key=type(error))
         return result
 
-    def _over_the_limit(self, failure: Failure | None, args: Args, kwargs: Kwargs) -> Any:
-        if failure and failure.progress == MISSED:
-            # Each variant that follows other data runs in part before it misses, so keep only the newest few.
-            self._publish(self.variants[: MAX_VARIANTS // 4])
+    def _over_the_limit(self, failure: Failure | None, missed: list[EntryCall], args: Args, kwargs: Kwargs) -> Any:
+        if wasteful := missed[MAX_MISSES:]:
+            self._publish([variant for variant in self.variants if variant.call not in wasteful])
         reason = f"it has been traced {MAX_VARIANTS} times, the limit, and {failure or 'its state keeps changing'}"
         self._count_fallback(Refusal(reason, None), key=MAX_VARIANTS)
         return self.function(*args, **kwargs)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from attrs import evolve
+
 from sferic import pipeline
 from sferic.frontends.bytecode import Capture, Refusal
 from sferic.options import Options
-from sferic.report import Report
+from sferic.report import Event, Report
 from sferic.runtime.entry import MISSED, EntryCall, Failure, make_entry
 from sferic.runtime.misses import Miss
 
@@ -26,16 +28,17 @@ def _stop(*_: object) -> None:
 class Variant:
     """It has a graph, which is built into a program when it is needed, or a refusal."""
 
-    call: EntryCall  # once it has a program
-
     def __init__(self, captured: Capture, options: Options, report: Report, grad_enabled: bool) -> None:
         self.graph = captured.graph
         self.refusal: Refusal | None = captured.refusal
         self.program: pipeline.Program | None = None
+        self.call: EntryCall | None = None  # once there is a program
         self.calls = 0  # that it has sent to eager
         boundary = captured.boundary
         self.entry = make_entry(boundary, self.graph.inputs if self.graph else (), captured.examples, report)
         self._probe = self.entry.linked(_stop, None)
+        self._report = report
+        self._event: Event | None = None
         self._settings = options, boundary.overlaps, grad_enabled, boundary.autocast
 
     def objection(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Failure | None:
@@ -43,9 +46,18 @@ class Variant:
         failure: Failure = self._probe(args, kwargs)
         return None if failure.progress == MISSED else failure
 
+    def note(self, event: Event) -> Event:
+        """Remember the event of its trace, which a later build completes."""
+        self._event = event
+        return event
+
     def build(self) -> None:
         assert self.graph is not None
         options, overlaps, grad_enabled, autocast = self._settings
         program = pipeline.build(self.graph, options, overlaps, grad_enabled=grad_enabled, autocast=autocast)
         self.call = self.entry.linked(program.run, program)
         self.program = program
+        events = self._report.events
+        for position, event in enumerate(list(events)):
+            if event is self._event:
+                events[position] = evolve(event, program=program)

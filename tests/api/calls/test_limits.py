@@ -169,6 +169,19 @@ def test_variants_are_capped_and_the_warning_names_the_guard():
     assert_same(served(fast, X, "aa"), X * 2)
 
 
+def test_endless_branching_on_data_stays_right_past_the_cap(monkeypatch):
+    monkeypatch.setattr(dispatcher, "MAX_VARIANTS", 5)
+
+    def count_down(x):
+        while x > 0:
+            x = x - 1
+        return x
+
+    (message,), fast = warnings_of(count_down, *[(torch.tensor(n + 0.5),) for n in range(dispatcher.MAX_VARIANTS + 2)])
+    assert "limit" in message
+    assert_same(served(fast, torch.tensor(dispatcher.MAX_VARIANTS - 0.25)), torch.tensor(-0.25))
+
+
 def test_deep_recursion_and_long_loops(monkeypatch):
     class Deep:
         def __getitem__(self, n):
