@@ -58,7 +58,8 @@ static inline void recall(const attention *m, i64 head, memories *kept) {
 INLINE vec exp_of_negative(vec x) {
   const vec t = x * 0x1.715476p0f;
 #ifdef AVX512
-  const vec r = __builtin_ia32_reduceps512_mask(t, 9, t, -1);  // t - floor(t)
+  vec r;
+  __asm__("vreduceps $9, %1, %0" : "=v"(r) : "v"(t));  // t - floor(t)
 #else
   const vec shifted = (t - 0.5f) + 0x1.8p23f, r = t - (shifted - 0x1.8p23f);
 #endif

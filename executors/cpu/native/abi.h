@@ -21,7 +21,12 @@ enum { INDEX_OUT_OF_RANGE = 1, DIVISION_BY_ZERO = 2 };
 #endif
 
 // Declared here, because omp.h is slow to parse and some compilers lack it.
-#ifdef _OPENMP
+#if defined(_OPENMP) && defined(__clang__)
+// The usual names would bind to torch's libgomp, which knows nothing of the threads that clang's libomp starts.
+int32_t __kmpc_bound_thread_num(void *), __kmpc_bound_num_threads(void *);
+#define omp_get_thread_num() __kmpc_bound_thread_num(0)
+#define omp_get_num_threads() __kmpc_bound_num_threads(0)
+#elif defined(_OPENMP)
 int omp_get_thread_num(void);
 int omp_get_num_threads(void);
 #else

@@ -28,7 +28,7 @@ Spot = int | Slot  # a fixed offset, or a slot
 
 
 class Layout:
-    """A fixed size takes the first gap that fits it. The slots of symbolic sizes follow, and are measured on each call."""
+    """A fixed size takes the first gap that fits it. Slots for symbolic sizes follow, measured on each call."""
 
     def __init__(self) -> None:
         self.fixed_bytes = 0

@@ -8,9 +8,20 @@ from torch import randn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from sferic.executors.cpu.library.sources import has_wide_vectors
-from tests.support.cpu_kernels import assert_matches, assert_near, checked, compiled, library_ops, renewed
+from tests.support.cpu_kernels import (
+    assert_matches,
+    assert_near,
+    checked,
+    compiled,
+    library_ops,
+    poisoned_arenas,
+    renewed,
+)
 
-pytestmark = pytest.mark.skipif(not has_wide_vectors(), reason="torch's library keeps attention here")
+pytestmark = [
+    pytest.mark.skipif(not has_wide_vectors(), reason="torch's library keeps attention here"),
+    pytest.mark.usefixtures(poisoned_arenas.__name__),
+]
 
 # Queries, keys, features, heads, and heads with keys of their own.
 SIZES = [

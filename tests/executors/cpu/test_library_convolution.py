@@ -8,9 +8,20 @@ import torch.nn.functional as F
 from torch import randn
 
 from sferic.executors.cpu.library.sources import has_wide_vectors
-from tests.support.cpu_kernels import assert_matches, c_source, checked, compiled, final_graph, library_ops
+from tests.support.cpu_kernels import (
+    assert_matches,
+    c_source,
+    checked,
+    compiled,
+    final_graph,
+    library_ops,
+    poisoned_arenas,
+)
 
-pytestmark = pytest.mark.skipif(not has_wide_vectors(), reason="torch's library keeps convolution here")
+pytestmark = [
+    pytest.mark.skipif(not has_wide_vectors(), reason="torch's library keeps convolution here"),
+    pytest.mark.usefixtures(poisoned_arenas.__name__),
+]
 
 
 def last(x):
