@@ -103,5 +103,5 @@ def stats(compiled: object) -> Stats:
 
 def graphs(compiled: object) -> dict[str, Graph]:
     """The last call's graph after each stage, in order. Empty if that call had no graph."""
-    program = report_of(compiled).last
+    program = report_of(compiled).last_program()
     return {} if program is None else dict(program.stages)

@@ -46,7 +46,7 @@ def explain(compiled: object, *, profile: Callable[[], object] | None = None) ->
     report = report_of(compiled)
     sections = {"Run time by kernel": list(_run_times(profile))} if profile else {}
     sections = {"Traces and fallbacks": [line for event in report.events for line in _event(event)]} | sections
-    program = report.last
+    program = report.last_program()
     if program is not None:
         sections |= {
             "Claims in the last program": list(_claims(program)),
@@ -74,7 +74,7 @@ def show(target: object, stage: str | None = None, *, kernels: bool = False) -> 
         print(in_colour(str(target)))
         return
     report = report_of(target)
-    program = report.last
+    program = report.last_program()
     if program is None:
         raise SfericError(f"{report.name} has no graph: call it first, or see `sferic.explain` for why it fell back")
     if stage is not None and stage not in program.stages:

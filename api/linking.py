@@ -14,6 +14,7 @@ from sferic.checking import checked_kernel
 from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.private.profiler import named_range
 from sferic.ir.reference import evaluate
+from sferic.options import Options
 from sferic.registry import Executor, Kernel
 from sferic.registry.building import build_kernels
 from sferic.runtime.program import Convention, generate
@@ -25,18 +26,21 @@ PROFILER_PREFIX = "sferic::"
 class Linker:
     """Builds the kernels of one program, all in one batch."""
 
-    def __init__(self, executors: Sequence[Executor], check: bool = False, named: bool = False) -> None:
+    def __init__(self, executors: Sequence[Executor], options: Options, named: bool = False) -> None:
         self.executors = tuple(executors)
-        self.check = check
+        self.options = options
         self.named = named  # each kernel runs inside a profiler range
         self.kernels: dict[int, Kernel] = {}
 
     def link(self, graph: Graph, unmerged: Graph | None = None) -> tuple[Run, str]:
         """The function and its source. Under torch's profiler, it runs `unmerged`, in which each kernel has a name."""
+        self._build(graph)
+        profiled = None if unmerged is None else _link_on_first_call(unmerged, self.executors, self.options)
+        return self._generate(graph, Convention(outermost=True), profiled)
+
+    def _build(self, graph: Graph) -> None:
         nodes = list(_claimed_nodes(graph))
         self.kernels.update(zip(map(id, nodes), build_kernels(nodes, self.executors), strict=True))
-        profiled = None if unmerged is None else _link_on_first_call(unmerged, self.executors)
-        return self._generate(graph, Convention(outermost=True), profiled)
 
     def _generate(self, graph: Graph, convention: Convention, profiled: Run | None = None) -> tuple[Run, str]:
         return generate(graph, [self._kernel(node) for node in graph.nodes], convention, profiled)
@@ -49,7 +53,7 @@ class Linker:
             kernel = self.kernels[id(node)] = self._region_kernel(node)
             return kernel
         kernel = self.kernels[id(node)]
-        if self.check and node.executor != "torch":
+        if self.options.check and node.executor != "torch":
             kernel = checked_kernel(kernel, node, self._nested_alone)
         return _named(kernel, node) if self.named else kernel
 
@@ -61,13 +65,12 @@ class Linker:
         if region.kind == "cuda_graph":
             from sferic.runtime.cuda_graphs import CapturedRegion
 
-            return Kernel(CapturedRegion(node, self._nested(region.graph)), "cuda_graph")
+            return Kernel(CapturedRegion(node, self._nested(region.graph), self.options.complain), "cuda_graph")
         return Kernel(functools.partial(evaluate, region.graph), region.kind)
 
     def _nested_alone(self, graph: Graph) -> Run:
         """A merged region's graph with a kernel for each node, to find which of them is wrong."""
-        nodes = list(_claimed_nodes(graph))
-        self.kernels.update(zip(map(id, nodes), build_kernels(nodes, self.executors), strict=True))
+        self._build(graph)
         return self._nested(graph)
 
 
@@ -80,8 +83,8 @@ def _claimed_nodes(graph: Graph) -> Iterator[Node]:
                 yield from _claimed_nodes(inner)
 
 
-def _link_on_first_call(graph: Graph, executors: Sequence[Executor]) -> Run:
-    link = functools.cache(lambda: Linker(executors, named=True).link(graph)[0])
+def _link_on_first_call(graph: Graph, executors: Sequence[Executor], options: Options) -> Run:
+    link = functools.cache(lambda: Linker(executors, evolve(options, check=False), named=True).link(graph)[0])
     return lambda *inputs: link()(*inputs)
 
 

@@ -102,6 +102,8 @@ class _Forward:
 
 
 def _eager_forward(module: Module, base: type[Module]) -> Any:
+    if not hasattr(type(module), "__sferic_origin__"):  # the FX frontend traces the eager twin
+        return module.forward
     if "forward" in module.__dict__:
         return module.__dict__["forward"]
     return next(vars(cls)["forward"] for cls in base.__mro__ if "forward" in vars(cls)).__get__(module, base)

@@ -57,7 +57,7 @@ def build(
             try:
                 stages, claimer = _lower(graph, options, overlaps, executors, progress)
                 with progress.stage("build"):
-                    linker = Linker(executors, options.check)
+                    linker = Linker(executors, options)
                     run, source = linker.link(stages["finish"], unmerged=stages["reinplace"])
                 break
             except ExecutorError as error:

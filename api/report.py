@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
 from attrs import Factory, define, frozen
@@ -44,10 +45,16 @@ class Report:
     fallbacks: int = 0
     events: deque[Event] = Factory(lambda: deque(maxlen=_REMEMBERED_EVENTS))
     last: Program | None = None  # that served the last call, or was made by it
+    build_last: Callable[[], None] | None = None  # set if the last call's program was left until a call needs it
 
     @property
     def calls(self) -> int:
         return self.hits + self.traces + self.fallbacks
+
+    def last_program(self) -> Program | None:
+        if self.build_last is not None:
+            self.build_last()
+        return self.last
 
     def stats(self) -> Stats:
         return Stats(self.calls, self.hits, self.traces, self.fallbacks)

@@ -92,12 +92,13 @@ class _Writer:
         steps = []
         for position, (node, kernel) in enumerate(zip(nodes, kernels, strict=True)):
             lines = []
-            if node.op.name == "prims.constant" and node.output not in exposed:
+            is_constant = node.op.name == "prims.constant"
+            if is_constant and node.output not in exposed:
                 self.names[node.output] = self.render(node.args[0])
                 self.shared.add(node.output)
                 self.exact.add(node.output)
             else:
-                lines = self.call(node, kernel)
+                lines = self.copy_constant(node) if is_constant else self.call(node, kernel)
                 mentioned = dict.fromkeys(node.inputs + node.outputs)
                 dead = [self.names[v] for v in mentioned if last_read[v] <= position and v not in self.shared]
                 if dead and position + 1 < len(nodes):
@@ -149,6 +150,11 @@ class _Writer:
                 name, expected = self.names[value], self.render((value.shape, value.dtype))
                 lines.append(f"if ({name}.shape, {name}.dtype) != {expected}: raise CheckFailed({message})")
         return lines
+
+    def copy_constant(self, node: Node) -> list[str]:
+        """From a tensor that is made once, since a copy from the host would break a CUDA graph."""
+        self.exact.add(node.output)
+        return [f"{self.declare(node.outputs)} = {self.render(node.args[0])}.clone()"]
 
     def conformed(self, node: Node, position: int) -> str:
         """A fused kernel has its arguments' strides built in, while torch's ops promise none."""
