@@ -55,7 +55,7 @@ class Bridge:
         random = self.replayer.random_state(inputs)
         set_grad_enabled(False)
         try:
-            slots = [*inputs, *self.forward(*inputs), *self.spare]
+            slots: list[Any] = [*inputs, *self.forward(*inputs), *self.spare]
             raw = slots.copy()
             for slot in self.borrowed:
                 if not raw[slot].is_leaf:

@@ -155,14 +155,15 @@ class Call:
         piece_at = {position: at for at, piece in enumerate(pieces) for position in piece.positions}
         # Each piece reads its edges through aliases of its own, at which its share of the gradient can be taken.
         aliases: list[dict[Value, Tensor]] = [{} for _ in pieces]
-        edges = [set(piece.edges) for piece in pieces]
+        edges = [set(values_in(piece.edges)) for piece in pieces]
         for position in self.replayer.positions:
             node = graph.nodes[position]
-            own = aliases[piece_at[position]] if position in piece_at else {}
-            for value in node.inputs:
-                if position in piece_at and value in edges[piece_at[position]] and value not in own:
+            own: dict[Value, Any] = {}
+            if (at := piece_at.get(position)) is not None:
+                own = aliases[at]
+                for value in edges[at].intersection(node.inputs) - own.keys():
                     own[value] = torch.ops.aten.alias(environment.values[value])
-            args = environment.read(map_values(node.args, lambda value, own=own: own.get(value, value)))
+            args = environment.read(map_values(node.args, functools.partial(_through, own)))
             if node.op == custom:
                 context = self.contexts[position]() if position in self.contexts else None
                 results = list(attach(context or Context(), *args))
@@ -170,6 +171,10 @@ class Call:
                 results = run_node(node, args)
             environment.bind(node.outputs, results)
         return [(own, list(environment.read(piece.results))) for own, piece in zip(aliases, pieces, strict=True)]
+
+
+def _through(aliases: dict[Value, Tensor], value: Value) -> Tensor | Value:
+    return aliases.get(value, value)
 
 
 class _Keep(torch.autograd.Function):

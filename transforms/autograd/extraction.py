@@ -59,7 +59,8 @@ class Extractor:
         gradients = values_in(backward.gradients)
         sides = self.partition.sides
         late = [at for at in self._schedule(gradients, self.partition.saved) if sides[at] is Side.BACKWARD]
-        seeded, firsts = set(backward.seeds), []
+        seeded = set(backward.seeds)
+        firsts: list[Value] = []
         for at in sorted(late):
             if not seeded.isdisjoint(self.nodes[at].inputs) or at in self.bound_at.values():
                 seeded.update(self.nodes[at].outputs)
