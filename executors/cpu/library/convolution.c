@@ -54,13 +54,23 @@ static void locate(const convolution *m, const images *x, i64 first, i64 count, 
   }
 }
 
+static void finish_band(const epilogue *ends, i64 start, i64 rows, i64 stride, i64 columns) {
+  for (i64 j = 0; j < columns; j += LANES) {
+    const epilogue e = ends[j / LANES];
+    for (i64 at = start + j; at < start + rows * stride; at += stride) {
+      if (e.residual) __builtin_prefetch(e.residual + at + BAND * stride, 0, 2);
+      finish(&e, load_some(e.out + at, columns - j), at, columns - j);
+    }
+  }
+}
+
 // The output pixels in `pixels`, for one panel of filters. `x` needs no padding.
 static void convolve(const convolution *m, const images *x, range pixels, i64 filter, float *packed) {
   const i64 taps = m->down.size * m->across.size, filters = m->out.channels, columns = least(PANEL, filters - filter);
   const i64 step = ceil_div(x->channels, ceil_div(x->channels, MAX_DEPTH / taps));
   i64 row_offsets[BAND], stretch_offsets[MAX_DEPTH];
-  affine f[TILE_VECTORS];
-  for (i64 j = 0; j < columns; j += LANES) f[j / LANES] = affine_of(m, filter + j);
+  epilogue ends[TILE_VECTORS];
+  for (i64 j = 0; j < columns; j += LANES) ends[j / LANES] = epilogue_of(m, filter + j);
 
   for (i64 channel = 0; channel < x->channels; channel += step) {
     const i64 count = least(step, x->channels - channel);
@@ -79,9 +89,7 @@ static void convolve(const convolution *m, const images *x, range pixels, i64 fi
       p.addend = channel ? p.c : 0;
       locate(m, x, first, p.rows, row_offsets);
       m->panels->multiply(&p);
-      if (channel + count == x->channels)
-        for (i64 at = first * filters + filter, i = 0; i < p.rows; i++, at += filters)
-          for (i64 j = 0; j < columns; j += LANES) finish(m, f[j / LANES], load_some(m->out.first + at + j, columns - j), at + j, columns - j);
+      if (channel + count == x->channels) finish_band(ends, first * filters + filter, p.rows, filters, columns);
     }
   }
 }

@@ -19,26 +19,28 @@ typedef struct convolution {
   double epsilon, low, high;
 } convolution;
 
-// The bias and the normalization of one vector of channels, as sum * factor + offset.
+// The epilogue of one vector of channels. The bias and the normalization become sum * factor + offset.
 typedef struct {
   vec factor, offset;
-} affine;
+  float low, high, *out;
+  const float *residual;
+} epilogue;
 
-static inline affine affine_of(const convolution *m, i64 channel) {
+static inline epilogue epilogue_of(const convolution *m, i64 channel) {
   const i64 count = m->out.channels - channel;
-  affine f = {splat_f32(1), m->bias ? load_some(m->bias + channel, count) : (vec){0}};
+  epilogue e = {splat_f32(1), m->bias ? load_some(m->bias + channel, count) : (vec){0}, m->low, m->high, m->out.first, m->residual};
   if (m->mean) {
-    f.factor = rsqrt_f32(load_some(m->variance + channel, count) + (float)m->epsilon);
-    if (m->gain) f.factor *= load_some(m->gain + channel, count);
-    f.offset = (f.offset - load_some(m->mean + channel, count)) * f.factor;
-    if (m->shift) f.offset += load_some(m->shift + channel, count);
+    e.factor = rsqrt_f32(load_some(m->variance + channel, count) + (float)m->epsilon);
+    if (m->gain) e.factor *= load_some(m->gain + channel, count);
+    e.offset = (e.offset - load_some(m->mean + channel, count)) * e.factor;
+    if (m->shift) e.offset += load_some(m->shift + channel, count);
   }
-  return f;
+  return e;
 }
 
 // Stores `count` finished channels at the offset `at` of the output.
-INLINE void finish(const convolution *m, affine f, vec sum, i64 at, i64 count) {
-  vec y = sum * f.factor + f.offset;
-  if (m->residual) y += load_some(m->residual + at, count);
-  store_some(m->out.first + at, lower_f32(raise_f32(y, splat_f32(m->low)), splat_f32(m->high)), count);
+INLINE void finish(const epilogue *e, vec sum, i64 at, i64 count) {
+  vec y = sum * e->factor + e->offset;
+  if (e->residual) y += load_some(e->residual + at, count);
+  store_some(e->out + at, lower_f32(raise_f32(y, splat_f32(e->low)), splat_f32(e->high)), count);
 }

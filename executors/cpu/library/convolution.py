@@ -42,12 +42,10 @@ def is_channels_last(x: Value) -> bool:
 def objection(node: Node) -> str | None:
     """Why torch's library should run one of CONVOLUTIONS, whatever the layout of its images."""
     x, weight, bias = node.args[:3]
-    if (
-        x.ndim != 4
-        or node.argument("groups") != 1
-        or (node.op.packet == "aten.convolution" and node.argument("transposed"))
-    ):
-        return "it is grouped, transposed or not two-dimensional"
+    if x.ndim != 4 or (node.op.packet == "aten.convolution" and node.argument("transposed")):
+        return "it is transposed or not two-dimensional"
+    if node.argument("groups") != 1 and not _is_depthwise(node):
+        return "it is grouped"
     if weight.type.symbols or not (weight.tensor.is_contiguous or is_channels_last(weight)):
         return "the weight varies in size or is not dense"
     if not all(known_at_least(size, 1) for size in x.shape + weight.shape) or not is_plain_vector(bias):
@@ -61,7 +59,16 @@ def is_plain_vector(x: Value | None) -> bool:
     return x is None or (x.ndim == 1 and x.tensor.is_contiguous)
 
 
-def suits_winograd(node: Node) -> bool:
+def needs_channels_last(node: Node) -> bool:
+    """Whether the best kernel for one of CONVOLUTIONS can't read an input in any other layout."""
+    return _is_depthwise(node) or _suits_winograd(node)
+
+
+def _is_depthwise(node: Node) -> bool:
+    return bool(node.args[1].shape[:2] == (node.argument("groups"), 1))
+
+
+def _suits_winograd(node: Node) -> bool:
     filters, channels, *window = node.args[1].shape
     steps = (*node.argument("stride"), *node.argument("dilation"))
     if window != [3, 3] or any(step != 1 for step in steps) or channels % LANES:
@@ -81,10 +88,16 @@ def lower_convolution(node: Node, epilogue: Epilogue, out: Value) -> Routine | s
     words += [bias, *epilogue.normalization, epilogue.residual, epilogue.epsilon, epilogue.low, epilogue.high]
 
     count, channels, height, width = x.shape
+    if _is_depthwise(node):
+        if x.strides[1] != 1:
+            return "the input is not channels-last"
+        # For each channel: its taps, and its share of a vector's epilogue, which is largest for the narrowest vectors.
+        floats = (weight.shape[2] * weight.shape[3] + 4) * (channels + LANES)
+        return routine("depthwise", unit("panels"), None, 0, Scratch(4 * floats), None, 0, *words)
     is_read_in_place = down[2] == across[2] == 0 and (x.strides[1] == 1 or channels == 1)
     shared = 0 if is_read_in_place else count * channels * (height + 2 * down[2]) * (width + 2 * across[2])
     own = _MAX_DEPTH * PANEL
-    if not (suits_winograd(node) and x.strides[1] == 1):
+    if not (_suits_winograd(node) and x.strides[1] == 1):
         return routine("convolution", unit("panels"), None, 0, Scratch(4 * shared), Scratch(4 * own, True), own, *words)
 
     filters, tiles = weight.shape[0], _tiles(out)

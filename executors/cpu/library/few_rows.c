@@ -7,6 +7,7 @@ typedef struct {
 } arguments;
 
 #define STREAMS 4  // columns of a transposed `b` that are read side by side
+#define TOGETHER 8  // rows of any other `b` that are
 #define AHEAD 256  // floats; the hardware's own prefetching stops at each page
 
 // For a transposed `b`: STREAMS columns of `count` rows. The columns lie `apart`, so that each is part of one long stream.
@@ -45,26 +46,29 @@ static void by_columns(const products *m, matrix a, matrix b, matrix addend, mat
     }
 }
 
-// For a `b` stored row after row: its rows are scaled and added to the result, which stays in the cache.
-static void by_rows(const products *m, matrix a, matrix b, matrix addend, matrix out, i64 columns) {
-  enum { TOGETHER = 8 };
-  for (i64 k = 0; k < m->depth; k += TOGETHER) {
-    const i64 count = least(TOGETHER, m->depth - k);
-    const float *from = b.first + k * b.row_stride;
-    for (i64 r = 0; r < m->rows; r++) {
-      float *to = (float *)out.first + r * out.row_stride;
-      const float *factors = a.first + r * a.row_stride + k;
-      const float *before = k ? to : m->addend.first ? addend.first + r * addend.row_stride : 0;
-      for (i64 j = 0; j < columns; j += LANES) {
-        vec sum = {0};
-        if (count == TOGETHER && j + LANES <= columns) UNROLLED for (int s = 0; s < TOGETHER; s++) {
-          __builtin_prefetch(from + (s + TOGETHER) * b.row_stride + j, 0, 2);
-          sum += factors[s] * load(from + s * b.row_stride + j);
-        }
-        else for (i64 s = 0; s < count; s++) sum += factors[s] * load_some(from + s * b.row_stride + j, columns - j);
-        store_some(to + j, before ? sum + load_some(before + j, columns - j) : sum, columns - j);
-      }
+// Adds `count` rows of `b`, each scaled by its element of `a`, to `from`. Absent, that counts as zero.
+INLINE void add_rows(i64 rows, matrix a, matrix b, matrix from, matrix out, i64 columns, const int count) {
+  for (i64 j = 0; j < columns; j += LANES) {
+    vec of_b[TOGETHER];
+    UNROLLED for (int s = 0; s < count; s++) {
+      __builtin_prefetch(b.first + (s + count) * b.row_stride + j, 0, 2);
+      of_b[s] = load_some(b.first + s * b.row_stride + j, columns - j);
     }
+    for (i64 r = 0; r < rows; r++) {
+      vec sum = from.first ? load_some(from.first + r * from.row_stride + j, columns - j) : (vec){0};
+      UNROLLED for (int s = 0; s < count; s++) sum += a.first[r * a.row_stride + s] * of_b[s];
+      store_some((float *)out.first + r * out.row_stride + j, sum, columns - j);
+    }
+  }
+}
+
+// For a `b` stored row after row: the result stays in the cache while the rows stream past.
+static void by_rows(const products *m, matrix a, matrix b, matrix addend, matrix out, i64 columns) {
+  matrix from = m->addend.first ? addend : (matrix){0};
+  for (i64 left = m->depth, count; left > 0; left -= count, a.first += count, b.first += count * b.row_stride, from = out) {
+    count = left >= TOGETHER ? TOGETHER : 1;
+    if (count == 1) add_rows(m->rows, a, b, from, out, columns, 1);
+    else add_rows(m->rows, a, b, from, out, columns, TOGETHER);
   }
 }
 

@@ -15,3 +15,15 @@ typedef struct {
 INLINE float *pixel(const images *x, i64 image, i64 row, i64 column) {
   return x->first + image * x->image_stride + row * x->row_stride + column * x->pixel_stride;
 }
+
+// Where the window of an output position starts in the input. In the padding, that is below 0.
+INLINE i64 first_tap(window w, i64 position) { return position * w.stride - w.padding; }
+
+// The taps of that window that fall inside an input of `extent`.
+INLINE range taps_inside(window w, i64 position, i64 extent) {
+  const i64 start = first_tap(w, position);
+  range taps = {0, w.size};
+  while (start + taps.begin * w.dilation < 0) taps.begin++;
+  while (start + (taps.end - 1) * w.dilation >= extent) taps.end--;
+  return taps;
+}

@@ -4,7 +4,7 @@ from collections.abc import Set
 
 from attrs import evolve
 
-from sferic.executors.cpu.library.convolution import CHANNELS_LAST, is_channels_last, suits_winograd
+from sferic.executors.cpu.library.convolution import CHANNELS_LAST, is_channels_last, needs_channels_last
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import type_rule
 from sferic.ir.errors import IRError, Undecided
@@ -43,7 +43,7 @@ def carry_channels_last(graph: Graph, convolutions: Set[int]) -> Graph:
                 continue
             if position in convolutions:
                 x = node.args[0]
-                if suits_winograd(node) and x.strides[1] != 1:
+                if needs_channels_last(node) and x.strides[1] != 1:
                     node = evolve(node, args=(prims.copy(x, dense_strides(x.shape, CHANNELS_LAST)), *node.args[1:]))
                 layouts = [dense_strides(node.output.shape, CHANNELS_LAST)]
             elif node is original:

@@ -14,7 +14,7 @@ from sferic.ir.values import Value
 OPS = tuple(f"aten.{name}.default" for name in ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm"))
 
 _SCRATCH = Scratch(4 * (131072 + (256 + 16) * 96), per_thread=True)  # SCRATCH_FLOATS of matmul.c
-_FEW_ROWS_TRANSPOSED, _FEW_ROWS = 8, 2
+_FEW_ROWS = 8
 _LONGEST_LONE_SUM = 4096
 
 # The size of an axis, then its stride in a, b, the addend and the result.
@@ -58,7 +58,7 @@ def lower(node: Node) -> Routine | str:
     words: list[Any] = [outer[0], inner[0], rows[0], columns[0], depth]
     words += [a, outer[1], inner[1], rows[1], a_depth, b, outer[2], inner[2], b_depth, columns[2]]
     words += [addend, outer[3], inner[3], rows[3], 1, out, outer[4], inner[4], rows[4], 1]
-    few = 0 if a_depth != 1 else _FEW_ROWS_TRANSPOSED if b_depth == 1 else _FEW_ROWS if columns[2] == 1 else 0
+    few = _FEW_ROWS if a_depth == 1 and 1 in (b_depth, columns[2]) else 0
     if few and isinstance(rows[0], int) and rows[0] <= few:
         return routine("few_rows", *words)
     if not has_wide_vectors():

@@ -117,8 +117,8 @@ static void transform_panel(const convolution *m, i64 filter, i64 columns, i64 c
 // Returns whether any result is infinite or NaN.
 static int finish_tiles(const convolution *m, range tiles, i64 filter, i64 columns, planes sums) {
   const images *out = &m->out;
-  affine f[TILE_VECTORS];
-  for (i64 j = 0; j < columns; j += LANES) f[j / LANES] = affine_of(m, filter + j);
+  epilogue ends[TILE_VECTORS];
+  for (i64 j = 0; j < columns; j += LANES) ends[j / LANES] = epilogue_of(m, filter + j);
   vec poison = {0};
   for (i64 tile = tiles.begin; tile < tiles.end; tile++, sums.first += sums.row_stride) {
     const corner at = corner_of(m, tile);
@@ -137,7 +137,7 @@ static int finish_tiles(const convolution *m, range tiles, i64 filter, i64 colum
           const i64 offset = start + i * out->row_stride + k * out->pixel_stride + j;
           __builtin_prefetch(out->first + offset + 4 * out->pixel_stride, 1, 2);
           if (m->residual) __builtin_prefetch(m->residual + offset + 4 * out->pixel_stride, 0, 2);
-          if (k < width) finish(m, f[j / LANES], result[k], offset, columns - j);
+          if (k < width) finish(ends + j / LANES, result[k], offset, columns - j);
         }
       }
     }

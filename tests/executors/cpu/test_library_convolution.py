@@ -38,6 +38,10 @@ DIRECT = {
     "uneven": ((2, 9, 12, 15), (17, 9, 2, 3), {"stride": (1, 2), "padding": (2, 0), "dilation": (3, 2)}),
     "deep": ((1, 150, 6, 6), (66, 150, 3, 3), {"stride": 2, "padding": 1}),
 }
+DEPTHWISE = {
+    "depthwise": ((2, 83, 9, 8), (83, 1, 3, 3), {"groups": 83, "padding": 1}),
+    "depthwise and uneven": ((1, 8, 5, 9), (8, 1, 5, 2), {"groups": 8, "stride": 2, "padding": 4, "dilation": (1, 3)}),
+}
 WINOGRAD = {
     "many tiles": ((3, 32, 22, 19), (40, 32, 3, 3), {"padding": 1}),
     "many filters": ((2, 80, 7, 7), (130, 80, 3, 3), {"padding": 1}),
@@ -46,10 +50,10 @@ WINOGRAD = {
 }
 
 
-@pytest.mark.parametrize("name", DIRECT | WINOGRAD)
+@pytest.mark.parametrize("name", DIRECT | DEPTHWISE | WINOGRAD)
 @pytest.mark.parametrize("layouts", [(torch.clone, torch.clone), (last, torch.clone), (last, last)])
 def test_convolution(name, layouts):
-    image, weight, settings = (DIRECT | WINOGRAD)[name]
+    image, weight, settings = (DIRECT | DEPTHWISE | WINOGRAD)[name]
     function = functools.partial(F.conv2d, **settings)
     fast = checked(function, layouts[0](randn(image)), layouts[1](randn(weight)), randn(weight[0]))
     assert library_ops(fast) == [["conv2d"]]

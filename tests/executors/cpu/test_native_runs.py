@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
+from sferic.executors.cpu.native import toolchain
 from sferic.executors.cpu.native.memory import POOLED_BYTES, Memory, shared_memory
 from sferic.executors.cpu.native.plan import plan
 from sferic.executors.cpu.native.routine import Routine
@@ -55,6 +56,14 @@ def test_the_arena_does_not_grow_with_depth():
         return plan(run, lambda _: Routine("", "", ())).layout.fixed_bytes
 
     assert 0 < arena_bytes(12) == arena_bytes(4)
+
+
+def test_builds_do_not_grow_with_depth():
+    examples = randn(2, 8), randn(16, 8)
+    checked(lambda x, weight: layers(x, weight, 4), *examples)
+    loaded = len(toolchain._loaded)
+    checked(lambda x, weight: layers(x, weight, 12), *examples)
+    assert len(toolchain._loaded) == loaded
 
 
 def test_symbolic_sizes_move_the_slots_and_the_views():
