@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -112,7 +113,7 @@ class Dispatcher:
         is_held = lock.acquire(timeout=PATIENCE)
         try:
             if waiting and waiting.graph:
-                self._build(waiting)
+                self.build(waiting)
             elif self.entries is tried and self.variants is variants:  # or another thread has traced meanwhile
                 return self._trace(args, kwargs, nearest, waiting), None
         finally:
@@ -150,13 +151,14 @@ class Dispatcher:
         if captured.graph or (refusal and not refusal.transient and not retried):
             self._publish([variant, *(other for other in self.variants if other is not retried)])
         if captured.graph and (will_recur or self.options.strict or self.options.check):
-            self._build(variant)
+            self.build(variant)
             refusal = variant.refusal
         if refusal:
             self._count_fallback(refusal if will_recur else evolve(refusal, transient=True))
         else:
             report.traces += 1
             report.last = variant.program
+            report.build_last = partial(_build_last, weakref.ref(self), weakref.ref(variant), report.calls)
             report.events.append(variant.note(Event("trace", report.calls, cause, None, seconds, variant.program)))
         return captured.result
 
@@ -171,7 +173,7 @@ class Dispatcher:
         self._count_fallback(Refusal(f"the interpreter raised an error that Python doesn't ({raised})", None))
         return result
 
-    def _build(self, variant: Variant) -> None:
+    def build(self, variant: Variant) -> None:
         try:
             if variant.graph and not variant.program:
                 variant.build()
@@ -237,6 +239,15 @@ class Dispatcher:
             child = Dispatcher(_call_module, self.options, Report(type(module).__name__), self.told)
             children[key] = weakref.ref(module, lambda _: children.pop(key, None)), child
         return MethodType(self.children[key][1], module)
+
+
+def _build_last(owner: weakref.ref[Dispatcher], traced: weakref.ref[Variant], call: int) -> None:
+    """Build the last call's program for someone to see. Strong references from the report would make a cycle."""
+    dispatcher, variant = owner(), traced()
+    if dispatcher and variant and dispatcher.report.calls == call:
+        with dispatcher.lock:
+            dispatcher.build(variant)
+        dispatcher.report.last = variant.program
 
 
 def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:

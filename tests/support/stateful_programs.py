@@ -78,7 +78,7 @@ _OUTPUTS = [
     "results.append(x * ({e} * 1.0))",
     "results.append(tensor + 1)",
     "results.append(label)",
-    "results.append(f'{{{e}}}')",
+    'results.append(f"{{{e}}}")',
 ]
 
 _STATEMENTS = _any_of(_WRITES + _OUTPUTS * 6, t=_THINGS, u=_THINGS, k=_KEYS, e=_NUMBERS)

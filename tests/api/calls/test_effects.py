@@ -207,6 +207,19 @@ def test_hooks_that_the_function_adds(removes):
     assert sferic.stats(fast).hits == (3 if removes else 0)
 
 
+def test_a_trace_that_may_never_recur_is_built_on_demand():
+    built, state = [], {"calls": 0}
+
+    def step(x):
+        state["calls"] += 1
+        return x + 1
+
+    fast = compiled(step, transforms=[lambda graph: built.append(graph) or graph])
+    fast(torch.ones(1))
+    assert not built
+    assert "captured" in sferic.graphs(fast) and len(built) == 1
+
+
 def test_lazy_state_is_made_once():
     class Lazy(nn.Module):
         def forward(self, x):
