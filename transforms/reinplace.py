@@ -23,6 +23,7 @@ from sferic.ir.memory import (
     paths_of,
     shared_arguments,
     storages,
+    unversioned,
     update,
     update_,
     written,
@@ -37,7 +38,7 @@ from sferic.transforms.pin import owned_already
 __all__ = ["reinplace"]
 
 _WRITE_BACK = "aten.copy_.default"
-_SAME_TENSOR = ("aten.detach.default", conform.name)
+_SAME_TENSOR = ("aten.detach.default", conform.name, unversioned.name)
 # Besides the pointwise ops, these have an in-place twin that does the same, less one copy of the first argument.
 _SCATTERS = frozenset(
     f"aten.{name}"
@@ -89,6 +90,7 @@ class _Reuse:
         self.copied_to: dict[Value, set[Value]] = defaultdict(set)
         self.bound_for: dict[Value, Value] = {}  # values that can be made in the input they are a step towards
         self.home: dict[Value, Value] = {}  # values that are made in an input
+        self.uncounted: set[Value] = set()  # inputs whose version must stay, so only a kernel may write to them
         self.note_reads()
 
     def root(self, value: Value) -> Value:
@@ -112,6 +114,8 @@ class _Reuse:
                 self.copied_to[self.root(node.args[1])].add(target)
                 self.bound_for[self.bare(node.args[1])] = target
                 replaced.add(target)
+                if node.args[0] in self.made_by and self.made_by[node.args[0]].op == unversioned:
+                    self.uncounted.add(target)
             roots = {self.root(value) for value in read} - replaced
             if _may_save(node):
                 self.held.update(roots, map(self.root, node.outputs))
@@ -135,7 +139,7 @@ class _Reuse:
                     finished.append(self.bare(node.args[0]))
             else:
                 nodes.append(replace_inputs(self.in_place(position, node), replaced))
-        if finished:
+        if finished := [value for value in finished if value not in self.uncounted]:
             nodes.append(Node(written, (tuple(finished),), (), writes=(0,), executor="torch"))
         outputs = tuple([replaced.get(value, value) for value in self.graph.outputs])
         read = {*outputs, *(value for node in nodes for value in node.inputs)}
@@ -176,6 +180,8 @@ class _Reuse:
         if not target.tensor.has_strides(result.strides):
             return False
         if home := self.input_of(target):
+            if home in self.uncounted and not isinstance(node.op, Region):
+                return False
             return self.bare(target) == root and position > self.last_check and self.ends_up_in(result, home)
         return _is_ours(self.made_by[root]) and self.fills(target, root)
 

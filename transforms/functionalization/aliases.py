@@ -24,6 +24,7 @@ class Storage:
     version: int = 0  # goes up whenever the numbers change
     written: bool = False
     counted: bool = False  # whether a write advanced the version counter
+    saved: bool = False  # whether an op that may save it for backward has read it
     tracked: bool = False  # whether autograd saw a write
     overlaps: list[Alias] = field(factory=list)  # the other inputs that lie in this memory
 
@@ -42,6 +43,7 @@ class Alias:
     cut: Node | None = None
     version: int = 0
     history: Value | None = None
+    is_data: bool = False  # a `.data`: detached, and with a version counter of its own
 
     def ancestry(self) -> Iterator[Alias]:
         """This alias, its parent, and so on up to the root."""
@@ -150,7 +152,7 @@ class Memory:
             member = base.parent
         storage.version += 1
         storage.written = True
-        storage.counted |= counted
+        storage.counted |= counted and not any(base.is_data for base, _ in bases)
         for base, new in bases:
             base.value, base.version, base.history = new, storage.version, new if new.requires_grad else None
         for other in storage.overlaps:
@@ -169,6 +171,8 @@ class Memory:
         storage, chain = alias.storage, list(alias.ancestry())
         if any(_overlaps_itself(member.recorded.tensor) for member in chain if member is alias or member.cut is None):
             self.refuse("a write to a tensor whose elements share memory")
+        if storage.saved and any(member.is_data for member in chain):
+            self.refuse("a write through `.data` to a tensor that backward may read")  # eager's would see the write
         cuts = [member.is_strided for member in chain if member.cut is not None]
         if any(cuts) and (storage.input is not None or not cuts[-1]):
             self.refuse("a write through `as_strided` of an input or of a view")

@@ -62,9 +62,13 @@ def _target(memory: Memory, root: Alias) -> Value:
     """The input, as autograd must see it when it is written back."""
     value = root.recorded
     if not root.storage.counted:
-        kind = evolve(value.tensor, requires_grad=False, static=False)
-        return memory.builder.emit_typed(unversioned, (value,), (kind,)).output
+        return _data(memory, value)
     return aten.detach(value) if value.requires_grad and not root.storage.tracked else value
+
+
+def _data(memory: Memory, value: Value) -> Value:
+    kind = evolve(value.tensor, requires_grad=False, static=False)
+    return memory.builder.emit_typed(unversioned, (value,), (kind,)).output
 
 
 def _rebuild(memory: Memory, alias: Alias, rebuilt: dict[Alias, Value]) -> Value:
@@ -78,7 +82,7 @@ def _rebuild(memory: Memory, alias: Alias, rebuilt: dict[Alias, Value]) -> Value
         if member.cut is not None:
             source = memory.replay(member, source)
         else:
-            source = aten.detach(source)
+            source = _data(memory, source) if member.is_data else aten.detach(source)
             if member.history is not None:
                 source = graft(source, member.history)
         rebuilt[member] = source

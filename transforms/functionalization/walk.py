@@ -11,7 +11,7 @@ from sferic.ir.builder import Builder, as_computed
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.inference import writes_of
-from sferic.ir.memory import apply, depends_on_layout, own, written_inputs
+from sferic.ir.memory import apply, depends_on_layout, own, unversioned, written_inputs
 from sferic.ir.operators import Op, aten
 from sferic.ir.rewriting import inline, rewrite
 from sferic.ir.values import Value, map_values, values_in
@@ -21,6 +21,7 @@ from sferic.transforms.functionalization.twins import pure_results, same_shape, 
 
 # A pure graph promises no layout, and these would fail on the wrong one.
 _STRICT_VIEWS = frozenset({"aten.view.default", "aten._unsafe_view.default", "aten.view_as.default"})
+_DETACHING = frozenset({"aten.detach.default", unversioned.name})
 
 
 def functionalize(graph: Graph, overlaps: Collection[Sequence[int]] = ()) -> Graph:
@@ -51,13 +52,14 @@ class _Walk:
     def protect_saved_inputs(self) -> None:
         """The tail writes last, when backward may have saved an input's old numbers. So the core reads a copy."""
         targets = written_inputs(self.graph)
-        read = (value for node in self.graph.nodes if node.op.name != "aten.detach.default" for value in node.inputs)
+        read = (value for node in self.graph.nodes if node.op.name not in _DETACHING for value in node.inputs)
         if targets and any(value.requires_grad for value in read):
             for alias in map(self.memory.alias, self.graph.inputs):
                 if alias.recorded in targets or any(other.recorded in targets for other in alias.storage.overlaps):
                     alias.value = own(alias.value, alias.value.strides)
 
     def run(self) -> None:
+        has_data = any(node.op.name == unversioned.name for node in self.graph.nodes)
         for node in self.graph.nodes:
             self.builder.source = node.source
             if "._foreach_" in node.op.name and (calls := unrolled(node)):
@@ -68,6 +70,9 @@ class _Walk:
                 self.view(node)
             else:
                 self.builder.append(self.refreshed(node))
+            if has_data and (node.writes or not node.aliases) and any(out.requires_grad for out in node.outputs):
+                for value in node.inputs + node.outputs:
+                    self.memory.alias(value).storage.saved = True
 
     def refreshed(self, node: Node) -> Node:
         """The node, reading what its arguments hold now."""
@@ -87,8 +92,9 @@ class _Walk:
         if set(node.aliases) != {0} or type(node.args[0]) is not Value:
             memory.refuse(f"{node.op}, whose results share memory with more than its first argument")
         parent = memory.alias(node.args[0])
-        if node.op.name == "aten.detach.default":
-            memory.derive(node.output, memory.untracked(memory.current(parent)), parent, None)
+        if node.op.name in _DETACHING:
+            alias = memory.derive(node.output, memory.untracked(memory.current(parent)), parent, None)
+            alias.is_data = node.op == unversioned
             return
         node = self.refreshed(node)
         aliases = [memory.derive(output, output, parent, node) for output in node.outputs]
