@@ -1,29 +1,17 @@
 """Compile a function of tensors for the cpu executor, and see which C kernels serve it."""
 
-import types
-
 import pytest
 import torch
 from torch.testing import assert_close
 
 import sferic
-from sferic.executors.cpu.native.memory import Memory
+from sferic.executors.cpu.library.sources import has_wide_vectors
 from sferic.ir.recording import record
 
-
-@pytest.fixture
-def poisoned_arenas(monkeypatch):
-    """Arenas of just the size asked for, full of NaN, so that reading before writing and writing too far both show."""
-
-    def borrow(_, size):
-        floats = torch.full((size // 4 + 65536,), float("nan"))
-        return types.SimpleNamespace(address=floats.data_ptr(), beyond=floats[size // 4 :])
-
-    def give_back(_, arena):
-        assert arena.beyond.isnan().all(), "a kernel wrote past its scratch memory"
-
-    monkeypatch.setattr(Memory, "borrow", borrow)
-    monkeypatch.setattr(Memory, "give_back", give_back)
+library_marks = [
+    pytest.mark.skipif(not has_wide_vectors(), reason="torch's libraries keep most of these ops on this processor"),
+    pytest.mark.usefixtures("poisoned_arenas"),
+]
 
 
 def compiled(function, *examples, dynamic=None):

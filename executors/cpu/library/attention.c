@@ -8,11 +8,13 @@ INLINE vec finite_or_zero(vec peak) { return where_f32(peak == (float)-INF, (vec
 static vec weigh(float *scores, i64 count, vec *peak, vec *total) {
   vec peaks[4] = {*peak, *peak, *peak, *peak}, sum = {0};
   i64 k = 0;
-  for (; k + 4 <= count; k += 4) UNROLLED for (int i = 0; i < 4; i++) peaks[i] = raise_f32(peaks[i], load(scores + (k + i) * PANEL));
+  for (; k + 4 <= count; k += 4)
+    UNROLLED for (int i = 0; i < 4; i++) peaks[i] = raise_f32(peaks[i], load(scores + (k + i) * PANEL));
   for (; k < count; k++) peaks[0] = raise_f32(peaks[0], load(scores + k * PANEL));
   const vec highest = raise_f32(raise_f32(peaks[0], peaks[1]), raise_f32(peaks[2], peaks[3]));
   const vec level = finite_or_zero(highest), shrink = exp_of_negative(*peak - level);
-  _Pragma("GCC unroll 4") for (k = 0; k < count; k++) {
+#pragma GCC unroll 4
+  for (k = 0; k < count; k++) {
     const vec weight = exp_of_negative(load(scores + k * PANEL) - level);
     store(scores + k * PANEL, weight);
     sum += weight;
@@ -58,7 +60,8 @@ int kernel(const attention *m) {
   const i64 panels = ceil_div(m->queries, PANEL), tasks = m->batch * m->heads * panels;
   const i64 chunk = m->batch * m->heads >= 4 * m->threads ? most(panels, 1) : 1;  // whole heads, if there are enough
   memories kept = {.group = -1};
-#pragma omp parallel for schedule(dynamic, chunk) firstprivate(kept) num_threads(m->threads) if (tasks * m->keys * m->depth > 4096)
+#pragma omp parallel for schedule(dynamic, chunk) firstprivate(kept) \
+    num_threads(m->threads) if (tasks * m->keys * m->depth > 4096)
   for (i64 task = 0; task < tasks; task++) {
     recall(m, task / panels, &kept);
     attend(m, task / panels, task % panels * PANEL, &kept);

@@ -1,7 +1,7 @@
 // What the attention kernels share: their arguments, and the masked scores of a block of keys.
 //
 // Scores are held transposed, with a lane for each query. So softmax needs no sum across lanes, the probabilities
-// are already a panel for the next product, and keys and values are read where they lie.
+// are already a panel for the next product, and keys and values need no transposing.
 #pragma once
 #include "batches.h"
 #include "functions.h"
@@ -14,7 +14,7 @@ typedef struct {
   i64 threads;
   const panel_routines *panels;
   float *scratch;
-  i64 scratch_floats;  // of each thread
+  i64 scratch_floats;                                          // of each thread
   i64 batch, heads, group, queries, keys, depth, value_depth;  // `group` heads share their keys and values
   double scale;
   i64 is_causal, mask_kind;
@@ -49,9 +49,11 @@ typedef struct {
 
 static inline void recall(const attention *m, i64 head, memories *kept) {
   if (kept->group == head / m->group) return;
-  float *keys = m->scratch + omp_get_thread_num() * m->scratch_floats, *values = keys + m->keys * round_up(m->depth, LANES);
+  float *keys = m->scratch + omp_get_thread_num() * m->scratch_floats;
+  float *values = keys + m->keys * round_up(m->depth, LANES);
   *kept = (memories){head / m->group, compact(m, &m->key, head, m->depth, keys),
-                     compact(m, &m->value, head, m->value_depth, values), values + m->keys * round_up(m->value_depth, LANES)};
+                     compact(m, &m->value, head, m->value_depth, values),
+                     values + m->keys * round_up(m->value_depth, LANES)};
 }
 
 // e^x, for an x that is not much above 0. It gives 0 where the result would be subnormal, and keeps a NaN.
@@ -63,9 +65,11 @@ INLINE vec exp_of_negative(vec x) {
 #else
   const vec shifted = (t - 0.5f) + 0x1.8p23f, r = t - (shifted - 0x1.8p23f);
 #endif
-  const vec power = ((((0.00186713103f * r + 0.00901702829f) * r + 0.0557999146f) * r + 0.24016445f) * r + 0.693151312f) * r + 1;
+  const vec power =
+      ((((0.00186713103f * r + 0.00901702829f) * r + 0.0557999146f) * r + 0.24016445f) * r + 0.693151312f) * r + 1;
 #ifdef AVX512
-  return __builtin_ia32_scalefps512_mask(power, t, (vec){0}, __builtin_ia32_cmpps512_mask(t, splat_f32(-125), 5, -1, 4), 4);
+  const u16 is_normal = __builtin_ia32_cmpps512_mask(t, splat_f32(-125), 5 /* not less than */, -1, 4);
+  return __builtin_ia32_scalefps512_mask(power, t, (vec){0}, is_normal, 4);
 #else
   return (vec)((vi32)(power * power_of_two((vi32)shifted)) & ~(t < -125.0f));
 #endif
@@ -75,7 +79,6 @@ INLINE vec exp_of_negative(vec x) {
 static inline vec mask_lanes(const attention *m, i64 mask_row, i64 key, i64 count) {
   const i64 step = m->mask.column_stride, at = mask_row + key * step;
   const u8 *keeps = (const u8 *)m->mask.first + at;
-  vec added = {0};
   if (m->mask_kind == FLOAT_MASK && step == 1) return load_some(m->mask.first + at, count);
   if (step == 1 && count >= LANES) {
     vu8 bytes;
@@ -85,7 +88,7 @@ static inline vec mask_lanes(const attention *m, i64 mask_row, i64 key, i64 coun
   float lanes[LANES] = {0};
   EACH_LANE(least(count, LANES))
     lanes[lane] = m->mask_kind == FLOAT_MASK ? m->mask.first[at + lane * step] : keeps[lane * step] ? 0 : -INF;
-  return added + load(lanes);
+  return load(lanes);
 }
 
 // In elements, since those of a mask may be bytes or floats.
@@ -107,17 +110,29 @@ static inline queries pack_queries(const attention *m, i64 head, i64 first, floa
   return (queries){head, first, count, width, to};
 }
 
-INLINE i64 visible_keys(const attention *m, queries q) { return m->is_causal ? least(m->keys, q.first + q.count) : m->keys; }
+INLINE i64 visible_keys(const attention *m, queries q) {
+  return m->is_causal ? least(m->keys, q.first + q.count) : m->keys;
+}
 
 // to (+)= a b, where `b` and `to` are panels.
-static inline void panel_product(const attention *m, float *to, int adds, matrix a, const float *b, i64 rows, i64 depth, i64 width) {
-  m->panels->multiply(&(product){.rows = rows, .columns = width, .depth = depth, .a = a.first, .a_stride = a.row_stride,
-                                 .a_step = a.column_stride, .b = b, .c = to, .c_stride = PANEL,
-                                 .addend = adds ? to : 0, .addend_stride = PANEL});
+static inline void panel_product(const attention *m, float *to, int adds, matrix a, const float *b, i64 rows, i64 depth,
+                                 i64 width) {
+  m->panels->multiply(&(product){.rows = rows,
+                                 .columns = width,
+                                 .depth = depth,
+                                 .a = a.first,
+                                 .a_stride = a.row_stride,
+                                 .a_step = a.column_stride,
+                                 .b = b,
+                                 .c = to,
+                                 .c_stride = PANEL,
+                                 .addend = adds ? to : 0,
+                                 .addend_stride = PANEL});
 }
 
 // scores[key][query], for `count` keys from `key` on. `spare` holds as much as `scores` does.
-static inline void masked_scores(const attention *m, queries q, matrix keys, i64 key, i64 count, float *scores, float *spare) {
+static inline void masked_scores(const attention *m, queries q, matrix keys, i64 key, i64 count, float *scores,
+                                 float *spare) {
   if (m->mask_kind != NO_MASK) {
     const i64 first_row = mask_row(m, q.head, q.first), rows = m->mask.row_stride ? q.count : 1;
     for (i64 i = 0; i < rows; i++)
@@ -129,5 +144,6 @@ static inline void masked_scores(const attention *m, queries q, matrix keys, i64
   if (m->is_causal)
     for (i64 k = most(0, q.first + 1 - key); k < count; k++)
       for (i64 j = 0, hidden = key + k - q.first; j < least(hidden, q.width); j += LANES)
-        store(scores + k * PANEL + j, where_f32(first_lanes(hidden - j), splat_f32(-INF), load(scores + k * PANEL + j)));
+        store(scores + k * PANEL + j,
+              where_f32(first_lanes(hidden - j), splat_f32(-INF), load(scores + k * PANEL + j)));
 }

@@ -15,18 +15,28 @@ static void pack_rows(const attention *m, float *to, matrix from, i64 count, i64
 }
 
 // to[key][feature] += weights[key][query] rows[query][feature]
-static void gather(const attention *m, matrix to, const float *weights, const float *rows, i64 keys, i64 count, i64 features) {
+static void gather(const attention *m, matrix to, const float *weights, const float *rows, i64 keys, i64 count,
+                   i64 features) {
   for (i64 d = 0; d < features; d += PANEL) {
     float *c = (float *)to.first + d;
-    m->panels->multiply(&(product){.rows = keys, .columns = least(PANEL, features - d), .depth = count, .a = weights,
-                                   .a_stride = PANEL, .a_step = 1, .b = rows + d * PANEL, .c = c,
-                                   .c_stride = to.row_stride, .addend = c, .addend_stride = to.row_stride});
+    m->panels->multiply(&(product){.rows = keys,
+                                   .columns = least(PANEL, features - d),
+                                   .depth = count,
+                                   .a = weights,
+                                   .a_stride = PANEL,
+                                   .a_step = 1,
+                                   .b = rows + d * PANEL,
+                                   .c = c,
+                                   .c_stride = to.row_stride,
+                                   .addend = c,
+                                   .addend_stride = to.row_stride});
   }
 }
 
 static void clear(matrix to, i64 rows, i64 features) {
   for (i64 k = 0; k < rows; k++)
-    for (i64 d = 0; d < features; d += LANES) store_some((float *)to.first + k * to.row_stride + d, (vec){0}, features - d);
+    for (i64 d = 0; d < features; d += LANES)
+      store_some((float *)to.first + k * to.row_stride + d, (vec){0}, features - d);
 }
 
 static void differentiate(const arguments *g, i64 head, i64 first, const memories *kept) {

@@ -31,9 +31,11 @@ static void attend(const attention *m, i64 head, i64 query, float *scores) {
   float *out = (float *)of_head(m, &m->out, head, query).first;
   for (i64 d = 0; d < m->value_depth; d += 4 * LANES) {
     vec mixed[4] = {0};
-    for (i64 k = 0; k < keys; k++) UNROLLED for (int v = 0; v < 4; v++)
-      mixed[v] += scores[k] * load_some(value.first + k * value.row_stride + d + v * LANES, m->value_depth - d - v * LANES);
-    UNROLLED for (int v = 0; v < 4; v++) store_some(out + d + v * LANES, mixed[v] * factor, m->value_depth - d - v * LANES);
+    for (i64 k = 0; k < keys; k++)
+      UNROLLED for (int v = 0; v < 4; v++) mixed[v] +=
+          scores[k] * load_some(value.first + k * value.row_stride + d + v * LANES, m->value_depth - d - v * LANES);
+    UNROLLED for (int v = 0; v < 4; v++)
+        store_some(out + d + v * LANES, mixed[v] * factor, m->value_depth - d - v * LANES);
   }
 }
 

@@ -1,6 +1,7 @@
 """The library's part in each step of the cpu executor: preparing, claiming, wrapping and building."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from attrs import evolve
@@ -20,8 +21,12 @@ from sferic.ir.rewriting import expand, replace_inputs, rewrite
 from sferic.ir.values import Argument, Value
 
 _KIND = "library"
-# Opened before claiming, so that each part goes to whichever executor is best for it.
-_COMPOUND = ("aten._native_multi_head_attention", "aten._transformer_encoder_layer_fwd")
+# Rewritten before claiming, so that each part goes to whichever executor is best for it.
+_OPENERS: dict[str, Callable[[Node], Any]] = {
+    "aten._native_multi_head_attention.default": expand,
+    "aten._transformer_encoder_layer_fwd.default": expand,
+    "aten.conv2d.padding": convolution.with_numeric_padding,
+}
 _RULES: dict[str, Callable[[Node], Routine | str]] = {
     **dict.fromkeys(products.OPS, products.lower),
     **dict.fromkeys(attention.OPS, attention.lower),
@@ -35,7 +40,7 @@ _RULES: dict[str, Callable[[Node], Routine | str]] = {
 def prepare(graph: Graph) -> Graph:
     """Open compound ops, make convolutions channels-last, and claim each together with its epilogue."""
     if any(map(_is_compound, graph.nodes)):
-        graph = rewrite(graph, lambda node: expand(node) if _is_compound(node) else None)
+        graph = rewrite(graph, lambda node: _OPENERS[node.op.name](node) if _is_compound(node) else None)
     with assuming(graph.assumptions):
         if not (found := _convolutions(graph)):
             return graph
@@ -89,7 +94,7 @@ def build(nodes: Sequence[Node], lower_fusion: Lowering) -> list[Kernel | Except
 
 
 def _is_compound(node: Node) -> bool:
-    return node.op.packet in _COMPOUND and not (node.executor or _unfit_tensors(node))
+    return node.op.name in _OPENERS and not (node.executor or _unfit_tensors(node))
 
 
 def _convolutions(graph: Graph) -> list[int]:

@@ -14,12 +14,14 @@ static void pad_row(const convolution *m, const images *to, i64 image, i64 row) 
   if (!is_inside) return;
   __builtin_memset(start + to->row_stride - margin, 0, 4 * margin);
   const float *from = pixel(x, image, source, 0);
-  if (x->channel_stride == 1 && x->pixel_stride == x->channels) __builtin_memcpy(inside, from, 4 * x->width * x->channels);
+  if (x->channel_stride == 1 && x->pixel_stride == x->channels)
+    __builtin_memcpy(inside, from, 4 * x->width * x->channels);
   else if (x->pixel_stride == 1 && x->channels >= 8)
     m->panels->transpose(inside, x->channels, from, x->channel_stride, x->width, x->channels);
   else
     for (i64 c = 0; c < x->channels; c++)
-      for (i64 j = 0; j < x->width; j++) inside[j * x->channels + c] = from[j * x->pixel_stride + c * x->channel_stride];
+      for (i64 j = 0; j < x->width; j++)
+        inside[j * x->channels + c] = from[j * x->pixel_stride + c * x->channel_stride];
 }
 
 // A panel of `columns` filters from `filter` on, whose rows are [tap][channel] for `count` channels from `channel` on.
@@ -29,14 +31,16 @@ static void pack_weights(const convolution *m, float *to, i64 filter, i64 column
   const float *from = w->first + filter * w->image_stride + channel * w->channel_stride;
   if (w->channel_stride == 1) {
     for (i64 tap = 0; tap < taps; tap++)
-      m->panels->pack(to + tap * count * PANEL, PANEL, (matrix){from + tap * w->channels, 1, w->image_stride}, count, columns);
+      m->panels->pack(to + tap * count * PANEL, PANEL, (matrix){from + tap * w->channels, 1, w->image_stride}, count,
+                      columns);
     return;
   }
   float rows[4 * LANES * LANES] __attribute__((aligned(64)));
   for (i64 j = 0; j < columns; j += LANES)
     for (i64 first = 0, tap = 0, c = 0; first < count * taps; first += 4 * LANES) {
       const i64 taken = least(4 * LANES, count * taps - first);
-      m->panels->pack(rows, LANES, (matrix){from + j * w->image_stride + first, 1, w->image_stride}, taken, least(LANES, columns - j));
+      m->panels->pack(rows, LANES, (matrix){from + j * w->image_stride + first, 1, w->image_stride}, taken,
+                      least(LANES, columns - j));
       for (i64 r = 0; r < taken; r++) {
         store(to + (tap * count + c) * PANEL + j, load(rows + r * LANES));
         if (++tap == taps) tap = 0, c++;
@@ -46,7 +50,8 @@ static void pack_weights(const convolution *m, float *to, i64 filter, i64 column
 
 // Where the patches of `count` output pixels from `first` on start.
 static void locate(const convolution *m, const images *x, i64 first, i64 count, i64 *offsets) {
-  i64 column = first % m->out.width, row = first / m->out.width % m->out.height, image = first / m->out.width / m->out.height;
+  i64 column = first % m->out.width, row = first / m->out.width % m->out.height,
+      image = first / m->out.width / m->out.height;
   for (i64 i = 0; i < count; i++) {
     offsets[i] = pixel(x, image, row * m->down.stride, column * m->across.stride) - x->first;
     if (++column == m->out.width) column = 0, row++;
@@ -77,11 +82,19 @@ static void convolve(const convolution *m, const images *x, range pixels, i64 fi
     pack_weights(m, packed, filter, columns, channel, count);
     // With all channels at once, the taps along a row of the window are neighbours in memory.
     const i64 merged = count == x->pixel_stride && m->across.dilation == 1 ? m->across.size : 1;
-    product p = {.columns = columns, .depth = count * merged, .a = x->first + channel, .a_step = 1, .b = packed,
-                 .c_stride = filters, .addend_stride = filters, .row_offsets = row_offsets, .stretch_offsets = stretch_offsets};
+    product p = {.columns = columns,
+                 .depth = count * merged,
+                 .a = x->first + channel,
+                 .a_step = 1,
+                 .b = packed,
+                 .c_stride = filters,
+                 .addend_stride = filters,
+                 .row_offsets = row_offsets,
+                 .stretch_offsets = stretch_offsets};
     for (i64 i = 0; i < m->down.size; i++)
       for (i64 j = 0; j < m->across.size; j += merged)
-        stretch_offsets[p.stretches++] = i * m->down.dilation * x->row_stride + j * m->across.dilation * x->pixel_stride;
+        stretch_offsets[p.stretches++] =
+            i * m->down.dilation * x->row_stride + j * m->across.dilation * x->pixel_stride;
 
     for (i64 first = pixels.begin; first < pixels.end; first += BAND) {
       p.rows = least(BAND, pixels.end - first);
@@ -99,7 +112,8 @@ int kernel(const convolution *m) {
   const int is_copied = m->down.padding || m->across.padding || x.channel_stride != 1;
   if (is_copied) {
     x.first = m->shared, x.height += 2 * m->down.padding, x.width += 2 * m->across.padding;
-    x.channel_stride = 1, x.pixel_stride = x.channels, x.row_stride = x.width * x.channels, x.image_stride = x.height * x.row_stride;
+    x.channel_stride = 1, x.pixel_stride = x.channels, x.row_stride = x.width * x.channels,
+    x.image_stride = x.height * x.row_stride;
   }
   const i64 pixels = m->out.count * m->out.height * m->out.width, panels = ceil_div(m->out.channels, PANEL);
   const i64 parts = row_parts(pixels, panels, m->threads, 0, 1), part = round_up(ceil_div(pixels, parts), TILE_ROWS);

@@ -10,7 +10,7 @@ typedef struct convolution {
   int (*direct)(const struct convolution *);
   i64 shares_filters;  // this and `direct` are for winograd.c
   float *shared, *scratch;
-  i64 scratch_floats;  // of each thread
+  i64 scratch_floats;     // of each thread
   images x, weight, out;  // `out` is dense and channels-last; `weight` is dense, and channels-first or -last
   window down, across;
 
@@ -28,7 +28,8 @@ typedef struct {
 
 static inline epilogue epilogue_of(const convolution *m, i64 channel) {
   const i64 count = m->out.channels - channel;
-  epilogue e = {splat_f32(1), m->bias ? load_some(m->bias + channel, count) : (vec){0}, m->low, m->high, m->out.first, m->residual};
+  epilogue e = {splat_f32(1), m->bias ? load_some(m->bias + channel, count) : (vec){0}, m->low, m->high, m->out.first,
+                m->residual};
   if (m->mean) {
     e.factor = rsqrt_f32(load_some(m->variance + channel, count) + (float)m->epsilon);
     if (m->gain) e.factor *= load_some(m->gain + channel, count);

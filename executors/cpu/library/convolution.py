@@ -10,6 +10,7 @@ from sferic.executors.cpu.library.sources import LANES, PANEL, has_wide_vectors,
 from sferic.executors.cpu.native import Routine, Scratch
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
+from sferic.ir.operators import aten
 from sferic.ir.sizes import Dim, maximum
 from sferic.ir.types import dense_strides, typical
 from sferic.ir.values import Value
@@ -37,6 +38,15 @@ class Epilogue:
 
 def is_channels_last(x: Value) -> bool:
     return x.ndim == 4 and x.tensor.has_strides(dense_strides(x.shape, CHANNELS_LAST))
+
+
+def with_numeric_padding(node: Node) -> Any:
+    """Emits the plain form of a convolution whose padding is "same" or "valid", if it pads both sides alike."""
+    x, weight, bias, stride, padding, dilation, groups = node.args
+    totals = [(weight.shape[2:][axis] - 1) * dilation[axis] if padding == "same" else 0 for axis in (0, -1)]
+    if not all(isinstance(total, int) and total % 2 == 0 for total in totals):
+        return None
+    return aten.conv2d.default(x, weight, bias, stride, [total // 2 for total in totals], dilation, groups)
 
 
 def objection(node: Node) -> str | None:

@@ -6,12 +6,13 @@ typedef struct {
   products products;
 } arguments;
 
-#define STREAMS 4  // columns of a transposed `b` that are read side by side
-#define TOGETHER 8  // rows of any other `b` that are
-#define AHEAD 256  // floats; the hardware's own prefetching stops at each page
+#define STREAMS 4   // columns of a transposed `b` that are read side by side
+#define TOGETHER 8  // and rows of any other `b`
+#define AHEAD 256   // floats; the hardware's own prefetching stops at each page
 
-// For a transposed `b`: STREAMS columns of `count` rows. The columns lie `apart`, so that each is part of one long stream.
-INLINE void dots(const products *m, matrix a, matrix b, i64 apart, i64 columns, float sums_out[][STREAMS], const int count) {
+// For a transposed `b`: STREAMS columns of `count` rows. They lie `apart`, so each continues one long stream.
+INLINE void dots(const products *m, matrix a, matrix b, i64 apart, i64 columns, float sums_out[][STREAMS],
+                 const int count) {
   const float *column[STREAMS];
   vec sums[2][STREAMS];
   UNROLLED for (int s = 0; s < STREAMS; s++) {
@@ -20,12 +21,14 @@ INLINE void dots(const products *m, matrix a, matrix b, i64 apart, i64 columns, 
   }
   const i64 depth = m->depth;
   i64 k = 0;
-  for (; k + LANES <= depth; k += LANES) UNROLLED for (int s = 0; s < STREAMS; s++) {
-    __builtin_prefetch(column[s] + k + AHEAD);
-    UNROLLED for (int r = 0; r < count; r++) sums[r][s] += load(a.first + r * a.row_stride + k) * load(column[s] + k);
-  }
+  for (; k + LANES <= depth; k += LANES)
+    UNROLLED for (int s = 0; s < STREAMS; s++) {
+      __builtin_prefetch(column[s] + k + AHEAD);
+      UNROLLED for (int r = 0; r < count; r++) sums[r][s] += load(a.first + r * a.row_stride + k) * load(column[s] + k);
+    }
   UNROLLED for (int s = 0; s < STREAMS; s++) UNROLLED for (int r = 0; r < count; r++) {
-    if (k < depth) sums[r][s] += load_some(a.first + r * a.row_stride + k, depth - k) * load_some(column[s] + k, depth - k);
+    if (k < depth)
+      sums[r][s] += load_some(a.first + r * a.row_stride + k, depth - k) * load_some(column[s] + k, depth - k);
     sums_out[r][s] = fold_add_f32(sums[r][s]);
   }
 }
@@ -65,7 +68,8 @@ INLINE void add_rows(i64 rows, matrix a, matrix b, matrix from, matrix out, i64 
 // For a `b` stored row after row: the result stays in the cache while the rows stream past.
 static void by_rows(const products *m, matrix a, matrix b, matrix addend, matrix out, i64 columns) {
   matrix from = m->addend.first ? addend : (matrix){0};
-  for (i64 left = m->depth, count; left > 0; left -= count, a.first += count, b.first += count * b.row_stride, from = out) {
+  for (i64 left = m->depth, count; left > 0;
+       left -= count, a.first += count, b.first += count * b.row_stride, from = out) {
     count = left >= TOGETHER ? TOGETHER : 1;
     if (count == 1) add_rows(m->rows, a, b, from, out, columns, 1);
     else add_rows(m->rows, a, b, from, out, columns, TOGETHER);
@@ -82,7 +86,8 @@ int kernel(const arguments *call) {
       const i64 index = task / groups, column = task % groups * LANES;
       taken = least(mine.end - task, groups - task % groups);
       const matrix a = member(m->inner, &m->a, index, 0, 0), b = member(m->inner, &m->b, index, 0, column);
-      const matrix addend = member(m->inner, &m->addend, index, 0, column), out = member(m->inner, &m->out, index, 0, column);
+      const matrix addend = member(m->inner, &m->addend, index, 0, column);
+      const matrix out = member(m->inner, &m->out, index, 0, column);
       (b.row_stride == 1 ? by_columns : by_rows)(m, a, b, addend, out, least(taken * LANES, m->columns - column));
     }
   }

@@ -12,6 +12,7 @@ from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import prims
 from sferic.ir.rewriting import replace_inputs
+from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Value
 
@@ -62,7 +63,7 @@ def _leaves_channels_last(copy: Node) -> bool:
     return is_channels_last(copy.args[0]) and not is_channels_last(copy.output)
 
 
-def _layouts_after(node: Node) -> list[tuple[object, ...]]:
+def _layouts_after(node: Node) -> list[tuple[Dim, ...]]:
     """The strides of the outputs of a node whose operands have moved. Empty if it needs them as they were."""
     rule = type_rule.find(node.op)
     if rule is None or node.executor or node.has_effect or node.op.name.startswith(_LAYOUT_MATTERS):
@@ -83,5 +84,5 @@ def _layouts_after(node: Node) -> list[tuple[object, ...]]:
     ]
 
 
-def _packed(value: Value) -> tuple[object, ...]:
+def _packed(value: Value) -> tuple[Dim, ...]:
     return dense_strides(value.shape, value.tensor.order)

@@ -31,15 +31,17 @@ static void pack_band(product *p, matrix a, float *to, i64 *row_offsets) {
     i64 i = 0;
     for (i64 line = 0; line < p->rows; line += 16) __builtin_prefetch(a.first + 8 * a.column_stride + line, 0, 2);
     // Eight floats move at once. The next step overwrites the two that are too many.
-    for (float *tile = to; i + 8 <= p->rows; i += TILE_ROWS, tile += tile_floats) __builtin_memcpy(tile, a.first + i, 32);
+    for (float *tile = to; i + 8 <= p->rows; i += TILE_ROWS, tile += tile_floats)
+      __builtin_memcpy(tile, a.first + i, 32);
     for (; i < p->rows; i++) to[row_offsets[i]] = a.first[i];
   }
 }
 
 // Fills `rows` x `columns` of one result, from `row` and `column`. `columns_next` more will follow.
-static void block(const products *m, const panel_routines *panels, float *scratch, i64 index, i64 row, i64 rows, i64 column,
-                  i64 columns, i64 columns_next, i64 depth_step) {
-  const matrix out = member(m->inner, &m->out, index, row, column), addend = member(m->inner, &m->addend, index, row, column);
+static void block(const products *m, const panel_routines *panels, float *scratch, i64 index, i64 row, i64 rows,
+                  i64 column, i64 columns, i64 columns_next, i64 depth_step) {
+  const matrix out = member(m->inner, &m->out, index, row, column),
+               addend = member(m->inner, &m->addend, index, row, column);
   i64 row_offsets[BAND];
 
   // The next columns of a transposed `b`, as in a linear layer, lie in one piece, which is fetched meanwhile.
@@ -51,18 +53,26 @@ static void block(const products *m, const panel_routines *panels, float *scratc
   for (i64 k = 0; k < m->depth; k += depth_step) {
     const i64 depth = least(depth_step, m->depth - k);
     for (i64 j = 0; j < columns; j += PANEL)
-      panels->pack(scratch + j * depth, PANEL, member(m->inner, &m->b, index, k, column + j), depth, least(PANEL, columns - j));
+      panels->pack(scratch + j * depth, PANEL, member(m->inner, &m->b, index, k, column + j), depth,
+                   least(PANEL, columns - j));
 
     for (i64 i = 0; i < rows; i += BAND) {
       const matrix a = member(m->inner, &m->a, index, row + i, k);
-      product p = {.rows = least(BAND, rows - i), .depth = depth, .a = a.first, .a_stride = a.row_stride, .a_step = a.column_stride,
-                   .c_stride = out.row_stride, .ahead_step = ahead_step, .ahead_jump = ahead_step * depth};
+      product p = {.rows = least(BAND, rows - i),
+                   .depth = depth,
+                   .a = a.first,
+                   .a_stride = a.row_stride,
+                   .a_step = a.column_stride,
+                   .c_stride = out.row_stride,
+                   .ahead_step = ahead_step,
+                   .ahead_jump = ahead_step * depth};
       if (must_pack_a(m)) pack_band(&p, a, scratch + BLOCK_FLOATS, row_offsets);
       for (i64 j = 0; j < columns; j += PANEL) {
         p.columns = least(PANEL, columns - j), p.b = scratch + j * depth;
         p.c = (float *)out.first + i * out.row_stride + j;
         if (k > 0) p.addend = p.c, p.addend_stride = p.c_stride;
-        else if (m->addend.first) p.addend = addend.first + i * addend.row_stride + j, p.addend_stride = addend.row_stride;
+        else if (m->addend.first)
+          p.addend = addend.first + i * addend.row_stride + j, p.addend_stride = addend.row_stride;
         p.ahead = ahead_step ? ahead : 0, ahead += p.ahead_jump * ceil_div(p.rows, TILE_ROWS);
         panels->multiply(&p);
       }

@@ -2,7 +2,8 @@
 #include "panels.h"
 
 // Adds the product of one column of `a` and one row of `b` to a tile.
-INLINE void accumulate(vec sums[][TILE_VECTORS], const float *a[], i64 at, const float *b, const int height, const int width) {
+INLINE void accumulate(vec sums[][TILE_VECTORS], const float *a[], i64 at, const float *b, const int height,
+                       const int width) {
   vec row[TILE_VECTORS];
   UNROLLED for (int v = 0; v < width; v++) {
     row[v] = load(b + v * LANES);
@@ -32,10 +33,11 @@ INLINE void tile(const product *p, i64 first, i64 rows, const char *ahead, const
     const float *end = b + p->depth * PANEL;
     // Only the full tile is unrolled: it does nearly all the work, and each copy takes time to compile.
     if (height == TILE_ROWS && width == TILE_VECTORS)
-      for (const float *last = end - 4 * PANEL; b <= last; b += 4 * PANEL) UNROLLED for (int k = 0; k < 4; k++, at += a_step) {
-        if (k % 2) __builtin_prefetch(ahead, 0, 2), ahead += ahead_step;
-        accumulate(sums, a, at, b + k * PANEL, height, width);
-      }
+      for (const float *last = end - 4 * PANEL; b <= last; b += 4 * PANEL)
+        UNROLLED for (int k = 0; k < 4; k++, at += a_step) {
+          if (k % 2) __builtin_prefetch(ahead, 0, 2), ahead += ahead_step;
+          accumulate(sums, a, at, b + k * PANEL, height, width);
+        }
     for (; b < end; b += PANEL, at += a_step) accumulate(sums, a, at, b, height, width);
   } while (++stretch < p->stretches);
 
@@ -54,16 +56,18 @@ INLINE void tile(const product *p, i64 first, i64 rows, const char *ahead, const
 
 typedef void tile_function(const product *, i64 first, i64 rows, const char *ahead);
 
-#define TILE(height, width)                                                                                  \
+#define TILE(height, width)                                                                       \
   static void tile_##height##_##width(const product *p, i64 first, i64 rows, const char *ahead) { \
-    tile(p, first, rows, ahead, height, width);                                                             \
+    tile(p, first, rows, ahead, height, width);                                                   \
   }
 #define TILES(width) TILE(2, width) TILE(4, width) TILE(6, width)
 #define TILE_NAMES(width) {tile_2_##width, tile_4_##width, tile_6_##width}
 
-TILES(1) TILES(2)
+TILES(1)
+TILES(2)
 #if TILE_VECTORS == 4
-TILES(3) TILES(4)
+TILES(3)
+TILES(4)
 static tile_function *const tiles[][3] = {TILE_NAMES(1), TILE_NAMES(2), TILE_NAMES(3), TILE_NAMES(4)};
 #else
 static tile_function *const tiles[][3] = {TILE_NAMES(1), TILE_NAMES(2)};
@@ -105,8 +109,8 @@ static __attribute__((noinline)) void transpose_square(float *to, i64 to_stride,
 }
 
 // With `padded`, each row of the result is filled with zeros up to a whole vector.
-static void transpose_squares(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows,
-                              i64 columns, int padded) {
+static void transpose_squares(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows, i64 columns,
+                              int padded) {
   for (i64 j = 0; j < columns; j += LANES)
     for (i64 i = 0; i < rows; i += LANES) {
       float *corner = to + i * to_stride + j;
@@ -124,8 +128,7 @@ static void transpose_squares(float *to, i64 to_stride, const float *from, i64 f
     }
 }
 
-static void transpose_exactly(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows,
-                              i64 columns) {
+static void transpose_exactly(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows, i64 columns) {
   transpose_squares(to, to_stride, from, from_stride, rows, columns, 0);
 }
 

@@ -51,8 +51,8 @@ typedef struct {
   void (*transpose)(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows, i64 columns);
 } panel_routines;
 
-// How many parts to cut the rows into, so that the busiest thread has least to do. In rows times panels, packing a panel
-// costs about 24, and fetching a row, which is done once for each `block` of panels, costs `row_cost`.
+// How many parts to cut the rows into, so that the busiest thread has least to do. In rows times panels, packing a
+// panel costs about 24, and fetching a row, which is done once for each `block` of panels, costs `row_cost`.
 static inline i64 row_parts(i64 rows, i64 panels, i64 threads, float row_cost, i64 block) {
   i64 best = 1;
   float best_cost = INF;

@@ -18,7 +18,8 @@ _FEW_ROWS = 8
 _LONGEST_LONE_SUM = 4096
 
 # The size of an axis, then its stride in a, b, the addend and the result.
-Axis: TypeAlias = tuple[Dim, Dim, Dim, Dim, Dim]
+Axis: TypeAlias = tuple[Dim, ...]
+_ABSENT: Axis = (1, 0, 0, 0, 0)
 
 
 def lower(node: Node) -> Routine | str:
@@ -40,7 +41,8 @@ def lower(node: Node) -> Routine | str:
     if name == "aten.linear":
         b_depth, b_column = b_column, b_depth
     strides = ((*a_strides, 0), (*b_strides, 0, b_column), _strides(addend, rank), _strides(out, rank))
-    *batch, rows, columns = zip(out.shape, *strides, strict=True)
+    axes: list[Axis] = list(zip(out.shape, *strides, strict=True))
+    *batch, rows, columns = axes
     if columns[4] not in (0, 1):  # the result is stored transposed, so compute b^T a^T
         *batch, columns, rows = [(size, of_b, of_a, *rest) for size, of_a, of_b, *rest in (*batch, rows, columns)]
         a, b, a_depth, b_depth = b, a, b_depth, a_depth
@@ -54,7 +56,7 @@ def lower(node: Node) -> Routine | str:
     if typical(depth) > _LONGEST_LONE_SUM and typical(out.tensor.numel) < 1024:
         return "only the sum is long enough to share between threads"
 
-    outer, inner = [(1, 0, 0, 0, 0)] * (2 - len(batch)) + batch
+    outer, inner = [_ABSENT] * (2 - len(batch)) + batch
     words: list[Any] = [outer[0], inner[0], rows[0], columns[0], depth]
     words += [a, outer[1], inner[1], rows[1], a_depth, b, outer[2], inner[2], b_depth, columns[2]]
     words += [addend, outer[3], inner[3], rows[3], 1, out, outer[4], inner[4], rows[4], 1]

@@ -1,7 +1,8 @@
 // 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
 //
 // Each 6x6 tile of the input and each filter is evaluated at 36 points. At each point the sum over channels is a matrix
-// product, and 4x4 outputs are interpolated from the 36 results. Along one axis the points are 0, +-P, +-Q and infinity.
+// product, and 4x4 outputs are interpolated from the 36 results. Along one axis the points are 0, +-P, +-Q and
+// infinity.
 #include "convolution.h"
 
 #define P 0.625f  // these round less than the usual 1 and 2
@@ -93,7 +94,8 @@ static void transform_filters(const convolution *m, i64 filter, i64 channel, pla
   vec taps[LANES * 9];
   if (w->channel_stride == 1)
     for (int tap = 0; tap < 9; tap++)
-      m->panels->pack((float *)(taps + tap), 9 * LANES, (matrix){from + tap * w->channels, 1, w->image_stride}, LANES, columns);
+      m->panels->pack((float *)(taps + tap), 9 * LANES, (matrix){from + tap * w->channels, 1, w->image_stride}, LANES,
+                      columns);
   else m->panels->pack((float *)taps, LANES, (matrix){from, 1, w->image_stride}, 9 * LANES, columns);
 
   for (int c = 0; c < LANES; c++) {
@@ -146,10 +148,16 @@ static int finish_tiles(const convolution *m, range tiles, i64 filter, i64 colum
 }
 
 INLINE product product_at(int point, planes inputs, planes filters, planes sums, i64 tiles, i64 columns, i64 depth) {
-  return (product){.rows = tiles, .columns = round_up(columns, LANES), .depth = depth,
-                   .a = inputs.first + point * inputs.point_stride, .a_stride = inputs.row_stride, .a_step = 1,
+  return (product){.rows = tiles,
+                   .columns = round_up(columns, LANES),
+                   .depth = depth,
+                   .a = inputs.first + point * inputs.point_stride,
+                   .a_stride = inputs.row_stride,
+                   .a_step = 1,
                    .b = filters.first + point * filters.point_stride,
-                   .c = sums.first + point * sums.point_stride, .c_stride = sums.row_stride, .addend_stride = sums.row_stride};
+                   .c = sums.first + point * sums.point_stride,
+                   .c_stride = sums.row_stride,
+                   .addend_stride = sums.row_stride};
 }
 
 // For large images: the threads transform all filters together, then each takes a few tiles from start to end.
@@ -192,7 +200,8 @@ static int with_shared_inputs(const convolution *m, i64 tiles, float *scratch) {
 #pragma omp for
   for (i64 tile = 0; tile < tiles; tile++) transform_tile(m, tile, from_row(inputs, tile, 0));
 
-  const i64 blocks = most(ceil_div(tiles, MANY_TILES), omp_get_num_threads() / panels), block = round_up(ceil_div(tiles, blocks), 2);
+  const i64 blocks = most(ceil_div(tiles, MANY_TILES), omp_get_num_threads() / panels),
+            block = round_up(ceil_div(tiles, blocks), 2);
   const planes filters = planes_at(scratch, CHANNELS, PANEL), sums = planes_at(end_of(filters), block, PANEL);
   const range mine = my_share(panels * blocks);
   int is_poisoned = 0;
@@ -203,13 +212,15 @@ static int with_shared_inputs(const convolution *m, i64 tiles, float *scratch) {
       const i64 depth = least(CHANNELS, channels - channel);
       transform_panel(m, filter, columns, channel, depth, filters);
       // Each of the first tiles of the products fetches one of the filters that come next.
-      const float *next = m->weight.first + (channel + depth < channels ? filter * m->weight.image_stride + 9 * (channel + depth)
-                                                                       : (filter + PANEL) * m->weight.image_stride);
+      const float *next =
+          m->weight.first + (channel + depth < channels ? filter * m->weight.image_stride + 9 * (channel + depth)
+                                                        : (filter + PANEL) * m->weight.image_stride);
       for (i64 point = 0, fetched = 0; point < POINTS; point++, fetched += ceil_div(count, TILE_ROWS)) {
         product p = product_at(point, from_row(inputs, first, channel), filters, sums, count, columns, depth);
         p.addend = channel ? p.c : 0;
         if (fetched < PANEL && m->weight.channel_stride != 1)
-          p.ahead = (const char *)(next + fetched * m->weight.image_stride), p.ahead_step = 4 * 9, p.ahead_jump = 4 * m->weight.image_stride;
+          p.ahead = (const char *)(next + fetched * m->weight.image_stride), p.ahead_step = 4 * 9,
+          p.ahead_jump = 4 * m->weight.image_stride;
         m->panels->multiply(&p);
       }
     }

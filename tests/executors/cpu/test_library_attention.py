@@ -7,21 +7,17 @@ import torch
 from torch import randn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from sferic.executors.cpu.library.sources import has_wide_vectors
 from tests.support.cpu_kernels import (
     assert_matches,
     assert_near,
     checked,
     compiled,
+    library_marks,
     library_ops,
-    poisoned_arenas,
     renewed,
 )
 
-pytestmark = [
-    pytest.mark.skipif(not has_wide_vectors(), reason="torch's library keeps attention here"),
-    pytest.mark.usefixtures(poisoned_arenas.__name__),
-]
+pytestmark = library_marks
 
 # Queries, keys, features, heads, and heads with keys of their own.
 SIZES = [

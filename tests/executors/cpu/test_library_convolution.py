@@ -7,21 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from sferic.executors.cpu.library.sources import has_wide_vectors
 from tests.support.cpu_kernels import (
     assert_matches,
     c_source,
     checked,
     compiled,
     final_graph,
+    library_marks,
     library_ops,
-    poisoned_arenas,
 )
 
-pytestmark = [
-    pytest.mark.skipif(not has_wide_vectors(), reason="torch's library keeps convolution here"),
-    pytest.mark.usefixtures(poisoned_arenas.__name__),
-]
+pytestmark = library_marks
 
 
 def last(x):
@@ -36,6 +32,7 @@ DIRECT = {
     "one channel": ((2, 1, 9, 9), (16, 1, 3, 3), {}),
     "one pixel": ((2, 12, 1, 1), (16, 12, 3, 3), {"padding": 1}),
     "uneven": ((2, 9, 12, 15), (17, 9, 2, 3), {"stride": (1, 2), "padding": (2, 0), "dilation": (3, 2)}),
+    "same": ((1, 5, 8, 9), (9, 5, 5, 3), {"padding": "same", "dilation": (1, 2)}),
     "deep": ((1, 150, 6, 6), (66, 150, 3, 3), {"stride": 2, "padding": 1}),
 }
 DEPTHWISE = {

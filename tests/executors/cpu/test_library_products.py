@@ -5,13 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from sferic.executors.cpu.library.sources import has_wide_vectors
-from tests.support.cpu_kernels import assert_matches, c_source, checked, compiled, library_ops, poisoned_arenas
+from tests.support.cpu_kernels import assert_matches, c_source, checked, compiled, library_marks, library_ops
 
-pytestmark = [
-    pytest.mark.skipif(not has_wide_vectors(), reason="torch's library keeps the large products here"),
-    pytest.mark.usefixtures(poisoned_arenas.__name__),
-]
+pytestmark = library_marks
 
 
 def matrix(rows, columns, layout):

@@ -1,0 +1,23 @@
+"""Fixtures for the tests of the cpu executor."""
+
+import types
+
+import pytest
+import torch
+
+from sferic.executors.cpu.native.memory import Memory
+
+
+@pytest.fixture
+def poisoned_arenas(monkeypatch):
+    """Arenas of just the size asked for, full of NaN, so that reading before writing and writing too far both show."""
+
+    def borrow(_, size):
+        floats = torch.full((size // 4 + 65536,), float("nan"))
+        return types.SimpleNamespace(address=floats.data_ptr(), beyond=floats[size // 4 :])
+
+    def give_back(_, arena):
+        assert arena.beyond.isnan().all(), "a kernel wrote past its scratch memory"
+
+    monkeypatch.setattr(Memory, "borrow", borrow)
+    monkeypatch.setattr(Memory, "give_back", give_back)
