@@ -12,7 +12,7 @@ HAS_TORCH = $(BASE_PYTHON) -c 'import importlib.util as u; exit(not u.find_spec(
 GPU_PYTHON ?= $(shell test ! -e $(READY) && $(HAS_TORCH) && echo $(BASE_PYTHON) || echo $(PYTHON))
 gpu-check:
 	@command -v $(GPU_PYTHON) >/dev/null || $(MAKE) $(READY)
-	@rm -rf build/gpu && mkdir -p build/gpu && cp -R api build/gpu/sferic && cp -R $(LAYERS) build/gpu/sferic/
+	@rm -rf build/gpu && mkdir -p build/gpu && cp -Rp api build/gpu/sferic && cp -Rp $(LAYERS) build/gpu/sferic/
 	@PYTHONPATH="$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m benchmarks.gpu.check $(ARGS)
 
 gpu-rehearse:

@@ -128,7 +128,7 @@ def check(tests: dict[str, list[str]], names: Sequence[str], flags: Sequence[str
     start = time.monotonic()
     jobs: list[Job] = []
     try:
-        pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+        pytest = ["-m", "pytest", "-q", "--tb=short", "-m", "slow or not slow", "-p", "no:cacheprovider"]
         jobs += (test_jobs := [Job(name, [*pytest, *arguments], logs) for name, arguments in tests.items()])
         for job in test_jobs:
             job.wait(start + TESTS_END)

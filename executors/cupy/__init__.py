@@ -40,7 +40,7 @@ class CupyExecutor(GpuExecutor):
         key = cache.key(source.text, header(), *OPTIONS, str(capability), str(nvrtc.getVersion()))
         cubin = cache.read("cubin", key, ".cubin")
         if cubin is None:
-            cubin = _build_cubin(source, capability)
+            cubin = build_cubin(source, capability)[0]
             cache.store("cubin", key, ".cubin", cubin)
         return cubin
 
@@ -68,13 +68,15 @@ def header() -> str:
     return resources.files(__name__).joinpath("tiles.cuh").read_text()
 
 
-def _build_cubin(source: Source, capability: int) -> bytes:
+def build_cubin(source: Source, capability: int, *options: str) -> tuple[bytes, str]:
+    """The cubin, and what the compiler said."""
     from cupy.cuda import nvrtc
 
     program = nvrtc.createProgram(source.text, f"{source.name}.cu", [header().encode()], [b"tiles.cuh"])
     try:
-        nvrtc.compileProgram(program, [f"-arch=sm_{capability}", *OPTIONS])
-        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops the last byte, as if it ended a string
+        nvrtc.compileProgram(program, [f"-arch=sm_{capability}", *OPTIONS, *options])
+        # CuPy drops the cubin's last byte, as if it ended a string.
+        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
         raise SfericError(f"NVRTC can't build {source.name}: {nvrtc.getProgramLog(program)}") from error
     finally:

@@ -63,7 +63,7 @@ _COUNTERS = {"x": "i", "r": "j"}
 
 
 class CudaWriter(Writer):
-    """A tile is dealt out to the threads in vectors along its inner group, and each thread holds its share in arrays."""
+    """A tile is dealt out to the threads in vectors along its inner group. Each holds its share in arrays."""
 
     quotient = "/"
 

@@ -7,7 +7,7 @@ import importlib.util
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -72,13 +72,17 @@ class GpuExecutor(FusingExecutor, abc.ABC):
         return reason
 
     def build(self, nodes: Sequence[Node]) -> list[Kernel | Exception]:
-        """Equal nodes share a launcher. A symbolic kernel is built for typical sizes now, and for others as they come."""
+        """Equal nodes share a launcher. A symbolic kernel is built now for typical sizes, and later for others."""
         keys: list[Hashable] = [(lower(n), n.aliases, *(output.type for output in n.outputs)) for n in nodes]
         launchers = {key: Launcher(self, node) for key, node in dict(zip(keys, nodes, strict=True)).items()}
         sources = {key: launcher.typical_sources() for key, launcher in launchers.items()}
         wanted = {(s, launchers[key].hardware.capability) for key, stages in sources.items() for s in stages}
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            builds = {job: pool.submit(self.binary, *job) for job in wanted}
+            builds = {}
+            for job in wanted:
+                builds[job] = pool.submit(self.binary, *job)
+                if not self._binaries:  # the very first build imports the library and sets it up, and goes alone
+                    wait([builds[job]])
         kernels: dict[Hashable, Kernel | Exception] = {}
         for key, launcher in launchers.items():
             errors = [builds[source, launcher.hardware.capability].exception() for source in sources[key]]

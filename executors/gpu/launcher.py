@@ -111,7 +111,7 @@ class Launcher:
             if evaluate(stage.extent(stage.rows), tiling.sizes) or stage.crosswise
         ]
         if self.executor.tune:
-            # Trial runs write to outputs of their own, so that an argument which the kernel overwrites is left as it is.
+            # Trial runs write to outputs of their own, which spares an argument that the kernel overwrites.
             spare = [self._allocate(layout) for layout in layouts]
             trial = [*values, *(tensor.data_ptr() for tensor in spare)]
             stages = [(stage, self._tuned(tiling, stage, tile, trial)) for stage, tile in stages]

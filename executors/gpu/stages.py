@@ -172,7 +172,7 @@ def split(kernel: LoopKernel) -> Work | None:
 
 @functools.lru_cache(maxsize=1024)
 def online(stage: Stage) -> Stage:
-    """Save a sweep over long rows: find the denominator of a softmax along with its maximum, rescaling as that grows."""
+    """Save a sweep over long rows: find a softmax's denominator with its maximum, rescaling as that grows."""
     steps = list(stage.steps)
     peaks = {step.operand: at for at in stage.live if isinstance(step := steps[at], Reduce) and step.op == "amax"}
     for at in stage.live:

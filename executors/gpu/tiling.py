@@ -97,7 +97,7 @@ def alternatives(stage: Stage, tile: Tile) -> list[Tile]:
 
 
 def _tile(stage: Stage, sizes: Mapping[str, int]) -> Tile:
-    # Only a reduction looks at a symbolic size, and only at its row's power of two: few sizes need a kernel of their own.
+    # Of symbolic sizes, only a reduced row's length counts, and only its power of two: so few need a new kernel.
     most_rows, most_columns = (_cover(stage.extent(axes)) for axes in (stage.rows, stage.columns))
     per_thread = max(VECTOR, min(32, _cover(REGISTERS // _pressure(stage) + 1) // 2))
     # A long computation hides the wait for memory behind other warps, and needs its registers for itself.

@@ -62,7 +62,7 @@ class NvFuserExecutor(FusingExecutor):
         return [built[key] for key in keys]
 
     def execute(self, fusion: Fusion, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-        """Launch on torch's current stream, after compiling if the inputs are of a new kind. Only a GPU can run this."""
+        """Launch on torch's current stream, after compiling if the inputs are of a new kind."""
         # Without contraction `x * s - max(x * s)` is 0 at the maximum, as it must be, or large scores overflow.
         outputs: list[torch.Tensor] = fusion.definition.execute(inputs, device=fusion.device, _disable_options=["fma"])
         return outputs
@@ -88,7 +88,7 @@ class Fusion:
         self._lock = threading.Lock()  # a definition is not made for threads
 
     def compile(self) -> None:
-        """nvFuser compiles when it first runs. Run it now, on blank tensors, while a failure can still cost it the claim."""
+        """nvFuser compiles when it first runs. Run it now, on blanks, while a failure can still cost it the claim."""
         if not self._symbols:
             kinds = [value.type for value in self.graph.inputs]
             self(*(kind.kind() if isinstance(kind, ScalarType) else _blank(kind, {}) for kind in kinds))

@@ -66,7 +66,7 @@ class TritonExecutor(GpuExecutor):
 
 
 def define(source: Source) -> dict[str, Any]:
-    """Run the source as a module. Triton reads a function's text back through `inspect`, so `linecache` must have it."""
+    """Run the source as a module. Triton reads its text back through `inspect`, so `linecache` must have it."""
     file = f"<{source.name} {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = (len(source.text), None, source.text.splitlines(keepends=True), file)
     names: dict[str, Any] = {"__name__": "sferic_kernel"}

@@ -69,7 +69,7 @@ def signature(parameters: Sequence[Parameter]) -> dict[str, str]:
 
 
 class TritonWriter(Writer):
-    """Tiles are Triton's blocks: rows along the first dimension, and columns, if the stage has any, along the second."""
+    """Tiles are Triton's blocks: rows along the first dimension, and columns, if any, along the second."""
 
     quotient = "//"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -43,21 +44,24 @@ def record(run: Run, args: Sequence[Any], device: torch.device) -> tuple[Callabl
     Each capture has a memory pool of its own, so captures can be replayed in any order.
     """
     graph = torch.cuda.CUDAGraph()
-    with _aside(device):
-        torch.cuda.synchronize(device)
+    with _aside(device), contextlib.ExitStack() as afterwards:
+        torch.cuda.synchronize()
         # A workspace from before could be freed under the graph; one made during the capture lives in its pool.
         release_blas_workspaces()
+        afterwards.callback(release_blas_workspaces)
         torch.cuda.empty_cache()  # the pool can't draw on cached blocks, nor free them while it captures
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            with _refusing_to_wait():
-                outputs = run(*args)
-        finally:
-            try:
-                graph.capture_end()
-            finally:
-                release_blas_workspaces()
-    return graph.replay, outputs
+        if gc.isenabled():  # collecting an old graph in the middle of a capture ruins it
+            gc.disable()
+            afterwards.callback(gc.enable)
+        with torch.inference_mode(False):  # this makes the generator's state, which later captures write to
+            graph.capture_begin(capture_error_mode="thread_local")
+        afterwards.callback(graph.capture_end)
+        # Have torch refuse an op that waits for the GPU. CUDA would too, but only by ruining the capture, and torch's
+        # generator and allocator don't recover from that.
+        afterwards.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+        with warnings.catch_warnings(action="ignore"):  # torch announces this mode as a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        return graph.replay, run(*args)
 
 
 @contextlib.contextmanager
@@ -71,20 +75,6 @@ def _aside(device: torch.device) -> Iterator[None]:
                 yield
         finally:
             caller.wait_stream(side)
-
-
-@contextlib.contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Have torch raise before an op waits for the GPU. CUDA would too, but only by ruining the capture, and torch's
-    generator and allocator don't recover from that.
-    """
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # torch announces this mode as a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 @functools.cache

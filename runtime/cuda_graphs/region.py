@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class CapturedRegion:
     write or random draw happens twice, and sizes that never come back are never captured.
     """
 
-    def __init__(self, node: Node, run: gpu.Run) -> None:
+    def __init__(self, node: Node, run: gpu.Run, complain: Callable[[str, str], None] | None = None) -> None:
         assert isinstance(node.op, Region)
         inputs = node.op.graph.inputs
         tensors = [value for inner in node.op.graph.nodes for value in (*inner.inputs, *inner.outputs)]
@@ -35,6 +35,7 @@ class CapturedRegion:
         self.replays = 0
         self.refusal: str | None = None  # why no further capture is made
         self._run = run
+        self._complain = complain or _warn
         self._source = node.source
         self._written = node.writes
         self._lent = frozenset(node.op.option("lent", ()))
@@ -103,5 +104,8 @@ class CapturedRegion:
     def _refuse(self, reason: str) -> None:
         self.refusal = reason
         where = f" that ends at {self._source}" if self._source else ""
-        message = f"sferic: the region{where} runs without a CUDA graph, because {reason}."
-        warnings.warn(message, SfericWarning, stacklevel=2)
+        self._complain(f"the region{where} gets no CUDA graph, because {reason}", "Its kernels are launched one by one")
+
+
+def _warn(problem: str, remedy: str) -> None:
+    warnings.warn(f"sferic: {problem}. {remedy}.", SfericWarning, stacklevel=2)

@@ -15,21 +15,33 @@ pytest.importorskip("triton")
 ROOT = Path(__file__).parents[3]
 
 
-def test_make_runs_tests_and_workloads_and_one_failure_hides_nothing(tmp_path):
-    command = [
-        "make",
-        "-s",
-        "gpu-rehearse",
-        f"GPU_PYTHON={sys.executable}",
-        f"ARGS=--logs {tmp_path} unknown rotary_infer",
-    ]
+def test_make_runs_the_tests_then_a_workload_and_ends_with_the_table(tmp_path):
+    command = ["make", "-s", "gpu-rehearse", f"GPU_PYTHON={sys.executable}", f"ARGS=--logs {tmp_path} rotary_infer"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
     table = (tmp_path / "table.txt").read_text()
-    assert done.returncode != 0
     assert done.stdout.endswith(table)
     assert "1 passed" in table
-    assert [line.split()[0] for line in table.splitlines() if "FAILED" in line] == ["unknown"]
     assert [line.count("%") for line in table.splitlines() if line.startswith("rotary_infer")] == [1, 1, 1, 1]
+
+
+def test_a_group_of_tests_that_crashes_hides_no_other(tmp_path):
+    for name, body in (("crash", "__import__('os')._exit(9)"), ("fine", "assert 1")):
+        (tmp_path / f"test_{name}.py").write_text(f"def test(): {body}")
+    tables = check.check({name: [str(tmp_path / f"test_{name}.py")] for name in ("crash", "fine")}, [], [], tmp_path)
+    assert "crash  FAILED: exit status 9" in tables
+    assert "fine   1 passed" in tables
+
+
+def test_a_contender_that_fails_or_is_wrong_hides_no_other(capsys, monkeypatch):
+    contenders = {"broken": lambda f: 1 / 0, "wrong": lambda f: lambda *args: -f(*args), "eager": lambda f: f}
+    monkeypatch.setattr(race, "contenders", lambda *_: contenders)
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    race.main(["rotary_infer", "--rehearse"])
+    output = capsys.readouterr().out
+    assert '"broken", "failure": "ZeroDivisionError' in output
+    assert '"wrong", "failure": "AssertionError: it differs from eager' in output
+    assert '"eager", "seconds"' in output
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -11,9 +11,10 @@ import sferic.testing
 from benchmarks.gpu.workloads import WORKLOADS, Setting
 from sferic.executors.cupy import CupyExecutor
 from sferic.executors.triton import TritonExecutor
+from sferic.ir.types import typical
 from tests.support.gpu.cases import ALL_CASES
 from tests.support.gpu.evaluator import compile_for_h100
-from tests.support.gpu.planning import blank, planner, sources_of, sources_of_training
+from tests.support.gpu.planning import blank, planner, sources_of, sources_of_model
 from tests.support.gpu.targets import on_host
 
 pytest.importorskip("triton")  # its wheel brings the disassembler
@@ -51,14 +52,15 @@ def test_a_kernel_workload_moves_its_large_tensors_128_bits_at_a_time(toolchain,
     sources = sources_of(executor, workload.target, *workload.args)
     stages = {source: stage for (stage, _), source in executor._sources.items()}
     for source, cubin in zip(sources, build_without_spills(build, sources), strict=True):
-        large = [a for a in stages[source].accesses if a.index.largest > 10**7 and not a.index.lookups]
+        large = [a for a in stages[source].accesses if typical(a.index.largest) > 10**7 and not a.index.lookups]
         counts = collections.Counter(type(access).__name__ for access in large)
         vectors = source.tile.rows * source.tile.columns // (source.tile.warps * 32 * 8)
         assert cubin.loads.count(128) >= counts["Load"] * vectors, source.text
         assert cubin.stores.count(128) >= counts["Store"] * vectors, source.text
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=slow)])
+@slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_contiguous_elementwise_and_row_kernels_use_nothing_but_128_bit_accesses(toolchain, dtype):
     kind, build = toolchain
     x, bias = blank(4096, 768, dtype=dtype), blank(768, dtype=dtype)
@@ -68,6 +70,7 @@ def test_contiguous_elementwise_and_row_kernels_use_nothing_but_128_bit_accesses
         assert set(cubin.loads) == set(cubin.stores) == {128}
 
 
+@slow
 def test_symbolic_sizes_get_128_bit_loads_only_where_they_divide(toolchain):
     kind, build = toolchain
     executor = planner(kind)
@@ -77,7 +80,8 @@ def test_symbolic_sizes_get_128_bit_loads_only_where_they_divide(toolchain):
     assert [set(build(source).loads) for source in executor.launched] == [{128}, {16}]
 
 
-def test_the_disassembler_would_show_a_spill():
+@slow
+def test_a_spill_would_be_seen():
     (source,) = sources_of(planner(TritonExecutor, "meta"), lambda x: x.softmax(1), blank(64, 16384))
     assert cubins.through_triton(attrs.evolve(source, tile=attrs.evolve(source.tile, warps=2))).spills
 
@@ -103,7 +107,7 @@ def model(name):
 @pytest.mark.parametrize("name", ["gpt2", "llama", "vit"])
 def test_every_kernel_of_a_model_builds_without_spills(toolchain, name):
     kind, build = toolchain
-    build_without_spills(build, sources_of_training(planner(kind), *model(name)))
+    assert len(build_without_spills(build, sources_of_model(planner(kind), *model(name)))) > 20
 
 
 @slow

@@ -11,8 +11,15 @@ LEFT_TO_TORCH = {"size_from_data", "write_of_own_transpose"}
 DECLINED_BY_NVFUSER = {"arithmetic_int16", "arithmetic_int8", "arithmetic_uint8", "vectors_of_a_lookup"}
 
 
-@pytest.mark.parametrize("name", ALL_CASES)
-@pytest.mark.parametrize("library", ["triton", "cupy", "nvfuser"])
+# Building CUDA C for the host is slow, so `make test` takes a quarter of the cases, and `make test-slow` the rest.
+RUNS = [
+    pytest.param(library, name, marks=[pytest.mark.slow] if library == "cupy" and at % 4 else [])
+    for library in ("triton", "cupy", "nvfuser")
+    for at, name in enumerate(ALL_CASES)
+]
+
+
+@pytest.mark.parametrize(("library", "name"), RUNS)
 def test_against_eager(library, name):
     if DEVICE == "cuda" and ALL_CASES[name].raises:
         pytest.skip("on a GPU this is a device-side assert, as in eager, and it would end every later test")
@@ -21,4 +28,5 @@ def test_against_eager(library, name):
         assert bool(outcome.claimed) == (name not in DECLINED_BY_NVFUSER)
     else:
         assert outcome.claimed
-        assert bool(outcome.left) == (name in LEFT_TO_TORCH), outcome.left
+        left = [node for node in outcome.left if node.op.name != "autograd.placeholder"]
+        assert bool(left) == (name in LEFT_TO_TORCH), left

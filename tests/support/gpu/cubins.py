@@ -1,5 +1,8 @@
 """Building kernels for an H100, and reading what the compilers made of them."""
 
+import contextlib
+import functools
+import io
 import re
 import subprocess
 import tempfile
@@ -7,41 +10,56 @@ import tempfile
 import triton
 from attrs import frozen
 
-from sferic.executors import cupy
-from sferic.executors import triton as triton_executor
+from sferic.executors.cupy import build_cubin
+from sferic.executors.triton import TritonExecutor
 from tests.support.gpu import H100
 
 
 @frozen
 class Cubin:
-    registers: int
-    spills: int  # instructions that move registers to or from local memory
-    loads: tuple[int, ...]  # the bits that each instruction reads from global memory
-    stores: tuple[int, ...]
-    instructions: tuple[str, ...]
+    binary: bytes
+    log: str  # what ptxas reported
+
+    @property
+    def registers(self):
+        return int(re.search(r"for 'sm_90.*Used (\d+) registers", self.log, re.DOTALL)[1])
+
+    @property
+    def spills(self):
+        return sum(map(int, re.search(r"(\d+) bytes spill stores, (\d+) bytes spill loads", self.log).groups()))
+
+    @functools.cached_property
+    def instructions(self):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self.binary)
+            file.flush()
+            done = subprocess.run(
+                [triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", file.name], capture_output=True, text=True
+            )
+        return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)", done.stdout)
+
+    @property
+    def loads(self):
+        """The bits that each instruction reads from global memory."""
+        return [_bits(instruction) for instruction in self.instructions if instruction.startswith("LDG.")]
+
+    @property
+    def stores(self):
+        return [_bits(instruction) for instruction in self.instructions if instruction.startswith("STG.")]
 
 
 def through_triton(source):
-    return inspect(triton_executor.executor.compile(source, H100.capability).asm["cubin"])
+    with (
+        triton.knobs.nvidia.scope(),
+        triton.knobs.compilation.scope(),
+        contextlib.redirect_stdout(io.StringIO()) as log,
+    ):
+        triton.knobs.nvidia.dump_ptxas_log = triton.knobs.compilation.always_compile = True
+        return Cubin(TritonExecutor().compile(source, H100.capability).asm["cubin"], log.getvalue())
 
 
 def through_nvrtc(source):
-    return inspect(cupy.executor.compile(source, H100.capability))
-
-
-def inspect(cubin):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        code = subprocess.check_output(
-            [triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.DEVNULL
-        )
-    assert re.search("sm_90|SM90", code)
-    instructions = tuple(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)", code))
-    widths = [tuple(_bits(i) for i in instructions if i.startswith(kind)) for kind in ("LDG.", "STG.")]
-    spills = sum(instruction.startswith(("STL", "LDL")) for instruction in instructions)
-    return Cubin(int(re.search(r"REG:(\d+)", usage)[1]), spills, *widths, instructions)
+    return Cubin(*build_cubin(source, H100.capability, "--ptxas-options=-v", "--no-cache"))
 
 
 def _bits(instruction):

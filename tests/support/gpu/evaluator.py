@@ -44,7 +44,7 @@ class Evaluated(OnHost, NvFuserExecutor):
 
 
 def compile_for_h100(fusion, inputs):
-    """Let nvFuser segment, schedule and compile a definition. It then fails to load the result, for want of a driver."""
+    """Let nvFuser segment, schedule and compile a definition. It then fails to load it, for want of a driver."""
     guards = (ctypes.c_void_p * 2).in_dll(ctypes.CDLL("libc10.so"), "_ZN3c104impl26device_guard_impl_registryE")
     cpu, cuda = guards
     guards[1] = cpu  # so that switching to the device does nothing

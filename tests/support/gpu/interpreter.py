@@ -59,7 +59,7 @@ LIBDEVICE = types.SimpleNamespace(rint=_from_torch(torch.round), **{n: _from_tor
 
 
 def _exact_cast(builder, source, target):
-    """The interpreter truncates to bfloat16 where the hardware rounds, and mangles its smallest values on the way back."""
+    """The interpreter truncates to bfloat16, where the hardware rounds."""
     if target.scalar == tl.bfloat16:
         rounded = torch.from_numpy(np.array(source.data)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)

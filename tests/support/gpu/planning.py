@@ -29,15 +29,14 @@ def sources_of(executor, function, *inputs):
     return sorted(executor.built, key=lambda source: source.text)
 
 
-def sources_of_training(executor, model, inputs):
-    """What a model launches in inference and in a training step. The numbers that come out mean nothing."""
+def sources_of_model(executor, model, inputs):
+    """What is built for a model's inference, and for the forward and backward of its training."""
     compiled = sferic.compile(model, executors=[executor], strict=True)
-    for training in (False, False, True, True):
+    for training in (False, True):
         with torch.set_grad_enabled(training):
-            output = compiled.train(training)(**inputs)
-        if training:
-            (output if isinstance(output, torch.Tensor) else output[0]).sum().backward()
-    return list(dict.fromkeys(executor.launched))
+            compiled.train(training)(**inputs)
+    assert "finish.backward" in sferic.graphs(compiled)
+    return executor.built
 
 
 def blank(*shape, dtype=torch.bfloat16, grad=False):
