@@ -164,11 +164,9 @@ class Dispatcher:
 
     def _repeat(self, raised: str, args: Args, kwargs: Kwargs) -> Any:
         """Let Python raise the error itself, with real frames for a debugger. If it doesn't, the fault was ours."""
-        try:
-            result = self.function(*args, **kwargs)
-        except BaseException:
-            self.report.traces += 1
-            raise
+        self.report.traces += 1
+        result = self.function(*args, **kwargs)
+        self.report.traces -= 1
         self.attempts += 1
         self._count_fallback(Refusal(f"the interpreter raised an error that Python doesn't ({raised})", None))
         return result

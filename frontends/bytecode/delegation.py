@@ -10,9 +10,9 @@ from torch.nn import Module
 
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.sites import is_library
-from sferic.ir.private.interpreter import MODULE_CALL, MODULE_CALL_PARTS
+from sferic.ir.private.interpreter import MODULE_CALL, MODULE_INNER_CALL
 
-_MODULE_CALL_CODES = (MODULE_CALL.__code__, MODULE_CALL_PARTS["_call_impl"].__code__)
+_MODULE_CALL_CODES = (MODULE_CALL.__code__, MODULE_INNER_CALL.__code__)
 
 
 def run_delegating(

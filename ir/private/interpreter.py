@@ -13,7 +13,7 @@ from torch.nn.modules import module as module_globals
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 MODULE_CALL = Module._wrapped_call_impl
-MODULE_CALL_PARTS: dict[str, Any] = {"_compiled_call_impl": None, "_call_impl": Module._call_impl}
+MODULE_INNER_CALL = Module._call_impl  # `Module.compile` only puts an equivalent in its place
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_MODULE_HOOKS = tuple(getattr(module_globals, f"_global{name}") for name in MODULE_HOOKS)

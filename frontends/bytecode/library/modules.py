@@ -27,11 +27,11 @@ def _call_module(vm: Interpreter, module: Module, /, *args: Any, **kwargs: Any) 
         vm.state[Module] = True
     if not all(map(containers.is_empty, private.GLOBAL_MODULE_HOOKS)):
         return DECLINE
-    for name, usual in private.MODULE_CALL_PARTS.items():
-        found = attributes.lookup(vm, type(module), name)
-        vm.outside.pin(found)
-        if found is not usual or containers.get(own, name) is not MISSING:
-            return DECLINE
+    name = private.MODULE_INNER_CALL.__name__
+    inner_call = attributes.lookup(vm, type(module), name)
+    vm.outside.pin(inner_call)
+    if inner_call is not private.MODULE_INNER_CALL or containers.get(own, name) is not MISSING:
+        return DECLINE
     if not all(containers.holds_empty(own, name) for name in private.MODULE_HOOKS):
         return DECLINE
     return calls.start(vm, attributes.get(vm, module, "forward"), args, kwargs)

@@ -356,7 +356,7 @@ def test_a_dropped_model_is_freed_without_the_collector(refuses):
 def test_memory_is_flat_over_ten_thousand_calls():
     fast = compiled(lambda x, n: {"y": x * n if x[0] > 0 else x}, strict=True)
     inputs = (X + 1, X - 1)
-    for n in range(8):
+    for n in range(2_500):  # enough to fill CPython's free lists, too
         fast(inputs[n % 2], n)
     tracemalloc.start()
     try:
