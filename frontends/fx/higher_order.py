@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint
 
 from sferic.frontends.fx.walking import run_graph
+from sferic.ir.inference import flatten_results
 
 
 def _call(graph: fx.GraphModule, *args: Any) -> Any:
@@ -46,13 +47,15 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, forward: fx.GraphModule, backward: fx.GraphModule, marks: Any, *args: Any) -> Any:
+        ctx.leading = [None] if "args_tensor_mask" in marks else []  # torch 2.10's graphs have a place for `ctx`
         with torch.no_grad():  # the graph ends by turning grad mode on
-            outputs, kept = _call(forward, *args)
+            outputs, kept = _call(forward, *ctx.leading, *args)
         listed = outputs if isinstance(outputs, tuple | list) else (outputs,)
         ctx.mark_dirty(*[listed[at] for at in marks.get("dirty_idx", ())])
         ctx.mark_non_differentiable(*[listed[at] for at in marks["non_differentiable_idx"]])
         ctx.graph = backward
-        ctx.saved_at = [at for at in marks["saved_for_backward_idx"] if isinstance(kept[at], torch.Tensor)]
+        saved = marks.get("saved_for_backward_idx", range(len(kept)))
+        ctx.saved_at = [at for at in saved if isinstance(kept[at], torch.Tensor)]
         ctx.save_for_backward(*[kept[at] for at in ctx.saved_at])
         ctx.kept = [None if at in ctx.saved_at else value for at, value in enumerate(kept)]
         return outputs
@@ -63,14 +66,15 @@ class _Function(torch.autograd.Function):
         for at, tensor in zip(ctx.saved_at, ctx.saved_tensors, strict=True):
             kept[at] = tensor
         with torch.set_grad_enabled(torch.is_grad_enabled()):
-            return None, None, None, *_call(ctx.graph, *grads, *kept)
+            found = None, None, None, *flatten_results(_call(ctx.graph, *ctx.leading, *grads, *kept))
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
 
 def _custom_function(forward: fx.GraphModule, backward: fx.GraphModule, *args: Any, **marks: Any) -> Any:
     return _Function.apply(forward, backward, marks, *args)
 
 
-_LOWERINGS: dict[str, Callable[..., Any]] = {
+LOWERINGS: dict[str, Callable[..., Any]] = {
     "wrap": _call,
     "invoke_subgraph": lambda graph, name, *args: _call(graph, *args),
     "cond": _cond,
@@ -80,10 +84,3 @@ _LOWERINGS: dict[str, Callable[..., Any]] = {
     "tag_activation_checkpoint": _checkpoint,
     "autograd_function_apply": _custom_function,
 }
-
-
-def lowering_of(name: str, kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
-    """None for an op that torch must run itself, such as a custom function in the form that older versions have."""
-    if name == "autograd_function_apply" and "saved_for_backward_idx" not in kwargs:
-        return None
-    return _LOWERINGS.get(name)

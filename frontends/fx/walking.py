@@ -94,9 +94,9 @@ def _run(caller: _Caller, module: fx.GraphModule, node: fx.Node, args: tuple[Any
         return caller.call(caller.getattr(args[0], target), args[1:], kwargs)
     if node.op == "call_function":
         if name := higher_order_name(target):
-            from sferic.frontends.fx.higher_order import lowering_of
+            from sferic.frontends.fx.higher_order import LOWERINGS  # they call `run_graph`
 
-            target = lowering_of(name, kwargs) or target
+            target = LOWERINGS.get(name, target)
         return caller.call(target, args, kwargs)
     if node.op == "call_module" and target == INPUT_CHECKER:
         return None  # the caller has run it

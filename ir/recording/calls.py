@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from sferic.ir.private.recording import storage_of, version_of
 from sferic.ir.recording.traits import Arguments, Traits
@@ -42,6 +43,21 @@ class Call:
 
     def resized(self) -> list[torch.Tensor]:
         return [tensor for (_, tensor), shape in zip(self.tensors, self._shapes, strict=False) if tensor.shape != shape]
+
+    def ignores_a_gradient(self, results: Sequence[Any]) -> bool:
+        """Whether autograd has linked the results to some of the arguments that require grad, but not to all."""
+        tracked = [tensor for _, tensor in self.tensors if tensor.requires_grad]
+        if len(tracked) < 2:
+            return False
+        wanted = {get_gradient_edge(tensor).node for tensor in tracked}
+        pending = [item.grad_fn for item in results if isinstance(item, torch.Tensor) and item.grad_fn is not None]
+        seen: set[Any] = set(pending)
+        while pending:
+            node = pending.pop()
+            found = set() if node in wanted else {inner for inner, _ in node.next_functions if inner is not None} - seen
+            seen |= found
+            pending += found
+        return bool(seen) and not wanted <= seen
 
     def aliases(self, results: Sequence[Any]) -> tuple[int | None, ...]:
         """For each result, the argument whose memory it shares. Empty if none does."""

@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch.overrides import TorchFunctionMode
 
+from sferic.ir.definitions import decomposition, gradient
 from sferic.ir.graph import Effect, Source
 from sferic.ir.inference import effect_of, flatten_results
 from sferic.ir.operators import aten, prims
@@ -253,8 +254,12 @@ class Recorder(Tape):
             if not traits.is_composite:
                 raise Unrecordable(f"{traits.op} returns a view of a tensor in a list")
             return False
-        types = result_types(self.symbols, traits, call.args, real)
         effect = self._effect(traits, call.args, bool(results or writes))
+        # Such an op is differentiated whole, which would give zeros for an argument where eager gives None.
+        is_opaque = traits.is_composite and not (gradient.find(traits.op) or decomposition.find(traits.op))
+        if is_opaque and call.tracking and not (writes or effect) and call.ignores_a_gradient(results):
+            return False
+        types = result_types(self.symbols, traits, call.args, real)
         if traits.is_aten and not writes and aliases and all(map(call.has, results)):
             self._keep_shapes(results, types)
             if effect and not results[0].numel():

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from sferic.frontends.bytecode.tensors.rules import give_up, performs
+from sferic.ir.memory import unversioned
 from sferic.ir.private.torch_functions import TensorBase
 from sferic.ir.recording import Recorder
 
 OUTSIDE: Any = object()  # the attribute belongs to the outside object, not to the tensor's place in the graph
 
 _OF_THE_TYPE = ("dtype", "device", "layout", "ndim", "itemsize", "requires_grad", "names")
-_OPS = ("T", "mT", "H", "mH", "real", "imag", "data")
+_OPS = ("T", "mT", "H", "mH", "real", "imag")
 _OF_AUTOGRAD = ("grad", "_grad", "grad_fn", "is_leaf", "retains_grad", "grad_dtype", "_backward_hooks")
 
 
@@ -23,6 +24,12 @@ def read(recorder: Recorder, tensor: torch.Tensor, name: str) -> Any:
         return getattr(tensor, name)
     if name == "shape":
         return torch.Size(recorder.shape(tensor))
+    if name == "data":
+        with recorder.paused():
+            data = tensor.data  # torch dispatches a `detach`, though writes to this one advance no version
+        value = recorder.value(tensor)
+        recorder.append(unversioned, (value,), [data], aliases=(0,), like=[value])
+        return data
     if name == "nbytes":
         return math.prod(recorder.shape(tensor)) * tensor.itemsize
     if name in _OF_AUTOGRAD and recorder.is_input(tensor):

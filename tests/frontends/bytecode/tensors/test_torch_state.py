@@ -140,6 +140,29 @@ def test_grad_and_data_of_outside_tensors():
     assert sferic.stats(compiled).hits == 4
 
 
+def test_a_write_through_data_advances_no_version():
+    def function(x, weight):
+        weight.data.clamp_(-0.5, 0.5)
+        return (x * weight).sin().sum()
+
+    compiled, grads = capture(function), []
+    for run in (function, compiled):
+        x, weight = torch.ones(3, requires_grad=True), torch.tensor([-1.0, 0.25, 1.0], requires_grad=True)
+        (run(x, weight) + run(x, weight) + run(x, weight)).backward()
+        grads.append((x.grad, weight.grad, weight))
+    assert_close(*grads)
+    assert sferic.stats(compiled).hits == 2
+
+
+def test_an_argument_that_an_op_does_not_differentiate_gets_no_gradient():
+    compiled = capture(lambda x, target: F.hinge_embedding_loss(x, target))
+    for _ in range(2):
+        x, target = torch.randn(3, requires_grad=True), torch.ones(3, requires_grad=True)
+        compiled(x, target).backward()
+        assert x.grad is not None and target.grad is None
+    assert sferic.stats(compiled).hits == 1
+
+
 def test_a_view_of_a_trainable_tensor_is_written_with_grad_mode_off():
     def function(x):
         y = x * 2
