@@ -59,6 +59,7 @@ class Wiring(NamedTuple):
     others: tuple[int, ...] = ()  # the numbers and objects that the piece's graph takes first; a custom node's context
     saved: tuple[int | None, ...] = ()
     unreached: tuple[int, ...] = ()  # the positions of the edges that get no gradient
+    pulled: tuple[int, ...] = ()  # and of those whose gradient comes straight from a tape, which may have none
 
 
 def divide(graph: Graph) -> list[Piece]:

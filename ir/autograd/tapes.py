@@ -20,6 +20,9 @@ pull = Op("autograd.pull")
 """`pull(tape, grads, held)` gives a gradient for each tracked tensor. `held` only keeps the tape's tensors intact."""
 
 
+_ABSENT = "_sferic_absent"
+
+
 class Tape:
     """The two ends of a small graph of torch's autograd."""
 
@@ -66,10 +69,17 @@ def pull_back(recorded: Tape, grads: Sequence[Tensor | None], held: Sequence[Ten
     return tuple(_fresh(grad, leaf, taken) for grad, leaf in zip(found, recorded.leaves, strict=True))
 
 
+def is_absent(grad: Tensor) -> bool:
+    """Whether `pull` made these zeros for a tensor that the formula gave no gradient."""
+    return _ABSENT in vars(grad)
+
+
 def _fresh(grad: Tensor | None, leaf: Tensor, taken: set[int]) -> Tensor:
     """The gradient in memory of its own, as any op's output is taken to be."""
     if grad is None:
-        return torch.zeros_like(leaf)
+        zeros = torch.zeros_like(leaf)
+        vars(zeros)[_ABSENT] = True
+        return zeros
     if not is_plain(grad):
         return torch.zeros_like(leaf).add_(grad)
     address = grad.untyped_storage().data_ptr()

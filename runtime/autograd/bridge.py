@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sferic.ir.autograd.functions import Context, Custom, Outcome, call_backward
 from sferic.ir.autograd.pieces import Wiring
+from sferic.ir.autograd.tapes import is_absent
 from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.private.autograd import (
     any_autocast,
@@ -122,10 +123,11 @@ class Compiled(torch.autograd.Function):
                 found = piece.run(inputs)
         else:
             found = piece.run(inputs)
-        if wiring.unreached:
-            found = list(found)
-            for at in wiring.unreached:
-                found.insert(at, None)
+        found = list(found)
+        for at in wiring.unreached:
+            found.insert(at, None)
+        for at in wiring.pulled:
+            found[at] = None if is_absent(found[at]) else found[at]
         return None, *found
 
 

@@ -55,6 +55,16 @@ def test_a_custom_op_runs_once_and_keeps_its_own_formula():
     assert len(runs) == 6
 
 
+def test_an_argument_that_torchs_formula_ignores_keeps_grad_none():
+    @torch.library.custom_op("sferic_tests::shifted", mutates_args=())
+    def shifted(x: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
+        return x + offset
+
+    shifted.register_autograd(lambda ctx, grad: (grad, None))
+    compiled = agree(lambda x, offset: shifted(x.sin(), offset), lambda: (leaf(4), leaf(4)))
+    assert generic(compiled) == ["sferic_tests.shifted.default"]
+
+
 def test_a_users_rule_comes_before_ours(monkeypatch):
     gradient.find(aten.tanh.default)  # loads the built-in rules
     monkeypatch.setattr(gradient, "rules", dict(gradient.rules))

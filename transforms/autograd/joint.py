@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from attrs import evolve, frozen
 
 from sferic.ir.analysis import binders, producers
-from sferic.ir.autograd import leaf, watch
+from sferic.ir.autograd import leaf, pull, watch
 from sferic.ir.autograd.pieces import Piece
 from sferic.ir.builder import Builder
 from sferic.ir.facts import assuming
@@ -35,6 +35,7 @@ class Backward:
 
     seeds: tuple[Value, ...]
     gradients: tuple[Value | None, ...]
+    pulled: tuple[int, ...] = ()  # the positions of the gradients that come straight from a tape
 
 
 @frozen
@@ -180,4 +181,6 @@ def _shared(backward: Backward, now: dict[Value, Value], made_by: dict[Value, No
     """The piece after simplification. Equal gradients are one tensor, which torch knows not to keep twice."""
     first = {(seed, seed.strides): seed for seed in backward.seeds}
     gradients = [grad and first.setdefault(made_by[now[grad]].args, now[grad]) for grad in backward.gradients]
-    return Backward(backward.seeds, tuple(gradients))
+    origins = [made_by.get(made_by[grad].args[0]) if grad in made_by else None for grad in gradients]
+    pulled = tuple(at for at, origin in enumerate(origins) if origin and origin.op == pull)
+    return Backward(backward.seeds, tuple(gradients), pulled)

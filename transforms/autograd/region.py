@@ -111,8 +111,10 @@ def _region(reference: Graph, written: frozenset[Value], claims: Claims) -> Regi
             backward = backwards[at]
             others = slots.of([symbol(name) for name in backward.symbols]) + slots.saved(backward.others)
             unreached = tuple(edge for edge, grad in enumerate(joint.backwards[at].gradients) if grad is None)
-            ends = slots.ends(piece)
-            wirings.append(Wiring("compiled", graph_at[at], *ends, others, slots.saved(backward.saved), unreached))
+            ends, saved = slots.ends(piece), slots.saved(backward.saved)
+            wirings.append(
+                Wiring("compiled", graph_at[at], *ends, others, saved, unreached, joint.backwards[at].pulled)
+            )
     options = (
         ("pieces", tuple(map(tuple, wirings))),
         ("outputs", slots.of(reference.outputs)),
