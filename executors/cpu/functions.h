@@ -52,7 +52,9 @@ INLINE reduced reduce_by_ln2(vf32 x) {
 INLINE vf32 power_of_two(vi32 n) { return (vf32)(((vu32)n << 23) + 0x3f800000); }
 
 // (e^r - 1 - r) / r^2, for |r| <= ln 2 / 2.
-INLINE vf32 exp_curve(vf32 r) { return DEGREE_4(r, 0.00138825178f, 0.00836653821f, 0.0416672006f, 0.166665435f, 0.49999997f); }
+INLINE vf32 exp_curve(vf32 r) {
+  return DEGREE_4(r, 0.00138825178f, 0.00836653821f, 0.0416672006f, 0.166665435f, 0.49999997f);
+}
 
 INLINE vf32 exp_f32(vf32 x) {
   // A product that underflows takes a hundred cycles, and masks make that common: such lanes compute e^0 instead.
@@ -114,15 +116,17 @@ INLINE vf32 erf_f32(vf32 x) {
 
 // sin(x - turns * pi), where that angle is within 1.6 of zero, negated in the lanes where `odd` is odd.
 INLINE vf32 reduced_sine(vf32 x, vf32 turns, vi32 odd) {
-  const vf32 r = fma_f32(turns, S(0x1.ee59dap-49f), fma_f32(turns, S(0x1.777a5cp-24f), fma_f32(turns, S(-0x1.921fb6p1f), x)));
-  const vf32 z = r * r, curve = DEGREE_4(z, -2.3845379e-08f, 2.7522924e-06f, -0.000198408205f, 0.00833333097f, -0.166666672f);
+  const vf32 rough = fma_f32(turns, S(-0x1.921fb6p1f), x);
+  const vf32 r = fma_f32(turns, S(0x1.ee59dap-49f), fma_f32(turns, S(0x1.777a5cp-24f), rough)), z = r * r;
+  const vf32 curve = DEGREE_4(z, -2.3845379e-08f, 2.7522924e-06f, -0.000198408205f, 0.00833333097f, -0.166666672f);
   return (vf32)((vu32)lower_f32(raise_f32(fma_f32(curve * z, r, r), S(-1)), S(1)) ^ ((vu32)odd << 31));
 }
 
 // Past this size three floats hold too few digits of pi, and the C library takes over.
 #define HUGE_ANGLE 65536.0f
-#define FOR_HUGE_ANGLES(function) \
-  if (!LIKELY(!any_lane(abs_f32(x) > HUGE_ANGLE))) EACH_LANE(LANES) if (__builtin_fabsf(x[lane]) > HUGE_ANGLE) y[lane] = function(x[lane]);
+#define FOR_HUGE_ANGLES(function)                  \
+  if (!LIKELY(!any_lane(abs_f32(x) > HUGE_ANGLE))) \
+    EACH_LANE(LANES) if (__builtin_fabsf(x[lane]) > HUGE_ANGLE) y[lane] = function(x[lane]);
 
 INLINE vf32 sin_f32(vf32 x) {
   const vf32 shifted = fma_f32(x, S(0x1.45f306p-2f), S(ROUNDER));

@@ -10,7 +10,7 @@ typedef int work_function(const word *a, i64 first, i64 last, i64 chunk, int thr
 
 INLINE i64 pieces(i64 size, i64 piece) { return (size + piece - 1) / piece; }
 
-// Each thread takes a run of whole chunks. What a chunk computes never depends on who does it, so neither does the result.
+// Each thread takes a run of whole chunks. No chunk's result depends on who computes it.
 INLINE int share(work_function work, const word *a, i64 tasks, i64 chunk_size, int threads) {
   if (tasks <= 0) return 0;
   const i64 chunks = pieces(tasks, chunk_size);

@@ -43,7 +43,7 @@ class _Counter(NamedTuple):
     step: str
 
     @property
-    def count(self) -> str:
+    def turns(self) -> str:
         return self.limit if self.step == "1" else f"pieces({self.limit}, {self.step})"
 
 
@@ -68,8 +68,8 @@ class _Renderer:
         work = self._end_function(_WORK)
         self._write_entry()
         entry = self._end_function(_ENTRY)
-        source, flags = f'#include "kernels.h"\n\n{work}\n{entry}', () if self.is_large else QUICK_BUILD
-        flags += ("-DWIDE",) * is_wide(self.kernel, self.plan.vector)
+        source = f'#include "kernels.h"\n\n{work}\n{entry}'
+        flags = QUICK_BUILD * (not self.is_large) + ("-DWIDE",) * is_wide(self.kernel, self.plan.vector)
         return Rendering(source, tuple(self.signature.slots), self.threaded, flags)
 
     def _end_function(self, header: str) -> str:
@@ -88,8 +88,8 @@ class _Renderer:
     def _write_work(self) -> None:
         body, plan = self.body, self.plan
         for depth, counter in enumerate(self.counters):
-            place = " / ".join(["first", *(inner.count for inner in self.counters[depth + 1 :])])
-            place += f" % {counter.count}" if depth else ""
+            place = " / ".join(["first", *(inner.turns for inner in self.counters[depth + 1 :])])
+            place += f" % {counter.turns}" if depth else ""
             body.write(f"i64 {counter.name} = {place}{'' if counter.step == '1' else f' * {counter.step}'};")
         for gathering in self.gatherings.values():
             gathering.begin_chunk(body)
@@ -103,7 +103,7 @@ class _Renderer:
 
     def _write_entry(self) -> None:
         body, signature, gatherings = self.body, self.signature, list(self.gatherings.values())
-        body.write(f"const i64 tasks = {' * '.join(counter.count for counter in self.counters) or 1};")
+        body.write(f"const i64 tasks = {' * '.join(counter.turns for counter in self.counters) or 1};")
         if not self.threaded and not gatherings:
             body.write("if (tasks) error = work(a, 0, tasks, 0, 0);")
             return

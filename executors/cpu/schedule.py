@@ -87,7 +87,7 @@ def schedule(kernel: LoopKernel) -> Schedule:
 
 
 def size_of(kernel: LoopKernel, axes: Iterable[int]) -> Dim:
-    return math.prod(kernel.sizes[axis] for axis in axes)  # type: ignore[return-value]
+    return math.prod(kernel.sizes[axis] for axis in axes)
 
 
 def turns_of(kernel: LoopKernel, axes: Iterable[int], vector: int) -> Dim:

@@ -15,14 +15,12 @@
 
 // A kernel that computes in 64 bits is built with WIDE. It has half the lanes, so that each vector fits a register.
 #ifdef WIDE
-#if LANES == 16
 #undef LANES
+#if defined(__AVX512F__)
 #define LANES 8
-#elif LANES == 8
-#undef LANES
+#elif defined(__AVX__)
 #define LANES 4
 #else
-#undef LANES
 #define LANES 2
 #endif
 #endif
@@ -115,10 +113,13 @@ BOUNDS(f32, i32)
 #endif
 
 // maximum and minimum keep a NaN from either side. The lanes of a reduction are folded in halves, in a fixed order.
-#define EXTREMES(type, bits)                                                                                      \
-  INLINE v##type add_##type(v##type a, v##type b) { return a + b; }                                               \
-  INLINE v##type maximum_##type(v##type a, v##type b) { return blend_##type((v##bits)(b != b), b, raise_##type(a, b)); } \
-  INLINE v##type minimum_##type(v##type a, v##type b) { return blend_##type((v##bits)(b != b), b, lower_##type(a, b)); }
+#define EXTREME(name, bound, type, bits)                               \
+  INLINE v##type name##_##type(v##type a, v##type b) {                 \
+    return blend_##type((v##bits)(b != b), b, bound##_##type(a, b));   \
+  }
+#define EXTREMES(type, bits)                                           \
+  INLINE v##type add_##type(v##type a, v##type b) { return a + b; }    \
+  EXTREME(maximum, raise, type, bits) EXTREME(minimum, lower, type, bits)
 EXTREMES(f32, i32) EXTREMES(f64, i64) EXTREMES(i32, i32) EXTREMES(i64, i64)
 
 #define FOLD_STEP(op, type, span) if (span < LANES) v = op##_##type(v, (v##type)shuffle((vi32)v, LANE_NUMBERS ^ span));
@@ -134,8 +135,9 @@ EXTREMES(f32, i32) EXTREMES(f64, i64) EXTREMES(i32, i32) EXTREMES(i64, i64)
     return a;                                                                                              \
   }
 #define FOLDS_32(type) FOLD_32(add, type) FOLD_32(maximum, type) FOLD_32(minimum, type)
-#define FOLDS_64(type) \
-  FOLD_64(add, type, a + b) FOLD_64(maximum, type, b > a || b != b ? b : a) FOLD_64(minimum, type, b < a || b != b ? b : a)
+#define FOLDS_64(type)                                                       \
+  FOLD_64(add, type, a + b) FOLD_64(maximum, type, b > a || b != b ? b : a) \
+  FOLD_64(minimum, type, b < a || b != b ? b : a)
 FOLDS_32(f32) FOLDS_32(i32) FOLDS_64(f64) FOLDS_64(i64)
 
 // a * b + c, rounded once. Kernels are built with contraction off, so this is the only place where that happens.

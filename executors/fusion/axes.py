@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from attrs import evolve
 
-from sferic.executors.fusion.form import Below, Load, LoopKernel, Position, Reduce, Step
+from sferic.executors.fusion.form import Below, Load, LoopKernel, Position, Reduce, Step, Store
 from sferic.executors.fusion.indices import Atom, Axis, Digit, Index, combine
 from sferic.ir.sizes import Dim
 from sferic.ir.types import typical
@@ -24,7 +24,7 @@ def arrange(kernel: LoopKernel) -> LoopKernel:
             runs[-1].append(axis)
         else:
             runs.append([axis])
-    sizes: list[Dim] = [math.prod(kernel.sizes[axis] for axis in run) for run in runs]  # type: ignore[misc]
+    sizes: list[Dim] = [math.prod(kernel.sizes[axis] for axis in run) for run in runs]
     # A run moves at the stride of its innermost axis, and the others drop out.
     renamed = {run[-1]: Axis(number, sizes[number]) for number, run in enumerate(runs)}
 
@@ -43,10 +43,11 @@ def arrange(kernel: LoopKernel) -> LoopKernel:
 
 def _memory_order(kernel: LoopKernel) -> list[int]:
     """Each access votes on each pair of axes, with the weight of the bytes that it moves. A store counts double."""
-    accesses = [(step, 1.0) for step in kernel.steps if isinstance(step, Load)]
+    accesses: list[Load | Store] = [*(step for step in kernel.steps if isinstance(step, Load)), *kernel.stores]
     votes = []
-    for access, weight in (*accesses, *((store, 2.1) for store in kernel.stores)):
-        count = math.prod(typical(kernel.sizes[axis]) for axis in access.index.axes)
+    for access in accesses:
+        count = math.prod([typical(kernel.sizes[axis]) for axis in access.index.axes])
+        weight = 2.1 if isinstance(access, Store) else 1.0
         strides = {axis: typical(stride) for axis, stride in _strides(access.index).items()}
         votes.append((strides, weight * count * access.dtype.itemsize))
     is_crosswise = any(isinstance(step, Reduce) and step.axes != kernel.reduced for step in kernel.steps)

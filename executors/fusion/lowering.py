@@ -130,8 +130,8 @@ class _Lowering:
         name = name_of(node)
         if reduced_dims(node):
             # The planner has seen to it that a reduction is read only in its own row.
-            operand = yield node.args[0], self.space.point(node.args[0].shape), None
-            return self.steps.reduce(Reduce(value.dtype, name, operand, self.axes_of(node)))
+            term = yield node.args[0], self.space.point(node.args[0].shape), None
+            return self.steps.reduce(Reduce(value.dtype, name, term, self.axes_of(node)))
         if name == "cat":
             return (yield from self._cat(node, point, guard))
         if name == "take":

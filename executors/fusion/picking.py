@@ -43,7 +43,7 @@ def _picks_few(node: Node, executor: str) -> bool:
 
 def _varies(value: Value, take: Node) -> bool:
     """Whether an operand of the source's producers varies along the axis that is indexed."""
-    dim = take.args[1] - take.args[0].ndim
+    dim: int = take.args[1] - take.args[0].ndim
     return value.ndim >= -dim and value.shape[dim] != 1
 
 
