@@ -100,6 +100,6 @@ def _catch_warnings(vm: Interpreter, manager: Any, /) -> Any:
     return DECLINE
 
 
-@intercept(*members(warnings, "_filters_mutated"), told=True)
+@intercept(*members(warnings, "_filters_mutated _filters_mutated_lock_held _acquire_lock _release_lock"), told=True)
 def _note_new_filters(vm: Interpreter, function: Any, /) -> None:
     _emit(vm, function, (), {})
