@@ -5,13 +5,18 @@ from __future__ import annotations
 import string
 from typing import Any
 
+import torch
+
+from sferic.ir.builder import fresh_size
 from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.facts import less
 from sferic.ir.operators import aten
 from sferic.ir.ops.defining import composite, named
-from sferic.ir.ops.layouts import fresh
+from sferic.ir.ops.layouts import fresh, viewed
 from sferic.ir.ops.shapes import Shape, agreed, axis_of, broadcast_shapes, product, reduced, require, require_broadcast
 from sferic.ir.ops.terms import needs_gradient, reshape, sum_to, transposed, unsqueezed
-from sferic.ir.types import TensorType
+from sferic.ir.sizes import maximum, minimum
+from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Value
 
 _PRODUCTS = named("matmul linalg_matmul mm.default bmm.default mv dot")
@@ -117,6 +122,24 @@ def _(left: Value, right: Value, offsets: Value | None, bias: Value | None, dtyp
     """An operand without an axis for the groups is cut into groups at `offsets`."""
     groups = () if left.ndim != right.ndim else left.shape[:1] if offsets is None else offsets.shape
     return fresh(left, (*groups, left.shape[-2], right.shape[-1]), dtype)
+
+
+@type_rule(aten.linalg_lstsq)
+def _(left: Value, right: Value, cutoff: Argument, driver: str | None) -> Any:
+    """Only the residuals have a size that depends on the data."""
+    *batch, rows, columns = left.shape
+    is_vector = right.shape == left.shape[:-1]
+    if not (is_vector or right.shape[:-1] == left.shape[:-1]) or left.dtype.is_complex:
+        return NotImplemented
+    has_residuals = driver not in (None, "gelsy") and less(columns, rows)
+    residuals = [fresh_size() for _ in left.shape[1:]] if has_residuals else [0]
+    rank = (0,) if driver == "gels" or left.device.type != "cpu" else batch
+    singular = (*batch, minimum(rows, columns)) if driver in ("gelsd", "gelss") else (0,)
+    # The solution is the top of a buffer of columns, which is as tall as the larger side.
+    sides = () if is_vector else right.shape[-1:]
+    strides = dense_strides((*batch, *sides, maximum(rows, columns)))
+    solution = viewed(left, (*batch, columns, *sides), (*strides[: len(batch)], 1, *strides[len(batch) : -1]))
+    return solution, fresh(left, residuals), fresh(left, rank, torch.int64), fresh(left, singular)
 
 
 # Einstein sums.

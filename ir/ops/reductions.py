@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sferic.ir.builder import fresh_size
-from sferic.ir.definitions import Rule, gradient, training_form, type_rule
+from sferic.ir.definitions import Rule, gradient, type_rule
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import composite, lowering, named
@@ -342,21 +342,10 @@ gradient(aten.sort.default)(_unsorted(0))
 gradient(aten.sort.stable, aten.topk)(_unsorted(1))
 
 
-def _define_quantile(op: Any) -> None:
-    @training_form(op)
-    def _(x: Value, levels: Value, dim: int | None, keepdim: bool, interpolation: str) -> Any:
-        """Only a linear interpolation gives the levels a gradient. The others give none, not zeros."""
-        if interpolation == "linear" or not (x.requires_grad and levels.requires_grad):
-            return NotImplemented
-        return op(x, aten.detach(levels), dim, keepdim, interpolation)
+@type_rule(aten.quantile.default, aten.nanquantile.default)
+def _(x: Value, levels: Value, dim: int | None, keepdim: bool, interpolation: str) -> TensorType:
+    return fresh(x, (*levels.shape, *reduced(x.shape, axes_of(dim, x.ndim), keepdim)))
 
-    @type_rule(op)
-    def _(x: Value, levels: Value, dim: int | None, keepdim: bool, interpolation: str) -> TensorType:
-        return fresh(x, (*levels.shape, *reduced(x.shape, axes_of(dim, x.ndim), keepdim)))
-
-
-_define_quantile(aten.quantile.default)
-_define_quantile(aten.nanquantile.default)
 
 # Tensors to numbers.
 

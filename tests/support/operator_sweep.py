@@ -219,19 +219,16 @@ def sweep_in_child(info, dtype_name, *args, **options):
 
 
 def summary(verdicts):
-    for dtype, group in itertools.groupby(verdicts, lambda verdict: verdict.dtype):
-        group = list(group)
+    def score(group):
         operators = {verdict.operator for verdict in group}
-        wrong = {verdict.operator for verdict in group if verdict.outcome == "wrong"}
-        # An operator counts by its out-of-place form, since an in-place one is another operator.
-        missed = {v.operator for v in group if v.outcome in FAILURES and v.form != "in-place"}
-        in_place = {v.operator for v in group if v.form == "in-place"}
-        missed_in_place = {v.operator for v in group if v.outcome in FAILURES and v.form == "in-place"}
-        yield (
-            f"{dtype}: {len(wrong)} wrong; {len(operators - missed)} of {len(operators)} operators compiled, "
-            f"{len(in_place - missed_in_place)} of {len(in_place)} in-place variants; "
-            f"samples: {dict(collections.Counter(verdict.form for verdict in group))}"
-        )
+        return f"{len(operators - {v.operator for v in group if v.outcome in FAILURES})} of {len(operators)}"
+
+    wrong = {verdict.operator for verdict in verdicts if verdict.outcome == "wrong"}
+    return (
+        f"{len(wrong)} wrong; {score([v for v in verdicts if v.form != 'in-place'])} operators and "
+        f"{score([v for v in verdicts if v.form == 'in-place'])} in-place variants compiled; "
+        f"samples: {dict(collections.Counter(verdict.form for verdict in verdicts))}"
+    )
 
 
 def main():
@@ -247,14 +244,17 @@ def main():
     torch.set_num_threads(1)
     infos = [info for info in database().op_db if not arguments.names or info.full_name in arguments.names]
     sweep(database().op_db[0], "float32", 1, **options)  # so that no child has to import the compiler
-    verdicts = []
-    for dtype, info in itertools.product(arguments.dtypes.split(","), infos):
-        found = sweep_in_child(info, dtype, arguments.samples, arguments.seed, **options)
-        for verdict in {(v.outcome, v.form == "in-place"): v for v in found if v.outcome in FAILURES}.values():
-            print(f"{verdict.outcome:8} {verdict.operator} {dtype} {verdict.form}: {verdict.detail[:500]}", flush=True)
-        verdicts += found
-    print(*summary(verdicts), sep="\n")
-    return any(verdict.outcome == "wrong" for verdict in verdicts)
+    is_wrong = False
+    for dtype in arguments.dtypes.split(","):
+        verdicts = []
+        for info in infos:
+            found = sweep_in_child(info, dtype, arguments.samples, arguments.seed, **options)
+            for each in {(v.outcome, v.form == "in-place"): v for v in found if v.outcome in FAILURES}.values():
+                print(f"{each.outcome:8} {each.operator} {dtype} {each.form}: {each.detail[:500]}", flush=True)
+            verdicts += found
+        print(f"{dtype}: {summary(verdicts)}", flush=True)
+        is_wrong |= any(verdict.outcome == "wrong" for verdict in verdicts)
+    return is_wrong
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 import random
 
 import pytest
+import torch
 
+import sferic
 from sferic.ir import aten, gradient, prims
 from sferic.ir.definitions import decomposition
 from tests.support.operator_sweep import DTYPES, FAILURES, database, sweep
@@ -32,3 +34,15 @@ def test_a_planted_fault_is_caught(monkeypatch, table, rule, form):
     monkeypatch.setitem(table.rules, "aten.sin.default", rule)
     verdicts = sweep(operator("sin"), "float32", 1, executors=["cpu"])
     assert {verdict.outcome for verdict in verdicts if verdict.form == form} == {"wrong"}
+
+
+@pytest.mark.parametrize("shapes", [((4, 3), (4, 2)), ((2, 4, 3), (2, 4)), ((2, 3, 4), (2, 3, 2))])
+def test_a_least_squares_solution_keeps_the_gaps_in_its_memory(shapes):
+    def solve(a, b):
+        return tuple(torch.linalg.lstsq(a, b, driver="gelss"))
+
+    compiled = sferic.compile(solve, executors=["torch"])
+    for _ in range(2):
+        a, b = map(torch.randn, shapes)
+        torch.testing.assert_close(compiled(a, b), solve(a, b), check_stride=True)
+    assert sferic.stats(compiled).hits == 1
