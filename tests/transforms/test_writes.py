@@ -217,6 +217,35 @@ def test_an_update_rule_is_one_kernel_in_place():
         loss.backward()
 
 
+@pytest.mark.parametrize("executor", ["torch", "cpu"])
+def test_a_write_through_data_advances_no_version(executor):
+    def function(weight, grad):
+        weight.data.add_(grad, alpha=-0.1)
+
+    def make():
+        return torch.randn(40, requires_grad=True), torch.randn(40)
+
+    compiled = compare(function, make, executors=[executor])
+    weight, grad = make()
+    compiled(weight, grad)
+    assert weight._version == 0
+    assert (len(sferic.graphs(compiled)["finish"].nodes) == 1) == (executor == "cpu")
+
+
+def test_backward_sees_a_late_write_through_data():
+    def function(x, weight):
+        product = x * weight
+        weight.data.neg_()
+        return product.sum()
+
+    compiled = sferic.compile(function)
+    with pytest.warns(sferic.SfericWarning, match="a write through `.data`"):
+        compiled(torch.ones(3, requires_grad=True), torch.ones(3))
+    x = torch.ones(3, requires_grad=True)
+    compiled(x, torch.full((3,), 2.0)).backward()
+    assert x.grad.tolist() == [-2, -2, -2]
+
+
 def test_what_an_external_op_was_given_is_not_overwritten():
     def function(x):
         doubled = x * 2
