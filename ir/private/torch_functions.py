@@ -78,6 +78,11 @@ AMBIENT: list[tuple[Callable[..., Any], tuple[Any, ...]]] = [
 COUNT_DISPATCH_MODES: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
+def is_dynamo_bookkeeping(function: Any) -> bool:
+    """Once Dynamo has run, `Module.__init__` notes each new module in its tables. Known by name, to import nothing."""
+    return bool(function.__qualname__ == "GenerationTracker.tag" and function.__module__.startswith("torch._dynamo"))
+
+
 def default_devices() -> tuple[torch.device | None, ...]:
     """For each active function mode, the default device that it sets, or None if it is of another kind."""
     modes = overrides._get_current_function_mode_stack()

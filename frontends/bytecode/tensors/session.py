@@ -142,7 +142,7 @@ def _classify(function: Any, args: Sequence[Any]) -> Rule | None:
     """The rule for a callable that no table names."""
     kind = type(function)
     if kind is types.FunctionType:
-        return None
+        return unrecorded if private.is_dynamo_bookkeeping(function) else None
     if id(function) in _BINDINGS or issubclass(kind, private.OPERATOR_TYPES):
         return natively
     if kind is private.LEGACY_TENSOR_TYPE:

@@ -196,6 +196,12 @@ def test_a_tensor_whose_type_alone_is_read_is_guarded():
     serves(lambda x, like: (x.to(like), torch.is_floating_point(like)), calls, traces=2)
 
 
+def test_a_module_may_be_made_inside_once_dynamo_has_run():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    layers = nn.Sequential(nn.Tanh(), nn.ReLU())
+    thrice(lambda x: layers[:1](x), torch.randn(2))
+
+
 def test_a_function_that_dynamo_is_told_to_skip_compiles():
     skipped = torch.compiler.disable(lambda x: x.sin())
     thrice(lambda x: skipped(x) + 1, torch.randn(2))
