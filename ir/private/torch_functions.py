@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -78,9 +79,10 @@ AMBIENT: list[tuple[Callable[..., Any], tuple[Any, ...]]] = [
 COUNT_DISPATCH_MODES: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
-def is_dynamo_bookkeeping(function: Any) -> bool:
-    """Once Dynamo has run, `Module.__init__` notes each new module in its tables. Known by name, to import nothing."""
-    return bool(function.__qualname__ == "GenerationTracker.tag" and function.__module__.startswith("torch._dynamo"))
+def dynamo_bookkeeping() -> list[Any]:
+    """The function with which Dynamo, once it has run, has `Module.__init__` note each new module in its tables."""
+    tracker = getattr(sys.modules.get("torch._dynamo.mutation_guard"), "GenerationTracker", None)
+    return [method.__func__ for method in existing(tracker, "tag")]
 
 
 def default_devices() -> tuple[torch.device | None, ...]:

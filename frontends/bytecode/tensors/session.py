@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from sferic.frontends.bytecode.intercepts import intercept
 from sferic.frontends.bytecode.tensors import attributes, collectives, indexing, literals, metadata, randomness, scalars
 from sferic.frontends.bytecode.tensors.rules import (
     Rule,
@@ -69,6 +70,7 @@ class TorchRecorder(Recorder):
     state: GlobalState
 
     def __enter__(self) -> Self:
+        intercept(*private.dynamo_bookkeeping())(lambda *_: None)  # here, since Dynamo may be imported at any time
         self.state = GlobalState()
         return super().__enter__()
 
@@ -142,7 +144,7 @@ def _classify(function: Any, args: Sequence[Any]) -> Rule | None:
     """The rule for a callable that no table names."""
     kind = type(function)
     if kind is types.FunctionType:
-        return unrecorded if private.is_dynamo_bookkeeping(function) else None
+        return None
     if id(function) in _BINDINGS or issubclass(kind, private.OPERATOR_TYPES):
         return natively
     if kind is private.LEGACY_TENSOR_TYPE:
