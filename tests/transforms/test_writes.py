@@ -202,6 +202,7 @@ def test_an_update_rule_is_one_kernel_in_place():
             torch._foreach_mul_([momentum], 0.9)
             torch._foreach_add_([momentum], [grad])
             torch._foreach_maximum_([momentum], [grad])
+            torch.minimum(momentum, grad + 1, out=momentum)
             weight.add_(momentum, alpha=-0.1)
 
     def make():

@@ -171,7 +171,8 @@ class Memory:
         storage, chain = alias.storage, list(alias.ancestry())
         if any(_overlaps_itself(member.recorded.tensor) for member in chain if member is alias or member.cut is None):
             self.refuse("a write to a tensor whose elements share memory")
-        if storage.saved and any(member.is_data for member in chain):
+        is_saved = storage.saved or any(other.storage.saved for other in storage.overlaps)
+        if is_saved and any(member.is_data for member in chain):
             self.refuse("a write through `.data` to a tensor that backward may read")  # eager's would see the write
         cuts = [member.is_strided for member in chain if member.cut is not None]
         if any(cuts) and (storage.input is not None or not cuts[-1]):

@@ -177,5 +177,8 @@ def _opened(graph: Graph) -> Graph:
 
 def _returned_targets(node: Node) -> dict[Value, Value]:
     """The outputs that are just the tensors written to, each with that tensor."""
-    waiting = {at: iter(values_in((node.args[at],))) for at in node.writes}
-    return {output: next(waiting[at]) for output, at in zip(node.outputs, node.aliases, strict=False) if at in waiting}
+    # By value, not by position: in `maximum(a, b, out=a)` the output may be said to alias either place.
+    written = [node.args[at] for at in node.writes]
+    lists = {argument: iter(argument) for argument in written if type(argument) is tuple}
+    shared = {out: node.args[at] for out, at in zip(node.outputs, node.aliases, strict=False) if at is not None}
+    return {out: next(lists[it]) if it in lists else it for out, it in shared.items() if it in written}
