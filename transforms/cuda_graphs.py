@@ -97,7 +97,9 @@ def _lend(graph: Graph, saved: Collection[Value]) -> Graph:
     nodes = list(graph.nodes)
     for at in inside:
         lent = tuple(k for k, output in enumerate(nodes[at].outputs) if stays_hidden(output))
-        nodes[at] = evolve(nodes[at], op=evolve(nodes[at].op, options=(("lent", lent),)))
+        region = nodes[at].op
+        assert isinstance(region, Region)
+        nodes[at] = evolve(nodes[at], op=evolve(region, options=(("lent", lent),)))
     return evolve(graph, nodes=tuple(nodes))
 
 

@@ -19,7 +19,6 @@ import torch
 
 import sferic
 from benchmarks.gpu.workloads import WORKLOADS, Setting
-from benchmarks.workloads import Workload
 from sferic.registry import discovery
 
 MARK = "finding: "
@@ -42,9 +41,20 @@ def contenders(is_kernel: bool, rehearsal: bool) -> dict[str, Compiler]:
         ours |= {f"{name} + graphs": options | {"cuda_graphs": True} for name, options in ours.items()}
     found: dict[str, Compiler] = {"eager": lambda target: target}
     found |= {name: functools.partial(sferic.compile, strict=True, **options) for name, options in ours.items()}
-    for name, mode in (("torch.compile", "default"), ("reduce-overhead", "reduce-overhead")):
-        found[name] = (lambda target: target) if rehearsal else functools.partial(torch.compile, mode=mode)
+    switch = {"disable": True} if rehearsal else {}
+    found["torch.compile"] = functools.partial(torch.compile, **switch)
+    found["reduce-overhead"] = lambda target: stepwise(torch.compile(target, mode="reduce-overhead", **switch))
     return found
+
+
+def stepwise(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """With `reduce-overhead`, outputs last only until the next step, and torch must be told where that starts."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(*args, **kwargs)
+
+    return call
 
 
 def report(contender: str, **finding: Any) -> None:
@@ -58,13 +68,6 @@ def reporting_errors(contender: str) -> Iterator[None]:
     except Exception as error:
         traceback.print_exc()
         report(contender, failure=f"{type(error).__name__}: {error}".splitlines()[0])
-
-
-def stepper(workload: Workload, contender: str, compiled: Any, rehearsal: bool) -> Callable[[], Any]:
-    if contender != "reduce-overhead" or rehearsal:
-        return lambda: workload.step(compiled)
-    # Its outputs last only until the next step, and it must be told where that starts.
-    return lambda: (torch.compiler.cudagraph_mark_step_begin(), workload.step(compiled))[1]
 
 
 def distance(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> float:
@@ -97,7 +100,7 @@ def race(name: str, setting: Setting) -> None:
     for contender, compiler in contenders(passes is not None, setting.toy).items():
         with reporting_errors(contender):
             compiled[contender] = compiler(workload.target)
-            step = stepper(workload, contender, compiled[contender], setting.toy)
+            step = functools.partial(workload.step, compiled[contender])
             ready = seconds(step, WARM_UPS, setting.device) * WARM_UPS
             error = distance(step(), want)
             report(contender, ready=ready, error=error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -127,8 +128,11 @@ class Launcher:
         return Call(self.executor.launch(source, self.device), tiling.grid(stage, tile), slots, dims)
 
     def _tuned(self, tiling: Tiling, stage: Stage, tile: Tile, values: Sequence[Any]) -> Tile:
+        def run(tile: Tile) -> None:
+            self._call(tiling, stage, tile)(values)
+
         tiles = alternatives(stage, tile)
         magnitudes = [evaluate(stage.extent(axes), tiling.sizes).bit_length() for axes in (stage.rows, stage.columns)]
         problem = f"{self.hardware} {magnitudes} {[(t.rows, t.columns, t.warps) for t in tiles]}"
-        runs = [lambda tile=tile: self._call(tiling, stage, tile)(values) for tile in tiles]
+        runs = [functools.partial(run, tile) for tile in tiles]
         return tiles[tuning.fastest(problem + self.executor.source(stage, tile).text, runs, self.device)]

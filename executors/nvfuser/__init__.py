@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -34,13 +34,13 @@ class NvFuserExecutor(FusingExecutor):
     dtypes = frozenset(DTYPES)
 
     def unavailable(self) -> str | None:
-        reason = missing("nvfuser_direct", "nvfuser")
-        if importlib.util.find_spec("nvfuser_direct") is None:
-            return f"{reason} (its wheels need Python 3.12 and torch 2.10)"
+        if reason := missing("nvfuser_direct", "nvfuser"):
+            return f"{reason}; nvFuser's wheels need Python 3.12 and torch 2.10"
         try:
-            return reason or (importlib.import_module("nvfuser_direct") and None)
+            importlib.import_module("nvfuser_direct")
         except ImportError as error:
             return f"nvFuser doesn't load beside torch {torch.__version__} ({error}); run: pip install '.[nvfuser]'"
+        return None
 
     def declines(self, node: Node) -> str | None:
         if reason := super().declines(node):

@@ -86,6 +86,16 @@ def test_a_spill_would_be_seen():
     assert cubins.through_triton(attrs.evolve(source, tile=attrs.evolve(source.tile, warps=2))).spills
 
 
+@slow
+def test_kernels_build_side_by_side(toolchain, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kind, _ = toolchain
+    executor = planner(kind, "meta")
+    executor.compile = kind().compile
+    sources_of(executor, lambda *xs: [x.softmax(0) for x in xs], *(blank(2**n) for n in range(9, 13)))
+    assert len(executor._binaries) == 4
+
+
 def model(name):
     transformers = pytest.importorskip("transformers")
     if name == "vit":
@@ -130,6 +140,8 @@ def test_nvfuser_schedules_and_compiles(name, capfd):
     executor = on_host("nvfuser") or pytest.skip("nvFuser is not installed")
     executor.launched.clear()
     sferic.testing.check(executor, ALL_CASES[name])
+    needs_kernel = []
     for fusion, inputs in dict(executor.launched).items():
-        compile_for_h100(fusion, inputs)
-        assert "sm_90" in "".join(capfd.readouterr())
+        needs_kernel.append(compile_for_h100(fusion, inputs))
+        assert ("sm_90" in "".join(capfd.readouterr())) == needs_kernel[-1], fusion.definition
+    assert any(needs_kernel)

@@ -44,7 +44,10 @@ class Evaluated(OnHost, NvFuserExecutor):
 
 
 def compile_for_h100(fusion, inputs):
-    """Let nvFuser segment, schedule and compile a definition. It then fails to load it, for want of a driver."""
+    """Let nvFuser segment, schedule and compile a definition. It then fails to load it, for want of a driver.
+
+    Gives False if nvFuser needs no kernel, as for a plain copy, of which it makes a view.
+    """
     guards = (ctypes.c_void_p * 2).in_dll(ctypes.CDLL("libc10.so"), "_ZN3c104impl26device_guard_impl_registryE")
     cpu, cuda = guards
     guards[1] = cpu  # so that switching to the device does nothing
@@ -54,8 +57,10 @@ def compile_for_h100(fusion, inputs):
     except RuntimeError as error:
         if "driver_api.cpp" not in str(error):
             raise
+        return True
     finally:
         guards[1] = cuda
+    return False
 
 
 def _stand_ins(library):
