@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -52,11 +52,8 @@ def name_of(op: Any) -> str | None:
 
 @functools.cache
 def _load_built_in() -> None:
-    import sys
-
     for module in ("sferic.ir.ops", "sferic.ir.memory", "sferic.ir.autograd"):
-        if module in sys.modules or importlib.util.find_spec(module):
-            importlib.import_module(module)
+        importlib.import_module(module)
 
 
 type_rule = RuleTable()

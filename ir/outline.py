@@ -99,7 +99,7 @@ def _schedule(waits: dict[int, set[int]]) -> list[int]:
 def _memory_use(graph: Graph) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
     """The inputs that a graph writes to, and the input that each output may be a view of."""
     origin = {value: position for position, value in enumerate(graph.inputs)}
-    writes = set()
+    writes: set[int] = set()
     for node in graph.nodes:
         if node.writes:
             writes.update(origin[v] for v in values_in(node.args[at] for at in node.writes) if v in origin)

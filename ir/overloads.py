@@ -75,7 +75,7 @@ def _choose(packet: str, kinds: tuple[Hashable, ...], named: tuple[tuple[str, Ha
     raise IRError(f"no overload of {packet} takes these arguments. It has:{signatures}")
 
 
-def _kind(argument: Argument) -> Hashable:
+def _kind(argument: Argument) -> Any:
     if isinstance(argument, Value):
         if isinstance(argument.type, TensorType):
             return torch.Tensor

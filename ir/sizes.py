@@ -218,7 +218,7 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
 
 def _apply(operation: Callable[[Dim, Dim], Dim], left: Dim, right: Dim) -> Dim:
     if not (isinstance(left, int | Size) and isinstance(right, int | Size)):
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     return operation(left, right)
 
 

@@ -51,7 +51,7 @@ class TensorType:
 
     @property
     def numel(self) -> Dim:
-        return math.prod(self.shape)  # type: ignore[arg-type]
+        return math.prod(self.shape)
 
     @property
     def order(self) -> tuple[int, ...]:

@@ -97,12 +97,6 @@ class Value:
     def requires_grad(self) -> bool:
         return isinstance(self.type, TensorType) and self.type.requires_grad
 
-    def __radd__(self, other: Any) -> Value:
-        return self + other
-
-    def __rmul__(self, other: Any) -> Value:
-        return self * other
-
     def __rsub__(self, other: Any) -> Value:
         result: Value = aten.rsub(self, other) if self.is_tensor else scalar.sub(other, self)
         return result
@@ -111,9 +105,9 @@ class Value:
         result: Value = aten.reciprocal(self) * other if self.is_tensor else scalar.truediv(other, self)
         return result
 
-    __add__ = _binary("add", "add")
+    __add__ = __radd__ = _binary("add", "add")
     __sub__ = _binary("sub", "sub")
-    __mul__ = _binary("mul", "mul")
+    __mul__ = __rmul__ = _binary("mul", "mul")
     __truediv__ = _binary("div", "truediv")
     __floordiv__ = _binary("floor_divide", "floordiv")
     __mod__ = _binary("remainder", "mod")
