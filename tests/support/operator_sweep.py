@@ -16,6 +16,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import sferic
+import sferic.ir.ops
+from sferic.ir import decomposition
 
 DTYPES = ["float32", "bfloat16", "int64", "bool"]
 # The relative tolerance; the absolute one is a tenth of it, times the largest finite element.
@@ -231,6 +233,11 @@ def summary(verdicts):
     )
 
 
+def is_fused(info):
+    name = info.name.removeprefix("nn.functional.").replace(".", "_")
+    return any(op.split(".")[1] in (name, f"{name}_loss") for op in decomposition.rules)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="operators (default: all)")
@@ -239,10 +246,12 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--executors", default="cpu")
     parser.add_argument("--dynamic", action="store_true", help="make sizes and numbers symbolic")
+    parser.add_argument("--fused", action="store_true", help="only operators named after an op that decomposes")
     arguments = parser.parse_args()
     options = {"executors": arguments.executors.split(","), "dynamic": arguments.dynamic or None}
     torch.set_num_threads(1)
     infos = [info for info in database().op_db if not arguments.names or info.full_name in arguments.names]
+    infos = list(filter(is_fused, infos)) if arguments.fused else infos
     sweep(database().op_db[0], "float32", 1, **options)  # so that no child has to import the compiler
     is_wrong = False
     for dtype in arguments.dtypes.split(","):

@@ -155,7 +155,8 @@ def _class_methods(function: Any) -> Any:
 @reads_frame(builtins.__build_class__)
 def _build_class(vm: Interpreter, body: Any, name: str, /, *bases: Any, **keywords: Any) -> Any:
     is_plain = not keywords and all(
-        type(base) in (type, abc.ABCMeta) and type(lookup(vm, base, "__init_subclass__")) is not classmethod
+        base is torch.autograd.Function  # its metaclass only adds a fresh class for the backward
+        or (type(base) in (type, abc.ABCMeta) and type(lookup(vm, base, "__init_subclass__")) is not classmethod)
         for base in bases
     )
     if not is_plain:

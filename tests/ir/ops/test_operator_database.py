@@ -46,3 +46,30 @@ def test_a_least_squares_solution_keeps_the_gaps_in_its_memory(shapes):
         a, b = map(torch.randn, shapes)
         torch.testing.assert_close(compiled(a, b), solve(a, b), check_stride=True)
     assert sferic.stats(compiled).hits == 1
+
+
+def test_an_autograd_function_may_be_defined_and_left_unused():
+    verdicts = sweep(operator("masked.sum"), "float32", 2, executors=["torch"])
+    assert {verdict.outcome for verdict in verdicts} == {"compiled"}
+
+
+@pytest.mark.filterwarnings("ignore::sferic.SfericWarning")
+def test_an_autograd_function_defined_in_the_call_sees_that_calls_values():
+    def scaled_gradient(x, scale):
+        class Scaled(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x + scale
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * scale
+
+        return Scaled.apply(x)
+
+    compiled = sferic.compile(scaled_gradient, executors=["torch"])
+    for _ in range(4):
+        x, scale = torch.randn(3, requires_grad=True), torch.randn(3)
+        out = compiled(x, scale)
+        out.sum().backward()
+        torch.testing.assert_close((out, x.grad), (x + scale, scale))
