@@ -74,6 +74,7 @@ class CudaWriter(Writer):
         self.threads = tile.warps * WARP
         length = self.lengths[self.inner]
         widest = min(VECTOR, 16 // min(max(access.dtype.itemsize, 2) for access in stage.accesses), length)
+        widest = min(widest, tile.rows * tile.columns // self.threads)
         size = 1 if stage.inner is None or not tile.aligned else stage.sizes[stage.inner]
         self.width = next(width for width in (8, 4, 2, 1) if width <= widest and tile.divides(width, size))
         # A row that one warp holds is reduced without shared memory.

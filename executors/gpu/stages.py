@@ -48,7 +48,7 @@ class Stage:
     crosswise: tuple[tuple[int, int], ...] = ()  # (slot, step): a partial sum over the rows, for each column
 
     def extent(self, axes: Iterable[int]) -> Dim:
-        return math.prod(self.sizes[axis] for axis in axes)  # type: ignore[arg-type]
+        return math.prod(self.sizes[axis] for axis in axes)
 
     def needed(self, roots: Iterable[int], known: Iterable[int] = ()) -> list[int]:
         """The steps that `roots` depend on, short of those `known`, in an order in which they can run."""

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 
 from attrs import evolve, frozen
 
-from sferic.executors.fusion.form import Below, Checked, Load, LoopKernel, Position, Reduce
+from sferic.executors.fusion.form import Apply, Below, Checked, Load, LoopKernel, Position, Reduce
 from sferic.executors.fusion.indices import Digit, Index
+from sferic.executors.fusion.primitives import ELEMENTWISE
 from sferic.executors.gpu.stages import PARTS, Stage, Work, online, operands, split, whole
 from sferic.ir.sizes import Dim, Size, evaluate
 
@@ -18,6 +19,7 @@ MOST_WARPS = 16  # more would leave a thread under 128 registers
 REGISTERS = 80  # of those 128, what values may fill; addresses and library functions need the rest
 BLOCKS = 8  # per multiprocessor: enough loads in flight to saturate memory
 LONGEST_CROSSWISE = 8192
+MANY_CALLS = 8
 
 
 @frozen
@@ -84,7 +86,7 @@ def choose(kernel: LoopKernel, sizes: Mapping[str, int], hardware: Hardware) -> 
 
 def alternatives(stage: Stage, tile: Tile) -> list[Tile]:
     """The tile, then its neighbours that are worth timing."""
-    scales = [(1, 1, 2), (1, 1, 0.5)]
+    scales: list[tuple[float, float, float]] = [(1, 1, 2), (1, 1, 0.5)]
     if not stage.crosswise:
         scales += [(2, 1, 1), (0.5, 1, 1), (2, 1, 2), (0.5, 1, 0.5), (4, 1, 2)]
     if tile.looped:
@@ -103,7 +105,10 @@ def _tile(stage: Stage, sizes: Mapping[str, int]) -> Tile:
     # A long computation hides the wait for memory behind other warps, and needs its registers for itself.
     usual = min(per_thread, VECTOR if len(stage.live) > 64 else 2 * VECTOR)
     if not stage.columns:
-        return _fitted(min(most_rows, 4 * WARP * VECTOR), 1, VECTOR, looped=False)
+        # With many library functions a kernel doesn't wait for memory, and a whole vector would spill.
+        calls = sum(isinstance(step, Apply) and ELEMENTWISE[step.op] >= ELEMENTWISE["exp"] for step in stage.steps)
+        usual = VECTOR if calls < MANY_CALLS else 2
+        return _fitted(min(most_rows, 4 * WARP * usual), 1, usual, looped=False)
     if not stage.reduces and not stage.crosswise:
         return _fitted(min(most_rows, 64), min(most_columns, 64), usual, looped=True)
     if stage.inner in stage.rows:

@@ -111,7 +111,7 @@ class Writer(abc.ABC):
         if self.tile.looped:
             running |= {at: self.filled(_identity(step.op, step.dtype), step.dtype, "xr") for at, step in plain.items()}
         with self._over("r", self.tile.looped):
-            wanted = [step.operand for step in (*plain.values(), *sums.values())]
+            wanted = [step.operand for step in plain.values()] + [step.operand for step in sums.values()]
             self._compute([*wanted, *totals, *(store.value for _, store in stores)])
             for at, step in plain.items():
                 term = self._masked(self.values[step.operand], "r", _identity(step.op, step.dtype))
@@ -261,8 +261,7 @@ class Writer(abc.ABC):
                 if stop == len(axes) or stride != strides.get(axes[stop], 0) * self.stage.sizes[axes[stop]]:
                     terms += [(self._place(group, start, stop), stride)] if stride != 0 else []
                     start = stop
-        if (stride := strides.get(len(self.stage.sizes) - 1)) is not None:
-            terms.append((self.part(), stride))
+        terms += [(self.part(), stride) for stride in strides.values()]  # only the axis of parts is left
         for atom, stride in index.terms:
             if isinstance(atom, Lookup):
                 terms.append((self.convert(self.values[atom.step], self.index_type), stride))
