@@ -83,13 +83,15 @@ def _capture(
         return Capture(result, evolve(partial, guards=guards), None, (), refusal, is_doubt=vm.refusal is None)
     graph, boundary = finished
     written = tuple(sorted(recorder.written))
+    tracked = any(output.requires_grad for node in graph.nodes for output in node.outputs)
     boundary = evolve(
         boundary,
         guards=(*state, *outside.guards),
         inputs=tuple(source for source, _ in outside.inputs),
         conditions=tuple(recorder.conditions),
         written=written,
-        overlaps=overlap_groups(examples, written) if written else (),
+        overlaps=overlap_groups(examples, written, tracked) if written else (),
+        tracks_gradients=tracked,
         autocast=tuple(recorder.autocast),
     )
     return Capture(result, boundary, graph, examples, None)

@@ -54,6 +54,7 @@ class Boundary:
     conditions: tuple[Any, ...] = ()  # on the symbols in the inputs' types; each prints as Python
     written: tuple[int, ...] = ()  # the inputs whose memory the graph writes to
     overlaps: tuple[tuple[int, ...], ...] = ()  # groups of inputs that share memory with a written one
+    tracks_gradients: bool = False  # if so, inputs overlap as soon as they share a storage
     autocast: tuple[str, ...] = ()  # the device types whose autocast is on at entry
     steps: tuple[Step, ...] = ()
     result: Operand = _NOTHING

@@ -96,12 +96,12 @@ def _as_at_entry(tensor: torch.Tensor, kind: TensorType) -> torch.Tensor:
     return tensor.detach().requires_grad_(kind.requires_grad)
 
 
-def _overlaps_are(expected: tuple[tuple[int, ...], ...], written: frozenset[int], *inputs: Any) -> bool:
+def _overlaps_are(expected: tuple[tuple[int, ...], ...], written: frozenset[int], whole: bool, *inputs: Any) -> bool:
     if not expected:
         addresses = [tensor.untyped_storage().data_ptr() for tensor in inputs if isinstance(tensor, torch.Tensor)]
         if len(set(addresses)) == len(addresses):
             return True
-    return overlap_groups(inputs, written) == expected
+    return overlap_groups(inputs, written, whole) == expected
 
 
 class _Writer(Expressions):
@@ -258,7 +258,8 @@ class _Writer(Expressions):
 
     def check_aliases(self, names: Sequence[str]) -> None:
         if self.boundary.written and len(names) > 1:
-            check = functools.partial(_overlaps_are, self.boundary.overlaps, frozenset(self.boundary.written))
+            written = frozenset(self.boundary.written)
+            check = functools.partial(_overlaps_are, self.boundary.overlaps, written, self.boundary.tracks_gradients)
             wanted = "the tensors that are written to share memory with the same inputs as before"
             self.require(f"not {self.constant(check)}({', '.join(names)})", wanted)
 

@@ -147,7 +147,8 @@ def draw_program(random, *, gradients=True, longest=12):
 
 def _run(program, lines):
     scope = {"torch": torch, **dict(zip(program.names, program.arguments(program.sizes[0], 0)[1], strict=True))}
-    exec("\n".join(lines), scope)
+    for line in lines:
+        _is_sound(line, scope, ())  # looking at a view changes which writes autograd allows, so look as before
     return scope
 
 

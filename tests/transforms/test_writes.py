@@ -247,6 +247,19 @@ def test_backward_sees_a_late_write_through_data():
     assert x.grad.tolist() == [-2, -2, -2]
 
 
+def test_disjoint_views_share_a_version_counter():
+    def function(counter, scale, weight):
+        counter.add_(1)
+        return (scale * weight).sum()
+
+    compiled = sferic.compile(function, strict=True, executors=["torch"])
+    for is_shared in (False, False, True, True):
+        rows, weight = torch.randn(2, 3), torch.randn(3, requires_grad=True)
+        compiled(rows[0] if is_shared else torch.zeros(3), rows[1], weight).backward()
+        assert_close(weight.grad, rows[1])
+    assert sferic.stats(compiled).hits == 2
+
+
 def test_what_an_external_op_was_given_is_not_overwritten():
     def function(x):
         doubled = x * 2
