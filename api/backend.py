@@ -11,7 +11,7 @@ import torch
 from attrs import evolve
 from torch import fx
 
-from sferic.frontends.fx import run_graph
+from sferic.frontends.fx.walking import run_graph
 from sferic.function import compile_function
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Source

@@ -15,7 +15,6 @@ from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.text.display import in_colour
 from sferic.ir.text.printer import format_graph
 from sferic.report import Event, Report, report_of
-from sferic.transforms.autograd import generic_ops
 
 if TYPE_CHECKING:
     from sferic.pipeline import Program
@@ -43,6 +42,8 @@ def explain(compiled: object, *, profile: Callable[[], object] | None = None) ->
 
     `profile` is a function that calls it, such as `lambda: fast(x)`. It runs twice, and each kernel is timed.
     """
+    from sferic.transforms.autograd import generic_ops  # it loads every op's rules, which `import sferic` must not
+
     report = report_of(compiled)
     sections = {"Run time by kernel": list(_run_times(profile))} if profile else {}
     sections = {"Traces and fallbacks": [line for event in report.events for line in _event(event)]} | sections
