@@ -23,6 +23,9 @@ from sferic.transforms.autograd.costs import is_light, is_reduction
 
 Gradients: TypeAlias = dict[Value, Value]
 
+# At a tie or with crossed bounds, their gradient is not their decomposition's, and differs between versions of torch.
+_LEFT_TO_TORCH = frozenset({aten.clamp.Tensor, aten.clip.Tensor, aten.clamp_min.Tensor, aten.clamp_max.Tensor})
+
 
 class Claims(NamedTuple):
     """What the executors will do with a node."""
@@ -99,7 +102,7 @@ class Differentiator:
         if isinstance(node.op, Region):
             graph = node.op.graph
             return self._open(node, lambda *_: inline(graph, node.args), steps) or ()
-        rule = decomposition.find(node.op)
+        rule = None if node.op in _LEFT_TO_TORCH else decomposition.find(node.op)
         results = self._open(node, rule, steps) if rule else None
         return self._on_tape(node, steps) if results is None else results
 

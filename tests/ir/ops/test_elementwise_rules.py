@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import sferic
 from tests.support.op_rules import check_gradients, check_values
 
 FINITE = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, 3.0, -3.0, 6.0, 0.1, 1e-20, 21.0, -50.0, 200.0, -800.0]
@@ -121,7 +122,21 @@ def test_unary_gradients(name):
     check_gradients(UNARY[name], torch.tensor(FINITE, dtype=torch.float64, requires_grad=True))
 
 
-@pytest.mark.parametrize("name", BINARY)
+@pytest.mark.parametrize("name", ["clamp", "clip"])
+def test_tensor_bounds_give_torchs_gradient_at_ties_and_when_crossed(name):
+    def function(x, low, high):
+        clamp = getattr(torch, name)
+        return clamp(x, low, high) + 2 * clamp(x, min=low) + 4 * x.clamp_min(low) + 8 * x.clamp_max(high)
+
+    fast = sferic.compile(function, strict=True)
+    fast(*(torch.randn(27, requires_grad=True) for _ in range(3)))
+    inputs = [column.clone().requires_grad_() for column in torch.cartesian_prod(*[torch.arange(3.0)] * 3).T]
+    got, want = (torch.autograd.grad(f(*inputs).sum(), inputs) for f in (fast, function))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert sferic.stats(fast).hits == 1
+
+
+@pytest.mark.parametrize("name", [name for name in BINARY if name != "clamp_tensor"])  # it has no written rule
 def test_binary_gradients(name):
     check_gradients(BINARY[name], *(x.clone().requires_grad_() for x in pairs(FINITE, torch.float64)))
 
