@@ -21,7 +21,7 @@ gpu-rehearse:
 gpu-cubins: $(READY)
 	$(PYTHON) -m pytest -q -s -m 'slow or not slow' tests/executors/gpu/test_gpu_cubins.py
 
-# nvFuser's wheels need Python 3.12 and torch 2.10, which brings Triton 3.6. That one's interpreter needs NumPy 2.3.
+# nvFuser's wheels need Python 3.12 and torch 2.10, which brings Triton 3.6.
 nvfuser-env: $(NVFUSER_READY)
 
 test-nvfuser: $(NVFUSER_READY)
@@ -29,5 +29,5 @@ test-nvfuser: $(NVFUSER_READY)
 
 $(NVFUSER_READY):
 	test -x $(NVFUSER_PYTHON) || $(NVFUSER_BASE_PYTHON) -m venv $(NVFUSER_VENV)
-	$(NVFUSER_PYTHON) -m pip install -q --no-compile -e '.[nvfuser]' pytest 'numpy<2.4'
+	$(NVFUSER_PYTHON) -m pip install -q --no-compile -e '.[nvfuser]' pytest numpy
 	touch $@

@@ -140,7 +140,8 @@ def compare(info, operator, sample, warm_up, options):
             if isinstance(want, Exception) or isinstance(got, Exception):
                 assert type(got) is type(want), f"it gave {got!r:.200}, where eager gave {want!r:.100}"
                 return "compiled", ""
-            assert_same(got, want, has_values=not info.has_nondeterministic_output and "empty" not in info.name)
+            varies = getattr(info, "has_nondeterministic_output", False)  # older versions of torch lack the mark
+            assert_same(got, want, has_values=not varies and "empty" not in info.name)
             if sferic.stats(compiled).hits > hits:
                 break
         else:

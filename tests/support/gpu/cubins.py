@@ -59,7 +59,10 @@ def through_triton(source):
 
 
 def through_nvrtc(source):
-    return Cubin(*build_cubin(source, H100.capability, "--ptxas-options=-v", "--no-cache"))
+    from cupy.cuda import nvrtc
+
+    uncached = ["--no-cache"] if nvrtc.getVersion() >= (12, 9) else []  # older ones have no cache
+    return Cubin(*build_cubin(source, H100.capability, "--ptxas-options=-v", *uncached))
 
 
 def _bits(instruction):

@@ -15,6 +15,7 @@ from tests.support.gpu import OnHost
 
 _cast = interpreter.InterpreterBuilder.cast_impl
 _load = interpreter.InterpreterBuilder.create_masked_load
+_patch_tensor = interpreter._patch_lang_tensor
 
 
 class Interpreted(OnHost, TritonExecutor):
@@ -95,10 +96,17 @@ def _device_assert(condition, message):
         raise IndexError(message)
 
 
+def _patch_with_index(tensor, scope):
+    """Triton 3.6 calls `int` on an array of one element, which NumPy 2.4 refuses."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
 @contextlib.contextmanager
 def _mended():
     builder = interpreter.InterpreterBuilder
     with (
+        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_with_index),
         mock.patch.object(builder, "cast_impl", _exact_cast),
         mock.patch.object(builder, "create_masked_load", _poisoned_load),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
