@@ -60,7 +60,7 @@ UNARY = {
     ]
 }
 UNARY |= {
-    "gelu": lambda x: F.gelu(x.clamp(-1e4, 1e4)),  # eager's kernels disagree with each other at infinity
+    "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "celu": lambda x: F.celu(x, 2.0),
     "softplus_beta": lambda x: F.softplus(x, 2.0, 1.0),
@@ -92,6 +92,12 @@ TESTS = {
 }
 FLOATS = [torch.float32, torch.bfloat16]
 STAYS = ("linspace",)
+
+
+@pytest.fixture(autouse=True)
+def _without_onednn(monkeypatch):
+    """Its infinities and signs of zero depend on the instruction set, so torch's own kernels are the reference."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
 
 
 def pairs(numbers, dtype):
