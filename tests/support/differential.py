@@ -6,55 +6,98 @@ import attrs
 import torch
 from torch.testing import assert_close
 
+from tests.support.tensor_programs.library import grad, loss
+from tests.support.tensor_programs.program import caller_scope
+
+ERRORS = (RuntimeError, IndexError, ValueError, OverflowError)
+
 
 @attrs.frozen
 class Outcome:
     error: type | None
-    leaves: list
-    arguments: list
-    results: tuple
-    advanced: list  # for each argument, whether its version counter moved
-    next_draw: torch.Tensor
+    values: dict  # by label: copies of the arguments and results after the call, then the gradients that were taken
+    traits: dict  # by label: what must be equal
+    complaint: Exception | None  # what stopped the caller's backward, if anything
 
 
-def observe(function, program, sizes, seed, shared=True):
-    leaves, arguments = program.arguments(sizes, seed, shared)
-    leaves = [leaf for leaf in leaves if leaf.requires_grad]
+def observe(function, program, setting, seed, shared=True, nudge=0):
+    leaves, arguments = program.arguments(setting, seed, shared, nudge)
     versions = [argument._version for argument in arguments]
     torch.default_generator.manual_seed(seed)
     try:
-        results, error = tuple(function(*arguments)), None
-    except (RuntimeError, IndexError, ValueError) as raised:
+        results, error = tuple(function(*arguments, *program.parameter_values(setting))), None
+    except ERRORS as raised:
         results, error = (), type(raised)
-    advanced = [argument._version != version for argument, version in zip(arguments, versions, strict=True)]
-    return Outcome(error, leaves, arguments, results, advanced, torch.rand(2))
-
-
-def assert_same(got, want):
-    assert got.error is want.error, f"raised {got.error}, where eager raised {want.error}"
-    got_tensors, want_tensors = [*got.arguments, *got.results], [*want.arguments, *want.results]
-    for number, (mine, theirs) in enumerate(zip(got_tensors, want_tensors, strict=True)):
-        _assert_near(mine.detach(), theirs.detach(), f"tensor {number}")
-        assert _layout(mine) == _layout(theirs), f"strides of tensor {number}: {mine.stride()}, {theirs.stride()}"
-        assert mine.requires_grad == theirs.requires_grad, f"requires_grad of tensor {number}"
-    assert _sharing(got_tensors) == _sharing(want_tensors), "which tensors share memory"
-    assert got.advanced == want.advanced, "version counters"
-    assert torch.equal(got.next_draw, want.next_draw), "the random stream"
+    tensors = [*arguments, *results]
+    values = {f"tensor {at}": tensor.detach().clone() for at, tensor in enumerate(tensors)}
+    traits = {
+        "the strides of each tensor": [_layout(tensor) for tensor in tensors],
+        "requires_grad of each tensor": [tensor.requires_grad for tensor in tensors],
+        "which tensors share memory": _sharing(tensors),
+        "which version counters moved": [x._version != old for x, old in zip(arguments, versions, strict=True)],
+        "the random stream": torch.rand(2).tolist(),
+    }
     try:
-        wanted = _gradients(want)
-    except RuntimeError:
-        return  # eager overwrote what it had saved; a compiled program may have no need of it
-    for number, (mine, theirs) in enumerate(zip(_gradients(got), wanted, strict=True)):
-        assert (mine is None) == (theirs is None), f"gradient {number} is None on one side only"
-        if theirs is not None:
-            _assert_near(mine, theirs, f"gradient {number}")
+        for label, gradient in _gradients(program, leaves, arguments, results) if not error else ():
+            values[label] = None if gradient is None else gradient.detach().clone()
+    except ERRORS as complaint:
+        return Outcome(error, values, traits, complaint)
+    return Outcome(error, values, traits, None)
 
 
-def _assert_near(got, want, what):
-    if got.dtype == want.dtype and torch.equal(got, want):
-        return
-    scale = max(1.0, want.nan_to_num(0, 0, 0).abs().max().item()) if want.numel() else 1.0
-    assert_close(got, want, rtol=1e-4, atol=1e-4 * scale, equal_nan=True, msg=lambda text: f"{what}: {text}")
+def _gradients(program, leaves, arguments, results):
+    """Those that the program's sequel takes, or else those of all results and of the arguments that were written to."""
+    scope = caller_scope(leaves, arguments, results)
+    for step, line in enumerate(program.sequel):
+        scope["seen"] = []
+        exec(line, scope)
+        scope["seen"] += [tensor.grad for tensor in (*leaves, *results) if tensor.is_leaf or tensor.retains_grad]
+        yield from ((f"gradient {at} after step {step}", each) for at, each in enumerate(scope["seen"]))
+    tracked = [tensor for tensor in (*results, *arguments) if not program.sequel and tensor.grad_fn is not None]
+    if tracked:
+        yield from ((f"gradient {at}", each) for at, each in enumerate(grad(loss(*tracked), scope["leaves"])))
+
+
+def assert_same(got, want, is_exact=False, neighbours=()):
+    """`is_exact` says that eager needn't round. `neighbours` are eager's outcomes on data a few roundings away."""
+    assert got.error is want.error, f"raised {got.error}, where eager raised {want.error}"
+    for label, theirs in want.values.items():
+        assert label in got.values, f"{label}: only compiled code raised {got.complaint!r}"
+        mine = got.values[label]
+        assert (mine is None) == (theirs is None), f"{label} is None on one side only: eager has {theirs}"
+        if theirs is None:
+            continue
+        if neighbours:
+            _assert_as_good(mine, theirs, [other.values[label] for other in neighbours], label)
+        else:
+            _assert_near(mine, theirs, is_exact, label)
+    for label, theirs in want.traits.items():
+        assert got.traits[label] == theirs, f"{label}: {got.traits[label]}, not {theirs}"
+    # Eager may complain of a saved tensor that was overwritten or freed, where a compiled program has no need of it.
+    assert want.complaint or not got.complaint, f"only compiled code raised {got.complaint!r}"
+
+
+def _assert_near(got, want, is_exact, label):
+    finite = want.double().nan_to_num(0, 0, 0)
+    # Numbers that leave a third of float32's bits unused show that nothing on the way to them was rounded.
+    if not want.is_floating_point() or (is_exact and (finite.frexp().mantissa * 2**16).frac().eq(0).all()):
+        tolerance = 0.0
+    else:
+        tolerance = 1e-4
+    scale = max(1.0, finite.abs().max().item()) if want.numel() else 1.0
+    assert_close(got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True, msg=lambda text: f"{label}: {text}")
+
+
+def _assert_as_good(got, want, neighbours, label):
+    """Each element may be off by a few times as much as a rounding of the inputs moves eager's."""
+    assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{label} is {got.dtype} {got.shape}"
+    got, want = got.double(), want.double()
+    moves = torch.stack([(other - want).abs().nan_to_num(0) for other in neighbours]).amax(0)
+    sizes = want[want.isfinite()].abs()
+    typical = sizes.median() if sizes.numel() else 0.0
+    is_near = (got - want).abs() <= 8 * moves + 1e-4 * want.abs().nan_to_num(0, 0) + 1e-5 * typical
+    wrong = ~(is_near | (got == want) | (got.isnan() & want.isnan()))
+    assert not wrong.any(), f"{label}: {wrong.sum()} elements differ: {got[wrong][:3]}, not {want[wrong][:3]}"
 
 
 def _layout(tensor):
@@ -67,13 +110,3 @@ def _sharing(tensors):
         (a is b, a.data_ptr() - b.data_ptr() if a.untyped_storage() is b.untyped_storage() else None)
         for a, b in itertools.combinations([tensor for tensor in tensors if tensor.numel()], 2)
     ]
-
-
-def _gradients(outcome):
-    """The gradients of a weighted sum of the results and of the arguments, which may have been written to."""
-    tracked = [tensor for tensor in (*outcome.results, *outcome.arguments) if tensor.grad_fn is not None]
-    if not tracked or not outcome.leaves:
-        return []
-    generator = torch.Generator().manual_seed(0)
-    weights = [torch.randint(-4, 5, tensor.shape, generator=generator).to(tensor.dtype) for tensor in tracked]
-    return torch.autograd.grad(tracked, outcome.leaves, weights, allow_unused=True)

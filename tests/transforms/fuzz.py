@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import multiprocessing
 import random
 import warnings
 
@@ -9,7 +10,7 @@ import torch
 
 import sferic
 from tests.support.differential import assert_same, observe
-from tests.support.tensor_programs import draw_program
+from tests.support.tensor_programs import FAMILIES, draw_program
 
 # The only reasons for which a random program may run eagerly.
 REFUSALS = ("can't compile a write", "resized by `out=`", "an `out=` that resizes")
@@ -19,14 +20,20 @@ def check(program, **options):
     """Raise if any call differs from eager. Says if the program was "compiled", "refused", or "raises" in eager too."""
     function = program.function()
     compiled = sferic.compile(function, **options)
-    calls = [(sizes, True) for sizes in program.sizes for _ in range(2)]
+    calls = [(setting, True) for setting in program.settings for _ in range(2)]
     if program.share:
-        calls = [(program.sizes[0], False)] * 2 + calls
+        calls = [(program.settings[0], False)] * 2 + calls
+    calls += calls[-1:] * 2  # new data alone can change a size
+    nudges = (-7, -4, -2, -1, 1, 3, 5, 8) if program.is_extreme else ()
 
     def compare(seed):
-        sizes, shared = calls[seed]
-        want = observe(function, program, sizes, seed, shared)
-        assert_same(observe(compiled, program, sizes, seed, shared), want)
+        setting, shared = calls[seed]
+        want = observe(function, program, setting, seed, shared)
+        neighbours = [observe(function, program, setting, seed, shared, nudge) for nudge in nudges]
+        try:
+            assert_same(observe(compiled, program, setting, seed, shared), want, not program.rounds, neighbours)
+        except AssertionError as error:
+            raise AssertionError(f"call {seed}, with {setting}: {error}") from None
         return want.error
 
     with warnings.catch_warnings(record=True) as caught:
@@ -55,21 +62,53 @@ def runnable(name):
     return name
 
 
+def drawn(seed, families):
+    family = families[seed % len(families)]
+    return family, draw_program(random.Random(seed), family)
+
+
+def work(seeds, families, executor, sender):
+    for seed in seeds:
+        try:
+            sender.send((check(drawn(seed, families)[1], executors=[runnable(executor)]), ""))
+        except Exception as error:
+            sender.send(("FAILED", f"{type(error).__name__}: {error}"))
+
+
+def verdicts(seeds, families, executor):
+    """(seed, verdict, detail) for each program. They run in a child process, so that a crash is one more failure."""
+    context = multiprocessing.get_context("fork")
+    seeds = collections.deque(seeds)
+    while seeds:
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(target=work, args=(seeds, families, executor, sender), daemon=True)
+        child.start()
+        sender.close()
+        try:
+            while seeds:
+                seed = seeds.popleft()
+                yield seed, *receiver.recv()
+        except EOFError:
+            yield seed, "FAILED", "the process died"
+        child.join()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=20_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--executor", default="torch", choices=["torch", "cpu", "triton", "cupy"])
+    parser.add_argument(
+        "--families", nargs="+", default=list(FAMILIES), choices=FAMILIES, help="seeds take them in turn"
+    )
     args = parser.parse_args()
     torch.set_num_threads(1)
     counts = collections.Counter()
-    for seed in range(args.first, args.first + args.programs):
-        program = draw_program(random.Random(seed))
-        try:
-            counts[check(program, executors=[runnable(args.executor)])] += 1
-        except Exception as error:
-            counts["FAILED"] += 1
-            print(f"seed {seed}: {type(error).__name__}: {error}{program}", flush=True)
+    for seed, verdict, detail in verdicts(range(args.first, args.first + args.programs), args.families, args.executor):
+        counts[verdict] += 1
+        if detail:
+            family, program = drawn(seed, args.families)
+            print(f"seed {seed} ({family}): {detail}{program}", flush=True)
         if counts.total() % 250 == 0 or counts.total() == args.programs:
             print(f"{counts.total()} programs through {args.executor}: {dict(counts)}", flush=True)
     raise SystemExit(bool(counts["FAILED"]))

@@ -14,8 +14,8 @@ from tests.support.tensor_programs import draw_program
 
 def check(seed):
     """Whether the program could be compared. It is recorded on other numbers than it is run on."""
-    program = draw_program(random.Random(seed), gradients=False)
-    function, sizes = program.function(), program.sizes[0]
+    program = draw_program(random.Random(seed), gradients=0)
+    function, sizes = program.function(), program.settings[0]
     arguments = program.arguments(sizes, 0)[1]
     recording = record(function, *arguments)
     places = [next(at for at, given in enumerate(arguments) if given is value) for value in recording.inputs]
