@@ -31,7 +31,7 @@ class Verdict:
     operator: str
     dtype: str
     form: str  # "plain", "strided", "empty", "gradient", "in-place" or "error"
-    outcome: str  # "compiled", "fallback" or "wrong"; or "right", for an input that the database calls an error
+    outcome: str  # "compiled", "fallback" or "wrong"; or "raises", if eager raises the same error
     detail: str = ""
 
 
@@ -139,7 +139,7 @@ def compare(info, operator, sample, warm_up, options):
             got = attempt(compiled, operator, copied(sample))
             if isinstance(want, Exception) or isinstance(got, Exception):
                 assert type(got) is type(want), f"it gave {got!r:.200}, where eager gave {want!r:.100}"
-                return "compiled", ""
+                return "raises", ""
             varies = getattr(info, "has_nondeterministic_output", False)  # older versions of torch lack the mark
             assert_same(got, want, has_values=not varies and "empty" not in info.name)
             if sferic.stats(compiled).hits > hits:
@@ -195,7 +195,6 @@ def sweep(info, dtype_name, count, seed=0, **options):
             try:
                 # Zeros are valid indices, so an error that depends on data first shows in compiled code.
                 outcome = compare(info, operator, sample, torch.Tensor.zero_ if form == "error" else shrink, options)
-                outcome = ("right", "") if form == "error" else outcome
             except AssertionError as error:
                 outcome = "wrong", f"{error} on {sample.summary()}"
             verdicts.append(Verdict(info.full_name, dtype_name, form, outcome[0], " ".join(outcome[1].split())))
@@ -223,14 +222,15 @@ def sweep_in_child(info, dtype_name, *args, **options):
 
 def summary(verdicts):
     def score(group):
-        operators = {verdict.operator for verdict in group}
+        operators = {verdict.operator for verdict in group if verdict.outcome != "raises"}
         return f"{len(operators - {v.operator for v in group if v.outcome in FAILURES})} of {len(operators)}"
 
     wrong = {verdict.operator for verdict in verdicts if verdict.outcome == "wrong"}
     return (
         f"{len(wrong)} wrong; {score([v for v in verdicts if v.form != 'in-place'])} operators and "
         f"{score([v for v in verdicts if v.form == 'in-place'])} in-place variants compiled; "
-        f"samples: {dict(collections.Counter(verdict.form for verdict in verdicts))}"
+        f"samples: {dict(collections.Counter(verdict.form for verdict in verdicts))}, "
+        f"of which {sum(verdict.outcome == 'raises' for verdict in verdicts)} raise as in eager"
     )
 
 

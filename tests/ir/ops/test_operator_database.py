@@ -8,7 +8,7 @@ import torch
 import sferic
 from sferic.ir import aten, gradient, prims
 from sferic.ir.definitions import decomposition
-from tests.support.operator_sweep import DTYPES, FAILURES, database, sweep
+from tests.support.operator_sweep import DTYPES, FAILURES, database, summary, sweep
 
 SLICE = 24
 
@@ -22,7 +22,14 @@ def test_a_slice_matches_eager():
     verdicts = [v for at, info in enumerate(chosen) for v in sweep(info, DTYPES[at % 6 % 4], 1, executors=["cpu"])]
     assert [verdict for verdict in verdicts if verdict.outcome == "wrong"] == []
     assert len({verdict.operator for verdict in verdicts if verdict.outcome in FAILURES}) <= 2
-    assert len(verdicts) > SLICE
+    assert sum(verdict.outcome == "compiled" for verdict in verdicts) > SLICE
+
+
+def test_a_sample_that_raises_is_not_counted_as_compiled():
+    verdicts = sweep(operator("neg"), "float32", 1, executors=["torch"])
+    refused = [verdict for verdict in verdicts if verdict.form == "error"]
+    assert {verdict.outcome for verdict in refused} == {"raises"}
+    assert "0 of 0 operators" in summary(refused)
 
 
 @pytest.mark.parametrize(
