@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from types import CodeType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch import is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from sferic.calls.dispatcher import Dispatcher
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.intercepts import intercept
+from sferic.ir.private import dynamo
+from sferic.ir.private.dynamo import frame_callback
 from sferic.options import Options
 from sferic.report import Report
 from sferic.runtime.autograd import checkpoint_log
@@ -32,7 +36,14 @@ def compile_function(function: Callable[..., Any], options: Options, report: Rep
 
 
 def _front(dispatcher: Dispatcher) -> Callable[..., Any]:
+    function, name = dispatcher.function, dispatcher.report.name
+
+    @dynamo.skipped
     def compiled(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or frame_callback():
+            if _is_left_to_dynamo(name):
+                return function(*args, **kwargs)
+            return dynamo.call_without_dynamo(this(), args, kwargs)
         if is_grad_enabled() and (log := checkpoint_log(dispatcher)) is not None:
             return dispatcher.serve_in_checkpoint(log, args, kwargs)
         entries = dispatcher.entries
@@ -41,7 +52,16 @@ def _front(dispatcher: Dispatcher) -> Callable[..., Any]:
         result = entries[0](args, kwargs)
         return dispatcher.serve(args, kwargs, entries, [result])[0] if type(result) is Failure else result
 
+    this = weakref.ref(compiled)  # a cycle would keep the programs until the collector runs
     return compiled
+
+
+@dynamo.run_at_trace_time
+def _is_left_to_dynamo(name: str) -> bool:
+    if is_left := dynamo.wants_whole_graph():
+        problem = f"{name} is called by a function under torch.compile(fullgraph=True), which allows no graph break"
+        Options().complain(problem, "Dynamo compiles it in Sferic's place")
+    return is_left
 
 
 def _count_hit(report: Report) -> None:

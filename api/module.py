@@ -14,6 +14,7 @@ from attrs import frozen
 from torch.nn import Module
 
 from sferic.ir.errors import SfericError
+from sferic.ir.private import dynamo
 from sferic.options import Options
 from sferic.report import Report
 
@@ -78,11 +79,12 @@ class _Forward:
         is_function = inspect.isfunction(self.plain)
         self.direct = compile_callable(self.plain, options, report) if is_function else None
 
+    @dynamo.skipped_with_callees
     def __get__(self, module: Module | None, owner: type | None = None) -> Any:
         if module is None:
             return self.direct or self.indirect
         if self.direct is not None and "forward" not in module.__dict__ and self.base.forward is self.plain:
-            return MethodType(self.direct, module)
+            return self.direct.__get__(module, owner)
         forward = functools.partial(self.indirect, module)
         forward.__dict__.update(__wrapped__=_eager_forward(module, self.base), __name__="forward")
         return forward
