@@ -35,14 +35,14 @@ def binders(graph: Graph) -> dict[str, int]:
 def dependencies(graph: Graph) -> list[set[int]]:
     """For each node, the positions of the nodes that must run before it.
 
-    Besides values and symbols: effects keep their order, nothing moves above a check, and nothing crosses a write.
+    Besides values and symbols: effects keep their order, nothing moves above a check, and nothing crosses a barrier.
     """
     bound_at = binders(graph)
     defined_at: dict[Value, int] = {}
     result = []
-    last_effect = last_check = last_write = -1
+    last_effect = last_check = last_barrier = -1
     for position, node in enumerate(graph.nodes):
-        before = {defined_at.get(value, -1) for value in node.inputs} | {last_check, last_write}
+        before = {defined_at.get(value, -1) for value in node.inputs} | {last_check, last_barrier}
         if bound_at:
             before.update(bound_at.get(name, -1) for name in node.symbols)
         if node.effect:
@@ -50,9 +50,9 @@ def dependencies(graph: Graph) -> list[set[int]]:
             last_effect = position
         if node.effect >= Effect.CHECK:
             last_check = position
-        if node.writes:
-            before.update(range(last_write + 1, position))
-            last_write = position
+        if node.is_barrier:
+            before.update(range(last_barrier + 1, position))
+            last_barrier = position
         result.append(before - {-1, position})
         defined_at.update(dict.fromkeys(node.outputs, position))
     return result

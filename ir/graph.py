@@ -23,7 +23,8 @@ class Effect(enum.IntEnum):
     NONE = 0
     RANDOM = 1
     CHECK = 2
-    EXTERNAL = 3
+    SYNC = 3  # it orders the host and the GPU's streams. Nothing moves across it, but it can be repeated
+    EXTERNAL = 4
 
 
 @frozen
@@ -105,6 +106,11 @@ class Node:
     @property
     def has_effect(self) -> bool:
         return bool(self.effect or self.writes)
+
+    @property
+    def is_barrier(self) -> bool:
+        """Whether no other node may move across this one."""
+        return bool(self.writes) or self.effect >= Effect.SYNC
 
     @property
     def symbols(self) -> set[str]:

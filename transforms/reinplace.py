@@ -84,7 +84,9 @@ class _Reuse:
         self.made_by = producers(graph)
         self.readers = users(graph)
         self.choices = [list(_choices(node)) for node in graph.nodes]
-        self.last_check = max((at for at, n in enumerate(graph.nodes) if n.effect is Effect.CHECK), default=-1)
+        # An input is written only once the call can't miss, and no stream that it waits for can still be reading.
+        waits = (Effect.CHECK, Effect.SYNC)
+        self.last_check = max((at for at, node in enumerate(graph.nodes) if node.effect in waits), default=-1)
         self.reads: dict[Value, list[int]] = defaultdict(list)
         self.held: set[Value] = set()  # roots whose numbers must last: returned, or perhaps saved for backward
         self.copied_to: dict[Value, set[Value]] = defaultdict(set)
@@ -258,10 +260,10 @@ def _twin(op: Op) -> Op | None:
 
 
 def _may_save(node: Node) -> bool:
-    """Whether the node's tensors may be kept for later: by autograd, a closed region or an unfinished collective."""
+    """Whether the node's tensors may be kept for later: by autograd, a closed region, or work that is unfinished."""
     if isinstance(node.op, Region):
         return node.op.kind not in ("fusion", "pattern")
-    if node.op.name.startswith("autograd.") or (node.effect is Effect.EXTERNAL and node.op.name != apply.name):
+    if node.op.name.startswith("autograd.") or (node.effect >= Effect.SYNC and node.op.name != apply.name):
         return True
     return any(output.requires_grad for output in node.outputs)
 

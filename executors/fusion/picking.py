@@ -6,7 +6,7 @@ from attrs import evolve
 
 from sferic.executors.fusion.primitives import ELEMENTWISE, name_of, tensors_of
 from sferic.ir.builder import Builder
-from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import prims
 from sferic.ir.types import typical
 from sferic.ir.values import Value, map_values
@@ -21,7 +21,7 @@ def pick_early(graph: Graph, executor: str) -> Graph:
     elementwise: dict[Value, tuple[int, Node]] = {}
     with Builder.like(graph) as builder:
         for position, node in enumerate(graph.nodes):
-            if node.writes or node.effect == Effect.EXTERNAL:
+            if node.is_barrier:
                 elementwise.clear()
             if node.executor == executor and name_of(node) in ELEMENTWISE:
                 elementwise[node.output] = position, node

@@ -40,10 +40,10 @@ def fuse(graph: Graph, executor: str, limits: Limits) -> Graph:
 
 
 def _stretches(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
-    """Split the nodes so that each write, and each effect on the outside, stands alone: nothing moves across one."""
+    """Split the nodes so that each barrier stands alone."""
     start = 0
     for at, node in enumerate(nodes):
-        if node.writes or node.effect == Effect.EXTERNAL:
+        if node.is_barrier:
             yield from ((start, at), (at, at + 1))
             start = at + 1
     yield start, len(nodes)

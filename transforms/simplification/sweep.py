@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from attrs import evolve
 
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.values import Value, argument_key
 from sferic.transforms.simplification.algebra import simpler
@@ -33,6 +33,8 @@ def simplify(graph: Graph, keep_errors: bool = False) -> Graph:
     for node in graph.nodes:
         node = replace_inputs(node, replaced)
         name = node.op.name
+        if node.effect is Effect.SYNC:  # memory that a copy was still filling may hold other numbers now
+            seen.clear()
         if name == ATTENTION and node.executor is None:
             node = lighter_attention(node, producers, constants.known)
         elif name == "prims.check" and constants.known.get(node.args[0]) is True:
