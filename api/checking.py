@@ -27,18 +27,14 @@ def checked_kernel(kernel: Kernel, node: Node, link: Callable[[Graph], Run]) -> 
     several = kernel.returns_tuple or isinstance(node.op, Region) or len(node.outputs) != 1
     passed = False
 
-    def run(args: Sequence[Any]) -> Any:
-        pairs = kernel.arguments or [(position, None) for position in range(len(args))]
-        return kernel.call(*[args[at] for at, name in pairs if not name], **{k: args[at] for at, k in pairs if k})
-
     def call(*args: Any) -> Any:
         nonlocal passed
         if passed:
-            return run(args)
+            return kernel.run(args)
         before = _copies(args)
         with _rehearsal(args):
             wanted = run_node(node, _copies(args))
-        result = run(args)
+        result = kernel.run(args)
         results = (result if several else [result]) if node.outputs else []
         for output, got, want in zip(node.outputs, results, wanted, strict=True):
             if difference := _difference(got, want):

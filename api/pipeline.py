@@ -13,7 +13,7 @@ from sferic.checking import check_first_call
 from sferic.ir.errors import IRError
 from sferic.ir.graph import Graph
 from sferic.ir.verifier import verify
-from sferic.linking import Linker, Run
+from sferic.linking import Failures, Linker, Run
 from sferic.options import Options
 from sferic.progress import Progress
 from sferic.registry import Executor, Kernel
@@ -35,7 +35,7 @@ class Program:
     source: str
     decisions: tuple[Decision, ...]
     kernels: dict[int, Kernel]  # by the id of their node in the last stage
-    notes: tuple[str, ...]  # why an executor lost its claims
+    notes: Sequence[str]  # why executors lost their claims; a kernel that fails in a later call adds to it
 
 
 def build(
@@ -51,28 +51,26 @@ def build(
     `autocast` lists the device types for which they have autocast on.
     """
     executors = options.choose_executors()
-    notes: list[str] = []
+    failures = Failures(options)
     with Progress(graph.name) as progress:
         while True:
             try:
                 stages, claimer = _lower(graph, options, overlaps, executors, progress)
                 with progress.stage("build"):
-                    linker = Linker(executors, options)
+                    linker = Linker(executors, options, failures)
                     run, source = linker.link(stages["finish"], unmerged=stages["reinplace"])
                 break
             except ExecutorError as error:
                 if error.executor is executors[-1]:
                     raise
-                _log.debug("%s", error, exc_info=error)
-                options.complain(str(error), "The next executors take its work")
-                notes.append(str(error))
+                failures.report(error)
                 executors.remove(error.executor)
     run = under_modes(run, stages["functionalize"], grad_enabled, autocast)
     if options.check:
         run = check_first_call(run, stages, autocast)
     _log.info("compiled %s, of %d ops, in %.2f s", graph.name, len(graph.nodes), sum(progress.seconds.values()))
     decisions = tuple(claimer.decisions.values())
-    return Program(run, _with_backward(stages), progress.seconds, source, decisions, linker.kernels, tuple(notes))
+    return Program(run, _with_backward(stages), progress.seconds, source, decisions, linker.kernels, failures.notes)
 
 
 def _lower(

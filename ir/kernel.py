@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from attrs import frozen
@@ -22,3 +22,11 @@ class Kernel:
     source: str | None = None
     arguments: tuple[tuple[int, str | None], ...] | None = None
     returns_tuple: bool = False  # even for one output
+    loads_late: bool = False  # a call may build or load code, and if that fails, has written nothing
+
+    def run(self, args: Sequence[Any]) -> Any:
+        """Call it, given all of the node's arguments."""
+        if self.arguments is None:
+            return self.call(*args)
+        named = {name: args[at] for at, name in self.arguments if name}
+        return self.call(*[args[at] for at, name in self.arguments if not name], **named)

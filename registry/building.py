@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,44 +17,101 @@ from sferic.ir.values import Value
 from sferic.registry.executor import Executor, ExecutorError, blaming
 
 
-def build_kernels(nodes: Sequence[Node], executors: Sequence[Executor]) -> list[Kernel]:
-    """A kernel for each claimed node. Raises ExecutorError for the first executor that fails."""
-    kernels: dict[int, Kernel] = {}
+def build_kernels(nodes: Sequence[Node], executors: Sequence[Executor]) -> list[Kernel | ExecutorError]:
+    """For each claimed node a kernel, or why it has none. Raises ExecutorError if an executor's `build` does."""
+    kernels: dict[int, Kernel | ExecutorError] = {}
     for executor in executors:
         positions = [at for at, node in enumerate(nodes) if node.executor == executor.name]
         if not positions:
             continue
         with blaming(executor, "building its kernels"):
             built = dict(zip(positions, executor.build([nodes[at] for at in positions]), strict=True))
-        is_ours = type(executor).__module__.startswith("sferic.executors.")
         for position, kernel in built.items():
             node = nodes[position]
-            if not isinstance(kernel, Kernel):
+            if isinstance(kernel, Kernel):
+                kernels[position] = kernel
+            else:
                 wrong = TypeError(f"it returned a {type(kernel).__name__}, not a Kernel")
-                doing = f"building {node.op}" + (f" ({node.source})" if node.source else "")
-                raise ExecutorError(executor, doing, kernel if isinstance(kernel, Exception) else wrong)
-            kernels[position] = kernel if is_ours else _distrusted(kernel, node, executor)
+                cause = kernel if isinstance(kernel, Exception) else wrong
+                kernels[position] = ExecutorError(executor, f"building {node.op}{_place(node)}", cause)
     for position, node in enumerate(nodes):
         if position not in kernels:
             raise SfericError(f"`{node}` is claimed by {node.executor!r}, which is not among the executors in use")
     return [kernels[position] for position in range(len(nodes))]
 
 
-def _distrusted(kernel: Kernel, node: Node, executor: Executor) -> Kernel:
-    """Native kernels read whatever a plugin returns, so it must have the promised type."""
-    several = kernel.returns_tuple or isinstance(node.op, Region) or len(node.outputs) != 1
+def replaceable(
+    kernel: Kernel,
+    node: Node,
+    executor: Executor,
+    build_successor: Callable[[], Kernel],
+    report: Callable[[ExecutorError], None],
+) -> Kernel:
+    """The kernel, giving way to a successor if it fails when it is called, as one that loads its code then may.
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with blaming(executor, f"running {kernel.name}"):
-            result = kernel.call(*args, **kwargs)
-            results = (result if several else (result,)) if node.outputs else ()
-            if not isinstance(results, tuple | list) or len(results) != len(node.outputs):
-                raise SfericError(f"it returned a {type(result).__name__}, not {len(node.outputs)} values in a tuple")
-            for output, actual in zip(node.outputs, results, strict=True):
-                _require_type(output, actual)
+    If the successor fails too, the arguments are at fault: its error is raised, and the kernel stays.
+    """
+    is_ours = type(executor).__module__.startswith("sferic.executors.")
+    if is_ours and not kernel.loads_late:
+        return kernel
+    run = kernel.run if is_ours else _checked(kernel, node)
+    successor: Kernel | None = None
+    has_run = is_replaced = False
+
+    def run_successor(args: Sequence[Any]) -> Any:
+        assert successor is not None
+        result = successor.run(args)
+        results = result if _gives_tuple(successor, node) else (result,)
+        return results if _gives_tuple(kernel, node) else results[0]
+
+    def call(*args: Any) -> Any:
+        nonlocal successor, has_run, is_replaced
+        if is_replaced:
+            return run_successor(args)
+        # A plugin may fail halfway through a write, so that of its first call is kept undoable.
+        before = None if has_run or kernel.loads_late else {at: args[at].clone() for at in node.writes}
+        try:
+            result = run(args)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as cause:
+            error = ExecutorError(executor, f"running {kernel.name}{_place(node)}", cause)
+            if node.has_effect and not kernel.loads_late and (node.effect or before is None):
+                raise error from cause
+            for at, numbers in (before or {}).items():
+                args[at].data.copy_(numbers)
+            successor = successor or build_successor()
+            result = run_successor(args)
+            report(error)
+            is_replaced = True
+        has_run = True
         return result
 
-    return evolve(kernel, call=call)
+    return evolve(kernel, call=call, arguments=None)
+
+
+def _place(node: Node) -> str:
+    return f" ({node.source})" if node.source else ""
+
+
+def _gives_tuple(kernel: Kernel, node: Node) -> bool:
+    return kernel.returns_tuple or isinstance(node.op, Region) or len(node.outputs) != 1
+
+
+def _checked(kernel: Kernel, node: Node) -> Callable[[Sequence[Any]], Any]:
+    """Native kernels read whatever a plugin returns, so it must have the promised type."""
+    several = _gives_tuple(kernel, node)
+
+    def run(args: Sequence[Any]) -> Any:
+        result = kernel.run(args)
+        results = (result if several else (result,)) if node.outputs else ()
+        if not isinstance(results, tuple | list) or len(results) != len(node.outputs):
+            raise SfericError(f"it returned a {type(result).__name__}, not {len(node.outputs)} values in a tuple")
+        for output, actual in zip(node.outputs, results, strict=True):
+            _require_type(output, actual)
+        return result
+
+    return run
 
 
 def _require_type(output: Value, actual: object) -> None:

@@ -60,9 +60,13 @@ class Claimer:
         for executor in self.executors:
             with blaming(executor, f"giving the gradient of {node.op}"):
                 rule = executor.gradient(node)
-            if rule is not None and self._claimant(node) == executor.name:
+            if rule is not None and self.claimant(node) == executor.name:
                 return rule
         return None
+
+    def claimant(self, node: Node) -> str | None:
+        """The name of the executor that has taken the node, or will."""
+        return node.executor or (None if isinstance(node.op, Region) else self._decide(node).executor.name)
 
     def decomposes(self, node: Node) -> bool:
         """Whether the node's executor will take it in parts."""
@@ -81,7 +85,7 @@ class Claimer:
 
     def _reserve(self, graph: Graph, name: str) -> Graph:
         """Mark an executor's nodes now, so that lower executors leave them alone as they prepare."""
-        nodes = (evolve(node, executor=name) if self._claimant(node) == name else node for node in graph.nodes)
+        nodes = (evolve(node, executor=name) if self.claimant(node) == name else node for node in graph.nodes)
         return evolve(graph, nodes=tuple(nodes))
 
     def _offer(self, graph: Graph, method: str, doing: str) -> Graph:
@@ -102,11 +106,8 @@ class Claimer:
     def _matches(self, graph: Graph, claim: Claim, higher: set[str]) -> Iterator[Match]:
         assert isinstance(claim.target, Pattern)
         for match in claim.target.find(graph):
-            if claim.accepts(match.args) and self._claimant(graph.nodes[match.positions[-1]]) not in higher:
+            if claim.accepts(match.args) and self.claimant(graph.nodes[match.positions[-1]]) not in higher:
                 yield match
-
-    def _claimant(self, node: Node) -> str | None:
-        return node.executor or (None if isinstance(node.op, Region) else self._decide(node).executor.name)
 
     def _assign(self, node: Node) -> tuple[Value, ...] | None:
         if node.executor or isinstance(node.op, Region):

@@ -126,12 +126,13 @@ class Executor:
 
 
 class ExecutorError(SfericError):
-    """An executor failed at its work, and so loses its claims."""
+    """An executor failed at its work, and so loses the claims concerned."""
 
     def __init__(self, executor: Executor, doing: str, cause: BaseException) -> None:
         detail = str(cause) if isinstance(cause, SfericError) else f"{type(cause).__name__}: {cause}"
         super().__init__(f"executor {executor.name!r} failed while {doing}: {detail}")
         self.executor = executor
+        self.__cause__ = cause
 
 
 @contextmanager

@@ -72,10 +72,16 @@ class GpuExecutor(FusingExecutor, abc.ABC):
         return reason
 
     def build(self, nodes: Sequence[Node]) -> list[Kernel | Exception]:
-        """Equal nodes share a launcher. A symbolic kernel is built now for typical sizes, and later for others."""
+        """Equal nodes share a launcher. It is built and loaded now for typical sizes, and later for others."""
         keys: list[Hashable] = [(lower(n), n.aliases, *(output.type for output in n.outputs)) for n in nodes]
         launchers = {key: Launcher(self, node) for key, node in dict(zip(keys, nodes, strict=True)).items()}
-        sources = {key: launcher.typical_sources() for key, launcher in launchers.items()}
+        sources: dict[Hashable, list[Source]] = {}
+        kernels: dict[Hashable, Kernel | Exception] = {}
+        for key, launcher in launchers.items():
+            try:
+                sources[key] = launcher.typical_sources()
+            except Exception as error:
+                kernels[key] = error
         wanted = {(s, launchers[key].hardware.capability) for key, stages in sources.items() for s in stages}
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
             builds = {}
@@ -83,12 +89,17 @@ class GpuExecutor(FusingExecutor, abc.ABC):
                 builds[job] = pool.submit(self.binary, *job)
                 if not self._binaries:  # the very first build imports the library and sets it up, and goes alone
                     wait([builds[job]])
-        kernels: dict[Hashable, Kernel | Exception] = {}
-        for key, launcher in launchers.items():
-            errors = [builds[source, launcher.hardware.capability].exception() for source in sources[key]]
-            text = "\n".join(source.text for source in sources[key])
-            kernel = Kernel(launcher, sources[key][0].name.removeprefix("sferic_"), text)
-            kernels[key] = next((error for error in errors if isinstance(error, Exception)), kernel)
+        for key, stages in sources.items():
+            launcher = launchers[key]
+            try:
+                for source in stages:
+                    builds[source, launcher.hardware.capability].result()
+                    self.launch(source, launcher.device)
+            except Exception as error:
+                kernels[key] = error
+            else:
+                text = "\n".join(source.text for source in stages)
+                kernels[key] = Kernel(launcher, stages[0].name.removeprefix("sferic_"), text, loads_late=True)
         return [kernels[key] for key in keys]
 
     def source(self, stage: Stage, tile: Tile) -> Source:

@@ -55,9 +55,9 @@ class NvFuserExecutor(FusingExecutor):
         for key, node in dict(zip(keys, nodes, strict=True)).items():
             try:
                 fusion = Fusion(self, node)
-                built[key] = Kernel(fusion, "fusion", str(fusion.definition))
+                built[key] = Kernel(fusion, "fusion", str(fusion.definition), loads_late=True)
                 fusion.compile()
-            except RuntimeError as error:
+            except Exception as error:
                 built[key] = error
         return [built[key] for key in keys]
 
@@ -88,7 +88,7 @@ class Fusion:
         self._lock = threading.Lock()  # a definition is not made for threads
 
     def compile(self) -> None:
-        """nvFuser compiles when it first runs. Run it now, on blanks, while a failure can still cost it the claim."""
+        """nvFuser compiles when it first runs. Run it now, on blanks, if the sizes are known."""
         if not self._symbols:
             kinds = [value.type for value in self.graph.inputs]
             self(*(kind.kind() if isinstance(kind, ScalarType) else _blank(kind, {}) for kind in kinds))

@@ -55,8 +55,10 @@ class TritonExecutor(GpuExecutor):
         return triton.compile(tree, target=GPUTarget("cuda", capability, WARP), options=options)
 
     def load(self, source: Source, binary: Any, device: torch.device) -> Launch:
-        # A compiled kernel binds itself to the device that is current when it is first launched.
+        # A compiled kernel binds itself to the device that is current when it is first given a grid.
         kernel = binary if device.index == 0 else self.compile(source, binary.metadata.target.arch)
+        with torch.cuda.device(device.index):
+            kernel[1, 1, 1]  # this loads it, for which Triton needs a C compiler
 
         def launch(grid: tuple[int, int], values: Sequence[int | float]) -> None:
             with torch.cuda.device(device.index):

@@ -83,12 +83,15 @@ def test_an_executor_that_fails_loses_its_claims_to_the_next(method, fault):
 
 
 @pytest.mark.parametrize("kernel", [lambda x: 1 / 0, lambda x: "text", lambda x: x.double(), lambda x: x[1:]])
-def test_a_kernel_that_raises_or_returns_the_wrong_type_is_named(kernel):
-    fast = sferic.compile(wave, executors=[counting("wrong", [], function=kernel), "cpu"])
-    with pytest.warns(sferic.SfericWarning, match="executor 'wrong' failed"):
+def test_a_kernel_that_raises_or_returns_the_wrong_type_gives_way_to_the_next(kernel):
+    calls = []
+    fast = sferic.compile(wave, executors=[counting("wrong", calls, function=kernel), counting("next", calls), "cpu"])
+    with pytest.warns(sferic.SfericWarning, match="executor 'wrong' failed") as caught:
         for _ in range(3):
             x = torch.randn(4)
             assert_close(fast(x), wave(x))
+    assert calls == ["wrong", "next", "next"] and len(caught) == 1
+    assert sferic.stats(fast).hits == 2 and "executor 'wrong' failed" in sferic.explain(fast)
 
 
 def test_a_plugin_may_return_any_layout():
