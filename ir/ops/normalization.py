@@ -18,8 +18,9 @@ from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import composite, lowering, named
 from sferic.ir.ops.promotion import HALVES, widened
+from sferic.ir.ops.reductions import moments
 from sferic.ir.ops.shapes import Shape, agreed, along, axes_of, reduced
-from sferic.ir.ops.terms import Term, broadcast, cast, count, needs_gradient, reshape, term, where
+from sferic.ir.ops.terms import Term, broadcast, cast, count, needs_gradient, operand, reshape, term, where
 from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Value
@@ -91,14 +92,13 @@ class Standardized(NamedTuple):
     scale: Term  # the reciprocal of the deviation
 
 
-def _standardize(x: Term, mean_of: Mean, epsilon: Argument) -> Standardized:
-    mean = mean_of(x)
-    centred = x - mean
-    return Standardized(centred, mean, (mean_of(centred * centred) + epsilon).rsqrt())
+def _standardized(x: Term, mean: Term, variance: Term, epsilon: Argument) -> Standardized:
+    return Standardized(x - mean, mean, (variance + epsilon).rsqrt())
 
 
-def _over(axes: Axes) -> Mean:
-    return lambda x: x.mean(axes)
+def _standardize(x: Term, axes: Axes, epsilon: Argument) -> Standardized:
+    mean, squares = moments(x, axes)
+    return _standardized(x, mean, squares / count(x.value, axes), epsilon)
 
 
 def _parameters(x: Value, shape: Shape, *parameters: Value | None) -> list[Any]:
@@ -147,7 +147,7 @@ def _(x: Value, shape: Shape, weight: Value | None, bias: Value | None, *_: Argu
 
 
 def _layer_norm(x: Value, shape: Shape, weight: Any, bias: Any, epsilon: Argument) -> tuple[Value, Standardized]:
-    statistics = _standardize(term(x), _over(_trailing(x, shape)), epsilon)
+    statistics = _standardize(term(x), _trailing(x, shape), epsilon)
     return _affine(statistics.centred * statistics.scale, *_widen(x, weight, bias)).into(x.dtype), statistics
 
 
@@ -164,11 +164,11 @@ def _(x: Value, *args: Any) -> Any:
 
 @gradient(aten.layer_norm, aten.native_layer_norm)
 def _(grad: Any, out: Any, x: Value, shape: Shape, weight: Any, bias: Any, epsilon: Argument, *_: bool) -> Any:
-    mean_of, leading = _over(_trailing(x, shape)), tuple(range(x.ndim - len(shape)))
-    statistics = _standardize(term(x), mean_of, epsilon)
+    axes, leading = _trailing(x, shape), tuple(range(x.ndim - len(shape)))
+    statistics = _standardize(term(x), axes, epsilon)
     upstream = term(grad[0] if type(grad) is tuple else grad)
     by_input, *by_parameters = _layer_gradients(
-        upstream, statistics, mean_of, *_widen(x, weight), leading, weight, bias
+        upstream, statistics, lambda part: part.mean(axes), *_widen(x, weight), leading, weight, bias
     )
     return by_input, None, *by_parameters
 
@@ -228,10 +228,9 @@ def batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, train
     if training:
         if mean is not None or variance is not None:
             return NotImplemented
-        return _channel_norm(x, _standardize(term(x), _over(_all_but_channels(x)), epsilon), weight, bias)
-    gain, shift, centre, spread = _parameters(x, _channels(x), weight, bias, mean, variance)
-    scale = _affine((spread + epsilon).rsqrt(), gain)
-    return (term(x) * scale + (-(centre * scale) if shift is None else shift - centre * scale)).into(x.dtype)
+        return _channel_norm(x, _standardize(term(x), _all_but_channels(x), epsilon), weight, bias)
+    centre, spread = _parameters(x, _channels(x), mean, variance)
+    return _channel_norm(x, _standardized(term(x), centre, spread, epsilon), weight, bias)
 
 
 @lowering(aten._native_batch_norm_legit_no_training)
@@ -256,11 +255,34 @@ def _(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: bool
     if not training or mean is not None or variance is not None:
         return NotImplemented
     kind = native_batch_norm_type(x, weight, bias, mean, variance, training)[1]
-    statistics = _standardize(term(x), _over(_all_but_channels(x)), args[1])
+    statistics = _standardize(term(x), _all_but_channels(x), args[1])
     return _channel_norm(x, statistics, weight, bias), *[part.into(kind.dtype, kind.shape) for part in statistics[1:]]
 
 
-@gradient(aten.batch_norm, aten.native_batch_norm)
+@type_rule(aten._native_batch_norm_legit_functional)
+def _(x: Value, *args: Any) -> Any:
+    kinds = native_batch_norm_type(x, *args)
+    return kinds if kinds is NotImplemented else (*kinds, *map(layouts.like, args[2:4]))
+
+
+@lowering(aten._native_batch_norm_legit_functional)
+def _(x: Value, weight: Any, bias: Any, mean: Value, variance: Value, training: bool, *args: Any) -> Any:
+    """Gives what `native_batch_norm` does, then the new running statistics."""
+    if not training:
+        return NotImplemented
+    kind, axes = native_batch_norm_type(x, weight, bias, mean, variance, training)[1], _all_but_channels(x)
+    centre, squares = moments(term(x), axes)
+    statistics = _standardized(term(x), centre, squares / count(x, axes), args[1])
+    momentum = operand(args[0], centre.dtype, x.device)
+    running = [
+        (term(old, x.dtype) * (1.0 - momentum) + new.reshape(old.shape) * momentum).into(old.dtype)
+        for old, new in ((mean, centre), (variance, squares / (count(x, axes) - 1)))
+    ]
+    saved = [part.into(kind.dtype, kind.shape) for part in statistics[1:]]
+    return _channel_norm(x, statistics, weight, bias), *saved, *running
+
+
+@gradient(aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit_functional)
 def _(grad: Any, out: Any, x: Value, weight: Any, bias: Any, *args: Any) -> Any:
     training, epsilon = args[2], args[4]
     if not training:
@@ -270,7 +292,7 @@ def _(grad: Any, out: Any, x: Value, weight: Any, bias: Any, *args: Any) -> Any:
         mean, scale = term(reshape(out[1], shape)), term(reshape(out[2], shape))
         centred = term(x) - mean
     else:
-        centred, mean, scale = _standardize(term(x), _over(axes), epsilon)
+        centred, mean, scale = _standardize(term(x), axes, epsilon)
     # The weight is the same over all that is averaged, so its gradient and the bias's are the only two sums.
     by_bias, by_weight = upstream.sum(axes), (upstream * centred).sum(axes) * scale
     total = count(x, axes)
@@ -296,34 +318,32 @@ class Groups:
         self.shape = (x.shape[0], groups, x.shape[1] // groups)
         self.is_interleaved = bool(self.space) and x.strides[1] == 1
 
-    def _pooled(self, values: Term) -> Term:
-        if self.is_interleaved:
-            return values.mean(self.space).reshape(self.shape).mean((2,))
-        grouped = values.reshape((*self.shape, *self.x.shape[2:]))
-        return grouped.mean(tuple(range(2, self.x.ndim + 1))).reshape((*self.shape[:2], 1))
+    def _grouped(self, values: Term) -> tuple[Term, Axes]:
+        return values.reshape((*self.shape, *self.x.shape[2:])), tuple(range(2, self.x.ndim + 1))
 
     def _for_channels(self, statistic: Term) -> Term:
-        spread = broadcast(statistic.value, self.shape)
+        spread = broadcast(reshape(statistic.value, (*self.shape[:2], 1)), self.shape)
         if self.is_interleaved:  # kept in memory, so that a vector of channels loads it in one step
             spread = prims.copy(spread, dense_strides(self.shape))
         return Term(spread).reshape(reduced(self.x.shape, self.space))
 
     def mean(self, values: Term) -> Term:
-        return self._for_channels(self._pooled(values))
+        if self.is_interleaved:
+            return self._for_channels(values.mean(self.space).reshape(self.shape).mean((2,)))
+        return self._for_channels(Term.mean(*self._grouped(values)))
 
     def standardize(self, epsilon: Argument) -> Standardized:
-        x = term(self.x)
-        if not self.is_interleaved:
-            return _standardize(x, self.mean, epsilon)
-        # A group's variance is the mean of its channels' variances, plus the variance of their means.
-        means = x.mean(self.space)
-        within = x - means
-        variances, means = (within * within).mean(self.space).reshape(self.shape), means.reshape(self.shape)
-        mean = means.mean((2,))
-        between = means - mean
-        scale = ((variances + between * between).mean((2,)) + epsilon).rsqrt()
+        x, area = term(self.x), count(self.x, self.space)
+        if self.is_interleaved:
+            # A group's variance is the mean of its channels' variances, plus the variance of their means.
+            means, within = (part.reshape(self.shape) for part in moments(x, self.space))
+            mean, between = moments(means, (2,))
+            variance = (within.sum((2,)) / area + between) / self.shape[2]
+        else:
+            mean, squares = moments(*self._grouped(x))
+            variance = squares / (area * self.shape[2])
         mean = self._for_channels(mean)
-        return Standardized(x - mean, mean, self._for_channels(scale))
+        return Standardized(x - mean, mean, self._for_channels((variance + epsilon).rsqrt()))
 
 
 @type_rule(aten.group_norm)

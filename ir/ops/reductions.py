@@ -73,9 +73,11 @@ def _define_reduction(
         dims, _, *options = read(*args)
         axes = axes_of(dims, x.ndim)
         kept = reduced(x.shape, axes)
-        if type(grad) is tuple:  # values, then the indices that they came from
-            grad, out = grad[0], out[1]
-        result = slope(term(reshape(grad, kept)), lambda: term(reshape(out, kept)), x, axes, *options)
+
+        def lifted(value: Any) -> Any:
+            return tuple(map(lifted, value)) if type(value) is tuple else value and term(reshape(value, kept))
+
+        result = slope(lifted(grad), lambda: lifted(out), x, axes, *options)
         return broadcast(result.value, x.shape) if isinstance(result, Term) else result
 
     if formula:
@@ -91,15 +93,20 @@ def _summed(x: Value, dtype: torch.dtype | None) -> torch.dtype:
     return dtype or accumulated(x.dtype)
 
 
+def _from_zero(x: Term, axes: Axes) -> Term:
+    """A sum starts from 0.0, so that of a lone -0.0 is 0.0."""
+    return x + 0.0 if x.dtype.is_floating_point and count(x.value, axes) == 1 else x
+
+
 def _sum(x: Value, axes: Axes, dtype: torch.dtype | None) -> Any:
-    return NotImplemented if dtype is torch.bool else term(cast(x, _summed(x, dtype))).sum(axes)
+    return NotImplemented if dtype is torch.bool else _from_zero(term(cast(x, _summed(x, dtype))), axes).sum(axes)
 
 
 reduction({"sum.default": _whole, "sum.dim_IntList": _as_given}, _summed, _sum, lambda grad, *_: grad)
 reduction(
     {"mean.default": _whole, "mean.dim": _as_given},
     _summed,
-    lambda x, axes, dtype: term(x, dtype).mean(axes),
+    lambda x, axes, dtype: _from_zero(term(x, dtype), axes).mean(axes),
     lambda grad, out, x, axes, dtype: grad / count(x, axes),
 )
 reduction({"prod.default": _whole, "prod.dim_int nansum nanmean": _as_given}, _summed)
@@ -168,8 +175,8 @@ def _define_extreme(name: str, reduce: Callable[[Term, Axes], Term]) -> None:
         numbers = Term(reshape(prims.iota(total, torch.int64, x.device), shape))
         return extreme, where(_is_at(ordered, extreme), numbers, total).amin(axes)
 
-    def at_indices(grad: Term, indices: Callable[[], Term], x: Value, axes: Axes) -> Term:
-        return where(positions(x, axes[0]).eq(indices()), grad, 0.0) if axes else grad
+    def at_indices(grads: tuple[Term, None], outs: Callable[[], tuple[Term, Term]], x: Value, axes: Axes) -> Term:
+        return where(positions(x, axes[0]).eq(outs()[1]), grads[0], 0.0) if axes else grads[0]
 
     reduction({f"a{name}": _as_given}, lambda x: x.dtype, values, needs_elements=True)
     reduction({f"{name}.default": _whole}, lambda x: x.dtype, values, _spread_over_ties, needs_elements=True)
@@ -205,6 +212,8 @@ reduction(
 
 # Spreads.
 
+_SHRINK = 2.0**-32  # keeps a sum of the largest floats finite
+
 
 def _spread_readers(name: str) -> dict[str, Reader]:
     return {
@@ -223,19 +232,43 @@ def _has_freedom(x: Value, axes: Axes, correction: Argument) -> bool:
     return type(correction) is int and known_at_least(count(x, axes), correction + 1)
 
 
+def moments(x: Term, axes: Axes, guess: Term | None = None) -> tuple[Term, Term]:
+    """The mean, and the sum of squared distances from it, by the corrected two-pass algorithm.
+
+    A plain mean is a few ulps off, which is all the spread that flat or offset data has. So it serves as a guess, and
+    the sweep that sums the squares also finds its error.
+    """
+    if guess is None:
+        guess = (x * _SHRINK).mean(axes) * (1 / _SHRINK)
+    offsets = x - guess
+    squares = (offsets * offsets).sum(axes)
+    excess = offsets.sum(axes)
+    error = where(abs(excess).eq(math.inf), 0.0, excess) / count(x.value, axes)
+    spread = squares - excess * error  # this can overflow only if the squares have
+    return guess + error, where(squares < math.inf, where(spread < 0.0, 0.0, spread), squares)
+
+
+def _with_mean(x: Value, axes: Axes) -> tuple[Term, Term]:
+    """The tensor in the dtype that eager finds its variance in, and a mean that is exact for flat data."""
+    if x.dtype is not torch.float64 and x.device.type == "cpu":
+        wide = Term(x, torch.float64)  # no square overflows or vanishes, and equal terms add up without rounding
+        return wide, wide.mean(axes)
+    wide = term(x)
+    return wide, wide.mean(axes).maximum(wide.amin(axes)).minimum(wide.amax(axes))
+
+
 def _variance_and_mean(x: Value, axes: Axes, correction: int) -> Any:
     if not _has_freedom(x, axes, correction):
         return NotImplemented
-    wide = term(x)
-    mean = wide.mean(axes)
-    centred = wide - mean
-    return (centred * centred).sum(axes) / (count(x, axes) - correction), mean
+    wide, guess = _with_mean(x, axes)
+    mean, squares = moments(wide, axes, guess)
+    return squares / (count(x, axes) - correction), mean
 
 
 def _from_moments(finish: Callable[[Term, Term], Any]) -> Rule:
     def formula(*args: Any) -> Any:
-        moments = _variance_and_mean(*args)
-        return moments if moments is NotImplemented else finish(*moments)
+        found = _variance_and_mean(*args)
+        return found if found is NotImplemented else finish(*found)
 
     return formula
 
@@ -243,12 +276,22 @@ def _from_moments(finish: Callable[[Term, Term], Any]) -> Rule:
 def _variance_slope(grad: Term, out: Any, x: Value, axes: Axes, correction: int) -> Any:
     if not _has_freedom(x, axes, correction):
         return NotImplemented
-    return grad * 2.0 / (count(x, axes) - correction) * (term(x) - term(x).mean(axes))
+    mean = _with_mean(x, axes)[1].to(grad.dtype)
+    return grad * (grad.constant(2.0) / (count(x, axes) - correction)) * (term(x) - mean)
 
 
 def _deviation_slope(grad: Term, out: Callable[[], Term], *args: Any) -> Any:
     deviation = out()
     return _variance_slope(where(deviation.eq(0.0), 0.0, grad / (deviation * 2.0)), out, *args)
+
+
+def _both_slopes(grads: tuple[Term | None, Term | None], out: Any, x: Value, axes: Axes, correction: int) -> Any:
+    of_variance, of_mean = grads
+    by_variance = of_variance and _variance_slope(of_variance, out, x, axes, correction)
+    if by_variance is NotImplemented or not of_mean:
+        return by_variance
+    by_mean = of_mean / count(x, axes)
+    return by_variance + by_mean if by_variance else by_mean
 
 
 def _real(x: Value, *_: Argument) -> torch.dtype:
@@ -261,7 +304,7 @@ def _real_and_same(x: Value, *_: Argument) -> tuple[torch.dtype, torch.dtype]:
 
 reduction(_spread_readers("var"), _real, _from_moments(lambda variance, _: variance), _variance_slope)
 reduction(_spread_readers("std"), _real, _from_moments(lambda variance, _: variance.sqrt()), _deviation_slope)
-reduction(_spread_readers("var_mean"), _real_and_same, _variance_and_mean)
+reduction(_spread_readers("var_mean"), _real_and_same, _variance_and_mean, _both_slopes)
 reduction(_spread_readers("std_mean"), _real_and_same)
 
 
@@ -277,7 +320,7 @@ def _norm_slope(grad: Term, out: Callable[[], Term], x: Value, axes: Axes, order
     if order != 2:
         return None if order == 0 else NotImplemented
     norm = out()
-    return where(norm.eq(0.0), 0.0, grad / norm) * term(x, grad.dtype)
+    return grad * where(norm.eq(0.0), 0.0, term(x, grad.dtype) / norm)
 
 
 reduction(

@@ -153,13 +153,8 @@ def _batch_norm(
         return None
     if x.tensor.numel == 0:
         return None  # the statistics stay as they are
-    if x.dtype != mean.dtype and weight is None:
-        return None  # the batch's statistics would be rounded to x's dtype
-    result, *statistics = aten.native_batch_norm(x, weight, bias, None, None, True, momentum, eps)
-    centre, inverse_deviation = map(aten.detach, statistics)
-    count = x.tensor.numel // x.shape[1]
-    biased = aten.clamp_min(aten.reciprocal(inverse_deviation * inverse_deviation) - eps, 0)
-    return result, aten.lerp(mean, centre, momentum), aten.lerp(variance, biased * count / (count - 1), momentum)
+    results = aten._native_batch_norm_legit_functional(x, weight, bias, mean, variance, True, momentum, eps)
+    return results[0], *map(aten.detach, results[3:])
 
 
 _RULES: dict[str, Callable[..., Value | Sequence[Value] | None]] = {
