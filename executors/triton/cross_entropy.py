@@ -1,7 +1,7 @@
 """The gradient that goes with Triton's claim on cross-entropy.
 
 The loss and its gradient are primitives, not kernels written by hand, so that they fuse with the cast or the capping
-that comes before the loss in most language models. Forward reads the logits once, and keeps one number for each row.
+that comes before the loss in most language models. Forward reads the logits once, and keeps two numbers for each row.
 Backward reads them once more, and writes their gradient. No probability is ever stored.
 """
 
@@ -37,7 +37,7 @@ def gradient(
     upstream = term(unsqueezed(grad, 1) if reduction == NONE else grad)
     if reduction == MEAN:
         upstream = upstream / counts.to(x.dtype).sum((0, 1))
-    shifted, peak = below_peak(x, (1,))
-    probabilities = (x - (peak + shifted.exp().sum((1,)).log())).exp()
+    shifted, _peak = below_peak(x, (1,))  # added to a huge peak, the logarithm would be rounded away
+    probabilities = (shifted - shifted.exp().sum((1,)).log()).exp()
     is_label = positions(logits, 1).to(torch.int32).eq(label.to(torch.int32))
     return (where(is_label, probabilities - 1.0, probabilities) * where(counts, upstream, 0.0)).value

@@ -5,13 +5,25 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from sferic.ir.operators import aten
+from sferic.ir.definitions import gradient
+from sferic.ir.facts import known_at_least
+from sferic.ir.operators import aten, prims
 from sferic.ir.ops.arithmetic import clamp
 from sferic.ir.ops.defining import composite, named
 from sferic.ir.ops.pointwise import derivative, floating, pointwise, pointwise_type
 from sferic.ir.ops.shapes import agreed, along, axis_of
-from sferic.ir.ops.terms import Operand, Term, narrow, reshape, term, where
+from sferic.ir.ops.terms import Operand, Term, narrow, needs_gradient, reshape, sum_to, term, where
 from sferic.ir.values import Value
+
+_VECTOR_STEP = 64  # bytes; eager goes through a smaller tensor one element at a time
+
+
+def _or_nan(test: Term, x: Term) -> Term:
+    """A test that NaN passes in eager's vector loops, and fails in its scalar loops and on a GPU."""
+    value = x.value
+    is_scalar = known_at_least(_VECTOR_STEP - 1, value.tensor.numel * x.dtype.itemsize)
+    return test if is_scalar or value.device.type != "cpu" else test | x.ne(x)
+
 
 # Piecewise linear.
 
@@ -24,23 +36,40 @@ pointwise(aten.leaky_relu)(lambda x, slope: where(x > 0.0, x, x * slope))
 derivative(aten.leaky_relu)(lambda grad, out, x, slope: where(x > 0.0, grad, grad * slope))
 
 pointwise(aten.hardtanh, aten.relu6)(lambda x, low=0, high=6: clamp(x, low, high))
-derivative(aten.hardtanh, aten.relu6)(lambda grad, out, x, low=0, high=6: where((x <= low) | (x >= high), 0.0, grad))
+derivative(aten.hardtanh, aten.relu6)(
+    lambda grad, out, x, low=0, high=6: where(_or_nan((x <= low) | (x >= high), x), 0.0, grad)
+)
 
+_SIXTH = 0.1666666716337204  # eager rounds it to float32 for every dtype
 pointwise(aten.hardsigmoid)(lambda x: clamp(x + 3.0, 0.0, 6.0) / 6.0)
-derivative(aten.hardsigmoid)(lambda grad, out, x: where((x > -3.0) & (x < 3.0), grad * (1 / 6), 0.0))
+derivative(aten.hardsigmoid)(lambda grad, out, x: where((x > -3.0) & (x < 3.0), grad * _SIXTH, 0.0))
 
 pointwise(aten.hardswish)(lambda x: x * clamp(x + 3.0, 0.0, 6.0) / 6.0)
-derivative(aten.hardswish)(lambda grad, out, x: where(x <= -3.0, 0.0, where(x < 3.0, grad * (x * (1 / 3) + 0.5), grad)))
+derivative(aten.hardswish)(
+    lambda grad, out, x: where(x <= -3.0, 0.0, where(_or_nan(x < 3.0, x), grad * (x * (1 / 3) + 0.5), grad))
+)
 
 pointwise_type(aten.hardshrink, aten.softshrink)
 
 
+def _slopes(x: Value, weight: Value) -> Value:
+    count = weight.tensor.numel
+    return reshape(weight, () if count == 1 else along(1, agreed(count, x.shape[1]), x.ndim))
+
+
 @composite(aten.prelu)
 def _(x: Value, weight: Value) -> Any:
-    slopes = weight.tensor.numel
-    shape = () if slopes == 1 else along(1, agreed(slopes, x.shape[1]), x.ndim)
     wide = term(x)
-    return where(wide > 0.0, wide, wide * term(reshape(weight, shape))).into(x.dtype)
+    return where(wide > 0.0, wide, wide * term(_slopes(x, weight))).into(x.dtype)
+
+
+@gradient(aten.prelu)
+def _(grad: Value, out: Value, x: Value, weight: Value) -> Any:
+    upstream, wide, slopes = term(grad), term(x), _slopes(x, weight)
+    by_input = where(wide > 0.0, upstream, upstream * term(slopes)).value
+    if not needs_gradient(weight):
+        return by_input
+    return by_input, reshape(sum_to(where(wide > 0.0, 0.0, wide * upstream), slopes), weight.shape)
 
 
 # Smooth.
@@ -55,7 +84,7 @@ def sigmoid(x: Term) -> Term:
 
 derivative(*_SIGMOID)(lambda grad, out, x: grad * (1.0 - out) * out)
 
-pointwise(aten.silu)(lambda x: x * sigmoid(x))
+pointwise(aten.silu)(lambda x: x / ((-x).exp() + 1.0))
 
 
 @derivative(aten.silu)
@@ -92,12 +121,13 @@ _SELU = (1.6732632423543772, 1.0507009873554805)
 
 @pointwise(aten.elu)
 def elu(x: Term, alpha: Operand, scale: Operand, input_scale: Operand = 1.0) -> Term:
-    return where(x > 0.0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+    return where(x >= 0.0, x * scale, (x * input_scale).expm1() * (alpha * scale))
 
 
 @derivative(aten.elu)
 def elu_slope(grad: Term, out: Term, x: Term, alpha: Operand, scale: Operand, input_scale: Operand = 1.0) -> Term:
-    return where(x <= 0.0, grad * (x * input_scale).exp() * (alpha * scale * input_scale), grad * scale)
+    below = grad * (x * input_scale).exp() * (alpha * scale * input_scale)
+    return where(_or_nan(x <= 0.0, x), below, grad * scale)
 
 
 pointwise(aten.selu)(lambda x: elu(x, *_SELU))
@@ -116,7 +146,8 @@ def _(x: Term, beta: Operand, threshold: Operand) -> Term:
 @derivative(aten.softplus)
 def _(grad: Term, out: Term, x: Term, beta: Operand, threshold: Operand) -> Term:
     scaled = x * beta
-    return where(scaled > threshold, grad, grad * sigmoid(scaled))
+    odds = scaled.exp()
+    return where(scaled > threshold, grad, grad * odds / (odds + 1.0))
 
 
 pointwise(aten.mish)(lambda x: x * x.exp().log1p().tanh())
@@ -132,10 +163,22 @@ pointwise(aten.log_sigmoid)(lambda x: clamp(x, None, 0.0) - (-abs(x)).exp().log1
 derivative(aten.log_sigmoid)(lambda grad, out, x: grad / (x.exp() + 1.0))
 
 
-@composite(aten.glu)
-def _(x: Value, dim: int) -> Any:
+def _halves(x: Value, dim: int) -> tuple[Term, Term]:
     axis = axis_of(dim, x.ndim)
     half = x.shape[axis] // 2
     agreed(2 * half, x.shape[axis])
-    gate = aten.sigmoid(term(narrow(x, axis, half, half)).value)
-    return (term(narrow(x, axis, 0, half)) * Term(gate)).into(x.dtype)
+    return term(narrow(x, axis, 0, half)), term(narrow(x, axis, half, half))
+
+
+@composite(aten.glu)
+def _(x: Value, dim: int) -> Any:
+    signal, control = _halves(x, dim)
+    return (signal * sigmoid(control)).into(x.dtype)
+
+
+@gradient(aten.glu)
+def _(grad: Value, out: Value, x: Value, dim: int) -> Any:
+    (signal, control), upstream = _halves(x, dim), term(grad)
+    gate = sigmoid(control)
+    parts = upstream * gate, (1.0 - gate) * gate * signal * upstream
+    return prims.cat([part.value for part in parts], axis_of(dim, x.ndim))

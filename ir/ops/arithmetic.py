@@ -59,14 +59,24 @@ pointwise(aten.reciprocal, promotion=floating)(lambda x: 1.0 / x)
 derivative(aten.reciprocal)(lambda grad, out, x: -grad * (out * out))
 
 pointwise(aten.addcmul, arity=3)(lambda x, a, b, value: x + a * value * b)
+derivative(aten.addcmul)(
+    lambda grad, *_: grad,
+    lambda grad, out, x, a, b, value: grad * (b * value),
+    lambda grad, out, x, a, b, value: grad * (a * value),
+)
 pointwise(aten.addcdiv, arity=3)(lambda x, a, b, value: x + a * value / b)
+derivative(aten.addcdiv)(
+    lambda grad, *_: grad,
+    lambda grad, out, x, a, b, value: grad * (1.0 / b * value),
+    lambda grad, out, x, a, b, value: -grad * (a * value / (b * b)),
+)
 
 
 def _lerp(start: Term, end: Term, weight: Operand) -> Any:
     """Exact at both ends, by starting from the nearer one."""
     span, near = end - start, abs(weight) < 0.5
     if is_constant(weight):
-        return start + span * weight if near else end - span * (1 - weight)
+        return start + span * weight if near else end + span * (weight - 1)
     return where(near, start, end) + span * where(near, weight, weight - 1.0)
 
 

@@ -125,3 +125,6 @@ def _(x: Value, *given: Argument) -> Any:
     wide = term(x)
     finite = where(wide.eq(math.inf), high, where(wide.eq(-math.inf), low, wide))
     return where(wide.ne(wide), nan, finite).into(x.dtype)
+
+
+derivative(aten.nan_to_num)(lambda grad, out, x, *_: grad * (abs(x) < math.inf).to(grad.dtype))

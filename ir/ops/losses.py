@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.definitions import Rule, gradient, type_rule
 from sferic.ir.facts import known_at_least
 from sferic.ir.operators import aten, prims
+from sferic.ir.ops.activations import sigmoid
+from sferic.ir.ops.arithmetic import clamp
 from sferic.ir.ops.defining import composite, lowering, named
+from sferic.ir.ops.functions import sign
 from sferic.ir.ops.layouts import fresh
 from sferic.ir.ops.normalization import below_peak
 from sferic.ir.ops.promotion import result_type
 from sferic.ir.ops.shapes import agreed, along, replaced
-from sferic.ir.ops.terms import Term, positions, reshape, term, unsqueezed, where
+from sferic.ir.ops.terms import Term, needs_gradient, positions, reshape, term, unsqueezed, where
 from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType
 from sferic.ir.values import Argument, Value
@@ -106,7 +109,8 @@ def _(x: Value, target: Value, weight: Value | None, reduction: int, ignored: Di
         return _smoothed(x, labels, reduction, smoothing) if weight is None else NotImplemented
     shifted, peak = below_peak(term(x), (axis,))
     picked = term(prims.take(x, axis, labels.number.value))
-    return _reduce_labelled(labels.weighted(shifted.exp().sum((axis,)).log() - (picked - peak)), labels, reduction, x)
+    likelihood = picked - peak - shifted.exp().sum((axis,)).log()
+    return _reduce_labelled(labels.weighted(-likelihood), labels, reduction, x)
 
 
 def _against_probabilities(x: Value, target: Value, reduction: int) -> Any:
@@ -143,30 +147,52 @@ def _(
 # Element by element.
 
 
-def _of_difference(op: Any, formula: Any) -> None:
+def _upstream(grad: Value, reduction: int, losses: Term) -> Term:
+    """The gradient of each of the losses."""
+    return term(grad) / losses.value.tensor.numel if reduction == MEAN else term(grad)
+
+
+def _of_difference(op: Any, formula: Rule, slope: Rule) -> None:
+    def error_of(x: Value, target: Value, *options: Argument) -> Term | None:
+        dtype = result_type(x, target)
+        is_usual = dtype.is_floating_point and all(type(option) is float and option > 0 for option in options)
+        return term(x, dtype) - term(target, dtype) if is_usual else None
+
     @composite(op)
     def _(x: Value, target: Value, reduction: int, *options: Argument) -> Any:
-        dtype = result_type(x, target)
-        if not dtype.is_floating_point or not all(type(option) is float and option > 0 for option in options):
+        error = error_of(x, target, *options)
+        return _reduce(formula(error, *options), reduction, result_type(x, target)) if error else NotImplemented
+
+    @gradient(op)
+    def _(grad: Value, out: Value, x: Value, target: Value, reduction: int, *options: Argument) -> Any:
+        error = error_of(x, target, *options)
+        if not error:
             return NotImplemented
-        return _reduce(formula(term(x, dtype) - term(target, dtype), *options), reduction, dtype)
+        by_input = slope(error, *options) * _upstream(grad, reduction, error)
+        return by_input.value, (-by_input).value if needs_gradient(target) else None
 
 
 def _huber(error: Term, knee: float) -> Term:
-    distance = abs(error)
-    inner = where(distance < knee, error, 0.0)  # so that the branch not taken can't make the gradient NaN
-    return where(distance < knee, inner * inner * 0.5, (distance - knee / 2) * knee)
+    return where(abs(error) < knee, error * 0.5 * error, (abs(error) - knee / 2) * knee)
 
 
-_of_difference(aten.mse_loss, lambda error: Term(aten.square(error.value)))
-_of_difference(aten.l1_loss, abs)
-_of_difference(aten.huber_loss, _huber)
-_of_difference(aten.smooth_l1_loss, lambda error, knee: _huber(error, knee) * (1 / knee))
+def _smooth_l1(error: Term, knee: float) -> Term:
+    return where(abs(error) < knee, error * 0.5 * error / knee, abs(error) - knee / 2)
+
+
+_of_difference(aten.mse_loss, lambda error: error * error, lambda error: error * 2.0)
+_of_difference(aten.l1_loss, abs, sign)
+_of_difference(aten.huber_loss, _huber, lambda error, knee: clamp(error, -knee, knee))
+_of_difference(aten.smooth_l1_loss, _smooth_l1, lambda error, knee: clamp(error, -knee, knee) / knee)
+
+
+def _is_uniform(x: Value, *others: Value | None) -> bool:
+    return all(other is None or other.dtype is x.dtype for other in others)
 
 
 @composite(aten.binary_cross_entropy_with_logits)
 def _(x: Value, target: Value, weight: Value | None, positive: Value | None, reduction: int) -> Any:
-    if any(other is not None and other.dtype is not x.dtype for other in (target, weight, positive)):
+    if not _is_uniform(x, target, weight, positive):
         return NotImplemented
     logits, truth = term(x), term(target)
     likelihood = Term(aten.log_sigmoid(logits.value))
@@ -174,6 +200,21 @@ def _(x: Value, target: Value, weight: Value | None, positive: Value | None, red
         likelihood = likelihood * ((term(positive) - 1.0) * truth + 1.0)
     losses = (1.0 - truth) * logits - likelihood
     return _reduce(losses if weight is None else losses * term(weight), reduction, x.dtype)
+
+
+@gradient(aten.binary_cross_entropy_with_logits)
+def _(grad: Value, out: Value, x: Value, target: Value, weight: Any, positive: Any, reduction: int) -> Any:
+    if not _is_uniform(x, target, weight, positive) or needs_gradient(weight) or needs_gradient(positive):
+        return NotImplemented
+    logits, truth = term(x), term(target)
+    if positive is None:
+        by_input, by_target = sigmoid(logits) - truth, -logits
+    else:
+        boosted = term(positive) * truth
+        by_input = (boosted + 1.0 - truth) * sigmoid(logits) - boosted
+        by_target = Term(aten.log_sigmoid((-logits).value)) - Term(aten.log_sigmoid(logits.value)) * term(positive)
+    upstream = _upstream(grad, reduction, by_input) * (1 if weight is None else term(weight))
+    return (by_input * upstream).value, (by_target * upstream).value if needs_gradient(target) else None
 
 
 @type_rule(aten.binary_cross_entropy)
