@@ -20,9 +20,9 @@ POOLS = ("aten.max_pool2d.default",)
 CHANNELS_LAST = (0, 2, 3, 1)
 
 _MAX_DEPTH = 1152  # as in convolution.c
-_POINTS, _FEW_TILES, _MANY_TILES, _CHANNELS = 36, 24, 66, 64  # as in winograd.c
+_POINTS, _FEW_TILES, _MANY_TILES, _CHANNELS = 16, 48, 198, 64  # as in winograd.c
 _WINOGRAD_CHANNELS = 32  # with fewer, the transforms cost more than the products save
-_WINOGRAD_TILES = 8  # with fewer, so does transforming the filters
+_WINOGRAD_TILES = 24  # with fewer, so does transforming the filters
 
 
 @frozen
@@ -132,7 +132,7 @@ def lower_pool(node: Node) -> Routine | str:
 
 
 def _tiles(out: Value) -> Dim:
-    return out.shape[0] * ((out.shape[2] + 3) // 4) * ((out.shape[3] + 3) // 4)
+    return out.shape[0] * ((out.shape[2] + 1) // 2) * ((out.shape[3] + 1) // 2)
 
 
 def _windows(node: Node, size: Sequence[Dim], stride: Sequence[Dim]) -> list[list[Dim]]:

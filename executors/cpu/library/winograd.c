@@ -1,47 +1,30 @@
-// 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
+// 3x3 convolution of stride 1 by Winograd's F(2x2, 3x3), which needs 4 multiplications in place of 9.
 //
-// Each 6x6 tile of the input and each filter is evaluated at 36 points. At each point the sum over channels is a matrix
-// product, and 4x4 outputs are interpolated from the 36 results. Along one axis the points are 0, +-P, +-Q and
-// infinity.
-#include "convolution.h"
+// Each 4x4 tile of the input and each filter is evaluated at 16 points. At each point the sum over channels is a matrix
+// product, and 2x2 outputs are interpolated from the 16 results. Along one axis the points are 0, 1, -1 and infinity.
+// Larger tiles would save more, but they mix in pixels from outside an output's window.
+#include "survey.h"
 
-#define P 0.625f  // these round less than the usual 1 and 2
-#define Q 1.5f
-#define PP (P * P)
-#define QQ (Q * Q)
-#define POINTS 36
+#define POINTS 16
 #define CHANNELS 64  // of the filters that are transformed at a time
-#define FEW_TILES 24
-#define MANY_TILES 66
+#define FEW_TILES 48
+#define MANY_TILES 198
 
-INLINE void evaluate_input(const vec *d, int step, vec *to, int to_step) {
-  const vec even_p = d[4 * step] - QQ * d[2 * step], odd_p = d[3 * step] - QQ * d[step];
-  const vec even_q = d[4 * step] - PP * d[2 * step], odd_q = d[3 * step] - PP * d[step];
-  to[0] = d[4 * step] - (PP + QQ) * d[2 * step] + PP * QQ * d[0];
-  to[to_step] = even_p + P * odd_p, to[2 * to_step] = even_p - P * odd_p;
-  to[3 * to_step] = even_q + Q * odd_q, to[4 * to_step] = even_q - Q * odd_q;
-  to[5 * to_step] = d[5 * step] - (PP + QQ) * d[3 * step] + PP * QQ * d[step];
+INLINE void evaluate_input(const vec *d, int step, vec *to) {
+  to[0] = d[0] - d[2 * step], to[1] = d[step] + d[2 * step];
+  to[2] = d[2 * step] - d[step], to[3] = d[3 * step] - d[step];
 }
 
 INLINE void evaluate_filter(vec first, vec middle, vec last, vec *to, int to_step) {
-  const vec even_p = first + PP * last, even_q = first + QQ * last;
-  to[0] = first, to[5 * to_step] = last;
-  to[to_step] = even_p + P * middle, to[2 * to_step] = even_p - P * middle;
-  to[3 * to_step] = even_q + Q * middle, to[4 * to_step] = even_q - Q * middle;
+  to[0] = first, to[3 * to_step] = last;
+  to[to_step] = (first + last + middle) * 0.5f, to[2 * to_step] = (first + last - middle) * 0.5f;
 }
 
-// The denominators of Lagrange's formula are applied here, where there is least to multiply.
-INLINE void interpolate(const vec *s, int step, vec *to, int to_step) {
-  const float at_0 = 1 / (PP * QQ), at_p = 1 / (2 * PP * (PP - QQ)), at_q = 1 / (2 * QQ * (QQ - PP));
-  const vec even_p = s[step] + s[2 * step], odd_p = s[step] - s[2 * step];
-  const vec even_q = s[3 * step] + s[4 * step], odd_q = s[3 * step] - s[4 * step];
-  to[0] = at_0 * s[0] + at_p * even_p + at_q * even_q;
-  to[to_step] = at_p * P * odd_p + at_q * Q * odd_q;
-  to[2 * to_step] = at_p * PP * even_p + at_q * QQ * even_q;
-  to[3 * to_step] = s[5 * step] + at_p * PP * P * odd_p + at_q * QQ * Q * odd_q;
+INLINE void interpolate(const vec *s, vec *to, int to_step) {
+  to[0] = s[0] + s[1] + s[2], to[to_step] = s[1] - s[2] + s[3];
 }
 
-// A matrix for each point. The gap between them keeps the 36 from falling into one set of the cache.
+// A matrix for each point. The gap between them keeps the 16 from falling into one set of the cache.
 typedef struct {
   float *first;
   i64 row_stride, point_stride;
@@ -56,8 +39,8 @@ typedef struct {
 } corner;
 
 INLINE corner corner_of(const convolution *m, i64 tile) {
-  const u32 across = ceil_div(m->out.width, 4), down = ceil_div(m->out.height, 4), at = tile;
-  return (corner){at / across / down, at / across % down * 4, at % across * 4};
+  const u32 across = ceil_div(m->out.width, 2), down = ceil_div(m->out.height, 2), at = tile;
+  return (corner){at / across / down, at / across % down * 2, at % across * 2};
 }
 
 static void transform_tile(const convolution *m, i64 tile, planes to) {
@@ -66,22 +49,21 @@ static void transform_tile(const convolution *m, i64 tile, planes to) {
   const corner at = corner_of(m, tile);
   const float *source[POINTS];
   i64 is_inside[POINTS];  // as a mask for the channel
-  for (int i = 0; i < 6; i++)
-    for (int j = 0; j < 6; j++) {
+  for (int i = 0; i < 4; i++)
+    for (int j = 0; j < 4; j++) {
       const i64 row = at.row + i - m->down.padding, column = at.column + j - m->across.padding;
-      is_inside[6 * i + j] = -(row >= 0 && row < x->height && column >= 0 && column < x->width);
-      source[6 * i + j] = is_inside[6 * i + j] ? pixel(x, at.image, row, column) : zeros;
+      is_inside[4 * i + j] = -(row >= 0 && row < x->height && column >= 0 && column < x->width);
+      source[4 * i + j] = is_inside[4 * i + j] ? pixel(x, at.image, row, column) : zeros;
     }
   for (i64 c = 0; c < x->channels; c += LANES) {
-    vec half[POINTS], line[6], result[6];
-    for (int i = 0; i < POINTS; i += 6) {
-      UNROLLED for (int j = 0; j < 6; j++) line[j] = load(source[i + j] + (c & is_inside[i + j]));
-      UNROLLED for (int j = 2; j < 6; j++) __builtin_prefetch(source[i + j] + c + 4 * x->pixel_stride, 0, 2);
-      evaluate_input(line, 1, half + i, 1);
+    vec half[POINTS], line[4], result[4];
+    UNROLLED for (int i = 0; i < POINTS; i += 4) {
+      UNROLLED for (int j = 0; j < 4; j++) line[j] = load(source[i + j] + (c & is_inside[i + j]));
+      evaluate_input(line, 1, half + i);
     }
-    for (int j = 0; j < 6; j++) {
-      evaluate_input(half + j, 6, result, 1);
-      UNROLLED for (int i = 0; i < 6; i++) store(to.first + (6 * i + j) * to.point_stride + c, result[i]);
+    UNROLLED for (int j = 0; j < 4; j++) {
+      evaluate_input(half + j, 4, result);
+      UNROLLED for (int i = 0; i < 4; i++) store(to.first + (4 * i + j) * to.point_stride + c, result[i]);
     }
   }
 }
@@ -100,51 +82,47 @@ static void transform_filters(const convolution *m, i64 filter, i64 channel, pla
 
   for (int c = 0; c < LANES; c++) {
     const vec *g = taps + 9 * c;
-    vec half[18], result[6];
+    vec half[12], result[4];
     UNROLLED for (int j = 0; j < 3; j++) evaluate_filter(g[j], g[3 + j], g[6 + j], half + j, 3);
     float *point = to.first + c * to.row_stride;
-    UNROLLED for (int i = 0; i < 6; i++) {
+    UNROLLED for (int i = 0; i < 4; i++) {
       evaluate_filter(half[3 * i], half[3 * i + 1], half[3 * i + 2], result, 1);
-      UNROLLED for (int j = 0; j < 6; j++, point += to.point_stride) store(point, result[j]);
+      UNROLLED for (int j = 0; j < 4; j++, point += to.point_stride) store(point, result[j]);
     }
   }
 }
 
-// Transformed filters lie a vector of filters after the other, so each is written as 36 streams.
+// Transformed filters lie a vector of filters after the other, so each is written as 16 streams.
 static void transform_panel(const convolution *m, i64 filter, i64 columns, i64 channel, i64 count, planes to) {
   for (i64 j = 0; j < columns; j += LANES)
     for (i64 c = 0; c < count; c += LANES) transform_filters(m, filter + j, channel + c, from_row(to, c, j));
 }
 
-// Returns whether any result is infinite or NaN.
-static int finish_tiles(const convolution *m, range tiles, i64 filter, i64 columns, planes sums) {
+static void finish_tiles(const convolution *m, range tiles, i64 filter, i64 columns, planes sums) {
   const images *out = &m->out;
   epilogue ends[TILE_VECTORS];
   for (i64 j = 0; j < columns; j += LANES) ends[j / LANES] = epilogue_of(m, filter + j);
-  vec poison = {0};
   for (i64 tile = tiles.begin; tile < tiles.end; tile++, sums.first += sums.row_stride) {
     const corner at = corner_of(m, tile);
-    const i64 height = least(4, out->height - at.row), width = least(4, out->width - at.column);
+    const i64 height = out->height - at.row, width = out->width - at.column;
     const i64 start = pixel(out, at.image, at.row, at.column) - out->first + filter;
     for (i64 j = 0; j < columns; j += LANES) {
-      vec half[24], line[6], result[4];
-      for (int k = 0; k < 6; k++) {
-        UNROLLED for (int i = 0; i < 6; i++) line[i] = load(sums.first + (6 * i + k) * sums.point_stride + j);
-        interpolate(line, 1, half + k, 6);
+      vec half[8], line[4], result[2];
+      UNROLLED for (int k = 0; k < 4; k++) {
+        UNROLLED for (int i = 0; i < 4; i++) line[i] = load(sums.first + (4 * i + k) * sums.point_stride + j);
+        interpolate(line, half + k, 4);
       }
-      for (i64 i = 0; i < height; i++) {
-        interpolate(half + 6 * i, 1, result, 1);
-        poison += (result[0] + result[1] + result[2] + result[3]) * 0.0f;
-        UNROLLED for (int k = 0; k < 4; k++) {
+      UNROLLED for (int i = 0; i < 2; i++) {
+        interpolate(half + 4 * i, result, 1);
+        UNROLLED for (int k = 0; k < 2; k++) {
           const i64 offset = start + i * out->row_stride + k * out->pixel_stride + j;
           __builtin_prefetch(out->first + offset + 4 * out->pixel_stride, 1, 2);
           if (m->residual) __builtin_prefetch(m->residual + offset + 4 * out->pixel_stride, 0, 2);
-          if (k < width) finish(ends + j / LANES, result[k], offset, columns - j);
+          if (i < height && k < width) finish(ends + j / LANES, result[k], offset, columns - j);
         }
       }
     }
   }
-  return any_lane(poison != poison);
 }
 
 INLINE product product_at(int point, planes inputs, planes filters, planes sums, i64 tiles, i64 columns, i64 depth) {
@@ -161,7 +139,7 @@ INLINE product product_at(int point, planes inputs, planes filters, planes sums,
 }
 
 // For large images: the threads transform all filters together, then each takes a few tiles from start to end.
-static int with_shared_filters(const convolution *m, i64 tiles, float *scratch) {
+static void with_shared_filters(const convolution *m, i64 tiles, float *scratch) {
   const i64 channels = m->x.channels, panels = ceil_div(m->out.channels, PANEL), groups = channels / LANES;
   const i64 panel_floats = POINTS * planes_at(0, channels, PANEL).point_stride;
 #pragma omp for
@@ -173,7 +151,6 @@ static int with_shared_filters(const convolution *m, i64 tiles, float *scratch) 
 
   const planes inputs = planes_at(scratch, FEW_TILES, channels), sums = planes_at(end_of(inputs), FEW_TILES, PANEL);
   const range mine = my_share(tiles);
-  int is_poisoned = 0;
   for (i64 first = mine.begin, count; first < mine.end; first += count) {
     count = least(mine.end - first, round_up(ceil_div(mine.end - first, ceil_div(mine.end - first, FEW_TILES)), 2));
     for (i64 i = 0; i < count; i++) transform_tile(m, first + i, from_row(inputs, i, 0));
@@ -186,15 +163,14 @@ static int with_shared_filters(const convolution *m, i64 tiles, float *scratch) 
         p.ahead_step = least(64, 4 * PANEL / ceil_div(count, TILE_ROWS)), p.ahead_jump = p.ahead_step * channels;
         m->panels->multiply(&p);
       }
-      is_poisoned |= finish_tiles(m, (range){first, first + count}, panel * PANEL, columns, sums);
+      finish_tiles(m, (range){first, first + count}, panel * PANEL, columns, sums);
     }
   }
-  return is_poisoned;
 }
 
 // For small images with many filters: the threads transform all tiles together, then each takes a panel of filters,
 // whose transforms never leave its cache.
-static int with_shared_inputs(const convolution *m, i64 tiles, float *scratch) {
+static void with_shared_inputs(const convolution *m, i64 tiles, float *scratch) {
   const i64 channels = m->x.channels, panels = ceil_div(m->out.channels, PANEL);
   const planes inputs = planes_at(m->shared, tiles, channels + 16);
 #pragma omp for
@@ -204,7 +180,6 @@ static int with_shared_inputs(const convolution *m, i64 tiles, float *scratch) {
             block = round_up(ceil_div(tiles, blocks), 2);
   const planes filters = planes_at(scratch, CHANNELS, PANEL), sums = planes_at(end_of(filters), block, PANEL);
   const range mine = my_share(panels * blocks);
-  int is_poisoned = 0;
   for (i64 task = mine.begin; task < mine.end; task++) {
     const i64 filter = task / blocks * PANEL, columns = least(PANEL, m->out.channels - filter);
     const i64 first = task % blocks * block, count = least(block, tiles - first);
@@ -224,19 +199,17 @@ static int with_shared_inputs(const convolution *m, i64 tiles, float *scratch) {
         m->panels->multiply(&p);
       }
     }
-    is_poisoned |= finish_tiles(m, (range){first, first + count}, filter, columns, sums);
+    finish_tiles(m, (range){first, first + count}, filter, columns, sums);
   }
-  return is_poisoned;
 }
 
 int kernel(const convolution *m) {
-  const i64 tiles = m->out.count * ceil_div(m->out.height, 4) * ceil_div(m->out.width, 4);
-  int is_poisoned = 0;
-#pragma omp parallel num_threads(m->threads) reduction(| : is_poisoned)
+  if (!only_rounding_differs(m)) return m->direct(m);
+  const i64 tiles = m->out.count * ceil_div(m->out.height, 2) * ceil_div(m->out.width, 2);
+#pragma omp parallel num_threads(m->threads)
   {
     float *scratch = m->scratch + omp_get_thread_num() * m->scratch_floats;
-    is_poisoned = (m->shares_filters ? with_shared_filters : with_shared_inputs)(m, tiles, scratch);
+    (m->shares_filters ? with_shared_filters : with_shared_inputs)(m, tiles, scratch);
   }
-  // An infinity or NaN has spread over its whole tile. The direct kernel puts them where eager does.
-  return is_poisoned ? m->direct(m) : 0;
+  return 0;
 }

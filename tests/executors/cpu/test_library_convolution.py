@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
+from torch.testing import assert_close
 
 from tests.support.cpu_kernels import (
     assert_matches,
@@ -42,7 +43,7 @@ DEPTHWISE = {
 WINOGRAD = {
     "many tiles": ((3, 32, 22, 19), (40, 32, 3, 3), {"padding": 1}),
     "many filters": ((2, 80, 7, 7), (130, 80, 3, 3), {"padding": 1}),
-    "many of both": ((5, 32, 16, 15), (96, 32, 3, 3), {"padding": 1}),
+    "many of both": ((4, 32, 16, 15), (260, 32, 3, 3), {"padding": 1}),
     "uneven padding": ((1, 48, 14, 11), (32, 48, 3, 3), {"padding": (0, 2)}),
 }
 
@@ -57,11 +58,64 @@ def test_convolution(name, layouts):
     assert ("Winograd's" in c_source(fast)) == (name in WINOGRAD)
 
 
-def test_winograd_keeps_infinities_where_eager_has_them():
-    x, weight = randn(1, 32, 12, 12), randn(32, 32, 3, 3)
-    x[0, 0, 2, 2], x[0, 5, 9, 6] = float("inf"), float("nan")
+def by_winograd(x, weight):
+    """Our result, and the exact one."""
     function = functools.partial(F.conv2d, padding=1)
-    assert assert_matches(compiled(function, x, weight), function, x, weight).isfinite().any()
+    fast = compiled(function, randn(x.shape), randn(weight.shape))
+    got = fast(x, weight)
+    assert "Winograd's" in c_source(fast)
+    return got.double(), function(x.double(), weight.double())
+
+
+def with_pixel(value, channels=slice(None)):
+    x = randn(1, 32, 12, 12)
+    x[0, channels, 5, 5] = value
+    return x
+
+
+def with_taps(taps):
+    return randn(32, 32, 1, 1) * torch.tensor(taps).outer(torch.tensor(taps))
+
+
+UNEVEN = {
+    "a fill value": lambda: (with_pixel(-1e9), randn(32, 32, 3, 3)),
+    "an outlier in one channel": lambda: (with_pixel(1e6, 3), randn(32, 32, 3, 3)),
+    "the largest float": lambda: (with_pixel(torch.finfo().max, 3), randn(32, 32, 3, 3) / 9),
+    "infinity": lambda: (with_pixel(torch.inf, 3), randn(32, 32, 3, 3)),
+    "NaN": lambda: (with_pixel(torch.nan, 3), randn(32, 32, 3, 3)),
+    "an outlier under zero taps": lambda: (with_pixel(3e3), with_taps([1.0, 0.7, 0.0])),
+    "zeros under the other taps": lambda: (randn(1, 32, 12, 12) * (randn(12, 12) > 1), with_taps([1.0, 0.7, 0.0])),
+    "faint taps": lambda: (randn(1, 32, 12, 12) * (randn(12, 12) > 1), with_taps([1e-4, 1.0, 1e-4])),
+    "huge everywhere": lambda: (torch.rand(1, 32, 12, 12) * 3e38, randn(32, 32, 3, 3) * 1e-4),
+}
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_an_output_errs_only_by_the_rounding_of_its_own_terms(name):
+    x, weight = UNEVEN[name]()
+    got, want = by_winograd(x, weight)
+    terms = F.conv2d(x.double().abs(), weight.double().abs(), padding=1)
+    finite = want.isfinite()
+    assert ((got - want).abs() <= 2e-6 * terms)[finite].all()
+    assert_close(got[~finite], want[~finite], equal_nan=True)
+
+
+@pytest.mark.parametrize("largest", [1, 255, 50_000])
+def test_sums_of_whole_numbers_are_exact(largest):
+    x = torch.randint(largest // 2, largest + 1, (1, 32, 12, 12)).float()
+    assert torch.equal(*by_winograd(x, torch.ones(32, 32, 3, 3)))
+
+
+def test_a_filter_that_picks_one_pixel_copies_it():
+    assert torch.equal(*by_winograd(randn(1, 32, 12, 12), torch.nn.init.dirac_(torch.empty(32, 32, 3, 3))))
+
+
+def test_ordinary_data_takes_winograds_method():
+    """An outlier sends the whole call to the direct kernel, so the last bits of the far outputs tell the two apart."""
+    x, weight = randn(1, 32, 12, 12).relu(), randn(32, 32, 3, 3)
+    fast = by_winograd(x, weight)[0]
+    x[0, 0, 0, 0] = 1e9
+    assert not torch.equal(fast[..., 6:], by_winograd(x, weight)[0][..., 6:])
 
 
 def normalize(x, statistics):
