@@ -67,8 +67,8 @@ def test_an_unused_lookup_still_raises():
         evaluate(graph, torch.ones(3), torch.tensor([7]))
 
 
-def lower_triangle(rows=5, columns=5, diagonal=0):
-    return torch.ones(rows, columns, dtype=torch.bool).tril(diagonal)
+def lower_triangle():
+    return torch.ones(5, 5, dtype=torch.bool).tril()
 
 
 def additive(allowed, blocked):
@@ -76,28 +76,26 @@ def additive(allowed, blocked):
 
 
 @pytest.mark.parametrize(
-    ("make_mask", "has_mask", "is_causal"),
+    ("make_mask", "has_mask"),
     [
-        (lambda: torch.ones(2, 1, 5, 5, dtype=torch.bool), False, False),
-        (lambda: torch.zeros(1, 5).expand(2, 4, 5, 5), False, False),
-        (lower_triangle, False, True),
-        (lambda: additive(lower_triangle(), -torch.inf)[None, None].expand(2, 1, 5, 5), False, True),
-        (lambda: additive(lower_triangle(), torch.finfo(torch.float32).min), False, True),
-        (lambda: additive(lower_triangle(), -3.0), True, False),
-        (lambda: lower_triangle(diagonal=1), True, False),
-        (lambda: lower_triangle(rows=1), True, False),
-        (lambda: torch.ones(5, 5), True, False),
+        (lambda: torch.ones(2, 1, 5, 5, dtype=torch.bool), False),
+        (lambda: torch.zeros(1, 5).expand(2, 4, 5, 5), False),
+        (lower_triangle, True),
+        (lambda: additive(lower_triangle(), -torch.inf)[None, None].expand(2, 1, 5, 5), True),
+        (lambda: additive(lower_triangle(), torch.finfo(torch.float32).min), True),
+        (lambda: torch.ones(5, 5), True),
     ],
 )
-def test_constant_masks(make_mask, has_mask, is_causal):
+def test_constant_masks(make_mask, has_mask):
     def function(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, make_mask())
 
     graph = simplified(trace(function, *torch.randn(3, 2, 4, 5, 8)))
     (node,) = [node for node in graph.nodes if "attention" in node.op.name]
-    assert (node.argument("attn_mask") is not None, node.argument("is_causal")) == (has_mask, is_causal)
+    assert (node.argument("attn_mask") is not None) == has_mask
     fresh = torch.randn(3, 2, 4, 5, 8)
-    assert_close(evaluate(graph, *fresh)[0], function(*fresh))
+    fresh[1, 0, 0, 4, 0] = torch.nan  # in the last key of one head
+    assert_close(evaluate(graph, *fresh)[0], function(*fresh), equal_nan=True)
 
 
 @pytest.mark.parametrize(

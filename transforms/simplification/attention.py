@@ -20,10 +20,9 @@ def lighter_attention(node: Node, producers: Producers, known: Mapping[Value, An
     on_cpu = query.device.type == "cpu"
     if not on_cpu and dropout != 0:
         return node  # other arguments may pick another kernel, which draws other numbers
-    if mask in known and causal is False:
-        kind = _kind_of_mask(known[mask], query.shape[-2], key.shape[-2])
-        if kind is not None:
-            mask, causal = None, kind == "causal"
+    # A triangular mask stays: it lets a NaN among the later keys through, where `is_causal` would not.
+    if mask in known and causal is False and _is_open(known[mask]):
+        mask = None
     # On a GPU only the flash kernels take groups; the others would leave the work to the slowest one.
     if query.ndim == 4 and (on_cpu or (mask is None and query.dtype.itemsize == 2)):
         keys, values = _unrepeated(key, producers), _unrepeated(value, producers)
@@ -32,17 +31,11 @@ def lighter_attention(node: Node, producers: Producers, known: Mapping[Value, An
     return evolve(node, args=(query, key, value, mask, dropout, causal, scale, grouped))
 
 
-def _kind_of_mask(mask: torch.Tensor, rows: object, columns: object) -> str | None:
-    """Whether a mask is "open" or "causal"."""
+def _is_open(mask: torch.Tensor) -> bool:
     for axis, stride in enumerate(mask.stride()[:-2]):
         if stride == 0:
             mask = mask.narrow(axis, 0, min(1, mask.shape[axis]))
-    allowed = mask if mask.dtype is torch.bool else mask == 0
-    if allowed.all():
-        return "open"
-    if mask.shape[-2:] != (rows, columns) or not (allowed == allowed.new_ones(mask.shape[-2:]).tril()).all():
-        return None
-    return "causal" if mask.dtype is torch.bool or (mask[~allowed] <= torch.finfo(mask.dtype).min).all() else None
+    return bool((mask if mask.dtype is torch.bool else mask == 0).all())
 
 
 def _unrepeated(heads: Value, producers: Producers) -> Value | None:

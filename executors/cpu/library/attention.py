@@ -54,11 +54,13 @@ def lower(node: Node) -> Routine | str:
         return routine("attention_few", None, *_scratch((keys + 2 * LANES) // LANES * LANES), *words)
     if not has_wide_vectors():
         return "torch's library is tuned for this processor"
+    # Backward subtracts forward's logsumexp from the scores, so both must round them alike: they go to one library.
+    is_starved = isinstance(batch, int) and batch * key_heads < min(torch.get_num_threads(), batch * heads)
+    if is_starved and logsumexp is not None:
+        return "too few heads have keys of their own to keep the threads busy"
     blocks = 2 * _KEYS * PANEL + keys * LANES * (math.ceil(depth / LANES) + math.ceil(value_depth / LANES))
     if node.op.name != _BACKWARD:
         return routine("attention", unit("panels"), *_scratch(blocks + (depth + value_depth) * PANEL), *words)
-    if isinstance(batch, int) and batch * key_heads < min(torch.get_num_threads(), batch * heads):
-        return "too few heads have keys of their own to keep the threads busy"
     words += [word for x in (node.argument("grad_out"), *node.outputs) for word in (x, *x.strides)]
     features = math.ceil(max(depth, value_depth) / PANEL) * PANEL
     return routine("attention_backward", unit("panels"), *_scratch(blocks + 5 * features * PANEL), *words)

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from torch import randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from tests.support.cpu_kernels import (
@@ -82,6 +83,46 @@ def test_extreme_scores(queries):
     assert_matches(fast, attend, q.mul_(30), k, v, mask, tolerance=1e-4)
     k[1, 0, 3, 0] = float("nan")
     assert fast(q, k, v, mask).isnan().all(-1).all(-1).tolist() == [[False, False], [True, False]]
+
+
+def spoil(x, number):
+    x[0, 0, 2, 1] = number
+
+
+SPOILERS = {
+    "huge scores": lambda q, k, v, mask: q.mul_(1e8),
+    "a NaN query": lambda q, k, v, mask: spoil(q, torch.nan),
+    "an infinite query": lambda q, k, v, mask: spoil(q, torch.inf),
+    "an infinite key": lambda q, k, v, mask: spoil(k, -torch.inf),
+    "an infinite value": lambda q, k, v, mask: spoil(v, torch.inf),
+    "a masked NaN": lambda q, k, v, mask: (spoil(v, torch.nan), mask[..., 2].fill_(-torch.inf)),
+    "a NaN in the mask": lambda q, k, v, mask: spoil(mask, torch.nan),
+    "infinity in the mask": lambda q, k, v, mask: spoil(mask, torch.inf),
+    "a query that sees nothing": lambda q, k, v, mask: mask[0, 0, 2].fill_(-torch.inf),
+    "a query masked by the lowest float": lambda q, k, v, mask: mask[0, 0, 2].fill_(torch.finfo().min),
+}
+
+
+@pytest.mark.parametrize("name", SPOILERS)
+@pytest.mark.parametrize(("queries", "trains"), [(3, False), (20, False), (20, True)])
+def test_special_values(name, queries, trains):
+    inputs = [*operands(queries, 128, 16, 2, 2), torch.zeros(2, 1, queries, 128)]
+    leaves = [x.requires_grad_(trains) for x in inputs[:3]]
+    fast = compiled(attend, *inputs)
+    with torch.no_grad():
+        SPOILERS[name](*inputs)
+    got = fast(*inputs)
+    # Eager's back ends differ in how far an infinite score spreads, and in the gradient of a row of lowest floats.
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION if "lowest" in name else SDPBackend.MATH):
+        want = attend(*inputs)
+    assert library_ops(fast)
+    assert_near(got, want)
+    if trains:
+        seed = torch.randn_like(want)
+        # With huge scores, the gradients of the queries and keys are all rounding error.
+        wanted = leaves[2:] if name == "huge scores" else leaves
+        for pair in zip(*(torch.autograd.grad(y, wanted, seed) for y in (got, want)), strict=True):
+            assert_near(*pair)
 
 
 def test_values_may_be_wider_than_keys():
