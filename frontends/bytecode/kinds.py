@@ -8,8 +8,8 @@ import enum
 import operator
 import re
 import types
+import weakref
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -46,7 +46,16 @@ _HEAP_TYPE = 1 << 9
 
 
 def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    return lru_cache(maxsize=1024)(function)
+    """Remember each class's answer, but keep no class alive: one may hold a model, or its compiled programs."""
+    known: dict[int, T] = {}
+
+    def remembered(cls: type) -> T:
+        if id(cls) not in known:
+            weakref.finalize(cls, known.pop, id(cls), None).atexit = False
+            known[id(cls)] = function(cls)
+        return known[id(cls)]
+
+    return remembered
 
 
 @_per_class

@@ -169,10 +169,15 @@ def _test(vm: Interpreter, function: Any, iterable: Any, /) -> Any:
 
 @intercept(sum)
 def _sum(vm: Interpreter, iterable: Any, /, start: Any = 0) -> Any:
-    terms = vm.items(iterable)
-    if isinstance(start, str | bytes) or all(type(term) in (int, float) for term in (start, *terms)):
-        return sum(terms, start)  # which may compensate for rounding
-    return functools.reduce(functools.partial(operators.binary, vm, "add"), terms, start)
+    """Each term is added before the next is made, so that only one is in memory."""
+    total, numbers = sum((), start), []  # which refuses strings
+    for term in each(vm, iterable):
+        if type(total) in (int, float) and type(term) in (int, float):
+            numbers.append(term)  # to be added together, since `sum` may compensate for rounding
+        else:
+            total, numbers = operators.binary(vm, "add", sum(numbers, total), term), []
+        del term
+    return sum(numbers, total)
 
 
 @intercept(math.prod)
