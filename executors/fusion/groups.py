@@ -65,8 +65,11 @@ class Grouper:
         self._producers, self._trees, self._roots, self._limits = producers, roots.trees, roots.roots, limits
         self._readers: dict[Value, list[Value]] = defaultdict(list)
 
-    def add(self, root: Value, place: int, floor: Unit | None, scalars: Iterable[Value]) -> None:
-        """Give a root a group, which will stand after `floor` and after the makers of `scalars`."""
+    def add(self, root: Value, place: int, floor: Unit | None, fence: Unit | None, scalars: Iterable[Value]) -> None:
+        """Give a root a group, which will stand after `floor` and after the makers of `scalars`.
+
+        It joins no group that stands before `fence`.
+        """
         node, tree = self._producers[root], self._trees[root]
         level = pattern_of(swept(node).shape, reduced_dims(node)) if reduced_dims(node) else FULL
         group = Group(
@@ -81,7 +84,8 @@ class Grouper:
         large = [leaf for leaf in tree.leaves if 2 * _count(leaf) >= count or count <= SMALL]
         siblings = [reader for leaf in large for reader in self._readers[leaf][-SIBLINGS_TRIED:]]
         units = dict.fromkeys(map(self.units.get, (*tree.leaves, *reversed(siblings))))
-        candidates = [unit for unit in units if isinstance(unit, Group)]
+        earliest = -math.inf if fence is None else fence.place
+        candidates = [unit for unit in units if isinstance(unit, Group) and unit.place >= earliest]
         for candidate in sorted(candidates, key=lambda other: (-_count(other.model), not other.patterns)):
             group = self._merge(root, group, candidate, place) or group
         for leaf in large:

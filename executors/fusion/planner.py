@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from attrs import evolve
 
 from sferic.executors.fusion.groups import Group, Grouper, Unit
+from sferic.executors.fusion.lifetimes import FEW_BYTES, SLACK_BYTES, Lifetimes, most_bytes
 from sferic.executors.fusion.limits import Limits
 from sferic.executors.fusion.lowering import lower
 from sferic.executors.fusion.overwriting import overwritable
@@ -21,21 +22,39 @@ from sferic.ir.values import Value
 
 
 def fuse(graph: Graph, executor: str, limits: Limits) -> Graph:
-    """Fuse the primitives that `executor` has claimed. Views that other nodes need are handed to `torch`."""
-    result: list[Node] = []
+    """Fuse the primitives that `executor` has claimed. Views that other nodes need are handed to `torch`.
+
+    A kernel holds all its inputs until it runs. If that makes the peak of memory much higher than running the nodes one
+    by one would, the graph is planned again, with only the fusions that keep nothing waiting.
+    """
     with assuming(graph.assumptions):
         graph = pick_early(graph, executor)
-        read_at, binding = users(graph), set(binders(graph).values())
-        for start, stop in _stretches(graph.nodes):
-            nodes = graph.nodes[start:stop]
-            fusible = {at for at, node in enumerate(nodes) if node.executor == executor and name_of(node) in FUSIBLE}
-            if not fusible:
-                result += nodes
-                continue
-            made = (nodes[at].output for at in fusible)
-            needed = {value for value in made if any(at - start not in fusible for at in read_at[value])}
-            floors = {at for at, node in enumerate(nodes) if node.effect == Effect.CHECK or start + at in binding}
-            result += _Stretch(nodes, fusible, needed, limits, graph.assumptions).plan(floors - fusible)
+        fused, lifetimes = _plan(graph, executor, limits, None), Lifetimes(graph)
+        peaks = Lifetimes(fused).peaks()
+        if _is_much_higher(peaks, lifetimes.peaks()):
+            frugal = _plan(graph, executor, limits, lifetimes)
+            return frugal if _is_much_higher(peaks, Lifetimes(frugal).peaks()) else fused
+    return fused
+
+
+def _is_much_higher(peaks: Sequence[int], others: Sequence[int]) -> bool:
+    return any(peak > other + max(other // 4, SLACK_BYTES) for peak, other in zip(peaks, others, strict=True))
+
+
+def _plan(graph: Graph, executor: str, limits: Limits, lifetimes: Lifetimes | None) -> Graph:
+    """`lifetimes` are given if none may be lengthened."""
+    result: list[Node] = []
+    read_at, binding = users(graph), set(binders(graph).values())
+    for start, stop in _stretches(graph.nodes):
+        nodes = graph.nodes[start:stop]
+        fusible = {at for at, node in enumerate(nodes) if node.executor == executor and name_of(node) in FUSIBLE}
+        if not fusible:
+            result += nodes
+            continue
+        made = (nodes[at].output for at in fusible)
+        needed = {value for value in made if any(at - start not in fusible for at in read_at[value])}
+        floors = {at for at, node in enumerate(nodes) if node.effect == Effect.CHECK or start + at in binding}
+        result += _Stretch(nodes, fusible, needed, limits, graph.assumptions, lifetimes).plan(floors - fusible)
     return evolve(graph, nodes=tuple(result))
 
 
@@ -51,18 +70,25 @@ def _stretches(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
 
 class _Stretch:
     def __init__(
-        self, nodes: Sequence[Node], fusible: Set[int], needed: Set[Value], limits: Limits, facts: Sequence[Condition]
+        self,
+        nodes: Sequence[Node],
+        fusible: Set[int],
+        needed: Set[Value],
+        limits: Limits,
+        facts: Sequence[Condition],
+        lifetimes: Lifetimes | None,
     ) -> None:
         self.nodes, self.fusible, self.needed, self.limits, self.facts = nodes, fusible, needed, limits, facts
         self.positions = {nodes[at].output: at for at in sorted(fusible)}
         self.producers = {value: nodes[at] for value, at in self.positions.items()}
-        self.roots: Roots = choose_roots(list(self.producers.values()), needed, limits)
+        self.roots: Roots = choose_roots(list(self.producers.values()), needed, limits, lifetimes)
+        self.is_frugal = lifetimes is not None
 
     def plan(self, floors: Set[int]) -> list[Node]:
         """The stretch's new nodes. Nothing moves above the nodes at `floors`, which later sizes may rely on."""
         grouper = Grouper(self.producers, self.roots, self.limits)
         units, others = grouper.units, {}
-        floor = None
+        floor = fence = None
         for at, node in enumerate(self.nodes):
             if at not in self.fusible:
                 unit = Unit(at)
@@ -72,11 +98,14 @@ class _Stretch:
                 units.update(dict.fromkeys(node.outputs, unit))
                 others[unit] = node
                 floor = unit if at in floors else floor
+                fence = unit if self._is_fence((*node.inputs, *node.outputs)) else fence
             elif node.output in self.roots.roots:
                 scalars = [
                     value for inner in self._tree([node.output]) for value in inner.inputs if not value.is_tensor
                 ]
-                grouper.add(node.output, at, floor, scalars)
+                grouper.add(node.output, at, floor, fence, scalars)
+                if self._is_fence((node.output, *self.roots.trees[node.output].leaves)):
+                    fence = units[node.output]
 
         groups = dict.fromkeys(unit for unit in units.values() if isinstance(unit, Group))
         stored = {leaf for group in groups for leaf in group.leaves} | set(map(self._base, self.needed))
@@ -88,6 +117,10 @@ class _Stretch:
             elif not stored.isdisjoint(unit.members):
                 planned.append(self._region(unit.members, stored))
         return planned + self._views(list(waiting), waiting)
+
+    def _is_fence(self, touched: Iterable[Value]) -> bool:
+        """Whether work on these values must keep its turn, since moving other work across it could hold memory."""
+        return self.is_frugal and any(value.is_tensor and most_bytes(value) > FEW_BYTES for value in touched)
 
     def _base(self, value: Value) -> Value:
         while value in self.roots.views:

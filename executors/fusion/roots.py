@@ -7,6 +7,7 @@ from collections.abc import Sequence, Set
 
 import attrs
 
+from sferic.executors.fusion.lifetimes import FEW_BYTES, Lifetimes, most_bytes
 from sferic.executors.fusion.limits import Limits
 from sferic.executors.fusion.primitives import ELEMENTWISE, VIEWS, is_view, name_of, reduced_dims, swept, tensors_of
 from sferic.ir.graph import Node
@@ -35,8 +36,11 @@ class Roots:
     views: frozenset[Value]  # needed outside, where they stay views
 
 
-def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits) -> Roots:
-    """Sort the values of the fusible `nodes`, of which `needed` are read by something else."""
+def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits, lifetimes: Lifetimes | None) -> Roots:
+    """Sort the values of the fusible `nodes`, of which `needed` are read by something else.
+
+    With `lifetimes`, a value is put off only if its operands then take little more memory than it would.
+    """
     roots, views, reads = _demand(nodes, needed)
     producers = {node.output: node for node in nodes if node.output in reads}
     trees: dict[Value, Tree] = {}
@@ -51,7 +55,8 @@ def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits) -> R
                 _cut(operand, producers, trees, roots)
                 tree = _grow(node, trees, roots)
         trees[value] = tree
-        if reduced_dims(node) or _is_worth_keeping(node, tree, reads[value]):
+        is_costly_to_put_off = lifetimes is not None and _holds_more_than_itself(value, tree, lifetimes)
+        if reduced_dims(node) or _is_worth_keeping(node, tree, reads[value]) or is_costly_to_put_off:
             roots.add(value)
     for value, node in producers.items():  # a value may have been cut after some of its readers had taken it in
         trees[value] = _grow(node, trees, roots)
@@ -75,6 +80,13 @@ def _is_worth_keeping(node: Node, tree: Tree, reads: float) -> bool:
     if name_of(node) == "copy":  # it is made for its layout
         return is_repeated or _spreads_over_short_axis(node)
     return is_repeated and name_of(node) not in VIEWS and not _is_cheap(node.output, tree)
+
+
+def _holds_more_than_itself(value: Value, tree: Tree, lifetimes: Lifetimes) -> bool:
+    if lifetimes.storage(value) != value:  # a view holds its base either way
+        return False
+    held = {lifetimes.storage(leaf) for leaf in tree.leaves if lifetimes.end(leaf) < lifetimes.end(value)}
+    return sum(map(most_bytes, held)) > most_bytes(value) * 5 // 4 + FEW_BYTES
 
 
 def _demand(nodes: Sequence[Node], needed: Set[Value]) -> tuple[set[Value], set[Value], dict[Value, float]]:

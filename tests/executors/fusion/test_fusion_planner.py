@@ -1,15 +1,18 @@
 """What the planner fuses, and what it keeps apart. Nothing is built here."""
 
+import functools
+
 import pytest
 import torch
 from attrs import evolve
 
-from sferic.executors.fusion import FusingExecutor, Limits, lower
+from sferic.executors.fusion import FusingExecutor, Limits, lower, planner, roots
 from sferic.executors.fusion.form import Checked, Load, Reduce
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Region
 from sferic.ir.operators import aten, prims
 from sferic.ir.reference import evaluate
+from sferic.ir.sizes import symbol
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.verifier import verify
 from tests.support.primitive_programs import Program
@@ -181,8 +184,69 @@ def test_an_input_is_overwritten_only_after_its_last_read(function, pairs):
     assert node.op.option("may_overwrite", ()) == pairs
 
 
+def branches(x, w):
+    return functools.reduce(prims.add, (prims.tanh(aten.mm(x, w)) for _ in range(40)))
+
+
+def residuals(x, w):
+    total = x
+    for _ in range(40):
+        x = aten.mm(x, w)
+        total = prims.add(total, x)
+    return total
+
+
+def first_columns(x, w):
+    return functools.reduce(prims.add, [prims.neg(prims.slice(aten.mm(x, w), 1, 0, 1, 1)) for _ in range(40)])
+
+
+def joined_columns(x, w):
+    return prims.cat([prims.neg(prims.slice(aten.mm(x, w), 1, 0, 1, 1)) for _ in range(8)], 1)
+
+
+def readers_that_could_wait(x, w):
+    return tuple(prims.sum(prims.mul(aten.mm(x, w), x), (0, 1)) for _ in range(40))
+
+
+def readers_that_could_go_first(x, w):
+    return tuple(aten.median(prims.add(x, step)) for step in range(40))
+
+
+def most_alive(graph):
+    """How many matrices that the graph has made are alive at once."""
+    alive, most = set(graph.outputs), 0
+    for node in reversed(graph.nodes):
+        alive.update(node.inputs, node.outputs)
+        most = max(most, sum(value.shape[1:] == (64,) for value in alive.difference(graph.inputs)))
+        alive.difference_update(node.outputs)
+    return most
+
+
+@pytest.mark.parametrize("rows", [1 << 16, symbol("s0")], ids=["static", "symbolic"])
+@pytest.mark.parametrize(
+    "function",
+    [branches, residuals, first_columns, joined_columns, readers_that_could_wait, readers_that_could_go_first],
+)
+def test_fusion_does_not_gather_large_tensors(function, rows):
+    assert 1 <= most_alive(planned(function, (rows, 64), (64, 64))) <= 4
+
+
+def test_small_tensors_may_wait_for_one_kernel():
+    assert ops(planned(branches, (64, 64), (64, 64))).count("fusion") <= 3
+
+
+def test_a_plan_that_saves_memory_still_fuses_what_is_next_to_each_other():
+    graph = planned(branches, (1 << 16, 64), (64, 64))
+    assert ops(graph).count("fusion") == 39 and inside(graph.nodes[-1]) == ["tanh", "add"]
+
+
+@pytest.mark.parametrize("is_frugal", [False, True])
 @pytest.mark.parametrize("seed", range(100, 160))
-def test_random_programs_keep_their_meaning(seed):
+def test_random_programs_keep_their_meaning(seed, is_frugal, monkeypatch):
+    if is_frugal:
+        monkeypatch.setattr(planner, "_is_much_higher", lambda *_: True)
+        for module in (planner, roots):
+            monkeypatch.setattr(module, "FEW_BYTES", 16)
     program = Program(seed, length=30)
     inputs = program.draw()
     graph = fused(program.graph, crosswise_row=None, nodes=(8, 20, 256)[seed % 4 % 3])

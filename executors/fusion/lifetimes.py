@@ -1,0 +1,79 @@
+"""How long a graph's tensors stay in memory, and how much it holds at once."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+from sferic.ir.graph import Graph, Node
+from sferic.ir.memory import storages
+from sferic.ir.sizes import Dim, evaluate
+from sferic.ir.types import typical
+from sferic.ir.values import Value
+
+SLACK_BYTES = 8 << 20  # what may always be held beyond need, for the sake of speed
+FEW_BYTES = 256 << 10  # a tensor whose lifetime is of no account
+_HUGE = 1 << 24
+
+
+class Lifetimes:
+    """A lifetime is that of a storage, named by the input or fresh value whose views share it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._storages = graph, storages(graph)
+        self._spans = {value: [0, 0] for value in graph.inputs if value.is_tensor}
+        for position, node in enumerate(graph.nodes):
+            for storage in self.touched(node):
+                self._spans.setdefault(storage, [position, position])[1] = position
+        for value in graph.outputs:
+            if value.is_tensor:
+                self._spans[self.storage(value)][1] = len(graph.nodes)
+        for value in graph.inputs:
+            if value.is_tensor and value.tensor.static:
+                self._spans[value][1] = len(graph.nodes)
+
+    def storage(self, value: Value) -> Value:
+        return self._storages.get(value, value)
+
+    def touched(self, node: Node) -> list[Value]:
+        """The storages that a node reads or makes."""
+        return [self.storage(value) for value in (*node.inputs, *node.outputs) if value.is_tensor]
+
+    def end(self, value: Value) -> int:
+        """The position of the last node that needs the value's memory, or one past all nodes."""
+        return self._spans[self.storage(value)][1]
+
+    def peaks(self) -> list[int]:
+        """The most bytes held at once, beyond the inputs, in each of the cases that the graph may have to serve.
+
+        Its symbols may be small or huge, and its inputs may be freed as it goes, as a backward graph's are, or not.
+        """
+        inputs, found = set(self._graph.inputs), []
+        for measure, frees_inputs in itertools.product((typical_bytes, most_bytes), (False, True)):
+            changes = [0] * (len(self._graph.nodes) + 2)
+            for storage, (first, last) in self._spans.items():
+                size = measure(storage)
+                if storage not in inputs:
+                    changes[first] += size
+                if storage not in inputs or frees_inputs:
+                    changes[last + 1] -= size
+            found.append(max(itertools.accumulate(changes)))
+        return found
+
+
+def typical_bytes(value: Value) -> int:
+    return _counts(value.shape)[0] * value.dtype.itemsize
+
+
+def most_bytes(value: Value) -> int:
+    """A graph that was traced on small tensors may be called on huge ones."""
+    return _counts(value.shape)[1] * value.dtype.itemsize
+
+
+@functools.lru_cache(maxsize=1024)
+def _counts(shape: tuple[Dim, ...]) -> tuple[int, int]:
+    usual = most = 1
+    for size in shape:
+        usual *= max(typical(size), 0)
+        most *= size if isinstance(size, int) else max(evaluate(size, dict.fromkeys(size.symbols, _HUGE)), 0)
+    return usual, max(usual, most)
