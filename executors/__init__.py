@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+from sferic.runtime import threads as _threads  # noqa: F401  (it must see every fork, even one before the first kernel)
+
 __all__ = ["cpu", "cupy", "nvfuser", "torch", "triton"]
 
 

@@ -16,7 +16,7 @@ from attrs import frozen
 
 from sferic.ir.errors import SfericWarning
 
-__all__ = ["Entry", "clear", "directory", "entries", "key", "load", "read", "refusal", "size_limit", "store"]
+__all__ = ["Entry", "clear", "directory", "entries", "key", "private_folder", "read", "refusal", "size_limit", "store"]
 
 _FORMAT = "kernels-v1"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -93,20 +93,13 @@ def read(kind: str, key: str, suffix: str) -> bytes | None:
     return data
 
 
-def load(kind: str, key: str, suffix: str) -> Path | None:
-    """The file of a whole entry, for a loader that ignores the checksum at its end."""
-    return None if read(kind, key, suffix) is None else _path(kind, key, suffix)
-
-
 def store(kind: str, key: str, suffix: str, data: bytes) -> Path | None:
     """Add an entry and return its file. If the cache can't take it, warn once and return None."""
     path = _path(kind, key, suffix)
-    if not _is_trusted() or len(data) + _CHECKSUM_BYTES > size_limit():
+    if len(data) + _CHECKSUM_BYTES > size_limit():
         return None
     try:
-        for folder in (directory(), path.parent):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _is_trusted():  # someone else may have just made the folder
+        if private_folder() is None:
             return None
         _make_room(len(data) + _CHECKSUM_BYTES)
         _write_atomically(path, data + _checksum(path, data))
@@ -114,6 +107,15 @@ def store(kind: str, key: str, suffix: str, data: bytes) -> Path | None:
         _warn_once(f"{directory()} can't be written to ({error.strerror}), so each process builds its kernels anew")
         return None
     return path
+
+
+def private_folder() -> Path | None:
+    """The folder of the entries, which is made if need be. None if it is refused."""
+    if not _is_trusted():
+        return None
+    for folder in (directory(), directory() / _FORMAT):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder if _is_trusted() else None  # someone else may have just made it
 
 
 def entries() -> list[Entry]:

@@ -31,7 +31,7 @@ def test_an_entry_comes_back_and_is_private(folder):
     assert read("a") is None
     path = store("a")
     assert read("a") == b"code" and read("b") is None
-    assert cache.load("cpu", cache.key("a"), ".so") == path
+    assert cache.private_folder() == path.parent
     assert [stat.S_IMODE(p.stat().st_mode) for p in (folder, path.parent, path)] == [0o700, 0o700, 0o600]
 
 

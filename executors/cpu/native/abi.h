@@ -20,6 +20,11 @@ enum { INDEX_OUT_OF_RANGE = 1, DIVISION_BY_ZERO = 2 };
 #define LANES 4
 #endif
 
+// An option in CC, or a wrapper, can turn OpenMP off without an error.
+#if defined(NEEDS_OPENMP) && !defined(_OPENMP)
+#error "OpenMP is off"
+#endif
+
 // Declared here, because omp.h is slow to parse and some compilers lack it.
 #if defined(_OPENMP) && defined(__clang__)
 // The usual names would bind to torch's libgomp, which knows nothing of the threads that clang's libomp starts.

@@ -1,15 +1,23 @@
-"""The C compiler that this process uses, identified without running it."""
+"""The C compiler: finding it, identifying it without running it, and running it on every core."""
 
 import os
 import platform
+import re
 import shlex
 import shutil
+import signal
+import subprocess
 import sys
+import tempfile
+from collections.abc import Iterable
+from concurrent import futures
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
-from attrs import define
+from attrs import define, field, frozen
 
+from sferic.ir.errors import SfericError
 from sferic.runtime.cache import key
 
 _HERE = Path(__file__).parent
@@ -22,15 +30,41 @@ _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _NATIVE = ("-march=native", "-mprefer-vector-width=512") if _IS_X86 else ("-mcpu=native",)
 _CPU_FIELDS = {"vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "isa", "cpu"}
 
+
+class BuildError(SfericError):
+    """The C compiler is missing, failed or hung."""
+
+
+@frozen(cache_hash=True)
+class Unit:
+    """A translation unit that defines `int kernel(const word *)`."""
+
+    source: str
+    flags: tuple[str, ...] = ()
+
+
+@frozen
+class Dialect:
+    """One way to ask a compiler for a library. What is built in dialects that compare equal runs equally fast."""
+
+    is_native: bool
+    has_openmp: bool
+    spelling: tuple[str, ...] = field(eq=False, repr=False)
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (*_NATIVE * self.is_native, *("-DNEEDS_OPENMP",) * self.has_openmp, *self.spelling)
+
+
 # Tried in order, if a compiler rejects the first. That one links no library, which is quick, and binds the
 # kernel to the OpenMP runtime that torch has loaded, so that both use one pool of threads.
 DIALECTS = (
-    (*_NATIVE, "-fopenmp", "-nostdlib", "-fno-use-linker-plugin", "-lgcc"),
-    (*_NATIVE, "-fopenmp", "-lm"),
-    (*_NATIVE, "-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup"),
-    ("-fopenmp", "-lm"),
-    (*_NATIVE, "-lm"),
-    ("-lm",),
+    Dialect(True, True, ("-fopenmp", "-nostdlib", "-fno-use-linker-plugin", "-lgcc")),
+    Dialect(True, True, ("-fopenmp", "-lm")),
+    Dialect(True, True, ("-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup")),
+    Dialect(False, True, ("-fopenmp", "-lm")),
+    Dialect(True, False, ("-lm",)),
+    Dialect(False, False, ("-lm",)),
 )
 
 
@@ -40,16 +74,16 @@ class Compiler:
 
     words: tuple[str, ...]
     identity: str
-    dialect: tuple[str, ...] = DIALECTS[0]
+    dialect: Dialect = DIALECTS[0]
     has_worked: bool = False  # the dialect was tried on a kernel with threads
     fault: str | None = None
 
-    def command(self, source: Path, output: Path, dialect: tuple[str, ...], flags: tuple[str, ...]) -> list[str]:
+    def command(self, source: Path, output: Path, dialect: Dialect, flags: tuple[str, ...]) -> list[str]:
         """The options in `CC` come late, so that they override ours."""
         first_option = next((i for i, word in enumerate(self.words) if word.startswith("-")), len(self.words))
         program, options = self.words[:first_option], self.words[first_option:]
         includes = [f"-I{folder}" for folder in _HEADER_FOLDERS]
-        return [*program, *_FLAGS, *includes, str(source), "-o", str(output), *dialect, *flags, *options]
+        return [*program, *_FLAGS, *includes, str(source), "-o", str(output), *dialect.flags, *flags, *options]
 
 
 def find_compiler() -> Compiler | None:
@@ -66,6 +100,14 @@ def unavailable() -> str | None:
     if chosen := os.environ.get("CC", "").strip():
         return f"the C compiler in CC ({chosen!r}) was not found; install it, or unset CC"
     return "no C compiler was found; install gcc or clang (`apt install gcc`), or name one in CC"
+
+
+@cache
+def constant(file: str, name: str) -> int:
+    """The integer that one of the executor's C files gives a name, in a `#define` or an `enum`."""
+    (path,) = (folder / file for folder in _HEADER_FOLDERS if (folder / file).exists())
+    (number,) = re.findall(rf"(?:#define {name}|[{{,] {name} =) (\d+)(?=,| }}| +//|$)", path.read_text(), re.MULTILINE)
+    return int(number)
 
 
 @cache
@@ -96,10 +138,92 @@ def _find(chosen: str, path: str | None) -> Compiler | None:
             # Every word that names a program counts, as in `ccache gcc`.
             stamps = [_stamp(file) for word in words if (file := shutil.which(word, path=path))]
             headers = [file.read_bytes() for folder in _HEADER_FOLDERS for file in sorted(folder.glob("*.h"))]
-            return Compiler(words, key(*words, *stamps, repr((_FLAGS, DIALECTS)), cpu_description(), *headers))
+            flags = [*_FLAGS, *(flag for dialect in DIALECTS for flag in dialect.flags)]
+            return Compiler(words, key(*words, *stamps, *flags, cpu_description(), *headers))
     return None
 
 
 def _stamp(program: str) -> str:
     status = os.stat(program)
     return f"{os.path.realpath(program)} {status.st_size} {status.st_mtime_ns}"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def compile_all(compiler: Compiler, dialect: Dialect, units: Iterable[Unit]) -> dict[Unit, bytes | BuildError]:
+    """Each unit's library. One compiler runs on each core, and however this ends, none of them is left running."""
+    longest_first = sorted(units, key=lambda unit: -len(unit.source))
+    batch = _Batch(compiler, dialect)
+    with ExitStack() as stack:
+        try:
+            workers = stack.enter_context(futures.ThreadPoolExecutor(cores()))
+            stack.callback(batch.stop)
+            libraries = workers.map(batch.compile, longest_first)
+        except RuntimeError:  # Python starts no workers once the main thread has ended
+            libraries = map(batch.compile, longest_first)
+        return dict(zip(longest_first, libraries, strict=True))
+
+
+class _Batch:
+    """Runs of a compiler that end together."""
+
+    def __init__(self, compiler: Compiler, dialect: Dialect) -> None:
+        self._compiler, self._dialect = compiler, dialect
+        self._started: list[subprocess.Popen[bytes]] = []
+        self._is_stopped = False
+
+    def compile(self, unit: Unit) -> bytes | BuildError:
+        if self._is_stopped or self._compiler.fault:
+            return BuildError(self._compiler.fault)
+        try:
+            with tempfile.TemporaryDirectory(prefix="sferic-", ignore_cleanup_errors=True) as folder:
+                return self._compile_in(Path(folder), unit)
+        except OSError as error:
+            return BuildError(f"the C compiler could not be run: {error}")
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        for process in self._started:
+            _kill(process)
+
+    def _compile_in(self, folder: Path, unit: Unit) -> bytes | BuildError:
+        compiler, limit = self._compiler, _time_limit()
+        name, source, library = f"the C compiler {compiler.words[0]}", folder / "kernel.c", folder / "kernel.so"
+        source.write_text(unit.source, encoding="utf-8")
+        with subprocess.Popen(
+            compiler.command(source, library, self._dialect, unit.flags),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {"TMPDIR": str(folder)},
+            process_group=0,  # so that one signal also ends the programs that the driver starts
+        ) as process:
+            try:
+                self._started.append(process)
+                output = b"" if self._is_stopped else process.communicate(timeout=limit)[0]
+            except subprocess.TimeoutExpired:
+                advice = "raise SFERIC_BUILD_SECONDS, or name another in CC"
+                compiler.fault = f"{name} did not finish in {limit:g} s; {advice}"
+                return BuildError(compiler.fault)
+            finally:
+                _kill(process)
+        if process.returncode == 0 and library.exists():
+            return library.read_bytes()
+        messages = output.decode(errors="replace").replace(f"{folder}/", "").strip()
+        return BuildError(f"{name} failed (status {process.returncode}): {messages[:1000] or 'no output'}")
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    if process.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _time_limit() -> float:
+    text = os.environ.get("SFERIC_BUILD_SECONDS") or "120"
+    try:
+        return min(float(text), 1e6)  # the most that `poll` takes is some 24 days
+    except ValueError:
+        raise OSError(f"SFERIC_BUILD_SECONDS is {text!r}, not a number") from None

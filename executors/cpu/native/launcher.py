@@ -2,62 +2,69 @@
 
 import ctypes
 import functools
-import os
 import struct
+import weakref
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
-import torch
-
-from sferic.executors.cpu.native.arena import THREADS, Slot, Spot
-from sferic.executors.cpu.native.memory import POOLED_BYTES, shared_memory
-from sferic.executors.cpu.native.places import span
-from sferic.executors.cpu.native.plan import Plan, Step
-from sferic.executors.cpu.native.routine import Scratch
-from sferic.executors.cpu.native.toolchain import Function, address
-from sferic.executors.cpu.native.units import Unit
-from sferic.ir.graph import bindings
+from sferic.executors.cpu.native import loader
+from sferic.executors.cpu.native.compiler import Unit, constant
+from sferic.executors.cpu.native.loader import Function, address
+from sferic.executors.cpu.native.memory import POOLED_BYTES, pool
+from sferic.executors.cpu.native.plan import THREADS, Lowering, Plan, Scratch, Slot, Spot, Step, plan
+from sferic.executors.cpu.native.runs import span
+from sferic.ir.graph import Node, bindings
+from sferic.ir.kernel import Kernel
 from sferic.ir.private.storages import empty_strided
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import ScalarType
 from sferic.ir.values import Literal, Value
+from sferic.runtime import threads
 
 Launch = Callable[..., tuple[Any, ...]]
 Terms = tuple[str, str, int]  # two Python expressions and a constant, whose sum is an argument
 
 _RUNNER = Unit((Path(__file__).parent / "runner.c").read_text(), ("-O1",))
-_ERRORS: dict[int, Callable[[], Exception]] = {  # as in abi.h
-    1: lambda: IndexError("index out of range"),
-    2: lambda: RuntimeError("ZeroDivisionError"),
+_ERRORS: dict[int, Callable[[], Exception]] = {
+    constant("abi.h", "INDEX_OUT_OF_RANGE"): lambda: IndexError("index out of range"),
+    constant("abi.h", "DIVISION_BY_ZERO"): lambda: RuntimeError("ZeroDivisionError"),
 }
 _ZERO = "0"
 
-# The child of a fork would wait for ever for OpenMP's threads, which it lacks.
-_threads: list[Callable[[], int]] = [torch.get_num_threads]
+
+def build(nodes: Sequence[Node], lower: Lowering) -> list[Kernel | Exception]:
+    """A kernel for each node, or the reason why there is none. All the C is built at once."""
+    threads.warn_if_lost()
+    plans = [_plan_or_error(node, lower) for node in nodes]
+    loaded = loader.load([unit for laid_out in plans if isinstance(laid_out, Plan) for unit in _units(laid_out)])
+    errors = {unit: found for unit, found in loaded.items() if isinstance(found, Exception)}
+    functions = {unit: found for unit, found in loaded.items() if not isinstance(found, Exception)}
+
+    def kernel(laid_out: Plan) -> Kernel | Exception:
+        for unit in _units(laid_out):
+            if unit in errors:
+                return errors[unit]
+        routines = [step.routine for step in laid_out.steps]
+        name = routines[0].name if len(routines) == 1 else f"run_of_{len(routines)}"
+        source = "\n".join(dict.fromkeys(routine.source for routine in routines))
+        return Kernel(_Writer(laid_out, functions).finish(), name, source)
+
+    return [kernel(laid_out) if isinstance(laid_out, Plan) else laid_out for laid_out in plans]
 
 
-def _use_one_thread() -> None:
-    _threads[0] = lambda: 1
+def _plan_or_error(node: Node, lower: Lowering) -> Plan | Exception:
+    try:
+        return plan(node, lower)
+    except Exception as error:  # the registry reports it, and offers the node to the next executor
+        return error
 
 
-@functools.cache
-def _watch_for_forks() -> None:
-    """Called once there is a kernel: a child that was forked before any could have run keeps its threads."""
-    os.register_at_fork(after_in_child=_use_one_thread)
-
-
-def units_of(plan: Plan) -> list[Unit]:
+def _units(plan: Plan) -> list[Unit]:
     units = [unit for step in plan.steps for unit in step.routine.units]
     return [*units, _RUNNER] if len(plan.steps) > 1 else units
-
-
-def launcher(plan: Plan, functions: Mapping[Unit, Function]) -> Launch:
-    """A function of the plan's parameters, whose tensors must have their types' strides."""
-    _watch_for_forks()
-    return _Writer(plan, functions).finish()
 
 
 class _Writer:
@@ -70,27 +77,32 @@ class _Writer:
         self.floats = {name for value, name in self.names.items() if value.type == ScalarType(float)}
         self.starts: dict[Slot, str] = {}
         self.kept: list[object] = []  # what C is given the address of
-        self.scope: dict[str, Any] = {"empty": empty_strided, "memory": shared_memory(), "errors": _ERRORS}
-        self.scope |= {"threads": _threads, "kept": self.kept}
+        self.scope: dict[str, Any] = {"empty": empty_strided, "pool": pool, "epoch_ends": pool.epoch_ends}
+        self.scope |= {"errors": _ERRORS, "threads": threads, "kept": self.kept}
+        self.uses_pool = False
 
     def finish(self) -> Launch:
+        """A function of the plan's parameters, whose tensors must have their types' strides."""
         plan = self.plan
         has_arena = bool(plan.layout.fixed_bytes or plan.layout.slots)
+        self.lines.append("if next(epoch_ends): pool.age()")
         self._bind_symbols()
         if has_arena or any(step.routine.threaded for step in plan.steps):
-            self.lines.append(f"{THREADS} = threads[0]()")
+            self.lines.append(f"{THREADS} = threads.count()")
         for root in plan.returned:
             self._allocate(root)
         if has_arena:
             self._borrow_arena()
         self._call(*(self._for_kernel(plan.steps[0]) if len(plan.steps) == 1 else self._for_runner()))
         if has_arena:
-            self.lines.append("memory.give_back(arena)")
+            self.lines.append("pool.give_back(arena)")
         self.lines.append("if status: raise errors[status]()")
         self.lines.append(f"return ({''.join(f'{self._result(value)}, ' for value in plan.outputs)})")
         parameters = ", ".join(f"a{at}" for at in range(len(plan.parameters)))
         exec(_compiled("\n    ".join([f"def launch({parameters}):", *self.lines])), self.scope)
-        launch: Launch = self.scope.pop("launch")  # popped, so that no cycle keeps the memory alive
+        launch: Launch = self.scope.pop("launch")  # popped, so that no cycle delays its end
+        if has_arena or self.uses_pool:
+            weakref.finalize(launch, pool.release).atexit = False
         return launch
 
     def _bind_symbols(self) -> None:
@@ -104,13 +116,13 @@ class _Writer:
         dtype, size = str(root.dtype).removeprefix("torch."), span(root.tensor)
         self.scope[dtype] = root.dtype
         plain = f"empty({root.shape}, {root.strides}, {dtype})"
-        pooled = f"memory.tensor({root.shape}, {root.strides}, {dtype}, {size})"
-        if not root.tensor.is_dense:
+        pooled = f"pool.tensor({root.shape}, {root.strides}, {dtype}, {size})"
+        if not root.tensor.is_dense or (isinstance(size, int) and size < POOLED_BYTES):
             self.lines.append(f"{name} = {plain}")
-        elif isinstance(size, int):
-            self.lines.append(f"{name} = {plain if size < POOLED_BYTES else pooled}")
         else:
-            self.lines.append(f"{name} = {plain} if {size} < {POOLED_BYTES} else {pooled}")
+            unless_small = "" if isinstance(size, int) else f"{plain} if {size} < {POOLED_BYTES} else "
+            self.lines.append(f"{name} = {unless_small}{pooled}")
+            self.uses_pool = True
 
     def _borrow_arena(self) -> None:
         end = str(self.plan.layout.fixed_bytes)
@@ -118,7 +130,7 @@ class _Writer:
             self.starts[slot] = end
             self.lines.append(f"end{number} = {end} + {slot.size_expression}")
             end = f"end{number}"
-        self.lines += [f"arena = memory.borrow({end})", "base = arena.address"]
+        self.lines += [f"arena = pool.borrow({end})", "base = arena.address"]
 
     def _call(self, unit: Unit, words: list[str]) -> None:
         """One bytes object is the quickest argument that ctypes takes."""
@@ -137,10 +149,10 @@ class _Writer:
         for step in self.plan.steps:
             arguments = self._terms(step)
             table.extend((address(self.functions[step.routine.unit]), len(arguments)))
-            for first, second, constant in arguments:
+            for first, second, offset in arguments:
                 table.append(positions.setdefault(first, len(positions)))
                 table.append(positions.setdefault(second, len(positions)))
-                table.append(constant)
+                table.append(offset)
         self.kept.append(table)
         self.scope |= {"table": table.buffer_info()[0], "count": len(self.plan.steps)}
         return _RUNNER, list(positions)

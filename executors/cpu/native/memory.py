@@ -1,120 +1,224 @@
-"""Memory that outlives a call, because touching fresh pages costs more than most kernels do."""
+"""The pool of memory that outlives a call, because touching fresh pages costs more than most kernels do.
 
+It holds arenas, for the intermediates of runs, and blocks, for outputs. One budget covers both: a little more than the
+most that was lately in use at once. A buffer that goes unused for some epochs expires. If its size is asked for again,
+that was too soon, and buffers of that size are then kept for twice the interval.
+"""
+
+import atexit
 import ctypes
+import itertools
 import mmap
 import os
 import threading
-import weakref
+import time
 from contextlib import suppress
 
 import torch
+from attrs import define
 
 from sferic.ir.private.storages import empty_strided, references
 
 POOLED_BYTES = 128 << 10  # the C allocator itself reuses smaller blocks
-KEPT_BYTES = 1 << 30  # the most that the pool tracks, and the largest arena that is kept
-_KEPT_BLOCKS = 1024
+LARGE_BYTES = 32 << 20  # a larger buffer is kept only if its size has been asked for before
+SPARE_BYTES = 64 << 20  # what the budget adds to the peak, unless the peak is less, or a quarter of it is more
+MOST_BYTES = 1 << 30
+EPOCH_LAUNCHES = 32
+EPOCH_SECONDS = 2.0  # while the pool is large, time ends epochs too, so that a quiet process shrinks
+_SHORTEST_STAY, _LONGEST_STAY = 2, 256  # epochs
+_MOST_BUFFERS = 1024
 _HUGE_PAGE = 2 << 20
 
 
-class Arena:
-    """Private memory for the intermediates of one call. Pages that are never touched cost nothing."""
+@define
+class _Demand:
+    """What the pool has learnt of one size."""
+
+    stay: int = _SHORTEST_STAY  # for how many epochs an unused buffer is kept
+    expired: int | None = None  # when a buffer that has since expired was last used
+
+
+class _Buffer:
+    size: int
+    address: int
+    demand: _Demand
+    used = 0  # the epoch of its last use
+
+    def is_idle(self) -> bool:
+        raise NotImplementedError
+
+    def advise(self, advice: str) -> None:
+        """Tell the system something about the pages that lie wholly inside, if it knows of that advice."""
+        start = self.address + -self.address % mmap.PAGESIZE
+        length = (self.address + self.size - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if hasattr(mmap, advice) and length > 0:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), getattr(mmap, advice))
+
+
+class Arena(_Buffer):
+    """Private memory for the intermediates of one call, which holds `lock`. Untouched pages cost nothing."""
 
     def __init__(self, size: int) -> None:
-        self.size = size + size // 4  # so that a growing sequence seldom needs a new one
         try:
-            self._pages = mmap.mmap(-1, self.size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            self._pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
             raise MemoryError(f"no room for {size} bytes of intermediate results") from error
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
-        self.address = start + -start % _HUGE_PAGE
+        self.size, self.address = size, start + -start % _HUGE_PAGE
         with suppress(AttributeError, OSError):  # huge pages spread evenly over the cache's sets
             self._pages.madvise(mmap.MADV_HUGEPAGE)
+        self.lock = threading.Lock()
+        self.lock.acquire()
+
+    def is_idle(self) -> bool:
+        return not self.lock.locked()
 
 
-class _Block:
-    """A storage that was handed out, with what it was like then."""
+class _Block(_Buffer):
+    """The storage of an output, with what it was like when it was handed out."""
 
     def __init__(self, size: int) -> None:
         self.storage = empty_strided((size,), (1,), torch.uint8).untyped_storage()
         self.size, self.address = size, self.storage.data_ptr()
         self._alone = references(self.storage)
+        if size >= 2 * _HUGE_PAGE:  # which are several times quicker to touch first
+            self.advise("MADV_HUGEPAGE")
 
     def is_idle(self) -> bool:
         return references(self.storage) == self._alone
 
-    def is_intact(self) -> bool:
+    def is_reusable(self) -> bool:
         """Its last owner may have resized it, moved it to shared memory, or lent it to NumPy."""
+        if not self.is_idle():
+            return False
         storage = self.storage
         return storage.data_ptr() == self.address and storage.nbytes() == self.size and storage.resizable()
 
 
-class Memory:
-    """The arenas and the pool of outputs. All kernels share one, which is freed with the last of them."""
+class Pool:
+    """Nothing waits for the lock, since a signal handler or a finalizer may run while its thread holds it."""
 
     def __init__(self) -> None:
-        self._arenas: list[Arena] = []
-        self._by_size: dict[int, list[_Block]] = {}
-        self._by_age: dict[_Block, None] = {}
-        self._most_in_use = 0
-        self._lock = threading.Lock()
+        self.epoch_ends = itertools.cycle([False] * (EPOCH_LAUNCHES - 1) + [True])  # each launch takes one
+        self.reset()
+
+    def reset(self) -> None:
+        """Start afresh, as the child of a fork must: it has neither the timer nor whoever held the lock."""
+        self.lock = threading.Lock()
+        self.kept_bytes = self._peak = self._epoch = 0
+        self._buffers: dict[_Buffer, None] = {}
+        self._arenas: tuple[Arena, ...] = ()
+        self._blocks: dict[int, list[_Block]] = {}
+        self._demands: dict[int, _Demand] = {}
+        self._timer = threading.Thread()
 
     def borrow(self, size: int) -> Arena:
         """An arena that no other call is using: another thread, or a call made from a signal handler, gets its own."""
-        try:
-            arena = self._arenas.pop()
-        except IndexError:
-            return Arena(size)
-        return arena if arena.size >= size else Arena(size)
+        for arena in self._arenas:
+            if arena.size >= size and arena.lock.acquire(False):
+                if 2 * size >= arena.size or arena.size <= _HUGE_PAGE:  # small calls don't keep a large arena
+                    arena.used = self._epoch
+                return arena
+        step = max(1 << size.bit_length() >> 3, mmap.PAGESIZE)  # so that a growing sequence seldom needs a new one
+        arena = Arena(max(size + -size % step, _HUGE_PAGE))
+        if self.lock.acquire(False):
+            try:
+                for outgrown in filter(Arena.is_idle, self._arenas):
+                    self._forget(outgrown)
+                if self._admit(arena):
+                    self._arenas += (arena,)
+            finally:
+                self.lock.release()
+        return arena
 
     def give_back(self, arena: Arena) -> None:
-        if arena.size <= KEPT_BYTES and len(self._arenas) < _CORES:
-            self._arenas.append(arena)
+        arena.lock.release()
 
     def tensor(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor:
         """An ordinary dense tensor of `size` bytes, in the storage of an earlier one that nobody holds any more."""
-        if not POOLED_BYTES <= size <= KEPT_BYTES or self._lock.locked():
+        if size > MOST_BYTES or not self.lock.acquire(False):
             return empty_strided(shape, strides, dtype)
-        with self._lock:
-            block = self._idle_block(size) or self._new_block(size)
-            self._by_age.pop(block, None)
-            self._by_age[block] = None
+        try:
+            block = next(filter(_Block.is_reusable, self._blocks.get(size, ())), None)
+            if block is None and self._admit(block := _Block(size)):
+                self._blocks.setdefault(size, []).append(block)
+            block.used = self._epoch
             return empty_strided((0,), (1,), dtype).set_(block.storage, 0, shape, strides)
+        finally:
+            self.lock.release()
 
-    @property
-    def kept_bytes(self) -> int:
-        return sum(block.size for block in self._by_age) + sum(arena.size for arena in self._arenas)
+    def age(self, epochs: int = 1) -> None:
+        """End an epoch. A buffer that expires while a tensor holds it is freed with that tensor."""
+        self._epoch += epochs
+        if self._buffers and self.lock.acquire(False):
+            try:
+                for buffer in [old for old in self._buffers if self._epoch - old.used > old.demand.stay]:
+                    buffer.demand.expired = buffer.used
+                    self._forget(buffer)
+                    if isinstance(buffer, _Block) and buffer.is_reusable():
+                        buffer.advise("MADV_DONTNEED")  # or the C allocator might keep the pages
+                self._peak = min(self._peak, self.kept_bytes)
+            finally:
+                self.lock.release()
 
-    def _idle_block(self, size: int) -> _Block | None:
-        return next((block for block in self._by_size.get(size, ()) if block.is_idle() and block.is_intact()), None)
+    def release(self) -> None:
+        """Give everything back."""
+        self.age(_LONGEST_STAY + 1)
 
-    def _new_block(self, size: int) -> _Block:
-        """Idle blocks go, oldest first, until the pool is at most twice the most that was ever in use at once."""
-        idle = [block for block in self._by_age if block.is_idle()]
-        held = size + sum(block.size for block in self._by_age)
-        self._most_in_use = max(self._most_in_use, held - sum(block.size for block in idle))
-        for block in idle:
-            if held > self._most_in_use * 2 or not block.is_intact():
-                held -= self._forget(block)
-        while held > KEPT_BYTES or len(self._by_age) >= _KEPT_BLOCKS:
-            held -= self._forget(next(iter(self._by_age)))
-        block = _Block(size)
-        self._by_size.setdefault(size, []).append(block)
-        return block
+    def _admit(self, buffer: _Buffer) -> bool:
+        """Make room for a new buffer, whose pages are still untouched, and say whether it will be kept."""
+        is_worth_keeping = buffer.size <= LARGE_BYTES or buffer.size in self._demands
+        buffer.demand, buffer.used = self._note_miss(buffer.size), self._epoch
+        if not self._make_room(buffer.size) or not is_worth_keeping:
+            return False
+        self._buffers[buffer] = None
+        self.kept_bytes += buffer.size
+        if self.kept_bytes > LARGE_BYTES and not self._timer.is_alive():
+            self._timer = threading.Thread(target=self._age_by_the_clock, name="sferic-memory", daemon=True)
+            with suppress(RuntimeError):  # Python is shutting down
+                self._timer.start()
+        return True
 
-    def _forget(self, block: _Block) -> int:
-        del self._by_age[block]
-        self._by_size[block.size].remove(block)
-        if not self._by_size[block.size]:
-            del self._by_size[block.size]
-        return block.size
+    def _note_miss(self, size: int) -> _Demand:
+        demand = self._demands[size] = self._demands.pop(size, None) or _Demand()
+        if len(self._demands) > _MOST_BUFFERS:
+            del self._demands[next(iter(self._demands))]
+        if demand.expired is not None:
+            interval = self._epoch - demand.expired
+            demand.stay = min(2 * interval, _LONGEST_STAY) if interval <= _LONGEST_STAY else _SHORTEST_STAY
+            demand.expired = None
+        return demand
+
+    def _make_room(self, size: int) -> bool:
+        """Idle buffers go, the least recently used first, until `size` more bytes fit the budget, if they can."""
+        if not self._fits(size):
+            idle = sorted((buffer for buffer in self._buffers if buffer.is_idle()), key=lambda buffer: buffer.used)
+            self._peak = max(self._peak, self.kept_bytes - sum(buffer.size for buffer in idle) + size)
+            for buffer in itertools.takewhile(lambda _: not self._fits(size), idle):
+                self._forget(buffer)
+        return self._fits(size)
+
+    def _fits(self, size: int) -> bool:
+        budget = self._peak + min(self._peak, max(SPARE_BYTES, self._peak // 4))
+        return self.kept_bytes + size <= min(budget, MOST_BYTES) and len(self._buffers) < _MOST_BUFFERS
+
+    def _forget(self, buffer: _Buffer) -> None:
+        del self._buffers[buffer]
+        self.kept_bytes -= buffer.size
+        if isinstance(buffer, _Block):
+            self._blocks[buffer.size].remove(buffer)
+            if not self._blocks[buffer.size]:
+                del self._blocks[buffer.size]
+        else:
+            self._arenas = tuple(arena for arena in self._arenas if arena is not buffer)
+
+    def _age_by_the_clock(self) -> None:
+        while self.kept_bytes > LARGE_BYTES:
+            time.sleep(EPOCH_SECONDS)
+            self.age()
 
 
-_CORES = os.cpu_count() or 1
-_shared: weakref.WeakSet[Memory] = weakref.WeakSet()
-
-
-def shared_memory() -> Memory:
-    memory = next(iter(_shared), None) or Memory()
-    _shared.add(memory)
-    return memory
+pool = Pool()
+atexit.register(lambda: pool.lock.acquire(timeout=1))  # the timer must not be inside torch when Python ends
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pool.reset)

@@ -1,12 +1,117 @@
-"""Plans a run: its steps, and where each of its tensors lies."""
+"""Plans a run: the C functions that it calls, and where each of its tensors lies."""
 
-from attrs import frozen
+import bisect
+from collections.abc import Callable
+from typing import TypeAlias
 
-from sferic.executors.cpu.native.arena import THREADS, Layout, Spot
-from sferic.executors.cpu.native.places import Place, place_of_view, place_of_whole, places_of_results, span
-from sferic.executors.cpu.native.routine import Lowering, Routine, Scratch
+from attrs import define, field, frozen
+
+from sferic.executors.cpu.native.compiler import Unit
+from sferic.executors.cpu.native.runs import Place, place_of_view, place_of_whole, places_of_results, span
 from sferic.ir.graph import Graph, Node, Region
-from sferic.ir.values import Argument, Value
+from sferic.ir.sizes import Dim, Size, substitute, symbol
+from sferic.ir.types import typical
+from sferic.ir.values import Argument, Literal, Value
+
+THREADS = symbol("t0")
+_ALIGNMENT = 64
+_WORST_FIT = 4  # a small tensor that lives long must not tie up a large slot
+
+
+@frozen
+class Scratch:
+    """Uninitialised memory for the length of one call, aligned to 64 bytes."""
+
+    nbytes: Dim
+    per_thread: bool = False
+
+
+@frozen(eq=False)
+class Routine:
+    """A call of `int kernel(const word *a)`. a[0] is the thread count, unless `threaded` is off; `arguments` follow.
+
+    A tensor is passed as the address of its first element, and has exactly its type's strides. A Unit is passed as
+    the address of its `kernel` symbol, so that code which several kernels share is built once.
+    """
+
+    name: str
+    source: str
+    arguments: tuple[Value | Literal | Dim | float | Scratch | Unit, ...]
+    flags: tuple[str, ...] = ()
+    threaded: bool = True
+
+    @property
+    def unit(self) -> Unit:
+        return Unit(self.source, self.flags)
+
+    @property
+    def units(self) -> list[Unit]:
+        """All that must be loaded before the call."""
+        return [self.unit, *(argument for argument in self.arguments if type(argument) is Unit)]
+
+
+Lowering: TypeAlias = Callable[[Node], Routine]
+
+
+@define(eq=False)
+class Slot:
+    """A stretch of the arena, as long as the largest of the symbolic sizes that use it in turn."""
+
+    sizes: set[Size] = field(factory=set)
+    typical_size: int = 0
+
+    @property
+    def size_expression(self) -> str:
+        return f"(max(0, {', '.join(sorted(map(str, self.sizes)))}) + {_ALIGNMENT - 1} & -{_ALIGNMENT})"
+
+
+Spot = int | Slot  # a fixed offset, or a slot
+
+
+class Layout:
+    """Places intermediates in one arena, so that those which are never alive together share memory.
+
+    A fixed size takes the first gap that fits it. Slots for symbolic sizes follow, measured on each call.
+    """
+
+    def __init__(self) -> None:
+        self.fixed_bytes = 0
+        self.slots: list[Slot] = []
+        self._taken: list[tuple[int, int]] = []  # (start, end), in order
+        self._free: list[Slot] = []
+
+    def take(self, size: Dim) -> Spot:
+        return self._take_slot(size) if isinstance(size, Size) else self._take_gap(max(size, 1))
+
+    def release(self, spot: Spot) -> None:
+        if isinstance(spot, Slot):
+            self._free.append(spot)
+        else:
+            del self._taken[bisect.bisect_left(self._taken, (spot, 0))]
+
+    def _take_gap(self, size: int) -> int:
+        size, start = size + -size % _ALIGNMENT, 0
+        for begin, end in self._taken:
+            if start + size <= begin:
+                break
+            start = end
+        bisect.insort(self._taken, (start, start + size))
+        self.fixed_bytes = max(self.fixed_bytes, start + size)
+        return start
+
+    def _take_slot(self, size: Size) -> Slot:
+        """The nearest free slot in size. Of equals, the one freed last, which is likeliest to be in the cache."""
+        wanted = max(typical(substitute(size, {THREADS.text: 4})), _ALIGNMENT)
+        fitting = [slot for slot in reversed(self._free) if slot.typical_size <= _WORST_FIT * wanted]
+        if fitting:
+            slot = min(fitting, key=lambda slot: abs(slot.typical_size - wanted))
+            self._free.remove(slot)
+        else:
+            slot = Slot()
+            self.slots.append(slot)
+        slot.sizes.add(size)
+        slot.typical_size = max(slot.typical_size, wanted)
+        return slot
 
 
 @frozen

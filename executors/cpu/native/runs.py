@@ -1,34 +1,92 @@
 """Merges consecutive kernels, and the views between them, into runs that take one C call each."""
 
-from attrs import evolve
+import functools
+from collections.abc import Mapping, Set
 
-from sferic.executors.cpu.native.places import VIEWS, Place, place_of_view, place_of_whole, places_of_results, span
+from attrs import evolve, frozen
+
+from sferic.executors.fusion.lifetimes import SLACK_BYTES, Lifetimes, typical_bytes
 from sferic.ir.analysis import users
 from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.ops.layouts import expanded_strides, reshaped_strides
 from sferic.ir.outline import wrap
-from sferic.ir.types import typical
+from sferic.ir.sizes import Dim
+from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 
 EXECUTOR = "cpu"
+VIEWS = ("prims.broadcast", "prims.reshape", "prims.permute", "prims.slice")
 
-# A run holds all its inputs and outputs from start to end. It is cut once it has finished with this much that could be
-# freed, or a backward pass would keep every saved tensor until the last gradient is made.
-_SPENT_BYTES = 8 << 20
+
+@frozen
+class Place:
+    """Where a tensor lies in another, so that a view is just an offset. The numbers count elements of `root`."""
+
+    root: Value
+    offset: Dim
+    strides: tuple[Dim, ...]
+
+
+def place_of_whole(value: Value) -> Place:
+    return Place(value, 0, value.strides)
+
+
+def place_of_view(node: Node, base: Place) -> Place | None:
+    """The place of the output of one of VIEWS, whose operand is at `base`. None if it needs a copy."""
+    x, offset, strides = node.args[0], base.offset, base.strides
+    match node.op.name:
+        case "prims.permute":
+            strides = tuple(strides[dim] for dim in node.args[1])
+        case "prims.slice":
+            dim, start, _, step = node.args[1:]
+            offset += start * strides[dim]
+            strides = (*strides[:dim], strides[dim] * step, *strides[dim + 1 :])
+        case "prims.broadcast":
+            strides = expanded_strides(Value(x.name, TensorType(x.dtype, x.shape, strides)), node.output.shape)
+        case _:
+            if (reshaped := reshaped_strides(x.shape, strides, node.output.shape)) is None:
+                return None
+            strides = reshaped
+    return Place(base.root, offset, strides)
+
+
+def places_of_results(kernel: Node, places: Mapping[Value, Place]) -> dict[Value, Place]:
+    """A kernel's outputs are fresh, or else overwrite an argument."""
+    aliases = kernel.aliases or (None,) * len(kernel.outputs)
+    return {
+        value: place_of_whole(value) if at is None else places[kernel.args[at]]
+        for value, at in zip(kernel.outputs, aliases, strict=True)
+    }
+
+
+def span(kind: TensorType) -> Dim:
+    """The bytes from a tensor's first element to the end of its last."""
+    if kind.is_dense:
+        return kind.numel * kind.dtype.itemsize
+    last = sum((size - 1) * stride for size, stride in zip(kind.shape, kind.strides, strict=True))
+    return (last + 1) * kind.dtype.itemsize
+
 
 OutsideViews = dict[Value, tuple[Node, Place]]
 
 
 class _Run:
-    """A run as it grows. `views` are the views so far that stand outside any run."""
+    """A run as it grows. `views` are the views so far that stand outside any run.
 
-    def __init__(self, views: OutsideViews) -> None:
-        self.views = views
+    A run holds all its inputs until it ends. So it is cut once it holds much that would have been freed: a backward
+    pass would keep every saved tensor, and a loop all the results of the ops that were moved in front of the run.
+    """
+
+    def __init__(self, views: OutsideViews, lifetimes: Lifetimes, graph_inputs: Set[Value]) -> None:
+        self.views, self.lifetimes, self.graph_inputs = views, lifetimes, graph_inputs
         self.members: dict[Value | int, Node] = {}  # in order; a view is keyed by its output, so that it joins once
         self.made: dict[Value, Place] = {}
         self.is_closed = False
-        self._spent = 0
+        self._held: set[Value] = set()  # the storages that it reads from outside
+        self._spent_bytes = 0
+        self._has_spent_symbolic = False
 
-    def add_kernel(self, node: Node, dying: list[Value]) -> bool:
+    def add_kernel(self, node: Node) -> bool:
         places = {value: self._place(value) for value in node.inputs if value.is_tensor}
         if not all(value.tensor.has_strides(place.strides) for value, place in places.items()):
             return False
@@ -42,12 +100,19 @@ class _Run:
                 if value not in self.made and place.root != value:
                     self._copy_views(value)
         self.members[id(node)] = node
+        self._held.update(
+            self.lifetimes.storage(place.root) for place in places.values() if place.root not in self.made
+        )
         self.made.update(places_of_results(node, places))
-        for root in {places[value].root for value in dying if value.is_tensor}:
-            if root not in self.made and not root.tensor.static:
-                self._spent += typical(span(root.tensor))
-        self.is_closed |= self._spent > _SPENT_BYTES
         return True
+
+    def note_ends(self, node: Node, position: int) -> None:
+        """Count what the run holds and nothing needs after this node."""
+        for storage in self._held.intersection(self.lifetimes.touched(node)):
+            if self.lifetimes.end(storage) == position:
+                self._spent_bytes += typical_bytes(storage)
+                self._has_spent_symbolic |= bool(storage.type.symbols) and storage not in self.graph_inputs
+        self.is_closed |= self._spent_bytes > SLACK_BYTES
 
     def add_view(self, node: Node) -> bool:
         if node.op.name not in VIEWS or len(node.inputs) != 1 or node.inputs[0] not in self.made:
@@ -58,7 +123,9 @@ class _Run:
         return place is not None
 
     def can_wait_for(self, node: Node) -> bool:
-        """Whether `node` may run before this run instead of after it."""
+        """Whether `node` may run before this run instead of after it. A symbolic size may turn out to be huge."""
+        if self._has_spent_symbolic and any(v.is_tensor and self.lifetimes.storage(v) == v for v in node.outputs):
+            return False
         return not node.writes and node.effect != Effect.EXTERNAL and self.made.keys().isdisjoint(node.inputs)
 
     def _place(self, value: Value) -> Place:
@@ -82,7 +149,8 @@ def form_runs(graph: Graph) -> Graph:
     last_read = {value: max(positions, default=-1) for value, positions in users(graph).items()}
     views: OutsideViews = {}
     nodes: list[Node] = []
-    run = _Run(views)
+    new_run = functools.partial(_Run, views, Lifetimes(graph), set(graph.inputs))
+    run = new_run()
 
     def close(position: int) -> _Run:
         members = list(run.members.values())
@@ -90,21 +158,21 @@ def form_runs(graph: Graph) -> Graph:
             outputs = [value for value in run.made if last_read[value] >= position]
             members = [wrap("run", members, outputs, graph.assumptions, EXECUTOR)]
         nodes.extend(members)
-        return _Run(views)
+        return new_run()
 
     for position, node in enumerate(graph.nodes):
         if node.executor == EXECUTOR:
-            dying = [value for value in node.inputs if last_read[value] == position]
-            if not run.add_kernel(node, dying):
+            if not run.add_kernel(node):
                 run = close(position)
-                run.add_kernel(node, dying)
-            if run.is_closed:
-                run = close(position + 1)
+                run.add_kernel(node)
         elif not run.add_view(node):
             if not run.can_wait_for(node):
                 run = close(position)
             nodes.append(node)
             _note_view(node, views)
+        run.note_ends(node, position)
+        if run.is_closed:
+            run = close(position + 1)
     close(len(graph.nodes))
     return evolve(graph, nodes=_without_unused_views(nodes, graph.outputs))
 

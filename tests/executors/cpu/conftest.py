@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from sferic.executors.cpu.native.memory import Memory
+from sferic.executors.cpu.native.memory import Pool
 
 
 @pytest.fixture
@@ -19,5 +19,5 @@ def poisoned_arenas(monkeypatch):
     def give_back(_, arena):
         assert arena.beyond.isnan().all(), "a kernel wrote past its scratch memory"
 
-    monkeypatch.setattr(Memory, "borrow", borrow)
-    monkeypatch.setattr(Memory, "give_back", give_back)
+    monkeypatch.setattr(Pool, "borrow", borrow)
+    monkeypatch.setattr(Pool, "give_back", give_back)

@@ -1,8 +1,5 @@
-"""Runs of kernels, and the memory that their intermediates and outputs reuse."""
+"""Runs of kernels, and where their intermediates lie."""
 
-import gc
-import io
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,10 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from sferic.executors.cpu.native import toolchain
-from sferic.executors.cpu.native.memory import POOLED_BYTES, Memory, shared_memory
-from sferic.executors.cpu.native.plan import plan
-from sferic.executors.cpu.native.routine import Routine
+from sferic.executors.cpu.native import loader
+from sferic.executors.cpu.native.plan import Routine, plan
 from tests.support.cpu_kernels import assert_matches, assert_near, checked, compiled, final_graph, renewed
 
 
@@ -61,9 +56,9 @@ def test_the_arena_does_not_grow_with_depth():
 def test_builds_do_not_grow_with_depth():
     examples = randn(2, 8), randn(16, 8)
     checked(lambda x, weight: layers(x, weight, 4), *examples)
-    loaded = len(toolchain._loaded)
+    loaded = len(loader._loaded)
     checked(lambda x, weight: layers(x, weight, 12), *examples)
-    assert len(toolchain._loaded) == loaded
+    assert len(loader._loaded) == loaded
 
 
 def test_symbolic_sizes_move_the_slots_and_the_views():
@@ -113,70 +108,18 @@ def test_an_error_inside_a_run_is_eagers_and_writes_nothing():
     assert_near(state * 2, want)
 
 
-def take(memory, size=POOLED_BYTES):
-    return memory.tensor((size // 4,), (1,), torch.float32, size)
+@pytest.mark.parametrize("dynamic", [None, {0: [0]}], ids=["static", "symbolic"])
+@pytest.mark.parametrize("is_chained", [False, True], ids=["branches", "residual"])
+def test_a_run_does_not_gather_the_results_of_ops_that_move_in_front_of_it(dynamic, is_chained):
+    def function(x):
+        total, term = x.exp(), x
+        for step in range(12):
+            term = term.cumsum(1) if is_chained else torch.special.xlog1py(x, step + 1.0)
+            total = total + term
+        return total
 
-
-def test_an_output_that_was_dropped_is_reused():
-    x = randn(300, 300)
-    fast = checked(torch.neg, x)
-    storage = weakref.ref(fast(x).untyped_storage())
-    is_reused = fast(x).untyped_storage() is storage()
-    assert is_reused
-
-
-@pytest.mark.parametrize(
-    "hold", [lambda t: t, lambda t: t[1:], torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage,
-             torch.utils.dlpack.to_dlpack]
-)  # fmt: skip
-def test_memory_that_is_still_held_is_not_reused(hold):
-    memory = Memory()
-    tensor = take(memory)
-    address, held = tensor.data_ptr(), hold(tensor)
-    del tensor
-    assert take(memory).data_ptr() != address and held is not None
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        torch.Tensor.share_memory_,
-        torch.Tensor.numpy,
-        lambda t: t.resize_(10**6),
-        lambda t: t.untyped_storage().resize_(0),
-    ],
-)
-def test_a_storage_that_its_owner_changed_is_not_reused(change):
-    memory = Memory()
-    change(take(memory))
-    storage = take(memory).untyped_storage()
-    assert storage.resizable() and not storage.is_shared() and storage.nbytes() == POOLED_BYTES
-
-
-def test_a_pooled_output_is_an_ordinary_tensor():
-    x = randn(300, 300)
-    fast = checked(torch.neg, x)
-    with torch.inference_mode():
-        fast(x)
-    out, file = fast(x), io.BytesIO()
-    assert out._base is None and not out.is_inference() and out.untyped_storage().nbytes() == out.nbytes
-    torch.save(out, file)
-    assert torch.equal(torch.load(io.BytesIO(file.getvalue())), -x)
-    assert torch.equal(out.resize_(400, 300)[:300], -x)
-
-
-def test_the_pool_stays_near_what_is_in_use():
-    memory = Memory()
-    for step in range(200):
-        take(memory, POOLED_BYTES * 8 + 64 * step)
-    assert memory.kept_bytes < 3 * POOLED_BYTES * 9
-
-
-def test_the_memory_goes_with_the_last_kernel(monkeypatch):
-    monkeypatch.setattr("sferic.executors.cpu.native.memory._shared", weakref.WeakSet())
-    fast = checked(layers, randn(600, 64), randn(128, 64) / 8)
-    memory = weakref.ref(shared_memory())
-    assert memory().kept_bytes
-    del fast
-    gc.collect()
-    assert memory() is None
+    rows = 5 if dynamic else 1 << 18  # 4 MiB
+    fast = compiled(function, randn(rows, 4), dynamic=dynamic)
+    assert_matches(fast, function, randn(rows, 4))
+    calls = [node for node in final_graph(fast).nodes if node.executor == "cpu"]
+    assert calls and max(len(node.inputs) for node in calls) <= 5

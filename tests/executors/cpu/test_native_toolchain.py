@@ -1,8 +1,11 @@
 """Building C: once, from a warm cache, and with a compiler that is missing, fails, hangs or is interrupted."""
 
+import ctypes
 import os
 import shlex
 import signal
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -12,15 +15,18 @@ import pytest
 import torch
 
 import sferic
-from sferic.executors.cpu.native import BuildError, Unit, toolchain, unavailable
+from sferic.executors.cpu.library.sources import unit
+from sferic.executors.cpu.native import BuildError, Unit, loader, unavailable
 from sferic.executors.cpu.native import compiler as compilers
 from sferic.ir.errors import SfericError, SfericWarning
 from sferic.ir.recording import trace
-from sferic.runtime import cache
+from sferic.runtime import cache, threads
 from tests.support.cpu_kernels import assert_matches, checked
 
 REAL = shlex.join(compilers.find_compiler().words)
 HANGS = 'sleep 600 & echo $! > "$0.pid"; mv "$0.pid" "$0.child"; wait'
+
+TRUNCATES = f'{REAL} "$@" || exit; while [ "$1" != -o ]; do shift; done; truncate -s 5000 "$2"'
 
 
 class Script:
@@ -67,12 +73,13 @@ def returning(number):
     return Unit(f'#include "abi.h"\nint kernel(const word *a) {{ return {number}; }}')
 
 
-def run(unit):
-    return toolchain.load([unit])[unit](b"")
+def run(source):
+    return loader.load([source])[source](b"")
 
 
 def as_a_new_process(monkeypatch):
-    monkeypatch.setattr(toolchain, "_loaded", {})
+    monkeypatch.setattr(loader, "_loaded", {})
+    monkeypatch.setattr(loader, "_libraries", {})
     compilers._find.cache_clear()
 
 
@@ -107,15 +114,54 @@ def test_another_compiler_or_processor_builds_again(install, monkeypatch):
     assert run(returning(1)) == 1 and script.runs == 3
 
 
-def test_a_truncated_kernel_is_built_again(install, monkeypatch):
+def test_damage_to_the_cache_spares_a_running_process_and_is_built_again(install, monkeypatch):
     script = install()
     run(returning(7))
+    as_a_new_process(monkeypatch)
+    run(returning(7))
     (entry,) = cache.entries()
-    half = entry.path.read_bytes()[: entry.size // 2]
-    entry.path.unlink()  # this process has the old file mapped
-    entry.path.write_bytes(half)
+    os.truncate(entry.path, 100)
+    assert run(returning(7)) == 7 and script.runs == 1
     as_a_new_process(monkeypatch)
     assert run(returning(7)) == 7 and script.runs == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the library must be an ELF file")
+def test_no_library_that_is_cut_short_or_has_a_blank_page_is_loaded():
+    compiler = compilers.find_compiler()
+    (image,) = compilers.compile_all(compiler, compiler.dialect, [unit("few_rows")]).values()
+    assert loader._open("whole", image)["kernel"]
+    cut = [image[:length] for length in range(0, len(image), 61)]
+    blank = [image[:start] + bytes(4096) + image[start + 4096 :] for start in range(0, len(image) - 64, 4096)]
+    for damaged in (*cut, *(part.ljust(len(image), b"\0") for part in cut[:-1]), *blank):
+        if damaged[: len(image)] != image:
+            with pytest.raises(OSError):
+                loader._open("damaged", damaged)
+
+
+def test_a_library_that_the_compiler_once_truncates_is_built_again(install):
+    install(f'{TRUNCATES.replace("truncate", "[ -e $0.done ] || truncate")}; touch "$0.done"')
+    checked(function, torch.randn(8))
+
+
+def test_kernels_load_where_the_temporary_folder_runs_no_code(install, monkeypatch):
+    def open_library(path, real=ctypes.CDLL):
+        if not path.startswith(str(cache.directory())):
+            raise OSError("failed to map segment from shared object")
+        return real(path)
+
+    install()
+    monkeypatch.setattr(ctypes, "CDLL", open_library)
+    assert run(returning(9)) == 9 and len(cache.entries()) == 1
+
+
+def test_kernels_build_where_python_starts_no_workers(install, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+
+    install()
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", refuse)
+    assert run(returning(2)) == 2
 
 
 def test_kernels_run_without_a_cache(install):
@@ -129,8 +175,8 @@ def test_kernels_run_without_a_cache(install):
 
 def test_small_kernels_share_a_build_and_are_cached_one_by_one(install, monkeypatch):
     script = install()
-    monkeypatch.setattr(toolchain, "cores", lambda: 2)
-    assert [kernel(b"") for kernel in toolchain.load([returning(n) for n in range(6)]).values()] == list(range(6))
+    monkeypatch.setattr(loader, "cores", lambda: 2)
+    assert [kernel(b"") for kernel in loader.load([returning(n) for n in range(6)]).values()] == list(range(6))
     as_a_new_process(monkeypatch)
     assert run(returning(3)) == 3 and script.runs == 2
     for entry in cache.entries():
@@ -141,17 +187,25 @@ def test_small_kernels_share_a_build_and_are_cached_one_by_one(install, monkeypa
 
 def test_one_bad_kernel_spoils_no_other(install, monkeypatch):
     install()
-    monkeypatch.setattr(toolchain, "cores", lambda: 1)
+    monkeypatch.setattr(loader, "cores", lambda: 1)
     bad = returning("missing")
-    loaded = toolchain.load([bad, returning(5)])
+    loaded = loader.load([bad, returning(5)])
     assert isinstance(loaded[bad], BuildError) and "missing" in str(loaded[bad])
     assert loaded[returning(5)](b"") == 5 and unavailable() is None
 
 
-def test_a_compiler_without_openmp_builds_for_one_thread(install):
-    install(f'case "$*" in *-fopenmp*) exit 1;; esac; exec {REAL} "$@"')
-    with pytest.warns(SfericWarning, match="no OpenMP"):
-        checked(function, torch.randn(300, 300))
+@pytest.mark.parametrize("lack", ['case "$*" in *-fopenmp*) exit 1;; esac', 'set -- "$@" -fno-openmp'])
+def test_a_build_without_openmp_serves_only_processes_that_lack_it_and_say_so(install, monkeypatch, lack):
+    script = install(f'[ -e "$0.mended" ] || {{ {lack}; }}; exec {REAL} "$@"')
+    has_openmp = Unit('#include "abi.h"\nint kernel() {\n#ifdef _OPENMP\nreturn 1;\n#endif\nreturn 0; }')
+    for _ in range(2):
+        as_a_new_process(monkeypatch)
+        with pytest.warns(SfericWarning, match="no OpenMP"):
+            assert run(has_openmp) == 0
+    checked(function, torch.randn(300, 300))
+    script.path.with_suffix(".mended").touch()
+    as_a_new_process(monkeypatch)
+    assert run(has_openmp) == 1
 
 
 @pytest.mark.parametrize(
@@ -160,6 +214,7 @@ def test_a_compiler_without_openmp_builds_for_one_thread(install):
         (None, "was not found"),
         ("echo broken >&2; exit 3", "broken"),
         ("exit 0", "no output"),
+        (TRUNCATES, "truncated"),
         (HANGS, "did not finish"),
     ],
 )
@@ -211,18 +266,55 @@ def in_child(work):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_processes_share_a_cache(install, monkeypatch):
     install()
-    monkeypatch.setattr(toolchain, "cores", lambda: 2)
+    monkeypatch.setattr(loader, "cores", lambda: 2)
     units = [returning(number) for number in range(2)]
-    children = [in_child(lambda: [f(b"") for f in toolchain.load(units).values()] == [0, 1]) for _ in range(3)]
+    children = [in_child(lambda: [f(b"") for f in loader.load(units).values()] == [0, 1]) for _ in range(3)]
     assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0, 0]
     assert len(cache.entries()) == 2
 
 
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_threaded_kernel_runs_after_a_fork():
-    x = torch.randn(500, 500)
-    fast, want = checked(function, x), function(x).numpy()
-    assert os.waitpid(in_child(lambda: abs(fast(x).numpy() - want).max() < 1e-5), 0)[1] == 0
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("work", [function, lambda x: x @ x], ids=["generated", "library"])
+def test_threads_work_on_both_sides_of_a_fork(work):
+    x = torch.randn(300, 300)
+    fast = checked(work, x)
+
+    def both(generations):
+        torch.ones(1 << 20).add(1)
+        assert_matches(fast, work, x)
+        assert not generations or os.waitpid(in_child(lambda: both(generations - 1)), 0)[1] == 0
+        return threads.count() == 2
+
+    assert both(2) and both(0)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="it needs GNU OpenMP")
+def test_a_child_that_lost_its_threads_before_the_import_uses_one():
+    script = """if True:
+        import os, signal, warnings, torch
+        torch.set_num_threads(2)
+        torch.ones(1 << 20).add(1)
+        if child := os.fork():
+            os._exit(os.waitpid(child, 0)[1] != 0)
+        signal.alarm(100)
+        import sferic
+        fast = sferic.compile(lambda x: ((x * 2 + 1) * x - 3) * x + x * x * x / (x * x + 1))
+        for _ in range(3):
+            result = fast(torch.ones(30000))
+        assert sferic.stats(fast).hits and (result == 0.5).all()
+        os.waitpid(os.fork() or os._exit(0), 0)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stderr.count("kernels use one thread") == 1, done.stderr
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:This DataLoader")

@@ -1,0 +1,226 @@
+"""Turns C sources into loaded functions: from memory, from the disk cache, or by building them."""
+
+import ctypes
+import logging
+import math
+import os
+import re
+import struct
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+
+from sferic.executors.cpu.native.compiler import (
+    DIALECTS,
+    BuildError,
+    Compiler,
+    Unit,
+    compile_all,
+    cores,
+    find_compiler,
+    unavailable,
+)
+from sferic.ir.errors import SfericWarning
+from sferic.runtime import cache
+
+Function = Callable[[bytes], int]
+
+_log = logging.getLogger("sferic")
+_libraries: dict[str, ctypes.CDLL] = {}
+_loaded: dict[str, Function] = {}
+_lock = threading.RLock()  # threads that need the same kernel wait for one build
+
+_BUNDLE_SIZE = 8
+
+# A unit that can share a file: one include, then only functions.
+_SMALL = re.compile(r'(#include "\w+\.h"\n)((?:\n|[ }].*\n|//.*\n|(?:static|int) .*\(.*\{.*\n)*+)')
+_FUNCTION_NAME = re.compile(r"^(?:static|int) [^(]*?(\w+)\(", re.MULTILINE)
+
+_PROBE = Unit("""#include "abi.h"
+int kernel(const word *a) {
+  #pragma omp parallel num_threads(a[0].i)
+  ((int *)a[1].p)[omp_get_thread_num()] = 1;
+  return 0;
+}
+""")
+
+# The parts of a 64-bit, little-endian ELF file that say where the rest is.
+_ELF_MAGIC = b"\x7fELF\x02\x01"
+_ELF_HEADER = struct.Struct("<32x2Q8xH2xH2x")  # where the tables of segments and sections are, and their lengths
+_SEGMENT = struct.Struct("<I4xQ16xQ16x")  # type, offset, size
+_SECTION = struct.Struct("<4xIQ8x2Q24x")  # type, flags, offset, size
+_LOADED, _EXECUTABLE, _NO_BITS = 1, 4, 8  # a type of segment, a flag of sections, and a type of section
+_TABLES = (3, 5, 6, 11, 0x6FFFFFF6)  # the types of section that the dynamic loader looks things up in
+
+
+def load(units: Iterable[Unit]) -> dict[Unit, Function | BuildError]:
+    """The function of each unit, or the reason why it could not be built. A build that fails is tried once more."""
+    compiler = find_compiler()
+    if compiler is None:
+        return dict.fromkeys(units, BuildError(unavailable()))
+    with _lock:
+        results = _load_or_build(compiler, units)
+        errors = {unit: result for unit, result in results.items() if isinstance(result, BuildError)}
+        if errors and not compiler.has_worked and not compiler.fault:
+            _choose_dialect(compiler, next(iter(errors.values())))
+        if errors and not compiler.fault:
+            results |= _load_or_build(compiler, errors)
+    return results
+
+
+def address(function: Function) -> int:
+    """Where a loaded function is, for C to call it."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+def _load_or_build(compiler: Compiler, units: Iterable[Unit]) -> dict[Unit, Function | BuildError]:
+    keys = {unit: _key(compiler, unit) for unit in dict.fromkeys(units)}
+    missing = {unit: key for unit, key in keys.items() if key not in _loaded and not _load_cached(key)}
+    errors = _build(compiler, missing) if missing else {}
+    return {unit: errors.get(unit) or _loaded[key] for unit, key in keys.items()}
+
+
+def _key(compiler: Compiler, unit: Unit) -> str:
+    """It covers the dialect, so a process reaches a build without OpenMP only by finding that it has none either."""
+    return cache.key(compiler.identity, repr(compiler.dialect), unit.source, *unit.flags)
+
+
+def _load_cached(key: str) -> bool:
+    """A unit has a file of its own, or else an entry that names its bundle's."""
+    bundle = cache.read("cpu", key, ".member")
+    places = [(bundle.decode(), _symbol(key))] if bundle else []
+    for file, name in (*places, (key, "kernel")):
+        with suppress(OSError, AttributeError):
+            if file not in _libraries and (image := cache.read("cpu", file, ".so")):
+                _libraries[file] = _open(file, image)
+            if file in _libraries:
+                _loaded[key] = _libraries[file][name]
+                return True
+    return False
+
+
+def _build(compiler: Compiler, keys: Mapping[Unit, str]) -> dict[Unit, BuildError]:
+    start = time.perf_counter()
+    bundles = _bundled(keys)
+    members = {unit for bundle in bundles.values() for unit in bundle}
+    built = compile_all(compiler, compiler.dialect, [*bundles, *(unit for unit in keys if unit not in members)])
+    for bundle, parts in bundles.items():
+        if _install(compiler, bundle, built.pop(bundle), [keys[unit] for unit in parts]):
+            built |= compile_all(compiler, compiler.dialect, parts)  # to find which of them is at fault
+    errors = {unit: error for unit, image in built.items() if (error := _install(compiler, unit, image, []))}
+    _log.info("built %d C kernels in %.2f s", len(keys) - len(errors), time.perf_counter() - start)
+    return errors
+
+
+def _install(compiler: Compiler, unit: Unit, image: bytes | BuildError, members: list[str]) -> BuildError | None:
+    """Load and cache what was built, or say why not. `members` are the keys of the units in a bundle."""
+    if isinstance(image, BuildError):
+        return image
+    key = _key(compiler, unit)
+    try:
+        library = _open(key, image)
+        _loaded.update({member: library[_symbol(member)] for member in members} or {key: library["kernel"]})
+    except (OSError, AttributeError) as error:
+        return BuildError(f"the C compiler {compiler.words[0]} gave a library that can't be loaded: {error}")
+    cache.store("cpu", key, ".so", image)
+    for member in members:
+        cache.store("cpu", member, ".member", key.encode())
+    return None
+
+
+def _open(key: str, image: bytes) -> ctypes.CDLL:
+    """Map a private copy, since a write to a file that is mapped would reach the running code."""
+    if image.startswith(_ELF_MAGIC) and not _is_whole(image):
+        raise OSError("it is truncated or damaged")
+    try:
+        return _open_in(None, key, image)
+    except OSError:  # the temporary folder may be full, or run no code
+        if (folder := cache.private_folder()) is None:
+            raise
+        return _open_in(str(folder), key, image)
+
+
+def _open_in(folder: str | None, key: str, image: bytes) -> ctypes.CDLL:
+    with tempfile.NamedTemporaryFile(prefix=f"sferic-{key}-", suffix=".so", dir=folder) as file:
+        file.write(image)
+        file.flush()
+        return ctypes.CDLL(file.name)
+
+
+def _is_whole(image: bytes) -> bool:
+    """Whether an ELF file is neither cut short nor blank in part. The dynamic loader would crash on either."""
+    try:
+        segments_at, sections_at, segment_count, section_count = _ELF_HEADER.unpack_from(image)
+        segments = [_SEGMENT.unpack_from(image, segments_at + n * _SEGMENT.size) for n in range(segment_count)]
+        sections = [_SECTION.unpack_from(image, sections_at + n * _SECTION.size) for n in range(1, section_count)]
+    except (struct.error, OverflowError):
+        return False
+    for kind, start, size in segments:
+        if start + size > len(image) or (kind == _LOADED and size and not any(image[start : start + size])):
+            return False
+    for kind, flags, start, size in sections:
+        if kind == 0 or (kind != _NO_BITS and start + size > len(image)):
+            return False
+        if (flags & _EXECUTABLE or kind in _TABLES) and _has_hole(image[start : start + size]):
+            return False
+    return bool(segments and sections)
+
+
+def _has_hole(contents: bytes) -> bool:
+    """Code and tables never begin with many zeros, nor hold a long run of them."""
+    return (len(contents) > 1 and not any(contents[:64])) or bytes(256) in contents
+
+
+def _choose_dialect(compiler: Compiler, first_error: BuildError) -> None:
+    """Find out whether a failure lies with a kernel, with our options, or with the compiler."""
+    for dialect in DIALECTS:
+        image = compile_all(compiler, dialect, [_PROBE])[_PROBE]
+        if isinstance(image, bytes):
+            with suppress(OSError, AttributeError):
+                _open(cache.key(image), image)["kernel"]
+                compiler.dialect, compiler.has_worked = dialect, True
+                if not dialect.has_openmp:
+                    problem = f"{compiler.words[0]} has no OpenMP, so kernels use one thread"
+                    warnings.warn(f"sferic: {problem}. Name another compiler in CC.", SfericWarning, stacklevel=2)
+                return
+    compiler.fault = compiler.fault or str(first_error)
+
+
+def _symbol(key: str) -> str:
+    """What a unit's `kernel` is called in a bundle."""
+    return f"kernel_{key}"
+
+
+def _bundled(keys: Mapping[Unit, str]) -> dict[Unit, list[Unit]]:
+    """Units that each stand for several. Starting the compiler and reading the headers is half of a small build."""
+    families: dict[tuple[str, tuple[str, ...]], list[Unit]] = {}
+    for unit in keys:
+        if match := _SMALL.fullmatch(unit.source + "\n"):
+            families.setdefault((match[1], unit.flags), []).append(unit)
+    bundles = {}
+    for (include, flags), units in families.items():
+        count = math.ceil(len(units) / _BUNDLE_SIZE / cores()) * cores()
+        for members in (units[start::count] for start in range(count)):
+            if len(members) > 1:
+                parts = [_renamed(unit.source.removeprefix(include), keys[unit]) for unit in members]
+                bundles[Unit(include + "".join(parts), flags)] = members
+    return bundles
+
+
+def _renamed(functions: str, key: str) -> str:
+    names = dict.fromkeys(_FUNCTION_NAME.findall(functions))
+    before = "".join(f"#define {name} {name}_{key}\n" for name in names)
+    return f"{before}{functions}\n" + "".join(f"#undef {name}\n" for name in names)
+
+
+def _renew_lock() -> None:
+    """The thread that held the lock at a fork does not exist in the child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

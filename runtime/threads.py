@@ -1,0 +1,64 @@
+"""How many threads a kernel may use, in a process that forks or was forked.
+
+GNU OpenMP keeps its threads between parallel regions. A forked child lacks them, and its next region, ours or torch's,
+would wait for them for ever. So they are ended before each fork, and parent and child each start their own again.
+"""
+
+import ctypes
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from sferic.ir.errors import SfericWarning
+
+_PAUSE_SOFT = 1  # OpenMP's omp_pause_soft, which keeps the settings
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+
+count: Callable[[], int] = torch.get_num_threads
+_may_have_lost_threads = False
+_were_ended = False
+
+
+def warn_if_lost() -> None:
+    """Say so if kernels can't use the threads that torch is set to."""
+    if count() < torch.get_num_threads():
+        problem = "this process was forked from one whose OpenMP threads may have been running"
+        advice = "Import sferic before the fork"
+        warnings.warn(f"sferic: {problem}, so kernels use one thread. {advice}.", SfericWarning, stacklevel=2)
+
+
+def _end_threads() -> None:
+    """Ending threads that an earlier fork has lost would hang too."""
+    global _were_ended
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    _were_ended = pause is not None and not _may_have_lost_threads and pause(_PAUSE_SOFT) == 0
+
+
+def _after_fork() -> None:
+    global count, _may_have_lost_threads
+    if not _were_ended and _has_gnu_openmp("self"):  # LLVM's and Intel's restart their threads themselves
+        count, _may_have_lost_threads = lambda: 1, True
+
+
+def _was_forked() -> bool:
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+def _has_gnu_openmp(process: int | str) -> bool:
+    try:
+        return b"/libgomp" in Path(f"/proc/{process}/maps").read_bytes()
+    except OSError as error:
+        return isinstance(error, PermissionError)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_threads, after_in_child=_after_fork)
+    if _was_forked() and _has_gnu_openmp(os.getppid()):
+        _after_fork()
