@@ -4,7 +4,7 @@ NVFUSER_VENV = .venvs/nvfuser
 NVFUSER_PYTHON = $(NVFUSER_VENV)/bin/python
 NVFUSER_READY = $(NVFUSER_VENV)/.ready
 
-.PHONY: gpu-check gpu-rehearse gpu-cubins nvfuser-env test-nvfuser
+.PHONY: gpu-check gpu-rehearse gpu-cubins test-standin test-standin-operators nvfuser-env test-nvfuser
 
 # Offline: it installs nothing if .venv is ready or BASE_PYTHON has torch, and imports Sferic from a copy of the tree.
 # `make gpu-check GPU_PYTHON=... ARGS='--logs DIR --no-tests llama_decode'`
@@ -20,6 +20,15 @@ gpu-rehearse:
 
 gpu-cubins: $(READY)
 	$(PYTHON) -m pytest -q -s -m 'slow or not slow' tests/executors/gpu/test_gpu_cubins.py
+
+# `make test-standin ARGS='-k generate'`
+STANDIN = $(PYTHON) -m tests.support.standin
+test-standin: $(READY)
+	$(STANDIN) --tests -q -m 'slow or not slow' $(ARGS)
+
+# `make test-standin-operators ARGS='--dtypes float32 --executors triton add sort'`
+test-standin-operators: $(READY)
+	$(STANDIN) -m tests.support.operator_sweep --device cuda $(ARGS)
 
 # nvFuser's wheels need Python 3.12 and torch 2.10, which brings Triton 3.6.
 nvfuser-env: $(NVFUSER_READY)

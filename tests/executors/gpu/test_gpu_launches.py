@@ -1,7 +1,6 @@
-"""What only a GPU can show about a launch: streams, threads, timing, huge tensors and device-side asserts."""
+"""Launches through the real libraries: arguments, streams, threads, timing, huge tensors and device-side asserts."""
 
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,12 +9,9 @@ import torch
 import sferic
 import sferic.testing
 from tests.support.gpu.cases import ALL_CASES
-from tests.support.gpu.targets import DEVICE, executor
+from tests.support.gpu.targets import DEVICE, PYTHON, executor, needs_cuda, needs_gpu
 
-pytestmark = [
-    pytest.mark.skipif(DEVICE != "cuda", reason="there is no GPU"),
-    pytest.mark.parametrize("library", ["triton", "cupy"]),
-]
+pytestmark = [needs_cuda, pytest.mark.parametrize("library", ["triton", "cupy"])]
 
 
 def warmed(function, library, *inputs):
@@ -24,6 +20,17 @@ def warmed(function, library, *inputs):
         compiled(*inputs)
     assert sferic.stats(compiled).hits == 1
     return compiled
+
+
+def test_the_grid_the_sizes_and_a_number_reach_the_kernel(library):
+    def function(x, scale):
+        return (x * scale).sum(0)
+
+    compiled = sferic.compile(function, executors=[executor(library)], dynamic=True, strict=True)
+    for rows, scale in ((700, 0.5), (900, 1.5)):
+        x = torch.rand(rows, 24, device=DEVICE)
+        torch.testing.assert_close(compiled(x, scale), function(x, scale))
+    assert sferic.stats(compiled).hits == 1
 
 
 def test_a_kernel_waits_for_the_work_before_it_on_the_current_stream(library):
@@ -46,22 +53,26 @@ def test_a_thread_that_has_never_called_cuda_can_launch(library):
     assert sferic.stats(compiled).hits == 2
 
 
+@needs_gpu
 def test_more_than_two_billion_elements(library):
     x = torch.randint(100, (2**19 + 3, 4096), dtype=torch.int8, device=DEVICE)
     compiled = warmed(lambda x: x - x.amax(1, keepdim=True), library, x)
     assert torch.equal(compiled(x), x - x.amax(1, keepdim=True))
 
 
+@needs_gpu
 def test_a_split_sum_gives_the_same_bits_on_every_run(library):
     x = torch.randn(2**24, device=DEVICE)
     compiled = warmed(torch.sum, library, x)
     assert len({compiled(x).item() for _ in range(20)}) == 1
 
 
+@pytest.mark.slow
 def test_tuning(library):
     sferic.testing.check(type(executor(library))(tune=True), ALL_CASES["row_over_many_warps"], DEVICE)
 
 
+@pytest.mark.slow
 def test_an_index_out_of_range_is_a_device_side_assert(library):
     program = f"""
 import sferic, torch
@@ -72,6 +83,6 @@ for last in (1, 2, 9):
     torch.cuda.synchronize()
 """
     executor(library)
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    done = subprocess.run([*PYTHON, "-c", program], capture_output=True, text=True)
     assert "served 1" in done.stdout, done.stderr
     assert "device-side assert" in done.stderr

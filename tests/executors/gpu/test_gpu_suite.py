@@ -1,8 +1,9 @@
-"""The executor suite on each GPU executor. With a GPU it launches for real."""
+"""The executor suite on each GPU executor. With CUDA tensors its kernels are built for the device, and launched."""
 
 import pytest
 
 import sferic.testing
+from tests.support import standin
 from tests.support.gpu.cases import ALL_CASES
 from tests.support.gpu.targets import DEVICE, executor
 
@@ -10,10 +11,10 @@ from tests.support.gpu.targets import DEVICE, executor
 LEFT_TO_TORCH = {"size_from_data", "write_of_own_transpose"}
 DECLINED_BY_NVFUSER = {"arithmetic_int16", "arithmetic_int8", "arithmetic_uint8", "vectors_of_a_lookup"}
 
-
-# Building CUDA C for the host is slow, so `make test` takes a quarter of the cases, and `make test-slow` the rest.
+# `make test` takes one case in so many. Building CUDA C for the host is slow, and on the stand-in so is each cubin.
+ONE_IN = {"triton": 24, "cupy": 48} if standin.is_active() else {"cupy": 4}
 RUNS = [
-    pytest.param(library, name, marks=[pytest.mark.slow] if library == "cupy" and at % 4 else [])
+    pytest.param(library, name, marks=[pytest.mark.slow] if at % ONE_IN.get(library, 1) else [])
     for library in ("triton", "cupy", "nvfuser")
     for at, name in enumerate(ALL_CASES)
 ]

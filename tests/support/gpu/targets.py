@@ -1,14 +1,19 @@
-"""Where a GPU test runs: on the GPU if there is one, and else on the CPU, through what stands in for the launch."""
+"""Where a GPU test runs: on CUDA tensors, of a GPU or of the stand-in, or else on the CPU, with no launch."""
 
 import functools
 import importlib
+import sys
 
 import pytest
 import torch
 
 from sferic.registry import discovery
+from tests.support import standin
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PYTHON = standin.COMMAND if standin.is_active() else (sys.executable,)  # starts a process with the same device
+needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="it needs a GPU, or the stand-in: make test-standin")
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda" or standin.is_active(), reason="it needs a real GPU")
 _ON_HOST = {
     "triton": ("triton", "interpreter", "Interpreted"),
     "cupy": ("sferic.executors.cupy", "shim", "Shimmed"),
