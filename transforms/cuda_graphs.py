@@ -19,7 +19,6 @@ from sferic.ir.values import Value, values_in
 __all__ = ["capture_cuda_graphs", "obstacles"]
 
 KIND = "cuda_graph"
-DEVICE_TYPE = "cuda"
 
 # Torch's tags miss these. Their kernels copy a status, a count or a range check back to the host.
 _WAITING = (
@@ -143,13 +142,13 @@ def _launches(node: Node) -> bool:
     return (
         not is_view
         and node.op.name != "autograd.placeholder"
-        and any(value.device.type == DEVICE_TYPE for value in _tensors(node))
+        and any(value.device.type == "cuda" for value in _tensors(node))
     )
 
 
 def _obstacle(node: Node, static: set[Value]) -> str | None:
     devices = {value.device for value in _tensors(node)}
-    if len(devices) != 1 or devices.pop().type != DEVICE_TYPE:
+    if len(devices) != 1 or devices.pop().type != "cuda":
         return "it doesn't work on the tensors of one GPU alone"
     if _is_training(node) or node.op.name.startswith("autograd.") or any(v.requires_grad for v in node.outputs):
         return "torch's autograd must see it run"

@@ -133,12 +133,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("name", choices=WORKLOADS)
     parser.add_argument("--rehearse", action="store_true", help="at toy size, on the CPU")
     options = parser.parse_args(arguments)
-    with contextlib.ExitStack() as stack:
-        if options.rehearse:
-            from tests.support.gpu.replay import captures_on_cpu
-
-            stack.enter_context(captures_on_cpu())
-        race(options.name, Setting("cpu", toy=True) if options.rehearse else Setting("cuda"))
+    race(options.name, Setting("cpu", toy=True) if options.rehearse else Setting("cuda"))
 
 
 if __name__ == "__main__":

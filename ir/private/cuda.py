@@ -23,6 +23,12 @@ def holders(storage: torch.UntypedStorage) -> int:
     return int(_torch._storage_Use_Count(storage._cdata))
 
 
+def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """A storage over memory that it doesn't own."""
+    storage: torch.UntypedStorage = _torch._construct_storage_from_data_pointer(address, device, size)
+    return storage
+
+
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """`target.copy_(source)` for each pair; in one launch, where they share a dtype and are dense."""
     torch._foreach_copy_(targets, sources)

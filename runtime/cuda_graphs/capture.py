@@ -9,33 +9,36 @@ from typing import Any
 
 import torch
 
-from sferic.ir.private.cuda import copy_all, holders
-from sferic.runtime.cuda_graphs import device as gpu
+from sferic.ir.private.cuda import copy_all
+from sferic.runtime.cuda_graphs.device import Record
+from sferic.runtime.cuda_graphs.pool import Loan, Pool, lenders
 
 _BATCHED = (torch.float32, torch.bfloat16, torch.float16, torch.int64)  # one launch copies many tensors of these
 ALIGNMENT = 16  # bytes: kernels and libraries choose their loads by it
-
-# The capture that owns each lent address. A tensor there comes back at the same address, so it needs no copy.
-lenders: weakref.WeakValueDictionary[int, Capture] = weakref.WeakValueDictionary()
 
 
 class Capture:
     """A recorded run. Arguments at the positions `copied` pass through fixed buffers; the rest must stay as they are.
 
-    A replay overwrites the outputs of the last one. So the caller gets copies, but for the outputs `lent`, which are
-    the capture's own memory: while anything holds one of those, the capture is busy and must not be replayed.
+    The buffers and the outputs lie in the pool, where the next replay of any capture overwrites them. So the caller
+    gets copies, but for the outputs `lent`, which keep the pool busy for as long as anything holds one.
     """
 
     def __init__(
-        self, run: gpu.Run, args: Sequence[Any], copied: Sequence[int], lent: Collection[int], device: torch.device
+        self, record: Record, args: Sequence[Any], copied: Sequence[int], lent: Collection[int], pool: Pool
     ) -> None:
-        self._buffers = {at: _aligned_like(args[at]) for at in copied}
-        self._copy_in(args)
-        self._replay, outputs = gpu.record(run, [self._buffers.get(at, arg) for at, arg in enumerate(args)], device)
-        in_place = {
-            _memory(arg): at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor) and at not in self._buffers
-        }
-        self._outputs = list(outputs)
+        self.pool = pool
+        buffers: dict[int, torch.Tensor] = {}
+
+        def arguments() -> list[Any]:
+            buffers.update((at, _aligned_like(args[at])) for at in copied)
+            return [buffers.get(at, arg) for at, arg in enumerate(args)]
+
+        self._graph, outputs = record(arguments)
+        pool.graph = pool.graph or self._graph
+        self._in_place = [at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor) and at not in buffers]
+        in_place = {_memory(args[at]): at for at in self._in_place}
+        self._outputs = [None if isinstance(output, torch.Tensor) else output for output in outputs]
         self._views: list[tuple[int, int, torch.dtype, torch.Size, tuple[int, ...], int]] = []
         self._lent: list[int] = []
         self._cloned: list[int] = []
@@ -45,22 +48,28 @@ class Capture:
             if output.numel() and (at := in_place.get(_memory(output))) is not None:
                 # Rebuilt on each call, so that the capture keeps no parameter alive.
                 self._views.append((k, at, output.dtype, output.shape, output.stride(), output.data_ptr()))
-                self._outputs[k] = None
             else:
-                (self._lent if k in lent else self._cloned).append(k)
-        self._loans = [self._outputs[k].untyped_storage() for k in self._lent]
-        self._idle: list[int] | None = None
-        lenders.update((self._outputs[k].data_ptr(), self) for k in self._lent)
+                (self._lent if k in lent and output.numel() else self._cloned).append(k)
+        made = self._lent + self._cloned
+        released = pool.release([*buffers.values(), *(outputs[k] for k in made)])
+        self._buffers = dict(zip(buffers, released, strict=False))
+        for k, output in zip(made, released[len(buffers) :], strict=True):
+            self._outputs[k] = output
+        self._loan = Loan([self._outputs[k] for k in self._lent], released) if self._lent else None
+        lenders.update((self._outputs[k].data_ptr(), pool) for k in self._lent)
+        self._watch(args)
 
     @property
-    def is_busy(self) -> bool:
-        return self._idle is not None and list(map(holders, self._loans)) != self._idle
+    def is_orphaned(self) -> bool:
+        """Whether a tensor that it uses in place has been freed."""
+        return bool(self._freed)
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        if self._idle is None:  # counted late, when all that the recording itself held is gone
-            self._idle = list(map(holders, self._loans))
-        self._copy_in(args)
-        self._replay()
+        if self._freed:  # other tensors have come to lie at the same addresses
+            self._watch(args)
+        _copy((buffer, args[at]) for at, buffer in self._buffers.items())
+        self._graph.replay()
+        self.pool.loan = self._loan
         results = self._outputs.copy()
         for k in self._lent:
             results[k] = results[k].detach()
@@ -72,8 +81,9 @@ class Capture:
             results[k] = args[at].new_empty(0, dtype=dtype).set_(args[at].untyped_storage(), offset, shape, strides)
         return tuple(results)
 
-    def _copy_in(self, args: Sequence[Any]) -> None:
-        _copy((buffer, args[at]) for at, buffer in self._buffers.items())
+    def _watch(self, args: Sequence[Any]) -> None:
+        self._freed: list[object] = []
+        self._watched = [weakref.ref(args[at].untyped_storage(), self._freed.append) for at in self._in_place]
 
 
 def _memory(tensor: torch.Tensor) -> int:

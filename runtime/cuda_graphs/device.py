@@ -1,11 +1,10 @@
-"""All of CUDA-graph capture that only a GPU can run."""
+"""Warming up and recording on a side stream. The caller holds the lock that keeps other threads off that stream."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import gc
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -15,8 +14,8 @@ import torch
 from sferic.ir.private.cuda import raw_stream, release_blas_workspaces
 
 Run: TypeAlias = Callable[..., tuple[Any, ...]]
-
-_side_stream_lock = threading.RLock()  # one thread's warm-up must not land in another's capture
+# Captures a run on the arguments that the given function makes. Gives the graph, and the tensors that it fills.
+Record: TypeAlias = Callable[[Callable[[], Sequence[Any]]], tuple[torch.cuda.CUDAGraph, tuple[Any, ...]]]
 
 
 def context(device: torch.device) -> Hashable | None:
@@ -38,36 +37,44 @@ def warm_up(run: Run, args: Sequence[Any], device: torch.device) -> tuple[Any, .
     return outputs
 
 
-def record(run: Run, args: Sequence[Any], device: torch.device) -> tuple[Callable[[], None], tuple[Any, ...]]:
-    """Capture a run, which executes nothing and draws nothing. Gives its replay, and the tensors that a replay fills.
-
-    Each capture has a memory pool of its own, so captures can be replayed in any order.
-    """
+def record(
+    run: Run, device: torch.device, draws: bool, beside: torch.cuda.CUDAGraph | None, arguments: Callable[[], Any]
+) -> tuple[torch.cuda.CUDAGraph, tuple[Any, ...]]:
+    """Capture a run, which executes nothing and draws nothing, in the pool of the graph `beside` or a new one."""
     graph = torch.cuda.CUDAGraph()
     with _aside(device), contextlib.ExitStack() as afterwards:
-        torch.cuda.synchronize()
         # A workspace from before could be freed under the graph; one made during the capture lives in its pool.
         release_blas_workspaces()
         afterwards.callback(release_blas_workspaces)
-        torch.cuda.empty_cache()  # the pool can't draw on cached blocks, nor free them while it captures
         if gc.isenabled():  # collecting an old graph in the middle of a capture ruins it
             gc.disable()
             afterwards.callback(gc.enable)
         with torch.inference_mode(False):  # this makes the generator's state, which later captures write to
-            graph.capture_begin(capture_error_mode="thread_local")
-        afterwards.callback(graph.capture_end)
-        # Have torch refuse an op that waits for the GPU. CUDA would too, but only by ruining the capture, and torch's
-        # generator and allocator don't recover from that.
-        afterwards.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-        with warnings.catch_warnings(action="ignore"):  # torch announces this mode as a prototype
-            torch.cuda.set_sync_debug_mode("error")
-        return graph.replay, run(*args)
+            graph.capture_begin(pool=beside and beside.pool(), capture_error_mode="thread_local")
+            afterwards.callback(graph.capture_end)
+            can_refuse_waits = not draws or _prepare_to_draw(device)
+        if can_refuse_waits:
+            # Have torch refuse an op that waits for the GPU. CUDA would too, but only by ruining the capture, and
+            # torch's generator and allocator don't recover from that.
+            afterwards.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+            with warnings.catch_warnings(action="ignore"):  # torch announces this mode as a prototype
+                torch.cuda.set_sync_debug_mode("error")
+        return graph, run(*arguments())
+
+
+def _prepare_to_draw(device: torch.device) -> bool:
+    """Whether the capture's draws will not wait. In later versions of torch the first does, for another stream."""
+    generator = torch.cuda.default_generators[device.index]
+    if hasattr(generator, "philox_state"):
+        generator.philox_state(0)
+        return True
+    return torch.__version__ < "2.12"
 
 
 @contextlib.contextmanager
 def _aside(device: torch.device) -> Iterator[None]:
     """Make the side stream current, ordered after the caller's work and before its later work."""
-    with _side_stream_lock, torch.cuda.device(device):
+    with torch.cuda.device(device):
         caller, side = torch.cuda.current_stream(), _side_stream(device)
         side.wait_stream(caller)
         try:

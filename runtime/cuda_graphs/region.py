@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -10,21 +11,22 @@ from typing import Any
 import torch
 
 from sferic.ir.errors import SfericError, SfericWarning
-from sferic.ir.graph import Node, Region
+from sferic.ir.graph import Effect, Node, Region
 from sferic.ir.values import argument_key
 from sferic.runtime.cuda_graphs import device as gpu
-from sferic.runtime.cuda_graphs.capture import Capture, lenders
+from sferic.runtime.cuda_graphs.capture import ALIGNMENT, Capture
+from sferic.runtime.cuda_graphs.pool import Pool, lenders
+from sferic.runtime.cuda_graphs.table import MOST_CAPTURES, MOST_REMEMBERED, Table
 
-MOST_CAPTURES = 8  # each keeps the memory of all its intermediate tensors
-MOST_REMEMBERED = 256  # warm-ups that wait for a second call
+_lock = threading.RLock()  # regions share pools, and the stream on which they warm up and are captured
 
 
 class CapturedRegion:
     """Runs a `cuda_graph` node, given `run`, which runs its graph.
 
-    A replay runs no Python, so a capture serves only calls with the same key: sizes, scalars, stream, and the
-    addresses of the tensors that are not copied. The first call with a key is the warm-up. It is a real call, so no
-    write or random draw happens twice, and sizes that never come back are never captured.
+    A replay runs no Python, so a capture serves only calls with the same key: the same *shape* (sizes, strides, scalars
+    and stream), and the same addresses of the tensors that are not copied. The first call with a shape is the warm-up.
+    It is a real call, so no write or random draw happens twice, and sizes that never come back are never captured.
     """
 
     def __init__(self, node: Node, run: gpu.Run, complain: Callable[[str, str], None] | None = None) -> None:
@@ -32,26 +34,22 @@ class CapturedRegion:
         inputs = node.op.graph.inputs
         tensors = [value for inner in node.op.graph.nodes for value in (*inner.inputs, *inner.outputs)]
         self.device = next(value.device for value in tensors if value.is_tensor)
-        self.replays = 0
-        self.refusal: str | None = None  # why no further capture is made
+        self.table = Table()
+        self.refusal: str | None = None  # why a capture was last wanted and not made
         self._run = run
         self._complain = complain or _warn
         self._source = node.source
+        self._draws = node.effect == Effect.RANDOM
         self._written = node.writes
         self._lent = frozenset(node.op.option("lent", ()))
         self._scalars = [at for at, value in enumerate(inputs) if not value.is_tensor]
         self._static = [at for at, v in enumerate(inputs) if v.is_tensor and (v.tensor.static or at in node.writes)]
         self._ordinary = sorted(set(range(len(inputs))) - {*self._scalars, *self._static})
-        self._captures: dict[Hashable, list[Capture]] = {}
         self._warmed: set[Hashable] = set()
-        self._lock = threading.Lock()
-
-    @property
-    def captures(self) -> int:
-        return sum(map(len, self._captures.values()))
+        self._is_capturable = True
 
     def report(self) -> str:
-        counts = f"{self.captures} captures, {self.replays} replays"
+        counts = f"{len(self.table)} captures, {self.table.evictions} evicted, {self.table.replays} replays"
         return f"{counts}; {self.refusal}" if self.refusal else counts
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
@@ -60,51 +58,63 @@ class CapturedRegion:
         if context is None or any(getattr(args[at], "device", None) != self.device for at in self._ordinary):
             return self._run(*args)
         borrowed = {at: address for at in self._ordinary if (address := args[at].data_ptr()) in lenders}
-        key = (
+        shape = (
             context,
             torch.is_inference_mode_enabled(),
             argument_key(tuple([args[at] for at in self._scalars])),
-            tuple([args[at].data_ptr() for at in self._static]),
-            tuple([(args[at].stride(), borrowed.get(at)) for at in self._ordinary]),
+            tuple([args[at].stride() for at in self._ordinary]),
         )
-        with self._lock, torch.no_grad():
-            capture = next((capture for capture in self._captures.get(key, ()) if not capture.is_busy), None)
-            if capture is None and self.refusal is None:
-                if self._is_cold(key):
-                    return gpu.warm_up(self._run, args, self.device)
-                capture = self._capture(key, args, [at for at in self._ordinary if at not in borrowed])
-            if capture is None:
+        key = shape, tuple([args[at].data_ptr() for at in self._static]), tuple(borrowed.items())
+        with torch.no_grad():
+            with _lock:
+                capture = self.table.find(key)
+                if capture is None and self._is_capturable:
+                    if self._is_cold(shape, args):
+                        return gpu.warm_up(self._run, args, self.device)
+                    capture = self._capture(key, shape, args, [at for at in self._ordinary if at not in borrowed])
+                outputs = None if capture is None else capture(args)
+            if outputs is None:
                 return self._run(*args)
-            self.replays += 1
-            outputs = capture(args)
         if self._written:
             torch.autograd.graph.increment_version([args[at] for at in self._written])
         return outputs
 
-    def _is_cold(self, key: Hashable) -> bool:
-        """Whether this thread meets the key for the first time. cuBLAS and cuDNN make their handles per thread."""
+    def _is_cold(self, shape: Hashable, args: Sequence[Any]) -> bool:
+        """Whether the call may build a kernel, or make a handle: cuBLAS and cuDNN have one for each thread."""
         if len(self._warmed) > MOST_REMEMBERED:
             self._warmed.clear()
         known = len(self._warmed)
-        self._warmed.add((key, threading.get_ident()))
+        alignments = tuple(args[at].data_ptr() % ALIGNMENT for at in self._static + self._ordinary)
+        self._warmed.add((shape, alignments, threading.get_ident()))
         return len(self._warmed) > known
 
-    def _capture(self, key: Hashable, args: Sequence[Any], copied: Sequence[int]) -> Capture | None:
-        if self.captures >= MOST_CAPTURES:
-            self._refuse(f"it has {MOST_CAPTURES} captures already, for other sizes, scalars or static addresses")
+    def _capture(self, key: Hashable, shape: Hashable, args: Sequence[Any], copied: Sequence[int]) -> Capture | None:
+        need = id(self), shape
+        pool = Pool.for_capture(self.device, need)  # before an eviction can take its last capture
+        last_miss = self.table.note_miss(key)
+        if not self.table.make_room(last_miss):
+            if last_miss or len(self.table) < MOST_CAPTURES:  # a full table lets any newcomer wait for one call
+                self._refuse(f"its sizes, scalars or static addresses vary too much for {MOST_CAPTURES} captures")
             return None
+        if need not in pool.shapes:
+            torch.cuda.empty_cache()  # a pool that grows can't draw on cached blocks, nor free them while it captures
+            pool.shapes.add(need)
+        record = functools.partial(gpu.record, self._run, self.device, self._draws, pool.graph)
         try:
-            capture = Capture(self._run, args, copied, self._lent, self.device)
+            capture = Capture(record, args, copied, self._lent, pool)
         except (RuntimeError, SfericError) as error:
+            self._is_capturable = False
             self._refuse(f"the capture failed: {(str(error) or repr(error)).splitlines()[0]}")
             return None
-        self._captures.setdefault(key, []).append(capture)
+        self.table.add(key, capture)
         return capture
 
     def _refuse(self, reason: str) -> None:
-        self.refusal = reason
-        where = f" that ends at {self._source}" if self._source else ""
-        self._complain(f"the region{where} gets no CUDA graph, because {reason}", "Its kernels are launched one by one")
+        if reason != self.refusal:
+            self.refusal = reason
+            where = f" that ends at {self._source}" if self._source else ""
+            problem = f"a call of the region{where} gets no CUDA graph, because {reason}"
+            self._complain(problem, "Its kernels are launched one by one")
 
 
 def _warn(problem: str, remedy: str) -> None:

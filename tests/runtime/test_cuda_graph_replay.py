@@ -1,6 +1,5 @@
-"""Capture and replay. With a GPU the graphs are real; without, a stand-in has the same hazards."""
+"""Capture and replay."""
 
-import contextlib
 import copy
 import gc
 import weakref
@@ -10,18 +9,17 @@ import torch
 from torch import nn
 
 import sferic
-from sferic.runtime.cuda_graphs import CapturedRegion, capture, device, region
-from tests.support.gpu.replay import captures_on_cpu
-from tests.support.gpu.targets import DEVICE, executor
+from sferic.runtime.cuda_graphs import capture
+from tests.support.gpu.graphs import counts, graphed, note_regions, randn
+from tests.support.gpu.targets import executor, needs_cuda
+
+pytestmark = needs_cuda
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def regions(monkeypatch):
-    """The regions that the test builds, forward before backward."""
-    made, construct = [], CapturedRegion.__init__
-    monkeypatch.setattr(CapturedRegion, "__init__", lambda self, *args: made.append(self) or construct(self, *args))
-    with captures_on_cpu() if DEVICE == "cpu" else contextlib.nullcontext():
-        yield made
+    gc.collect()  # the pools of earlier tests
+    return note_regions(monkeypatch)
 
 
 @pytest.fixture
@@ -38,21 +36,9 @@ def copied(monkeypatch):
     return addresses
 
 
-def graphed(target, executors=("torch",), **options):
-    return sferic.compile(target, executors=executors, cuda_graphs=True, **({"strict": True} | options))
-
-
-def randn(*shape, **options):
-    return torch.randn(shape, device=DEVICE, **options)
-
-
 def twins():
-    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 4)).to(DEVICE)
+    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 4)).to("cuda")
     return model, copy.deepcopy(model)
-
-
-def counts(regions):
-    return [(region.captures, region.replays) for region in regions]
 
 
 def assert_same_gradients(model, twin):
@@ -72,7 +58,7 @@ def test_outputs_that_the_user_holds_never_change(regions):
 
 def test_a_region_with_no_inputs(regions):
     def function():
-        return torch.rand(4, device=DEVICE) + torch.arange(4, device=DEVICE)
+        return torch.rand(4, device="cuda") + torch.arange(4, device="cuda")
 
     compiled = graphed(function)
     draws = []
@@ -97,7 +83,7 @@ def test_parameters_are_never_copied_in_forward_or_backward_and_nor_is_what_is_s
                 for parameter in network.parameters():
                     parameter -= 0.01 * parameter.grad
         assert_same_gradients(model, twin)
-    assert counts(regions) == [(1, 4), (1, 3)]
+    assert counts(regions) == [(1, 4), (1, 4)]
     assert copied.isdisjoint(parameter.data_ptr() for parameter in model.parameters())
     assert len(copied) == len({x, "the output", upstream, *model.parameters()})  # the last are the gradients
 
@@ -142,7 +128,7 @@ def test_a_moved_parameter_is_captured_again(regions):
                 old.fill_(torch.nan)
             torch.testing.assert_close(compiled(x := randn(5, 8)), twin(x))
     assert sferic.stats(compiled).traces == 1
-    assert counts(regions) == [(2, 5)]
+    assert counts(regions) == [(2, 6)]
 
 
 def test_two_forwards_before_one_backward(regions):
@@ -154,7 +140,7 @@ def test_two_forwards_before_one_backward(regions):
             network.zero_grad()
             (network(first) * network(second).sin()).sum().backward()
         assert_same_gradients(model, twin)
-    assert counts(regions) == [(2, 8), (2, 6)]
+    assert counts(regions) == [(2, 8), (2, 8)]
 
 
 def test_a_retained_graph_keeps_its_capture_until_it_is_dropped(regions):
@@ -169,7 +155,7 @@ def test_a_retained_graph_keeps_its_capture_until_it_is_dropped(regions):
             loss.backward(retain_graph=True)
         compiled(randn(5, 8))
     assert_same_gradients(model, twin)
-    assert regions[0].captures == 2
+    assert len(regions[0].table) == 2
 
 
 def test_a_marked_cache_is_written_in_place_once_for_each_call(regions, copied):
@@ -178,7 +164,7 @@ def test_a_marked_cache_is_written_in_place_once_for_each_call(regions, copied):
         length += 1
         return cache.sum(0)
 
-    states = [(torch.zeros(6, 4, device=DEVICE), torch.zeros(1, dtype=torch.long, device=DEVICE)) for _ in range(2)]
+    states = [(torch.zeros(6, 4, device="cuda"), torch.zeros(1, dtype=torch.long, device="cuda")) for _ in range(2)]
     cache, length = map(sferic.mark_static, states[0])
     compiled = graphed(append)
     for _ in range(6):
@@ -198,7 +184,7 @@ def test_a_write_to_an_ordinary_input_stays_outside_and_the_reason_is_given(regi
         x.mul_(2)
         total += x.sum()
 
-    compiled, total, expected = graphed(function), sferic.mark_static(torch.zeros((), device=DEVICE)), 0
+    compiled, total, expected = graphed(function), sferic.mark_static(torch.zeros((), device="cuda")), 0
     for _ in range(4):
         x = randn(5)
         doubled = x * 2
@@ -210,7 +196,7 @@ def test_a_write_to_an_ordinary_input_stays_outside_and_the_reason_is_given(regi
 
 
 def test_batch_norm_updates_its_buffers_once_for_each_call(regions):
-    model = nn.BatchNorm1d(4).to(DEVICE)
+    model = nn.BatchNorm1d(4).to("cuda")
     twin, compiled = copy.deepcopy(model), graphed(model)
     for _ in range(5):
         x = randn(6, 4)
@@ -232,7 +218,7 @@ def test_inputs_keep_their_strides_and_alignment(view, regions):
     for _ in range(4):
         x = view(randn(4, 6))
         torch.testing.assert_close(compiled(x), function(x), check_stride=True)
-    ((recorded,),) = regions[0]._captures.values()
+    ((recorded,),) = regions[0].table._by_key.values()
     (buffer,) = recorded._buffers.values()
     assert (buffer.stride(), buffer.data_ptr() % 16) == (x.stride(), x.data_ptr() % 16)
 
@@ -245,15 +231,6 @@ def test_each_size_and_number_has_a_capture_of_its_own(regions):
     assert counts(regions) == [(3, 5)]
 
 
-def test_past_the_cap_a_region_warns_once_and_runs_plainly(regions):
-    compiled = graphed(torch.sin, dynamic=True, strict=False)
-    with pytest.warns(sferic.SfericWarning, match="captures already") as caught:
-        for length in sorted([*range(2, region.MOST_CAPTURES + 5)] * 3):
-            torch.testing.assert_close(compiled(x := randn(length)), x.sin())
-    assert len(caught) == 1
-    assert regions[0].captures == region.MOST_CAPTURES
-
-
 def test_a_check_cuts_the_graph_in_two_and_a_miss_writes_nothing(regions):
     def function(x, calls):
         y = x.exp()
@@ -262,24 +239,12 @@ def test_a_check_cuts_the_graph_in_two_and_a_miss_writes_nothing(regions):
             return y * 2
         return -y
 
-    compiled, calls = graphed(function), sferic.mark_static(torch.zeros(1, device=DEVICE))
+    compiled, calls = graphed(function), sferic.mark_static(torch.zeros(1, device="cuda"))
     for sign in (1, 1, 1, 1, -1, 1):
         x = randn(4).abs() * sign
         torch.testing.assert_close(compiled(x, calls), function(x, torch.zeros_like(calls)))
     assert calls.item() == 5
     assert all(replays >= 2 for _, replays in counts(regions[:2]))
-
-
-def test_a_capture_that_fails_is_reported_and_the_call_is_right(monkeypatch):
-    def fail(*_):
-        raise RuntimeError("operation not permitted when stream is capturing")
-
-    monkeypatch.setattr(device, "record", fail)
-    compiled = graphed(torch.cos, strict=False)
-    with pytest.warns(sferic.SfericWarning, match="not permitted"):
-        for _ in range(4):
-            torch.testing.assert_close(compiled(x := randn(3)), x.cos())
-    assert "the capture failed" in str(sferic.explain(compiled))
 
 
 def test_captures_keep_no_parameter_alive(regions):
@@ -290,7 +255,7 @@ def test_captures_keep_no_parameter_alive(regions):
     memory = weakref.ref(model[3].weight.untyped_storage())
     del model, compiled
     gc.collect()
-    assert regions[1].replays
+    assert regions[1].table.replays
     assert memory() is None
 
 
@@ -299,12 +264,21 @@ def scale_by_first(x: torch.Tensor) -> torch.Tensor:
     return x * x[0].item()
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="there is no GPU")
-def test_an_op_that_waits_for_the_gpu_unannounced_leaves_torch_in_working_order():
-    compiled = graphed(lambda x: scale_by_first(x.sin()), strict=False)
-    with pytest.warns(sferic.SfericWarning, match="the capture failed"):
+@pytest.mark.parametrize("draws", [False, True])
+def test_an_op_that_waits_for_the_gpu_unannounced_is_reported_and_leaves_torch_in_working_order(draws):
+    if draws and "2.12" <= torch.__version__ < "2.14":
+        pytest.skip("here a capture that draws can't refuse a wait")
+
+    def function(x):
+        return scale_by_first(x.sin() + (torch.rand_like(x).floor() if draws else 0))
+
+    compiled, other = graphed(function, strict=False), graphed(torch.cos)
+    with pytest.warns(sferic.SfericWarning, match="the capture failed") as caught:
         for _ in range(4):
-            torch.testing.assert_close(compiled(x := randn(3)), scale_by_first(x.sin()))
+            torch.testing.assert_close(other(x := randn(3)), x.cos())
+            torch.testing.assert_close(compiled(x), function(x))
+    assert sum(warning.category is sferic.SfericWarning for warning in caught) == 1
+    assert "the capture failed" in str(sferic.explain(compiled))
     torch.cuda.empty_cache()
 
 

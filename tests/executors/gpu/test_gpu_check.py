@@ -53,7 +53,6 @@ def test_each_workload_is_checked_and_timed_under_every_contender(name, capsys, 
     output = capsys.readouterr().out
     assert '"failure"' not in output
     assert output.count('"seconds"') == (4 if WORKLOADS[name][1] else 5)
-    assert WORKLOADS[name][1] or "1 captures" in output
 
 
 def test_a_job_that_hangs_is_stopped_and_reported(tmp_path):
