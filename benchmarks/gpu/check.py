@@ -1,150 +1,99 @@
 """Run the GPU tests, then race the workloads, and print a table: `make gpu-check`.
 
-Each group of tests and each workload has a process of its own, so that one fault, even one that ruins the CUDA
-context, hides nothing else. They build side by side, and are timed one at a time. Logs go to the folder `--logs`.
+Each group of tests, and each team on each workload, has a process of its own, so that one fault, even one that ruins
+the CUDA context, hides nothing else. The tests run side by side. Then each race has the GPU to itself, from its build
+to its profile, and all of Sferic's come first. Logs go to the folder `--logs`. If the variable OUT names a folder, the
+table and an archive of the logs go there too.
 """
 
 import argparse
-import json
 import os
-import re
+import shutil
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from benchmarks.gpu.race import MARK
+from benchmarks.gpu.jobs import Job, profile_rows, race_rows, table, test_rows
+from benchmarks.gpu.race import TEAMS
 from benchmarks.gpu.workloads import WORKLOADS
+from tests.support import standin
 
 SUITE = "tests/executors/gpu/test_gpu_suite.py"
 # The suite is cut by the names of its cases, into parts of about equal length.
 _PARTS = ("symbolic or split or looped", "arithmetic or functions or backward or cross", "norm or reduction or vectors")
 _DISJOINT = [" and not ".join(f"({part})" for part in reversed(_PARTS[: at + 1])) for at in range(len(_PARTS))]
 _DISJOINT.append(f"not ({' or '.join(_PARTS)})")
+# These use no CUDA tensor, but depend on the machine's compilers and its version of torch.
+_ON_THE_HOST = (
+    "tests/api/test_under_dynamo.py",
+    "tests/registry/test_failing_kernels.py",
+    "tests/executors/cpu/test_native_toolchain.py",
+)
 TESTS = {
     **{
         f"{library} suite {number}": [SUITE, "-k", f"{library} and {part}"]
         for library in ("triton", "cupy")
         for number, part in enumerate(_DISJOINT, 1)
     },
-    "nvfuser suite": [SUITE, "-k", "nvfuser"],
-    "mixing": ["tests/executors/gpu/test_gpu_mixing.py"],
-    "launches": ["tests/executors/gpu/test_gpu_launches.py"],
-    "cuda graphs": ["tests/runtime/test_cuda_graph_replay.py"],
+    "rest of the suite": [SUITE, "-k", "not triton and not cupy"],
+    **{
+        Path(file).stem.removeprefix("test_").replace("_", " "): [file]
+        for file in (*standin.cuda_tests(), *_ON_THE_HOST)
+        if not file.endswith(SUITE)
+    },
 }
 REHEARSED_TESTS = {"triton suite": [SUITE, "-k", "triton and single_element"]}
+# Verbose, pytest names each test as it starts. One that takes long has its stack printed.
+PYTEST = ["-m", "pytest", "-v", "--tb=short", "-m", "slow or not slow", "-p", "no:cacheprovider"]
+PYTEST += ["-o", "faulthandler_timeout=90"]
 
-# Seconds from the start by which the tests, the builds and the timings must be over.
-TESTS_END, BUILDS_END, TIMINGS_END = 150, 390, 460
-
-
-class Job:
-    """A Python process, with its output in a file."""
-
-    def __init__(self, name: str, arguments: Sequence[str], logs: Path) -> None:
-        self.name = name
-        self.log = logs / f"{name.replace(' ', '_')}.log"
-        settings = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "4"}
-        environment = settings | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"} | dict(os.environ)
-        with self.log.open("w") as log:
-            streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": subprocess.STDOUT}
-            self.process = subprocess.Popen([sys.executable, *arguments], env=environment, process_group=0, **streams)
-        self.is_late = False
-
-    def lines(self) -> list[str]:
-        return self.log.read_text(errors="replace").splitlines()
-
-    def findings(self) -> list[dict[str, Any]]:
-        return [
-            json.loads(line.removeprefix(MARK)) for line in self.lines() if line.startswith(MARK) and line[-1] == "}"
-        ]
-
-    def wait(self, deadline: float, until: Callable[[], bool] = lambda: False) -> None:
-        while self.process.poll() is None and not until():
-            if time.monotonic() > deadline:
-                self.is_late = True
-                self.stop()
-            time.sleep(0.1)
-
-    def proceed(self) -> None:
-        if self.process.poll() is None and self.process.stdin:
-            self.process.stdin.close()
-
-    def stop(self) -> None:
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-
-    @property
-    def fault(self) -> str | None:
-        if self.is_late:
-            return "ran out of time"
-        last = next((line for line in reversed(self.lines()) if line.strip()), "")
-        return f"exit status {self.process.returncode}: {last}" if self.process.returncode else None
+# Seconds from the start by which the tests, and everything, must be over; and the most that one race may take.
+TESTS_END, END, LONGEST_RACE = 180, 530, 130
 
 
-def test_rows(jobs: Sequence[Job]) -> list[list[str]]:
-    rows = [["tests", "result"]]
-    for job in jobs:
-        summary = next((line for line in reversed(job.lines()) if re.search(r" in \d+\.\d+s", line)), None)
-        rows.append([job.name, f"{'FAILED: ' * bool(job.fault)}{summary or job.fault}"])
-    return rows
+class Check:
+    def __init__(self, title: str, logs: Path, out: Path | None) -> None:
+        self.title, self.logs, self.out = title, logs, out
+        self.tests: list[Job] = []
+        self.races: list[Job] = []
+        self.start = time.monotonic()
 
+    def run(self, tests: dict[str, list[str]], names: Sequence[str], flags: Sequence[str]) -> str:
+        """Run it all, and give the tables. They are saved as it goes, so that being killed loses only the last job."""
+        try:
+            self.tests += (Job(name, [*PYTEST, *arguments], self.logs) for name, arguments in tests.items())
+            for team in TEAMS:
+                command = ["-m", "benchmarks.gpu.race", *flags]
+                self.races += (Job(f"{name} {team}", [*command, name, team], self.logs) for name in names)
+            for job, deadline in self._turns():
+                job.finish(deadline)
+                print(f"{job.name}: {job.fault or 'done'}", flush=True)
+                self._save()
+        finally:
+            for job in (*self.tests, *self.races):
+                job.stop()
+            text = self._save()
+        return text
 
-def race_rows(jobs: Sequence[Job]) -> list[list[str]]:
-    rows = [["workload", "contender", "ms", "x eager", "x compile", "of copy", "ready s", "error", ""]]
-    for job in jobs:
-        results: dict[str, dict[str, Any]] = {}
-        for finding in job.findings():
-            results.setdefault(finding["contender"], {}).update(finding)
-        results.pop("", None)
-        baselines = [results.get(name, {}).get("seconds") for name in ("eager", "torch.compile")]
-        for contender, result in results.items():
-            seconds = result.get("seconds")
-            figures = [seconds and seconds * 1e3, *(seconds and other and other / seconds for other in baselines)]
-            figures += [result.get(key) for key in ("share", "ready", "error")]
-            formats = (".3f", ".2f", ".2f", ".0%", ".1f", ".0e")
-            cells = ["-" if x is None else format(x, spec) for x, spec in zip(figures, formats, strict=True)]
-            rows.append(
-                [job.name, contender, *cells, f"FAILED: {result['failure']}"[:100] if "failure" in result else ""]
-            )
-        if job.fault:
-            rows.append([job.name, *["-"] * 7, f"FAILED: {job.fault}"[:100]])
-    return rows
+    def _turns(self) -> Iterator[tuple[Job, float]]:
+        yield from ((job, self.start + TESTS_END) for job in self.tests)
+        for job in self.races:  # an import would take the host's time from the race that is being timed
+            job.wait_until(lambda job=job: bool(job.findings()), self.start + TESTS_END)
+        yield from ((job, min(time.monotonic() + LONGEST_RACE, self.start + END)) for job in self.races)
 
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def check(tests: dict[str, list[str]], names: Sequence[str], flags: Sequence[str], logs: Path) -> str:
-    """Run it all, and give the tables."""
-    start = time.monotonic()
-    jobs: list[Job] = []
-    try:
-        pytest = ["-m", "pytest", "-q", "--tb=short", "-m", "slow or not slow", "-p", "no:cacheprovider"]
-        jobs += (test_jobs := [Job(name, [*pytest, *arguments], logs) for name, arguments in tests.items()])
-        for job in test_jobs:
-            job.wait(start + TESTS_END)
-            print(f"{job.name}: {job.fault or 'passed'}", flush=True)
-            print(*[line[:160] for line in job.lines() if line.startswith(("FAILED", "ERROR"))][:5], sep="\n", end="")
-        jobs += (races := [Job(name, ["-m", "benchmarks.gpu.race", name, *flags], logs) for name in names])
-        for job in races:
-            job.wait(start + BUILDS_END, until=lambda job=job: any("waiting" in found for found in job.findings()))
-        for job in races:
-            job.proceed()
-            job.wait(start + TIMINGS_END)
-    finally:
-        for job in jobs:
-            job.stop()
-    footer = f"{time.monotonic() - start:.0f} s in all. The logs are in {logs}."
-    return "\n\n".join([table(test_rows(test_jobs)), table(race_rows(races)), footer])
+    def _save(self) -> str:
+        footer = f"{time.monotonic() - self.start:.0f} s in all. The logs are in {self.logs}.\n"
+        text = "\n\n".join([self.title, table(test_rows(self.tests)), table(race_rows(self.races)), footer])
+        (self.logs / "table.txt").write_text(text)
+        (self.logs / "kernels.txt").write_text(table(profile_rows(self.races)) + "\n")
+        if self.out:
+            (self.out / "gpu-check.txt").write_text(text)
+            shutil.make_archive(str(self.out / "gpu-check"), "gztar", self.logs)
+        return text
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -154,16 +103,22 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument("--logs", type=Path, default=Path("build/gpu-check"))
     options = parser.parse_args(arguments)
+    if unknown := [name for name in options.names if name not in WORKLOADS]:
+        parser.error(f"there is no workload called {unknown[0]}. The workloads are: {', '.join(WORKLOADS)}")
     if not options.rehearse and not torch.cuda.is_available():
         parser.exit(2, "torch finds no GPU. To try the script itself on the CPU, run: make gpu-rehearse\n")
-    options.logs.mkdir(parents=True, exist_ok=True)
+    out = Path(os.environ["OUT"]) if os.environ.get("OUT") else None
+    if out and out.resolve().is_relative_to(options.logs.resolve()):
+        parser.error(f"OUT gets an archive of {options.logs}, so it must lie outside that folder")
+    for folder in filter(None, (options.logs, out)):
+        folder.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the jobs are stopped, and the tables saved
     tests = {} if options.no_tests else REHEARSED_TESTS if options.rehearse else TESTS
-    tables = check(tests, options.names, ["--rehearse"] * options.rehearse, options.logs)
     machine = "A rehearsal on the CPU, whose figures mean nothing" if options.rehearse else torch.cuda.get_device_name()
-    text = f"{machine}; torch {torch.__version__}\n\n{tables}\n"
-    (options.logs / "table.txt").write_text(text)
+    check = Check(f"{machine}; torch {torch.__version__}", options.logs, out)
+    text = check.run(tests, options.names, ["--rehearse"] * options.rehearse)
     print(f"\n{text}", end="")
-    return int("FAILED" in tables)
+    return int("FAILED" in text)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
-"""One workload under every contender: `python -m benchmarks.gpu.race NAME`.
+"""One workload under one team of contenders: `python -m benchmarks.gpu.race NAME TEAM`.
 
-It compiles and checks all contenders, waits for a line on its input, and then times them. Each finding is printed
-as a line of JSON, so that a crash loses only what comes after it.
+It imports what it needs, and leaves the GPU alone until its input ends. Then it builds, checks and times each
+contender, and profiles them last. Each finding is a line of JSON, so that a crash loses only what comes after it.
 """
 
 import argparse
 import contextlib
 import functools
+import importlib
 import json
 import statistics
 import sys
@@ -16,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import DeviceType
 
 import sferic
 from benchmarks.gpu.workloads import WORKLOADS, Setting
@@ -25,26 +27,33 @@ MARK = "finding: "
 TOLERANCE = 0.06  # of a norm: eager rounds to bfloat16 after every op, and compilers need not
 WARM_UPS = 5  # steps: a trace, then a warm-up and a capture of forward, and the same of backward
 Compiler = Callable[[Any], Any]
+Step = Callable[[], Any]
 
 
-def contenders(is_kernel: bool, rehearsal: bool) -> dict[str, Compiler]:
-    """Ours come first: should time run out, theirs are the slow ones to build."""
+def ours(is_kernel: bool, rehearsal: bool) -> dict[str, Compiler]:
     if rehearsal:
         from tests.support.gpu.targets import on_host
 
         executors = {"triton": on_host("triton")}
     else:
         executors = {name: name for name in ("triton", "cupy", "nvfuser") if not discovery.find(name).unavailable()}
-    ours = {f"sferic {name}": {"executors": [executor]} for name, executor in executors.items()}
+    found = {f"sferic {name}": {"executors": [executor]} for name, executor in executors.items()}
     if not is_kernel:
-        ours = dict(list(ours.items())[:1])
-        ours |= {f"{name} + graphs": options | {"cuda_graphs": True} for name, options in ours.items()}
-    found: dict[str, Compiler] = {"eager": lambda target: target}
-    found |= {name: functools.partial(sferic.compile, strict=True, **options) for name, options in ours.items()}
+        found = dict(list(found.items())[:1])
+        found |= {f"{name} + graphs": options | {"cuda_graphs": True} for name, options in found.items()}
+    compilers = {name: functools.partial(sferic.compile, strict=True, **options) for name, options in found.items()}
+    return {"eager": lambda target: target, **compilers}
+
+
+def peers(is_kernel: bool, rehearsal: bool) -> dict[str, Compiler]:
     switch = {"disable": True} if rehearsal else {}
-    found["torch.compile"] = functools.partial(torch.compile, **switch)
-    found["reduce-overhead"] = lambda target: stepwise(torch.compile(target, mode="reduce-overhead", **switch))
-    return found
+    return {
+        "torch.compile": functools.partial(torch.compile, **switch),
+        "reduce-overhead": lambda target: stepwise(torch.compile(target, mode="reduce-overhead", **switch)),
+    }
+
+
+TEAMS = {"ours": ours, "peers": peers}
 
 
 def stepwise(compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,7 +89,7 @@ def distance(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> float
     return torch.stack(errors).max().item()
 
 
-def seconds(step: Callable[[], Any], repeats: int, device: str) -> float:
+def seconds(step: Step, repeats: int, device: str) -> float:
     """The wall time of a step in a row of them, so that the host's share counts where it holds the GPU up."""
     wait = torch.get_device_module(device).synchronize
     wait()
@@ -91,49 +100,68 @@ def seconds(step: Callable[[], Any], repeats: int, device: str) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def race(name: str, setting: Setting) -> None:
+def profile(step: Step, setting: Setting) -> list[tuple[float, int, str]]:
+    """The microseconds, launches and name of each kernel of one step, slowest first. In a rehearsal, of each op."""
+    for repeats in setting.pick((WARM_UPS, 1), (1,)):  # under the profiler, Sferic runs a program of its own
+        with torch.profiler.profile() as profiler:
+            seconds(step, repeats, setting.device)
+    events = [event for event in profiler.key_averages() if not event.is_user_annotation]
+    if setting.device == "cpu":
+        rows = [(event.self_cpu_time_total, event.count, event.key) for event in events]
+    else:
+        rows = [(e.self_device_time_total, e.count, e.key) for e in events if e.device_type == DeviceType.CUDA]
+    return sorted(rows, reverse=True)
+
+
+def race(name: str, team: str, setting: Setting) -> None:
     torch.manual_seed(0)
     build, passes = WORKLOADS[name]
     workload = build(setting)
     want = [x.clone() for x in workload.step(workload.target)]
-    steps, compiled = {}, {}
-    for contender, compiler in contenders(passes is not None, setting.toy).items():
+    rounds, repeats = setting.pick((5, 20 if passes else 3), (1, 1))
+
+    def median(step: Step) -> float:
+        return statistics.median(seconds(step, repeats, setting.device) for _ in range(rounds))
+
+    least = None  # the time in which a device copy moves as many bytes as the workload must
+    if passes is not None:
+        source = workload.inputs[0].detach()
+        least = median(functools.partial(torch.empty_like(source).copy_, source)) / 2 * passes
+    steps = {}
+    for contender, compiler in TEAMS[team](passes is not None, setting.toy).items():
+        report(contender)
         with reporting_errors(contender):
-            compiled[contender] = compiler(workload.target)
-            step = functools.partial(workload.step, compiled[contender])
+            compiled = compiler(workload.target)
+            step = functools.partial(workload.step, compiled)
             ready = seconds(step, WARM_UPS, setting.device) * WARM_UPS
             error = distance(step(), want)
             report(contender, ready=ready, error=error)
-            steps[contender] = step
+            steps[contender], taken = step, median(step)
+            report(contender, seconds=taken, share=least and least / taken)
             assert error < TOLERANCE, f"it differs from eager by {error:.1e}"
             if contender.startswith("sferic"):
-                print(sferic.explain(compiled[contender]))
-                stats = sferic.stats(compiled[contender])
+                print(sferic.explain(compiled))
+                stats = sferic.stats(compiled)
                 assert stats.hits and not stats.fallbacks, f"compiled code didn't serve it: {stats}"
-    report("", waiting=True)
-    sys.stdin.readline()
-    if passes is not None:
-        source = workload.inputs[0].detach()
-        steps["copy"] = functools.partial(torch.empty_like(source).copy_, source)
-    rounds, repeats = setting.pick((5, 20 if passes else 3), (1, 1))
-    times: dict[str, list[float]] = {contender: [] for contender in steps}
-    for _ in range(rounds):
-        for contender, step in steps.items():
-            with reporting_errors(contender):
-                step()
-                times[contender].append(seconds(step, repeats, setting.device))
-    medians = {contender: statistics.median(found) for contender, found in times.items() if found}
-    copy = medians.pop("copy", None)
-    for contender, median in medians.items():
-        report(contender, seconds=median, share=passes and copy and copy / 2 * passes / median)
+    # The profiler slows every later launch of its process, so nothing is timed after it.
+    for contender, step in steps.items():
+        with reporting_errors(contender):
+            report(contender, kernels=profile(step, setting))
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=WORKLOADS)
+    parser.add_argument("team", choices=TEAMS)
     parser.add_argument("--rehearse", action="store_true", help="at toy size, on the CPU")
     options = parser.parse_args(arguments)
-    race(options.name, Setting("cpu", toy=True) if options.rehearse else Setting("cuda"))
+    if WORKLOADS[options.name][1] is None:
+        importlib.import_module("transformers.modeling_utils")
+    if options.team == "peers" and not options.rehearse:
+        importlib.import_module("torch._inductor.compile_fx")
+    report("", waiting=True)
+    sys.stdin.readline()
+    race(options.name, options.team, Setting("cpu", toy=True) if options.rehearse else Setting("cuda"))
 
 
 if __name__ == "__main__":
