@@ -1,4 +1,4 @@
-"""Running a program under the grad and autocast modes that its graph assumes."""
+"""Running a program under the modes, and on the stream, that its graph assumes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 from sferic.ir.graph import Graph
 from sferic.ir.memory import tracks_gradients
+from sferic.ir.ops.streams import switch
 
 Run = Callable[..., tuple[Any, ...]]
 
@@ -20,7 +21,7 @@ def under_modes(run: Run, functional: Graph, grad_enabled: bool | None, autocast
         run = _with_grad_mode(run, wanted)
     for device_type in autocast:
         run = without_autocast(run, device_type)
-    return run
+    return _keeping_stream(run) if any(node.op == switch for node in functional.nodes) else run
 
 
 def without_autocast(run: Run, device_type: str) -> Run:
@@ -35,6 +36,20 @@ def without_autocast(run: Run, device_type: str) -> Run:
             torch.set_autocast_enabled(device_type, before)
 
     return run_without_autocast
+
+
+def _keeping_stream(run: Run) -> Run:
+    """A check may fail, or an op raise, while another stream is current."""
+
+    def run_and_return_to_stream(*inputs: Any) -> tuple[Any, ...]:
+        stream = torch.cuda.current_stream()
+        try:
+            return run(*inputs)
+        except BaseException:
+            torch.cuda.set_stream(stream)
+            raise
+
+    return run_and_return_to_stream
 
 
 def _with_grad_mode(run: Run, enabled: bool) -> Run:

@@ -12,6 +12,7 @@ from sferic.ir.analysis import dependencies, users
 from sferic.ir.autograd.pieces import Wiring
 from sferic.ir.graph import Effect, Graph, Node, Region
 from sferic.ir.operators import Op
+from sferic.ir.ops.streams import switch
 from sferic.ir.outline import outline
 from sferic.ir.types import ObjectType, ScalarType
 from sferic.ir.values import Value, values_in
@@ -89,9 +90,11 @@ def _lend(graph: Graph, saved: Collection[Value]) -> Graph:
     """Name the outputs that only backward and other regions see: those need not be copied out of a capture."""
     inside = {at for at, node in enumerate(graph.nodes) if node.op.name == f"region.{KIND}"}
     read_at = users(graph)
+    # A loan ends when its last reader has been launched, which on another stream is too early.
+    has_one_stream = all(node.op != switch for node in graph.nodes)
 
     def stays_hidden(value: Value) -> bool:
-        return value.is_tensor and (value in saved or inside.issuperset(read_at[value]))
+        return has_one_stream and value.is_tensor and (value in saved or inside.issuperset(read_at[value]))
 
     nodes = list(graph.nodes)
     for at in inside:

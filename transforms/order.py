@@ -17,6 +17,7 @@ from sferic.transforms.pin import pin
 from sferic.transforms.placement import Placed, after
 from sferic.transforms.reinplace import reinplace
 from sferic.transforms.simplification import simplify, without_gradients
+from sferic.transforms.streams import order_streams, own_early, protect_transfers
 
 __all__ = ["PASSES", "Context", "check_transforms", "ordered_passes"]
 
@@ -34,18 +35,27 @@ class Context:
     finish: Pass
 
 
+def _functionalize(graph: Graph, context: Context) -> Graph:
+    return own_early(functionalize(watch_outputs(protect_transfers(graph)), context.overlaps))
+
+
+def _reinplace(graph: Graph, context: Context) -> Graph:
+    graph = _inside(lambda inner: order_streams(reinplace(inner, outermost=False), outermost=False), graph)
+    return order_streams(reinplace(graph))
+
+
 def _autograd(graph: Graph, context: Context) -> Graph:
     return _inside(simplify, differentiate(context.claim_patterns(graph), context.gradient, context.decomposed))
 
 
 PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
-    "functionalize": lambda graph, context: functionalize(watch_outputs(graph), context.overlaps),
+    "functionalize": _functionalize,
     "simplify": lambda graph, _: simplify(without_gradients(graph), keep_errors=True),
     "autograd": _autograd,
     "cuda_graphs": lambda graph, _: capture_cuda_graphs(graph),
     "pin": lambda graph, _: pin(_inside(pin, graph)),
     "claim": lambda graph, context: context.claim(graph),
-    "reinplace": lambda graph, _: reinplace(_inside(functools.partial(reinplace, outermost=False), graph)),
+    "reinplace": _reinplace,
     "finish": lambda graph, context: context.finish(graph),
 }
 

@@ -8,6 +8,8 @@ from attrs import evolve
 
 from sferic import pipeline
 from sferic.frontends.bytecode import Capture, Refusal
+from sferic.ir.boundary import Call, Test
+from sferic.ir.private.switches import READ_BY_PASSES
 from sferic.options import Options
 from sferic.report import Event, Report
 from sferic.runtime.entry import MISSED, EntryCall, Failure, make_entry
@@ -37,6 +39,11 @@ class Variant:
         boundary = captured.boundary
         self.entry = make_entry(boundary, self.graph.inputs if self.graph else (), captured.examples, report)
         self._probe = self.entry.linked(_stop, None)
+        self._switches = {
+            guard.source.function: guard.expected
+            for guard in boundary.guards
+            if guard.test is Test.EQUALS and type(guard.source) is Call and guard.source.function in READ_BY_PASSES
+        }
         self._report = report
         self._event: Event | None = None
         self._settings = options, boundary.overlaps, grad_enabled, boundary.autocast
@@ -52,7 +59,10 @@ class Variant:
         return event
 
     def build(self) -> None:
+        """Build it, unless torch's switches have changed since the trace. Then that waits for a call that fits."""
         assert self.graph is not None
+        if any(getter() != value for getter, value in self._switches.items()):
+            return
         options, overlaps, grad_enabled, autocast = self._settings
         program = pipeline.build(self.graph, options, overlaps, grad_enabled=grad_enabled, autocast=autocast)
         self.call = self.entry.linked(program.run, program)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 
 from sferic.ir.private.cuda import raw_stream, release_blas_workspaces
+from sferic.ir.private.switches import cuda_settings
 
 Run: TypeAlias = Callable[..., tuple[Any, ...]]
 # Captures a run on the arguments that the given function makes. Gives the graph, and the tensors that it fills.
@@ -22,8 +23,7 @@ def context(device: torch.device) -> Hashable | None:
     """What a capture bakes in besides its arguments. None inside the caller's own capture, which takes our launches."""
     if torch.cuda.is_current_stream_capturing():
         return None
-    backends: Any = torch.backends
-    return raw_stream(device.index), backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+    return raw_stream(device.index), cuda_settings()
 
 
 def warm_up(run: Run, args: Sequence[Any], device: torch.device) -> tuple[Any, ...]:

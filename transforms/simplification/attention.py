@@ -9,6 +9,7 @@ import torch
 from attrs import evolve
 
 from sferic.ir.graph import Node
+from sferic.ir.private.switches import restricts_attention
 from sferic.ir.values import Value
 from sferic.transforms.simplification.algebra import BROADCASTS, RESHAPES, Producers
 
@@ -18,8 +19,8 @@ ATTENTION = "aten.scaled_dot_product_attention.default"
 def lighter_attention(node: Node, producers: Producers, known: Mapping[Value, Any]) -> Node:
     query, key, value, mask, dropout, causal, scale, grouped = node.args
     on_cpu = query.device.type == "cpu"
-    if not on_cpu and dropout != 0:
-        return node  # other arguments may pick another kernel, which draws other numbers
+    if not on_cpu and (dropout != 0 or restricts_attention()):
+        return node  # other arguments may need another kernel, which draws other numbers or is turned off
     # A triangular mask stays: it lets a NaN among the later keys through, where `is_causal` would not.
     if mask in known and causal is False and _is_open(known[mask]):
         mask = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph, Node
 from sferic.ir.memory import storages
 from sferic.ir.operators import prims
+from sferic.ir.private.switches import lowers_precision
 from sferic.ir.reference import run_node
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Literal, Value, map_values
@@ -21,6 +23,12 @@ LARGEST_TOTAL = 64 << 20
 
 # These are cheaper to make, inside a fused kernel, than to read.
 _SOURCES = frozenset({"prims.constant", "prims.full", "prims.iota"})
+# Torch may be allowed to run these in TF32 or bfloat16, and no longer be when the constant is read.
+_ROUGH = {
+    "matmul": re.compile(r"mm\b|matmul|linear\b|einsum|tensordot|attention|multi_dot|matrix_power"),
+    "conv": re.compile(r"conv"),
+    "rnn": re.compile(r"rnn|lstm|gru"),
+}
 
 
 class Constants:
@@ -40,6 +48,9 @@ class Constants:
         tensors = [output for output in node.outputs if output.is_tensor]
         size = 0 if node.aliases else sum(map(_bytes, tensors))
         if size > min(LARGEST_CONSTANT, self._room) or any(tensor.device.type == "meta" for tensor in tensors):
+            return
+        kinds = [kind for kind, names in _ROUGH.items() if names.search(node.op.name)]
+        if any(x.dtype is torch.float32 and lowers_precision(x.device, kind) for kind in kinds for x in tensors):
             return
         # An op that fails stays in the graph, and raises when it runs.
         with (

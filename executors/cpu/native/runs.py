@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 
 from sferic.executors.fusion.lifetimes import SLACK_BYTES, Lifetimes, typical_bytes
 from sferic.ir.analysis import users
-from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.graph import Graph, Node
 from sferic.ir.ops.layouts import expanded_strides, reshaped_strides
 from sferic.ir.outline import wrap
 from sferic.ir.sizes import Dim
@@ -126,7 +126,7 @@ class _Run:
         """Whether `node` may run before this run instead of after it. A symbolic size may turn out to be huge."""
         if self._has_spent_symbolic and any(v.is_tensor and self.lifetimes.storage(v) == v for v in node.outputs):
             return False
-        return not node.writes and node.effect != Effect.EXTERNAL and self.made.keys().isdisjoint(node.inputs)
+        return not node.is_barrier and self.made.keys().isdisjoint(node.inputs)
 
     def _place(self, value: Value) -> Place:
         if value in self.made:

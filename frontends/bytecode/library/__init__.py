@@ -15,10 +15,11 @@ from sferic.frontends.bytecode.library import (
     sequences,
     sets,
     signatures,
+    streams,
     strings,
 )
 
 __all__ = [
     "arrays", "builtin", "classes", "environment", "iterators", "mappings", "modules", "objects", "output", "pure",
-    "randomness", "sequences", "sets", "signatures", "strings",
+    "randomness", "sequences", "sets", "signatures", "streams", "strings",
 ]  # fmt: skip

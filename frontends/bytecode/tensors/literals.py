@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sferic.frontends.bytecode.tensors.rules import give_up, performs
+from sferic.ir.operators import aten
 from sferic.ir.private.torch_functions import TensorBase
 from sferic.ir.recording import Recorder, concrete, is_symbolic
 
@@ -33,6 +34,9 @@ def construct(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -
         kind = next(type(item).__name__ for item in items if not is_literal(item))
         return give_up(recorder, f"a tensor is made from a {kind}", function, *args, **kwargs)
     if kwargs.get("requires_grad") or not any(is_symbolic(item) or isinstance(item, torch.Tensor) for item in items):
+        if kwargs.get("pin_memory") and not kwargs.get("requires_grad"):
+            # Otherwise no op would say that it is pinned.
+            return aten._pin_memory.default.overload(function(*args, **kwargs | {"pin_memory": False}))
         made = function(*args, **kwargs)
         # Torch has no data to put in a meta tensor, and makes one with no op.
         return torch.empty(made.shape, dtype=made.dtype, device=made.device) if _is_hollow(recorder, made) else made

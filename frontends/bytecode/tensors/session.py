@@ -22,7 +22,8 @@ from sferic.frontends.bytecode.tensors.rules import (
     unrecorded,
 )
 from sferic.frontends.bytecode.tensors.state import GlobalState, looks_like_getter, read_state
-from sferic.ir.graph import Graph
+from sferic.ir.graph import Graph, Node
+from sferic.ir.operators import Op
 from sferic.ir.private import torch_functions as private
 from sferic.ir.private.torch_functions import TensorBase, existing
 from sferic.ir.recording import Recorder, is_symbolic
@@ -44,10 +45,9 @@ performs(torch.Size, *_VALUE_TYPES, *private.CONSTANT)(natively)
 performs(*private.UNOBSERVABLE)(unrecorded)
 performs(
     *existing(torch.autograd.profiler.record_function, "__enter__ __exit__"),
-    *existing(torch.cuda, "is_available device_count is_bf16_supported get_device_capability get_device_properties"),
-    *existing(torch.cuda, "synchronize empty_cache"),
-    *existing(torch.cuda.nvtx, "range_push range_pop mark"),
-    *existing(torch.accelerator, "is_available current_accelerator synchronize"),
+    *existing(torch.cuda, "is_available device_count"),
+    *existing(torch.cuda.nvtx, "range_push range_pop range_start range_end mark"),
+    *existing(torch.accelerator, "is_available current_accelerator device_count"),
     *existing(torch.backends.mps, "is_available is_built"),
     *existing(torch.xpu, "is_available"),
     *existing(torch, "autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache"),
@@ -94,7 +94,9 @@ class TorchRecorder(Recorder):
             self.fail("the function leaves inference mode changed")
         elif self.writes_inference_input and not self.state.inference:
             self.fail("the function enters inference mode to write to an input")
-        return super().finish(name)
+        elif self.state.has_left_device and any(map(_is_custom, self.draft.nodes)):
+            self.fail("the function changes the current GPU, on which a custom op may depend")
+        return self.state.bind(super().finish(name))
 
     def attribute(self, tensor: torch.Tensor, name: str) -> Any:
         """Read an attribute that torch defines in C++. OUTSIDE: it is for the interpreter to read and guard."""
@@ -134,6 +136,10 @@ class TorchRecorder(Recorder):
 
 
 _OWNERS = (torch.Tensor, torch.Size, torch.Generator, *_VALUE_TYPES)
+
+
+def _is_custom(node: Node) -> bool:
+    return isinstance(node.op, Op) and not node.op.is_own and node.op.namespace != "aten"
 
 
 def _is_ours(value: object) -> bool:

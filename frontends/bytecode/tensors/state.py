@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
+from attrs import evolve
 
 from sferic.frontends.bytecode.tensors.rules import give_up, performs, refused, unrecorded
+from sferic.ir.graph import Graph, Node
+from sferic.ir.private import switches
 from sferic.ir.private import torch_functions as private
 from sferic.ir.private.recording import any_autocast
 from sferic.ir.private.torch_functions import existing
@@ -21,11 +24,14 @@ Getter: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "mtia")
 _ATTENTION = "aten.scaled_dot_product_attention"
+_ATTENDING = ("attention", "_transformer_encoder_layer")  # in the names of the ops that choose a kernel for it
+_ANY_GPU = torch.device("cuda")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _SWITCHES = dict(
     [
         private.GRAD_SWITCH,
         *private.ATTENTION_SWITCHES,
+        (switches.ATTENTION_ORDER_SETTER, switches.attention_order),
         (torch.set_autocast_enabled, torch.is_autocast_enabled),
         (torch.set_autocast_dtype, torch.get_autocast_dtype),
     ]
@@ -50,6 +56,8 @@ class GlobalState:
         self.switched: dict[Getter, Callable[..., Any]] = {}
         for getter, args in private.AMBIENT:
             self.read(getter, args)
+        self.read(switches.is_deterministic, ())  # it makes some ops raise
+        self.has_left_device = False  # the call has made another GPU the current one
         # A recording that is open around this one takes its mode off meanwhile, and isn't there on later calls.
         self.at_entry[private.COUNT_DISPATCH_MODES, ()] = 0
         self.inference = torch.is_inference_mode_enabled()
@@ -65,9 +73,34 @@ class GlobalState:
         self.at_entry.setdefault((getter, args), value)
         return value
 
+    def first_device(self) -> int:
+        """The GPU that was current when the call began."""
+        self.read(switches.DEVICE_GETTERS[0], ())
+        return int(self.at_entry[switches.DEVICE_GETTERS[0], ()])
+
+    def bind(self, graph: Graph) -> Graph:
+        """Guard the switches that a finished graph depends on, though the call never asked for them."""
+        if any(part in name for name in {node.op.name for node in graph.nodes} for part in _ATTENDING):
+            # Not before the op has run: torch settles the order of its kernels the first time that it chooses one.
+            for getter in switches.ATTENTION:
+                self.read(getter, ())
+        values = (*graph.inputs, *(output for node in graph.nodes for output in node.outputs))
+        if not any(value.is_tensor and value.device.type == "cuda" for value in values):
+            return graph
+        self.first_device()
+        return evolve(graph, nodes=tuple(map(_on_its_device, graph.nodes)))
+
     def changes(self) -> list[Getter]:
         now = {key: key[0](*key[1]) for key in self.switched}
         return [(self.switched[key], (*key[1], value)) for key, value in now.items() if value != self.at_entry[key]]
+
+
+def _on_its_device(node: Node) -> Node:
+    """A program doesn't change the current GPU, so "cuda" must say which one it meant."""
+    places = [at for at, argument in enumerate(node.args) if type(argument) is torch.device and argument == _ANY_GPU]
+    if not places or not node.outputs or not node.outputs[0].is_tensor or node.op.name.partition(".")[0] != "aten":
+        return node
+    return evolve(node, args=tuple(node.outputs[0].device if at in places else x for at, x in enumerate(node.args)))
 
 
 def looks_like_getter(function: Any) -> bool:
@@ -76,7 +109,7 @@ def looks_like_getter(function: Any) -> bool:
 
 @performs(
     torch.get_default_device,
-    *existing(torch.cuda, "current_device is_initialized is_current_stream_capturing"),
+    *existing(torch.cuda, "is_initialized is_current_stream_capturing"),
     *existing(torch.distributed, "is_available is_initialized get_rank get_world_size get_backend"),
 )
 def read_state(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,9 +137,40 @@ def _switch(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any
     recorder.state.switched[key] = function
     function(*args)
     # The node wouldn't say which kernels the caller allows, so the chosen one is recorded in its place.
-    restricted = any(setter in dict(private.ATTENTION_SWITCHES) for setter, _ in recorder.state.changes())
+    restricted = any(_SWITCHES.get(setter) in switches.ATTENTION for setter, _ in recorder.state.changes())
     recorder.divided = frozenset([_ATTENTION] if restricted else [])
     return None
+
+
+@performs(switches.ATTENTION_ORDER_GETTER)
+def _attention_order(recorder: TorchRecorder, function: Any, /) -> list[int]:
+    return list(recorder.state.read(switches.attention_order, ()))
+
+
+@performs(
+    *switches.DEVICE_GETTERS,
+    *existing(torch.cuda, "current_device is_bf16_supported get_device_capability get_device_properties"),
+)
+def _about_device(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.cuda.is_available():
+        recorder.state.first_device()
+    return unrecorded(recorder, function, *recorder.pin(args), **kwargs)
+
+
+performs(*switches.DEVICE_PROPERTIES)(unrecorded)
+
+
+@performs(*switches.DEVICE_SETTERS)
+def _set_device(recorder: TorchRecorder, function: Any, index: Any, /) -> Any:
+    """Each op of torch's runs on its tensors' GPU, whichever is current, so no node is needed."""
+    if not torch.cuda.is_available():
+        return refused(recorder, function, index)
+    state = recorder.state
+    first = state.first_device()
+    state.switched[switches.DEVICE_GETTERS[0], ()] = torch.cuda.set_device
+    result = function(recorder.pin(index))
+    state.has_left_device |= torch.cuda.current_device() != first
+    return result
 
 
 performs(*existing(torch.inference_mode, "__enter__ __exit__"))(unrecorded)

@@ -1,0 +1,255 @@
+"""CUDA's streams and events: the guards fetch or make them anew, and each wait or switch is a node of the graph."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members
+from sferic.ir.boundary import Call, Constant
+from sferic.ir.graph import Effect
+from sferic.ir.operators import Op, aten
+from sferic.ir.ops import streams
+from sferic.ir.private.torch_functions import TensorBase
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
+
+_STREAMS = (torch.cuda.Stream, torch.Stream)
+_EVENTS = (torch.cuda.Event, torch.Event)
+_KNOWN = (*_STREAMS, torch.cuda.ExternalStream, *_EVENTS)
+
+
+class _Streams:
+    """What one call has done with streams."""
+
+    def __init__(self, vm: Interpreter) -> None:
+        self.vm = vm
+        self.device = vm.recorder.state.first_device()
+        self.switched: Any = None  # the current stream of that device, once the call has set it
+        self.entered: list[Any] = []  # what each open `with stream:` goes back to
+        self.followers: dict[int, Any] = {}  # the streams that the call has made wait, or work
+        self.originals: dict[int, Any] = {}  # for a stream that was asked for as another class, the stream itself
+        self.has_signalled_writes = False
+        vm.closers.append(self.close)
+
+    @staticmethod
+    def of(vm: Interpreter) -> _Streams:
+        if _Streams not in vm.state:
+            vm.state[_Streams] = _Streams(vm)
+        found: _Streams = vm.state[_Streams]
+        return found
+
+    def at_entry(self, index: int) -> Any:
+        return self.vm.outside.ask(torch.cuda.current_stream, index)
+
+    def current(self, device: Any = None) -> Any:
+        index = _index(device)
+        return self.at_entry(index) if self.switched is None or index != self.device else self.switched
+
+    def add(self, op: Op, *args: Any) -> None:
+        """Add a node, for what the caller has done or is about to do."""
+        vm = self.vm
+        if vm.recorder.state.read(torch.cuda.is_current_stream_capturing, ()):
+            vm.refuse("it orders streams while a CUDA graph is being captured")
+            return
+        args = tuple([self.originals.get(id(arg), arg) for arg in args])
+        for arg in args:
+            if type(arg) in _KNOWN and not vm.recorder.knows(arg):
+                vm.outside.discover(arg)
+        if (values := vm.recorder.value(args)) is not None:
+            vm.recorder.append(op, values, (), Effect.SYNC)
+        if op in (streams.record, streams.synchronize):
+            self.has_signalled_writes |= bool(vm.recorder.input_writes)
+        else:
+            self.followers[id(args[0])] = args[0]
+
+    def switch(self, stream: Any) -> None:
+        if not self.vm.getattr(stream, "device_index") == self.device == _index(None):
+            self.vm.refuse("it works on a stream of another GPU than the current one")
+        else:
+            self.add(streams.switch, stream, self.current())
+            self.switched = self.originals.get(id(stream), stream)
+
+    def close(self) -> None:
+        """The graph writes to its inputs last, so whatever should come after a write is repeated after the graph."""
+        vm, left_on = self.vm, self.switched
+        is_away = left_on is not None and left_on is not self.at_entry(self.device)
+        if is_away:
+            self.add(streams.switch, self.at_entry(self.device), left_on)
+        written = {vm.recorder.draft.inputs[position].device for position in vm.recorder.written}
+        for device in (device for device in written if device.type == "cuda"):
+            if self.has_signalled_writes:
+                vm.defer(torch.cuda.synchronize, device, counted=False)
+                continue
+            for stream in self.followers.values():
+                vm.defer(_follow, stream, device, counted=False)
+        if is_away:
+            vm.defer(torch.cuda.set_stream, left_on, counted=False)
+
+
+def _follow(stream: Any, device: torch.device) -> None:
+    stream.wait_stream(torch.cuda.current_stream(device))
+
+
+def _index(device: Any) -> int:
+    index = device if device is None or type(device) is int else torch.device(device).index
+    return torch.cuda.current_device() if index is None or index < 0 else index
+
+
+def _as_kind(kind: type, stream: Any) -> Any:
+    return kind(stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type)
+
+
+def _are_ours(vm: Interpreter, *things: Any) -> bool:
+    """Whether these are CUDA's own, with no overridden methods, and found again by the guards."""
+    known = all(type(thing) in _KNOWN and id(thing) in vm.outside.sources for thing in things)
+    generic = [thing for thing in things if type(thing) in (torch.Stream, torch.Event)]
+    return known and torch.cuda.is_available() and all(thing.device.type == "cuda" for thing in generic)
+
+
+@intercept(*_STREAMS, *_EVENTS, told=True)
+def _make(vm: Interpreter, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    args, values = vm.outside.fix(args), vm.outside.fix(tuple(kwargs.values()))
+    if not torch.cuda.is_available() or not vm.outside.is_constant((args, values)):
+        return DECLINE
+    if _Streams.of(vm).device != _index(None):  # the guards run on the caller's device
+        return DECLINE
+    make = functools.partial(kind, **dict(zip(kwargs, values, strict=True)))
+    return vm.outside.read(Call(make, tuple(map(Constant, args)), serial=len(vm.outside.guards)), make(*args))
+
+
+@intercept(torch.cuda.current_stream, torch.accelerator.current_stream, told=True)
+def _current_stream(vm: Interpreter, function: Any, /, device: Any = None) -> Any:
+    if not torch.cuda.is_available():
+        return DECLINE
+    device = vm.outside.fix(device)
+    kind, state = type(function(device)), _Streams.of(vm)
+    stream = state.current(device)
+    if type(stream) is kind:
+        return stream
+    converted = vm.outside.ask(_as_kind, kind, stream)
+    state.originals[id(converted)] = stream
+    return converted
+
+
+@intercept(torch.cuda.default_stream)
+def _default_stream(vm: Interpreter, /, device: Any = None) -> Any:
+    if not torch.cuda.is_available():
+        return DECLINE
+    vm.recorder.state.first_device()
+    return vm.outside.ask(torch.cuda.default_stream, _index(vm.outside.fix(device)))
+
+
+@intercept(torch.cuda.set_stream, torch.accelerator.set_stream, told=True)
+def _set_stream(vm: Interpreter, function: Any, /, stream: Any) -> Any:
+    if not _are_ours(vm, stream):
+        return DECLINE
+    _Streams.of(vm).switch(stream)
+    return function(stream)
+
+
+@intercept(*members(torch.Stream, "__enter__"))
+def _enter(vm: Interpreter, stream: Any, /) -> Any:
+    if not _are_ours(vm, stream):
+        return DECLINE
+    state = _Streams.of(vm)
+    state.entered.append(state.current())
+    state.switch(stream)
+    return stream.__enter__()
+
+
+@intercept(*members(torch.Stream, "__exit__"))
+def _exit(vm: Interpreter, stream: Any, /, *error: Any) -> Any:
+    if not _are_ours(vm, stream) or not (state := _Streams.of(vm)).entered:
+        return DECLINE
+    state.switch(state.entered.pop())
+    return stream.__exit__(*error)
+
+
+@intercept(*members(_STREAMS, "__eq__ __ne__"), told=True)
+def _compare(vm: Interpreter, method: Any, stream: Any, other: Any, /) -> Any:
+    return (
+        vm.outside.ask(getattr(operator, method.__name__), stream, other) if _are_ours(vm, stream, other) else DECLINE
+    )
+
+
+@intercept(torch.cuda.synchronize, torch.accelerator.synchronize, told=True)
+def _synchronize_device(vm: Interpreter, function: Any, /, device: Any = None) -> Any:
+    if not torch.cuda.is_available():
+        return DECLINE
+    state, device = _Streams.of(vm), vm.outside.fix(device)
+    function(device)
+    return state.add(streams.synchronize, torch.device("cuda", _index(device)))
+
+
+@intercept(*members((*_STREAMS, *_EVENTS), "synchronize"))
+def _synchronize(vm: Interpreter, target: Any, /) -> Any:
+    if not _are_ours(vm, target):
+        return DECLINE
+    target.synchronize()
+    return _Streams.of(vm).add(streams.synchronize, target)
+
+
+@intercept(*members(_STREAMS, "wait_stream"))
+def _wait_stream(vm: Interpreter, waiting: Any, /, stream: Any) -> Any:
+    if not _are_ours(vm, waiting, stream):
+        return DECLINE
+    waiting.wait_stream(stream)
+    return _Streams.of(vm).add(streams.wait_stream, waiting, stream)
+
+
+@intercept(*members(_EVENTS, "record wait"), told=True)
+def _use_event(vm: Interpreter, method: Any, event: Any, /, stream: Any = None) -> Any:
+    if not _are_ours(vm, event, *[stream] * (stream is not None)):
+        return DECLINE
+    state = _Streams.of(vm)
+    stream = state.current() if stream is None else stream
+    method(event, stream)
+    if method.__name__ == "record":
+        return state.add(streams.record, event, stream)
+    return state.add(streams.wait_event, stream, event)
+
+
+@intercept(torch.Stream.wait_event)
+def _wait_event(vm: Interpreter, stream: Any, /, event: Any) -> Any:
+    return vm.call(vm.getattr(event, "wait"), (stream,))
+
+
+@intercept(torch.Stream.record_event)
+def _record_event(vm: Interpreter, stream: Any, /, event: Any = None) -> Any:
+    event = vm.call(torch.Event, (vm.getattr(stream, "device"),)) if event is None else event
+    vm.call(vm.getattr(event, "record"), (stream,))
+    return event
+
+
+@intercept(TensorBase.record_stream, torch.cuda.empty_cache, *members(torch.accelerator, "empty_cache"), told=True)
+def _tell_allocator(vm: Interpreter, function: Any, /, *args: Any) -> Any:
+    """The graph looks after its own memory, so these matter only once it has run."""
+    if args and not _are_ours(vm, *args[1:]):
+        return DECLINE
+    with vm.recorder.paused():
+        function(*args)
+    return vm.defer(function, *args, counted=False)
+
+
+@intercept(TensorBase.is_pinned)
+def _is_pinned(vm: Interpreter, tensor: torch.Tensor, /) -> Any:
+    value = vm.recorder.value(tensor)
+    if value is None:
+        return DECLINE
+    position = vm.recorder.draft.origins.get(value.name)
+    if position is not None:
+        return vm.outside.ask(TensorBase.is_pinned, vm.outside.inputs[position][1])
+    with vm.recorder.paused():
+        return tensor.is_pinned()
+
+
+@intercept(TensorBase.pin_memory)
+def _pin_memory(vm: Interpreter, tensor: torch.Tensor, /) -> Any:
+    """Whether it copies depends on where the tensor lies, which its type doesn't say."""
+    is_pinned = _is_pinned(vm, tensor)
+    return DECLINE if is_pinned is DECLINE else tensor if is_pinned else aten._pin_memory.default.overload(tensor)
