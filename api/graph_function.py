@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from sferic.ir.reference import Environment, evaluate
 from sferic.ir.rewriting import inline, replace_inputs, rewrite
 from sferic.ir.specialize import specialize
 from sferic.ir.text.printer import format_type
+from sferic.ir.typecheck import checking_assumptions, require_types, unproven_type
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Value
 from sferic.ir.verifier import verify
@@ -32,10 +34,12 @@ class GraphFunction:
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph = verify(graph)
+        self._opened = require_types(_opened(graph))
+        self._doubt = functools.lru_cache(maxsize=1024)(functools.partial(_doubt_at, self._opened))
         self.options = options
         self.__name__ = graph.name
         self.__sferic__ = Report(graph.name)
-        self._writes = any(node.writes for node in graph.nodes)
+        self._writes = any(node.writes for node in self._opened.nodes)
         self._programs: dict[Hashable, Program] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
@@ -47,7 +51,8 @@ class GraphFunction:
             conform(arg, environment.read(value.strides)) if value.is_tensor else arg
             for value, arg in zip(self.graph.inputs, args, strict=True)
         ]
-        if self._writes and (obstacle := _obstacle_to_writing(args, laid_out, tracked)):
+        obstacle = self._doubt(tuple(environment.symbols.items()))
+        if obstacle := obstacle or (self._writes and _obstacle_to_writing(args, laid_out, tracked)):
             outputs = self._fall_back(obstacle, args)
         else:
             program = self._program(environment.symbols, tracked)
@@ -86,7 +91,7 @@ class GraphFunction:
         report = self.__sferic__
         with self._lock:
             if key not in self._programs:
-                graph = _tracking(specialize(self.graph, small), tracked)
+                graph = _tracking(checking_assumptions(specialize(self._opened, small)), tracked)
                 self._programs[key] = build(graph, self.options, autocast=autocast)
                 reason = "the first call" if not report.events else "sizes of 0 or 1, gradients or autocast changed"
                 report.events.append(Event("trace", report.calls + 1, reason, program=self._programs[key]))
@@ -104,6 +109,13 @@ class GraphFunction:
             report.events.append(Event("fallback", report.calls, reason))
             self.options.complain(f"{self.graph.name}: {reason}", "It runs op by op")
         return outputs
+
+
+def _doubt_at(graph: Graph, symbols: tuple[tuple[str, int], ...]) -> str | None:
+    """Nobody has recorded this graph, so its types are proved for each set of sizes that it meets."""
+    if any(size < 0 and name[0] in "su" for name, size in symbols):
+        return f"a size is negative in {dict(symbols)}"
+    return unproven_type(specialize(graph, dict(symbols)))
 
 
 def _is_of_kind(value: Value, arg: Any) -> bool:
@@ -132,8 +144,7 @@ def _obstacle_to_writing(args: Sequence[Any], laid_out: Sequence[Any], tracked: 
 
 
 def _tracking(graph: Graph, tracked: Sequence[bool]) -> Graph:
-    """The graph with its regions opened and nothing claimed, requiring gradients from just these inputs on."""
-    graph = _opened(graph)
+    """The graph with nothing claimed, requiring gradients from just these inputs on."""
     retyped = {
         value: evolve(value, type=evolve(value.tensor, requires_grad=flag))
         for value, flag in zip(graph.inputs, tracked, strict=True)

@@ -79,3 +79,12 @@ effect_rule = RuleTable()
 
 alias_rule = RuleTable()
 """`rule(*args)` gives the position of the argument whose memory the outputs may share (None for none)."""
+
+view_rule = RuleTable()
+"""`rule(*args)` tells whether eager shares the first argument's memory, for an op that does so only at some sizes.
+
+The recorder calls it for the questions that it asks of `facts`, which become guards.
+"""
+
+error_rule = RuleTable()
+"""`rule(*args)` tells whether the op may raise, given arguments that its type rule accepts. See `raising`."""

@@ -24,7 +24,7 @@ def infer_types(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
         written = tuple(args[position].type for position in op.schema.aliases)  # type: ignore[index]
         result = written[0] if len(written) == 1 else written
     elif result is NotImplemented:
-        result = _infer_on_meta(op, args)
+        result = infer_on_meta(op, args)
     tracked = passes_gradient(op.packet) and any(value.requires_grad for value in values_in(args))
     if isinstance(result, tuple | list):
         return tuple(as_output(kind, tracked) for kind in result)
@@ -44,6 +44,23 @@ def effect_of(op: Op, args: tuple[Argument, ...]) -> Effect:
 @functools.cache
 def writes_of(op: Op) -> tuple[int, ...]:
     return () if op.is_own else tuple(at for at, parameter in enumerate(op.schema.parameters) if parameter.written)
+
+
+@functools.cache
+def out_of_place(op: Op) -> Op | None:
+    """`add` for `add_`, if torch has it with the same parameters."""
+    namespace, name, overload = op.name.split(".")
+    if not name.endswith("_"):
+        return None
+    twin = Op(f"{namespace}.{name.replace('__i', '__', 1) if name.endswith('__') else name[:-1]}.{overload}")
+    for candidate in (twin, Op(f"{twin.packet}.int"), Op(f"{twin.packet}.default")):
+        try:
+            parameters = candidate.schema.parameters
+        except AttributeError:
+            continue
+        if [parameter.type for parameter in parameters] == [parameter.type for parameter in op.schema.parameters]:
+            return candidate
+    return None
 
 
 def aliases_of(op: Op, args: tuple[Argument, ...], outputs: int) -> tuple[int | None, ...]:
@@ -97,7 +114,7 @@ def as_output(kind: Type, tracked: bool) -> Type:
     return evolve(kind, requires_grad=tracked, static=False) if kind.static or kind.requires_grad != tracked else kind
 
 
-def _infer_on_meta(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
+def infer_on_meta(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
     if op.is_own:
         raise IRError(f"there is no op called {op}")
     if symbols_in(args):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -85,7 +86,7 @@ class Pattern:
             if isinstance(actual, tuple) and len(actual) == len(wanted):
                 yield from self._unify([*zip(wanted, actual, strict=True), *rest], found, graph, at)
         elif not isinstance(wanted, Value) or wanted in found:
-            if (found[wanted] if isinstance(wanted, Value) else wanted) == actual:
+            if _agree(found[wanted] if isinstance(wanted, Value) else wanted, actual):
                 yield from self._unify(rest, found, graph, at)
         elif wanted not in self._calls:
             yield from self._unify(rest, found | {wanted: actual}, graph, at)
@@ -106,6 +107,13 @@ class Pattern:
         yield args
         if node.op.packet in _COMMUTATIVE and node.args[2:] in ((), (1,)):
             yield (args[1], args[0], *args[2:])
+
+
+def _agree(wanted: Argument, actual: Argument) -> bool:
+    """A pattern's 1 stands for 1.0 too, but its 0.0 not for -0.0."""
+    if type(wanted) in (int, float) and type(actual) in (int, float):
+        return wanted == actual and math.copysign(1, wanted) == math.copysign(1, actual)
+    return bool(wanted == actual)
 
 
 def replace_pattern(

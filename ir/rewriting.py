@@ -1,24 +1,29 @@
-"""The helpers that keep a pass short: rewriting node by node, and inlining."""
+"""The helpers that keep a pass short: rewriting node by node, inlining, and dropping what is left unused."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from attrs import evolve
 
+from sferic.ir.analysis import binders
 from sferic.ir.builder import Builder, normalize
 from sferic.ir.definitions import Rule, decomposition
 from sferic.ir.errors import IRError, Undecided
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Graph, Node, Region
-from sferic.ir.operators import active_builder, prims
-from sferic.ir.types import TensorType, dense_strides
+from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.operators import active_builder, prims, scalar
+from sferic.ir.sizes import symbols_of
+from sferic.ir.types import ScalarType, TensorType, dense_strides
 from sferic.ir.values import Argument, Value, map_values
 
-__all__ = ["Pass", "expand", "inline", "map_nested", "replace_inputs", "rewrite"]
+__all__ = ["Pass", "eliminate_dead_code", "expand", "inline", "map_nested", "replace_inputs", "rewrite"]
 
 Pass: TypeAlias = Callable[[Graph], Graph]
+
+_FLOAT = ScalarType(float)
 
 
 def rewrite(graph: Graph, rule: Callable[[Node], Value | Sequence[Value] | None]) -> Graph:
@@ -87,7 +92,7 @@ def expand(node: Node, rule: Rule | None = None) -> tuple[Value, ...] | None:
     builder = active_builder()
     start = len(builder.nodes)
     try:
-        result = rule(*normalize(node.args))
+        result = rule(*fitted_arguments(node))
     except Undecided:
         result = NotImplemented
     if result is NotImplemented:
@@ -108,6 +113,42 @@ def expand(node: Node, rule: Rule | None = None) -> tuple[Value, ...] | None:
                 emitted = evolve(emitted, outputs=tuple(relaid.get(value, value) for value in emitted.outputs))
             builder.nodes[position] = emitted
     return tuple(relaid.get(value, value) for value in results)
+
+
+def fitted_arguments(node: Node) -> tuple[Argument, ...]:
+    """The arguments for a decomposition. Eager refuses a `Scalar` that overflows, where a kernel would get infinity."""
+    args, op = normalize(node.args), node.op
+    if isinstance(op, Region) or op.is_own or not any(value.type == _FLOAT for value in node.inputs):
+        return args
+    dtype = next((value.dtype for value in node.outputs if value.is_tensor), None)
+    if dtype not in (torch.float32, torch.bfloat16):
+        return args
+    return tuple(
+        scalar.fit(arg, dtype) if "number" in parameter.type and type(arg) is Value and arg.type == _FLOAT else arg
+        for parameter, arg in zip(op.schema.parameters, args, strict=True)
+    )
+
+
+def eliminate_dead_code(graph: Graph, raises: Callable[[Node], bool] | None = None) -> Graph:
+    """Drop the nodes that feed neither an output, an effect, nor a size that one of those uses.
+
+    Such a node that `raises` becomes a check, which no later pass drops.
+    """
+    bound_at = binders(graph)
+    wanted = {bound_at.get(name) for fact in graph.assumptions for name in symbols_of(fact.size)}
+    live = set(graph.outputs)
+    kept = []
+    for position in reversed(range(len(graph.nodes))):
+        node = graph.nodes[position]
+        if live.isdisjoint(node.outputs) and not node.has_effect and position not in wanted:
+            if not (raises and raises(node)):
+                continue
+            node = evolve(node, effect=Effect.CHECK)
+        live.update(node.inputs)
+        kept.append(node)
+        if bound_at:
+            wanted.update(map(bound_at.get, node.symbols))
+    return evolve(graph, nodes=tuple(reversed(kept)))
 
 
 def as_tuple(result: Value | Sequence[Value]) -> tuple[Value, ...]:

@@ -11,9 +11,12 @@ from attrs import evolve
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Node, Region
 from sferic.ir.kernel import Kernel
+from sferic.ir.memory.paths import relaid
+from sferic.ir.sizes import Size
+from sferic.ir.specialize import substitute_arguments, substitute_type
 from sferic.ir.text.printer import format_type
-from sferic.ir.types import TensorType
-from sferic.ir.values import Value
+from sferic.ir.types import TensorType, Type
+from sferic.ir.values import Argument, Value
 from sferic.registry.executor import Executor, ExecutorError, blaming
 
 
@@ -100,22 +103,41 @@ def _gives_tuple(kernel: Kernel, node: Node) -> bool:
 
 def _checked(kernel: Kernel, node: Node) -> Callable[[Sequence[Any]], Any]:
     """Native kernels read whatever a plugin returns, so it must have the promised type."""
-    several = _gives_tuple(kernel, node)
+    several, is_symbolic = _gives_tuple(kernel, node), bool(node.symbols)
 
     def run(args: Sequence[Any]) -> Any:
         result = kernel.run(args)
         results = (result if several else (result,)) if node.outputs else ()
         if not isinstance(results, tuple | list) or len(results) != len(node.outputs):
             raise SfericError(f"it returned a {type(result).__name__}, not {len(node.outputs)} values in a tuple")
+        sizes = _sizes_in(node.args + node.outputs, (*args, *results)) if is_symbolic else {}
         for output, actual in zip(node.outputs, results, strict=True):
-            _require_type(output, actual)
+            _require_type(substitute_type(output.type, sizes), actual)
+        if node.op.name == "region.fusion":  # the program takes a fusion's strides on trust
+            return tuple(
+                actual if actual.stride() == strides else relaid(actual, strides)
+                for output, actual in zip(node.outputs, results, strict=True)
+                for strides in substitute_arguments([output.strides], sizes)
+            )
         return result
 
     return run
 
 
-def _require_type(output: Value, actual: object) -> None:
-    wanted = output.type
+def _sizes_in(arguments: Sequence[Argument], actual: Sequence[Any]) -> dict[str, int]:
+    """The symbols that stand alone in the arguments, each as it is where it first does."""
+    found: dict[str, int] = {}
+    for argument, real in reversed(list(zip(arguments, actual, strict=False))):
+        if isinstance(argument, tuple) and isinstance(real, tuple | list):
+            found |= _sizes_in(argument, real)
+        elif isinstance(argument, Value) and argument.is_tensor and isinstance(real, torch.Tensor):
+            found |= _sizes_in(argument.shape, real.shape)
+        elif isinstance(argument, Size) and argument.is_symbol:
+            found[argument.text] = real
+    return found
+
+
+def _require_type(wanted: Type, actual: object) -> None:
     if not isinstance(wanted, TensorType):
         return
     if not isinstance(actual, torch.Tensor):

@@ -13,7 +13,8 @@ from sferic.ir.graph import Effect, Graph, Node, Region
 from sferic.ir.operators import active_builder
 from sferic.ir.outline import wrap
 from sferic.ir.patterns import Match, Pattern
-from sferic.ir.rewriting import expand, inline, map_nested, replace_inputs, rewrite
+from sferic.ir.raising import may_raise
+from sferic.ir.rewriting import eliminate_dead_code, expand, inline, map_nested, replace_inputs, rewrite
 from sferic.ir.sizes import Size
 from sferic.ir.types import ObjectType, ScalarType, Type
 from sferic.ir.values import Argument, Value, argument_key, map_values
@@ -178,15 +179,11 @@ def _decompose_for(executor: Executor, node: Node, reason: str) -> Graph | str:
 
 
 def _drop_unused(graph: Graph) -> Graph:
-    """A decomposition computes all of an op's outputs, wanted or not."""
-    live = set(graph.outputs)
-    kept = []
-    for node in reversed(graph.nodes):
-        binds = any(name[0] != "s" for output in node.outputs for name in output.type.symbols)
-        if node.has_effect or binds or not node.outputs or not live.isdisjoint(node.outputs):
-            live.update(node.inputs)
-            kept.append(node)
-    return evolve(graph, nodes=tuple(reversed(kept)))
+    """A decomposition computes all of an op's outputs, wanted or not, and may leave an argument unread."""
+    graph = eliminate_dead_code(graph, functools.partial(may_raise, assumptions=graph.assumptions))
+    # No kernel would compute a primitive that stays only because it may raise.
+    nodes = (evolve(n, executor="torch") if n.effect and n.op.name.startswith("prims.") else n for n in graph.nodes)
+    return evolve(graph, nodes=tuple(nodes))
 
 
 def _wrap_matches(graph: Graph, matches: Sequence[Match], executor: str, claim: int) -> Graph:

@@ -13,17 +13,17 @@ import torch
 from attrs import frozen
 
 from sferic.ir.analysis import users
-from sferic.ir.errors import CheckFailed
 from sferic.ir.graph import Effect, Graph, Node, Region, bindings
 from sferic.ir.kernel import Kernel
 from sferic.ir.memory import storages
-from sferic.ir.operators import Op
 from sferic.ir.private.profiler import PROFILER_IS_ON, profiler_state
+from sferic.ir.raising import has_unknown_results, misses
 from sferic.ir.sizes import Size
-from sferic.ir.types import ObjectType
+from sferic.ir.types import NoneType, ObjectType
 from sferic.ir.values import Argument, Literal, Value, values_in
 from sferic.runtime.layout import conform
-from sferic.runtime.misses import Miss, default_generator, save_random_state, take_back
+from sferic.runtime.misses import Miss, backup_for, default_generator, save_random_state, take_back
+from sferic.runtime.results import is_recorded_custom_op, result_check
 
 __all__ = ["Convention", "Miss", "generate"]
 
@@ -57,7 +57,7 @@ class _Writer:
         self.graph = graph
         self.convention = convention
         self.constants: dict[str, Any] = {
-            "CheckFailed": CheckFailed, "conform": conform, "take_back": take_back, "profiler": profiler_state,
+            "conform": conform, "take_back": take_back, "profiler": profiler_state,
             "save_random_state": save_random_state,
         }  # fmt: skip
         self.constant_names: dict[int, str] = {}
@@ -67,6 +67,9 @@ class _Writer:
         self.bound: set[str] = set()
         self.roots = storages(graph)
         self.inputs = set(graph.inputs)
+        self.readers = users(graph)
+        self.overwritten = {self.root(value) for node in graph.nodes for value in _written(node)}
+        self.commit = self.point_of_no_return() if convention.outermost else 0
 
     def write(self, kernels: Sequence[Kernel], profiled: Run | None) -> str:
         graph = self.graph
@@ -86,9 +89,8 @@ class _Writer:
     def steps(self, kernels: Sequence[Kernel]) -> list[list[str]]:
         """For each node, the lines that run it and free what it was the last to read."""
         nodes = self.graph.nodes
-        last_read = {value: max(positions, default=-1) for value, positions in users(self.graph).items()}
-        exposed = {self.root(value) for value in self.graph.outputs}
-        exposed.update(self.root(value) for node in nodes for value in _written(node))
+        last_read = {value: max(positions, default=-1) for value, positions in self.readers.items()}
+        exposed = {self.root(value) for value in self.graph.outputs} | self.overwritten
         steps = []
         for position, (node, kernel) in enumerate(zip(nodes, kernels, strict=True)):
             lines = []
@@ -98,7 +100,8 @@ class _Writer:
                 self.shared.add(node.output)
                 self.exact.add(node.output)
             else:
-                lines = self.copy_constant(node) if is_constant else self.call(node, kernel)
+                lines = self.backup(node) if position < self.commit and self.writes_input(node) else []
+                lines += self.copy_constant(node) if is_constant else self.call(node, kernel)
                 mentioned = dict.fromkeys(node.inputs + node.outputs)
                 dead = [self.names[v] for v in mentioned if last_read[v] <= position and v not in self.shared]
                 if dead and position + 1 < len(nodes):
@@ -107,9 +110,7 @@ class _Writer:
         return steps
 
     def recoverable(self, steps: list[list[str]]) -> list[str]:
-        """Until the first write that the caller could see, any error is a miss. After it, only a failed check is."""
-        nodes = self.graph.nodes
-        commit = next((at for at, node in enumerate(nodes) if self.is_irreversible(node)), len(nodes))
+        """Until the point of no return, any error is a miss."""
         lines, state = [], "[]"
         random = [node for node in self.graph.walk() if node.effect is Effect.RANDOM]
         if random:
@@ -119,16 +120,38 @@ class _Writer:
             ]
             objects = [value for value in self.graph.inputs if isinstance(value.type, ObjectType)]
             lines, state = [f"state = save_random_state({self.render((*defaults, *objects))})"], "state"
-        for part, caught in ((steps[:commit], "Exception"), (steps[commit:], "CheckFailed")):
-            if body := [f"    {line}" for step in part for line in step]:
-                lines += ["try:", *body, f"except {caught} as error:", f"    raise take_back(error, {state}) from None"]
-        return lines
+        if any(map(self.writes_input, self.graph.nodes[: self.commit])):
+            lines, state = [*lines, "writes = []"], f"{state}, writes"
+        if body := [f"    {line}" for step in steps[: self.commit] for line in step]:
+            lines += ["try:", *body, "except Exception as error:", f"    raise take_back(error, {state}) from None"]
+        return lines + [line for step in steps[self.commit :] for line in step]
+
+    def point_of_no_return(self) -> int:
+        """The first outside effect, or the first write to an input after the last node that may miss."""
+        nodes = self.graph.nodes
+        undone_until = max(misses(self.graph), default=-1) if self.overwritten & self.inputs else -1
+        for at, node in enumerate(nodes):
+            if node.effect is Effect.EXTERNAL or (at > undone_until and self.writes_input(node)):
+                return at
+        return len(nodes)
+
+    def backup(self, node: Node) -> list[str]:
+        """An index that is written to later is copied, as undoing the write needs it."""
+
+        def render(argument: Argument) -> str:
+            if type(argument) is tuple:
+                return f"[{', '.join(map(render, argument))}]"
+            is_index = type(argument) is Value and argument.is_tensor and not argument.dtype.is_floating_point
+            is_lost = is_index and self.root(argument) in self.overwritten and argument not in _written(node)
+            return self.render(argument) + ".clone()" * is_lost
+
+        return [f"writes.append({self.constant(backup_for(node), 'backup')}({', '.join(map(render, node.args))}))"]
 
     def root(self, value: Value) -> Value:
         return self.roots.get(value, value)
 
-    def is_irreversible(self, node: Node) -> bool:
-        return node.effect is Effect.EXTERNAL or any(self.root(value) in self.inputs for value in _written(node))
+    def writes_input(self, node: Node) -> bool:
+        return any(self.root(value) in self.inputs for value in _written(node))
 
     def call(self, node: Node, kernel: Kernel) -> list[str]:
         is_region = isinstance(node.op, Region)
@@ -141,14 +164,27 @@ class _Writer:
             unpack = is_region or kernel.returns_tuple or len(node.outputs) > 1
             line = (f"[{self.declare(node.outputs)}]" if unpack else self.declare(node.outputs)) + f" = {line}"
         lines = [line, *self.bind_symbols(node.outputs)]
-        if is_fused:
+        if has_unknown_results(node, self.graph.assumptions):
+            lines += self.check_results(node)
+        elif is_fused:
             self.exact.update(node.outputs)
-        elif isinstance(node.op, Op) and not node.op.is_own and node.op.namespace != "aten":
-            # A custom op may return another shape next time, and the rest of the graph was made for this one.
-            message = self.constant(f"{node.op} returned another shape or dtype than when it was recorded")
-            for value in filter(lambda value: value.is_tensor, node.outputs):
-                name, expected = self.names[value], self.render((value.shape, value.dtype))
-                lines.append(f"if ({name}.shape, {name}.dtype) != {expected}: raise CheckFailed({message})")
+        return lines
+
+    def check_results(self, node: Node) -> list[str]:
+        is_strict = is_recorded_custom_op(node)
+        tensors = tuple(value for value in node.inputs if value.is_tensor)
+        lines = []
+        for value, at in zip(node.outputs, node.aliases or (None,) * len(node.outputs), strict=True):
+            if value.is_tensor and (is_strict or self.readers[value]):
+                expected: list[Argument] = [value, value.shape]
+                if is_strict:
+                    expected += [value.strides, None if at is None else node.args[at], tensors]
+            elif is_strict and isinstance(value.type, NoneType):
+                expected = [value]
+            else:
+                continue
+            check = self.constant(result_check(node, value), "check")
+            lines.append(f"{check}({', '.join(map(self.render, expected))})")
         return lines
 
     def copy_constant(self, node: Node) -> list[str]:

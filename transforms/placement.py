@@ -7,6 +7,7 @@ from attrs import frozen
 from sferic.ir.errors import IRError, SfericError
 from sferic.ir.graph import Graph
 from sferic.ir.rewriting import Pass
+from sferic.ir.typecheck import require_types
 from sferic.ir.values import Value
 from sferic.ir.verifier import verify
 
@@ -34,7 +35,7 @@ class Placed:
         if not isinstance(result, Graph):
             raise TransformError(f"the pass {self.name!r} returned a {type(result).__name__}, not a Graph")
         try:
-            verify(result)
+            require_types(verify(result), skipped=set(graph.nodes))
         except IRError as error:
             raise TransformError(f"after the pass {self.name!r}, {error}") from None
         if [value.type for value in result.inputs] != [value.type for value in graph.inputs]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from attrs import evolve
 
-from sferic.ir.analysis import producers, users
+from sferic.ir.analysis import dependencies, producers, users
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Effect, Graph, Node, Region
@@ -31,6 +31,7 @@ from sferic.ir.memory import (
 )
 from sferic.ir.operators import Op
 from sferic.ir.private.schemas import overloads_of
+from sferic.ir.raising import misses
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.values import Value
 from sferic.transforms.pin import owned_already
@@ -53,8 +54,22 @@ _APPLY_OFFSET = 3  # the arguments of `apply` that come before the op's own
 def reinplace(graph: Graph, outermost: bool = True) -> Graph:
     """Turn pure nodes into writes wherever nobody can tell. Only the outermost graph's inputs have sure strides."""
     graph = _without_needless_copies(graph, outermost)
+    last_miss = -1
+    if outermost and written_inputs(graph):
+        graph, last_miss = _misses_first(graph)
     with assuming(graph.assumptions):
-        return _Reuse(graph).run()
+        return _Reuse(graph, last_miss).run()
+
+
+def _misses_first(graph: Graph) -> tuple[Graph, int]:
+    """Put off what no miss depends on, so that it can write to inputs. Also gives the place of the last miss."""
+    urgent = set(misses(graph))
+    waits = dependencies(graph) if urgent else []
+    for position in range(max(urgent, default=-1), -1, -1):
+        if position in urgent:
+            urgent |= waits[position]
+    order = sorted(range(len(graph.nodes)), key=lambda position: position not in urgent)
+    return evolve(graph, nodes=tuple(graph.nodes[position] for position in order)), len(urgent) - 1
 
 
 def _without_needless_copies(graph: Graph, outermost: bool) -> Graph:
@@ -78,8 +93,9 @@ def _without_needless_copies(graph: Graph, outermost: bool) -> Graph:
 class _Reuse:
     """Liveness is that of storage, named by its root: a write reaches every view."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, last_miss: int) -> None:
         self.graph = graph
+        self.last_miss = last_miss
         self.roots = storages(graph)
         self.made_by = producers(graph)
         self.readers = users(graph)
@@ -184,8 +200,14 @@ class _Reuse:
         if home := self.input_of(target):
             if home in self.uncounted and not isinstance(node.op, Region):
                 return False
-            return self.bare(target) == root and position > self.last_check and self.ends_up_in(result, home)
+            return self.bare(target) == root and self.may_write_input(position) and self.ends_up_in(result, home)
         return _is_ours(self.made_by[root]) and self.fills(target, root)
+
+    def may_write_input(self, position: int) -> bool:
+        """Ahead of an op that may raise, the program saves what is overwritten, which pays only if that is little."""
+        node = self.graph.nodes[position]
+        is_partial = node.op.packet in _SCATTERS or node.op in (update, apply) or not any(v.ndim for v in node.outputs)
+        return position > (self.last_check if is_partial else max(self.last_check, self.last_miss))
 
     def ends_up_in(self, result: Value, home: Value) -> bool:
         return self.bound_for.get(result) == home and result not in self.held and self.copied_to[result] <= {home}

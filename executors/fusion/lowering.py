@@ -173,7 +173,12 @@ class _Lowering:
         wanted = yield index, primitives.broadcast_point(point, index.shape), guard
         checked = self.steps.add(Checked(self.steps.cast(wanted, torch.int64), source.shape[dim], guard))
         found = Index(((Lookup(checked, source.shape[dim]), 1),))
-        return (yield source, primitives.taken_point(node, point, found), guard)
+        result = yield source, primitives.taken_point(node, point, found), guard
+        if self.steps.depends(result, checked):
+            return result
+        # A table that is the same all along the axis reads no index, which must be checked all the same.
+        is_valid = self.steps.apply("ge", [checked, self.steps.number(0, torch.int64)], torch.bool)
+        return self.steps.apply("where", [is_valid, result, self.steps.number(0, source.dtype)], source.dtype)
 
 
 def operand_dtypes(node: Node) -> list[torch.dtype]:

@@ -10,6 +10,7 @@ import attrs
 from sferic.executors.fusion.lifetimes import FEW_BYTES, Lifetimes, most_bytes
 from sferic.executors.fusion.limits import Limits
 from sferic.executors.fusion.primitives import ELEMENTWISE, VIEWS, is_view, name_of, reduced_dims, swept, tensors_of
+from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.types import typical
 from sferic.ir.values import Value
@@ -45,13 +46,11 @@ def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits, life
     producers = {node.output: node for node in nodes if node.output in reads}
     trees: dict[Value, Tree] = {}
     for value, node in producers.items():
-        name = name_of(node)
         tree = _grow(node, trees, roots)
         for operand in sorted(tensors_of(node), key=lambda x: -trees[x].nodes if x in trees else 0):
             is_full = tree.nodes > limits.nodes // 2 or len(tree.leaves) > limits.inputs // 2
             # Eager checks every index, not just those whose results are used.
-            is_read_in_part = name in ("slice", "take") and operand == node.args[0]
-            if is_full or (is_read_in_part and operand in trees and trees[operand].checks_indices):
+            if is_full or (operand in trees and trees[operand].checks_indices and _is_read_in_part(operand, node)):
                 _cut(operand, producers, trees, roots)
                 tree = _grow(node, trees, roots)
         trees[value] = tree
@@ -61,6 +60,13 @@ def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits, life
     for value, node in producers.items():  # a value may have been cut after some of its readers had taken it in
         trees[value] = _grow(node, trees, roots)
     return Roots(trees, frozenset(roots), frozenset(views))
+
+
+def _is_read_in_part(operand: Value, node: Node) -> bool:
+    if name_of(node) in ("slice", "take") and operand == node.args[0]:
+        return True
+    count = swept(node).tensor.numel
+    return operand.tensor.numel != count and not known_at_least(count, 1)  # it may be broadcast to nothing
 
 
 def _cut(value: Value, producers: dict[Value, Node], trees: dict[Value, Tree], roots: set[Value]) -> None:

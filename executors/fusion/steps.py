@@ -74,5 +74,12 @@ class StepList:
         computed = torch.int32 if step.dtype == torch.bool else widened(step.dtype)
         return self.cast(self.add(Reduce(computed, step.op, self.cast(step.operand, computed), step.axes)), step.dtype)
 
+    def depends(self, step: int, on: int) -> bool:
+        needed = {step}
+        for place in range(step, on, -1):
+            if place in needed:
+                needed.update(form.operands(self._steps[place]))
+        return on in needed
+
     def both(self, guard: int | None, condition: int) -> int:
         return condition if guard is None else self.add(Apply(torch.bool, "bit_and", (guard, condition)))

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.ir.definitions import alias_rule, implementation
+from sferic.ir.definitions import alias_rule, error_rule, implementation, type_rule
 from sferic.ir.inference import call_overload, flatten_results
 from sferic.ir.memory.paths import fill, relaid
 from sferic.ir.operators import Op
+from sferic.ir.raising import always
 
 apply = Op("memory.apply")
 """`apply(name, writes, kept, *args)`: runs an op on private copies of the arguments at the positions `writes`.
@@ -32,6 +33,8 @@ unversioned = Op("memory.unversioned")
 """`unversioned(x)`: x's memory, in a tensor whose writes autograd doesn't count."""
 
 _WIDEST_ELEMENT = 16
+
+error_rule(apply, apply_)(always)
 
 
 @implementation(apply)
@@ -78,6 +81,9 @@ def _overlay(old: Tensor, new: Tensor, mine: Tensor, theirs: Tensor) -> Tensor:
 def _end(x: Tensor) -> int:
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr() + (last + 1) * x.itemsize
+
+
+type_rule(unversioned)(lambda x: x.type)
 
 
 @implementation(unversioned)

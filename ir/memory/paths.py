@@ -11,10 +11,11 @@ from attrs import evolve
 from torch import Tensor
 
 from sferic.ir.builder import Builder
-from sferic.ir.definitions import alias_rule, gradient, implementation, type_rule
+from sferic.ir.definitions import alias_rule, error_rule, gradient, implementation, type_rule
 from sferic.ir.graph import Node
 from sferic.ir.inference import call_overload
 from sferic.ir.operators import Op, prims
+from sferic.ir.raising import on_numbers
 from sferic.ir.rewriting import expand
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
@@ -89,7 +90,7 @@ def _runner(name: str) -> Callable[..., Any]:
     return implementation.find(op) or (lambda *args: call_overload(op, args))
 
 
-def _cut(root: Tensor, path: Path) -> list[Tensor]:
+def views_along(root: Tensor, path: Path) -> list[Tensor]:
     """The root, then each view along the path."""
     views = [root]
     for name, args, *index in path:
@@ -99,8 +100,8 @@ def _cut(root: Tensor, path: Path) -> list[Tensor]:
 
 
 @implementation(update_)
-def _update_in_place(root: Tensor, value: Tensor, path: Path) -> Tensor:
-    views = _cut(root, path)
+def update_in_place(root: Tensor, value: Tensor, path: Path) -> Tensor:
+    views = views_along(root, path)
     if views[-1].data_ptr() != value.data_ptr() or not value.numel():  # else the value was made right there
         views[-1].copy_(value)
     for at in reversed(range(len(path))):
@@ -112,10 +113,10 @@ def _update_in_place(root: Tensor, value: Tensor, path: Path) -> Tensor:
 
 @implementation(update)
 def _update(root: Tensor, value: Tensor, path: Path) -> Tensor:
-    return _update_in_place(root.clone() if is_plain(path) else relaid(root, root.stride()), value, path)
+    return update_in_place(root.clone() if is_plain(path) else relaid(root, root.stride()), value, path)
 
 
-@type_rule(update)
+@type_rule(update, update_)
 def _(root: Value, value: Value, path: Path) -> TensorType:
     kind = root.tensor
     if kind.is_dense or not is_plain(path):
@@ -131,9 +132,12 @@ def _(grad: Value, out: Value, root: Value, value: Value, path: Path) -> Any:
     return update(grad, zeros, path) if path else zeros, follow(grad, path), None
 
 
+error_rule(view)(lambda root, path: on_numbers(path))
+
+
 @implementation(view)
 def _view(root: Tensor, path: Path) -> Tensor:
-    return _cut(root, path)[-1]
+    return views_along(root, path)[-1]
 
 
 @alias_rule(view, update_)

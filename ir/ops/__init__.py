@@ -5,7 +5,7 @@ import importlib
 _FAMILIES = (
     "primitives", "scalars", "arithmetic", "functions", "activations", "views", "factories", "copies", "reductions",
     "normalization", "indexing", "losses", "matmul", "windows", "randomness", "attention", "recurrent",
-    "complex_numbers",
+    "complex_numbers", "collectives",
 )  # fmt: skip
 
 for _family in _FAMILIES:

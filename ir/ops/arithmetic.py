@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.definitions import error_rule, gradient, type_rule
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import lowering, named
 from sferic.ir.ops.layouts import fresh
@@ -24,13 +24,13 @@ _SUBTRACT = named("sub subtract")
 _MULTIPLY = named("mul multiply")
 _DIVIDE = named("div.Tensor div.Scalar divide.Tensor divide.Scalar true_divide")
 
-pointwise(aten.add, arity=2)(lambda x, y, alpha: x + y * alpha)
+pointwise(aten.add, arity=2, free=3)(lambda x, y, alpha: x + y * alpha)
 derivative(aten.add, prims.add)(lambda grad, *_: grad, lambda grad, out, x, y, alpha=1: grad * alpha)
 
-pointwise(*_SUBTRACT, arity=2)(lambda x, y, alpha: x - y * alpha)
+pointwise(*_SUBTRACT, arity=2, free=3)(lambda x, y, alpha: x - y * alpha)
 derivative(*_SUBTRACT, prims.sub)(lambda grad, *_: grad, lambda grad, out, x, y, alpha=1: grad * -alpha)
 
-pointwise(aten.rsub, arity=2)(lambda x, y, alpha: y - x * alpha)
+pointwise(aten.rsub, arity=2, free=3)(lambda x, y, alpha: y - x * alpha)
 derivative(aten.rsub)(lambda grad, out, x, y, alpha: grad * -alpha, lambda grad, *_: grad)
 
 pointwise(*named("neg negative"))(lambda x: -x)
@@ -58,13 +58,13 @@ derivative(*_DIVIDE, prims.div)(
 pointwise(aten.reciprocal, promotion=floating)(lambda x: 1.0 / x)
 derivative(aten.reciprocal)(lambda grad, out, x: -grad * (out * out))
 
-pointwise(aten.addcmul, arity=3)(lambda x, a, b, value: x + a * value * b)
+pointwise(aten.addcmul, arity=3, free=4)(lambda x, a, b, value: x + a * value * b)
 derivative(aten.addcmul)(
     lambda grad, *_: grad,
     lambda grad, out, x, a, b, value: grad * (b * value),
     lambda grad, out, x, a, b, value: grad * (a * value),
 )
-pointwise(aten.addcdiv, arity=3)(lambda x, a, b, value: x + a * value / b)
+pointwise(aten.addcdiv, arity=3, free=4)(lambda x, a, b, value: x + a * value / b)
 derivative(aten.addcdiv)(
     lambda grad, *_: grad,
     lambda grad, out, x, a, b, value: grad * (1.0 / b * value),
@@ -80,7 +80,7 @@ def _lerp(start: Term, end: Term, weight: Operand) -> Any:
     return where(near, start, end) + span * where(near, weight, weight - 1.0)
 
 
-pointwise(aten.lerp.Scalar, arity=2)(_lerp)
+pointwise(aten.lerp.Scalar, arity=2, free=3)(_lerp)
 pointwise(aten.lerp.Tensor, arity=3)(_lerp)
 derivative(aten.lerp)(
     lambda grad, out, start, end, weight: grad * (1.0 - weight),
@@ -117,10 +117,15 @@ def _(x: Argument, y: Argument, mode: str | None) -> Any:
     return aten.floor_divide.default(x, y) if mode == "floor" and is_whole else NotImplemented
 
 
+@error_rule(aten.floor_divide, aten.remainder, aten.fmod, *_DIVIDE_BY_MODE)
+def _(x: Argument, y: Argument, *_: str | None) -> bool:
+    return not result_type(x, y).is_floating_point  # an integer may be divided by zero
+
+
 # Powers.
 
 
-@pointwise(aten.pow, arity=2)
+@pointwise(aten.pow, arity=2, free=1)
 def power(x: Operand, exponent: Operand) -> Any:
     is_float = (x if isinstance(x, Term) else exponent).dtype.is_floating_point
     if is_constant(exponent):
@@ -197,12 +202,18 @@ derivative(*_MINIMUM, prims.minimum)(
 
 @pointwise(*named("clamp clip"), arity=3)
 def clamp(x: Term, low: Operand, high: Operand = None) -> Term:
-    # Against a constant that is not NaN, one comparison is enough, and it keeps the sign of a zero.
     if low is not None:
-        x = where(x < low, low, x) if is_constant(low) and low == low else x.maximum(low)
-    if high is not None:
-        x = where(x > high, high, x) if is_constant(high) and high == high else x.minimum(high)
-    return x
+        x = _bounded(x, low, prims.lt, prims.maximum)
+    return x if high is None else _bounded(x, high, prims.gt, prims.minimum)
+
+
+def _bounded(x: Term, bound: Operand, beyond: Any, extreme: Any) -> Term:
+    """Against one number, eager keeps the sign of a zero. A bound that is NaN gives NaN."""
+    if is_constant(bound):
+        return where(apply(beyond, x, bound), bound, x) if bound == bound else apply(extreme, x, bound)
+    if bound.value.ndim or not x.dtype.is_floating_point:
+        return apply(extreme, x, bound)
+    return where(apply(beyond, x, bound) | bound.ne(bound), bound, x)
 
 
 pointwise(aten.clamp_min, arity=2)(clamp)

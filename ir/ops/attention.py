@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir.definitions import gradient, training_form, type_rule
+from sferic.ir.definitions import error_rule, gradient, training_form, type_rule
 from sferic.ir.facts import equal, known_at_least
 from sferic.ir.operators import Op, aten, prims, scalar
 from sferic.ir.ops import layouts
@@ -28,6 +28,7 @@ from sferic.ir.ops.terms import (
     transposed,
 )
 from sferic.ir.private.attention import chosen_kernel
+from sferic.ir.raising import never
 from sferic.ir.sizes import evaluate
 from sferic.ir.types import CPU, NoneType, ScalarType, TensorType, typical
 from sferic.ir.values import Argument, Value, symbols_in
@@ -46,6 +47,7 @@ _HEADS_INSIDE = (0, 2, 1, 3)
 
 for _op in (_ATTENTION, _CPU, _CPU_BACKWARD, _FLASH, _EFFICIENT, _CUDNN):
     draws_only_if_positive(_op, "dropout_p")
+    error_rule(_op)(never)
 
 
 def _result(query: Value, value: Value, shape: Shape | None = None) -> TensorType:

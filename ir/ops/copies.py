@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from sferic.ir.definitions import alias_rule, decomposition, gradient, type_rule
+from sferic.ir.definitions import alias_rule, decomposition, error_rule, gradient, type_rule, view_rule
 from sferic.ir.facts import at_least, less
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import composite, lowering, named
 from sferic.ir.ops.primitives import cat_type
 from sferic.ir.ops.promotion import ORDINARY, fits, result_type
-from sferic.ir.ops.shapes import Shape, along, axis_of, padded, replaced, require, require_broadcast
+from sferic.ir.ops.shapes import Shape, agreed, along, axis_of, padded, replaced, require, require_broadcast
 from sferic.ir.ops.terms import Term, broadcast, cast, filled, narrow, operand, positions, reshape, unsqueezed, where
+from sferic.ir.raising import never, on_sizes
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Value
@@ -47,7 +48,14 @@ def _define_conversion(op: Any, read: Callable[..., tuple[Any, ...]]) -> None:
         return TensorType(dtype, x.shape, layouts.formatted(x, form), device)
 
     type_rule(op)(converted)
+    error_rule(op)(never)
     alias_rule(op)(lambda x, *args: 0 if converted(x, *args) is x.type else None)
+
+    @view_rule(op)
+    def _(x: Value, *args: Argument) -> bool:
+        if read(*args)[2] not in (None, torch.preserve_format):
+            layouts.ask_unit_sizes(x)
+        return converted(x, *args) is x.type
 
     @lowering(op)
     def _(x: Value, *args: Argument) -> Any:
@@ -78,6 +86,8 @@ def _(x: Value, memory_format: torch.memory_format) -> Any:
 
 
 gradient(aten.contiguous)(lambda grad, *_: grad)
+view_rule(aten.contiguous)(lambda x, form: layouts.lies_as(x.shape, x.strides, layouts.formatted(x, form)))
+error_rule(aten.contiguous, aten.copy.default)(never)
 
 
 @type_rule(aten.copy.default)
@@ -195,6 +205,7 @@ def _(grad: Value, out: Value, x: Value, widths: Shape, mode: str, value: Argume
     return getattr(aten, f"{kind}_pad{len(widths) // 2}d_backward").default(grad, x, widths) if kind else NotImplemented
 
 
+error_rule(aten.pad, *named(" ".join(_EDGE_PADS)))(on_sizes)
 type_rule(*(getattr(aten, f"{name}_backward") for name in _EDGE_PADS))(lambda grad, x, _: layouts.image(x, x.shape))
 
 
@@ -221,6 +232,8 @@ composite(aten.repeat, aten.tile)(lambda x, counts: repeated(x, padded(counts, x
 def _(x: Value, times: Dim, dim: int | None, output_size: Dim | None) -> Value:
     if dim is None or not x.ndim:
         x, dim = reshape(x, (x.tensor.numel,)), 0
+    if output_size is not None:
+        agreed(output_size, x.shape[axis_of(dim, x.ndim)] * times)
     return repeated(x, along(axis_of(dim, x.ndim), times, x.ndim), each=True)
 
 

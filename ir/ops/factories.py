@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.definitions import error_rule, gradient, type_rule
 from sferic.ir.facts import at_least, less
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import lowering, named
@@ -16,6 +16,7 @@ from sferic.ir.ops.layouts import formatted, like, placed
 from sferic.ir.ops.promotion import HALVES, dtype_of, fits, is_constant, is_tensor, kind_of
 from sferic.ir.ops.shapes import Shape, ceil_div, require
 from sferic.ir.ops.terms import Term, broadcast, cast, filled, positions
+from sferic.ir.raising import on_numbers
 from sferic.ir.sizes import Size
 from sferic.ir.types import TensorType
 from sferic.ir.values import Argument, Value
@@ -47,6 +48,7 @@ def _full(kind: Any, number: Argument) -> Any:
 
 def _uniform(op: Any, rule: Callable[..., Any], number: Callable[..., Argument], pinned: int = -1) -> None:
     type_rule(op)(rule)
+    error_rule(op)(on_numbers)
     lowering(op)(lambda *args: NotImplemented if args[pinned] else _full(rule(*args), number(*args)))
 
 
@@ -65,6 +67,7 @@ type_rule(aten.empty.memory_format)(made)
 type_rule(aten.empty_like)(made_like)
 type_rule(aten.new_empty)(_made_new)
 type_rule(aten.linspace.default)(lambda start, end, steps, *rest: _real_range((start, end), steps, *rest))
+error_rule(aten.empty, aten.empty_like, aten.new_empty, aten.linspace.default, aten.arange)(on_numbers)
 type_rule(aten.fill, aten.zero)(lambda x, *_: like(x))
 
 
@@ -114,6 +117,8 @@ def _(*args: Any) -> Any:
     if kind is NotImplemented or kind.dtype in HALVES or args[-1]:
         return NotImplemented
     start, _, step = _bounds(args[:-4])
+    if not (fits(start, kind.dtype) and fits(step, kind.dtype)):
+        return NotImplemented
     is_whole = all(kind_of(number) is int for number in (start, step))
     values = (
         Term(prims.iota(kind.shape[0], torch.int64, kind.device), torch.int64 if is_whole else torch.float64) * step

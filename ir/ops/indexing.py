@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from sferic.ir.builder import fresh_size
-from sferic.ir.definitions import gradient, type_rule
-from sferic.ir.facts import at_least, equal
+from sferic.ir.definitions import error_rule, gradient, type_rule
+from sferic.ir.facts import at_least, equal, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import lowering, named
@@ -25,12 +25,18 @@ from sferic.ir.ops.shapes import (
     require_broadcast,
 )
 from sferic.ir.ops.terms import Term, cast, filled, narrow, needs_gradient, permute, reshape, sum_to, where
+from sferic.ir.raising import on_indices, on_sizes
 from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType
 from sferic.ir.values import Argument, Value
 
 Indices = tuple[Value | None, ...]
 _MASKS = (torch.bool, torch.uint8)
+
+error_rule(*named("index_add index_copy index_fill index_put index_reduce scatter scatter_add scatter_reduce"))(
+    on_indices
+)
+error_rule(*named("nonzero argwhere slice_scatter select_scatter diagonal_scatter bucketize isin"))(on_sizes)
 
 
 def _take(x: Value, axis: int, index: Value) -> Value:
@@ -68,7 +74,9 @@ def _(x: Value, dim: int, index: Value) -> TensorType:
 
 @lowering(aten.index_select.default)
 def _(x: Value, dim: int, index: Value) -> Any:
-    return _take(x, axis_of(dim, x.ndim), reshape(index, (index.tensor.numel,))) if x.ndim else NotImplemented
+    if not (x.ndim and known_at_least(x.tensor.numel, 1)):  # eager checks the indices even if the result is empty
+        return NotImplemented
+    return _take(x, axis_of(dim, x.ndim), reshape(index, (index.tensor.numel,)))
 
 
 gradient(aten.index_select.default)(lambda grad, out, x, dim, index: aten.index_add(filled(x, 0), dim, index, grad))

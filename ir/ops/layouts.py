@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 import torch
 
+from sferic.ir.facts import equal
 from sferic.ir.ops.shapes import Shape, padded
 from sferic.ir.sizes import Dim
 from sferic.ir.types import CPU, TensorType, dense_strides, typical
@@ -130,6 +132,29 @@ def expanded_strides(x: Value, shape: Shape) -> Shape:
 @functools.lru_cache(maxsize=4096)
 def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
     """The strides of a view in the `target` shape, or None if it isn't evident that there is one."""
+    return _view_strides(shape, strides, target, operator.eq)
+
+
+def has_view(x: Value, target: Shape) -> bool:
+    """Whether `x` has a view in that shape. Where that isn't evident, it asks what the answer hangs on."""
+    if reshaped_strides(x.shape, x.strides, target) is not None or equal(x.tensor.numel, 0):
+        return True
+    return _view_strides(x.shape, x.strides, target, equal) is not None
+
+
+def lies_as(shape: Shape, strides: Shape, wanted: Shape) -> bool:
+    """As `has_strides`, but it asks about the sizes at which a stride doesn't matter."""
+    axes = zip(shape[::-1], strides[::-1], wanted[::-1], strict=True)
+    return all(size == 1 or equal(a, b) or equal(size, 1) for size, a, b in axes) or any(equal(n, 0) for n in shape)
+
+
+def ask_unit_sizes(x: Value) -> None:
+    """Which layout a tensor resembles changes where a size is 1."""
+    for size in x.shape:
+        equal(size, 1)
+
+
+def _view_strides(shape: Shape, strides: Shape, target: Shape, same: Callable[[Dim, Dim], bool]) -> Shape | None:
     if not shape or 0 in shape:
         return strides if shape == target else dense_strides(target)
     result: list[Dim] = []
@@ -138,14 +163,14 @@ def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | Non
     run: Dim = 1
     for axis in reversed(range(len(shape))):
         run = run * shape[axis]
-        if axis and (shape[axis - 1] == 1 or strides[axis - 1] == run * base):
+        if axis and (shape[axis - 1] == 1 or same(strides[axis - 1], run * base) or same(shape[axis - 1], 1)):
             continue
         # A run of evenly spaced elements ends here, and whole axes of the target must cover it.
         covered: Dim = 1
-        while pending and (covered != run or pending[-1] == 1):
+        while pending and (not same(covered, run) or pending[-1] == 1):
             result.append(covered * base)
             covered = covered * pending.pop()
-        if covered != run and axis:
+        if axis and not same(covered, run):
             return None
         base, run = strides[axis - 1], 1
-    return None if pending else tuple(reversed(result))
+    return tuple(reversed(result)) if all(same(size, 1) for size in pending) else None

@@ -8,19 +8,24 @@ from typing import Any
 import torch
 
 from sferic.ir.builder import fresh_size
-from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.definitions import error_rule, gradient, type_rule
 from sferic.ir.facts import less
 from sferic.ir.operators import aten
 from sferic.ir.ops.defining import composite, named
 from sferic.ir.ops.layouts import fresh, viewed
 from sferic.ir.ops.shapes import Shape, agreed, axis_of, broadcast_shapes, product, reduced, require, require_broadcast
 from sferic.ir.ops.terms import needs_gradient, reshape, sum_to, transposed, unsqueezed
+from sferic.ir.raising import never, on_sizes
 from sferic.ir.sizes import maximum, minimum
 from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Value
 
 _PRODUCTS = named("matmul linalg_matmul mm.default bmm.default mv dot")
 _PRODUCTS_AND_SUMS = named("addmm.default baddbmm.default addmv")
+
+
+error_rule(*_PRODUCTS, *_PRODUCTS_AND_SUMS, aten.linear)(never)
+error_rule(aten.einsum, aten.tensordot, aten.bilinear)(on_sizes)
 
 
 @type_rule(*_PRODUCTS)

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from sferic.ir.definitions import R, Rule, gradient, type_rule
+from sferic.ir.definitions import R, Rule, error_rule, gradient, type_rule
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import lowering
 from sferic.ir.ops.promotion import HALVES, fits, inexact, is_constant, is_tensor, real_part, result_type, widened
 from sferic.ir.ops.shapes import broadcast_shapes
 from sferic.ir.ops.terms import Operand, Term, broadcast, needs_gradient, operand
+from sferic.ir.raising import on_numbers
 from sferic.ir.types import TensorType
 from sferic.ir.values import Argument, Value
 
@@ -48,15 +49,18 @@ def elementwise_type(dtype: torch.dtype, operands: Sequence[Argument]) -> Any:
 def pointwise_type(*ops: Any, arity: int = 1, promotion: Promotion = same) -> None:
     """Give ops the type rule of an elementwise function of their first `arity` arguments."""
     type_rule(*ops)(lambda *args: elementwise_type(promotion(result_type(*args[:arity]))[1], args[:arity]))
+    error_rule(*ops)(on_numbers)
 
 
 def pointwise(
-    *ops: Any, arity: int = 1, promotion: Promotion = same, widen: bool = True, scales: bool = False
+    *ops: Any, arity: int = 1, promotion: Promotion = same, widen: bool = True, scales: bool = False, free: int = 0
 ) -> Callable[[R], R]:
     """Define a type rule and a decomposition by a formula on Terms and constants.
 
     Unless `widen` is off, the formula sees 16-bit floats as float32, and bools as int32. As in eager, operands are
     rounded to 16 bits first, but not the factor of an op that `scales`, nor the arguments past `arity`.
+    The formula must hold for every value of its first `free` arguments (default: `arity`). Eager may refuse some values
+    of the others or treat them apart, so torch runs the op where one of those is known only at run time.
     """
 
     def register(formula: R) -> R:
@@ -68,6 +72,8 @@ def pointwise(
             common, result = promotion(result_type(*args[:arity]))
             working = (torch.int32 if common is torch.bool else widened(common)) if widen else common
             numbers = [x for x in args if _is_operand(x) and not is_tensor(x)]
+            if on_numbers(*args[free or arity :]):
+                return NotImplemented
             if not tensors or not all(fits(x, working if scales else common) for x in numbers):
                 return NotImplemented
             device = layouts.device_of(tensors)

@@ -12,15 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.ir.definitions import alias_rule, effect_rule, gradient, implementation, type_rule
+from sferic.ir.definitions import alias_rule, effect_rule, error_rule, gradient, implementation, type_rule
 from sferic.ir.errors import CheckFailed, Undecided
 from sferic.ir.facts import equal
 from sferic.ir.graph import Effect
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
-from sferic.ir.ops.promotion import is_tensor, result_type
-from sferic.ir.ops.shapes import Shape, agreed, broadcast_shapes, padded, reduced, replaced, require
+from sferic.ir.ops.promotion import is_constant, is_tensor, result_type
+from sferic.ir.ops.shapes import (
+    Shape,
+    agreed,
+    broadcast_shapes,
+    padded,
+    product,
+    reduced,
+    replaced,
+    require,
+    require_unrefuted,
+)
 from sferic.ir.ops.terms import Term, broadcast, filled, narrow, needs_gradient, positions, where
+from sferic.ir.raising import on_indices
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Literal, Value
@@ -91,6 +102,11 @@ for _name in UNARY + BINARY + COMPARISONS:
     implementation(getattr(prims, _name))(_function if _takes_numbers else _on_tensors(_function))
 
 
+@error_rule(prims.floor_div, prims.remainder)
+def _(x: Argument, divisor: Argument) -> bool:
+    return not (_shared_dtype((x, divisor)).is_floating_point or (is_constant(divisor) and divisor))
+
+
 @type_rule(prims.where)
 def _(condition: Value, chosen: Argument, otherwise: Argument) -> TensorType:
     require(condition.dtype is torch.bool, "a condition must be a tensor of bools")
@@ -159,6 +175,7 @@ def _(*_: Argument) -> int:
 @type_rule(prims.broadcast)
 def _(x: Value, shape: Shape) -> TensorType:
     require(len(_plainly_broadcast([shape, x.shape])) == len(shape), "a broadcast can't drop axes")
+    require_unrefuted(*(full - size for size, full in zip(x.shape[::-1], shape[::-1], strict=False) if size != 1))
     return layouts.viewed(x, shape, layouts.expanded_strides(x, shape))
 
 
@@ -167,6 +184,7 @@ implementation(prims.broadcast)(torch.broadcast_to)
 
 @type_rule(prims.reshape)
 def reshape_type(x: Value, shape: Shape) -> TensorType:
+    require_unrefuted(x.tensor.numel - product(shape), product(shape) - x.tensor.numel, *shape)
     strides = layouts.reshaped_strides(x.shape, x.strides, shape)
     return layouts.viewed(x, shape, dense_strides(shape) if strides is None else strides)
 
@@ -195,6 +213,8 @@ def _(grad: Value, out: Value, x: Value, dims: tuple[int, ...]) -> Any:
 
 @type_rule(prims.slice)
 def slice_type(x: Value, dim: int, start: Dim, length: Dim, step: Dim) -> TensorType:
+    room = 0 if length == 0 else x.shape[dim] - start - (length - 1) * step - 1
+    require_unrefuted(dim, start, length, step - 1, room)
     return layouts.viewed(x, replaced(x.shape, dim, length), replaced(x.strides, dim, x.strides[dim] * step))
 
 
@@ -261,6 +281,9 @@ def cat_gradient(grad: Value, out: Value, parts: tuple[Value, ...], dim: int) ->
 def _(x: Value, dim: int, index: Value) -> TensorType:
     require(index.dtype is torch.int64 and index.ndim == x.ndim, "an index must be int64, with the tensor's rank")
     return layouts.fresh(x, _plainly_broadcast([replaced(x.shape, dim, 1), index.shape]))
+
+
+error_rule(prims.take)(on_indices)
 
 
 @implementation(prims.take)
@@ -336,3 +359,8 @@ def check(condition: bool, message: str) -> None:
 @implementation(prims.commit)
 def commit() -> None:
     """Does nothing, but no write to an input may move before it."""
+
+
+effect_rule(aten._assert_async, aten._assert_scalar, aten._assert_tensor_metadata, aten._linalg_check_errors)(
+    lambda *_: Effect.CHECK
+)

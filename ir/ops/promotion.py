@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from sferic.ir.facts import known_at_least
 from sferic.ir.sizes import Size
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Argument, Value
@@ -97,8 +98,11 @@ def fits(number: Argument, dtype: torch.dtype) -> bool:
     if dtype is torch.bool:
         return True
     if not is_constant(number):
-        wide = (torch.float32, torch.float64, torch.bfloat16)
-        return dtype in wide or (dtype in INTEGERS[:2] and kind_of(number) is not float)
+        if dtype not in INTEGERS:  # a float that overflows is refused as it arrives: see `scalar.fit`
+            return dtype in (torch.float32, torch.float64, torch.bfloat16)
+        if isinstance(number, Size) and dtype is not torch.int64:
+            return known_at_least(number, torch.iinfo(dtype).min) and known_at_least(torch.iinfo(dtype).max, number)
+        return kind_of(number) is bool or (dtype is torch.int64 and kind_of(number) is int)
     if dtype.is_floating_point:
         return not torch.finfo(dtype).max < abs(number) < float("inf")
     return bool(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max)

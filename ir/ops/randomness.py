@@ -6,7 +6,15 @@ from typing import Any
 
 import torch
 
-from sferic.ir.definitions import alias_rule, effect_rule, gradient, training_form, type_rule
+from sferic.ir.definitions import (
+    alias_rule,
+    effect_rule,
+    error_rule,
+    gradient,
+    implementation,
+    training_form,
+    type_rule,
+)
 from sferic.ir.graph import Effect
 from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops import layouts
@@ -14,6 +22,8 @@ from sferic.ir.ops.defining import lowering, named
 from sferic.ir.ops.factories import made, made_like
 from sferic.ir.ops.shapes import broadcast_shapes
 from sferic.ir.ops.terms import Term, broadcast, term
+from sferic.ir.raising import never, on_numbers
+from sferic.ir.types import ObjectType
 from sferic.ir.values import Argument, Value
 
 
@@ -28,6 +38,20 @@ type_rule(aten.rand_like, aten.randn_like, aten.randint_like)(lambda x, *args: m
 type_rule(aten.bernoulli, aten.poisson, aten.normal.Tensor_float)(lambda x, *_: layouts.fresh(x, x.shape))
 type_rule(aten.normal.Tensor_Tensor)(lambda mean, std, _: layouts.fresh(mean, broadcast_shapes(mean.shape, std.shape)))
 type_rule(aten.multinomial)(lambda x, samples, *_: layouts.fresh(x, (*x.shape[:-1], samples), torch.int64))
+error_rule(aten.rand, aten.randn, aten.rand_like, aten.randn_like)(never)
+error_rule(aten.randint, aten.randint_like.default, aten.randperm, aten.bernoulli.p)(on_numbers)
+
+# Making and seeding generators.
+
+GENERATOR_OPS: dict[Any, Op] = {
+    torch.manual_seed: Op("random.seed_all"),
+    torch.Generator: Op("random.generator"),
+    torch.Generator.manual_seed: Op("random.seed"),
+}
+for _function, _op in GENERATOR_OPS.items():
+    implementation(_op)(_function)
+    type_rule(_op)(lambda *_: ObjectType())
+    effect_rule(_op)(lambda *_: Effect.RANDOM)
 
 # Dropout.
 
@@ -39,6 +63,7 @@ def _drops(x: Value, rate: Argument, training: bool | None) -> bool:
 
 
 effect_rule(*_DROPOUTS, aten.native_dropout)(lambda *args: Effect.RANDOM if _drops(*args) or args[2] else Effect.NONE)
+error_rule(*_DROPOUTS, aten.native_dropout)(on_numbers)
 alias_rule(*_DROPOUTS)(lambda *args: None if _drops(*args) else 0)
 type_rule(*_DROPOUTS)(lambda x, *args: layouts.like(x) if _drops(x, *args) else x.tensor)
 type_rule(aten.native_dropout)(lambda x, *_: (layouts.like(x), layouts.like(x, torch.bool)))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sferic.ir.builder import fresh_size
-from sferic.ir.definitions import Rule, gradient, type_rule
+from sferic.ir.definitions import Rule, error_rule, gradient, type_rule
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import composite, lowering, named
@@ -17,6 +17,7 @@ from sferic.ir.ops.layouts import fresh
 from sferic.ir.ops.promotion import accumulated, inexact, is_constant, real_part, result_type
 from sferic.ir.ops.shapes import axes_of, broadcast_shapes, reduced, require
 from sferic.ir.ops.terms import Term, broadcast, cast, count, positions, reshape, term, where
+from sferic.ir.raising import never, on_sizes
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Argument, Value
 
@@ -52,6 +53,8 @@ def reduction(
 def _define_reduction(
     ops: list[Any], read: Reader, dtypes: Rule, formula: Rule | None, slope: Rule | None, needs_elements: bool
 ) -> None:
+    error_rule(*ops)(on_sizes)
+
     @type_rule(*ops)
     def types(x: Value, *args: Argument) -> Any:
         dims, keepdim, *options = read(*args)
@@ -354,6 +357,8 @@ def _(x: Value, y: Value, order: Argument, epsilon: Argument, keepdim: bool) -> 
 
 # Scans and sorts, which stay whole.
 
+error_rule(*named("cumsum cumprod logcumsumexp cummax cummin sort argsort"))(never)
+error_rule(aten.topk)(on_sizes)
 type_rule(aten.cumsum.default, aten.cumprod.default)(lambda x, dim, dtype: fresh(x, x.shape, _summed(x, dtype)))
 type_rule(aten.logcumsumexp.default)(lambda x, dim: fresh(x, x.shape))
 gradient(aten.cumsum.default)(lambda grad, out, x, dim, _: aten.flip(aten.cumsum(aten.flip(grad, [dim]), dim), [dim]))
@@ -391,6 +396,8 @@ def _(x: Value, levels: Value, dim: int | None, keepdim: bool, interpolation: st
 
 
 # Tensors to numbers.
+
+error_rule(aten.item, aten._local_scalar_dense, aten.equal)(never)
 
 
 @type_rule(aten.item, aten._local_scalar_dense)

@@ -8,10 +8,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from sferic.ir import sizes
-from sferic.ir.definitions import implementation, type_rule
+from sferic.ir.definitions import error_rule, implementation, type_rule
+from sferic.ir.errors import CheckFailed
 from sferic.ir.operators import scalar
-from sferic.ir.ops.promotion import kind_of
+from sferic.ir.ops.promotion import is_constant, kind_of
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import NoneType, ScalarType
 from sferic.ir.values import Argument
@@ -35,11 +38,28 @@ _FIXED_KINDS = {
         "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "erf", "fabs", "fmod", "copysign", "hypot",
     ),
 }  # fmt: skip
+# These have a result for any numbers.
+_TOTAL = {
+    *_FIXED_KINDS[bool],
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "abs",
+    "max",
+    "min",
+    "float",
+    "fabs",
+    "tanh",
+    "erf",
+    "copysign",
+}
 
 
 def _define(name: str, rule: Callable[..., ScalarType]) -> None:
     op = getattr(scalar, name)
     type_rule(op)(rule)
+    error_rule(op)(lambda *numbers: name not in _TOTAL)
     implementation(op)(next(getattr(home, name) for home in (operator, builtins, math) if hasattr(home, name)))
 
 
@@ -75,6 +95,31 @@ for _name in ("and_", "or_", "xor"):
 _define("pow", _power)
 _define("int", lambda number: ScalarType(int, number if type(number) in (int, Size) else None))
 _define("round", lambda number, *digits: ScalarType(_widest(0, number) if digits else int))
+
+
+error_rule(scalar.int)(lambda number: kind_of(number) is float)
+error_rule(scalar.truediv, scalar.floordiv, scalar.mod)(lambda _, divisor: not (is_constant(divisor) and divisor))
+
+
+@implementation(scalar.pow)
+def power(base: Any, exponent: Any) -> Any:
+    result = base**exponent
+    if type(result) is complex and complex not in (type(base), type(exponent)):
+        raise CheckFailed("a power of a negative number is complex")
+    return result
+
+
+type_rule(scalar.fit)(lambda number, dtype: ScalarType(float))
+error_rule(scalar.fit)(lambda number, dtype: True)
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float32, torch.bfloat16)}
+
+
+@implementation(scalar.fit)
+def fit(number: float, dtype: torch.dtype) -> float:
+    """The number itself, unless it is finite and `dtype` can't hold it."""
+    if _LARGEST[dtype] < abs(number) < math.inf:
+        raise RuntimeError(f"value cannot be converted to type {dtype} without overflow")
+    return number
 
 
 @type_rule(scalar.none)

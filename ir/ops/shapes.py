@@ -22,6 +22,11 @@ def product(sizes: Iterable[Dim]) -> Dim:
     return math.prod(sizes)
 
 
+def require_unrefuted(*margins: Dim) -> None:
+    """Refuse a view that evidently reaches outside its tensor: none of these may be a negative int."""
+    require(not any(isinstance(margin, int) and margin < 0 for margin in margins), "the view doesn't fit its tensor")
+
+
 def axis_of(dim: int, ndim: int) -> int:
     """`dim` counted from the front. As in torch, a tensor with no axes takes 0 and -1."""
     rank = max(ndim, 1)
@@ -82,6 +87,12 @@ def _broadcast_sizes(left: Dim, right: Dim) -> Dim:
     if equal(left, 1):
         return right
     raise IRError(f"the sizes {left} and {right} don't broadcast")
+
+
+def broadcasts_plainly(shape: Sequence[Dim], target: Sequence[Dim]) -> bool:
+    """Whether each size is the constant 1, or is known to be the target's: all that a kernel's strides can say."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size == 1 or known_equal(size, full) for size, full in pairs)
 
 
 def require_broadcast(shape: Sequence[Dim], target: Sequence[Dim]) -> None:

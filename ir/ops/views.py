@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.definitions import R, error_rule, gradient, type_rule, view_rule
 from sferic.ir.facts import at_least, equal, less
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import named, rearrangement
-from sferic.ir.ops.layouts import viewed
+from sferic.ir.ops.layouts import has_view, lies_as, viewed
 from sferic.ir.ops.shapes import (
     Shape,
     along,
@@ -26,8 +26,9 @@ from sferic.ir.ops.shapes import (
     require_broadcast,
 )
 from sferic.ir.ops.terms import broadcast, filled, narrow, permute, reshape, transposed, unsqueezed
+from sferic.ir.raising import on_sizes
 from sferic.ir.sizes import Dim, Size
-from sferic.ir.types import TensorType
+from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Value
 
 _ENDLESS = 2**62  # an open-ended slice arrives with the largest int64 as its end
@@ -36,6 +37,17 @@ rearrangement(*named("alias detach lift_fresh positive"))(lambda x: x)
 gradient(aten.detach)(lambda *_: None)
 
 # New shapes.
+
+
+def _reshaping(*ops: Any) -> Callable[[R], R]:
+    """Define ops by the shape that they give. At some sizes such an op is a view, and at others it copies or raises."""
+
+    def register(shape_of: R) -> R:
+        rearrangement(*ops)(lambda x, *args: reshape(x, shape_of(x, *args)))
+        view_rule(*ops)(lambda x, *args: has_view(x, shape_of(x, *args)))
+        return shape_of
+
+    return register
 
 
 def _resolved(shape: Shape, numel: Dim) -> Shape:
@@ -49,25 +61,25 @@ def _resolved(shape: Shape, numel: Dim) -> Shape:
     return shape
 
 
-@rearrangement(*named("view.default reshape _unsafe_view"))
-def _(x: Value, shape: Shape) -> Value:
-    return reshape(x, _resolved(shape, x.tensor.numel))
-
-
-rearrangement(*named("view_as reshape_as"))(lambda x, other: reshape(x, _resolved(other.shape, x.tensor.numel)))
+_reshaping(*named("view.default reshape _unsafe_view"))(lambda x, shape: _resolved(shape, x.tensor.numel))
+_reshaping(*named("view_as reshape_as"))(lambda x, other: _resolved(other.shape, x.tensor.numel))
 rearrangement(aten.unsqueeze)(lambda x, dim: unsqueezed(x, axis_of(dim, x.ndim + 1)))
 
 
-@rearrangement(aten.flatten.using_ints, aten.ravel)
-def _(x: Value, start: int = 0, end: int = -1) -> Value:
+@_reshaping(aten.flatten.using_ints)
+def _(x: Value, start: int, end: int) -> Shape:
     first, last = axis_of(start, x.ndim), axis_of(end, x.ndim) + 1
-    return reshape(x, (*x.shape[:first], product(x.shape[first:last]), *x.shape[last:]))
+    return (*x.shape[:first], product(x.shape[first:last]), *x.shape[last:])
 
 
-@rearrangement(aten.unflatten.int)
-def _(x: Value, dim: int, sizes: Shape) -> Value:
+rearrangement(aten.ravel)(lambda x: reshape(x, (x.tensor.numel,)))
+view_rule(aten.ravel)(lambda x: lies_as(x.shape, x.strides, dense_strides(x.shape)))
+
+
+@_reshaping(aten.unflatten.int)
+def _(x: Value, dim: int, sizes: Shape) -> Shape:
     axis = axis_of(dim, x.ndim)
-    return reshape(x, replaced(x.shape, axis, *_resolved(sizes, x.shape[axis])))
+    return replaced(x.shape, axis, *_resolved(sizes, x.shape[axis]))
 
 
 @rearrangement(*named("squeeze.default squeeze.dim squeeze.dims"))
@@ -217,6 +229,8 @@ def _(grads: tuple[Value | None, ...], parts: tuple[Value, ...], x: Value, *args
 
 
 # Views that no primitive expresses.
+
+error_rule(*named("diagonal unfold as_strided view.dtype mH real imag view_as_real view_as_complex"))(on_sizes)
 
 
 @type_rule(aten.diagonal.default)

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sferic.ir.definitions import gradient, training_form, type_rule
-from sferic.ir.facts import at_least
+from sferic.ir.definitions import error_rule, gradient, training_form, type_rule
+from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten
 from sferic.ir.ops import layouts
 from sferic.ir.ops.copies import repeated
 from sferic.ir.ops.defining import lowering, named
 from sferic.ir.ops.shapes import Shape, agreed, ceil_div, padded, require
 from sferic.ir.ops.terms import needs_gradient, reshape, term
+from sferic.ir.raising import on_sizes
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import NoneType, TensorType
 from sferic.ir.values import Argument, Value
@@ -27,6 +28,8 @@ def _each(setting: Shape, rank: int) -> Shape:
 
 def _slides(size: Dim, kernel: Dim, stride: Dim, padding: Dim, dilation: Dim, ceil: bool = False) -> Dim:
     """The number of places that a window takes along one axis."""
+    is_sound = at_least(padding, 0) and all(at_least(number, 1) for number in (kernel, stride, dilation))
+    require(is_sound, "padding can't be negative, and a window's size, stride and dilation must be positive")
     room = size + 2 * padding - dilation * (kernel - 1) - 1
     places = (ceil_div(room, stride) if ceil else room // stride) + 1
     if ceil and at_least((places - 1) * stride, size + padding):
@@ -62,6 +65,8 @@ class Convolution(NamedTuple):
 
 
 def _define_convolution(ops: list[Any], read: Callable[..., Convolution]) -> None:
+    error_rule(*ops)(on_sizes)
+
     @type_rule(*ops)
     def _(x: Value, weight: Value, bias: Value | None, *settings: Argument) -> TensorType:
         given, rank = read(*settings), weight.ndim - 2
@@ -78,6 +83,8 @@ def _define_convolution(ops: list[Any], read: Callable[..., Convolution]) -> Non
                 for axis, extra in zip(axes, full.output_padding, strict=True)
             )
         features = weight.shape[1] * given.groups if given.transposed else weight.shape[0]
+        if bias is not None:
+            agreed(bias.tensor.numel, features)
         return TensorType.dense(x.dtype, (*batch, features, *space), x.device, _order(x, weight) if batch else None)
 
     @gradient(*ops)
@@ -150,6 +157,7 @@ def _define_pooling(rank: int) -> None:
         f"max_pool{rank}d max_pool{rank}d_with_indices avg_pool{rank}d adaptive_avg_pool{rank}d "
         f"adaptive_max_pool{rank}d"
     )
+    error_rule(largest, indexed, average, adaptive, adaptive_largest)(on_sizes)
     type_rule(largest)(lambda x, *settings: _pooled(x, rank, *settings))
     type_rule(indexed)(lambda x, *settings: _with_indices(_pooled(x, rank, *settings)))
     type_rule(average)(
@@ -161,6 +169,7 @@ def _define_pooling(rank: int) -> None:
     @lowering(adaptive)
     def _(x: Value, space: Shape) -> Any:
         is_global = all(size == 1 for size in space) and x.dtype.is_floating_point
+        is_global &= all(known_at_least(size, 1) for size in x.shape[-rank:])
         return term(x).mean(tuple(range(x.ndim - rank, x.ndim))).into(x.dtype) if is_global else NotImplemented
 
     if rank == 1:
@@ -194,6 +203,7 @@ def _target(x: Value, size: Shape | None, factors: tuple[Any, ...] | None) -> An
 
 def _define_resampling(name: str, rank: int) -> None:
     by_list, by_size, backward = named(f"{name}.vec {name}.default {name}_backward.default")
+    error_rule(by_list, by_size)(on_sizes)
     type_rule(by_size)(lambda x, size, *_: _resized(x, size))
     type_rule(backward)(lambda grad, size, shape, *_: layouts.image(grad, shape))
     gradient(by_size)(lambda grad, out, x, size, *settings: backward(grad, size, x.shape, *settings))
@@ -217,6 +227,8 @@ def _whole_factors(x: Value, size: Shape | None, factors: tuple[Any, ...] | None
     """Past 8, eager's rounding of the source index can differ from a plain repeat."""
     target = _target(x, size, factors)
     if target is None or any(factor % 1 for factor in factors or ()):
+        return None
+    if not all(known_at_least(size, 1) for size in x.shape[1:]):
         return None
     counts = tuple(new // old for old, new in zip(x.shape[2:], target, strict=True))
     is_exact = all(old * count == new for old, count, new in zip(x.shape[2:], counts, target, strict=True))

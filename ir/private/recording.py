@@ -84,6 +84,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    if not tensor.is_inference():
+        _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 def identity_of(thing: object) -> int:
     """As `id`, but the same for all wrappers of one generator: the dispatcher makes a new one for each op."""
     return int(thing._cdata) if type(thing) is torch.Generator else id(thing)  # type: ignore[attr-defined]

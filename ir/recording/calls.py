@@ -26,7 +26,8 @@ class Call:
             elif type(argument) is list:
                 self.tensors += [(position, item) for item in argument if isinstance(item, torch.Tensor)]
         self._positions = {id(tensor): at for at, tensor in reversed(self.tensors)}
-        self._shapes = [tensor.shape for _, tensor in self.tensors] if traits.op.schema.is_out else []
+        may_resize = traits.op.schema.is_out or not traits.is_aten
+        self._shapes = [tensor.shape for _, tensor in self.tensors] if may_resize else []
         # A custom op may write without saying so.
         is_trusted = traits.is_aten or traits.writes
         self._versions = [] if is_trusted else [version_of(tensor) for _, tensor in self.tensors]

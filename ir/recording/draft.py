@@ -13,6 +13,8 @@ from sferic.ir.sizes import Size, symbol
 from sferic.ir.types import ScalarType, Type
 from sferic.ir.values import Argument, Value, values_in
 
+TOO_LATE = "the path depends on tensor data after an op whose effect can't be undone"
+
 
 class Unrecordable(SfericError):
     """Why a call has no graph. It is `transient` if a call on other data may well have one."""
@@ -36,9 +38,10 @@ class Draft(Builder):
         self.failure: Unrecordable | None = None
         self.open = True
         self.origins: dict[str, int] = {}  # for an input, and each view of it, the input's position
+        self.views: dict[str, tuple[Node, int]] = {}  # the node that makes each view, and which output that is
         self.input_writes: list[int] = []  # the position of the input, for each write to one
         self._letters: collections.Counter[str] = collections.Counter()
-        self._irreversible = False
+        self.is_irreversible = False
 
     def fail(self, reason: str, transient: bool = False) -> None:
         if self.open:
@@ -64,10 +67,12 @@ class Draft(Builder):
         if writes:
             written = values_in(args[at] for at in writes)
             self.input_writes += [self.origins[value.name] for value in written if value.name in self.origins]
-        for output, at in zip(outputs, aliases, strict=False):
-            if at is not None and type(args[at]) is Value and args[at].name in self.origins:
-                self.origins[output.name] = self.origins[args[at].name]
-        self._irreversible |= effect is Effect.EXTERNAL
+        for number, (output, at) in enumerate(zip(outputs, aliases, strict=False)):
+            if at is not None and type(args[at]) is Value:
+                self.views[output.name] = self.nodes[-1], number
+                if args[at].name in self.origins:
+                    self.origins[output.name] = self.origins[args[at].name]
+        self.is_irreversible |= effect is Effect.EXTERNAL
         return outputs
 
     def compute(self, name: str, args: tuple[Argument, ...], kind: type, size: Size | None = None) -> Value:
@@ -76,8 +81,8 @@ class Draft(Builder):
 
     def check(self, condition: Value, expected: bool, message: str) -> None:
         """Make later calls miss unless `condition` comes out as it did now."""
-        if self._irreversible:
-            self.fail("the path depends on tensor data after an op whose effect can't be undone")
+        if self.is_irreversible:
+            self.fail(TOO_LATE)
         if not expected:
             condition = self.compute("not_", (condition,), bool)
         self.add(prims.check, (condition, message), effect=Effect.CHECK)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-
-from attrs import evolve
+from collections.abc import Iterable, Mapping
 
 from sferic.ir.builder import Builder
-from sferic.ir.graph import Effect, Graph, Node
-from sferic.ir.operators import prims
+from sferic.ir.graph import Graph, Node
 from sferic.ir.recording.symbols import Symbols
 from sferic.ir.sizes import Size
 from sferic.ir.values import Argument, Value
@@ -37,21 +34,3 @@ def settle(graph: Graph, symbols: Symbols, names: Mapping[str, str]) -> Graph:
         args = read(node.args)
         builder.append(Node(node.op, args, define(node.outputs), node.source, node.effect, node.writes, node.aliases))
     return Graph(builder.name, inputs, tuple(builder.nodes), read(graph.outputs), symbols.facts)
-
-
-def protect(nodes: Sequence[Node], outputs: Sequence[Value], caught: Collection[int], writes: bool) -> list[Node]:
-    """Keep the errors that the user's code catches: such a node isn't dropped, and no write moves above it.
-
-    `caught` holds the `id` of each such node.
-    """
-    used = {value.name for node in nodes for value in node.inputs} | {value.name for value in outputs}
-    result = []
-    for node in nodes:
-        if id(node) not in caught:
-            result.append(node)
-            continue
-        unused = not node.has_effect and used.isdisjoint(value.name for value in node.outputs)
-        result.append(evolve(node, effect=Effect.CHECK) if unused else node)
-        if writes:
-            result.append(Node(prims.commit, (), (), node.source, Effect.CHECK))
-    return result

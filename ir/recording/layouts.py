@@ -67,7 +67,12 @@ def fit(symbols: Symbols, real: TensorType, shape: Sequence[Dim], strides: Seque
     return TensorType(real.dtype, shape, candidates[best], real.device, real.requires_grad)
 
 
-def sized_by_data(symbols: Symbols, real: TensorType) -> TensorType:
-    """The real type with a new symbol for every size."""
-    shape = tuple(symbols.for_result(symbols.draft.fresh_symbol("u"), symbols.hint(size)) for size in real.shape)
-    return evolve(real, shape=shape, strides=dense_strides(shape, real.order))
+def sized_by_data(symbols: Symbols, real: TensorType, axes: Collection[int]) -> TensorType:
+    """The real type with a new symbol for the size of each of these axes."""
+    if not axes:
+        return real
+    shape = tuple(
+        symbols.for_result(symbols.draft.fresh_symbol("u"), symbols.hint(size)) if axis in axes else size
+        for axis, size in enumerate(real.shape)
+    )
+    return evolve(real, shape=shape, strides=dense_strides(shape, None if real.is_contiguous else real.order))

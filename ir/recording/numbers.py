@@ -80,10 +80,12 @@ class Symbolic:
         """The bare value, which from now on is the only one that the graph serves."""
         if isinstance(self.argument, Size):
             return self.symbols.pin(self.argument)
-        if self.hint == self.hint:
-            calculate("eq", operator.eq, self, self.hint)
-        else:
+        if self.hint != self.hint:
             calculate("ne", operator.ne, self, self)
+        else:
+            calculate("eq", operator.eq, self, self.hint)
+        if type(self.hint) is float and self.hint == 0:  # -0.0 equals 0.0
+            bool(calculate("copysign", math.copysign, 1.0, self) > 0)
         return self.hint
 
     def __bool__(self) -> bool:
@@ -213,6 +215,8 @@ def calculate(name: str, function: Callable[..., Any], *operands: Any) -> Any:
     if integral and name == "pow" and type(hint) is int:
         power = pin_number(operands[1])
         return math.prod([operands[0]] * power) if power <= _LARGEST_POWER else pin_number(operands[0]) ** power
+    if integral and name == "pow":
+        bool(operands[1] < 0)  # otherwise the power is an int
     if type(hint) is bool:
         draft.check(draft.compute(name, args, bool), hint, f"a comparison of numbers is {hint}")
         return hint

@@ -12,9 +12,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from sferic.ir.definitions import decomposition, gradient
-from sferic.ir.graph import Effect, Source
-from sferic.ir.inference import effect_of, flatten_results
-from sferic.ir.operators import aten, prims
+from sferic.ir.graph import Effect, Node, Source
+from sferic.ir.inference import call_overload, effect_of, flatten_results, meta_arguments, out_of_place
+from sferic.ir.operators import Op, aten, prims
 from sferic.ir.overloads import bind
 from sferic.ir.private.recording import (
     COMPOSITE,
@@ -23,15 +23,18 @@ from sferic.ir.private.recording import (
     run_kernel,
     without_autocast,
 )
+from sferic.ir.raising import may_raise
 from sferic.ir.recording.autocast import autocast_device, kernel_that_casts, was_cast
 from sferic.ir.recording.calls import Call
-from sferic.ir.recording.draft import Unrecordable, nowhere
+from sferic.ir.recording.draft import TOO_LATE, Unrecordable, nowhere
 from sferic.ir.recording.layouts import require_plain
 from sferic.ir.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
+from sferic.ir.recording.overlaps import guard_overlaps
 from sferic.ir.recording.results import pin_symbols, result_types
 from sferic.ir.recording.tape import Tape
-from sferic.ir.recording.traits import Arguments, Traits, out_of_place, traits_of
+from sferic.ir.recording.traits import Arguments, Traits, traits_of
 from sferic.ir.sizes import Size
+from sferic.ir.specialize import substitute_arguments
 from sferic.ir.types import NoneType, ScalarType, TensorType, Type
 from sferic.ir.values import Literal, Value
 
@@ -188,7 +191,7 @@ class Recorder(Tape):
                 call = None if kernel else self._before(traits, args, kwargs)
         with without_autocast() if cast else nullcontext():
             if kernel is None:
-                result = self._for_real(traits, args, kwargs)
+                result = self._for_real(traits, call, args, kwargs)
                 with _Failing(self):
                     if call is not None and traits.op.packet == "aten.item":
                         self.pin(self.shape(args[0]))
@@ -197,15 +200,22 @@ class Recorder(Tape):
                         kernel = COMPOSITE
             return result if kernel is None else self._in_parts(overload, kernel, args, kwargs)
 
-    def _for_real(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _for_real(self, traits: Traits, call: Call | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
             return traits.overload(*concrete(args), **concrete(kwargs))
         except Exception as error:
             # The user's code may catch this, and then later calls must be sure to raise it too.
-            if traits.raises_on_data or isinstance(error, torch.OutOfMemoryError | MemoryError):
-                self.fail(f"{traits.op} raised {type(error).__name__} on this call's data", transient=True)
             self.pin([*args, *kwargs.values()])
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or (call and self._blames_data(call)):
+                self.fail(f"{traits.op} raised {type(error).__name__} on this call's data", transient=True)
             raise
+
+    def _blames_data(self, call: Call) -> bool:
+        """Whether a call that raised might not, on other data of the same types."""
+        try:
+            return may_raise(Node(call.traits.op, substitute_arguments(call.args, self.symbols.hints), ()))
+        except Exception:  # the rules refuse these types too
+            return False
 
     def _in_parts(self, overload: Any, kernel: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Record the ops that a kernel calls. It reads the real sizes, so they are pinned."""
@@ -247,6 +257,8 @@ class Recorder(Tape):
             return True
         results = [] if traits.returns_nothing else flatten_results(result)
         real = [self._type_of(item, call.tracking) for item in results]
+        if call.resized() and not traits.is_aten:
+            raise Unrecordable(f"{traits.op} resizes an argument")
         if any(self.is_input(tensor) or tensor.requires_grad for tensor in call.resized()):
             raise Unrecordable("an input is resized by `out=`")
         writes, aliases = call.writes(), call.aliases(results)
@@ -254,7 +266,7 @@ class Recorder(Tape):
             if not traits.is_composite:
                 raise Unrecordable(f"{traits.op} returns a view of a tensor in a list")
             return False
-        effect = self._effect(traits, call.args, bool(results or writes))
+        effect = self._effect(traits, call.args)
         # Such an op is differentiated whole, which would give zeros for an argument where eager gives None.
         is_opaque = traits.is_composite and not (gradient.find(traits.op) or decomposition.find(traits.op))
         if is_opaque and call.tracking and not (writes or effect) and call.ignores_a_gradient(results):
@@ -265,12 +277,17 @@ class Recorder(Tape):
             if effect and not results[0].numel():
                 self.pin(results)  # dropout returns its argument only while that is empty
             return True
+        if writes and traits.is_aten and self.symbols.hints:
+            guard_overlaps(self.symbols, call.args, writes)
         earlier_writes = self.input_writes
+        is_late = self.draft.is_irreversible
         outputs = self.draft.add(traits.op, call.args, types, effect, writes, aliases)
         if self.input_writes > earlier_writes:
             self.writes_inference_input |= any(t.is_inference() for at, t in call.tensors if at in writes)
-        if traits.raises_on_data and self.catching():
-            self._caught[id(self.draft.nodes[-1])] = self.draft.nodes[-1]
+            if call.tracking and not traits.is_aten and any(t.requires_grad for at, t in call.tensors if at in writes):
+                raise Unrecordable(f"{traits.op} writes, unseen by autograd, to an input that requires grad")
+        if is_late and effect is not Effect.EXTERNAL:
+            self._require_no_miss(self.draft.nodes[-1])
         detached = self.whole and not call.tracking
         for item, output in zip(results, outputs, strict=True):
             if isinstance(item, torch.Tensor):
@@ -281,6 +298,17 @@ class Recorder(Tape):
                 self._expect(output, item)
         return True
 
+    def _require_no_miss(self, node: Node) -> None:
+        """After an outside effect, a call can't be taken back to run eagerly."""
+        assert isinstance(node.op, Op)
+        if self.catching() and may_raise(node, self.symbols.facts):
+            raise Unrecordable(f"an error of {node.op} would be caught, after an op whose effect can't be undone")
+        if node.op.namespace != "aten" and node.outputs:
+            try:
+                call_overload(node.op, meta_arguments(node.op, substitute_arguments(node.args, self.symbols.hints)))
+            except Exception:
+                raise Unrecordable(f"{TOO_LATE}: no fake kernel gives the sizes of the results of {node.op}") from None
+
     def _keep_shapes(self, results: Sequence[torch.Tensor], types: Sequence[Any]) -> None:
         """An op that just returned its argument leaves no node, so it must do the same at every size that is served."""
         if self.symbols.hints:
@@ -288,9 +316,9 @@ class Recorder(Tape):
                 for old, new in zip(self.argument(tensor).shape, kind.shape, strict=True):
                     self.symbols.pin(old - new)
 
-    def _effect(self, traits: Traits, args: Arguments, has_results: bool) -> Effect:
+    def _effect(self, traits: Traits, args: Arguments) -> Effect:
         if traits.is_aten:
-            return Effect.CHECK if traits.raises_on_data and not has_results else effect_of(traits.op, args)
+            return effect_of(traits.op, args)
         # A custom op may draw random numbers or keep state, so no two calls are merged.
         return max(effect_of(traits.op, args), Effect.RANDOM)
 

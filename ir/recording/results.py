@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from sferic.ir.definitions import type_rule
+import torch
+
+from sferic.ir.definitions import type_rule, view_rule
 from sferic.ir.facts import at_least, consulting, equal
+from sferic.ir.inference import flatten_results, out_of_place
 from sferic.ir.operators import Op
+from sferic.ir.ops.promotion import INTEGERS
 from sferic.ir.recording.layouts import fit, sized_by_data
 from sferic.ir.recording.symbols import Symbols
-from sferic.ir.recording.traits import Arguments, Traits, out_of_place
+from sferic.ir.recording.traits import Arguments, Traits
 from sferic.ir.sizes import Dim, Size, symbol
+from sferic.ir.specialize import substitute_arguments
 from sferic.ir.types import TensorType, Type
 from sferic.ir.values import argument_key, map_values, symbols_in, values_in
 
@@ -23,7 +30,8 @@ def result_types(symbols: Symbols, traits: Traits, args: Arguments, real: Sequen
     """An op whose rule is missing, or at odds with the real result, pins its symbols: slower, but never wrong."""
     by_data = traits.sized_by_data is not None and traits.sized_by_data(args)
     symbolic = bool(symbols.hints) and bool(symbols_in(args := symbols.current_arguments(args)))
-    if not (symbolic or by_data):
+    varying = set() if traits.is_aten else _varying_axes(traits.op, substitute_arguments(args, symbols.hints), real)
+    if not (symbolic or by_data or varying):
         return real
     # The layers of a model repeat, and what their rules have assumed once still holds.
     key = traits.op, argument_key(map_values(args, lambda value: value.type)), tuple(real)
@@ -36,9 +44,29 @@ def result_types(symbols: Symbols, traits: Traits, args: Arguments, real: Sequen
             symbols.typed[key] = types
         return types
     pin_symbols(symbols, args)
-    if by_data:
-        return [sized_by_data(symbols, kind) if isinstance(kind, TensorType) else kind for kind in real]
-    return real
+    return [
+        sized_by_data(symbols, kind, [axis for axis in range(kind.ndim) if by_data or (at, axis) in varying])
+        if isinstance(kind, TensorType) and (by_data or kind.is_dense)
+        else kind
+        for at, kind in enumerate(real)
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _sightings(op: Op, arguments: Hashable) -> set[tuple[int, int, Dim]]:
+    """Each (result, axis, size) that recordings have had from a custom op, on arguments of these types."""
+    return set()
+
+
+def _varying_axes(op: Op, args: Arguments, real: Sequence[Type]) -> set[tuple[int, int]]:
+    """No schema says that a custom op's sizes follow its data. Two recordings that disagree do."""
+    sizes = {
+        (at, *axis) for at, kind in enumerate(real) if isinstance(kind, TensorType) for axis in enumerate(kind.shape)
+    }
+    seen = _sightings(op, argument_key(map_values(args, lambda value: value.type)))
+    counts = collections.Counter((at, axis) for at, axis, _ in seen | sizes)
+    seen.update(size for size in sizes if counts[size[:2]] <= 2)
+    return {place for place, count in counts.items() if count > 1}
 
 
 def pin_symbols(symbols: Symbols, args: Arguments) -> None:
@@ -49,7 +77,10 @@ def pin_symbols(symbols: Symbols, args: Arguments) -> None:
 def _by_rule(symbols: Symbols, traits: Traits, args: Arguments, real: Sequence[Type]) -> list[Type] | None:
     try:
         with symbols.draft, consulting(symbols.decide):
-            predicted = _predict(traits, args)
+            if rule := view_rule.find(traits.op):
+                rule(*args)
+            _ask_ranges(symbols, traits.op, args, real)
+            predicted = _predict(traits, symbols.current_arguments(args))
             if predicted is NotImplemented:
                 log.debug("%s has no rule for these sizes", traits.op)
                 return None
@@ -58,6 +89,25 @@ def _by_rule(symbols: Symbols, traits: Traits, args: Arguments, real: Sequence[T
     except Exception as error:
         log.debug("the type rule of %s fails: %r", traits.op, error)
         return None
+
+
+def _ask_ranges(symbols: Symbols, op: Op, args: Arguments, real: Sequence[Type]) -> None:
+    """Learn whether the ints that an op computes with fit its dtypes. Only then will a kernel take them."""
+    pairs = zip(op.schema.parameters, args, strict=True)
+    given = [arg for parameter, arg in pairs if "int" not in parameter.type.lower()]
+    numbers = [item for item in flatten_results(given) if type(item) is Size]
+    if not numbers:
+        return
+    kinds = (*real, *(value.type for value in values_in(args)))
+    dtypes = {kind.dtype for kind in kinds if isinstance(kind, TensorType)}
+    for number in numbers:
+        # An int that is an input fits 64 bits, but a product of two may not.
+        is_large = not number.is_symbol and "n" in number.text and symbols.is_known(number)
+        for dtype in INTEGERS:
+            if is_large if dtype is torch.int64 else dtype in dtypes:
+                limits = torch.iinfo(dtype)
+                if not (at_least(number, limits.min) and at_least(limits.max, number)):
+                    break
 
 
 def _predict(traits: Traits, args: Arguments) -> Any:

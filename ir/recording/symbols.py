@@ -6,7 +6,7 @@ import logging
 from collections.abc import Hashable, Sequence
 
 from sferic.ir.facts import Condition, follows
-from sferic.ir.recording.draft import Draft
+from sferic.ir.recording.draft import TOO_LATE, Draft
 from sferic.ir.sizes import Dim, Size, evaluate, never_negative, substitute, symbols_of
 from sferic.ir.specialize import substitute_arguments, substitute_type
 from sferic.ir.types import Type
@@ -14,14 +14,12 @@ from sferic.ir.values import Argument
 
 log = logging.getLogger("sferic")
 
-_COMPARISONS = {"==": "eq", "!=": "ne", ">=": "ge"}
-
 
 class Symbols:
     """Answers each question about a size from this call's values, and remembers the answer as a fact.
 
     A fact about the inputs' symbols is for the caller to guard, and an equation among them removes a symbol.
-    A fact about a symbol that the graph computes becomes a check node.
+    A fact about a symbol that the graph computes becomes a check node, right after the node that binds it.
     """
 
     def __init__(self, draft: Draft) -> None:
@@ -33,6 +31,7 @@ class Symbols:
         self.typed: dict[Hashable, Sequence[Type]] = {}  # what the type rules have given
         self.has_numbers = False  # whether any symbolic number has been handed out
         self._shared: dict[Hashable, Size] = {}
+        self._late: set[str] = set()  # computed after an effect that can't be undone
         self._answers: dict[Condition, bool] = {}
 
     def for_input(self, letter: str, hint: int, key: Hashable = None) -> Size:
@@ -47,6 +46,8 @@ class Symbols:
         """Note the value of a fresh symbol that a node binds."""
         self.hints[size.text] = hint
         self.computed.add(size.text)
+        if self.draft.is_irreversible:
+            self._late.add(size.text)
         return size
 
     def hint(self, dim: Dim) -> int:
@@ -89,8 +90,8 @@ class Symbols:
         if not isinstance(fact.size, Size) or follows(fact, self.facts):
             return
         if not self.is_known(fact.size):
-            holds = self.draft.compute(_COMPARISONS[fact.relation], (fact.size, 0), bool)
-            self.draft.check(holds, True, str(fact))
+            if not self._late.isdisjoint(fact.size.symbols):
+                self.draft.fail(TOO_LATE)
         elif fact.relation == "==" and (solution := self._solve(fact.size)):
             self._replace(*solution)
             return

@@ -11,11 +11,11 @@ from attrs import evolve
 
 from sferic.ir.autograd.markers import leaf
 from sferic.ir.facts import Condition
-from sferic.ir.graph import Effect, Graph, Node, Source
+from sferic.ir.graph import Effect, Graph, Source
 from sferic.ir.operators import Op, aten
 from sferic.ir.private.recording import NumberNode, identity_of, is_own_leaf
 from sferic.ir.recording.draft import Draft, Unrecordable
-from sferic.ir.recording.finishing import protect, settle
+from sferic.ir.recording.finishing import settle
 from sferic.ir.recording.layouts import fit, input_type, require_plain, require_resolved
 from sferic.ir.recording.numbers import (
     SYMBOLIC,
@@ -28,6 +28,7 @@ from sferic.ir.recording.numbers import (
 )
 from sferic.ir.recording.results import pin_symbols
 from sferic.ir.recording.symbols import Symbols
+from sferic.ir.typecheck import checking_assumptions
 from sferic.ir.types import ObjectType, ScalarType, TensorType, Type
 from sferic.ir.values import Argument, Literal, Value
 
@@ -69,7 +70,6 @@ class Tape:
         self._outputs: dict[Value, int] = {}
         self._size_outputs: dict[Argument, Value] = {}
         self._names: dict[str, str] = {}
-        self._caught: dict[int, Node] = {}
 
     @property
     def failure(self) -> Unrecordable | None:
@@ -258,8 +258,6 @@ class Tape:
             raise Unrecordable(str(self.failure), self.failure.source, self.failure.transient)
         self.draft.open = False
         inputs, nodes, outputs = tuple(self.draft.inputs), self.draft.nodes, tuple(self._outputs)
-        if self._caught:
-            nodes = protect(nodes, outputs, self._caught, bool(self.written))
         graph = settle(Graph(name, inputs, tuple(nodes), outputs), self.symbols, self._names)
         self.conditions = tuple(fact for fact in graph.assumptions if self.symbols.is_known(fact.size))
-        return graph
+        return checking_assumptions(graph)

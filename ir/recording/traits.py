@@ -41,14 +41,6 @@ _ABOUT_TYPES = frozenset([
     "_use_cudnn_rnn_flatten_weight", "_use_cudnn_ctc_loss", "cudnn_is_acceptable",
 ])  # fmt: skip
 
-# Parts of the names of ops that can raise on arguments of the right types and sizes.
-_RAISES_ON_DATA = frozenset([
-    "linalg", "cholesky", "inverse", "svd", "lu_", "pinverse", "index", "embedding", "gather", "scatter", "take", "put",
-    "nll_loss", "cross_entropy", "margin_loss", "ctc_loss", "multinomial", "one_hot", "bincount", "bernoulli", "normal",
-    "poisson", "floor_divide", "remainder", "fmod", "assert", "repeat_interleave", "unpool", "histc", "histogram",
-    "quantile", "pack_padded", "cov", "tensor_split",
-])  # fmt: skip
-
 
 @frozen
 class Traits:
@@ -61,7 +53,6 @@ class Traits:
     updates_when: int | None  # the position of the flag that has them updated
     changes_metadata: bool
     about_types: bool
-    raises_on_data: bool
     sized_by_data: Callable[[Arguments], bool] | None
     sized_by_floats: bool
     is_composite: bool
@@ -91,27 +82,9 @@ def traits_of(overload: Any) -> Traits:
         updates_when=next((at for at, parameter in enumerate(names) if parameter in _UPDATES_WHEN), None),
         changes_metadata=torch.Tag.inplace_view in tags or op.packet in ("aten.set_", "aten.set_data"),
         about_types=is_aten and name in _ABOUT_TYPES,
-        raises_on_data=not is_aten or op.name == "aten.div.Tensor_mode" or any(p in name for p in _RAISES_ON_DATA),
         sized_by_data=_SIZED_BY_DATA_IF.get(op.packet, lambda _: True) if sized else None,
         sized_by_floats=not is_aten or name in ("arange", "range"),
         is_composite=has_kernel(overload, COMPOSITE),
         ignores_autocast=is_aten
         and bool(is_view or writes_of(op) or torch.Tag.pointwise in tags or "dropout" in name or "_norm" in name),
     )
-
-
-@functools.cache
-def out_of_place(op: Op) -> Op | None:
-    """`add` for `add_`, if torch has it with the same parameters."""
-    namespace, name, overload = op.name.split(".")
-    if not name.endswith("_"):
-        return None
-    twin = Op(f"{namespace}.{name.replace('__i', '__', 1) if name.endswith('__') else name[:-1]}.{overload}")
-    for candidate in (twin, Op(f"{twin.packet}.int"), Op(f"{twin.packet}.default")):
-        try:
-            parameters = candidate.schema.parameters
-        except AttributeError:
-            continue
-        if [parameter.type for parameter in parameters] == [parameter.type for parameter in op.schema.parameters]:
-            return candidate
-    return None

@@ -13,6 +13,7 @@ from sferic.ir.operators import Op
 from sferic.ir.overloads import bind
 from sferic.ir.text.terms import parse_constant, parse_size, parse_string, parse_type
 from sferic.ir.text.tokens import ParseError, Token, Tokens
+from sferic.ir.typecheck import wrong_types
 from sferic.ir.values import Argument, Value
 from sferic.ir.verifier import Scope, require_known
 
@@ -45,11 +46,12 @@ class _GraphParser:
         with self.blaming(name):
             self.scope.define(inputs)
         tokens.expect("{")
-        nodes, assumptions = [], []
+        nodes, assumptions, starts = [], [], []
         while not tokens.accept("return"):
             if tokens.accept("assume"):
                 assumptions.append((tokens.previous, self.condition()))
             else:
+                starts.append(tokens.next)
                 nodes.append(self.node())
         outputs = [] if tokens.next.text == "}" else [self.value()]
         while tokens.accept(","):
@@ -58,7 +60,10 @@ class _GraphParser:
         for token, fact in assumptions:
             with self.blaming(token):
                 self.scope.assume(fact)
-        return Graph(name.text, inputs, tuple(nodes), tuple(outputs), tuple(fact for _, fact in assumptions))
+        graph = Graph(name.text, inputs, tuple(nodes), tuple(outputs), tuple(fact for _, fact in assumptions))
+        for node, reason in wrong_types(graph):
+            tokens.fail(reason, starts[nodes.index(node)])
+        return graph
 
     def condition(self) -> Condition:
         left = parse_size(self.tokens)

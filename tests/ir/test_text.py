@@ -1,3 +1,8 @@
+import contextlib
+import importlib
+import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -5,7 +10,9 @@ from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import sferic
 from sferic.ir import ParseError, diff, parse, to_dot, verify
+from sferic.ir.definitions import implementation
 from sferic.ir.graph import Source
 from sferic.ir.text.display import in_colour
 from sferic.ir.text.tokens import MAX_NESTING
@@ -120,3 +127,14 @@ def test_colour_is_for_terminals_only(monkeypatch):
     assert in_colour(TEXT) == TEXT
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert "\x1b[36m%x\x1b[0m" in in_colour(TEXT)
+
+
+def test_every_op_of_ours_is_known_to_a_process_that_only_parses():
+    for module in pkgutil.walk_packages(sferic.__path__, "sferic."):
+        if module.name.startswith(("sferic.frontends", "sferic.transforms", "sferic.runtime", "sferic.executors")):
+            with contextlib.suppress(ImportError):  # a GPU library may be absent
+                importlib.import_module(module.name)
+    ours = set(implementation.rules)
+    assert {"random.seed_all", "distributed.collective", "memory.own", "autograd.leaf"} <= ours
+    script = "import sys, sferic.ir as ir\nfor name in sys.argv[1:]: ir.verifier.require_known(ir.Op(name))"
+    subprocess.run([sys.executable, "-c", script, *ours], check=True)

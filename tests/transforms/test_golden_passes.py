@@ -197,10 +197,8 @@ def test_reinplace_waits_for_the_last_check():
         run(reinplace, text),
         """\
 graph f(%x: f32[4], %ok: bool) {
-  %early: f32[4] = aten.neg(%x) by torch
   prims.check(%ok, "a branch") !check by torch
-  %owned: f32[4] = memory.conform(%early, [1]) aliases[0] by torch
-  %back: f32[4] = aten.copy_(%x, %owned) writes[0] aliases[0] by torch
+  %early: f32[4] = aten.neg_(%x) writes[0] aliases[0] by torch
   return
 }""",
     )

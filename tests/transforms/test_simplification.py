@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import sferic
 from sferic.ir import evaluate
 from sferic.ir.recording import record, trace
 from sferic.transforms.simplification import constants
@@ -61,10 +62,14 @@ def test_a_branch_on_constants_needs_no_check():
     assert op_names(graph) == ["aten.add.Tensor", "memory.own"]
 
 
-def test_an_unused_lookup_still_raises():
-    graph = simplified(trace(lambda x, at: (x[at], x + 1)[1], torch.ones(3), torch.tensor([1])))
+@pytest.mark.parametrize("executors", [["torch"], ["cpu"]])
+def test_an_unused_lookup_still_raises(executors):
+    fast = sferic.compile(lambda x, at: (x[at], x + 1)[1], executors=executors)
+    for at in (0, 1):
+        fast(torch.ones(3), torch.tensor([at]))
+    assert sferic.stats(fast).hits == 1
     with pytest.raises(IndexError):
-        evaluate(graph, torch.ones(3), torch.tensor([7]))
+        fast(torch.ones(3), torch.tensor([7]))
 
 
 def lower_triangle():

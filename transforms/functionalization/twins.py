@@ -10,7 +10,7 @@ import torch
 
 from sferic.ir.definitions import type_rule
 from sferic.ir.errors import IRError
-from sferic.ir.facts import known_equal
+from sferic.ir.facts import known_at_least, known_equal
 from sferic.ir.graph import Effect, Node
 from sferic.ir.inference import writes_of
 from sferic.ir.memory import update
@@ -151,8 +151,8 @@ def _batch_norm(
     """The result, and both running statistics, which follow from those of the batch."""
     if not training or None in (mean, variance) or mean.dtype not in (torch.float32, torch.float64):
         return None
-    if x.tensor.numel == 0:
-        return None  # the statistics stay as they are
+    if not known_at_least(x.tensor.numel, 1):
+        return None  # an empty batch leaves the statistics as they are
     results = aten._native_batch_norm_legit_functional(x, weight, bias, mean, variance, True, momentum, eps)
     return results[0], *map(aten.detach, results[3:])
 

@@ -7,24 +7,19 @@ from collections.abc import Hashable
 from attrs import evolve
 
 from sferic.ir.graph import Effect, Graph, Node
-from sferic.ir.rewriting import replace_inputs
+from sferic.ir.raising import may_raise
+from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
 from sferic.ir.values import Value, argument_key
 from sferic.transforms.simplification.algebra import simpler
 from sferic.transforms.simplification.attention import ATTENTION, lighter_attention
 from sferic.transforms.simplification.constants import Constants
-from sferic.transforms.simplification.dead_code import eliminate_dead_code
 
 # Ops whose results follow from their arguments alone. Nobody promises that of a custom op.
 _TRANSPARENT = ("aten.", "prims.", "scalar.", "memory.update", "memory.graft")
-# Ops that raise on some data, so that a program may call them just to find out.
-_VALIDATING = (
-    *("aten.linalg_", "aten.cholesky", "aten.inverse", "aten.index.", "aten.index_select.", "aten.gather."),
-    *("aten.take", "aten.embedding.", "aten.one_hot."),
-)
 
 
-def simplify(graph: Graph, keep_errors: bool = False) -> Graph:
-    """Simplify a pure graph. With `keep_errors`, an unused op that checks its data stays, to raise as in eager."""
+def simplify(graph: Graph, keep_errors: bool = True) -> Graph:
+    """Simplify a pure graph. With `keep_errors`, an unused op that may raise stays, as a check."""
     replaced: dict[Value, Value] = {}
     producers: dict[Value, Node] = {}
     seen: dict[Hashable, Node] = {}
@@ -54,7 +49,8 @@ def simplify(graph: Graph, keep_errors: bool = False) -> Graph:
         nodes.append(node)
     graph = evolve(graph, nodes=tuple(nodes), outputs=tuple([replaced.get(value, value) for value in graph.outputs]))
 
-    def may_raise(node: Node) -> bool:
-        return node.op.name.startswith(_VALIDATING) and not constants.known.keys() >= set(node.outputs)
+    def raises(node: Node) -> bool:
+        is_folded = node.outputs and node.outputs[0] in constants.known
+        return not is_folded and may_raise(node, graph.assumptions)
 
-    return constants.embed(eliminate_dead_code(graph, may_raise if keep_errors else None))
+    return constants.embed(eliminate_dead_code(graph, raises if keep_errors else None))

@@ -10,6 +10,7 @@ from sferic.executors.cpu.native import Routine, Scratch
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.ops.layouts import expanded_strides
+from sferic.ir.ops.shapes import broadcasts_plainly
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value
 
@@ -35,6 +36,8 @@ def lower(node: Node) -> Routine | str:
         return "the batch is broadcast, or the heads or features vary"
     if not all(known_at_least(size, 1) for size in (heads, key_heads, keys, depth, value_depth)) or heads % key_heads:
         return "an operand may be empty, or the heads are broadcast"
+    if mask is not None and not broadcasts_plainly(mask.shape, (batch, heads, queries, keys)):
+        return "the mask may be broadcast along a size that varies, or be larger than the scores"
     if any(x.ndim == 4 and x.strides[-1] != 1 and x.shape[-1] != 1 for x in node.outputs):
         return "the features of a result are not contiguous"
 

@@ -60,9 +60,16 @@ def objection(node: Node) -> str | None:
         return "the weight varies in size or is not dense"
     if not all(known_at_least(size, 1) for size in x.shape + weight.shape) or not is_plain_vector(bias):
         return "an operand may be empty, or the bias is strided"
+    if not _has_sound_window(node):
+        return "its padding may be negative, or a stride or dilation not positive"
     if weight.shape[2] * weight.shape[3] > _MAX_DEPTH or weight.shape[0] < LANES // 2:
         return "the window is huge, or there are too few filters to fill a vector"
     return None if has_wide_vectors() else "torch's library is tuned for this processor"
+
+
+def _has_sound_window(node: Node) -> bool:
+    least = {"padding": 0, "stride": 1, "dilation": 1}
+    return all(known_at_least(number, least[name]) for name in least for number in node.argument(name))
 
 
 def is_plain_vector(x: Value | None) -> bool:
@@ -127,6 +134,10 @@ def lower_pool(node: Node) -> Routine | str:
     x, size = node.args[:2]
     if not (is_channels_last(node.output) and x.strides[1] == 1):
         return "the images are not channels-last"
+    if not (_has_sound_window(node) and all(known_at_least(each, 1) for each in x.shape)):
+        return "the images may be empty, or the window unsound"
+    if any(2 * padding > each for padding, each in zip(node.argument("padding") * 2, size * 2, strict=False)):
+        return "the padding is more than half of the window"
     down, across = _windows(node, size, node.argument("stride") or size)
     return routine("max_pool", *_images(x), *_images(node.output), *down, *across)
 

@@ -6,7 +6,7 @@ from sferic.executors.cpu.library.sources import has_wide_vectors, routine, unit
 from sferic.executors.cpu.native import Routine, Scratch
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
-from sferic.ir.ops.shapes import padded
+from sferic.ir.ops.shapes import broadcasts_plainly, padded
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import typical
 from sferic.ir.values import Value
@@ -33,6 +33,11 @@ def lower(node: Node) -> Routine | str:
         a, b, addend = (*node.args, None)[:3]
     if a.ndim < 2 or b.ndim < 2:
         return "an operand is a vector"
+
+    if not all(broadcasts_plainly(x.shape[:-2], out.shape[:-2]) for x in (a, b)) or not (
+        addend is None or broadcasts_plainly(addend.shape, out.shape)
+    ):
+        return "a size that varies may be broadcast"
 
     # Every operand is seen with the axes (*batch, rows, columns, depth).
     rank = out.ndim

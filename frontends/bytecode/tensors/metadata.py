@@ -68,15 +68,16 @@ def _contiguous(recorder: Recorder, function: Any, tensor: torch.Tensor, /, *arg
         order = _ORDERS.get(kwargs.get("memory_format"), range(tensor.ndim))  # type: ignore[arg-type]
         is_dense = len(order) == tensor.ndim and _is_dense(recorder.shape(tensor), recorder.strides(tensor), order)
         if not is_dense and (result is True or result is tensor):
-            recorder.pin(tensor)  # it is contiguous only because a size is 0 or 1 just now
+            recorder.pin(tensor)  # the strides in its type are not quite the real ones
     return result
 
 
 def _is_dense(shape: Sequence[Any], strides: Sequence[Any], order: Sequence[int]) -> bool:
     expected = 1
     for axis in reversed(order):
-        if (type(shape[axis]) is not int or shape[axis] != 1) and strides[axis] != expected:
-            return False
+        size = shape[axis]
+        if (type(size) is not int or size != 1) and strides[axis] != expected and size != 1:
+            return 0 in shape
         expected = expected * shape[axis]
     return True
 

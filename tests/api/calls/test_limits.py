@@ -368,16 +368,6 @@ def test_memory_is_flat_over_ten_thousand_calls():
     assert grown < 50_000 and sferic.stats(fast).hits >= 10_000
 
 
-@pytest.mark.parametrize(("caught", "catches"), [("IndexError", True), ("(KeyError, TypeError)", False), ("", True)])
-def test_only_handlers_that_data_can_reach_hold_writes_back(caught, catches):
-    namespace = {}
-    handlers = f"    except NotImplementedError: pass\n    except {caught}: pass\n    finally: pass\n"
-    exec(f"def write(x, at):\n    try: x.index_fill_(0, at, 1.0)\n{handlers}", namespace)
-    fast = compiled(namespace["write"], strict=True)
-    fast(X.clone(), torch.tensor([0]))
-    assert any(node.op.name == "prims.commit" for node in sferic.graphs(fast)["captured"].nodes) == catches
-
-
 def test_an_array_that_shares_a_tensors_memory_is_not_frozen():
     def step(x):
         array = numpy.zeros(3, "float32")

@@ -212,17 +212,6 @@ def test_torch_is_left_as_it_was_when_the_function_raises():
     assert not Recorder.is_listening() and torch.is_autocast_cache_enabled()
 
 
-def test_an_error_that_the_user_catches_is_kept():
-    x = torch.eye(2)
-    with Recorder(lambda _: None, catching=lambda: True) as recorder:
-        recorder.add_input(x, "x")
-        torch.linalg.cholesky(x)
-        x.add_(1)
-    graph = recorder.finish()
-    assert packets(graph) == ["linalg_cholesky", "prims.commit", "add_"]
-    assert graph.nodes[0].effect is Effect.CHECK and recorder.written == {0}
-
-
 def test_an_error_on_data_fails_only_this_recording():
     def function(x):
         try:

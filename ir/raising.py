@@ -1,0 +1,103 @@
+"""Whether a node may raise on some later call, although it didn't when it was recorded."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from sferic.ir.builder import Builder
+from sferic.ir.definitions import decomposition, error_rule, type_rule
+from sferic.ir.errors import Undecided
+from sferic.ir.facts import Condition, assuming
+from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.inference import out_of_place
+from sferic.ir.operators import Op
+from sferic.ir.rewriting import fitted_arguments
+from sferic.ir.sizes import Size
+from sferic.ir.types import CPU, ScalarType
+from sferic.ir.values import Argument, Value, symbols_in
+
+__all__ = ["has_unknown_results", "may_raise", "misses"]
+
+# The usual error rules.
+
+
+def never(*_: Argument) -> bool:
+    """The type rule asks all that the op asks of its arguments."""
+    return False
+
+
+def always(*_: Argument) -> bool:
+    return True
+
+
+def on_indices(*_: Argument) -> bool:
+    """An index may be out of range. On a GPU that is an assertion, which ends the process's use of the device."""
+    return True
+
+
+def on_numbers(*args: Argument) -> bool:
+    """The op may refuse a number that is known only at run time."""
+    return any(map(_varies, args))
+
+
+def on_sizes(*args: Argument) -> bool:
+    """The op may refuse such a number, or sizes that its type rule lets pass."""
+    return on_numbers(*args) or bool(symbols_in(args))
+
+
+def _varies(argument: Argument) -> bool:
+    if type(argument) is tuple:
+        return on_numbers(*argument)
+    return type(argument) is Size or (type(argument) is Value and type(argument.type) is ScalarType)
+
+
+def may_raise(node: Node, assumptions: tuple[Condition, ...] = ()) -> bool:
+    """An ATen op that decomposes raises if a part does. Any other of torch's does unless its error rule says no."""
+    with assuming(assumptions):
+        return _may_raise(node, asserts=True)
+
+
+def misses(graph: Graph) -> list[int]:
+    """The positions of the nodes whose failure takes the call back. None does after an outside effect."""
+    nodes = itertools.takewhile(lambda node: node.effect is not Effect.EXTERNAL, graph.nodes)
+    with assuming(graph.assumptions):
+        return [at for at, node in enumerate(nodes) if node.effect is Effect.CHECK or _may_raise(node)]
+
+
+def has_unknown_results(node: Node, assumptions: tuple[Condition, ...] = ()) -> bool:
+    """Whether only a look at the node's results can tell that they have their types."""
+    op = node.op
+    if isinstance(op, Region) or op.is_own:
+        return isinstance(op, Op) and type_rule.find(op) is None
+    if op.namespace != "aten" or type_rule.find(out_of_place(op) or op) is None:
+        return True
+    return bool(node.symbols) and may_raise(node, assumptions)
+
+
+def _may_raise(node: Node, asserts: bool = False) -> bool:
+    op = node.op
+    if isinstance(op, Region):  # a CUDA graph's replay runs no code that could raise
+        return op.kind != "cuda_graph" and any(_may_raise(part, asserts) for part in op.graph.nodes)
+    if op.namespace == "aten":
+        op = out_of_place(op) or op
+        if (parts := _parts(node, op)) is not None:
+            return any(_may_raise(part, asserts) for part in parts)
+    rule = error_rule.find(op)
+    if rule is None:
+        return not op.is_own
+    if rule is on_indices and not asserts:
+        return bool(node.args[0].device == CPU)
+    return bool(rule(*node.args))
+
+
+def _parts(node: Node, op: Op) -> list[Node] | None:
+    rule: Any = decomposition.find(op)
+    if rule is None:
+        return None
+    with Builder() as scratch:
+        scratch.reserve(node.inputs)
+        try:
+            return None if rule(*fitted_arguments(node)) is NotImplemented else scratch.nodes
+        except Undecided:
+            return None

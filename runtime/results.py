@@ -1,0 +1,73 @@
+"""Checking an op's results against their types, before a native kernel reads them by those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from sferic.ir.errors import CheckFailed
+from sferic.ir.graph import Effect, Node
+from sferic.ir.inference import flatten_results
+from sferic.ir.operators import Op
+from sferic.ir.private.recording import storage_of
+from sferic.ir.recording.layouts import PLAIN_TENSORS
+from sferic.ir.text.printer import format_type
+from sferic.ir.types import TensorType
+from sferic.ir.values import Value
+from sferic.runtime.layout import has_strides
+
+Check = Callable[..., None]
+_WRAPPERS = ("memory.apply", "memory.apply_", "autograd.tape")  # their first argument names the op that they run
+
+
+def is_recorded_custom_op(node: Node) -> bool:
+    """The graph was made for the layout and aliasing that such an op was seen to give, which nothing promises."""
+    op = _op_run_by(node)
+    is_custom = isinstance(op, Op) and not op.is_own and op.namespace != "aten" and "c10d" not in op.namespace
+    return is_custom and node.effect in (Effect.RANDOM, Effect.EXTERNAL)
+
+
+def result_check(node: Node, value: Value) -> Check:
+    """`check(result, shape)`, or for a recorded custom op `check(result, shape, strides, shared, others)`.
+
+    The result must lie in the memory of `shared`, unless that is None, and else in that of none of `others`.
+    """
+    op, kind = _op_run_by(node), value.type
+
+    def fail(what: str) -> None:
+        raise CheckFailed(f"{op} returned {what}")
+
+    if not isinstance(kind, TensorType):
+        return lambda result: None if result is None else fail("a result where it had given none")
+    dtype, device, may_be_absent = kind.dtype, kind.device, isinstance(op, Op) and op.is_own
+
+    def check(result: Any, shape: tuple[int, ...], strides: Any = None, shared: Any = None, others: Any = ()) -> None:
+        if type(result) not in PLAIN_TENSORS:
+            return None if result is None and may_be_absent else fail(f"a {type(result).__name__}, not a plain tensor")
+        if result.shape != shape or result.dtype is not dtype or result.device != device:
+            found, wanted = (TensorType.dense(*parts) for parts in (_parts(result), (dtype, shape, device)))
+            fail(f"{format_type(found)}, not {format_type(wanted)}")
+        if strides is None:
+            return None
+        if result.is_sparse or result.is_neg() or not (result.stride() == strides or has_strides(result, strides)):
+            fail("a tensor in another layout than when it was recorded")
+        if not _lies_in(result, [shared]) if shared is not None else _lies_in(result, others):
+            fail("a tensor that shares other memory than when it was recorded")
+        return None
+
+    return check
+
+
+def _parts(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.device
+
+
+def _lies_in(result: Tensor, arguments: Sequence[Any]) -> bool:
+    storage = storage_of(result)
+    return any(storage_of(tensor) == storage for tensor in flatten_results(arguments) if tensor is not None)
+
+
+def _op_run_by(node: Node) -> object:
+    return Op(node.args[0]) if node.op.name in _WRAPPERS else node.op
