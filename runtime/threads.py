@@ -19,7 +19,6 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
 count: Callable[[], int] = torch.get_num_threads
 _may_have_lost_threads = False
-_were_ended = False
 
 
 def warn_if_lost() -> None:
@@ -32,15 +31,13 @@ def warn_if_lost() -> None:
 
 def _end_threads() -> None:
     """Ending threads that an earlier fork has lost would hang too."""
-    global _were_ended
-    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
-    _were_ended = pause is not None and not _may_have_lost_threads and pause(_PAUSE_SOFT) == 0
+    if _pause is not None and not _may_have_lost_threads:
+        _pause(_PAUSE_SOFT)
 
 
-def _after_fork() -> None:
+def _use_one_thread() -> None:
     global count, _may_have_lost_threads
-    if not _were_ended and _has_gnu_openmp("self"):  # LLVM's and Intel's restart their threads themselves
-        count, _may_have_lost_threads = lambda: 1, True
+    count, _may_have_lost_threads = lambda: 1, True
 
 
 def _was_forked() -> bool:
@@ -59,6 +56,9 @@ def _has_gnu_openmp(process: int | str) -> bool:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_end_threads, after_in_child=_after_fork)
+    _pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)  # torch has loaded its runtime globally
+    os.register_at_fork(before=_end_threads)
+    if _pause is None and _has_gnu_openmp("self"):  # LLVM's and Intel's runtimes survive a fork
+        os.register_at_fork(after_in_child=_use_one_thread)
     if _was_forked() and _has_gnu_openmp(os.getppid()):
-        _after_fork()
+        _use_one_thread()

@@ -50,9 +50,9 @@ int kernel(const word *a) {
 # The parts of a 64-bit, little-endian ELF file that say where the rest is.
 _ELF_MAGIC = b"\x7fELF\x02\x01"
 _ELF_HEADER = struct.Struct("<32x2Q8xH2xH2x")  # where the tables of segments and sections are, and their lengths
-_SEGMENT = struct.Struct("<I4xQ16xQ16x")  # type, offset, size
+_SEGMENT = struct.Struct("<2IQ16xQ16x")  # type, flags, offset, size
 _SECTION = struct.Struct("<4xIQ8x2Q24x")  # type, flags, offset, size
-_LOADED, _EXECUTABLE, _NO_BITS = 1, 4, 8  # a type of segment, a flag of sections, and a type of section
+_PT_LOAD, _PF_W, _SHT_NULL, _SHT_NOBITS, _SHF_EXECINSTR = 1, 2, 0, 8, 4
 _TABLES = (3, 5, 6, 11, 0x6FFFFFF6)  # the types of section that the dynamic loader looks things up in
 
 
@@ -158,15 +158,16 @@ def _is_whole(image: bytes) -> bool:
         sections = [_SECTION.unpack_from(image, sections_at + n * _SECTION.size) for n in range(1, section_count)]
     except (struct.error, OverflowError):
         return False
-    for kind, start, size in segments:
-        if start + size > len(image) or (kind == _LOADED and size and not any(image[start : start + size])):
+    for kind, flags, start, size in segments:
+        is_code_or_constants = kind == _PT_LOAD and not flags & _PF_W and size > 0
+        if start + size > len(image) or (is_code_or_constants and not any(image[start : start + size])):
             return False
     for kind, flags, start, size in sections:
-        if kind == 0 or (kind != _NO_BITS and start + size > len(image)):
+        if kind == _SHT_NULL or (kind != _SHT_NOBITS and start + size > len(image)):
             return False
-        if (flags & _EXECUTABLE or kind in _TABLES) and _has_hole(image[start : start + size]):
+        if (flags & _SHF_EXECINSTR or kind in _TABLES) and _has_hole(image[start : start + size]):
             return False
-    return bool(segments and sections)
+    return True
 
 
 def _has_hole(contents: bytes) -> bool:

@@ -96,7 +96,7 @@ class _Block(_Buffer):
 
 
 class Pool:
-    """Nothing waits for the lock, since a signal handler or a finalizer may run while its thread holds it."""
+    """Whoever finds the lock held does without it, since a signal handler or a finalizer may be on the same thread."""
 
     def __init__(self) -> None:
         self.epoch_ends = itertools.cycle([False] * (EPOCH_LAUNCHES - 1) + [True])  # each launch takes one
@@ -105,12 +105,16 @@ class Pool:
     def reset(self) -> None:
         """Start afresh, as the child of a fork must: it has neither the timer nor whoever held the lock."""
         self.lock = threading.Lock()
-        self.kept_bytes = self._peak = self._epoch = 0
+        self._peak = self._epoch = 0
         self._buffers: dict[_Buffer, None] = {}
         self._arenas: tuple[Arena, ...] = ()
         self._blocks: dict[int, list[_Block]] = {}
         self._demands: dict[int, _Demand] = {}
         self._timer = threading.Thread()
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(buffer.size for buffer in list(self._buffers))
 
     def borrow(self, size: int) -> Arena:
         """An arena that no other call is using: another thread, or a call made from a signal handler, gets its own."""
@@ -121,14 +125,11 @@ class Pool:
                 return arena
         step = max(1 << size.bit_length() >> 3, mmap.PAGESIZE)  # so that a growing sequence seldom needs a new one
         arena = Arena(max(size + -size % step, _HUGE_PAGE))
-        if self.lock.acquire(False):
-            try:
+        if not self.lock.locked():
+            with self.lock:
                 for outgrown in filter(Arena.is_idle, self._arenas):
                     self._forget(outgrown)
-                if self._admit(arena):
-                    self._arenas += (arena,)
-            finally:
-                self.lock.release()
+                self._admit(arena)
         return arena
 
     def give_back(self, arena: Arena) -> None:
@@ -136,48 +137,46 @@ class Pool:
 
     def tensor(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor:
         """An ordinary dense tensor of `size` bytes, in the storage of an earlier one that nobody holds any more."""
-        if size > MOST_BYTES or not self.lock.acquire(False):
+        if size > MOST_BYTES or self.lock.locked():
             return empty_strided(shape, strides, dtype)
-        try:
+        with self.lock:
             block = next(filter(_Block.is_reusable, self._blocks.get(size, ())), None)
-            if block is None and self._admit(block := _Block(size)):
-                self._blocks.setdefault(size, []).append(block)
+            if block is None:
+                self._admit(block := _Block(size))
             block.used = self._epoch
             return empty_strided((0,), (1,), dtype).set_(block.storage, 0, shape, strides)
-        finally:
-            self.lock.release()
 
     def age(self, epochs: int = 1) -> None:
         """End an epoch. A buffer that expires while a tensor holds it is freed with that tensor."""
         self._epoch += epochs
-        if self._buffers and self.lock.acquire(False):
-            try:
+        if self._buffers and not self.lock.locked():
+            with self.lock:
                 for buffer in [old for old in self._buffers if self._epoch - old.used > old.demand.stay]:
                     buffer.demand.expired = buffer.used
                     self._forget(buffer)
                     if isinstance(buffer, _Block) and buffer.is_reusable():
                         buffer.advise("MADV_DONTNEED")  # or the C allocator might keep the pages
                 self._peak = min(self._peak, self.kept_bytes)
-            finally:
-                self.lock.release()
 
     def release(self) -> None:
         """Give everything back."""
         self.age(_LONGEST_STAY + 1)
 
-    def _admit(self, buffer: _Buffer) -> bool:
-        """Make room for a new buffer, whose pages are still untouched, and say whether it will be kept."""
+    def _admit(self, buffer: Arena | _Block) -> None:
+        """Make room for a new buffer, whose pages are still untouched, and keep it if that may pay."""
         is_worth_keeping = buffer.size <= LARGE_BYTES or buffer.size in self._demands
         buffer.demand, buffer.used = self._note_miss(buffer.size), self._epoch
         if not self._make_room(buffer.size) or not is_worth_keeping:
-            return False
+            return
+        if isinstance(buffer, Arena):
+            self._arenas += (buffer,)
+        else:
+            self._blocks.setdefault(buffer.size, []).append(buffer)
         self._buffers[buffer] = None
-        self.kept_bytes += buffer.size
-        if self.kept_bytes > LARGE_BYTES and not self._timer.is_alive():
+        if not self._timer.is_alive() and self.kept_bytes > LARGE_BYTES:
             self._timer = threading.Thread(target=self._age_by_the_clock, name="sferic-memory", daemon=True)
             with suppress(RuntimeError):  # Python is shutting down
                 self._timer.start()
-        return True
 
     def _note_miss(self, size: int) -> _Demand:
         demand = self._demands[size] = self._demands.pop(size, None) or _Demand()
@@ -203,8 +202,7 @@ class Pool:
         return self.kept_bytes + size <= min(budget, MOST_BYTES) and len(self._buffers) < _MOST_BUFFERS
 
     def _forget(self, buffer: _Buffer) -> None:
-        del self._buffers[buffer]
-        self.kept_bytes -= buffer.size
+        self._buffers.pop(buffer, None)
         if isinstance(buffer, _Block):
             self._blocks[buffer.size].remove(buffer)
             if not self._blocks[buffer.size]:
