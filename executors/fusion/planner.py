@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from attrs import evolve
 
 from sferic.executors.fusion.groups import Group, Grouper, Unit
-from sferic.executors.fusion.lifetimes import FEW_BYTES, SLACK_BYTES, Lifetimes, most_bytes
 from sferic.executors.fusion.limits import Limits
 from sferic.executors.fusion.lowering import lower
 from sferic.executors.fusion.overwriting import overwritable
@@ -17,6 +16,7 @@ from sferic.executors.fusion.roots import Roots, choose_roots
 from sferic.ir.analysis import binders, users
 from sferic.ir.facts import Condition, assuming
 from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.memory.lifetimes import Lifetimes, is_large
 from sferic.ir.outline import wrap
 from sferic.ir.values import Value
 
@@ -29,16 +29,12 @@ def fuse(graph: Graph, executor: str, limits: Limits) -> Graph:
     """
     with assuming(graph.assumptions):
         graph = pick_early(graph, executor)
-        fused, lifetimes = _plan(graph, executor, limits, None), Lifetimes(graph)
-        peaks = Lifetimes(fused).peaks()
-        if _is_much_higher(peaks, lifetimes.peaks()):
-            frugal = _plan(graph, executor, limits, lifetimes)
-            return frugal if _is_much_higher(peaks, Lifetimes(frugal).peaks()) else fused
+        fused = _plan(graph, executor, limits, None)
+        before, after = Lifetimes(graph), Lifetimes(fused)
+        if after.far_exceeds(before):
+            frugal = _plan(graph, executor, limits, before)
+            return frugal if after.far_exceeds(Lifetimes(frugal)) else fused
     return fused
-
-
-def _is_much_higher(peaks: Sequence[int], others: Sequence[int]) -> bool:
-    return any(peak > other + max(other // 4, SLACK_BYTES) for peak, other in zip(peaks, others, strict=True))
 
 
 def _plan(graph: Graph, executor: str, limits: Limits, lifetimes: Lifetimes | None) -> Graph:
@@ -120,7 +116,7 @@ class _Stretch:
 
     def _is_fence(self, touched: Iterable[Value]) -> bool:
         """Whether work on these values must keep its turn, since moving other work across it could hold memory."""
-        return self.is_frugal and any(value.is_tensor and most_bytes(value) > FEW_BYTES for value in touched)
+        return self.is_frugal and any(map(is_large, touched))
 
     def _base(self, value: Value) -> Value:
         while value in self.roots.views:

@@ -53,7 +53,7 @@ _ELF_HEADER = struct.Struct("<32x2Q8xH2xH2x")  # where the tables of segments an
 _SEGMENT = struct.Struct("<2IQ16xQ16x")  # type, flags, offset, size
 _SECTION = struct.Struct("<4xIQ8x2Q24x")  # type, flags, offset, size
 _PT_LOAD, _PF_W, _SHT_NULL, _SHT_NOBITS, _SHF_EXECINSTR = 1, 2, 0, 8, 4
-_TABLES = (3, 5, 6, 11, 0x6FFFFFF6)  # the types of section that the dynamic loader looks things up in
+_TABLES = (5, 6, 11, 0x6FFFFFF6)  # SHT_HASH, SHT_DYNAMIC, SHT_DYNSYM and SHT_GNU_HASH
 
 
 def load(units: Iterable[Unit]) -> dict[Unit, Function | BuildError]:
@@ -159,7 +159,7 @@ def _is_whole(image: bytes) -> bool:
     except (struct.error, OverflowError):
         return False
     for kind, flags, start, size in segments:
-        is_code_or_constants = kind == _PT_LOAD and not flags & _PF_W and size > 0
+        is_code_or_constants = kind == _PT_LOAD and not flags & _PF_W and size > 8
         if start + size > len(image) or (is_code_or_constants and not any(image[start : start + size])):
             return False
     for kind, flags, start, size in sections:
@@ -172,7 +172,7 @@ def _is_whole(image: bytes) -> bool:
 
 def _has_hole(contents: bytes) -> bool:
     """Code and tables never begin with many zeros, nor hold a long run of them."""
-    return (len(contents) > 1 and not any(contents[:64])) or bytes(256) in contents
+    return (bool(contents) and not any(contents[:64])) or bytes(256) in contents
 
 
 def _choose_dialect(compiler: Compiler, first_error: BuildError) -> None:

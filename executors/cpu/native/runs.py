@@ -5,9 +5,9 @@ from collections.abc import Mapping, Set
 
 from attrs import evolve, frozen
 
-from sferic.executors.fusion.lifetimes import SLACK_BYTES, Lifetimes, typical_bytes
 from sferic.ir.analysis import users
 from sferic.ir.graph import Graph, Node
+from sferic.ir.memory.lifetimes import SLACK_BYTES, Lifetimes, typical_bytes
 from sferic.ir.ops.layouts import expanded_strides, reshaped_strides
 from sferic.ir.outline import wrap
 from sferic.ir.sizes import Dim

@@ -6,10 +6,11 @@ import pytest
 import torch
 from attrs import evolve
 
-from sferic.executors.fusion import FusingExecutor, Limits, lower, planner, roots
+from sferic.executors.fusion import FusingExecutor, Limits, lower, roots
 from sferic.executors.fusion.form import Checked, Load, Reduce
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Region
+from sferic.ir.memory import lifetimes
 from sferic.ir.operators import aten, prims
 from sferic.ir.reference import evaluate
 from sferic.ir.sizes import symbol
@@ -244,8 +245,8 @@ def test_a_plan_that_saves_memory_still_fuses_what_is_next_to_each_other():
 @pytest.mark.parametrize("seed", range(100, 160))
 def test_random_programs_keep_their_meaning(seed, is_frugal, monkeypatch):
     if is_frugal:
-        monkeypatch.setattr(planner, "_is_much_higher", lambda *_: True)
-        for module in (planner, roots):
+        monkeypatch.setattr(lifetimes.Lifetimes, "far_exceeds", lambda *_: True)
+        for module in (lifetimes, roots):
             monkeypatch.setattr(module, "FEW_BYTES", 16)
     program = Program(seed, length=30)
     inputs = program.draw()

@@ -6,7 +6,7 @@ import functools
 import itertools
 
 from sferic.ir.graph import Graph, Node
-from sferic.ir.memory import storages
+from sferic.ir.memory.storage import storages
 from sferic.ir.sizes import Dim, evaluate
 from sferic.ir.types import typical
 from sferic.ir.values import Value
@@ -43,6 +43,12 @@ class Lifetimes:
         """The position of the last node that needs the value's memory, or one past all nodes."""
         return self._spans[self.storage(value)][1]
 
+    def far_exceeds(self, other: Lifetimes) -> bool:
+        """Whether this graph may need much more memory than another that does the same."""
+        pairs = zip(self.peaks, other.peaks, strict=True)
+        return any(own > others + max(others // 4, SLACK_BYTES) for own, others in pairs)
+
+    @functools.cached_property
     def peaks(self) -> list[int]:
         """The most bytes held at once, beyond the inputs, in each of the cases that the graph may have to serve.
 
@@ -59,6 +65,10 @@ class Lifetimes:
                     changes[last + 1] -= size
             found.append(max(itertools.accumulate(changes)))
         return found
+
+
+def is_large(value: Value) -> bool:
+    return value.is_tensor and most_bytes(value) > FEW_BYTES
 
 
 def typical_bytes(value: Value) -> int:
