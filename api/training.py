@@ -17,5 +17,5 @@ def build_region(node: Node, generate: Generate) -> Callable[..., tuple[Any, ...
 def stages(name: str, graph: Graph) -> dict[str, Graph]:
     """The forward and backward graphs of a stage, each under a name of its own."""
     regions = [node.op for node in graph.nodes if isinstance(node.op, Region) and node.op.kind == "autograd"]
-    nested = [inner for region in regions for inner in region.graphs[1:]]
+    nested = [inner for region in regions for inner in region.graphs[region.first_compiled :]]
     return {f"{name}.{inner.name}": inner for inner in nested if inner.name != "native"}

@@ -47,7 +47,7 @@ def obstacles(graph: Graph) -> Iterator[tuple[Node, str]]:
     static = _static_values(graph)
     for node in graph.nodes:
         if isinstance(node.op, Region) and _is_training(node):
-            for inner in node.op.graphs[1:]:
+            for inner in node.op.graphs[node.op.first_compiled :]:
                 yield from obstacles(inner)
         elif node.op.name != f"region.{KIND}" and _launches(node) and (reason := _obstacle(node, static)):
             yield node, reason
@@ -59,12 +59,13 @@ def _is_training(node: Node) -> bool:
 
 def _capture_training(node: Node) -> Node:
     assert isinstance(node.op, Region)
-    reference, forward, *backwards = node.op.graphs
+    uncompiled = node.op.graphs[: node.op.first_compiled]
+    forward, *backwards = node.op.graphs[node.op.first_compiled :]
     slots = forward.inputs + forward.outputs
     pieces = [Wiring(*fields) for fields in node.op.option("pieces")]
     saved = {slots[slot] for piece in pieces if piece.kind == "compiled" for slot in piece.saved if slot is not None}
     saved -= {slots[slot] for slot in node.op.option("outputs") if slot >= 0}
-    graphs = (reference, _capture(forward, saved), *map(_capture, backwards))
+    graphs = (*uncompiled, _capture(forward, saved), *map(_capture, backwards))
     return evolve(node, op=evolve(node.op, graphs=graphs))
 
 
