@@ -43,6 +43,18 @@ def test_square_transposes_that_dont_cancel_stay():
     assert op_names(simplified(trace(function, x))).count("aten.permute") == 2
 
 
+@pytest.mark.parametrize(("rows", "terms", "exponentials"), [(4, 12, 12), (1 << 18, 2, 2), (1 << 18, 12, 24)])
+def test_equal_results_are_merged_unless_many_large_ones_would_have_to_be_kept(rows, terms, exponentials):
+    def function(x):
+        total = sum((x + step).exp().sum() for step in range(terms))
+        return sum(((x + step).exp() / total).amax() for step in range(terms))
+
+    x = torch.randn(rows, 2)
+    graph = simplified(trace(function, x))
+    assert op_names(graph).count("aten.exp") == exponentials
+    assert torch.equal(evaluate(graph, x)[0], function(x))
+
+
 def test_folding_is_bounded(monkeypatch):
     def function(x):
         return x + torch.arange(64.0).cos(), x + torch.arange(64.0).sin()

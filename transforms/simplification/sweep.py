@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from attrs import evolve
 
 from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.memory.lifetimes import Lifetimes, is_large
 from sferic.ir.raising import may_raise
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
 from sferic.ir.values import Value, argument_key
@@ -19,7 +20,18 @@ _TRANSPARENT = ("aten.", "prims.", "scalar.", "memory.update", "memory.graft")
 
 
 def simplify(graph: Graph, keep_errors: bool = True) -> Graph:
-    """Simplify a pure graph. With `keep_errors`, an unused op that may raise stays, as a check."""
+    """Simplify a pure graph. With `keep_errors`, an unused op that may raise stays, as a check.
+
+    A merged result lives until its last reader. If that takes much more memory, large ones are computed again instead.
+    """
+    result, has_merged_large = _sweep(graph, keep_errors, may_merge_large=True)
+    if has_merged_large and Lifetimes(result).far_exceeds(Lifetimes(graph)):
+        return _sweep(graph, keep_errors, may_merge_large=False)[0]
+    return result
+
+
+def _sweep(graph: Graph, keep_errors: bool, may_merge_large: bool) -> tuple[Graph, bool]:
+    has_merged_large = False
     replaced: dict[Value, Value] = {}
     producers: dict[Value, Node] = {}
     seen: dict[Hashable, Node] = {}
@@ -42,8 +54,11 @@ def simplify(graph: Graph, keep_errors: bool = True) -> Graph:
             node = result or node
             twin = seen.setdefault((node.op.name, argument_key(node.args)), node)
             if twin is not node and all(a.type == b.type for a, b in zip(twin.outputs, node.outputs, strict=True)):
-                replaced.update(zip(node.outputs, twin.outputs, strict=True))
-                continue
+                takes_memory = not node.aliases and any(map(is_large, node.outputs))
+                if may_merge_large or not takes_memory:
+                    has_merged_large |= takes_memory
+                    replaced.update(zip(node.outputs, twin.outputs, strict=True))
+                    continue
             producers.update(dict.fromkeys(node.outputs, node))
             constants.learn(node)
         nodes.append(node)
@@ -53,4 +68,4 @@ def simplify(graph: Graph, keep_errors: bool = True) -> Graph:
         is_folded = node.outputs and node.outputs[0] in constants.known
         return not is_folded and may_raise(node, graph.assumptions)
 
-    return constants.embed(eliminate_dead_code(graph, raises if keep_errors else None))
+    return constants.embed(eliminate_dead_code(graph, raises if keep_errors else None)), has_merged_large
