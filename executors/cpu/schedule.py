@@ -12,12 +12,13 @@ from collections.abc import Iterable
 
 import attrs
 
+from sferic.executors.cpu.native import constant
 from sferic.executors.fusion.form import Apply, Load, LoopKernel, Position, Reduce, Store, depths, operands, varies
 from sferic.executors.fusion.primitives import ELEMENTWISE
 from sferic.ir.sizes import Dim
 from sferic.ir.types import typical
 
-WIDEST = 16  # no processor has more lanes, and every lane count divides it
+WIDEST = constant("abi.h", "MOST_LANES")
 BLOCK = 2048  # elements of the vector axis in one task
 TILE = 128  # the same where some tensor is transposed, so that the lines of a tile stay in the first cache
 COLLIDING_STRIDE = 256  # lines this many elements apart fall into a few sets of that cache

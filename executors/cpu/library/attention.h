@@ -8,7 +8,7 @@
 
 #define KEYS 96  // a block of scores fits the L1 cache
 
-enum { NO_MASK, BOOL_MASK, FLOAT_MASK };
+enum { NO_MASK = 0, BOOL_MASK = 1, FLOAT_MASK = 2 };
 
 typedef struct {
   i64 threads;

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sferic.executors.cpu.library.sources import LANES, PANEL, has_wide_vectors, routine, unit
-from sferic.executors.cpu.native import Routine, Scratch
+from sferic.executors.cpu.native import Routine, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.ops.layouts import expanded_strides
@@ -19,9 +19,9 @@ _WITH_LOGSUMEXP = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 OPS = (_PLAIN, _WITH_LOGSUMEXP, _BACKWARD)
 
-_KEYS = 96  # as in attention.h
+_KEYS = constant("attention.h", "KEYS")
 _FEW_QUERIES = 4
-_MASK_KINDS = {torch.bool: 1, torch.float32: 2}
+_MASK_KINDS = {torch.bool: constant("attention.h", "BOOL_MASK"), torch.float32: constant("attention.h", "FLOAT_MASK")}
 
 
 def lower(node: Node) -> Routine | str:

@@ -7,7 +7,7 @@ from typing import Any
 from attrs import frozen
 
 from sferic.executors.cpu.library.sources import LANES, PANEL, has_wide_vectors, routine, unit
-from sferic.executors.cpu.native import Routine, Scratch
+from sferic.executors.cpu.native import Routine, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.operators import aten
@@ -19,8 +19,9 @@ CONVOLUTIONS = ("aten.conv2d.default", "aten.convolution.default")
 POOLS = ("aten.max_pool2d.default",)
 CHANNELS_LAST = (0, 2, 3, 1)
 
-_MAX_DEPTH = 1152  # as in convolution.c
-_POINTS, _FEW_TILES, _MANY_TILES, _CHANNELS = 16, 48, 198, 64  # as in winograd.c
+_MAX_DEPTH = constant("convolution.c", "MAX_DEPTH")
+_POINTS, _CHANNELS = constant("winograd.c", "POINTS"), constant("winograd.c", "CHANNELS")
+_FEW_TILES, _MANY_TILES = constant("winograd.c", "FEW_TILES"), constant("winograd.c", "MANY_TILES")
 _WINOGRAD_CHANNELS = 32  # with fewer, the transforms cost more than the products save
 _WINOGRAD_TILES = 24  # with fewer, so does transforming the filters
 

@@ -17,7 +17,8 @@ typedef struct arguments {
 #define MAX_DEPTH (LANES == 16 ? 768 : 384)
 #define PACKED_DEPTH 256  // where `a` is packed too, a wider block pays for that better than a deeper one
 #define BAND 96           // rows of `a` that meet all the panels of a block before the next ones are read
-#define SCRATCH_FLOATS (131072 + (PACKED_DEPTH + 16) * BAND)
+#define SCRATCH_FLOATS 157184  // of each thread, on any processor
+_Static_assert(BLOCK_FLOATS + (PACKED_DEPTH + 16) * BAND <= SCRATCH_FLOATS, "a block and a band must fit");
 
 // Long steps through a transposed `a` would evict each other from the cache.
 INLINE int must_pack_a(const products *m) { return m->a.row_stride == 1 && m->a.column_stride > 16; }

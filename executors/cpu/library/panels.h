@@ -7,8 +7,9 @@
 
 // A tile of the result stays in registers: 24 of 32, or 12 of 16.
 #define TILE_ROWS 6
+#define MOST_TILE_VECTORS 4
 #if LANES == 16 || defined(__aarch64__)
-#define TILE_VECTORS 4
+#define TILE_VECTORS MOST_TILE_VECTORS
 #else
 #define TILE_VECTORS 2
 #endif

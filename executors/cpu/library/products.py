@@ -3,7 +3,7 @@
 from typing import Any, TypeAlias
 
 from sferic.executors.cpu.library.sources import has_wide_vectors, routine, unit
-from sferic.executors.cpu.native import Routine, Scratch
+from sferic.executors.cpu.native import Routine, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.ops.shapes import broadcasts_plainly, padded
@@ -13,7 +13,7 @@ from sferic.ir.values import Value
 
 OPS = tuple(f"aten.{name}.default" for name in ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm"))
 
-_SCRATCH = Scratch(4 * (131072 + (256 + 16) * 96), per_thread=True)  # SCRATCH_FLOATS of matmul.c
+_SCRATCH = Scratch(4 * constant("matmul.c", "SCRATCH_FLOATS"), per_thread=True)
 _FEW_ROWS = 8
 _LONGEST_LONE_SUM = 4096
 

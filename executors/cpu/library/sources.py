@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from sferic.executors.cpu.native import Routine, Unit
+from sferic.executors.cpu.native import Routine, Unit, constant
 
-# As in panels.h, for the widest processor: scratch memory is sized by it.
-PANEL = 64
-LANES = 16
+# Scratch memory is sized for the widest processor.
+LANES = constant("abi.h", "MOST_LANES")
+PANEL = constant("panels.h", "MOST_TILE_VECTORS") * LANES
 
 # The loops are already unrolled and vectorised, so -O1 runs as fast as -O2 and builds in half the time. With gcc, fused
 # multiply-adds need the second flag.

@@ -11,9 +11,10 @@ typedef union {
 // What a kernel returns when it fails. It returns 0 otherwise.
 enum { INDEX_OUT_OF_RANGE = 1, DIVISION_BY_ZERO = 2 };
 
-// The floats in one hardware vector.
+// The floats in one hardware vector. Every count divides the largest.
+#define MOST_LANES 16
 #if defined(__AVX512F__)
-#define LANES 16
+#define LANES MOST_LANES
 #elif defined(__AVX__)
 #define LANES 8
 #else

@@ -179,7 +179,7 @@ class Pool:
                 self._timer.start()
 
     def _note_miss(self, size: int) -> _Demand:
-        demand = self._demands[size] = self._demands.pop(size, None) or _Demand()
+        demand = self._demands[size] = self._demands.pop(size, _Demand())
         if len(self._demands) > _MOST_BUFFERS:
             del self._demands[next(iter(self._demands))]
         if demand.expired is not None:
