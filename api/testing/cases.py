@@ -214,6 +214,11 @@ _add("half_precision_sum", lambda x: x.sum(-1), lambda d: [d.normal(3, 1000, dty
 _add("masked_softmax", _masked_softmax, lambda d: (d.normal(2, 6, 20), d.mask(6, 20).tril(-1)), kernels=1)
 _add("layer_norm", lambda x, w, b: F.layer_norm(x, (40,), w, b), _normal((2, 3, 40), (40,), (40,)), kernels=1)
 _add("layer_norm_far_from_zero", lambda x: F.layer_norm(x + 8, (64,)), _normal((3, 64)), kernels=1)
+_add(
+    "flat_rows",
+    lambda x, y: (F.layer_norm(x, (100,)), x.std(1), y.var(1)),
+    lambda d: [(d.normal(4, 1, dtype=dtype) * 1e4).repeat(1, 100) for dtype in (torch.float32, torch.float64)],
+)
 _add("rms_norm", lambda x, w: F.rms_norm(x, (40,), w, 1e-6), _normal((6, 40), (40,)), kernels=1)
 _add("group_norm", _group_norm, _normal((2, 6, 5, 7), (6,), (6,)), kernels=1)
 _add("group_norm_channels_last", _group_norm, lambda d: (_channels_last(d, 2, 18, 5, 7), d.normal(18), d.normal(18)))

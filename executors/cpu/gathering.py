@@ -19,7 +19,7 @@ from sferic.ir.sizes import Dim, maximum, minimum
 
 TOTAL_CHUNKS = 64
 # Columns are summed in about this many chunks. Short chunks would cost memory, and long ones accuracy.
-COLUMN_CHUNKS, FEWEST_ROWS, MOST_ROWS = 16, 16, 64
+COLUMN_CHUNKS, FEWEST_ROWS, MOST_ROWS = 16, 16, 32
 
 
 class Gathering:

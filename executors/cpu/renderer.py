@@ -19,7 +19,7 @@ from sferic.executors.cpu.signature import Signature, Slot
 from sferic.executors.cpu.statements import Body
 from sferic.executors.fusion.form import Load, LoopKernel
 
-LONG_SUM = 64  # from this many terms in each lane, a sum is flushed into a wider total as it goes
+LONG_SUM = 16  # past this many of the widest vectors, a sum is flushed into a wider total as it goes
 AHEAD = 2048  # bytes by which memory is fetched ahead, where there is no next row to fetch
 LARGE = 100  # threads' worth of work, from which a kernel's last few percent matter more than its build
 QUICK_BUILD = ("-O1", "-fexpensive-optimizations")  # the second keeps gcc's `vzeroupper`

@@ -92,13 +92,9 @@ class Standardized(NamedTuple):
     scale: Term  # the reciprocal of the deviation
 
 
-def _standardized(x: Term, mean: Term, variance: Term, epsilon: Argument) -> Standardized:
-    return Standardized(x - mean, mean, (variance + epsilon).rsqrt())
-
-
 def _standardize(x: Term, axes: Axes, epsilon: Argument) -> Standardized:
     mean, squares = moments(x, axes)
-    return _standardized(x, mean, squares / count(x.value, axes), epsilon)
+    return Standardized(x - mean, mean, (squares / count(x.value, axes) + epsilon).rsqrt())
 
 
 def _parameters(x: Value, shape: Shape, *parameters: Value | None) -> list[Any]:
@@ -209,6 +205,15 @@ def _all_but_channels(x: Value) -> Axes:
     return (0, *range(2, x.ndim))
 
 
+def _batch_statistics(x: Value, epsilon: Argument) -> tuple[Standardized, Term]:
+    """Also gives each channel's sum of squares, which eager finds in float64 for irregular layouts on the CPU."""
+    wide, axes = term(x), _all_but_channels(x)
+    is_regular = x.device.type != "cpu" or x.tensor.has_strides(layouts.image(x, x.shape).strides)
+    mean, squares = moments(wide if is_regular else Term(x, torch.float64), axes)
+    mean, scale = mean.to(wide.dtype), (squares / count(x, axes) + epsilon).rsqrt().to(wide.dtype)
+    return Standardized(wide - mean, mean, scale), squares
+
+
 def _channel_norm(x: Value, statistics: Standardized, weight: Value | None, bias: Value | None) -> Value:
     gain, shift = _parameters(x, _channels(x), weight, bias)
     return _affine(statistics.centred, _affine(statistics.scale, gain), shift).into(x.dtype)
@@ -228,9 +233,9 @@ def batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, train
     if training:
         if mean is not None or variance is not None:
             return NotImplemented
-        return _channel_norm(x, _standardize(term(x), _all_but_channels(x), epsilon), weight, bias)
+        return _channel_norm(x, _batch_statistics(x, epsilon)[0], weight, bias)
     centre, spread = _parameters(x, _channels(x), mean, variance)
-    return _channel_norm(x, _standardized(term(x), centre, spread, epsilon), weight, bias)
+    return _channel_norm(x, Standardized(term(x) - centre, centre, (spread + epsilon).rsqrt()), weight, bias)
 
 
 @lowering(aten._native_batch_norm_legit_no_training)
@@ -255,7 +260,7 @@ def _(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: bool
     if not training or mean is not None or variance is not None:
         return NotImplemented
     kind = native_batch_norm_type(x, weight, bias, mean, variance, training)[1]
-    statistics = _standardize(term(x), _all_but_channels(x), args[1])
+    statistics = _batch_statistics(x, args[1])[0]
     return _channel_norm(x, statistics, weight, bias), *[part.into(kind.dtype, kind.shape) for part in statistics[1:]]
 
 
@@ -270,13 +275,13 @@ def _(x: Value, weight: Any, bias: Any, mean: Value, variance: Value, training: 
     """Gives what `native_batch_norm` does, then the new running statistics."""
     if not training:
         return NotImplemented
-    kind, axes = native_batch_norm_type(x, weight, bias, mean, variance, training)[1], _all_but_channels(x)
-    centre, squares = moments(term(x), axes)
-    statistics = _standardized(term(x), centre, squares / count(x, axes), args[1])
-    momentum = operand(args[0], centre.dtype, x.device)
+    kind = native_batch_norm_type(x, weight, bias, mean, variance, training)[1]
+    statistics, squares = _batch_statistics(x, args[1])
+    dtype, unbiased = statistics.mean.dtype, squares / (count(x, _all_but_channels(x)) - 1)
+    momentum = operand(args[0], dtype, x.device)
     running = [
-        (term(old, x.dtype) * (1.0 - momentum) + new.reshape(old.shape) * momentum).into(old.dtype)
-        for old, new in ((mean, centre), (variance, squares / (count(x, axes) - 1)))
+        (Term(old, dtype) * (1.0 - momentum) + new.to(dtype).reshape(old.shape) * momentum).into(old.dtype)
+        for old, new in ((mean, statistics.mean), (variance, unbiased))
     ]
     saved = [part.into(kind.dtype, kind.shape) for part in statistics[1:]]
     return _channel_norm(x, statistics, weight, bias), *saved, *running
@@ -292,7 +297,7 @@ def _(grad: Any, out: Any, x: Value, weight: Any, bias: Any, *args: Any) -> Any:
         mean, scale = term(reshape(out[1], shape)), term(reshape(out[2], shape))
         centred = term(x) - mean
     else:
-        centred, mean, scale = _standardize(term(x), axes, epsilon)
+        centred, mean, scale = _batch_statistics(x, epsilon)[0]
     # The weight is the same over all that is averaged, so its gradient and the bias's are the only two sums.
     by_bias, by_weight = upstream.sum(axes), (upstream * centred).sum(axes) * scale
     total = count(x, axes)

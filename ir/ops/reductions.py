@@ -279,8 +279,12 @@ def _from_moments(finish: Callable[[Term, Term], Any]) -> Rule:
 def _variance_slope(grad: Term, out: Any, x: Value, axes: Axes, correction: int) -> Any:
     if not _has_freedom(x, axes, correction):
         return NotImplemented
-    mean = _with_mean(x, axes)[1].to(grad.dtype)
-    return grad * (grad.constant(2.0) / (count(x, axes) - correction)) * (term(x) - mean)
+    mean = _with_mean(x, axes)[1]
+    rounded = mean.to(grad.dtype)
+    centred = term(x) - rounded
+    if mean.dtype is not grad.dtype:  # the digits that were rounded off, without wide arithmetic on each element
+        centred = centred - where(abs(mean) < math.inf, mean - rounded.to(mean.dtype), 0.0).to(grad.dtype)
+    return grad * (grad.constant(2.0) / (count(x, axes) - correction)) * centred
 
 
 def _deviation_slope(grad: Term, out: Callable[[], Term], *args: Any) -> Any:

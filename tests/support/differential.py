@@ -58,8 +58,11 @@ def _gradients(program, leaves, arguments, results):
         yield from ((f"gradient {at}", each) for at, each in enumerate(grad(loss(*tracked), scope["leaves"])))
 
 
-def assert_same(got, want, is_exact=False, neighbours=()):
-    """`is_exact` says that eager needn't round. `neighbours` are eager's outcomes on data a few roundings away."""
+def assert_same(got, want, is_exact=False, neighbours=(), precise=None):
+    """`is_exact` says that eager needn't round.
+
+    `neighbours` are eager's outcomes on data a few roundings away, and `precise` is its outcome in float64.
+    """
     assert got.error is want.error, f"raised {got.error}, where eager raised {want.error}"
     for label, theirs in want.values.items():
         assert label in got.values, f"{label}: only compiled code raised {got.complaint!r}"
@@ -68,7 +71,7 @@ def assert_same(got, want, is_exact=False, neighbours=()):
         if theirs is None:
             continue
         if neighbours:
-            _assert_as_good(mine, theirs, [other.values[label] for other in neighbours], label)
+            _assert_as_good(mine, theirs, [other.values[label] for other in neighbours], precise.values[label], label)
         else:
             _assert_near(mine, theirs, is_exact, label)
     for label, theirs in want.traits.items():
@@ -88,15 +91,22 @@ def _assert_near(got, want, is_exact, label):
     assert_close(got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True, msg=lambda text: f"{label}: {text}")
 
 
-def _assert_as_good(got, want, neighbours, label):
-    """Each element may be off by a few times as much as a rounding of the inputs moves eager's."""
+def _assert_as_good(got, want, neighbours, precise, label):
+    """Each element may be off by a few times as much as a rounding of the inputs moves eager's.
+
+    On such data eager has errors of its own. The float64 result is right too, and so is one that is about as far from
+    eager's as that is, while the distance is small. Where squares overflow, eager gives NaN or 0 by the row's length.
+    """
     assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{label} is {got.dtype} {got.shape}"
     got, want = got.double(), want.double()
     moves = torch.stack([(other - want).abs().nan_to_num(0) for other in neighbours]).amax(0)
     sizes = want[want.isfinite()].abs()
-    typical = sizes.median() if sizes.numel() else 0.0
-    is_near = (got - want).abs() <= 8 * moves + 1e-4 * want.abs().nan_to_num(0, 0) + 1e-5 * typical
-    wrong = ~(is_near | (got == want) | (got.isnan() & want.isnan()))
+    typical, largest = (sizes.median(), sizes.max()) if sizes.numel() else (0.0, 0.0)
+    errors = (2 * (want - precise).abs().nan_to_num(0, 0).max()).clamp(max=0.1 * typical + 1e-5 * largest)
+    allowed = 8 * moves + moves.median() + errors + 1e-5 * typical + torch.finfo(torch.float32).tiny
+    is_near = [(got - each).abs() <= allowed + 1e-4 * each.abs().nan_to_num(0, 0) for each in (want, precise)]
+    is_overflow = want.isnan() & precise.isfinite() & (got == 0)
+    wrong = ~(is_near[0] | is_near[1] | (got == want) | (got.isnan() & want.isnan()) | is_overflow)
     assert not wrong.any(), f"{label}: {wrong.sum()} elements differ: {got[wrong][:3]}, not {want[wrong][:3]}"
 
 

@@ -30,8 +30,10 @@ def check(program, **options):
         setting, shared = calls[seed]
         want = observe(function, program, setting, seed, shared)
         neighbours = [observe(function, program, setting, seed, shared, nudge) for nudge in nudges]
+        precise = observe(function, program.in_float64(), setting, seed, shared) if nudges else None
         try:
-            assert_same(observe(compiled, program, setting, seed, shared), want, not program.rounds, neighbours)
+            got = observe(compiled, program, setting, seed, shared)
+            assert_same(got, want, not program.rounds, neighbours, precise)
         except AssertionError as error:
             raise AssertionError(f"call {seed}, with {setting}: {error}") from None
         return want.error

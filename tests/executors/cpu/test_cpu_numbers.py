@@ -81,6 +81,21 @@ def test_norms_of_flat_and_offset_rows(name):
     assert_close(by_x[:4], (seed - seed.mean(1, keepdim=True))[:4] / 1e-5**0.5, rtol=1e-4, atol=1e-3)
 
 
+def test_a_batch_norm_of_huge_transposed_data_does_not_overflow():
+    def function(x):
+        return F.batch_norm(x.T, None, None, training=True)
+
+    x = torch.randn(6, 20) * 1e20
+    assert_close(served(function, x), function(x))
+
+
+@pytest.mark.parametrize("shape, dim", [((4, 500), 1), ((4, 1000), 1), ((1000, 8), 0)])
+def test_the_mean_of_equal_numbers_is_a_few_ulps_off_at_most(shape, dim):
+    fills = (torch.rand(shape) + 1).narrow(dim, 0, 1)
+    mean = served(lambda x: x.mean(dim, keepdim=True), fills.expand(shape).contiguous())
+    assert_close(mean, fills, rtol=8 * 2**-23, atol=0)
+
+
 @pytest.mark.parametrize("momentum", [1.0, 0.1, None])
 def test_running_statistics_keep_small_variances(momentum):
     norm = torch.nn.BatchNorm1d(5, momentum=momentum)

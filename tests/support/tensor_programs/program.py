@@ -83,6 +83,9 @@ class Program:
     def source(self):
         return "\n    ".join((f"def program({', '.join((*self.names, *self.parameters))}):", *self.lines))
 
+    def in_float64(self):
+        return attrs.evolve(self, inputs=tuple(attrs.evolve(entry, dtype=torch.float64) for entry in self.inputs))
+
     def function(self):
         scope = new_scope()
         exec(compile(self.source, "<random program>", "exec"), scope)

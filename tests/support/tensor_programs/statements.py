@@ -106,7 +106,8 @@ STATISTICS = (
     "{a}.logsumexp({d})", "{a}.amax({d})", "F.layer_norm({a}, {a}.shape[-1:])", "F.rms_norm({a}, {a}.shape[-1:])",
     "F.group_norm({a}[None], 1)", "F.instance_norm({a}[None])", "F.batch_norm({a}, None, None, training=True)",
     "F.normalize({a}, dim={d})",
-    "F.conv2d({a}.expand(1, 32, -1, -1).contiguous(), {a}.new_ones(32, 32, 3, 3), padding=1)[0, 0]", "F.elu({a})",
-    "F.selu({a})", "F.leaky_relu({a})", "F.softplus({a})", "F.hardtanh({a})", "F.silu({a})", "{a}.relu()",
-    "{a}.sigmoid()", "{a}.tanh()", "{a}.abs()",
+    "F.conv2d({a}.expand(1, 32, -1, -1).contiguous(), {a}.new_ones(32, 32, 3, 3), padding=1)[0, 0]",
+    "F.leaky_relu({a})", "F.softplus({a})", "F.silu({a})", "{a}.relu()", "{a}.sigmoid()", "{a}.tanh()", "{a}.abs()",
+    # Eager's gradient at NaN is another in the scalar loop that follows its last vector, so padding fills that.
+    *(f"F.{name}(F.pad({{a}}.flatten(), (0, 64)))" for name in ("elu", "selu", "hardtanh", "hardswish")),
 )  # fmt: skip
