@@ -30,7 +30,7 @@ def _or_nan(test: Term, x: Term) -> Term:
 pointwise(aten.relu)(lambda x: clamp(x, 0))
 derivative(aten.relu)(lambda grad, out, x: where(out <= 0.0, 0.0, grad))
 
-pointwise(aten.threshold)(lambda x, threshold, value: where(x <= threshold, value, x))
+pointwise(aten.threshold, unrounded={"cuda": ()})(lambda x, threshold, value: where(x <= threshold, value, x))
 
 pointwise(aten.leaky_relu)(lambda x, slope: where(x > 0.0, x, x * slope))
 derivative(aten.leaky_relu)(lambda grad, out, x, slope: where(x > 0.0, grad, grad * slope))

@@ -23,20 +23,21 @@ from sferic.ir.values import Argument, Value
 _SUBTRACT = named("sub subtract")
 _MULTIPLY = named("mul multiply")
 _DIVIDE = named("div.Tensor div.Scalar divide.Tensor divide.Scalar true_divide")
+_TERMS = {"cuda": (0, 1, 2)}
 
-pointwise(aten.add, arity=2, free=3)(lambda x, y, alpha: x + y * alpha)
+pointwise(aten.add, arity=2, free=3, unrounded=_TERMS)(lambda x, y, alpha: x + y * alpha)
 derivative(aten.add, prims.add)(lambda grad, *_: grad, lambda grad, out, x, y, alpha=1: grad * alpha)
 
-pointwise(*_SUBTRACT, arity=2, free=3)(lambda x, y, alpha: x - y * alpha)
+pointwise(*_SUBTRACT, arity=2, free=3, unrounded=_TERMS)(lambda x, y, alpha: x - y * alpha)
 derivative(*_SUBTRACT, prims.sub)(lambda grad, *_: grad, lambda grad, out, x, y, alpha=1: grad * -alpha)
 
-pointwise(aten.rsub, arity=2, free=3)(lambda x, y, alpha: y - x * alpha)
+pointwise(aten.rsub, arity=2, free=3, unrounded=_TERMS)(lambda x, y, alpha: y - x * alpha)
 derivative(aten.rsub)(lambda grad, out, x, y, alpha: grad * -alpha, lambda grad, *_: grad)
 
 pointwise(*named("neg negative"))(lambda x: -x)
 derivative(aten.neg, prims.neg)(lambda grad, *_: -grad)
 
-pointwise(*_MULTIPLY, arity=2, scales=True)(lambda x, y: x * y)
+pointwise(*_MULTIPLY, arity=2, unrounded={"cpu": (1,), "cuda": (0, 1)})(lambda x, y: x * y)
 derivative(*_MULTIPLY, prims.mul)(lambda grad, out, x, y: grad * y, lambda grad, out, x, y: grad * x)
 
 
@@ -44,10 +45,11 @@ def _is_moderate(number: Operand) -> bool:
     return is_constant(number) and 1e-30 < abs(number) < 1e30
 
 
-@pointwise(*_DIVIDE, arity=2, promotion=floating, scales=True)
+@pointwise(*_DIVIDE, arity=2, promotion=floating, unrounded={"cpu": (1,), "cuda": (1,)})
 def _(x: Operand, y: Operand) -> Any:
-    is_power_of_two = _is_moderate(y) and (abs(y).hex().startswith("0x1.0000000000000p"))
-    return x * (1 / y) if is_power_of_two else x / y
+    # CUDA multiplies by a number's reciprocal. For a power of two, that is the same anywhere.
+    by_reciprocal = _is_moderate(y) and (x.value.device.type == "cuda" or abs(y).hex().startswith("0x1.0000000000000p"))
+    return x * (1 / y) if by_reciprocal else x / y
 
 
 derivative(*_DIVIDE, prims.div)(
@@ -58,7 +60,7 @@ derivative(*_DIVIDE, prims.div)(
 pointwise(aten.reciprocal, promotion=floating)(lambda x: 1.0 / x)
 derivative(aten.reciprocal)(lambda grad, out, x: -grad * (out * out))
 
-pointwise(aten.addcmul, arity=3, free=4)(lambda x, a, b, value: x + a * value * b)
+pointwise(aten.addcmul, arity=3, free=4, unrounded={"cuda": (2, 3)})(lambda x, a, b, value: x + a * value * b)
 derivative(aten.addcmul)(
     lambda grad, *_: grad,
     lambda grad, out, x, a, b, value: grad * (b * value),
@@ -81,7 +83,7 @@ def _lerp(start: Term, end: Term, weight: Operand) -> Any:
 
 
 pointwise(aten.lerp.Scalar, arity=2, free=3)(_lerp)
-pointwise(aten.lerp.Tensor, arity=3)(_lerp)
+pointwise(aten.lerp.Tensor, arity=3, unrounded={"cuda": (2,)})(_lerp)
 derivative(aten.lerp)(
     lambda grad, out, start, end, weight: grad * (1.0 - weight),
     lambda grad, out, start, end, weight: grad * weight,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from sferic.ir.values import Argument, Value
 
 # From the operands' promoted dtype, the dtype that they are converted to and that of the result.
 Promotion = Callable[[torch.dtype], tuple[torch.dtype, torch.dtype]]
+# By the type of device, the positions at which eager's kernel keeps a number, or a CPU tensor with no axes, in float32.
+Unrounded = Mapping[str, tuple[int, ...]]
 
 
 def same(dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
@@ -53,12 +55,17 @@ def pointwise_type(*ops: Any, arity: int = 1, promotion: Promotion = same) -> No
 
 
 def pointwise(
-    *ops: Any, arity: int = 1, promotion: Promotion = same, widen: bool = True, scales: bool = False, free: int = 0
+    *ops: Any,
+    arity: int = 1,
+    promotion: Promotion = same,
+    widen: bool = True,
+    unrounded: Unrounded | None = None,
+    free: int = 0,
 ) -> Callable[[R], R]:
     """Define a type rule and a decomposition by a formula on Terms and constants.
 
     Unless `widen` is off, the formula sees 16-bit floats as float32, and bools as int32. As in eager, operands are
-    rounded to 16 bits first, but not the factor of an op that `scales`, nor the arguments past `arity`.
+    rounded to 16 bits first, and the arguments past `arity` are not, unless `unrounded` lists the device.
     The formula must hold for every value of its first `free` arguments (default: `arity`). Eager may refuse some values
     of the others or treat them apart, so torch runs the op where one of those is known only at run time.
     """
@@ -71,16 +78,15 @@ def pointwise(
             tensors = [x for x in args[:arity] if is_tensor(x)]
             common, result = promotion(result_type(*args[:arity]))
             working = (torch.int32 if common is torch.bool else widened(common)) if widen else common
-            numbers = [x for x in args if _is_operand(x) and not is_tensor(x)]
             if on_numbers(*args[free or arity :]):
                 return NotImplemented
-            if not tensors or not all(fits(x, working if scales else common) for x in numbers):
-                return NotImplemented
             device = layouts.device_of(tensors)
-            operands = [
-                _lifted(x, working if at >= arity or (scales and at and _is_factor(x)) else common, working, device)
-                for at, x in enumerate(args)
-            ]
+            listed = (unrounded or {}).get(device.type)
+            kept = range(arity, len(args)) if listed is None else [at for at in listed if _is_scalar(args[at])]
+            numbers = [(at, x) for at, x in enumerate(args) if _is_operand(x) and not is_tensor(x)]
+            if not tensors or not all(fits(x, working if listed and at in kept else common) for at, x in numbers):
+                return NotImplemented
+            operands = [_lifted(x, working if at in kept else common, working, device) for at, x in enumerate(args)]
             value = formula(*operands)
             if value is NotImplemented:
                 return value
@@ -120,7 +126,7 @@ def _is_operand(argument: Argument) -> bool:
     return argument is not None and type(argument) is not str
 
 
-def _is_factor(argument: Argument) -> bool:
+def _is_scalar(argument: Argument) -> bool:
     return not is_tensor(argument) or (argument.ndim == 0 and argument.device.type == "cpu")
 
 
