@@ -30,7 +30,6 @@ _DISJOINT.append(f"not ({' or '.join(_PARTS)})")
 # These use no CUDA tensor, but depend on the machine's compilers and its version of torch.
 _ON_THE_HOST = (
     "tests/api/test_under_dynamo.py",
-    "tests/registry/test_failing_kernels.py",
     "tests/executors/cpu/test_native_toolchain.py",
 )
 TESTS = {

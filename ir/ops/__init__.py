@@ -5,7 +5,7 @@ import importlib
 _FAMILIES = (
     "primitives", "scalars", "arithmetic", "functions", "activations", "views", "factories", "copies", "reductions",
     "normalization", "indexing", "losses", "matmul", "windows", "randomness", "attention", "recurrent",
-    "complex_numbers", "collectives",
+    "complex_numbers", "streams", "collectives",
 )  # fmt: skip
 
 for _family in _FAMILIES:

@@ -13,7 +13,7 @@ from sferic.ir.operators import Op, aten, prims, scalar
 from sferic.ir.ops import layouts
 from sferic.ir.ops.copies import constant_pad, repeated
 from sferic.ir.ops.defining import lowering
-from sferic.ir.ops.promotion import is_ordinary, widened
+from sferic.ir.ops.promotion import HALVES, is_ordinary, widened
 from sferic.ir.ops.randomness import draws_only_if_positive
 from sferic.ir.ops.shapes import Shape, agreed, along, broadcast_shapes, ceil_div, padded
 from sferic.ir.ops.terms import (
@@ -27,7 +27,8 @@ from sferic.ir.ops.terms import (
     term,
     transposed,
 )
-from sferic.ir.private.attention import chosen_kernel
+from sferic.ir.private.attention import chosen_kernel, cudnn_masked_score
+from sferic.ir.private.switches import has_narrow_attention
 from sferic.ir.raising import never
 from sferic.ir.sizes import evaluate
 from sferic.ir.types import CPU, NoneType, ScalarType, TensorType, typical
@@ -78,10 +79,10 @@ def _stand_in(x: Value | None, symbols: dict[str, int]) -> torch.Tensor | None:
     return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device).requires_grad_(x.requires_grad)
 
 
-def _additive(mask: Value | None, dtype: torch.dtype) -> Any:
+def _additive(mask: Value | None, dtype: torch.dtype, masked: float = -math.inf) -> Any:
     if mask is None or mask.dtype is not torch.bool:
         return mask
-    return prims.where(mask, prims.full((), 0.0, dtype, mask.device), -math.inf)
+    return prims.where(mask, prims.full((), 0.0, dtype, mask.device), masked)
 
 
 @training_form(_ATTENTION)
@@ -95,11 +96,16 @@ def _(query: Value, key: Value, value: Value, mask: Any, rate: Any, causal: bool
     with torch.enable_grad():
         stand_ins = [_stand_in(x, symbols) for x in (query, key, value, mask)]
         kernel = chosen_kernel(*stand_ins, rate, causal, scale=scale, enable_gqa=grouped)
+    if kernel == "math" and query.dtype in HALVES and has_narrow_attention():
+        return NotImplemented
     if kernel == "math":
         return _by_definition(query, key, value, mask, rate, causal, scale, grouped)
     # The kernels need four axes, and take a unit stride in the last on trust.
     inputs = [_CONFORM(x, x.strides) for x in (reshape(x, padded(x.shape, 4)) for x in (query, key, value))]
-    bias = None if mask is None else _additive(reshape(mask, padded(mask.shape, 4)), query.dtype)
+    masked = -math.inf
+    if kernel == "cudnn" and mask is not None and mask.dtype is torch.bool:
+        masked = cudnn_masked_score(*stand_ins, rate, causal, scale=scale, enable_gqa=grouped)
+    bias = None if mask is None else _additive(reshape(mask, padded(mask.shape, 4)), query.dtype, masked)
     out = _by_kernel(kernel, *inputs, bias, rate, causal, scale) if kernel != "efficient" or not grouped else None
     return NotImplemented if out is None else reshape(out, (*query.shape[:-1], value.shape[-1]))
 

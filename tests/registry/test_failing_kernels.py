@@ -1,5 +1,7 @@
 """A kernel that can't be built or loaded costs its executor that node, and no more."""
 
+import subprocess
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ import sferic
 from sferic.executors.cpu import claims as cpu
 from sferic.executors.fusion import FusingExecutor
 from sferic.ir import aten, evaluate
-from tests.support.gpu.targets import on_host
+from tests.support.gpu.targets import PYTHON, executor, needs_cuda, on_host
 
 
 def has(node, name):
@@ -122,13 +124,32 @@ def test_strict_refuses_a_kernel_that_fails_in_a_later_call():
 
 @pytest.mark.parametrize("loads", [0, 1])
 def test_a_gpu_kernel_that_does_not_load_now_or_for_other_sizes(loads, monkeypatch):
-    executor = type(on_host("triton") or pytest.skip("Triton is not installed"))()
-    allowed = [executor.load] * loads
-    monkeypatch.setattr(executor, "load", lambda *args: allowed.pop()(*args))
-    fast = sferic.compile(lambda x: x.softmax(-1), executors=[executor], dynamic=True)
+    triton = type(on_host("triton") or pytest.skip("Triton is not installed"))()
+    allowed = [triton.load] * loads
+    monkeypatch.setattr(triton, "load", lambda *args: allowed.pop()(*args))
+    fast = sferic.compile(lambda x: x.softmax(-1), executors=[triton], dynamic=True)
     with pytest.warns(sferic.SfericWarning, match="running" if loads else "building") as caught:
         for length in (3, 5, 70, 6):
             x = torch.randn(2, length)
             assert_close(fast(x), x.softmax(-1))
     assert sferic.stats(fast).hits == 3 and len(caught) == 1
     assert ("aten.softmax" in str(sferic.graphs(fast)["finish"])) == (not loads)
+
+
+WITHOUT_A_COMPILER = """
+import os, sys, torch, triton, sferic
+os.environ["CC"], triton.knobs.cache.dir = "no-such-compiler", sys.argv[1]
+fast = sferic.compile(lambda x: x.exp() * 2, executors=["triton", "cupy"])
+for x in torch.randn(3, 8, device="cuda"):
+    torch.testing.assert_close(fast(x), x.exp() * 2)
+print(sferic.explain(fast))
+"""
+
+
+@needs_cuda
+@pytest.mark.slow
+def test_cupy_takes_over_where_triton_has_no_c_compiler(tmp_path):
+    executor("triton"), executor("cupy")
+    done = subprocess.run([*PYTHON, "-c", WITHOUT_A_COMPILER, tmp_path], capture_output=True, text=True)
+    assert "2 hits" in done.stdout and "cupy: 1 calls" in done.stdout, done.stdout + done.stderr
+    assert done.stderr.count("executor 'triton' failed") == 1
