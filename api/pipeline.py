@@ -10,7 +10,7 @@ from attrs import frozen
 
 from sferic import training
 from sferic.checking import check_first_call
-from sferic.ir.errors import IRError
+from sferic.ir.errors import IRError, is_interruption
 from sferic.ir.graph import Graph
 from sferic.ir.verifier import verify
 from sferic.linking import Failures, Linker, Run
@@ -61,7 +61,7 @@ def build(
                     run, source = linker.link(stages["finish"], unmerged=stages["reinplace"])
                 break
             except ExecutorError as error:
-                if error.executor is executors[-1]:
+                if error.executor is executors[-1] or is_interruption(error.__cause__ or error):
                     raise
                 failures.report(error)
                 executors.remove(error.executor)

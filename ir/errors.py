@@ -1,5 +1,9 @@
 """The exceptions that every layer shares."""
 
+import inspect
+import sys
+import traceback
+
 __all__ = ["CheckFailed", "IRError", "SfericError", "SfericWarning", "Undecided"]
 
 
@@ -21,3 +25,19 @@ class Undecided(IRError):
 
 class CheckFailed(SfericError):
     """The data took another branch than the one that was recorded."""
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether a signal handler raised this, as a timeout does. It is nobody's fault, and must reach the caller.
+
+    A handler is known by its argument: the very frame that it interrupted.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame is sys._getframe(1):  # reading the locals of a frame that still runs would keep them alive
+            continue
+        parameters = inspect.getargvalues(frame)
+        values = [parameters.locals.get(name) for name in parameters.args]
+        rest = parameters.locals.get(parameters.varargs or "")
+        if frame.f_back and any(value is frame.f_back for value in (*values, *(rest if type(rest) is tuple else ()))):
+            return True
+    return False

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from sferic.ir.errors import CheckFailed, SfericError
+from sferic.ir.errors import CheckFailed, SfericError, is_interruption
 from sferic.ir.graph import Node
 from sferic.ir.inference import flatten_results
 from sferic.ir.memory.paths import Path, update_in_place, views_along
@@ -118,5 +118,7 @@ def take_back(error: Exception, state: RandomState, writes: Sequence[Undo] = ())
     restore_random_state(state)
     for undo in reversed(writes):
         undo()
+    if is_interruption(error):
+        return error
     # The traceback would keep the program's tensors alive, in a cycle with the frame that raises.
     return Miss(error.with_traceback(None))

@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -20,7 +20,8 @@ from sferic.calls.variants import Variant
 from sferic.frontends import bytecode
 from sferic.frontends.bytecode import Refusal
 from sferic.frontends.bytecode.tensors import unsupported_state
-from sferic.ir.errors import SfericError
+from sferic.ir import private
+from sferic.ir.errors import SfericError, is_interruption
 from sferic.ir.graph import Source
 from sferic.options import Options
 from sferic.registry.executor import ExecutorError
@@ -28,6 +29,8 @@ from sferic.report import Event, Report
 from sferic.runtime.entry import MISSED, EntryCall, Failure
 
 MAX_VARIANTS = 32
+MAX_FAULTS = 3  # of our own, after which no more traces are tried
+MAX_DELEGATIONS = 10  # levels of children that are compiled under a fallback, since each takes more stack than eager
 MAX_MISSES = 2  # past that limit, the variants that one call may run in part before it runs eagerly
 RETRIES = (32, 1024)  # a refusal may depend on data, so after this many eager calls it is tried again
 PATIENCE = 30.0  # seconds to wait for another thread's trace, which could itself be waiting for this thread
@@ -42,7 +45,9 @@ _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 class Dispatcher:
-    def __init__(self, function: Callable[..., Any], options: Options, report: Report, told: set[Any] | None = None):
+    def __init__(
+        self, function: Callable[..., Any], options: Options, report: Report, parent: Dispatcher | None = None
+    ):
         self.function = function
         self.options = options
         self.report = report
@@ -51,7 +56,9 @@ class Dispatcher:
         self.entries: Entries = ()  # of the variants that have a program
         self.variants: tuple[Variant, ...] = ()
         self.attempts = 0
-        self.told = set() if told is None else told
+        self.faults: list[Refusal] = []
+        self.told: set[Any] = parent.told if parent else set()
+        self.depth: int = parent.depth + 1 if parent else 0
         self.children: dict[int, tuple[weakref.ref[Any], Dispatcher]] = {}
         self.lock = threading.RLock()
         _dispatchers.add(self)
@@ -107,6 +114,8 @@ class Dispatcher:
             waiting.calls += 1
             return self._fall_back(waiting.refusal, args, kwargs), None
         nearest = max(failures, key=lambda failure: failure.progress, default=None)
+        if len(self.faults) >= MAX_FAULTS and not (waiting and waiting.graph):
+            return self._fall_back(self.faults[0], args, kwargs), None
         if self.attempts >= MAX_VARIANTS and not (waiting and waiting.graph):
             return self._over_the_limit(nearest, missed, args, kwargs), None
         lock = self.lock
@@ -124,7 +133,12 @@ class Dispatcher:
     def _obstacle(self) -> str | None:
         if bytecode.VERSION not in bytecode.KNOWN_VERSIONS:
             return "the interpreter doesn't know Python {}.{}".format(*bytecode.VERSION)
-        return unsupported_state()
+        if not bytecode.has_stack_room():
+            return "it is called too near to Python's recursion limit"
+        try:
+            return private.why_unusable() or unsupported_state()
+        except AttributeError as error:
+            return f"torch lacks a name that Sferic relies on ({error})"
 
     def _trace(self, args: Args, kwargs: Kwargs, failure: Failure | None, retried: Variant | None) -> Any:
         report, grad_enabled, start = self.report, torch.is_grad_enabled(), time.perf_counter()
@@ -134,7 +148,7 @@ class Dispatcher:
         if retried:
             retried.calls += 1
         try:
-            captured = bytecode.capture(self.function, args, kwargs, self.policy, report.name)
+            captured = bytecode.capture(self.function, args, kwargs, self.policy, report.name, report)
         except bytecode.Repeatable as error:
             captured, raised = None, str(error)
         except BaseException:
@@ -143,7 +157,14 @@ class Dispatcher:
         if captured is None:
             return self._repeat(raised, args, kwargs)
         seconds = time.perf_counter() - start
-        variant = Variant(captured, self.options, report, grad_enabled)
+        try:
+            variant = Variant(captured, self.options, report, grad_enabled)
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            _log.debug("writing the guards of %s failed", report.name, exc_info=error)
+            self._count_fault(f"its guards can't be written ({bytecode.summary(error)})")
+            return captured.result
         # A call that changes what its own guards read, as lazy set-up does, may never come again: build on demand.
         will_recur = variant.objection(args, kwargs) is None
         refusal = captured.refusal if will_recur or not captured.is_doubt else None
@@ -167,21 +188,28 @@ class Dispatcher:
         self.report.traces += 1
         result = self.function(*args, **kwargs)
         self.report.traces -= 1
-        self.attempts += 1
-        self._count_fallback(Refusal(f"the interpreter raised an error that Python doesn't ({raised})", None))
+        self._count_fault(f"the interpreter raised an error that Python doesn't ({raised})")
         return result
+
+    def _count_fault(self, reason: str) -> None:
+        """No guards tell which calls would meet the fault again. All of a function's faults share one warning."""
+        self.faults.append(Refusal(reason, None, calls_modules=False))
+        self._count_fallback(self.faults[0])
 
     def build(self, variant: Variant) -> None:
         try:
             if variant.graph and not variant.program:
                 variant.build()
         except Exception as error:
+            for link in (error, error.__cause__):  # passes and executors put their own errors around it
+                if link and is_interruption(link):
+                    raise link from None
             if self.options.strict and isinstance(error, SfericError):
                 self._publish([other for other in self.variants if other is not variant])
                 raise
             _log.debug("compiling %s failed", self.report.name, exc_info=error)
             variant.graph = None
-            variant.refusal = Refusal(f"its graph can't be compiled ({type(error).__name__}: {error})", None)
+            variant.refusal = Refusal(f"its graph can't be compiled ({bytecode.summary(error)})", None)
             variant.calls = max(RETRIES) + 1
         self._publish(self.variants)
 
@@ -209,7 +237,7 @@ class Dispatcher:
 
     def _fall_back(self, refusal: Refusal, args: Args, kwargs: Kwargs) -> Any:
         self._count_fallback(refusal)
-        if not refusal.calls_modules:
+        if not refusal.calls_modules or self.depth >= MAX_DELEGATIONS:
             return self.function(*args, **kwargs)
         function, inner = (args[0], args[1:]) if self.function is _call_module else (self.function, args)
         result, refusal.calls_modules = bytecode.run_delegating(
@@ -234,7 +262,7 @@ class Dispatcher:
         key = id(module)
         if key not in self.children:
             children = self.children
-            child = Dispatcher(_call_module, self.options, Report(type(module).__name__), self.told)
+            child = Dispatcher(_call_module, self.options, Report(type(module).__name__), self)
             children[key] = weakref.ref(module, lambda _: children.pop(key, None)), child
         return MethodType(self.children[key][1], module)
 
@@ -253,8 +281,8 @@ def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _definition(function: Any) -> Source | None:
-    code = getattr(function, "__code__", None)
-    return code and Source(code.co_filename, code.co_firstlineno)
+    is_python = isinstance(function, FunctionType)
+    return Source(function.__code__.co_filename, function.__code__.co_firstlineno) if is_python else None
 
 
 def _renew_locks() -> None:

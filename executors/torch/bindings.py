@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -22,10 +23,20 @@ _PUBLIC = {
     """,
     torch.nn.functional: "gelu linear scaled_dot_product_attention",
 }
+
+
+def _is_unpatched(function: Any, name: str) -> bool:
+    """A user's replacement is in the graph already, as the ops that it ran."""
+    if inspect.isfunction(function):
+        return function.__code__.co_qualname == f"Tensor.{name}"
+    return inspect.isroutine(function) and getattr(function, "__name__", "") == name
+
+
 _BINDINGS: dict[str, Callable[..., Any]] = {
-    f"aten.{name if '.' in name else name + '.default'}": getattr(owner, name.partition(".")[0])
+    f"aten.{name if '.' in name else name + '.default'}": function
     for owner, names in _PUBLIC.items()
     for name in names.split()
+    if _is_unpatched(function := getattr(owner, packet := name.partition(".")[0]), packet)
 }
 
 

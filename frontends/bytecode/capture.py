@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from attrs import evolve, frozen
 
+from sferic.frontends.bytecode.faults import has_changed_nothing, summary
 from sferic.frontends.bytecode.interpreter import Interpreter, Refusal
 from sferic.frontends.bytecode.outside import Policy
 from sferic.frontends.bytecode.recipes import CannotRebuild, Recipes
 from sferic.frontends.bytecode.sites import without_interpreter
 from sferic.ir.boundary import Argument, Attribute, Boundary, Call, Constant, Guard, Source, Test
 from sferic.ir.boundary.overlaps import overlap_groups
-from sferic.ir.graph import Effect, Graph
+from sferic.ir.errors import is_interruption
+from sferic.ir.graph import Graph
 from sferic.ir.recording import Unrecordable
 
 MAX_NODES = 200_000
@@ -40,12 +43,23 @@ class Capture:
 
 
 def capture(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy, name: str
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    policy: Policy,
+    name: str,
+    owner: object = None,
 ) -> Capture:
     """The call really runs, whether or not it can be recorded. What it raises comes through, or as `Repeatable`."""
-    vm = Interpreter(policy)
+    vm = Interpreter(policy, owner)
     try:
-        return _capture(vm, function, args, kwargs, name)
+        with ExitStack() as exits:
+            try:
+                exits.enter_context(vm.recorder)
+            except Exception as error:
+                raise Repeatable(summary(error)) from None
+            result, boundary, graph = _run(vm, function, args, kwargs, name)
+        return _captured(vm, result, boundary, graph)
     except BaseException as error:
         error.__traceback__ = without_interpreter(error.__traceback__)
         raise
@@ -53,84 +67,93 @@ def capture(
         vm.release()
 
 
-def _capture(
+def _run(
     vm: Interpreter, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], name: str
-) -> Capture:
-    outside, recorder = vm.outside, vm.recorder
-    with recorder:
-        try:
-            labels = _parameter_names(function, len(args))
-            if not outside.is_constant(function):
-                outside.register(Constant(function, "self" if isinstance(function, MethodType) else name), function)
-            positional = tuple(outside.read(Argument(at, labels[at]), arg) for at, arg in enumerate(args))
-            keywords = {key: outside.read(Argument(key, key), arg) for key, arg in kwargs.items()}
-            result = vm.call(function, positional, keywords)
-            vm.notice_failure()
-            partial = Boundary(len(args), tuple(kwargs), (), tuple(outside.streams.values()))
-            finished = _finish(vm, partial, result, name) if vm.recording else None
-        except BaseException as error:
-            is_repeatable = _has_changed_nothing(vm)
-            vm.stop(error)
-            if is_repeatable:
-                raise Repeatable(f"{type(error).__name__}: {error.args}") from None
-            raise
-        result = vm.stop(result)
-    state = tuple(Guard(Test.EQUALS, Call(f, tuple(map(Constant, a))), value) for f, a, value in recorder.state_guards)
-    examples = tuple(value for _, value in outside.inputs)
-    if finished is None or vm.caveat:
-        guards = (*state, *outside.guards[:_GUARDS_OF_A_REFUSAL], *_rough_guards(outside.inputs))
-        refusal = vm.refusal or vm.caveat
-        return Capture(result, evolve(partial, guards=guards), None, (), refusal, is_doubt=vm.refusal is None)
-    graph, boundary = finished
-    written = tuple(sorted(recorder.written))
-    tracked = any(output.requires_grad for node in graph.nodes for output in node.outputs)
-    boundary = evolve(
-        boundary,
-        guards=(*state, *outside.guards),
-        inputs=tuple(source for source, _ in outside.inputs),
-        conditions=tuple(recorder.conditions),
-        written=written,
-        overlaps=overlap_groups(examples, written, tracked) if written else (),
-        tracks_gradients=tracked,
-        autocast=tuple(recorder.autocast),
-    )
-    return Capture(result, boundary, graph, examples, None)
-
-
-def _has_changed_nothing(vm: Interpreter) -> bool:
-    outside, recorder = vm.outside, vm.recorder
-    if not vm.recording or vm.caveat or recorder.failure or outside.effects or outside.streams:
-        return False
-    effects = {node.effect for node in recorder.draft.nodes}
-    return not (recorder.input_writes or recorder.state_effects or effects & {Effect.RANDOM, Effect.EXTERNAL})
-
-
-def _finish(vm: Interpreter, partial: Boundary, result: Any, name: str) -> tuple[Graph, Boundary] | None:
-    recipes = Recipes(vm.outside)
-    for close in vm.closers:
-        close()
+) -> tuple[Any, Boundary, Graph | None]:
+    outside = vm.outside
     try:
-        for function, args, _ in vm.outside.effects:
-            recipes.step(function, *args)
-        operand = recipes.operand(result)
-        vm.outside.guard_aliases()
-        vm.containers.guard_aliases()
-        graph = vm.recorder.finish(name)
-        for function, args in vm.recorder.state_effects:
-            recipes.step(function, *args)
+        labels = _parameter_names(function, len(args))
+        if not outside.is_constant(function):
+            outside.register(Constant(function, "self" if isinstance(function, MethodType) else name), function)
+        positional = tuple(outside.read(Argument(at, labels[at]), arg) for at, arg in enumerate(args))
+        keywords = {key: outside.read(Argument(key, str.__str__(key)), arg) for key, arg in kwargs.items()}
+        result = vm.call(function, positional, keywords)
+        vm.notice_failure()
+        boundary, graph = Boundary(len(args), tuple(kwargs), (), tuple(outside.streams.values())), None
+        if vm.recording:
+            boundary, graph = _finish(vm, boundary, result, name)
+    except BaseException as error:
+        is_repeatable = has_changed_nothing(vm) and not is_interruption(error)
+        vm.stop(error)
+        if is_repeatable:
+            raise Repeatable(summary(error)) from None
+        raise
+    return vm.stop(result), boundary, graph
+
+
+def _captured(vm: Interpreter, result: Any, boundary: Boundary, graph: Graph | None) -> Capture:
+    outside = vm.outside
+    state = [Guard(Test.EQUALS, Call(f, tuple(map(Constant, a))), value) for f, a, value in vm.recorder.state_guards]
+    if graph is None or vm.caveat:
+        guards = (*state, *outside.guards[:_GUARDS_OF_A_REFUSAL], *_rough_guards(outside.inputs))
+        boundary = Boundary(boundary.positional, boundary.keywords, guards, boundary.streams)
+        return Capture(result, boundary, None, (), vm.refusal or vm.caveat, is_doubt=vm.refusal is None)
+    examples = tuple(value for _, value in outside.inputs)
+    return Capture(result, evolve(boundary, guards=(*state, *outside.guards)), graph, examples, None)
+
+
+def _finish(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tuple[Boundary, Graph | None]:
+    """The function has run, so whatever goes wrong here costs only the recording."""
+    try:
+        whole, graph = _describe(vm, boundary, result, name)
     except (CannotRebuild, Unrecordable) as error:
         vm.notice_failure()
         vm.refuse(str(error))
     except RecursionError:
         vm.refuse("it makes objects that are nested too deeply to be made again")
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        vm.refuse(f"its recording can't be finished ({summary(error)})")
     else:
         if len(graph.nodes) > MAX_NODES:
             vm.refuse(f"it runs more than {MAX_NODES:,} tensor ops")
-        elif len(vm.outside.guards) + len(recipes.steps) > MAX_GUARDS:
+        elif len(vm.outside.guards) + len(whole.steps) > MAX_GUARDS:
             vm.refuse(f"it reads or writes more than {MAX_GUARDS:,} Python values")
         else:
-            return graph, evolve(partial, steps=tuple(recipes.steps), result=operand)
-    return None
+            return whole, graph
+    return boundary, None
+
+
+def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tuple[Boundary, Graph]:
+    outside, recorder = vm.outside, vm.recorder
+    recipes = Recipes(outside)
+    for close in vm.closers:
+        close()
+    for function, args, _ in outside.effects:
+        recipes.step(function, *args)
+    operand = recipes.operand(result)
+    outside.guard_aliases()
+    vm.containers.guard_aliases()
+    graph = recorder.finish(name)
+    for function, args in recorder.state_effects:
+        recipes.step(function, *args)
+    written = tuple(sorted(recorder.written))
+    tracked = any(output.requires_grad for node in graph.nodes for output in node.outputs)
+    with recorder.paused():
+        overlaps = overlap_groups([value for _, value in outside.inputs], written, tracked) if written else ()
+    whole = evolve(
+        boundary,
+        inputs=tuple(source for source, _ in outside.inputs),
+        conditions=tuple(recorder.conditions),
+        written=written,
+        overlaps=overlaps,
+        tracks_gradients=tracked,
+        autocast=tuple(recorder.autocast),
+        steps=tuple(recipes.steps),
+        result=operand,
+    )
+    return whole, graph
 
 
 def _rough_guards(inputs: Sequence[tuple[Source, Any]]) -> list[Guard]:

@@ -118,16 +118,23 @@ class Scrubber:
         return result
 
     def replacement(self, value: Any, pending: list[Any]) -> Any:
-        cls = type(value)
-        if cls in ATOMS:
-            return value
-        if id(value) not in self.seen:
-            if kind_of(cls) is Kind.TUPLE:
-                new = _map_parts(value, lambda item: self.replacement(item, pending))
-            elif (new := current(value)) is value and kind_of(cls) is Kind.OBJECT and id(value) not in self.outside:
-                pending.append(value)
-            self.seen[id(value)] = value, new
-        return self.seen[id(value)][1]
+        """It can't fail, since the call's result passes through it: so it doesn't recurse, or hash a user's class."""
+        seen, waiting = self.seen, [value]
+        while waiting:
+            item = new = waiting.pop()
+            if id(item) in seen:
+                continue
+            if issubclass(type(item), tuple | frozenset | slice):
+                if unseen := [part for part in parts(item) if id(part) not in seen]:
+                    waiting += [item, *unseen]
+                    continue
+                new = _map_parts(item, lambda part: seen[id(part)][1])
+            elif type(type(item)).__hash__ is None:
+                pending += [item] * (id(item) not in self.outside)
+            elif (new := current(item)) is item and kind_of(type(item)) is Kind.OBJECT and id(item) not in self.outside:
+                pending.append(item)
+            seen[id(item)] = item, new
+        return seen[id(value)][1]
 
     def scrub_inside(self, value: Any, pending: list[Any]) -> None:
         cls = type(value)

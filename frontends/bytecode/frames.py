@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -53,28 +53,28 @@ class Routine:
     def handler(self, index: int) -> Handler | None:
         return next((handler for handler in self.decoded.handlers if handler.start <= index < handler.end), None)
 
-    def catches(self, index: int) -> bool:
-        """Whether an error that data causes here could reach an `except` clause, not just `finally` blocks."""
+    def catches(self, index: int, harmless: Container[str] = _NEVER_FROM_DATA) -> bool:
+        """Whether an error here could reach an `except` clause that names more than the `harmless` classes."""
         seen = set()
         while (handler := self.handler(index)) and handler not in seen:
             seen.add(handler)
             index = handler.target
-            if self.decoded.instructions[index][0] == "push_exc_info" and self._has_clause(index + 1):
+            if self.decoded.instructions[index][0] == "push_exc_info" and self._has_clause(index + 1, harmless):
                 return True
         return False
 
-    def _has_clause(self, index: int) -> bool:
+    def _has_clause(self, index: int, harmless: Container[str]) -> bool:
         instructions, is_harmless = self.decoded.instructions, True
         if instructions[index][0] == "pop":  # a bare `except`
             return True
         for at, (name, arg) in enumerate(instructions[index : index + 40], index):
             if name == "check_exc_match" and is_harmless:
-                return self._has_clause(instructions[at + 1][1])
+                return self._has_clause(instructions[at + 1][1], harmless)
             if name in ("check_exc_match", "check_eg_match"):
                 return True
             if name in ("reraise", "push_exc_info", "exit_with_error"):
                 break
-            is_harmless &= name == "build_tuple" or (name == "load_global" and arg in _NEVER_FROM_DATA)
+            is_harmless &= name == "build_tuple" or (name == "load_global" and arg in harmless)
         return False
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], default: Callable[[int], Any]) -> list[Any] | None:
@@ -112,8 +112,8 @@ def routine_of(code: CodeType, identity: int) -> Routine:
 
 class Frame:
     __slots__ = (
-        "builtins", "globals", "handled", "is_done", "keywords", "locals", "namespace", "next", "routine", "stack",
-        "stand_in",
+        "before", "builtins", "globals", "handled", "is_done", "keywords", "locals", "namespace", "next", "routine",
+        "stack", "stand_in",
     )  # fmt: skip
 
     def __init__(self, routine: Routine, values: list[Any], globals_: dict[str, Any], builtins: dict[str, Any]) -> None:
@@ -128,6 +128,8 @@ class Frame:
         self.handled: BaseException | None = None  # the exception whose handler is running
         self.stand_in: Any = None  # the real frame that shows for this one in tracebacks
         self.is_done = False
+        # The stack, keywords, and counts of effects and nodes before this instruction; None once it runs a frame.
+        self.before: tuple[list[Any], tuple[str, ...], int, int] | None = None
 
     @property
     def line(self) -> int:

@@ -83,7 +83,7 @@ def load_fast_and_clear(vm: Interpreter, frame: Frame, slot: int) -> None:
 @operation
 def store_fast(vm: Interpreter, frame: Frame, slot: int) -> None:
     value = frame.locals[slot] = frame.stack.pop()
-    if type(value) in TENSORS and vm.recording and not frame.routine.is_library:
+    if vm.recording and type(value) in TENSORS and not frame.routine.is_library:
         vm.recorder.name(value, frame.routine.slots[slot])
 
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from attrs import define
 
-from sferic.frontends.bytecode import calls
+from sferic.frontends.bytecode import calls, faults
 from sferic.frontends.bytecode.deferred import Scrubber
 from sferic.frontends.bytecode.frames import LOOP, Frame
 from sferic.frontends.bytecode.outside import Outside, Policy
@@ -18,6 +18,7 @@ from sferic.frontends.bytecode.sharing import Containers
 from sferic.frontends.bytecode.sites import stand_in, without_interpreter
 from sferic.frontends.bytecode.tensors import TorchRecorder
 from sferic.ir.boundary import MISSING
+from sferic.ir.errors import is_interruption
 from sferic.ir.graph import Source
 
 MAX_DEPTH = 400  # interpreted frames
@@ -39,7 +40,8 @@ class Refusal:
 class Interpreter:
     """It records until it meets something that it can't. From then on it finishes the running frames, and no more."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, owner: object = None) -> None:
+        self.owner = owner  # whoever asked for the recording, for rules to recognise
         self.recorder = TorchRecorder(lambda value: self.outside.discover(value), self.locate, self.is_catching)
         self.outside = Outside(self.recorder, policy)
         self.containers = Containers(self.outside)
@@ -48,6 +50,7 @@ class Interpreter:
         self.caveat: Refusal | None = None  # why the recording can't be replayed, though it may go on
         self.frames: list[Frame] = []
         self.nesting = 0
+        self.deepest = 4  # the nesting for which Python's stack is known to have room
         self.budget = MAX_INSTRUCTIONS
         self.class_attributes: dict[int, dict[str | None, Any]] = {}
         self.namespaces: dict[int, Any] = {}  # the `__dict__` of each outside object
@@ -68,8 +71,10 @@ class Interpreter:
         return vm
 
     def call(self, function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
-        if self.nesting >= MAX_NESTING:
-            self.refuse(f"its calls through operators and builtins nest more than {MAX_NESTING} deep")
+        if self.nesting > self.deepest:
+            self.deepest = self.nesting
+            if self.nesting >= MAX_NESTING or not faults.has_stack_room():
+                self.refuse(f"its calls through operators and builtins nest more than {self.nesting} deep")
         result = calls.start(self, function, args, kwargs or {})
         return self.run(result) if type(result) is Frame else result
 
@@ -95,14 +100,16 @@ class Interpreter:
         floor = len(frames)
         try:
             self.nesting += 1
+            if frames:
+                frames[-1].before = None
             frames.append(frame)
             while True:
                 try:
                     if error is None:
                         return self._execute(floor)
                 except BaseException as raised:
-                    error = raised
-                if not self._unwind(error, floor):
+                    error = None if faults.rewind(self, raised) else raised
+                if error is not None and not self._unwind(error, floor):
                     raise error
                 error = None
         finally:
@@ -111,16 +118,18 @@ class Interpreter:
             self.nesting -= 1
 
     def _execute(self, floor: int) -> Any:
-        frames = self.frames
+        frames, effects, draft = self.frames, self.outside.effects, self.recorder.draft
         while True:
             frame = frames[-1]
             instructions, signal, count = frame.routine.instructions, None, 0
             while signal is None:
                 operation, arg = instructions[frame.next]
+                frame.before = frame.stack[:], frame.keywords, len(effects), len(draft.nodes)
                 frame.next += 1
                 count += 1
                 signal = operation(self, frame, arg)
             self.budget -= count
+            frame.before = None
             if type(signal) is Frame:
                 frames.append(signal)
                 if len(frames) >= MAX_DEPTH:
@@ -136,9 +145,10 @@ class Interpreter:
 
     def _unwind(self, error: BaseException, floor: int) -> bool:
         """Find the handler of an exception, adding each frame that it leaves to its traceback."""
-        if not isinstance(error, Exception | GeneratorExit) or isinstance(error, RecursionError | MemoryError):
+        traceback = error.__traceback__ = without_interpreter(error.__traceback__)
+        is_exhaustion = isinstance(error, RecursionError | MemoryError)
+        if not isinstance(error, Exception | GeneratorExit) or is_exhaustion or is_interruption(error):
             self.refuse(f"it was stopped by {type(error).__name__}", transient=True)
-        traceback = without_interpreter(error.__traceback__)
         if traceback is None:
             self.chain(error)
         while len(self.frames) > floor:

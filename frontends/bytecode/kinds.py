@@ -34,7 +34,7 @@ C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 TUPLE_GETTER = type(vars(collections.namedtuple("Single", "item"))["item"])
 
 _VALUES = (int, float, str, bytes, complex, range, torch.device, torch.finfo, torch.iinfo)
-_VALUE_MODULES = ("decimal", "datetime", "fractions", "pathlib", "pathlib._local")
+_VALUE_MODULES = ("datetime", "fractions", "pathlib", "pathlib._local")
 _FIXED = (
     type, bool, type(None), type(...), type(NotImplemented), enum.Enum, int, float, str, bytes, re.Pattern,
     types.ModuleType, types.CodeType, types.GenericAlias, types.UnionType, types.ClassMethodDescriptorType,
@@ -61,7 +61,8 @@ def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
 @_per_class
 def kind_of(cls: type) -> Kind:
     package = str(cls.__module__).partition(".")[0]
-    if cls in _VALUES or cls.__module__ in _VALUE_MODULES or _is_native_enum(cls):
+    is_decimal = (cls.__module__, cls.__name__) == ("decimal", "Decimal")  # its module's contexts can change
+    if cls in _VALUES or cls.__module__ in _VALUE_MODULES or is_decimal or _is_native_enum(cls):
         return Kind.VALUE
     if package == "numpy":
         names = {base.__name__ for base in cls.__mro__}

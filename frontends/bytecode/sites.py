@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -14,6 +15,7 @@ import torch
 from sferic.ir import graph
 
 _OURS = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), graph.__file__))
+_PACKAGE = os.path.dirname(str(sys.modules["sferic"].__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
@@ -21,7 +23,7 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 def is_library(filename: str) -> bool:
     """Whether a line of this file would tell the user less than the line that called it."""
     in_standard_library = filename.startswith(_STANDARD) and "-packages" not in filename
-    return in_standard_library or filename.startswith((_TORCH, *_OURS, "<frozen ", "<string>"))
+    return in_standard_library or filename.startswith((_TORCH, _PACKAGE, *_OURS, "<frozen ", "<string>"))
 
 
 class Site(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -44,14 +45,36 @@ class Argument:
     label: str = field(eq=False)
 
 
-@frozen(cache_hash=True)
-class Attribute:
+class _Step:
+    """One step from a base. Paths can be longer than Python's stack is deep, so they are compared in a loop."""
+
+    __slots__ = ("_hash",)
+    _hash: int
+    base: Source
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.base, last_step(self))))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: Any) -> bool:
+        this: Any = self
+        while this is not other and isinstance(this, _Step):
+            if type(this) is not type(other) or this._hash != other._hash or last_step(this) != last_step(other):
+                return False
+            this, other = this.base, other.base
+        return this is other or bool(this == other)
+
+
+@frozen(eq=False)
+class Attribute(_Step):
     base: Source
     name: str
 
 
-@frozen(cache_hash=True)
-class Item:
+@frozen(eq=False)
+class Item(_Step):
     base: Source
     key: Source | int | str
 
@@ -89,43 +112,46 @@ def fetch(source: Source | int | str, args: Sequence[Any], kwargs: Mapping[str, 
     return source
 
 
-def last_step(source: Source) -> object:
+def last_step(source: Any) -> object:
     """The attribute name or the key by which a source is reached from its parent."""
-    match source:
-        case Attribute(_, step) | Item(_, step) | Argument(step):
-            return step
-    return None
+    return source.name if type(source) is Attribute else source.key if type(source) in (Item, Argument) else None
 
 
-def describe(source: Source) -> str:
-    """The source as the user would write it."""
+def describe(source: Source, steps: int = 100) -> str:
+    """The source as the user would write it, or its last `steps` steps."""
+    if not steps:
+        return "_"
+    inner = functools.partial(describe, steps=steps - 1)
     match source:
         case Constant(value, label):
             return show(value) if label is None else label
         case Argument(_, label):
             return label
         case Attribute(base, name) | Item(base, str(name)) if name in _NAMESPACES:
-            return describe(base)
+            return inner(base)
         case Attribute(Item(Attribute(_, "__closure__"), _) as cell, "cell_contents"):
-            return describe(cell)
+            return inner(cell)
         case Item(Attribute(Constant(function), "__closure__"), int(index)):
             return str(function.__code__.co_freevars[index])
         case Attribute(base, name):
-            return f"{describe(base)}.{name}"
+            return f"{inner(base)}.{name}"
         case Item(base, str(key)) if type(base) is Constant or last_step(base) in _NAMESPACES:
-            return f"{describe(base)}.{key}".lstrip(".")
+            return f"{inner(base)}.{key}".lstrip(".")
         case Item(base, key):
-            return f"{describe(base)}[{key!r}]" if isinstance(key, int | str) else f"{describe(base)}[{describe(key)}]"
+            return f"{inner(base)}[{show(key)}]" if isinstance(key, int | str) else f"{inner(base)}[{inner(key)}]"
         case Call(function, (base, Constant("__dict__"))) if function is object.__getattribute__:
-            return describe(base)
+            return inner(base)
         case Call(function, (base, key, _)) if function is dict.get:
-            return f"{describe(base)}[{describe(key)}]"
+            return f"{inner(base)}[{inner(key)}]"
         case Call(function, args):
-            return f"{show(function)}({', '.join(map(describe, args))})"
+            return f"{show(function)}({', '.join(map(inner, args))})"
     raise TypeError(f"not a source: {source!r}")
 
 
 def show(value: object) -> str:
     """A short text for a constant."""
-    name = getattr(value, "__qualname__", None)
-    return name if isinstance(name, str) else reprlib.repr(value)
+    try:
+        name = getattr(value, "__qualname__", None)
+        return name if type(name) is str else reprlib.repr(value)
+    except Exception:
+        return f"<{type(value).__name__}>"

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_C: Any = torch._C
+from sferic.ir.private import find
 
-set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
-any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
-without_autocast: Callable[[], Any] = _C._DisableAutocast
+set_grad_enabled: Callable[[bool], None] = find("torch._C:_set_grad_enabled")
+any_autocast: Callable[[], bool] = find("torch._C:_is_any_autocast_enabled")
+without_autocast: Callable[[], Any] = find("torch._C:_DisableAutocast")
 
 # Of the backward pass that is running: its number, and whether it has `retain_graph` set.
-backward_number: Callable[[], int] = _C._current_graph_task_id
-retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+backward_number: Callable[[], int] = find("torch._C:_current_graph_task_id")
+retains_graph: Callable[[], bool] = find("torch._C:_autograd._get_current_graph_task_keep_graph")
 
-_top_hooks = _C._autograd._top_saved_tensors_default_hooks
-_has_storage = _C._has_storage
+_top_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks")
+_has_storage = find("torch._C:_has_storage")
 
 
 def is_plain(tensor: Tensor) -> bool:

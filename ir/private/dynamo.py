@@ -6,32 +6,35 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
+from sferic.ir.private import find, missing
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_frames: Any = torch._C._dynamo.eval_frame
+UNWRAPPED = "_torchdynamo_orig_callable"
+
+_FRAMES = "torch._C:_dynamo.eval_frame"
 
 # True while Dynamo is offered each new frame of this thread.
-frame_callback: Callable[[], object] = _frames.get_eval_frame_callback
-_set_frame_callback = _frames.set_eval_frame
-_count_frames = getattr(_frames, "set_fullgraph_compiled_frame_count", None)
+frame_callback: Callable[[], object] = find(f"{_FRAMES}.get_eval_frame_callback")
+_set_frame_callback = find(f"{_FRAMES}.set_eval_frame")
+_set_strategy, _Strategy = find(f"{_FRAMES}.set_code_exec_strategy"), find(f"{_FRAMES}._FrameExecStrategy")
+_SKIP, _DEFAULT = find(f"{_FRAMES}._FrameAction.SKIP"), find(f"{_FRAMES}._FrameAction.DEFAULT")
+_count_frames = getattr(find(_FRAMES), "set_fullgraph_compiled_frame_count", None)
 
 
-def _skip(function: F, callees: str) -> F:
-    actions = _frames._FrameAction
-    strategy = _frames._FrameExecStrategy(actions.SKIP, getattr(actions, callees))
-    _frames.set_code_exec_strategy(function.__code__, strategy)
+def _skip(function: F, callees: object) -> F:
+    if not missing:
+        _set_strategy(function.__code__, _Strategy(_SKIP, callees))
     return function
 
 
 def skipped(function: F) -> F:
     """Dynamo starts no trace at this function. The mark is on its code, and costs a call nothing."""
-    return _skip(function, "DEFAULT")
+    return _skip(function, _DEFAULT)
 
 
 def skipped_with_callees(function: F) -> F:
-    return _skip(function, "SKIP")
+    return _skip(function, _SKIP)
 
 
 def run_at_trace_time(function: F) -> F:
@@ -65,4 +68,5 @@ vars(call_without_dynamo).update(_torchdynamo_disable=True, _torchdynamo_disable
 
 def unwraps_to(wrapper: Any, function: Callable[..., Any]) -> None:
     """Have `torch.compile(wrapper)` take the function in its place."""
-    wrapper._torchdynamo_orig_callable, wrapper._torchdynamo_wrapper_id = function, id(wrapper)
+    setattr(wrapper, UNWRAPPED, function)
+    wrapper._torchdynamo_wrapper_id = id(wrapper)

@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator
-from torch.fx import _pytree as fx_pytree
+
+from sferic.ir.private import find
+
+_HigherOrderOperator = find("torch._ops:HigherOrderOperator")
+_flatten_by_spec = find("torch.fx._pytree:tree_flatten_spec")
 
 INPUT_CHECKER = "_guards_fn"  # the submodule with which an exported program checks its inputs
 
@@ -18,7 +21,7 @@ def is_generated_forward(function: Any) -> bool:
 
 
 def higher_order_name(target: object) -> str | None:
-    return target.name() if isinstance(target, HigherOrderOperator) else None
+    return target.name() if isinstance(target, _HigherOrderOperator) else None
 
 
 def flatten_arguments(module: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
@@ -29,10 +32,10 @@ def flatten_arguments(module: torch.fx.GraphModule, arguments: Sequence[Any]) ->
     spec = info.in_spec
     parts = spec.children() if spec.type is tuple else []
     if [part.type for part in parts] != [tuple, dict]:
-        return list(fx_pytree.tree_flatten_spec(list(arguments), spec))
+        return list(_flatten_by_spec(list(arguments), spec))
     count = parts[0].num_children
     keywords = dict(zip(parts[1].context, arguments[count:], strict=True))
-    return list(fx_pytree.tree_flatten_spec((list(arguments[:count]), keywords), spec))
+    return list(_flatten_by_spec((list(arguments[:count]), keywords), spec))
 
 
 def example_of(node: torch.fx.Node) -> Any:

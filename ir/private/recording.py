@@ -2,27 +2,52 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils import _pytree
 
-_C: Any = torch._C
-_Key = _C.DispatchKey
+from sferic.ir.private import find, missing
+
+# A mode that could be entered but not left would outlive the call, so these are all looked up ahead.
+_C = SimpleNamespace(**{
+    name: find(f"torch._C:{name}")
+    for name in """
+        _dispatch_tls_is_dispatch_key_excluded _dispatch_tls_set_dispatch_key_excluded _dispatch_tls_local_exclude_set
+        _dispatch_tls_local_include_set _push_on_torch_dispatch_stack _pop_torch_dispatch_stack _get_dispatch_stack_at
+        _len_torch_dispatch_stack _RestorePythonTLSSnapshot _ForceDispatchKeyGuard _dispatch_has_kernel
+        _dispatch_has_kernel_for_dispatch_key _dispatch_key_for_device
+    """.split()  # noqa: SIM905
+})  # fmt: skip
+_Key = find("torch._C:DispatchKey")
+_KeySet = find("torch._C:DispatchKeySet")
 
 Handler: TypeAlias = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 
 COMPOSITE = "CompositeImplicitAutograd"
-_AUTOGRAD_KEYS = (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.AutogradNestedTensor, _Key.ADInplaceOrView)
-_MODE_KEYS = _C.DispatchKeySet(_Key.Python).add(_Key.PythonTLSSnapshot)
-_VIEW_KEY = _C.DispatchKeySet(_Key.ADInplaceOrView)
 
-any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
-without_autocast: Callable[[], Any] = _C._DisableAutocast
-storage_of: Callable[[torch.Tensor], int] = _C._storage_address
-leaves_of: Callable[[Any], list[Any]] = _pytree.tree_leaves
+
+def _keys(names: str) -> list[Any]:
+    return [find(f"torch._C:DispatchKey.{name}") for name in names.split()]
+
+
+def _key_set(names: str) -> Any:
+    keys = _keys(names)
+    return None if missing else functools.reduce(operator.or_, map(_KeySet, keys))
+
+
+_AUTOGRAD_KEYS = _keys("AutogradFunctionality AutogradOther AutogradNestedTensor ADInplaceOrView")
+_MODE_KEYS = _key_set("Python PythonTLSSnapshot")
+_VIEW_KEY = _key_set("ADInplaceOrView")
+
+any_autocast: Callable[[], bool] = find("torch._C:_is_any_autocast_enabled")
+without_autocast: Callable[[], Any] = find("torch._C:_DisableAutocast")
+_set_versions = find("torch._C:_autograd._unsafe_set_version_counter")
+storage_of: Callable[[torch.Tensor], int] = find("torch._C:_storage_address")
+leaves_of: Callable[[Any], list[Any]] = find("torch.utils._pytree:tree_leaves")
 
 
 class Interceptor:
@@ -86,7 +111,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
     if not tensor.is_inference():
-        _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+        _set_versions((tensor,), (version,))
 
 
 def identity_of(thing: object) -> int:

@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 import torch
 
+from sferic.ir.private import find
+
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 # An uninitialised CPU tensor, made without the dispatcher. The binding is native: it does not import Dynamo.
-empty_strided: Allocator = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_strided: Allocator = find("torch._C:_dynamo.guards._empty_strided_cpu")
 
 
 def references(storage: torch.UntypedStorage) -> tuple[int, int]:

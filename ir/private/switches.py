@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from sferic.ir.private import find
 from sferic.ir.private.torch_functions import ATTENTION_SWITCHES, existing
 
 _C: Any = torch._C
 
-ATTENTION_ORDER_SETTER, ATTENTION_ORDER_GETTER = _C._set_sdp_priority_order, _C._get_sdp_priority_order
+ATTENTION_ORDER_SETTER = find("torch._C:_set_sdp_priority_order")
+ATTENTION_ORDER_GETTER = find("torch._C:_get_sdp_priority_order")
 # The current GPU. A build without CUDA lacks the first names; with it, the accelerator is CUDA.
 DEVICE_GETTERS = existing(_C, "_cuda_getDevice") and existing(_C, "_cuda_getDevice _accelerator_getDeviceIndex")
 DEVICE_SETTERS = DEVICE_GETTERS and existing(
@@ -28,8 +30,8 @@ DEVICE_PROPERTIES = [
     if isinstance(member, property)
 ]
 
-is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
-has_narrow_attention: Callable[[], bool] = _C._get_math_sdp_allow_fp16_bf16_reduction
+is_deterministic: Callable[[], bool] = find("torch._C:_get_deterministic_algorithms")
+has_narrow_attention: Callable[[], bool] = find("torch._C:_get_math_sdp_allow_fp16_bf16_reduction")
 
 
 def attention_order() -> tuple[int, ...]:
@@ -46,7 +48,7 @@ ATTENTION: list[Callable[[], Any]] = [
     attention_order,
     has_narrow_attention,
     is_deterministic,
-    _C._get_deterministic_algorithms_warn_only,
+    find("torch._C:_get_deterministic_algorithms_warn_only"),
 ]
 
 # A program is right only where these are as they were when it was built.

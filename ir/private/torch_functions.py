@@ -7,11 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import _ops, overrides
 from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext
+
+from sferic.ir.private import find
+from sferic.ir.private.interpreter import OPERATOR_TYPES as OPERATOR_TYPES
 
 _C: Any = torch._C
+_functorch = find("torch._C:_functorch")
+_DeviceContext = find("torch.utils._device:DeviceContext")
+_function_modes = find("torch.overrides:_get_current_function_mode_stack")
 
 
 def existing(owner: object, names: str) -> list[Any]:
@@ -19,26 +23,27 @@ def existing(owner: object, names: str) -> list[Any]:
     return [getattr(owner, name) for name in names.split() if hasattr(owner, name)]
 
 
-TensorBase: Any = _C.TensorBase
-OPERATOR_TYPES = (_ops.OpOverload, _ops.OpOverloadPacket)
-OPERATOR_MODULES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft)
+TensorBase: Any = find("torch._C:TensorBase")
+OPERATOR_MODULES = [find(f"torch._C:_{name}") for name in ("VariableFunctions", "nn", "linalg", "special", "fft")]
 LEGACY_TENSOR_TYPE: type = type(torch.FloatTensor)
 
 HAS_TORCH_FUNCTION = existing(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic")
-MESHGRID = _C._VariableFunctions.meshgrid
-INFER_SIZE = _C._infer_size
-GROUP_BY_TYPE = _C._group_tensors_by_device_and_dtype
-SET_EVAL_FRAME = existing(_C._dynamo.eval_frame, "set_eval_frame")
+MESHGRID = find("torch._C:_VariableFunctions.meshgrid")
+INFER_SIZE = find("torch._C:_infer_size")
+GROUP_BY_TYPE = find("torch._C:_group_tensors_by_device_and_dtype")
+SET_EVAL_FRAME = existing(find("torch._C:_dynamo.eval_frame"), "set_eval_frame")
 
 # The result follows from the arguments' guarded types, or never changes in a process.
 CONSTANT = [
-    _ops._Ops.__getattr__,
-    _ops._OpNamespace.__getattr__,
-    _ops.OpOverloadPacket.__getattr__,
-    _C._nn._parse_to,
+    find("torch._ops:_Ops.__getattr__"),
+    find("torch._ops:_OpNamespace.__getattr__"),
+    find("torch._ops:OpOverloadPacket.__getattr__"),
+    find("torch._C:_nn._parse_to"),
     *existing(_C, "_is_autocast_available _get_privateuse1_backend_name _get_accelerator"),
-    *existing(_C._functorch, "is_batchedtensor is_legacy_batchedtensor is_functorch_wrapped_tensor"),
-    *existing(_C._functorch, "is_gradtrackingtensor peek_interpreter_stack maybe_current_level unwrap_if_dead"),
+    *existing(_functorch, "is_batchedtensor is_legacy_batchedtensor is_functorch_wrapped_tensor"),
+    *existing(
+        find("torch._C:_functorch"), "is_gradtrackingtensor peek_interpreter_stack maybe_current_level unwrap_if_dead"
+    ),
     *existing(torch, "_is_functional_tensor _is_zerotensor _use_cudnn_rnn_flatten_weight"),
 ]
 
@@ -57,9 +62,9 @@ UNRECORDABLE = [
 ]
 
 # Each setter, with the getter that takes all its arguments but the last.
-GRAD_SWITCH = (_C._set_grad_enabled, torch.is_grad_enabled)
+GRAD_SWITCH = (find("torch._C:_set_grad_enabled"), torch.is_grad_enabled)
 ATTENTION_SWITCHES = [
-    (getattr(_C, f"_set_sdp_use_{name}"), getattr(_C, f"_get_{name}_sdp_enabled"))
+    (getattr(_C, f"_set_sdp_use_{name}"), find(f"torch._C:_get_{name}_sdp_enabled"))
     for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
     if hasattr(_C, f"_set_sdp_use_{name}")
 ]
@@ -69,14 +74,14 @@ AMBIENT: list[tuple[Callable[..., Any], tuple[Any, ...]]] = [
     (torch.is_grad_enabled, ()),
     (torch.is_inference_mode_enabled, ()),
     (torch.get_default_dtype, ()),
-    (_C._is_any_autocast_enabled, ()),
-    (_C._len_torch_dispatch_stack, ()),
-    (_C._len_torch_function_stack, ()),
-    (_C._are_functorch_transforms_active, ()),
-    (_C._is_tracing, ()),
+    (find("torch._C:_is_any_autocast_enabled"), ()),
+    (find("torch._C:_len_torch_dispatch_stack"), ()),
+    (find("torch._C:_len_torch_function_stack"), ()),
+    (find("torch._C:_are_functorch_transforms_active"), ()),
+    (find("torch._C:_is_tracing"), ()),
     (getattr, (forward_ad, "_current_level")),
 ]
-COUNT_DISPATCH_MODES: Callable[[], int] = _C._len_torch_dispatch_stack
+COUNT_DISPATCH_MODES: Callable[[], int] = find("torch._C:_len_torch_dispatch_stack")
 
 
 def dynamo_bookkeeping() -> list[Any]:
@@ -87,8 +92,8 @@ def dynamo_bookkeeping() -> list[Any]:
 
 def default_devices() -> tuple[torch.device | None, ...]:
     """For each active function mode, the default device that it sets, or None if it is of another kind."""
-    modes = overrides._get_current_function_mode_stack()
-    return tuple(mode.device if type(mode) is DeviceContext else None for mode in modes)
+    modes = _function_modes()
+    return tuple(mode.device if type(mode) is _DeviceContext else None for mode in modes)
 
 
 def active_transform() -> str | None:

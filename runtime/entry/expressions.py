@@ -27,7 +27,9 @@ class Expressions:
         return self.constants[id(value)]
 
     def key(self, key: Source | int | str) -> str:
-        return repr(key) if isinstance(key, int | str) else self.value(key)
+        if type(key) is str or (type(key) is int and key.bit_length() < 64):
+            return repr(key)
+        return self.constant(key) if isinstance(key, int | str) else self.value(key)  # an enum's `repr` is no literal
 
     def count(self, source: Any, seen: set[Source]) -> None:
         """Note one use of a source, ahead of writing."""
@@ -67,11 +69,11 @@ class Expressions:
             case Attribute():
                 return self._attribute(self.value(source.base), source.name)
             case Argument():
-                return f"{'args' if isinstance(source.key, int) else 'kwargs'}[{source.key!r}]"
+                return f"{'args' if isinstance(source.key, int) else 'kwargs'}[{self.key(source.key)}]"
             case Call(function, (base, Constant(name))) if function is getattr:
                 return self._attribute(self.value(base), name)
         return f"{self.constant(source.function)}({', '.join(map(self.value, source.args))})"
 
     def _attribute(self, base: str, name: str) -> str:
-        is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-        return f"{base}.{name}" if is_plain else f"getattr({base}, {str(name)!r})"
+        is_plain = type(name) is str and name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        return f"{base}.{name}" if is_plain else f"getattr({base}, {self.constant(name)})"

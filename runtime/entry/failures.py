@@ -25,7 +25,10 @@ class Failure:
         self.error = error  # what an op raised
 
     def __str__(self) -> str:
-        return self.explain(*self.details) if callable(self.explain) else f"the guard `{self.explain}` failed"
+        try:
+            return self.explain(*self.details) if callable(self.explain) else f"the guard `{self.explain}` failed"
+        except Exception:  # it looks at users' objects, which may raise anything
+            return "a guard failed"
 
 
 def explain_tensors(sources: Sequence[Source], types: Sequence[TensorType], *tensors: Any) -> str:

@@ -28,6 +28,7 @@ from sferic.ir.boundary import (
 )
 from sferic.ir.boundary.overlaps import overlap_groups
 from sferic.ir.boundary.steps import make_dict, make_list, make_tuple
+from sferic.ir.errors import is_interruption
 from sferic.ir.graph import bindings
 from sferic.ir.private.interpreter import IMPLIED_BY_TENSOR_CHECKER, tensor_checker
 from sferic.ir.sizes import Size
@@ -66,6 +67,8 @@ def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[A
 
 def _raised(guard_at_line: dict[int, object], error: Exception) -> Failure:
     """A source that is gone counts as a failed guard."""
+    if is_interruption(error):
+        raise error
     line = error.__traceback__.tb_lineno if error.__traceback__ else 0
     at = min((at for at in guard_at_line if at >= line), default=max(guard_at_line))
     return Failure(guard_at_line[at], at)
@@ -178,9 +181,14 @@ class _Writer(Expressions):
 
     def check_signature(self) -> None:
         count, keywords = self.boundary.positional, self.boundary.keywords
-        wrong_keywords = f"tuple(kwargs) != {self.constant(keywords)}" if keywords else "kwargs"
         wanted = f"the call has {count} positional arguments, and the keywords ({', '.join(keywords)})"
-        self.require(f"len(args) != {count} or {wrong_keywords}", wanted)
+        self.require(f"len(args) != {count} or {f'len(kwargs) != {len(keywords)}' if keywords else 'kwargs'}", wanted)
+        if keywords:
+            self.lines.append(f"[{', '.join(f'k{at}' for at in range(len(keywords)))}] = kwargs")
+        # The function may keep a keyword, so a member of a string enum doesn't pass for its value.
+        for at, key in enumerate(keywords):
+            name = self.constant(key)
+            self.require(f"k{at} is not {name}" + f" and not same(k{at}, {name})" * (type(key) is str), wanted)
 
     def violation(self, guard: Guard) -> str:
         """An expression that is true if the guard fails."""

@@ -13,7 +13,7 @@ import sys
 from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from sferic.frontends.bytecode import calls
+from sferic.frontends.bytecode import ambient, calls
 from sferic.frontends.bytecode.deferred import current, visible_type
 from sferic.frontends.bytecode.intercepts import DECLINE, RULES, family, intercept, members
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, array_root, is_array, is_static, kind_of
@@ -55,12 +55,14 @@ def is_plain(vm: Interpreter, value: Any, depth: int = 0) -> bool:
 
 def call_pure(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     has_numbers = any(type(arg) in TENSORS or is_symbolic(arg) for arg in args)
+    for arg in args if has_numbers else ():
+        operators.require_stock(vm, arg, "__float__", "__int__", "__index__")
     if has_numbers and (handler := vm.recorder.handler(function, args)):
         return calls.call_torch(vm, handler, args, kwargs)
     values = (*args, *kwargs.values())
     if not is_plain(vm, values) or (getattr(function, "__name__", "") in _CALLING_BACK and any(map(callable, values))):
         return DECLINE
-    return function(*current(args, copy=True), **current(kwargs, copy=True))
+    return ambient.compute(vm, function, *current(args, copy=True), **current(kwargs, copy=True))
 
 
 intercept(
@@ -81,14 +83,16 @@ intercept(
 def _convert(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args and is_symbolic(args[0]) and function is operator.index and visible_type(args[0]) is int:
         return args[0]
-    if args and kind_of(visible_type(args[0])) is Kind.OBJECT and type(args[0]) not in TENSORS:
+    may_have_method = args and kind_of(visible_type(args[0])) in (Kind.OBJECT, Kind.FIXED)
+    if may_have_method and not (type(args[0]) in TENSORS and operators.is_stock(vm, args[0], _CONVERSIONS[function])):
         method = attributes.lookup(vm, type(args[0]), _CONVERSIONS[function])
         if type(method) is FunctionType:
             result = vm.call(method, args, kwargs)
             if function is not round and not issubclass(visible_type(result), float if function is float else int):
                 raise TypeError(f"{method.__name__} returned a value of type {attributes.type_name(result)}")
             return result
-        if method is MISSING and attributes.lookup(vm, type(args[0]), "__index__") is MISSING:
+        is_object = kind_of(type(args[0])) is Kind.OBJECT
+        if is_object and method is MISSING and attributes.lookup(vm, type(args[0]), "__index__") is MISSING:
             return function(*args, **kwargs)  # raises
     return call_pure(vm, function, *args, **kwargs)
 

@@ -8,7 +8,9 @@ import string
 import sys
 from typing import TYPE_CHECKING, Any
 
+from sferic.frontends.bytecode import ambient
 from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members
+from sferic.frontends.bytecode.kinds import ATOMS
 from sferic.frontends.bytecode.library.pure import call_pure
 from sferic.frontends.bytecode.protocols import items, text
 from sferic.frontends.bytecode.sharing import listed
@@ -66,8 +68,8 @@ class _Formatter(string.Formatter):
 
 @intercept(str.format)
 def _format(vm: Interpreter, template: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if vm.outside.is_constant((template, *args, *kwargs.values())):
-        return template.format(*args, **kwargs)
+    if all(type(value) in ATOMS for value in (template, *args, *kwargs.values())):
+        return ambient.compute(vm, str.format, template, *args, **kwargs)
     return _Formatter(vm).fill(vm.outside.fix(template), args, kwargs, iter(range(sys.maxsize)))
 
 

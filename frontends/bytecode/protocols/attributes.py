@@ -12,6 +12,7 @@ import torch
 
 from sferic.frontends.bytecode.deferred import instance_dict, visible_type
 from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TENSORS, Kind, is_static, kind_of
+from sferic.frontends.bytecode.sites import is_library
 from sferic.frontends.bytecode.tensors import OUTSIDE, is_symbolic
 from sferic.ir.boundary import MISSING, Attribute, Constant, Test
 from sferic.ir.private.interpreter import OPERATOR_TYPES
@@ -46,7 +47,7 @@ def lookup(vm: Interpreter, cls: type, name: str) -> Any:
 
 def _search(vm: Interpreter, classes: tuple[type, ...], name: str) -> Any:
     for cls in classes:
-        if _is_sealed(cls, name):
+        if is_static(cls) or cls is torch.Tensor.__base__ or cls is type(torch.Tensor):
             value = vars(cls).get(name, MISSING)
         else:
             value = vm.containers.get(vm.containers.of_class(cls), name)
@@ -55,10 +56,11 @@ def _search(vm: Interpreter, classes: tuple[type, ...], name: str) -> Any:
     return MISSING
 
 
-def _is_sealed(cls: type, name: str) -> bool:
-    """Whether the attribute needs no guard. The recorder, too, relies on the special methods of tensors."""
-    is_tensor = cls in TENSORS and name.startswith("__")
-    return is_static(cls) or is_tensor or cls is torch.Tensor.__base__ or cls is type(torch.Tensor)
+def is_users(member: Any) -> bool:
+    """Whether a class's attribute is code that neither Python nor torch has put there."""
+    if type(member) is FunctionType:
+        return not is_library(member.__code__.co_filename)
+    return member is not MISSING and member is not None and type(member) not in C_METHODS
 
 
 def call_special(vm: Interpreter, owner: Any, name: str, *args: Any) -> Any:
@@ -145,9 +147,7 @@ def of_object(vm: Interpreter, owner: Any, name: str) -> Any:
     cls = type(owner)
     found = lookup(vm, cls, name)
     if not _is_data_descriptor(vm, found):
-        # Guarding that a tensor hides none of its methods would give each input a `__dict__`.
-        is_tensor_method = cls in TENSORS and found is not MISSING and name not in vars(owner)
-        own = None if is_tensor_method else namespace(vm, owner)
+        own = namespace(vm, owner)
         if own is not None and (value := vm.containers.get(own, name)) is not MISSING:
             return value
     return MISSING if found is MISSING else bind(vm, found, owner, cls)
@@ -172,7 +172,7 @@ def _of_super(vm: Interpreter, proxy: Any, name: str) -> Any:
     start, owner, cls = [vm.outside.field(proxy, field) for field in _SUPER_FIELDS]
     if cls is not None and name != "__class__":
         lookup(vm, cls, "__class__")  # guards the order of its bases
-        found = _search(vm, cls.__mro__[cls.__mro__.index(start) + 1 :], name)
+        found = _search(vm, cls.__mro__[[*map(id, cls.__mro__)].index(id(start)) + 1 :], name)
         if found is not MISSING:
             return bind(vm, found, MISSING if owner is cls else owner, cls)
     return of_object(vm, proxy, name)

@@ -26,6 +26,10 @@ def _directly(vm: Interpreter, function: Any, *args: Any) -> Any:
     return calls.call_torch(vm, vm.recorder.handler(function, args) or function, args)
 
 
+def _is_direct(vm: Interpreter, value: Any, name: str) -> bool:
+    return not vm.recording or (type(value) in TENSORS and operators.is_stock(vm, value, name))
+
+
 def _without_arrays(vm: Interpreter, index: Any) -> Any:
     if type(index) is tuple and any(map(is_array, index)):
         return tuple(_without_arrays(vm, part) for part in index)
@@ -34,7 +38,7 @@ def _without_arrays(vm: Interpreter, index: Any) -> Any:
 
 def get(vm: Interpreter, container: Any, key: Any) -> Any:
     cls = type(container)
-    if cls in TENSORS or not vm.recording:
+    if _is_direct(vm, container, "__getitem__"):
         return _directly(vm, operator.getitem, container, _without_arrays(vm, key) if vm.recording else key)
     if cls is tuple or cls is torch.Size:
         return container[operators.as_index(vm, key)]
@@ -52,7 +56,7 @@ def get(vm: Interpreter, container: Any, key: Any) -> Any:
 
 
 def put(vm: Interpreter, container: Any, key: Any, value: Any) -> None:
-    if type(container) in TENSORS or not vm.recording:
+    if _is_direct(vm, container, "__setitem__"):
         _directly(vm, operator.setitem, container, key, value)
     elif call_special(vm, container, "__setitem__", key, value) is MISSING:
         raise TypeError(f"{type_name(container)!r} object does not support item assignment")
@@ -64,7 +68,7 @@ def delete(vm: Interpreter, container: Any, key: Any) -> None:
 
 
 def length(vm: Interpreter, value: Any) -> Any:
-    if type(value) in TENSORS or not vm.recording:
+    if _is_direct(vm, value, "__len__"):
         return _directly(vm, len, value)
     result = len(value) if type(value) in (tuple, torch.Size) else call_special(vm, value, "__len__")
     if result is MISSING:
@@ -73,7 +77,7 @@ def length(vm: Interpreter, value: Any) -> Any:
 
 
 def contains(vm: Interpreter, container: Any, item: Any) -> bool:
-    if type(container) in TENSORS or not vm.recording:
+    if _is_direct(vm, container, "__contains__"):
         return bool(_directly(vm, operator.contains, container, item))
     found = call_special(vm, container, "__contains__", item)
     if found is not MISSING:

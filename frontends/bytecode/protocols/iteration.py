@@ -10,6 +10,7 @@ from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.deferred import visible_type
 from sferic.frontends.bytecode.kinds import TENSORS, is_builtin_iterator
 from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, lookup, type_name
+from sferic.frontends.bytecode.protocols.operators import is_stock
 from sferic.ir.boundary import MISSING
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def iterate(vm: Interpreter, value: Any, complaint: str = NOT_ITERABLE) -> Any:
         raise TypeError(complaint.format(type_name(value)))
     if not vm.recording:
         return iter(value)
-    if cls in TENSORS:
+    if cls in TENSORS and is_stock(vm, value, "__iter__"):
         return calls.call_torch(vm, vm.recorder.handler(iter, (value,)) or iter, (value,))
     iterator = call_special(vm, value, "__iter__")
     if iterator is MISSING:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections import deque
+from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sferic.frontends.bytecode import ambient
 from sferic.frontends.bytecode.deferred import visible_type
 from sferic.frontends.bytecode.kinds import C_METHODS, TENSORS, Kind, kind_of
-from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, lookup, type_name
+from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, is_users, lookup, type_name
 from sferic.frontends.bytecode.tensors import is_symbolic
 from sferic.ir.boundary import MISSING
 
@@ -28,6 +30,38 @@ _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "
 _NUMBERS = TENSORS | {int, float, bool, complex, type(None)}
 _COMPARABLE = _NUMBERS | {str, bytes, type, torch.dtype, torch.device}
 _SEQUENCES = (list, tuple, str, bytes, deque)
+# What the operators that torch writes in Python call in their turn, of `Tensor` and of `torch`.
+_RELIED_ON = {
+    "__rtruediv__": ("reciprocal __mul__", ""),
+    "__contains__": ("__eq__ any item", ""),
+    "__iter__": ("unbind", ""),
+    "__rpow__": ("", "pow"),
+    "__floordiv__": ("", "floor_divide"),
+    "__rfloordiv__": ("", "floor_divide"),
+    "__rmod__": ("", "remainder"),
+}
+
+
+def is_stock(vm: Interpreter, value: Any, *names: str) -> bool:
+    """Unless the value is a tensor, and someone has replaced one of these methods. Later calls are guarded for that."""
+    cls = type(value)
+    for name in names if cls in TENSORS else ():
+        method = lookup(vm, cls, name)
+        vm.outside.pin(method)
+        if is_users(method):
+            return False
+        if name in _RELIED_ON and type(method) not in C_METHODS:
+            methods, functions = map(str.split, _RELIED_ON[name])
+            require_stock(vm, value, *methods)
+            if any(type(vm.getattr(torch, function)) is not BuiltinFunctionType for function in functions):
+                vm.refuse(f"`Tensor.{name}` calls a function of torch's that has been replaced")
+    return True
+
+
+def require_stock(vm: Interpreter, value: Any, *names: str) -> None:
+    """For methods that native code is about to call."""
+    if not is_stock(vm, value, *names):
+        vm.refuse(f"native code calls a method of `Tensor` that has been replaced ({' or '.join(names)})")
 
 
 def _is_number(value: Any) -> bool:
@@ -38,6 +72,14 @@ def _is_number(value: Any) -> bool:
 
 def _are_native(left: Any, right: Any) -> bool:
     return (_is_number(left) and _is_number(right)) or kind_of(type(left)) is kind_of(type(right)) is Kind.VALUE
+
+
+def _operate(vm: Interpreter, name: str, *operands: Any) -> Any:
+    function = getattr(operator, f"__{name}__")
+    is_simple = all(type(value) in _COMPARABLE for value in operands)
+    if is_simple or any(type(value) in TENSORS or is_symbolic(value) for value in operands):
+        return function(*operands)
+    return ambient.compute(vm, function, *operands)
 
 
 def _ask_in_turn(vm: Interpreter, attempts: list[tuple[Any, Any, Any]]) -> Any:
@@ -53,9 +95,12 @@ def _ask_in_turn(vm: Interpreter, attempts: list[tuple[Any, Any, Any]]) -> Any:
 
 def binary(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
     """`name` is as in the `operator` module: "add", or "iadd" for `+=`."""
-    if not vm.recording or _are_native(left, right):
+    if not vm.recording:
         return getattr(operator, f"__{name}__")(left, right)
     plain = name if name in BINARY else name[1:]
+    is_native = _are_native(left, right) and is_stock(vm, left, f"__{name}__", f"__{plain}__")
+    if is_native and (type(left) is type(right) or is_stock(vm, right, f"__r{plain}__")):
+        return _operate(vm, name, left, right)
     first, second = visible_type(left), visible_type(right)
     forward = lookup(vm, first, f"__{plain}__")
     reflected = MISSING if first is second else lookup(vm, second, f"__r{plain}__")
@@ -77,9 +122,11 @@ def binary(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
 
 
 def compare(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
-    is_plain = type(left) in _COMPARABLE and type(right) in _COMPARABLE
-    if is_plain or not vm.recording or _are_native(left, right):
+    if not vm.recording:
         return getattr(operator, name)(left, right)
+    is_plain = (type(left) in _COMPARABLE and type(right) in _COMPARABLE) or _are_native(left, right)
+    if is_plain and is_stock(vm, left, f"__{name}__") and is_stock(vm, right, f"__{_MIRRORED[name]}__"):
+        return _operate(vm, name, left, right)
     first, second = visible_type(left), visible_type(right)
     attempts = [(lookup(vm, first, f"__{name}__"), left, right)]
     attempts.append((lookup(vm, second, f"__{_MIRRORED[name]}__"), right, left))
@@ -106,8 +153,10 @@ def identical(vm: Interpreter, left: Any, right: Any) -> bool:
 
 
 def unary(vm: Interpreter, name: str, value: Any) -> Any:
-    if _is_number(value):
+    if not vm.recording:
         return getattr(operator, name)(value)
+    if _is_number(value) and is_stock(vm, value, f"__{name}__"):
+        return _operate(vm, name, value)
     result = call_special(vm, value, f"__{name}__")
     if result is MISSING:
         raise TypeError(f"bad operand type for {UNARY[name]}: {type_name(value)!r}")
@@ -116,7 +165,7 @@ def unary(vm: Interpreter, name: str, value: Any) -> Any:
 
 def truth(vm: Interpreter, value: Any) -> bool:
     cls = type(value)
-    if cls in _COMPARABLE or not vm.recording or is_symbolic(value):
+    if not vm.recording or (cls in _COMPARABLE and is_stock(vm, value, "__bool__")) or is_symbolic(value):
         return bool(value)
     answer = call_special(vm, value, "__bool__")
     if answer is not MISSING:

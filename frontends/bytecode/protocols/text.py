@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sferic.frontends.bytecode import ambient
 from sferic.frontends.bytecode.deferred import Later, Text, current, visible_type
-from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, from_parts, parts
-from sferic.frontends.bytecode.protocols.attributes import call_method, lookup, type_name
+from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, from_parts, is_static, parts
+from sferic.frontends.bytecode.protocols.attributes import call_method, is_users, lookup, type_name
 from sferic.ir.boundary.printing import Shown, with_history
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def render(vm: Interpreter, function: Any, value: Any, *spec: Any) -> Any:
         return value
     if function is ascii:
         return compose(vm, _escaped, render(vm, repr, value))
-    if cls in ATOMS or cls in TENSORS or vm.outside.is_constant(value) or not vm.recording:
+    if not vm.recording or cls in ATOMS or cls in TENSORS or _has_fixed_text(vm, value):
         return compose(vm, function, value, *spec)
     method = lookup(vm, cls, _METHODS[function])
     if method is object.__str__:
@@ -41,6 +42,14 @@ def render(vm: Interpreter, function: Any, value: Any, *spec: Any) -> Any:
     return result
 
 
+def _has_fixed_text(vm: Interpreter, value: Any) -> bool:
+    """An enum's member is a constant, but a `__str__` that the user has given it may read anything."""
+    cls = type(value)
+    if not vm.outside.is_constant(value):
+        return False
+    return is_static(cls) or not any(is_users(lookup(vm, cls, name)) for name in _METHODS.values())
+
+
 def _escaped(text: str) -> str:
     return text.encode("ascii", "backslashreplace").decode()
 
@@ -53,9 +62,10 @@ def compose(vm: Interpreter, function: Callable[..., Any], *args: Any) -> Any:
 
 
 def deferred(vm: Interpreter, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    if not _varies(vm, args):
+        return ambient.compute(vm, function, *current(args, copy=True))
     with vm.recorder.paused():
-        value = function(*current(args, copy=True))
-    return Text(Later(function, args, value)) if _varies(vm, args) else value
+        return Text(Later(function, args, function(*current(args, copy=True))))
 
 
 def _varies(vm: Interpreter, value: Any) -> bool:

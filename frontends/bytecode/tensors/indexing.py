@@ -2,6 +2,7 @@
 
 Torch's own lowering looks at the real sizes (it skips a slice that covers its axis) and reads a tensor that stands for
 an int, and it would leave no trace of either. Whatever is unusual or wrong is left to torch, with its sizes pinned.
+Methods are taken from `TensorBase`, since eager's indexing wouldn't call a user's replacement.
 """
 
 from __future__ import annotations
@@ -47,15 +48,15 @@ def _set(recorder: Recorder, function: Any, tensor: torch.Tensor, index: Any, va
         if indices:
             aten.index_put_.default(view, indices, torch.full((), value, dtype=view.dtype, device=view.device))
         else:
-            view.fill_(value)
+            TensorBase.fill_(view, value)
         return None
     # The value may have more axes than its place, if the extra ones are leading and of size 1.
     while value.ndim > (0 if indices else view.ndim) and _is_one(recorder.shape(value)[0]):
-        value = value.squeeze(0)
+        value = TensorBase.squeeze(value, 0)
     if indices:
         aten.index_put_.default(view, indices, value)
     elif value.ndim <= view.ndim and all(map(_fills, reversed(concrete(value.shape)), reversed(view.shape))):
-        view.copy_(value)
+        TensorBase.copy_(view, value)
     else:
         _leave_to_torch(recorder, function, tensor, index, value)
     return None
@@ -100,7 +101,7 @@ def _lower(recorder: Recorder, tensor: torch.Tensor, index: Any) -> tuple[torch.
         if item is Ellipsis:
             axis += skipped
         elif item is None:
-            view, axis = view.unsqueeze(axis), axis + 1
+            view, axis = TensorBase.unsqueeze(view, axis), axis + 1
         elif type(item) is slice:
             if item.start is not None or item.stop is not None or item.step != 1:
                 view = aten.slice.Tensor(view, axis, item.start, item.stop, item.step)
@@ -112,7 +113,7 @@ def _lower(recorder: Recorder, tensor: torch.Tensor, index: Any) -> tuple[torch.
             size = recorder.shape(view)[axis]
             if not (item < size if item >= 0 else item >= -size):
                 return None
-            view = view.select(axis, item)
+            view = TensorBase.select(view, axis, item)
     return view, indices
 
 

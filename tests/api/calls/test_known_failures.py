@@ -55,11 +55,13 @@ def test_attention_asks_whether_a_tensor_is_nested():
 
 
 def test_a_function_with_no_inputs_gives_private_tensors():
-    fast = sferic.compile(lambda: torch.arange(4.0).exp(), strict=True, cuda_graphs=True)
+    fast = sferic.compile(lambda: torch.arange(4.0).exp(), strict=True)
+    results = []
     for _ in range(3):
-        result = fast()
-        assert_same(result, torch.arange(4.0).exp())
-        result.neg_()
+        results.append(fast())
+        assert_same(results[-1], torch.arange(4.0).exp())
+        results[-1].neg_()
+    assert_same(results, [-torch.arange(4.0).exp()] * 3)
     assert sferic.stats(fast).hits == 2
 
 
