@@ -10,9 +10,9 @@ import torch
 
 from sferic import executors, ir, transforms
 from sferic.explanation import explain, show
-from sferic.frontend import compile_callable
 from sferic.frontends.builder import GraphBuilder
 from sferic.frontends.fx import to_graph_module
+from sferic.function import CompiledFunction
 from sferic.ir.errors import SfericError, SfericWarning
 from sferic.ir.graph import Graph
 from sferic.ir.private.static import mark_static
@@ -93,7 +93,7 @@ def _compile(target: Any, options: Options) -> Any:
         return compile_module(target, options)
     if not callable(target):
         raise TypeError(f"sferic.compile takes a function, a module or a graph, not a {type(target).__name__}")
-    return compile_callable(target, options)
+    return CompiledFunction(target, options)
 
 
 def stats(compiled: object) -> Stats:

@@ -12,11 +12,11 @@ from attrs import evolve
 from torch import fx
 
 from sferic.frontends.fx.walking import run_graph
-from sferic.function import compile_function
+from sferic.function import record_calls
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Source
 from sferic.ir.private import fx as private
-from sferic.module import compile_module, original_of
+from sferic.module import compile_module
 from sferic.options import OptionError, Options
 from sferic.report import Event, Report
 
@@ -49,17 +49,14 @@ def compile_fx_program(program: fx.GraphModule | torch.export.ExportedProgram, o
     return compile_module(module, evolve(options, frontend="fx"))
 
 
-def compile_with_fx(function: Callable[..., Any], options: Options, report: Report | None = None) -> Any:
+def compile_with_fx(function: Callable[..., Any], options: Options, report: Report) -> Callable[..., Any]:
     """The `forward` of a GraphModule has its graph already. Dynamo makes the graphs of any other function."""
-    report = report or Report(getattr(function, "__qualname__", type(function).__name__))
     make = _from_own_graph if private.is_generated_forward(function) else _through_dynamo
-    compiled = functools.update_wrapper(make(function, options, report), function)
-    vars(compiled)["__sferic__"] = report
-    return compiled
+    return make(function, options, report)
 
 
 def _compile_graph(module: fx.GraphModule, options: Options, report: Report) -> Callable[..., Any]:
-    run = compile_function(run_graph, options, report)
+    run = record_calls(run_graph, options, report)
 
     def compiled(*inputs: Any) -> Any:
         return run(module, list(inputs))
@@ -71,7 +68,7 @@ def _compile_graph(module: fx.GraphModule, options: Options, report: Report) -> 
 def _from_own_graph(forward: Callable[..., Any], options: Options, report: Report) -> Callable[..., Any]:
     signature = inspect.signature(forward)
     is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in signature.parameters.values())
-    run = compile_function(run_graph, options, report)
+    run = record_calls(run_graph, options, report)
 
     def compiled(module: fx.GraphModule, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) + 1 != len(signature.parameters) or not is_plain:
@@ -112,8 +109,6 @@ def _through_dynamo(function: Callable[..., Any], options: Options, report: Repo
         return torch.compile(entry, backend=compile_graph, dynamic=options.dynamic, fullgraph=options.strict)
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if args and hasattr(type(args[0]), "__sferic_origin__"):
-            args = (original_of(args[0]), *args[1:])  # Dynamo would trace into the compiled forward
         before = graphs.stats()
         try:
             result = traced()(*args, **kwargs)

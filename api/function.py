@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from types import CodeType, MethodType
@@ -11,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
+from sferic import pickling
 from sferic.calls.dispatcher import Dispatcher
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.intercepts import intercept
+from sferic.ir import private
 from sferic.ir.private import dynamo
 from sferic.ir.private.dynamo import frame_callback
 from sferic.options import Options
@@ -25,25 +29,89 @@ if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
 
 
-def compile_function(function: Callable[..., Any], options: Options, report: Report | None = None) -> Any:
-    """A real Python function, so that it binds as a method, and has the signature of the one that it wraps."""
-    if isinstance(function, MethodType):  # so that a deep copy of its object gets a method of its own
-        return MethodType(compile_function(function.__func__, options, report), function.__self__)
-    report = report or Report(getattr(function, "__qualname__", type(function).__name__))
-    compiled = functools.update_wrapper(_front(Dispatcher(function, options, report)), function)
+class CompiledFunction(functools.partial[Any]):
+    """What `compile` gives for a callable. A Python function would be shared by copies, and pickled only by name.
+
+    It derives from `partial` because that passes a call on without a Python frame.
+    """
+
+    __slots__ = ("_options", "_target", dynamo.UNWRAPPED)
+    _options: Options
+    _target: Callable[..., Any]
+
+    def __new__(cls, target: Callable[..., Any], options: Options) -> Any:
+        front = compile_callable(target, options)
+        self: Any = super().__new__(_Descriptor if _binds(target) else CompiledFunction, front)
+        self.__dict__ = vars(front) | {"__wrapped__": target} if isinstance(front, MethodType) else vars(front)
+        self.__module__, self.__doc__ = front.__module__, front.__doc__
+        self._target, self._options = target, options
+        dynamo.unwraps_to(self, front)
+        return self
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self  # whatever this Python's `partial` does
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)
+
+    def __repr__(self) -> str:
+        return f"sferic.compile({self._target!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        target = copy.deepcopy(self._target, memo)
+        if id(self) in memo:  # the target refers back to this
+            return memo[id(self)]
+        return self if target is self._target else CompiledFunction(target, self._options)
+
+    def __reduce__(self) -> Any:
+        found: Any = sys.modules.get(self.__module__)
+        for name in self.__qualname__.split("."):
+            found = getattr(found, name, None)
+        # As a decorator it has taken its target's name.
+        return self.__qualname__ if found is self else pickling.reduce(self._target, self._options)
+
+
+class _Descriptor(CompiledFunction):
+    """For a target that becomes a method when it stands in a class."""
+
+    __slots__ = ()
+
+    @dynamo.skipped_with_callees
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else self.func.__get__(instance, owner)
+
+
+def _binds(target: object) -> bool:
+    is_bound = isinstance(target, MethodType | staticmethod | functools.partial) and type(target) is not _Descriptor
+    return hasattr(type(target), "__get__") and not is_bound
+
+
+def compile_callable(function: Callable[..., Any], options: Options, report: Report | None = None) -> Any:
+    """A real Python function or method, with the signature of the one that it wraps."""
+    if isinstance(function, MethodType):
+        return MethodType(compile_callable(function.__func__, options, report), function.__self__)
+    report = report or Report(str(getattr(function, "__qualname__", type(function).__name__)))
+    if options.frontend == "fx" and not private.missing:
+        from sferic.backend import compile_with_fx
+
+        compiled = outside_dynamo(compile_with_fx(function, options, report), function, report.name)
+    else:
+        compiled = record_calls(function, options, report)
+    functools.update_wrapper(compiled, function)
     vars(compiled)["__sferic__"] = report
     return compiled
 
 
-def _front(dispatcher: Dispatcher) -> Callable[..., Any]:
-    function, name = dispatcher.function, dispatcher.report.name
+def record_calls(function: Callable[..., Any], options: Options, report: Report) -> Callable[..., Any]:
+    """Compile with the bytecode frontend."""
+    dispatcher = Dispatcher(function, options, report)
+    if private.missing:
+        return lambda *args, **kwargs: dispatcher(*args, **kwargs)
 
     @dynamo.skipped
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or frame_callback():
-            if _is_left_to_dynamo(name):
-                return function(*args, **kwargs)
-            return dynamo.call_without_dynamo(this(), args, kwargs)
+            return _under_dynamo(this(), function, report.name, args, kwargs)
         if is_grad_enabled() and (log := checkpoint_log(dispatcher)) is not None:
             return dispatcher.serve_in_checkpoint(log, args, kwargs)
         entries = dispatcher.entries
@@ -53,7 +121,25 @@ def _front(dispatcher: Dispatcher) -> Callable[..., Any]:
         return dispatcher.serve(args, kwargs, entries, [result])[0] if type(result) is Failure else result
 
     this = weakref.ref(compiled)  # a cycle would keep the programs until the collector runs
+    vars(compiled).update(__sferic__=report, __wrapped__=function)
     return compiled
+
+
+def outside_dynamo(call: Callable[..., Any], eager: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """`call`, for callers that may have switched Dynamo on."""
+
+    @dynamo.skipped
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or frame_callback():
+            return _under_dynamo(call, eager, name, args, kwargs)
+        return call(*args, **kwargs)
+
+    return compiled
+
+
+@dynamo.skipped
+def _under_dynamo(call: Any, eager: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return eager(*args, **kwargs) if _is_left_to_dynamo(name) else dynamo.call_without_dynamo(call, args, kwargs)
 
 
 @dynamo.run_at_trace_time
@@ -68,8 +154,12 @@ def _count_hit(report: Report) -> None:
     report.hits += 1
 
 
-@intercept(*(constant for constant in _front.__code__.co_consts if type(constant) is CodeType), told=True)
+@intercept(*(constant for constant in record_calls.__code__.co_consts if type(constant) is CodeType), told=True)
 def _inline(vm: Interpreter, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A compiled function that another calls becomes part of the caller's graph, which then serves it too."""
-    vm.defer(_count_hit, vm.getattr(compiled, "__sferic__"), counted=False)
+    report = vm.getattr(compiled, "__sferic__")
+    if report is vm.owner:  # a module's forward that wraps its earlier self is still one call
+        vm.outside.pin(report)
+    else:
+        vm.defer(_count_hit, report, counted=False)
     return calls.start(vm, vm.getattr(compiled, "__wrapped__"), args, kwargs)

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from attrs import evolve
 
-from sferic.ir import sizes
+from sferic import pickling
+from sferic.ir import private, sizes
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Region
 from sferic.ir.inference import as_output, passes_gradient
+from sferic.ir.private import dynamo
 from sferic.ir.reference import Environment, evaluate
 from sferic.ir.rewriting import inline, replace_inputs, rewrite
 from sferic.ir.specialize import specialize
@@ -44,14 +46,20 @@ class GraphFunction:
         self._warned: set[str] = set()
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce(self.graph, self.options)
+
+    @dynamo.skipped
     def __call__(self, *args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or (not private.missing and dynamo.frame_callback()):
+            return dynamo.call_without_dynamo(self, args, {})
         environment = self._check(args)
         tracked = tuple(isinstance(arg, torch.Tensor) and arg.requires_grad and torch.is_grad_enabled() for arg in args)
         laid_out = [
             conform(arg, environment.read(value.strides)) if value.is_tensor else arg
             for value, arg in zip(self.graph.inputs, args, strict=True)
         ]
-        obstacle = self._doubt(tuple(environment.symbols.items()))
+        obstacle = private.why_unusable() or self._doubt(tuple(environment.symbols.items()))
         if obstacle := obstacle or (self._writes and _obstacle_to_writing(args, laid_out, tracked)):
             outputs = self._fall_back(obstacle, args)
         else:

@@ -1,182 +1,137 @@
-"""A compiled module that is still that module: an instance of a subclass, sharing the original's state."""
+"""A compiled module: a proxy of the original, which differs only in that its `forward` is compiled."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
-from types import MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from attrs import frozen
+from torch.fx import GraphModule
 from torch.nn import Module
 
-from sferic.ir.errors import SfericError
+from sferic import pickling
+from sferic.function import compile_callable
 from sferic.ir.private import dynamo
 from sferic.options import Options
+from sferic.proxy import Proxy, empty_shell, follow, make_proxy, real_class, real_module
 from sferic.report import Report
 
-PICKLE_FORMAT = 1
 
-
-@frozen
-class _Origin:
-    base: type[Module]
-    module: weakref.ref[Module]
-    options: Options
-
-
-def compile_module(module: Module, options: Options) -> Module:
+def compile_module(module: Module, options: Options, shell: Module | None = None) -> Module:
     """The original stays eager. Hooks on the module itself run eagerly, around the compiled forward."""
-    original = original_of(module) if hasattr(type(module), "__sferic_origin__") else module
-    compiled: Module = object.__new__(_compiled_class(original, options))
-    object.__setattr__(compiled, "__dict__", original.__dict__)
+    original = real_module(module)
+    kind = _CompiledGraph if isinstance(original, GraphModule) else _Compiled
+    compiled: Module = make_proxy(kind, original, _Programs(type(original), options), shell)
     return compiled
 
 
-def _compiled_class(original: Module, options: Options, report: Report | None = None) -> type[Module]:
-    base = type(original)
-    report = report or Report(base.__name__)
+class _Programs:
+    """`direct` is the class's own forward, compiled. `indirect` takes any other as an argument."""
 
-    def __setattr__(self: Module, name: str, value: Any) -> None:
-        if name == "__class__":
-            _change_class(self, value)
-        else:
-            base.__setattr__(self, name, value)
+    def __init__(self, cls: type[Module], options: Options) -> None:
+        self.options = options
+        self.report = Report(cls.__name__)
+        self.indirect = compile_callable(_call_forward, options, self.report)
+        self.take_forward(cls)
 
-    namespace = {
-        # Libraries recognise a model by these.
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "__doc__": base.__doc__,
-        "__sferic__": report,
-        "__sferic_origin__": _Origin(base, weakref.ref(original), options),
-        "__getattr__": _parametrized_getattr(base),
-        "__setattr__": __setattr__,
-        "__reduce_ex__": _reduce,
-        "__deepcopy__": _deep_copy,
-        "__copy__": lambda self: compile_module(copy.copy(original_of(self)), options),
-        "forward": _Forward(base, options, report),
-    }
-    made: type[Module] = type(base)(base.__name__, (base,), namespace)  # type: ignore[misc]
-    return made
+    def take_forward(self, cls: type[Module]) -> None:
+        plain = inspect.getattr_static(cls, "forward")
+        self.plain = plain if type(plain) is FunctionType else None
+        self.direct = self.plain and compile_callable(self.plain, self.options, self.report)
+
+
+def _call_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _served_by(indirect: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return indirect(eager, *args, **kwargs)
+
+    return functools.update_wrapper(forward, eager, updated=())
+
+
+(_SERVED,) = (constant for constant in _served_by.__code__.co_consts if type(constant) is CodeType)
+dynamo.skipped(_served_by(len, len))
 
 
 class _Forward:
-    """A data descriptor, so that a `forward` in the shared `__dict__` is compiled too, rather than hiding ours."""
+    """A data descriptor, so that a `forward` in the shared `__dict__` is compiled too, rather than hiding ours.
 
-    def __init__(self, base: type[Module], options: Options, report: Report) -> None:
-        from sferic.frontend import compile_callable
-
-        def call_current_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            return _eager_forward(module, base)(*args, **kwargs)
-
-        self.base = base
-        self.plain = inspect.getattr_static(base, "forward")
-        self.indirect = compile_callable(call_current_forward, options, report)
-        is_function = inspect.isfunction(self.plain)
-        self.direct = compile_callable(self.plain, options, report) if is_function else None
+    What it gives is bound to the original, so the user's code sees its own `self`. It is a method where eager's is.
+    """
 
     @dynamo.skipped_with_callees
-    def __get__(self, module: Module | None, owner: type | None = None) -> Any:
+    def __get__(self, module: Any, owner: Any = None) -> Any:
         if module is None:
-            return self.direct or self.indirect
-        if self.direct is not None and "forward" not in module.__dict__ and self.base.forward is self.plain:
-            return self.direct.__get__(module, owner)
-        forward = functools.partial(self.indirect, module)
-        forward.__dict__.update(__wrapped__=_eager_forward(module, self.base), __name__="forward")
-        return forward
+            return real_class(owner).forward
+        original, programs = module.__sferic_original__, module.__sferic_state__
+        if "forward" not in original.__dict__ and type(original).forward is programs.plain:
+            return programs.direct.__get__(original, owner)
+        follow(module)
+        eager = original.forward
+        if isinstance(eager, MethodType):
+            return _served_by(programs.indirect, eager.__func__).__get__(eager.__self__, owner)
+        return _served_by(programs.indirect, eager)
 
-    def __set__(self, module: Module, forward: Callable[..., Any]) -> None:
-        # Putting back what was read must not make the forward call itself.
-        if isinstance(forward, functools.partial) and forward.func is self.indirect:
-            forward = forward.__wrapped__  # type: ignore[attr-defined]
-        if isinstance(forward, MethodType) and forward.__func__ is self.direct and forward.__self__ is module:
-            module.__dict__.pop("forward", None)
-        else:
-            module.__dict__["forward"] = forward
+    def __set__(self, module: Any, forward: Any) -> None:
+        original = module.__sferic_original__
+        is_method = type(forward) is MethodType and real_module(forward.__self__) is original
+        function = forward.__func__ if is_method else forward
+        # Putting back what was read restores what was there.
+        if is_method and function is module.__sferic_state__.direct:
+            original.__dict__.pop("forward", None)
+            return
+        if type(function) is FunctionType and function.__code__ is _SERVED:
+            function = vars(function)["__wrapped__"]
+        original.__dict__["forward"] = MethodType(function, original) if is_method else function
 
-    def __delete__(self, module: Module) -> None:
-        if module.__dict__.pop("forward", None) is None:
-            raise AttributeError("forward")
-
-
-def _eager_forward(module: Module, base: type[Module]) -> Any:
-    if not hasattr(type(module), "__sferic_origin__"):  # the FX frontend traces the eager twin
-        return module.forward
-    if "forward" in module.__dict__:
-        return module.__dict__["forward"]
-    return next(vars(cls)["forward"] for cls in base.__mro__ if "forward" in vars(cls)).__get__(module, base)
+    def __delete__(self, module: Any) -> None:
+        object.__delattr__(module.__sferic_original__, "forward")
 
 
-def _parametrized_getattr(base: type[Module]) -> Callable[[Module, str], Any]:
-    """A parametrization, such as `weight_norm`, puts its property on the class of one twin. This serves the other."""
+class _Compiled(Proxy):
+    __slots__ = ()
+    forward = _Forward()
 
-    def __getattr__(self: Module, name: str) -> Any:
-        modules = self.__dict__.get("_modules", ())
-        if "parametrizations" in modules and name in modules["parametrizations"]:
-            return modules["parametrizations"][name]()
-        return base.__getattr__(self, name)
+    @property
+    def __sferic__(self) -> Any:
+        return self.__sferic_state__.report
 
-    return __getattr__
+    def __copy__(self) -> Module:
+        return compile_module(copy.copy(self.__sferic_original__), self.__sferic_state__.options)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        original = copy.deepcopy(self.__sferic_original__, memo)
+        # If the state refers back to this module, its copy has been made meanwhile.
+        return memo[id(self)] if id(self) in memo else compile_module(original, self.__sferic_state__.options)
 
-def _change_class(compiled: Module, new: type[Module]) -> None:
-    """Keep the original working, and the compiled module compiled, when a library swaps the class."""
-    origin, original = _origin(compiled), original_of(compiled)
-    if not hasattr(new, "__sferic_origin__"):  # as when a lazy module materialises
-        original.__class__ = new
-        new = _compiled_class(original, origin.options, type(compiled).__sferic__)  # type: ignore[attr-defined]
-    elif "__sferic_origin__" in vars(new):
-        original.__class__ = origin.base
-    else:
-        namespace = {"__module__": origin.base.__module__, "__getattr__": _parametrized_getattr(origin.base)}
-        original.__class__ = type(origin.base.__name__, (origin.base,), namespace)
-    object.__setattr__(compiled, "__class__", new)
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return pickling.reduce(self.__sferic_original__, self.__sferic_state__.options)
 
 
-def _origin(compiled: Module) -> _Origin:
-    origin: _Origin = type(compiled).__sferic_origin__  # type: ignore[attr-defined]
-    return origin
+class _CompiledGraph(_Compiled):
+    __slots__ = ()
+
+    def recompile(self) -> Any:
+        """It writes methods on `type(self)` that work only for instances of just that class."""
+        code = self.__sferic_original__.recompile()
+        self.__sferic_state__.take_forward(type(self.__sferic_original__))
+        return code
 
 
-def original_of(compiled: Module) -> Module:
-    """The eager module that shares this one's state: the user's own if it still lives."""
-    origin = _origin(compiled)
-    original = origin.module()
-    if original is None or original.__dict__ is not compiled.__dict__:
-        original = object.__new__(origin.base)
-        object.__setattr__(original, "__dict__", compiled.__dict__)
-    return original
-
-
-def _become(shell: Module, original: Module, options: Options) -> None:
-    object.__setattr__(shell, "__class__", _compiled_class(original, options))
-    object.__setattr__(shell, "__dict__", original.__dict__)
-
-
-def _deep_copy(compiled: Module, memo: dict[int, Any]) -> Module:
-    shell = memo[id(compiled)] = empty_module()  # first, since the state may refer back to the module
-    _become(shell, copy.deepcopy(original_of(compiled), memo), _origin(compiled).options)
-    return shell
-
-
-def _reduce(compiled: Module, protocol: int) -> tuple[Any, ...]:
-    state = PICKLE_FORMAT, original_of(compiled), _origin(compiled).options.to_keywords()
-    return empty_module, (), state, None, None, restore_module
-
-
-# Pickles refer to the next two functions by name, so their names and module never change.
+# Pickles of format 1 refer to the next two functions by name.
 
 
 def empty_module() -> Module:
-    return object.__new__(Module)
+    shell: Module = empty_shell()
+    return shell
 
 
 def restore_module(shell: Module, state: tuple[Any, ...]) -> None:
-    if state[0] != PICKLE_FORMAT:
-        raise SfericError(f"this module was pickled in format {state[0]}, by a later Sferic. Upgrade Sferic to load it")
+    pickling.check_format(state[0])
     _, original, keywords = state
-    _become(shell, original, Options.parse(keywords))
+    compile_module(original, Options.parse(keywords), shell)

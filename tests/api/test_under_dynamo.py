@@ -14,6 +14,15 @@ class Net(nn.Linear):
         return super().forward(x).tanh()
 
 
+def decorated():
+    class Decorated(nn.Linear):
+        @compiled
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    return Decorated(3, 3)
+
+
 def swish(x):
     return x * x.sigmoid()
 
@@ -57,11 +66,10 @@ def test_a_caller_breaks_its_graph_around_it(make, graphs):
     assert sferic.stats(fast).hits == 2 and graphs.seen == [["sin"], ["cos"]]
 
 
-@pytest.mark.parametrize("make", [lambda: swish, lambda: Net(3, 3)])
+@pytest.mark.parametrize("make", [lambda: compiled(swish), lambda: compiled(Net(3, 3)), decorated])
 def test_a_caller_that_allows_no_break_takes_it_in_with_a_warning(make, graphs):
-    eager = make()
-    fast = compiled(eager)
+    fast = make()
     outer = torch.compile(lambda x: fast(x.sin()), backend=graphs, fullgraph=True)
     with pytest.warns(sferic.SfericWarning, match="fullgraph=True"):
-        assert_matches(outer, lambda x: eager(x.sin()))
+        assert_matches(outer, lambda x: fast(x.sin()))
     assert len(graphs.seen) == 1

@@ -1,0 +1,34 @@
+"""How anything that `compile` returned is pickled: as its eager target and its options, with no program."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from sferic.ir.errors import SfericError
+from sferic.options import Options
+
+FORMAT = 2
+
+
+def reduce(target: object, options: Options) -> tuple[Any, ...]:
+    """One plain call, which is all that `torch.load(weights_only=True)` can follow."""
+    return load, (FORMAT, target, options.to_keywords())
+
+
+def load(version: int, target: Any, keywords: dict[str, Any]) -> Any:
+    """Pickles refer to this function by name, so its name and module never change."""
+    from sferic import compile
+
+    check_format(version)
+    return compile(target, **keywords)
+
+
+def check_format(version: int) -> None:
+    if version > FORMAT:
+        raise SfericError(f"this was pickled in format {version}, by a later Sferic. Upgrade Sferic to load it")
+
+
+# It calls nothing that it is given, and finds executors only among those that are installed.
+torch.serialization.add_safe_globals([load])
