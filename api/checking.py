@@ -55,6 +55,9 @@ def check_first_call(run: Run, stages: dict[str, Graph], autocast: Sequence[str]
     if any(node.effect is Effect.EXTERNAL for node in stages["captured"].walk()):
         return run  # rehearsing would repeat the effect
     passed = False
+    # The comparison reads everything at once, so it must wait for copies and for other streams.
+    is_asynchronous = any(node.effect is Effect.SYNC for node in stages["functionalize"].walk())
+    wait = torch.cuda.synchronize if is_asynchronous else lambda: None
 
     def rehearse(graph: Graph, inputs: Sequence[Any], state: Any) -> list[Any]:
         def run_graph(*copies: Any) -> tuple[Any, ...]:
@@ -66,12 +69,16 @@ def check_first_call(run: Run, stages: dict[str, Graph], autocast: Sequence[str]
         copies = _copies(inputs)
         with _rehearsal(inputs):
             restore_random_state(state)
-            return [*reference(*copies), *copies]
+            wait()
+            results = [*reference(*copies), *copies]
+            wait()
+            return results
 
     def run_and_compare(*inputs: Any) -> tuple[Any, ...]:
         nonlocal passed
         if passed:
             return run(*inputs)
+        wait()
         before, state = _copies(inputs), save_random_state(_generators(inputs))
         outputs = run(*inputs)
         wanted = rehearse(stages["captured"], before, state)
@@ -129,7 +136,8 @@ def _difference(got: Any, want: Any, slack: float = 1) -> str | None:
     if isinstance(want, float):
         got, want = torch.tensor(got), torch.tensor(want)
     if not isinstance(want, torch.Tensor):
-        return None if got == want else f"{got!r} in place of {want!r}"
+        is_opaque = not isinstance(want, int | complex | None)  # such as the context of a custom Function
+        return None if is_opaque or got == want else f"{got!r} in place of {want!r}"
     tolerance = scale = 0.0
     if want.is_floating_point() or want.is_complex():
         tolerance = slack * _TOLERANCES.get(want.dtype, _DEFAULT_TOLERANCE)

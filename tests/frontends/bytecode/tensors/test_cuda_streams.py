@@ -95,6 +95,20 @@ def test_downloads_that_the_caller_waits_for_are_pinned_and_whole(compile):
         assert all(tensor.is_pinned() for tensor in got)
 
 
+def test_check_waits_for_a_download_and_ignores_a_functions_context():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x * 2)
+
+    def function(x):
+        y = Double.apply(x)
+        return y, y.detach().to("cpu", non_blocking=True)
+
+    fast = sferic.compile(function, executors=["torch"], check=True)
+    for x in calls(fast):
+        stall()
+        fast(x.requires_grad_())
+
+
 @pytest.mark.parametrize("part", [slice(None), slice(2, 10)])
 def test_a_download_into_the_callers_buffer(compile, part):
     def function(buffer, x):
