@@ -160,14 +160,14 @@ def test_a_branch_on_another_stream(compile, kind):
         main, y = torch.accelerator.current_stream(), x * 2
         side.wait_stream(main)
         with context(side):
-            z = y.sin()
-        w = x.cumsum(0).cos()  # it may take the memory of y
+            z = y.cumsum(0)
+        others = [x.roll(shift) for shift in range(1, 8)]  # one would take the memory of y
         main.wait_stream(side)
-        return z + w
+        return z + torch.stack(others).sum(0)
 
     fast = compile(function)
     for x in calls(fast):
-        want = (x * 2).sin() + x.cumsum(0).cos()
+        want = (x * 2).cumsum(0) + x.sum() - x
         stall(side)
         assert_close(fast(x), want)
     assert str(sferic.graphs(fast)["finish"]).count("stream.wait_stream") == 2  # so the branches still overlap
@@ -191,8 +191,8 @@ def test_work_runs_on_the_stream_that_the_function_is_given(compile):
 
 
 def test_two_streams_fill_one_tensor(compile):
-    def function(x):
-        main, out, done = torch.cuda.current_stream(), torch.zeros(2, 8, device="cuda"), []
+    def function(x, blank):
+        main, out, done = torch.cuda.current_stream(), blank.clone(), []
         for row, stream in enumerate(streams):
             stream.wait_stream(main)
             with torch.cuda.stream(stream):
@@ -205,7 +205,7 @@ def test_two_streams_fill_one_tensor(compile):
     fast, streams = compile(function), [torch.cuda.Stream(), torch.cuda.Stream()]
     for x in calls(fast):
         stall(streams[0])
-        assert_close(fast(x), torch.stack([x * 2, x * 3]))
+        assert_close(fast(x, torch.zeros(2, 8, device="cuda")), torch.stack([x * 2, x * 3]))
 
 
 @pytest.mark.parametrize("signal", ["event", "stream", "host"])
@@ -258,6 +258,7 @@ def test_training_on_an_input_that_another_stream_is_still_making(compile):
         main = torch.cuda.current_stream()
         with torch.cuda.stream(loader):
             hidden = (batch + 1) * weight
+            batch.zero_()
         main.wait_stream(loader)
         hidden.record_stream(main)
         host = hidden.detach().to("cpu", non_blocking=True)
