@@ -16,6 +16,7 @@ from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Region
 from sferic.ir.inference import as_output, passes_gradient
 from sferic.ir.private import dynamo
+from sferic.ir.private.switches import READ_BY_PASSES
 from sferic.ir.reference import Environment, evaluate
 from sferic.ir.rewriting import inline, replace_inputs, rewrite
 from sferic.ir.specialize import specialize
@@ -95,13 +96,13 @@ class GraphFunction:
     def _program(self, symbols: dict[str, int], tracked: tuple[bool, ...]) -> Program:
         small = {name: size for name, size in symbols.items() if name[0] == "s" and size < 2}
         autocast = tuple(device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
-        key = tuple(small.items()), tracked, autocast
+        key = tuple(small.items()), tracked, autocast, *[getter() for getter in READ_BY_PASSES]
         report = self.__sferic__
         with self._lock:
             if key not in self._programs:
                 graph = _tracking(checking_assumptions(specialize(self._opened, small)), tracked)
                 self._programs[key] = build(graph, self.options, autocast=autocast)
-                reason = "the first call" if not report.events else "sizes of 0 or 1, gradients or autocast changed"
+                reason = "the first call" if not report.events else "sizes of 0 or 1, gradients or a switch changed"
                 report.events.append(Event("trace", report.calls + 1, reason, program=self._programs[key]))
         report.last = self._programs[key]
         return report.last

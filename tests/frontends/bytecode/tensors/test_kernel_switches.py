@@ -118,6 +118,16 @@ def test_nothing_is_built_under_switches_that_the_function_has_left_changed():
     assert compiled_kernels(fast) == set(kernels_of(attend, q)) and sferic.stats(fast).hits == 1
 
 
+def test_a_graph_that_is_called_directly_follows_the_choice_too():
+    traced, q = sferic.compile(lambda q: attend(q)), torch.randn(1, 2, 8, 8, requires_grad=True)
+    traced(q)
+    fast = sferic.compile(sferic.graphs(traced)["captured"])
+    fast(q)
+    with sdpa_kernel(MATH):
+        fast(q)
+    assert not compiled_kernels(fast)
+
+
 def test_the_math_kernel_keeps_to_16_bits_where_it_is_allowed_to():
     fast, q = sferic.compile(attend, strict=True), torch.randn(1, 2, 8, 8, dtype=torch.bfloat16, requires_grad=True)
     with sdpa_kernel(MATH):
