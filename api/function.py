@@ -7,7 +7,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from types import CodeType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch import is_grad_enabled
@@ -52,7 +52,7 @@ class CompiledFunction(functools.partial[Any]):
         return self  # whatever this Python's `partial` does
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.func, name)
+        return getattr(self.func if hasattr(self.func, name) else self._target, name)
 
     def __repr__(self) -> str:
         return f"sferic.compile({self._target!r})"
@@ -78,7 +78,7 @@ class _Descriptor(CompiledFunction):
 
     @dynamo.skipped_with_callees
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else self.func.__get__(instance, owner)
+        return self if instance is None else dynamo.bind(self.func, instance)
 
 
 def _binds(target: object) -> bool:
@@ -97,7 +97,8 @@ def compile_callable(function: Callable[..., Any], options: Options, report: Rep
         compiled = outside_dynamo(compile_with_fx(function, options, report), function, report.name)
     else:
         compiled = record_calls(function, options, report)
-    functools.update_wrapper(compiled, function)
+    # Another callable's `__dict__` is its state, of which a copy would go stale.
+    functools.update_wrapper(compiled, function, updated=["__dict__"] * isinstance(function, FunctionType))
     vars(compiled)["__sferic__"] = report
     return compiled
 

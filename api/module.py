@@ -70,11 +70,11 @@ class _Forward:
             return real_class(owner).forward
         original, programs = module.__sferic_original__, module.__sferic_state__
         if "forward" not in original.__dict__ and type(original).forward is programs.plain:
-            return programs.direct.__get__(original, owner)
+            return dynamo.bind(programs.direct, original)
         follow(module)
         eager = original.forward
         if isinstance(eager, MethodType):
-            return _served_by(programs.indirect, eager.__func__).__get__(eager.__self__, owner)
+            return dynamo.bind(_served_by(programs.indirect, eager.__func__), eager.__self__)
         return _served_by(programs.indirect, eager)
 
     def __set__(self, module: Any, forward: Any) -> None:

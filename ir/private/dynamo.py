@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeVar
+
+from torch.compiler import is_dynamo_compiling
 
 from sferic.ir.private import find, missing
 
@@ -64,6 +68,12 @@ def call_without_dynamo(function: Callable[..., Any], args: tuple[Any, ...], kwa
 
 
 vars(call_without_dynamo).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="Sferic has compiled it")
+
+
+@skipped
+def bind(function: Callable[..., Any], instance: object) -> Any:
+    """A method, or what stands for one while Dynamo traces, since not every Dynamo can make one."""
+    return functools.partial(function, instance) if is_dynamo_compiling() else MethodType(function, instance)
 
 
 def unwraps_to(wrapper: Any, function: Callable[..., Any]) -> None:

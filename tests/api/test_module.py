@@ -358,3 +358,20 @@ def test_a_compiled_function_looks_like_its_target():
         unbound = sferic.compile(functools.partial(torch.mul, 2))
 
     assert_serves(Owner().unbound, lambda x: x * 2)
+
+
+def test_a_callable_object_shows_its_present_state():
+    class Counter:
+        def __init__(self):
+            self.calls = 0
+
+        def __call__(self, x):
+            self.calls += 1
+            return x + 1
+
+    fast = sferic.compile(Counter())
+    for _ in range(3):
+        fast(torch.ones(2))
+    twin = copy.deepcopy(fast)
+    twin(torch.ones(2))
+    assert (fast.calls, twin.calls, sferic.stats(fast).hits) == (3, 4, 1)

@@ -226,6 +226,8 @@ def get(vm: Interpreter, owner: Any, name: str, required: bool = True) -> Any:
         if is_symbolic(owner):
             return getattr(vm.outside.fix(owner) if hasattr(visible_type(owner), name) else owner.__class__(), name)
         return getattr(owner if hasattr(str, name) else "", name)
+    if name == "tzinfo" and kind_of(cls) is Kind.VALUE:  # the one part of a value that may be any object
+        return vm.outside.ask(getattr, owner, name)
     if kind_of(cls) is Kind.VALUE or (is_static(cls) and not cls.__dictoffset__ and vm.outside.is_constant(owner)):
         return getattr(owner, name)
     getter = lookup(vm, cls, "__getattribute__")

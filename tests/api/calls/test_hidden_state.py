@@ -5,6 +5,7 @@ import datetime
 import decimal
 import enum
 import operator
+import os
 import sys
 import time
 import warnings
@@ -152,6 +153,22 @@ def time_zone(name):
 )
 def test_the_time_zone(hours):
     assert_follows(lambda x: x * hours(), time_zone("XYZ-7:13"))
+
+
+def test_a_time_zone_of_ones_own():
+    class Zone(datetime.tzinfo):
+        def utcoffset(self, _):
+            return datetime.timedelta(hours=self.hours)
+
+    zone = Zone()
+    zone.hours, noon = 1, datetime.datetime(2000, 1, 1, 12, tzinfo=zone)
+    for hours in (lambda: noon.tzinfo.hours, lambda: noon.utcoffset().seconds):
+        assert_follows(lambda x, hours=hours: x * hours(), mock.patch.object(zone, "hours", 2))
+
+
+def test_the_working_directory_and_the_environment(tmp_path):
+    assert_follows(lambda x: x * len(os.getcwd()), contextlib.chdir(tmp_path))
+    assert_follows(lambda x: x * len(os.path.expanduser("~")), mock.patch.dict(os.environ, HOME=str(tmp_path)))
 
 
 def test_numpys_print_options():
