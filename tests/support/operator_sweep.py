@@ -6,6 +6,7 @@ import functools
 import itertools
 import multiprocessing
 import random
+import re
 import sys
 import warnings
 from unittest import mock
@@ -74,14 +75,16 @@ def observe(function, operator, arguments):
     """The results and the arguments after the call, then the gradients, and the next random draw."""
     torch.manual_seed(0)
     results = tree_leaves(function(operator, *arguments))
-    draw = torch.rand(1)
+    draw = [torch.rand(1, device=device).item() for device in ("cpu", "cuda")[: 1 + torch.cuda.is_initialized()]]
     tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
     tracked = [result for result in results if is_plain(result) and result.grad_fn is not None]
     leaves = [tensor for tensor in tensors if tensor.requires_grad]
     gradients = []
     if tracked and leaves:
-        seeds = [torch.randn(result.shape).to(result.dtype) for result in tracked]
+        seeds = [torch.randn(result.shape).to(result.device, result.dtype) for result in tracked]
         gradients = torch.autograd.grad(tracked, leaves, seeds, allow_unused=True)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # a kernel's error belongs to this call
     return results, tensors, gradients, draw
 
 
@@ -106,7 +109,7 @@ def layout(tensor, others):
         return None
     strides = [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
     shared = [is_plain(other) and other.untyped_storage() is tensor.untyped_storage() for other in others]
-    return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.numel() and (strides, shared)
+    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, tensor.numel() and (strides, shared)
 
 
 def assert_same(got, want, has_values):
@@ -117,7 +120,7 @@ def assert_same(got, want, has_values):
         for what, mine, theirs in zip(("result", "argument", "gradient"), got, want, strict=False):
             for at, pair in enumerate(zip(mine, theirs, strict=True)):
                 assert_near(*pair, f"{what} {at}")
-    assert torch.equal(got[3], want[3]), "the random stream differs"
+    assert got[3] == want[3], "the random stream differs"
 
 
 def attempt(function, operator, arguments):
@@ -133,7 +136,8 @@ def compare(info, operator, sample, warm_up, options):
     compiled = sferic.compile(call, **options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        attempt(compiled, operator, copied(sample, warm_up))
+        for _ in range(3 if options.get("cuda_graphs") else 1):  # a trace, then a warm-up and a capture
+            attempt(compiled, operator, copied(sample, warm_up))
         for _ in range(3):
             hits = sferic.stats(compiled).hits
             got = attempt(compiled, operator, copied(sample))
@@ -147,7 +151,7 @@ def compare(info, operator, sample, warm_up, options):
         else:
             told = [str(each.message) for each in caught if issubclass(each.category, sferic.SfericWarning)]
             return "fallback", told[0] if told else "no call was served by compiled code"
-    told = [str(each.message) for each in caught if "executor" in str(each.message) and "failed" in str(each.message)]
+    told = [str(each.message) for each in caught if re.search("(executor.*|capture) failed", str(each.message))]
     return ("fallback", told[0]) if told else ("compiled", "")
 
 
@@ -156,12 +160,12 @@ def shrink(tensor):
         tensor.mul_(0.75)
 
 
-def forms(info, dtype, count, seed):
+def forms(info, dtype, count, seed, device):
     """What to run for one operator and dtype: (form, function, sample)."""
 
     def drawn(**options):
         torch.manual_seed(seed)
-        samples = list(itertools.islice(info.sample_inputs("cpu", dtype, **options), MOST_SAMPLES_READ))
+        samples = list(itertools.islice(info.sample_inputs(device, dtype, **options), MOST_SAMPLES_READ))
         random.Random(f"{seed} {info.full_name} {dtype} {options}").shuffle(samples)
         return samples
 
@@ -176,22 +180,24 @@ def forms(info, dtype, count, seed):
     if info.inplace_variant:
         writable = (sample for sample in samples if not sample.broadcasts_input)
         yield from (("in-place", info.inplace_variant, sample) for sample in itertools.islice(writable, count // 3 + 1))
-    if info.supports_autograd and dtype in info.supported_backward_dtypes("cpu"):
+    if info.supports_autograd and dtype in info.supported_backward_dtypes(device):
         tracked = sorted(drawn(requires_grad=True), key=lambda sample: size(sample) < 2)
         yield from (("gradient", info.op, sample) for sample in tracked[: count // 2 + 1])
     if info.error_inputs_func and dtype is torch.float32:
-        errors = list(info.error_inputs("cpu"))
+        errors = list(info.error_inputs(device))
         for error in random.Random(seed).sample(errors, min(count, len(errors))):
             yield "error", info.op, error.sample_input
 
 
-def sweep(info, dtype_name, count, seed=0, **options):
+def sweep(info, dtype_name, count, seed=0, device="cpu", **options):
     """The verdicts on one operator of the database."""
     dtype, verdicts = getattr(torch, dtype_name), []
     # The database reseeds around each random op, through private calls; here the whole call is seeded instead.
     with warnings.catch_warnings(), mock.patch.object(database(), "wrapper_set_seed", _directly):
         warnings.simplefilter("ignore")
-        for form, operator, sample in forms(info, dtype, count, seed) if info.supports_dtype(dtype, "cpu") else ():
+        for form, operator, sample in (
+            forms(info, dtype, count, seed, device) if info.supports_dtype(dtype, device) else ()
+        ):
             try:
                 # Zeros are valid indices, so an error that depends on data first shows in compiled code.
                 outcome = compare(info, operator, sample, torch.Tensor.zero_ if form == "error" else shrink, options)
@@ -220,6 +226,15 @@ def sweep_in_child(info, dtype_name, *args, **options):
         child.join()
 
 
+def sweep_on_cuda(info, dtype_name, *args, **options):
+    """CUDA doesn't survive a fork. Samples can't be made where that takes a library which the stand-in lacks."""
+    try:
+        return sweep(info, dtype_name, *args, device="cuda", **options)
+    except RuntimeError as error:
+        print(f"skipped  {info.full_name} {dtype_name}: {str(error).splitlines()[0][:200]}", flush=True)
+        return []
+
+
 def summary(verdicts):
     def score(group):
         operators = {verdict.operator for verdict in group if verdict.outcome != "raises"}
@@ -245,11 +260,15 @@ def main():
     parser.add_argument("--dtypes", default=",".join(DTYPES))
     parser.add_argument("--samples", type=int, default=4, help="for each operator and dtype, besides the other forms")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--executors", default="cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda also captures CUDA graphs")
+    parser.add_argument("--executors", help="default: cpu, or torch for CUDA")
     parser.add_argument("--dynamic", action="store_true", help="make sizes and numbers symbolic")
     parser.add_argument("--fused", action="store_true", help="only operators named after an op that decomposes")
     arguments = parser.parse_args()
-    options = {"executors": arguments.executors.split(","), "dynamic": arguments.dynamic or None}
+    on_cuda = arguments.device == "cuda"
+    executors = (arguments.executors or ("torch" if on_cuda else "cpu")).split(",")
+    options = {"executors": executors, "dynamic": arguments.dynamic or None, "cuda_graphs": on_cuda}
+    run = sweep_on_cuda if on_cuda else sweep_in_child
     torch.set_num_threads(1)
     infos = [info for info in database().op_db if not arguments.names or info.full_name in arguments.names]
     infos = list(filter(is_fused, infos)) if arguments.fused else infos
@@ -258,7 +277,7 @@ def main():
     for dtype in arguments.dtypes.split(","):
         verdicts = []
         for info in infos:
-            found = sweep_in_child(info, dtype, arguments.samples, arguments.seed, **options)
+            found = run(info, dtype, arguments.samples, arguments.seed, **options)
             for each in {(v.outcome, v.form == "in-place"): v for v in found if v.outcome in FAILURES}.values():
                 print(f"{each.outcome:8} {each.operator} {dtype} {each.form}: {each.detail[:500]}", flush=True)
             verdicts += found

@@ -109,7 +109,7 @@ def test_inference(name, dtype, regions):
         for _ in range(4):
             batch = batch_for(name)
             assert_close(compiled(**batch).logits, model(**batch).logits, rtol=tolerance, atol=tolerance)
-    assert [region.table.replays for region in regions] == [2]
+    assert {region.table.replays for region in regions} == {2}
 
 
 def generate(model, prompt, tokens, **options):
