@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attrs import field, frozen
 
@@ -13,6 +13,9 @@ from sferic.ir.operators import Op
 from sferic.ir.sizes import Size
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Argument, Value, argument_key, symbols_in, values_in
+
+if TYPE_CHECKING:
+    from sferic.ir.autograd.saves import Saved
 
 __all__ = ["Effect", "Graph", "Node", "Region", "Source"]
 
@@ -53,7 +56,7 @@ class Region:
     @property
     def first_compiled(self) -> int:
         """Graphs before this position only say what the region means: no pass touches them."""
-        return 1 if self.kind == "autograd" else 0
+        return int(1 + self.option("replays", 0)) if self.kind == "autograd" else 0
 
     @property
     def name(self) -> str:
@@ -79,7 +82,7 @@ class Node:
 
     `args` are all positional, in schema order, with defaults filled in. `writes` holds the positions of the arguments
     that are written to. `aliases` is empty, or gives for each output the position of the argument whose memory it may
-    share. `executor` is set by claiming.
+    share. `executor` is set by claiming. `saves` is what eager was seen to save for backward, if that is known.
     """
 
     op: Op | Region
@@ -90,6 +93,7 @@ class Node:
     writes: tuple[int, ...] = ()
     aliases: tuple[int | None, ...] = ()
     executor: str | None = None
+    saves: tuple[Saved, ...] | None = field(default=None, eq=False)
     inputs: tuple[Value, ...] = field(init=False, eq=False)
 
     def __attrs_post_init__(self) -> None:

@@ -53,7 +53,8 @@ def replace_inputs(node: Node, replaced: Mapping[Value, Argument]) -> Node:
     if not replaced or replaced.keys().isdisjoint(node.inputs):
         return node
     args = map_values(node.args, lambda value: replaced.get(value, value))
-    return Node(node.op, args, node.outputs, node.source, node.effect, node.writes, node.aliases, node.executor)
+    effects = node.effect, node.writes, node.aliases
+    return Node(node.op, args, node.outputs, node.source, *effects, node.executor, node.saves)
 
 
 def map_nested(graph: Graph, transform: Pass, kinds: Sequence[str] | None = None) -> Graph:

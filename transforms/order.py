@@ -10,7 +10,7 @@ from attrs import frozen
 from sferic.ir.definitions import Rule
 from sferic.ir.graph import Graph, Node
 from sferic.ir.rewriting import Pass, map_nested
-from sferic.transforms.autograd import differentiate, watch_outputs
+from sferic.transforms.autograd import differentiate, locate_saves, watch_outputs
 from sferic.transforms.cuda_graphs import capture_cuda_graphs
 from sferic.transforms.functionalization import functionalize
 from sferic.transforms.pin import pin
@@ -36,7 +36,9 @@ class Context:
 
 
 def _functionalize(graph: Graph, context: Context) -> Graph:
-    return own_early(functionalize(watch_outputs(protect_transfers(graph)), context.overlaps))
+    return own_early(
+        functionalize(locate_saves(watch_outputs(protect_transfers(graph)), context.overlaps), context.overlaps)
+    )
 
 
 def _reinplace(graph: Graph, context: Context) -> Graph:
@@ -45,7 +47,7 @@ def _reinplace(graph: Graph, context: Context) -> Graph:
 
 
 def _autograd(graph: Graph, context: Context) -> Graph:
-    return _inside(simplify, differentiate(context.claim_patterns(graph), context.gradient, context.decomposed))
+    return differentiate(context.claim_patterns(graph), context.gradient, context.decomposed)
 
 
 PASSES: dict[str, Callable[[Graph, Context], Graph]] = {

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from sferic.frontends.bytecode.deferred import CELL_CONTENTS, Found, Later, Text, instance_dict, read_field, slots_of
+from sferic.frontends.bytecode.gradients.flags import flagging
 from sferic.frontends.bytecode.kinds import Kind, from_parts, is_array, is_static, kind_of, parts
 from sferic.frontends.bytecode.outside import Outside
 from sferic.frontends.bytecode.sharing import listed
@@ -101,7 +102,9 @@ class Recipes:
     def _allocate(self, value: Any) -> Operand:
         cls = type(value)
         if isinstance(value, torch.Tensor) or self.outside.recorder.knows(value):
-            return Output(self.outside.recorder.output(value))
+            output = Output(self.outside.recorder.output(value))
+            flags = flagging(self.outside, value) if isinstance(value, torch.Tensor) else None
+            return output if flags is None else self._add(flags[0], output, *map(self.operand, flags[1]))
         if kind_of(cls) is Kind.TUPLE:
             return self.step(from_parts, cls, *parts(value))
         if cls is CellType:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sferic.ir.definitions import effect_rule, implementation, type_rule
+from sferic.ir.definitions import alias_rule, effect_rule, gradient, implementation, type_rule
 from sferic.ir.graph import Effect
 from sferic.ir.operators import Op
 from sferic.ir.sizes import Dim
@@ -23,18 +23,31 @@ leaf = Op("autograd.leaf")
 
 begin_checkpoint = Op("autograd.begin_checkpoint")
 end_checkpoint = Op("autograd.end_checkpoint")
-"""What stands between the two is computed again in backward, and not saved."""
+"""What stands between the two is computed again in backward, and not saved. The first takes its arguments."""
+
+recall = Op("autograd.recall")
+"""`recall(x)` is x, as a checkpoint reads it. In backward, that is once more."""
 
 placeholder = Op("autograd.placeholder")
 """`placeholder(shape, dtype, device)` has no contents. It is the end of an edge in torch's autograd graph."""
 
 
-@type_rule(watch, observe)
+@type_rule(watch, observe, recall)
 def _(x: Value, *_: int) -> TensorType:
     return x.tensor
 
 
-@implementation(watch, observe)
+@alias_rule(recall)
+def _(x: Value) -> int:
+    return 0
+
+
+@gradient(recall)
+def _(grad: Value, out: Value, x: Value) -> Value:
+    return grad
+
+
+@implementation(watch, observe, recall)
 def identity(x: Tensor, *_: int) -> Tensor:
     return x
 
@@ -45,17 +58,17 @@ def make_leaf(x: Tensor) -> Tensor:
 
 
 @type_rule(begin_checkpoint, end_checkpoint)
-def _() -> tuple[()]:
+def _(*_: Value) -> tuple[()]:
     return ()
 
 
 @effect_rule(begin_checkpoint, end_checkpoint)
-def _() -> Effect:
+def _(*_: Value) -> Effect:
     return Effect.CHECK  # so that no pass drops them, or moves a node across them
 
 
 @implementation(begin_checkpoint, end_checkpoint)
-def nothing() -> tuple[()]:
+def nothing(*_: Tensor) -> tuple[()]:
     return ()
 
 

@@ -11,13 +11,14 @@ import graphlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from attrs import frozen
 
 from sferic.ir.analysis import binders
 from sferic.ir.autograd.functions import custom
 from sferic.ir.autograd.markers import leaf, watch
+from sferic.ir.autograd.tapes import tape
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.types import typical
 from sferic.ir.values import Value
@@ -26,19 +27,12 @@ from sferic.ir.values import Value
 PART_BYTES = 25 * 2**20
 MOST_PARTS = 32
 
-_SPARSE_FLAGS = {
-    "aten.embedding.default": "sparse",
-    "aten.embedding_bag.default": "sparse",
-    "aten.embedding_bag.padding_idx": "sparse",
-    "aten.gather.default": "sparse_grad",
-}
-
-Kind: TypeAlias = Literal["compiled", "custom", "view", "native"]
+Kind: TypeAlias = Literal["compiled", "custom", "tape", "view", "native"]
 
 
 @frozen
 class Piece:
-    """Gradients come in at `results` and leave at `edges`. A custom piece has them aligned with the user's own."""
+    """Gradients come in at `results` and leave at `edges`. A custom piece or a tape has them aligned with its own."""
 
     kind: Kind
     positions: tuple[int, ...]
@@ -53,13 +47,22 @@ class Wiring(NamedTuple):
     """
 
     kind: Kind
-    target: int  # the piece's graph in the region, or its custom node in the region's first graph
+    target: int | None  # the piece's graph in the region
     edges: tuple[int | None, ...]
     results: tuple[int | None, ...]
-    others: tuple[int, ...] = ()  # the numbers and objects that the piece's graph takes first; a custom node's context
-    saved: tuple[int | None, ...] = ()
+    # A compiled piece's graphs take the next four, in this order.
+    others: tuple[int, ...] = ()  # numbers and objects; a custom node's context; a tape
+    saved: tuple[int, ...] = ()  # memory that only we can reach
+    # What eager saves and users can reach: (slot, not as an alias). A custom piece adds the edge or result that it is.
+    shared: tuple[tuple[Any, ...], ...] = ()
+    # The same, but out of sight of saved-tensor hooks, and with the writes to expect. None allows any number.
+    held: tuple[tuple[int, bool, int | None], ...] = ()
     unreached: tuple[int, ...] = ()  # the positions of the edges that get no gradient
-    pulled: tuple[int, ...] = ()  # and of those whose gradient comes straight from a tape, which may have none
+    replay: int = 0  # a compiled piece's other graph
+    settings: tuple[
+        Any, ...
+    ] = ()  # a custom node's `differentiable` and `materialize`; a tape's `saves` and `returned`
+    is_overwritten: bool = False  # the function writes to what a custom node or a tape has saved
 
 
 def divide(graph: Graph) -> list[Piece]:
@@ -73,9 +76,9 @@ def divide(graph: Graph) -> list[Piece]:
         at: {group_of[source] for edge in group if edge and (source := watched.get(edge, edge)) in group_of}
         for at, group in enumerate(edges)
     }
-    # Users' backwards run in eager's order, which matters if they hold collectives.
+    # Users' backwards and torch's formulas run in eager's order, which matters if they hold collectives.
     for earlier, later in itertools.pairwise(
-        at for at, group in enumerate(groups) if graph.nodes[group[0]].op == custom
+        at for at, group in enumerate(groups) if graph.nodes[group[0]].op in (custom, tape)
     ):
         needs[later].add(earlier)
     pieces = []
@@ -85,11 +88,13 @@ def divide(graph: Graph) -> list[Piece]:
         if nodes[0].op == custom:
             outputs = iter(nodes[0].outputs)
             results = [None if result is None else next(outputs) for result in nodes[0].args[1]]
+        elif nodes[0].op == tape:
+            results = [out if out.requires_grad and out in crossing else None for out in nodes[0].outputs[:-1]]
         else:
             results = [
                 output for node in nodes for output in node.outputs if output.requires_grad and output in crossing
             ]
-        pieces.append(Piece(_kind(nodes[0]), tuple(groups[at]), edges[at], tuple(results)))
+        pieces.append(Piece(kind_of(nodes[0]), tuple(groups[at]), edges[at], tuple(results)))
     return pieces
 
 
@@ -112,14 +117,13 @@ def needed_nodes(graph: Graph, values: Iterable[Value]) -> set[int]:
     return needed
 
 
-def _kind(node: Node) -> Kind:
-    """Torch itself differentiates the views that users hold, new leaves, and ops with a sparse gradient."""
+def kind_of(node: Node) -> Kind:
+    """Torch itself differentiates the views that users hold, and new leaves."""
     if node.op == custom:
         return "custom"
-    if node.executor == "torch":
-        return "view"
-    is_sparse = node.op.name in _SPARSE_FLAGS and node.argument(_SPARSE_FLAGS[node.op.name])
-    return "native" if is_sparse or node.op == leaf else "compiled"
+    if node.op == tape:
+        return "tape"
+    return "view" if node.executor == "torch" else "native" if node.op == leaf else "compiled"
 
 
 def _group_by_source(graph: Graph) -> list[list[int]]:
@@ -137,7 +141,7 @@ def _group_by_source(graph: Graph) -> list[list[int]]:
             reached |= sources.get(output, 0)
         if not reached or node.op == watch:
             continue
-        kind = _kind(node)
+        kind = kind_of(node)
         groups[reached if kind == "compiled" else -1 - position].append(position)
         if kind == "compiled":
             for value in node.inputs:
@@ -145,7 +149,7 @@ def _group_by_source(graph: Graph) -> list[list[int]]:
                     sources[value] |= reached
         elif kind != "view":
             for value in node.args[0] if kind == "custom" else node.inputs:
-                if value and value.requires_grad:  # a user's backward may give None for any one of them
+                if value and value.requires_grad:  # such a backward may give None for any one of them
                     sources[value] |= 1 << bit
                     bit += 1
     return [group[::-1] for group in reversed(groups.values())]
@@ -155,6 +159,8 @@ def _edges(graph: Graph, group: Sequence[int]) -> tuple[Value | None, ...]:
     nodes = [graph.nodes[position] for position in group]
     if nodes[0].op == custom:
         return tuple(value if value and value.requires_grad else None for value in nodes[0].args[0])
+    if nodes[0].op == tape:
+        return tuple(value for value in nodes[0].inputs if value.requires_grad)
     inside = {output for node in nodes for output in node.outputs}
     return tuple(dict.fromkeys(v for node in nodes for v in node.inputs if v.requires_grad and v not in inside))
 

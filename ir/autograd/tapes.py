@@ -2,88 +2,95 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from typing import Any
 
 import torch
+from attrs import frozen
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.utils.weak import TensorWeakRef
 
+from sferic.ir.autograd.markers import make_placeholder
 from sferic.ir.definitions import implementation
 from sferic.ir.inference import call_overload, flatten_results
+from sferic.ir.memory.layout import grafted
 from sferic.ir.operators import Op
-from sferic.ir.private.autograd import is_plain
+from sferic.ir.private.autograd import history_of
 
 tape = Op("autograd.tape")
-"""`tape(name, tracked, *args)` gives the named op's outputs, then a tape. `tracked` has a flag for each tensor."""
+"""`tape(name, tracked, *args)` gives the named op's outputs, then a Tape. `tracked` has a flag for each tensor."""
 
 pull = Op("autograd.pull")
-"""`pull(tape, grads, held)` gives a gradient for each tracked tensor. `held` only keeps the tape's tensors intact."""
+"""`pull(tape, grads, _)` gives for each tracked tensor its gradient, or None."""
 
 
-_ABSENT = "_sferic_absent"
-
-
+@frozen(eq=False)
 class Tape:
-    """The two ends of a small graph of torch's autograd."""
+    """The two ends of a small graph of torch's autograd. It holds no more memory than its ops have saved."""
 
-    def __init__(self, leaves: list[Tensor], results: list[Any]) -> None:
-        self.leaves = leaves
-        self.results = results
-
-
-class _Seed(NamedTuple):
-    result: Tensor
-    grad: Tensor
+    leaves: Sequence[Tensor]
+    results: Sequence[Tensor | None]  # only their histories
+    stops: Sequence[GradientEdge] = ()  # inner tensors that count as further leaves: no gradient goes on from them
+    isolated: Sequence[tuple[TensorWeakRef, TensorWeakRef]] = ()  # each argument, and what the op got in its place
 
 
 @implementation(tape)
 def run_on_tape(name: str, tracked: Sequence[bool], *args: Any) -> tuple[Any, ...]:
     flags = iter(tracked)
     leaves: list[Tensor] = []
+    pairs = []
 
     def isolate(argument: Any) -> Any:
         if type(argument) in (tuple, list):
             return tuple(map(isolate, argument))
-        if isinstance(argument, Tensor):
-            argument = argument.detach()
-            if next(flags):
-                leaves.append(argument.requires_grad_())
-        return argument
+        if not isinstance(argument, Tensor):
+            return argument
+        isolated = argument.detach()
+        if next(flags):
+            leaves.append(make_placeholder(argument.shape, argument.dtype, argument.device).requires_grad_())
+            isolated = grafted(isolated, leaves[-1])
+        pairs.append((TensorWeakRef(argument), TensorWeakRef(isolated)))
+        return isolated
 
-    op, args = Op(name), isolate(args)
+    op = Op(name)
     function = implementation.find(op) if op.is_own else None
     with torch.enable_grad():
+        args = isolate(args)
         results = flatten_results(function(*args) if function else call_overload(op, args))
-    return *[result.detach() if isinstance(result, Tensor) else result for result in results], Tape(leaves, results)
+        ends = [
+            history_of(result) if isinstance(result, Tensor) and result.requires_grad else None for result in results
+        ]
+    outputs = [result.detach() if isinstance(result, Tensor) else result for result in results]
+    return *outputs, Tape(leaves, ends, isolated=pairs)
 
 
 @implementation(pull)
-def pull_back(recorded: Tape, grads: Sequence[Tensor | None], held: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    pairs = zip(recorded.results, grads, strict=True)
-    seeds = [_Seed(result, grad) for result, grad in pairs if grad is not None and result.requires_grad]
-    found: Sequence[Tensor | None] = [None] * len(recorded.leaves)
-    if seeds:
-        results, given = [seed.result for seed in seeds], [seed.grad for seed in seeds]
-        found = torch.autograd.grad(results, recorded.leaves, given, retain_graph=True, allow_unused=True)
-    taken = {seed.grad.untyped_storage().data_ptr() for seed in seeds}
-    return tuple(_fresh(grad, leaf, taken) for grad, leaf in zip(found, recorded.leaves, strict=True))
+def pull_back(recorded: Tape, grads: Sequence[Tensor | None], *_: Any) -> tuple[Tensor | None, ...]:
+    """With grad mode on, the gradients have a history that leads to the tape's leaves and to `grads`."""
+    for argument, isolated in ((first(), second()) for first, second in recorded.isolated):
+        # Eager would have saved the argument itself, and would see `argument.data = other`.
+        if argument is not None and isolated is not None and not isolated.is_set_to(argument):
+            isolated.data = argument.data
+    seeds = [
+        (end, grad) for end, grad in zip(recorded.results, grads, strict=True) if not (end is None or grad is None)
+    ]
+    inputs: list[Any] = [*recorded.leaves, *recorded.stops]
+    if not seeds:
+        return (None,) * len(inputs)
+    ends, given = [end for end, _ in seeds], [dense(grad) for _, grad in seeds]
+    options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
+    with ExitStack() as hooks:
+        for stop in recorded.stops:
+            hooks.enter_context(stop.node.register_prehook(functools.partial(without_gradient, stop.output_nr)))
+        return torch.autograd.grad(ends, inputs, given, **options)
 
 
-def is_absent(grad: Tensor) -> bool:
-    """Whether `pull` made these zeros for a tensor that the formula gave no gradient."""
-    return _ABSENT in vars(grad)
+def without_gradient(position: int, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return (*grads[:position], None, *grads[position + 1 :])
 
 
-def _fresh(grad: Tensor | None, leaf: Tensor, taken: set[int]) -> Tensor:
-    """The gradient in memory of its own, as any op's output is taken to be."""
-    if grad is None:
-        zeros = torch.zeros_like(leaf)
-        vars(zeros)[_ABSENT] = True
-        return zeros
-    if not is_plain(grad):
-        return torch.zeros_like(leaf).add_(grad)
-    address = grad.untyped_storage().data_ptr()
-    if address in taken or 0 in grad.stride():
-        return torch.empty_like(leaf).copy_(grad)
-    taken.add(address)
-    return grad
+def dense(grad: Tensor) -> Tensor:
+    return grad if grad.layout is torch.strided else grad.to_dense()

@@ -92,5 +92,5 @@ class _Graft(torch.autograd.Function):
 
 
 @implementation(graft)
-def _graft(value: Tensor, history: Tensor) -> Tensor:
+def grafted(value: Tensor, history: Tensor) -> Tensor:
     return _Graft.apply(value, history) if history.requires_grad and torch.is_grad_enabled() else value

@@ -17,6 +17,7 @@ class Call:
 
     def __init__(self, traits: Traits, real: Sequence[Any], args: Arguments, tracking: bool) -> None:
         self.traits = traits
+        self.real = real
         self.args = args
         self.tracking = tracking  # whether autograd is watching
         self.tensors: list[tuple[int, torch.Tensor]] = []

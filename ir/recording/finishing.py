@@ -32,5 +32,6 @@ def settle(graph: Graph, symbols: Symbols, names: Mapping[str, str]) -> Graph:
     inputs = define(graph.inputs)
     for node in graph.nodes:
         args = read(node.args)
-        builder.append(Node(node.op, args, define(node.outputs), node.source, node.effect, node.writes, node.aliases))
+        effects = node.effect, node.writes, node.aliases
+        builder.append(Node(node.op, args, define(node.outputs), node.source, *effects, saves=node.saves))
     return Graph(builder.name, inputs, tuple(builder.nodes), read(graph.outputs), symbols.facts)

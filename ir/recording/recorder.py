@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
+from attrs import evolve
 from torch.overrides import TorchFunctionMode
 
+from sferic.ir.autograd.casts import cached_cast, from_cache, is_cached
+from sferic.ir.autograd.saves import Saved, observe_saves
 from sferic.ir.definitions import decomposition, gradient
 from sferic.ir.graph import Effect, Node, Source
 from sferic.ir.inference import call_overload, effect_of, flatten_results, meta_arguments, out_of_place
@@ -36,7 +39,7 @@ from sferic.ir.recording.traits import Arguments, Traits, traits_of
 from sferic.ir.sizes import Size
 from sferic.ir.specialize import substitute_arguments
 from sferic.ir.types import NoneType, ScalarType, TensorType, Type
-from sferic.ir.values import Literal, Value
+from sferic.ir.values import Literal, Value, argument_key, map_values
 
 log = logging.getLogger("sferic")
 
@@ -72,9 +75,12 @@ class Recorder(Tape):
         super().__init__(discover, locate, whole)
         self.catching = catching
         self.autocast_cache = True  # as the user has set it; it is off meanwhile, because a cached cast leaves no op
+        self.is_in_autocast = False  # the caller's
+        self.casts_by_name = False  # the user's own cast is running, which autocast doesn't cache
         self.divided: frozenset[str] = frozenset()  # composite ops whose parts are recorded in their place
         self.writes_inference_input = False
         self._interceptor: Interceptor | None = None
+        self._observed: dict[Hashable, tuple[Saved, ...]] = {}
         self._stopped = False
         self._exits = ExitStack()
 
@@ -84,7 +90,7 @@ class Recorder(Tape):
         return _running.recorder is not None and _running.recorder._interceptor is not None
 
     def __enter__(self) -> Self:
-        self.autocast_cache = torch.is_autocast_cache_enabled()
+        self.autocast_cache, self.is_in_autocast = torch.is_autocast_cache_enabled(), any_autocast()
         try:
             if _running.recorder is not None:
                 self._exits.enter_context(_running.recorder.paused())
@@ -181,6 +187,8 @@ class Recorder(Tape):
         traits = traits_of(overload)
         device = autocast_device(args) if self.whole and any_autocast() else None
         cast = device is not None and was_cast(overload, device)
+        if device is not None and overload is torch.ops.aten.to.dtype and self._keeps_cast(*args[:2]):
+            return self._cached_cast(*args[:2])
         kernel = call = None
         if self.draft.open and traits.op.namespace != "profiler":
             with _Failing(self):
@@ -199,6 +207,20 @@ class Recorder(Tape):
                     if call is not None and not self._after(traits, call, result):
                         kernel = COMPOSITE
             return result if kernel is None else self._in_parts(overload, kernel, args, kwargs)
+
+    def _keeps_cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+        """Whether this is autocast's cast of a weight, in a block that outlasts the call."""
+        return self.is_in_autocast and not self.casts_by_name and self.autocast_cache and is_cached(tensor, dtype)
+
+    def _cached_cast(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        torch.set_autocast_cache_enabled(True)
+        try:
+            cast = from_cache(weight, dtype)
+        finally:
+            torch.set_autocast_cache_enabled(False)
+        if value := self.value(weight):
+            self.append(cached_cast, (value, dtype), [cast], like=[value])
+        return cast
 
     def _for_real(self, traits: Traits, call: Call | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
@@ -282,6 +304,8 @@ class Recorder(Tape):
         earlier_writes = self.input_writes
         is_late = self.draft.is_irreversible
         outputs = self.draft.add(traits.op, call.args, types, effect, writes, aliases)
+        if traits.is_aten and (writes or not aliases) and any(output.requires_grad for output in outputs):
+            self.draft.nodes[-1] = evolve(self.draft.nodes[-1], saves=self._saves(call, writes))
         if self.input_writes > earlier_writes:
             self.writes_inference_input |= any(t.is_inference() for at, t in call.tensors if at in writes)
             if call.tracking and not traits.is_aten and any(t.requires_grad for at, t in call.tensors if at in writes):
@@ -308,6 +332,13 @@ class Recorder(Tape):
                 call_overload(node.op, meta_arguments(node.op, substitute_arguments(node.args, self.symbols.hints)))
             except Exception:
                 raise Unrecordable(f"{TOO_LATE}: no fake kernel gives the sizes of the results of {node.op}") from None
+
+    def _saves(self, call: Call, writes: tuple[int, ...]) -> tuple[Saved, ...]:
+        """The layers of a model repeat, so each kind of call is observed once."""
+        key = call.traits.op, argument_key(map_values(call.args, lambda value: value.type))
+        if key not in self._observed:
+            self._observed[key] = observe_saves(call.traits.op, concrete(call.real), writes)
+        return self._observed[key]
 
     def _keep_shapes(self, results: Sequence[torch.Tensor], types: Sequence[Any]) -> None:
         """An op that just returned its argument leaves no node, so it must do the same at every size that is served."""

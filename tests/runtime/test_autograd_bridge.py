@@ -264,15 +264,6 @@ def test_an_output_may_be_written_to():
     agree(lambda x: (x * 3).t(), lambda: (leaf(2, 3),), use)
 
 
-def test_autocast_does_not_reach_backward():
-    x, w = torch.randn(8, 8), leaf(8, 8)
-    compiled = warmed(lambda x, w: (x @ w).sin(), x, w)
-    result = compiled(x, w).sum()
-    with torch.autocast("cpu"):
-        result.backward()
-    assert_close(w.grad, x.T @ (x @ w).cos())
-
-
 def test_nothing_waits_for_the_collector():
     w = leaf(4)
     compiled = warmed(lambda x, w: ((x + w).exp(), (x + 1).relu()), leaf(4) * 2, w)

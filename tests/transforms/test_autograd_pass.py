@@ -86,13 +86,13 @@ def test_a_rule_may_decline(monkeypatch, op, function):
     agree(lambda x: function(x.sin() + 4 * torch.eye(3)) * x, lambda: (leaf(3, 3),))
 
 
-def test_an_elementwise_chain_saves_nothing_but_its_input():
+def test_an_elementwise_chain_saves_one_tensor():
     def function(x, bias):
         y = x + bias
         return 0.5 * y * (1 + torch.tanh(0.8 * (y + 0.04 * y**3)))
 
     inputs = leaf(1024, 256), leaf(256)
-    assert saved_bytes(warmed(function, *inputs), *inputs) == inputs[1].nbytes
+    assert saved_bytes(warmed(function, *inputs), *inputs) == inputs[0].nbytes
 
 
 def test_matmuls_and_draws_are_never_repeated():

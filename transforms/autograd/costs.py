@@ -6,6 +6,7 @@ import functools
 
 import torch
 
+from sferic.ir.autograd import recall
 from sferic.ir.graph import Node
 from sferic.ir.operators import Op
 from sferic.ir.ops.primitives import BINARY, COMPARISONS, UNARY
@@ -34,7 +35,7 @@ _FUNCTIONS = frozenset({
 def is_light(node: Node) -> bool:
     """Whether the node can be redone inside a kernel that backward runs anyway."""
     op = node.op
-    if node.effect or not isinstance(op, Op) or op.namespace == "autograd":
+    if node.effect or not isinstance(op, Op) or (op.namespace == "autograd" and op != recall):
         return False
     return bool(node.aliases) or (len(node.outputs) == 1 and _is_light(op))
 

@@ -3,51 +3,77 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from attrs import evolve, frozen
 
 from sferic.ir.analysis import binders, producers
-from sferic.ir.autograd import leaf, pull, watch
+from sferic.ir.autograd import begin_checkpoint, custom, end_checkpoint, leaf, recall, tape, watch
 from sferic.ir.autograd.pieces import Piece
+from sferic.ir.autograd.saves import RESULT, Shared
 from sferic.ir.builder import Builder
+from sferic.ir.definitions import Rule
+from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node, bindings
 from sferic.ir.memory import conform
 from sferic.ir.operators import prims
-from sferic.ir.rewriting import replace_inputs
+from sferic.ir.rewriting import expand, replace_inputs
 from sferic.ir.values import Value, values_in
+from sferic.transforms.autograd.costs import is_light, is_reduction
+from sferic.transforms.autograd.lowering import Claims, Lowered, Origin
 from sferic.transforms.autograd.rules import (
-    Claims,
-    Differentiator,
     Gradients,
-    Step,
     add_gradient,
+    apply_rule,
     gradient_type,
+    is_built_in,
     private_copy,
 )
+from sferic.transforms.autograd.seeing import Sights, view_of
 from sferic.transforms.simplification import simplify
+
+
+@frozen
+class Step:
+    """A node of forward that a gradient passes through."""
+
+    node: Node
+    reads: dict[Value, Value]  # its inputs and outputs that its gradient needs, each with what backward sees of it
+    saves: bool  # whether eager's op saves any tensor
+    checked: tuple[Value, ...]  # the shared tensors that eager's op checks for writes
+    is_overwritten: bool
+    returned: tuple[Value, Value] | None  # a result that eager saves and users hold, and its shared tensor
 
 
 @frozen
 class Backward:
     """Where a piece stands in the joint graph: it takes a seed for each result, and gives a gradient for each edge."""
 
+    results: tuple[Value, ...]
+    edges: tuple[Value, ...]
+    steps: tuple[Step, ...]
     seeds: tuple[Value, ...]
     gradients: tuple[Value | None, ...]
-    pulled: tuple[int, ...] = ()  # the positions of the gradients that come straight from a tape
+
+    @property
+    def reads(self) -> list[Value]:
+        """A higher derivative needs these themselves, whatever the gradients could do with."""
+        return list(dict.fromkeys(value for step in self.steps for value in step.reads.values()))
 
 
 @frozen
 class Joint:
-    """The graph's inputs are the forward's, then all seeds. Its outputs begin with the forward's."""
+    """The graph's inputs are the forward's, then the seeds and shared tensors. Its outputs begin with the forward's."""
 
     graph: Graph
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    exported: dict[Value, Value]  # for the values of the original graph that leave the forward, their own here
-    kept: dict[Value, Value]  # the same, for what the pieces that aren't compiled save
-    eager_saves: tuple[Value, ...]  # what the gradient rules read of the forward
+    exported: dict[Value, Value]  # for the values of the lowered graph that leave the forward, their own here
+    kept: dict[Any, Value]  # the same for a tape, and by (context, item) for what a custom node saves
+    binding: tuple[Value, ...]  # the values that bind the sizes which depend on data
+    shared: dict[Value, Shared]
     backwards: dict[int, Backward]  # by the position of the piece
 
     @functools.cached_property
@@ -60,92 +86,166 @@ class Joint:
         return {output: at for at, node in enumerate(self.graph.nodes) for output in node.outputs}
 
 
-def build_joint(graph: Graph, pieces: Sequence[Piece], claims: Claims) -> Joint:
+def build_joint(
+    lowered: Lowered, pieces: Sequence[Piece], claims: Claims, tensor_of: Callable[[Shared], Value]
+) -> Joint:
+    """`tensor_of` gives the lowered graph's value for a shared tensor."""
+    graph = lowered.graph
     with Builder.like(graph) as builder, assuming(graph.assumptions):
-        differentiator = Differentiator(builder, claims)
-        steps: list[list[Step]] = [[] for _ in pieces]
-        lowered, kept = _emit_forward(graph, pieces, steps, differentiator)
-        forward_nodes = len(builder.nodes)
-        backwards = {
-            at: _emit_backward(pieces[at], steps[at], lowered, differentiator)
-            for at in reversed(range(len(pieces)))
-            if pieces[at].kind == "compiled"
-        }
+        emitter = _Emitter(builder, lowered, claims, tensor_of)
+        emitter.forward({position for piece in pieces for position in piece.positions})
+        kept = {key: value for piece in pieces for key, value in emitter.kept_by(piece).items()}
+        order = [at for at in reversed(range(len(pieces))) if pieces[at].kind == "compiled"]
+        backwards = {at: emitter.backward(pieces[at]) for at in order}
     elsewhere = {v for p in pieces if p.kind != "compiled" for v in graph.nodes[p.positions[0]].outputs}
-    exported = {value: lowered.get(value, value) for value in graph.outputs if value not in elsewhere}
-    held = [value for values in differentiator.taped.values() for value in values]
-    outputs = [
-        *exported.values(),
-        *kept.values(),
-        *held,
-        *(lowered.get(value, value) for value in _needed_unread(graph)),
-    ]
-    gradients = [grad for backward in backwards.values() for grad in backward.gradients if grad]
-    eager_saves = _read_from_before(builder.nodes[forward_nodes:], gradients)
+    exported = {value: emitter.own(value) for value in graph.outputs if value not in elsewhere}
+    bound: set[str] = set()
+    bindings(graph.inputs, bound)
+    binding = [emitter.own(value) for node in graph.nodes for _, value, *_ in bindings(node.outputs, bound)]
+    outputs = [*exported.values(), *kept.values(), *binding, *emitter.sights.statistics]
+    later = [value for backward in backwards.values() for value in (*values_in(backward.gradients), *backward.reads)]
 
-    joint = simplify(builder.finish(outputs + gradients + eager_saves))
-    now = dict(zip(outputs + gradients + eager_saves, joint.outputs, strict=True))
+    joint = simplify(builder.finish(outputs + later), keep_errors=False)
+    now = dict(zip(outputs + later, joint.outputs, strict=True))
     made_by = producers(joint)
     return Joint(
         joint,
         graph.inputs,
         joint.outputs[: len(outputs)],
         {value: now[own] for value, own in exported.items()},
-        {value: now[own] for value, own in kept.items()},
-        tuple(map(now.__getitem__, eager_saves)),
-        {at: _shared(backward, now, made_by) for at, backward in backwards.items()},
+        {key: now[own] for key, own in kept.items()},
+        tuple(map(now.__getitem__, binding)),
+        {value: shared for shared, value in emitter.sights.inputs.items()},
+        {at: _simplified(backward, now, made_by) for at, backward in backwards.items()},
     )
 
 
-def _needed_unread(graph: Graph) -> list[Value]:
-    """An output of each node that binds a size, or that nothing reads: that one is still here because it may raise."""
-    read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
-    idle = [node.outputs[0] for node in graph.nodes if node.outputs and read.isdisjoint(node.outputs)]
-    bound: set[str] = set()
-    bindings(graph.inputs, bound)
-    return idle + [value for node in graph.nodes for _, value, *_ in bindings(node.outputs, bound)]
+class _Emitter:
+    def __init__(
+        self, builder: Builder, lowered: Lowered, claims: Claims, tensor_of: Callable[[Shared], Value]
+    ) -> None:
+        self.builder = builder
+        self.lowered = lowered
+        self.claims = claims
+        self.tensor_of = tensor_of
+        self.renamed: dict[Value, Value] = {}
+        self.parts: list[list[Node]] = []  # what each node of the lowered graph has become
+        self.without_statistics: set[object] = set()
+        self.sights = Sights(builder, self.parts, self.own, tensor_of)
+
+    def own(self, value: Value) -> Value:
+        """What stands here for a value of the lowered graph."""
+        return self.renamed.get(value, value)
+
+    def forward(self, reached: set[int]) -> None:
+        builder = self.builder
+        for position, original in enumerate(self.lowered.graph.nodes):
+            node, start = replace_inputs(original, self.renamed), len(builder.nodes)
+            builder.source, builder.stem = node.source, None
+            rule = self.lowered.rules.get(position)
+            if node.op in (watch, recall) or (node.op == leaf and position in reached):
+                builder.append(_alias(node.args[0], node.output, node))
+            elif node.op == custom and position in reached:
+                for result, output in zip(values_in(node.args[1]), node.outputs, strict=False):
+                    builder.append(_alias(result, output, node))
+            elif rule and (results := self._show_statistics(node)):
+                self.renamed.update(zip(node.outputs, results, strict=True))
+            elif node.op not in (begin_checkpoint, end_checkpoint):
+                builder.append(node)
+            self.parts.append(builder.nodes[start:])
+
+    def _show_statistics(self, node: Node) -> tuple[Value, ...] | None:
+        """Decompose a norm or a loss now, so that its row statistics can be saved in place of its whole result."""
+        if node.op in self.without_statistics or node.effect or is_light(node) or not self.claims.decomposed(node):
+            return None
+        start = len(self.builder.nodes)
+        results = expand(node)
+        if results and any(is_reduction(part) for part in self.builder.nodes[start:]):
+            return results
+        del self.builder.nodes[start:]
+        self.without_statistics.add(node.op)
+        return None
+
+    def kept_by(self, piece: Piece) -> dict[Any, Value]:
+        node = self.lowered.graph.nodes[piece.positions[0]]
+        if node.op == tape:
+            return {node.outputs[-1]: node.outputs[-1]}
+        kept = {}
+        for value, saved in self.lowered.origins[piece.positions[0]].saves if node.op == custom else ():
+            assert value is not None
+            if saved.shared and not saved.shared.is_written:
+                own = view_of(self.own(self.tensor_of(saved.shared)), saved)
+            else:  # a user's backward may count on the layout
+                own = (
+                    conform(self.own(value), value.strides) if value.ndim and value.tensor.is_dense else self.own(value)
+                )
+            kept[node.outputs[-1], saved.item] = own
+        return kept
+
+    def backward(self, piece: Piece) -> Backward:
+        builder = self.builder
+        results, edges = (tuple(map(self.own, values_in(ends))) for ends in (piece.results, piece.edges))
+        seeds = tuple(builder.input(gradient_type(result), f"{result.name}.grad") for result in results)
+        grads: Gradients = {}
+        for result, seed in zip(results, seeds, strict=True):
+            add_gradient(grads, result, seed)
+        steps = [self._step(position, grads, piece) for position in reversed(piece.positions)]
+        gradients: list[Value | None] = []
+        for edge in edges:
+            # Torch keeps a gradient as it is if it has the right layout, so no two may be views of one tensor.
+            grad, builder.stem = grads.pop(edge, None), f"{edge.name}.grad"
+            gradients.append(grad and private_copy(grad, gradient_type(edge).strides))
+        return Backward(results, edges, tuple(step for step in reversed(steps) if step), seeds, tuple(gradients))
+
+    def _step(self, position: int, grads: Gradients, piece: Piece) -> Step | None:
+        """Carry `grads` from a node's outputs to its inputs."""
+        builder, lowered = self.builder, self.lowered
+        node = replace_inputs(lowered.graph.nodes[position], self.renamed)
+        node = evolve(node, outputs=tuple(map(self.own, node.outputs)))
+        given = tuple(grads.pop(output, None) for output in node.outputs)
+        if not any(given):
+            return None
+        builder.source, builder.stem = node.source, None
+        rule, origin = lowered.rules.get(position), lowered.checkpoints.get(position) or lowered.origins[position]
+        seen, start = self.sights.of(origin), len(builder.nodes)
+        found = apply_rule(rule, node, given) if rule else []
+        if found is None:
+            raise SfericError(f"the gradient rule of {node.op} declined some gradients, and not all of them")
+        reads = _reads(node, rule, builder.nodes[start:], [grad for _, grad in found])
+        self.sights.redirect(start, origin, values_in(given))
+        for value, grad in found:
+            add_gradient(grads, value, seen.get(grad, grad))
+        reads = {value: seen.get(value, value) for value in reads}
+        return self._described(node, reads, origin, lowered.origins[position], piece)
+
+    def _described(self, node: Node, reads: dict[Value, Value], origin: Origin, op: Origin, piece: Piece) -> Step:
+        certain = [saved for _, saved in op.saves if saved.is_certain and node.op != recall]
+        saves = any(value.is_tensor for value in reads) or bool(certain and not node.aliases)
+        checked, returned = [], None
+        for value, saved in origin.saves if saves else ():
+            if saved.shared is None or not (saved.is_certain or (value and self.own(value) in reads)):
+                continue
+            tensor = self.sights.input(saved.shared)
+            checked += [tensor] if saved.shared.is_checked else []
+            is_returned = saved.shared.is_hooked and not saved.path and self.tensor_of(saved.shared) in piece.results
+            if saved.argument == RESULT and is_returned and value and self.own(value) in node.outputs:
+                returned = self.own(value), tensor
+        is_overwritten = saves and any(saved.is_overwritten for saved in certain)
+        return Step(node, reads, saves, tuple(dict.fromkeys(checked)), is_overwritten, returned)
 
 
-def _read_from_before(nodes: Sequence[Node], results: Sequence[Value]) -> list[Value]:
-    wanted = dict.fromkeys(results)
-    for node in reversed(nodes):
-        if not wanted.keys().isdisjoint(node.outputs):
-            for output in node.outputs:
-                wanted.pop(output, None)
-            wanted.update(dict.fromkeys(node.inputs))
-    return list(wanted)
+def _reads(node: Node, rule: Rule | None, emitted: Sequence[Node], gradients: Sequence[Value]) -> list[Value]:
+    """What a replay needs of the node's values. Torch's formula needs no others, since it is the same function.
 
-
-def _emit_forward(
-    graph: Graph, pieces: Sequence[Piece], steps: list[list[Step]], differentiator: Differentiator
-) -> tuple[dict[Value, Value], dict[Value, Value]]:
-    """Gives the values that stand for the graph's own where they differ, and those that uncompiled pieces save."""
-    builder = differentiator.builder
-    piece_at = {position: at for at, piece in enumerate(pieces) for position in piece.positions}
-    lowered: dict[Value, Value] = {}
-    kept: dict[Value, Value] = {}
-    for position, original in enumerate(graph.nodes):
-        node = replace_inputs(original, lowered)
-        builder.source, builder.stem = node.source, node.outputs[0].name if node.outputs else None
-        at = piece_at.get(position)
-        if node.op == watch:
-            builder.append(_alias(node.args[0], node.output, node))
-        elif at is None:
-            builder.append(node)
-        elif pieces[at].kind == "compiled":
-            results = differentiator.forward(node, steps[at])
-            lowered.update((old, new) for old, new in zip(node.outputs, results, strict=True) if old is not new)
-        elif pieces[at].kind == "native":
-            builder.append(_alias(node.args[0], node.output, node) if node.op == leaf else node)
-            kept.update(
-                (old, new) for old, new in zip(original.inputs, node.inputs, strict=True) if not old.requires_grad
-            )
-        elif pieces[at].kind == "custom":
-            for result, output in zip(values_in(node.args[1]), node.outputs, strict=False):
-                builder.append(_alias(result, output, node))
-            for value, own in zip(values_in(original.args[3]), values_in(node.args[3]), strict=True):
-                kept[value] = _as_eager_saves(own, value)
-    return lowered, kept
+    But where a rule reads the result, torch's might read the arguments. Ours do so only where torch's does.
+    """
+    wanted = set(gradients)
+    for part in reversed(emitted):
+        if not wanted.isdisjoint(part.outputs):
+            wanted.update(part.inputs)
+    if not is_built_in(rule) and not wanted.isdisjoint(node.outputs):
+        wanted.update(node.inputs)
+    return [v for v in node.inputs if v in wanted or not v.is_tensor] + [v for v in node.outputs if v in wanted]
 
 
 def _alias(value: Value, output: Value, origin: Node) -> Node:
@@ -153,34 +253,9 @@ def _alias(value: Value, output: Value, origin: Node) -> Node:
     return Node(prims.reshape, (value, output.shape), (output,), origin.source, aliases=(0,))
 
 
-def _as_eager_saves(value: Value, original: Value) -> Value:
-    """A user's backward may count on the layout."""
-    is_settled = value.tensor.static or not original.ndim or not original.tensor.is_dense
-    return value if is_settled else conform(value, original.strides)
-
-
-def _emit_backward(
-    piece: Piece, steps: Sequence[Step], lowered: dict[Value, Value], differentiator: Differentiator
-) -> Backward:
-    builder = differentiator.builder
-    grads: Gradients = {}
-    seeds = []
-    for result in values_in(piece.results):
-        seeds.append(builder.input(gradient_type(result), f"{result.name}.grad"))
-        add_gradient(grads, lowered.get(result, result), seeds[-1])
-    differentiator.backward(steps, grads)
-    gradients: list[Value | None] = []
-    for edge in values_in(piece.edges):
-        # Torch keeps a gradient as it is if it has the right layout, so no two may be views of one tensor.
-        grad, builder.stem = grads.pop(lowered.get(edge, edge), None), f"{edge.name}.grad"
-        gradients.append(grad and private_copy(grad, gradient_type(edge).strides))
-    return Backward(tuple(seeds), tuple(gradients))
-
-
-def _shared(backward: Backward, now: dict[Value, Value], made_by: dict[Value, Node]) -> Backward:
+def _simplified(backward: Backward, now: dict[Value, Value], made_by: dict[Value, Node]) -> Backward:
     """The piece after simplification. Equal gradients are one tensor, which torch knows not to keep twice."""
     first = {(seed, seed.strides): seed for seed in backward.seeds}
     gradients = [grad and first.setdefault(made_by[now[grad]].args, now[grad]) for grad in backward.gradients]
-    origins = [made_by.get(made_by[grad].args[0]) if grad in made_by else None for grad in gradients]
-    pulled = tuple(at for at, origin in enumerate(origins) if origin and origin.op == pull)
-    return Backward(backward.seeds, tuple(gradients), pulled)
+    steps = [evolve(step, reads={value: now[read] for value, read in step.reads.items()}) for step in backward.steps]
+    return evolve(backward, steps=tuple(steps), gradients=tuple(gradients))

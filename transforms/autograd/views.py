@@ -1,10 +1,11 @@
-"""Which values are views in eager."""
+"""Which values share memory."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from sferic.ir.graph import Node
+from sferic.ir.graph import Graph, Node
+from sferic.ir.memory import own, storages
 from sferic.ir.values import Value
 
 
@@ -16,3 +17,11 @@ def bases_of(nodes: Iterable[Node]) -> dict[Value, Value]:
             if at is not None and type(base := node.args[at]) is Value:
                 bases[output] = bases.get(base, base)
     return bases
+
+
+def exposure(graph: Graph, inputs: Iterable[Value], returned: Iterable[Value]) -> Callable[[Value], bool]:
+    """Tells whether a value may lie where users can reach it: in an input, or in memory that an output takes over."""
+    roots, outputs = storages(graph), set(returned)
+    taken = [node.args[0] for node in graph.nodes if node.op == own and node.output in outputs]
+    exposed = {roots.get(value, value) for value in (*inputs, *outputs, *taken) if value.is_tensor}
+    return lambda value: roots.get(value, value) in exposed

@@ -139,7 +139,13 @@ class _Walk:
         counted = op.namespace not in ("aten", "c10d") or bool(writes_of(op))
         finals = {target: output for output, target in returned.items()}
         kept = [at for at, output in enumerate(node.outputs) if output not in returned]
-        results = pure_results(op, self.refreshed(node).args, node.effect)
+        args = self.refreshed(node).args
+        start = len(self.builder.nodes)
+        results = pure_results(op, args, node.effect)
+        if (
+            results and node.saves and len(self.builder.nodes) > start
+        ):  # the pure op is the first, with the same arguments
+            self.builder.nodes[start] = evolve(self.builder.nodes[start], saves=node.saves)
         if results is None or len(results) != len(kept) + len(targets):
             results = self.on_copies(node, kept, [finals.get(target, target) for target in targets])
         for at, result in zip(kept, results, strict=False):

@@ -46,7 +46,9 @@ def _sweep(graph: Graph, keep_errors: bool, may_merge_large: bool) -> tuple[Grap
             node = lighter_attention(node, producers, constants.known)
         elif name == "prims.check" and constants.known.get(node.args[0]) is True:
             continue
-        if node.executor is None and not node.has_effect and name.startswith(_TRANSPARENT):
+        if node.saves:  # eager can go backward through each such op by itself. Their forwards are merged later
+            producers.update(dict.fromkeys(node.outputs, node))
+        elif node.executor is None and not node.has_effect and name.startswith(_TRANSPARENT):
             result = simpler(node, producers)
             if isinstance(result, Value):
                 replaced[node.output] = result

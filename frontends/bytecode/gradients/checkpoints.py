@@ -11,10 +11,12 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from sferic.frontends.bytecode.calls import natively
 from sferic.frontends.bytecode.deferred import current
+from sferic.frontends.bytecode.gradients.functions import apply_function
 from sferic.frontends.bytecode.intercepts import DECLINE, intercept
 from sferic.ir.autograd import begin_checkpoint, end_checkpoint
 from sferic.ir.graph import Effect
-from sferic.ir.private.autograd import checkpoint_decorators
+from sferic.ir.private.autograd import checkpoint_decorators, runs_every_node
+from sferic.ir.private.recording import leaves_of
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -59,10 +61,40 @@ def _checkpoint(vm: Interpreter, function: Any = None, /, *args: Any, **given: A
         vm.refuse("it gives a reentrant checkpoint no argument that requires grad")
     if not vm.recording:
         return natively(vm, checkpoint, (function, *args), given)
-    segment = _Segment(function, kwargs, lambda: _record(vm, function, args, kwargs))
+    draws_again = not options.get("preserve_rng_state", True)
+    segment = _Segment(function, kwargs, lambda: _record(vm, function, args, kwargs, draws_again))
     vm.survivors.append(segment)
     with vm.recorder.paused():
-        return checkpoint(segment, *[current(arg, copy=True) for arg in args], use_reentrant=False, **options)
+        result = checkpoint(segment, *[current(arg, copy=True) for arg in args], use_reentrant=False, **options)
+    return _as_reentrant(vm, result) if is_reentrant else result
+
+
+class _Reentrant(torch.autograd.Function):
+    """What sets a reentrant checkpoint apart: its results go backward together, and only in a whole `backward()`."""
+
+    @staticmethod
+    def forward(ctx: Any, *results: Tensor) -> tuple[Tensor, ...]:
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        if not runs_every_node():
+            raise RuntimeError(
+                "When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an `inputs` "
+                "parameter to .backward(). Set use_reentrant=False, or call .backward() without `inputs`."
+            )
+        return grads
+
+
+def _as_reentrant(vm: Interpreter, result: Any) -> Any:
+    items = vm.items(result) if isinstance(result, tuple) else [result]
+    tensors = [item for item in items if isinstance(item, Tensor)]
+    nested = leaves_of([item for item in items if not isinstance(item, Tensor)])
+    if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in nested):
+        vm.refuse("a reentrant checkpoint returns tensors in a container, and torch gives those no gradient")
+    passed = iter(apply_function(vm, _Reentrant, *tensors) if tensors else ())
+    items = [next(passed) if isinstance(item, Tensor) else item for item in items]
+    return tuple(items) if isinstance(result, tuple) else items[0]
 
 
 @intercept(*checkpoint_decorators())
@@ -70,11 +102,13 @@ def _decorated(vm: Interpreter, function: Any, args: Any, kwargs: Any, /, **opti
     return _checkpoint(vm, function, *args, **options, **kwargs)
 
 
-def _record(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _record(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], draws_again: bool) -> Any:
     recorder = vm.recorder
     writes, effects, nodes = recorder.input_writes, vm.effect_count(), len(recorder.draft.nodes)
     with recorder.resumed():
-        recorder.append(begin_checkpoint, (), (), Effect.CHECK)
+        recorder.append(
+            begin_checkpoint, recorder.value([a for a in args if isinstance(a, Tensor)]) or (), (), Effect.CHECK
+        )
         try:
             result = vm.call(function, args, dict(kwargs))
         finally:
@@ -85,4 +119,6 @@ def _record(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[
             or any(node.effect is Effect.EXTERNAL for node in recorder.draft.nodes[nodes:])
         ):
             vm.refuse("a checkpointed function changes state outside itself, which eager does again in backward")
+        elif draws_again and any(node.effect is Effect.RANDOM for node in recorder.draft.nodes[nodes:]):
+            vm.refuse("a checkpoint with `preserve_rng_state=False` draws random numbers, and others in backward")
     return result

@@ -27,7 +27,7 @@ class ForwardContext(torch.autograd.function.FunctionCtx):
     """What the user's forward gets as `ctx`. Unlike torch's own, it can be read back."""
 
 
-def _apply(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def apply_function(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     forward, setup = vm.getattr(function, "forward"), vm.getattr(function, "setup_context")
     has_setup = setup is not Function.setup_context
     if has_setup:
@@ -90,7 +90,7 @@ def _real_apply(function: type) -> Any:
 
 
 def _apply_bound(vm: Interpreter, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _apply(vm, vm.outside.attribute(method, "__self__"), *args, **kwargs)
+    return apply_function(vm, vm.outside.attribute(method, "__self__"), *args, **kwargs)
 
 
 @family
@@ -102,4 +102,4 @@ def _find_native_apply(method: Any) -> Rule | None:
 
 
 if isinstance(Function.apply, MethodType):
-    intercept(Function.apply.__func__)(_apply)
+    intercept(Function.apply.__func__)(apply_function)

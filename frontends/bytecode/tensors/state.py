@@ -67,6 +67,7 @@ class GlobalState:
             self.autocast = tuple(kind for kind in _AUTOCAST_DEVICES if self.read(torch.is_autocast_enabled, (kind,)))
         for kind in self.autocast:
             self.read(torch.get_autocast_dtype, (kind,))
+            self.read(torch.is_autocast_cache_enabled, ())
 
     def read(self, getter: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         value = getter(*args)
@@ -182,6 +183,15 @@ def _autocast_cache(recorder: TorchRecorder, function: Any, /, *enabled: bool) -
         return recorder.autocast_cache
     (recorder.autocast_cache,) = enabled
     return None
+
+
+@performs(*existing(private.TensorBase, "to type half bfloat16"))
+def _cast(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    recorder.casts_by_name = True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        recorder.casts_by_name = False
 
 
 @performs(*private.HAS_TORCH_FUNCTION)

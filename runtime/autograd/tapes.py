@@ -1,0 +1,91 @@
+"""Joining a tape, which is a closed graph, to torch's autograd graph, for derivatives of any order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from sferic.ir.autograd.tapes import Tape, pull_back
+from sferic.ir.private import dynamo
+from sferic.ir.private.autograd import history_of, is_lazy, retains_graph
+from sferic.runtime.autograd.replay import already_freed
+
+
+def attach_tape(
+    tape: Tape, results: Sequence[Tensor | None], edges: Sequence[Tensor], saves: bool, returned: Sequence[int] = ()
+) -> Any:
+    """The results, with a history that leads through the tape to `edges`, which stand for its leaves and stops.
+
+    The op saves the results at the positions `returned`, and users hold them.
+    """
+    return Taped.apply((tape, results, [history_of(edge) for edge in edges], saves, returned), *edges)
+
+
+class Taped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, state: Any, *edges: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.tape, given, ctx.edges, ctx.saves, ctx.returned = state
+        results = tuple([None if result is None else result.detach() for result in given])
+        ctx.save_for_backward(*[results[at] for at in ctx.returned])
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    @dynamo.skipped_with_callees
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        tape = ctx.tape
+        if tape is None:
+            raise already_freed()
+        if ctx.saves and not retains_graph():
+            ctx.tape = None
+        if not torch.is_grad_enabled():
+            found = pull_back(tape, grads)
+            return None, *[
+                grad.clone() if grad is not None and is_lazy(grad) else grad for grad in found
+            ]  # for kernels
+        # A later gradient of a saved result goes to the tensor that users hold, where their hooks see it.
+        returned = [GradientEdge(*tape.results[at].grad_fn.next_functions[0]) for at in ctx.returned]
+        outer = [*ctx.edges, *(ctx.saved_tensors if returned else ())]
+        return None, *_differentiable_gradients(tape, grads, [*tape.stops, *returned], outer)
+
+
+def _differentiable_gradients(
+    tape: Tape, grads: Sequence[Tensor | None], stops: Sequence[GradientEdge], outer: Sequence[Tensor]
+) -> list[Any]:
+    """Their own history is a tape again. `outer` stands for the old one's leaves, and then for `stops`."""
+    seeds: list[Any] = [grad.detach().requires_grad_() if _is_tracked(grad) else grad for grad in grads]  # type: ignore[union-attr]
+    found = pull_back(tape, seeds)
+    tracked = [grad if _is_tracked(grad) else None for grad in found]
+    reached = _edges_behind([grad for grad in tracked if grad is not None], {stop[:2] for stop in stops})
+    # An edge to anything else would give hooks a gradient of None.
+    leaves = [
+        *zip(tape.leaves, outer, strict=False),
+        *(pair for pair in zip(seeds, grads, strict=True) if _is_tracked(pair[0])),
+    ]
+    leaves = [pair for pair in leaves if get_gradient_edge(pair[0])[:2] in reached]
+    ends = [pair for pair in zip(stops, outer[len(tape.leaves) :], strict=True) if pair[0][:2] in reached]
+    if not (leaves or ends):
+        return list(found)
+    inner = Tape([leaf for leaf, _ in leaves], tracked, [stop for stop, _ in ends])
+    attached = attach_tape(inner, tracked, [edge for _, edge in (*leaves, *ends)], saves=True)  # type: ignore[misc]
+    return [old if new is None else new for old, new in zip(found, attached, strict=True)]
+
+
+def _is_tracked(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad
+
+
+def _edges_behind(tensors: Iterable[Tensor], stops: set[Any]) -> set[Any]:
+    """Each (node, position) that a gradient of these tensors can reach."""
+    pending: list[Any] = [get_gradient_edge(tensor)[:2] for tensor in tensors]
+    seen = set(pending)
+    while pending:
+        edge = pending.pop()
+        found = set() if edge in stops else {inner for inner in edge[0].next_functions if inner[0] is not None} - seen
+        seen |= found
+        pending += found
+    return seen

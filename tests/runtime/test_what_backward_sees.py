@@ -1,0 +1,364 @@
+"""Backward sees what eager's would, whatever is done between the two, and however it is called."""
+
+import contextlib
+import copy
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import sferic
+from tests.support.training import PLAIN, agree, backward_of_sum, leaf, saved_bytes, warmed
+
+
+@torch.library.custom_op("sferic_tests::gated", mutates_args=())
+def gated(x: torch.Tensor, score: torch.Tensor) -> torch.Tensor:
+    return x * x * (score > 0)
+
+
+gated.register_autograd(
+    lambda ctx, grad: (grad * 2 * ctx.saved_tensors[0], None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
+)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        result = (a * b).exp()
+        ctx.save_for_backward(a, b, result)
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, b, result = ctx.saved_tensors
+        return grad * result * b, grad * result * a
+
+
+def complaint(action):
+    """The kind of error that a backward raises, as a number that `assert_close` can compare."""
+    try:
+        action()
+    except RuntimeError as error:
+        kinds = ("modified by an inplace", "second time", "returned nan", "use_reentrant")
+        return 1 + [kind in str(error) for kind in kinds].index(True)
+    return 0
+
+
+def two_matrices():
+    return nn.Parameter(torch.randn(3, 3) / 2), nn.Parameter(torch.randn(3, 3) / 2)
+
+
+def copied_into(x, w):
+    canvas = torch.empty(3, 3)
+    canvas.copy_(x)
+    return canvas * w
+
+
+def written_first(x, w):
+    with torch.no_grad():
+        x.mul_(2)
+    return x * w
+
+
+def rectified_in_part(x, w):
+    result = x + w
+    result[1:].relu_()
+    return result
+
+
+FUNCTIONS = {
+    "product": lambda x, w: (x * w).sin(),
+    "linear": lambda x, w: F.linear(x, w).sin(),
+    "one tensor twice": lambda x, w: F.linear(x, x) + w,
+    "linear of a copy": lambda x, w: F.linear(x.expand(2, 3, 3).transpose(0, 1), w),
+    "convolution": lambda x, w: F.conv2d(x[None, None], w[None, None], padding=1),
+    "scaled": lambda x, w: F.linear(x, w * 0.1),
+    "sum": lambda x, w: (x + w).sin(),
+    "clone": lambda x, w: x.clone() * w.clone().detach(),
+    "same numbers": lambda x, w: (x * 1) * w.double().float(),
+    "copied into": copied_into,
+    "saved result": lambda x, w: (x - w).tanh(),
+    "cloned result": lambda x, w: (x - w).tanh().clone(),
+    "view of a result": lambda x, w: (x - w).exp().t()[1:],
+    "rectified in part": rectified_in_part,
+    "written first": written_first,
+    "norm": lambda x, w: F.layer_norm(x, (3,), w[0], w[1]) * x,
+    "loss": lambda x, w: F.mse_loss(x, w, reduction="none"),
+    "data": lambda x, w: x * w.data,
+    "generic rule": lambda x, w: torch.atan2(x, w.clone()).cumprod(0),
+    "custom op": lambda x, w: gated(x, w * 2) + gated(w.clone(), x),
+    "custom function": lambda x, w: Product.apply(x.clone(), w[0].expand(3, 3)),
+    "checkpoint": lambda x, w: checkpoint(lambda t: (t + w).sin() @ w, x, use_reentrant=False),
+}
+
+
+def stepped(tensor):
+    with torch.no_grad():
+        tensor.mul_(0.5)
+
+
+def swapped(tensor):
+    tensor.data = tensor.data.mT.contiguous().mT * 0.5
+
+
+def through_numpy(tensor):
+    tensor.detach().numpy()[...] *= 0.5
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_writes_between_forward_and_backward(name):
+    def use(run, x, w):
+        seen = []
+        for write in (stepped, swapped, through_numpy):
+            for target in range(3):
+                own = copy.deepcopy((x, w))
+                result = run(*own)
+                total = (result * torch.arange(result.shape[-1])).sum()
+                write((*own, result)[target])
+                error = complaint(total.backward)
+                seen.append(error or [tensor.grad for tensor in own])
+        return seen
+
+    compiled = sferic.compile(FUNCTIONS[name], **PLAIN)
+    compiled(*two_matrices())
+    inputs = two_matrices()
+    assert_close(use(compiled, *inputs), use(FUNCTIONS[name], *inputs))
+    assert sferic.stats(compiled).hits == 9
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_derivatives_to_the_third_order(name):
+    def use(run, x, w):
+        computed = w * 1.5
+        total, found = run(x, computed).sin().sum(), []
+        for _ in range(3):
+            found += torch.autograd.grad(total, (x, w), create_graph=True, allow_unused=True)
+            total = sum(grad.sin().sum() for grad in found[-2:] if grad is not None)
+        return found
+
+    agree(FUNCTIONS[name], two_matrices, use, calls=2, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("function", [torch.exp, Product.apply, torch.cumprod], ids=["rule", "custom", "generic"])
+def test_a_saved_tensor_that_the_function_overwrites_raises(function):
+    def overwrites(x):
+        other = {torch.exp: (), torch.cumprod: (0,)}.get(function, (x,))
+        return function(x, *other).add_(1), x.sin()
+
+    def use(run, x):
+        broken, sound = run(x)
+        return complaint(sound.sum().backward), complaint(broken.sum().backward)
+
+    agree(overwrites, lambda: (leaf(3),), use)
+
+
+def test_swapped_data_of_another_size_reaches_no_kernel():
+    def use(run, x, w):
+        result = run(x, w)
+        w.data = w.data[:1].clone()
+        result.sum().backward()
+
+    agree(lambda x, w: x * w, lambda: (leaf(64), torch.randn(64)), use, executors=["cpu"])
+
+
+@pytest.mark.parametrize("function", [lambda h: (h * 2 + 1).sum(), lambda h: torch.fft.fft(h * 1j).real.sum()])
+def test_an_input_that_eager_does_not_save_is_not_held(function):
+    compiled = warmed(function, leaf(64) + 1)
+    computed = leaf(64) + 1
+    memory = weakref.ref(computed.untyped_storage())
+    result = compiled(computed)
+    del computed
+    assert memory() is None and result.requires_grad
+
+
+def test_a_weight_that_eager_saves_is_not_copied():
+    net, x = nn.Sequential(nn.Conv1d(4, 4, 3), nn.Linear(6, 64)), torch.randn(1, 4, 8)
+    assert saved_bytes(warmed(net, x), x) == net[0](x).nbytes
+
+
+def test_two_losses_that_each_ran_the_trunk():
+    def use(run, x, w):
+        return [complaint(loss.backward) for loss in run(x, w)]
+
+    agree(lambda x, w: ((x @ w).tanh().sum(), (x @ w).tanh().square().sum()), two_matrices, use)
+    agree(lambda x, w: ((hidden := (x @ w).tanh()).sum(), hidden.square().sum()), two_matrices, use)
+
+
+def test_an_absent_gradient_is_none_however_far_back():
+    compiled = agree(lambda x, w: gated(x.sin(), (w * 0).log().exp() + 1), two_matrices)
+    x, w = two_matrices()
+    compiled(x, w).sum().backward()
+    assert w.grad is None
+
+
+def test_backward_for_a_few_inputs_unpacks_and_frees_only_their_way():
+    def use(run, x, w):
+        total, errors = run(x, w), []
+        stepped(x)
+        for inputs in ([w], [w], [x]):
+            errors.append(complaint(lambda inputs=inputs: total.backward(inputs=inputs)))
+        other = run(x, w)
+        return errors, [torch.autograd.grad(other, tensor) for tensor in (x, w)]
+
+    agree(lambda x, w: x.sin().sum() + w.exp().sum(), two_matrices, use)
+
+
+def test_backward_for_a_few_inputs_fires_only_their_hooks():
+    def function(x, w, fired):
+        hidden = x.sin()
+        hidden.register_hook(fired.append)
+        return (hidden * w).sum()
+
+    def use(run, x, w):
+        fired = []
+        run(x, w, fired).backward(inputs=[w])
+        return len(fired)
+
+    agree(function, two_matrices, use)
+
+
+def penalty(total, x):
+    (slope,) = torch.autograd.grad(total, x, create_graph=True)
+    slope.square().sum().backward()
+
+
+@pytest.mark.parametrize("last", [torch.tanh, torch.sin, lambda x: x.cumprod(0), lambda x: Product.apply(x, x / 4)])
+def test_a_second_derivative_passes_hooks_and_returned_features(last):
+    def function(x, w):
+        features = last(x @ w)
+        features.register_hook(lambda grad: grad * 0.5)
+        return features.exp().sum(), features
+
+    def use(run, x, w):
+        total, features = run(x, w)
+        slopes = torch.autograd.grad(total, (x, features), create_graph=True)
+        for _ in range(2):
+            slopes = torch.autograd.grad(
+                sum(slope.tanh().sum() for slope in slopes), (features, x, w), create_graph=True
+            )
+        return slopes
+
+    agree(function, two_matrices, use, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("name", ["product", "linear"])
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_weight_that_is_frozen_or_unfrozen_after_the_forward(name, trainable):
+    def use(run, x, w):
+        total = run(x, w.requires_grad_(trainable)).sum()
+        w.requires_grad_(not trainable)
+        penalty(total, x)
+
+    agree(FUNCTIONS[name], two_matrices, use)
+
+
+def test_create_graph_after_the_input_is_refilled_and_the_mode_has_ended():
+    def use(run, x, w):
+        with sdpa_kernel(SDPBackend.MATH):
+            total = run(x, w).sum()
+        x.normal_()
+        penalty(total, w)
+
+    def function(x, w):
+        return F.scaled_dot_product_attention(*[((x * 2) @ w)[None, None]] * 3, dropout_p=0.25)
+
+    agree(function, lambda: (torch.randn(4, 8), leaf(8, 8)), use, tolerance=2e-2)
+
+
+def test_create_graph_under_saved_tensor_hooks_that_copy():
+    def use(run, x, w):
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
+            penalty(run(x, w).sum(), x)
+
+    agree(lambda x, w: (x + w).tanh() * 2, two_matrices, use)
+
+
+@pytest.mark.parametrize("name", ["norm", "generic rule", "custom function"])
+def test_vmap_over_backward(name):
+    def use(run, x, w):
+        result = run(x, w)
+        return torch.vmap(lambda seed: torch.autograd.grad(result, (x, w), seed))(torch.randn(2, 3, 3))
+
+    agree(FUNCTIONS[name], two_matrices, use, tolerance=1e-3)
+
+
+def test_anomaly_mode_sees_a_nan_that_a_later_step_hides():
+    def use(run, x):
+        with torch.autograd.set_detect_anomaly(True), pytest.warns(UserWarning, match="Error detected"):
+            return complaint(run(x).backward)
+
+    agree(lambda x: (x.relu().sqrt() * 0).sum(), lambda: (leaf(32),), use)
+
+
+@pytest.mark.parametrize("forward_too", [False, True])
+def test_autocast_around_backward(forward_too):
+    def use(run, x, w):
+        with torch.autocast("cpu") if forward_too else contextlib.nullcontext():
+            total = run(x, w).float().sin().sum()
+        with torch.autocast("cpu"):
+            total.backward()
+
+    agree(lambda x, w: x @ w, lambda: (torch.randn(8, 8), leaf(8, 8)), use, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_one_autocast_block_around_several_steps_keeps_the_first_casts(explicit):
+    def use(run, x, w):
+        results = []
+        with torch.autocast("cpu"):
+            for _ in range(3):
+                results += run(x, w), x @ w
+                results[-2].sum().backward()
+                w.data -= w.grad
+        return results
+
+    function = (lambda x, w: x @ w.bfloat16()) if explicit else (lambda x, w: x @ w)
+    agree(function, lambda: (torch.randn(3, 3), leaf(3, 3)), use, tolerance=2e-2)
+
+
+def test_a_checkpoint_that_draws_again_runs_eagerly():
+    def function(x):
+        return checkpoint(F.dropout, x.sin(), use_reentrant=False, preserve_rng_state=False)
+
+    compiled, x = sferic.compile(function), leaf(32)
+    with pytest.warns(sferic.SfericWarning, match="preserve_rng_state"):
+        for seed in range(3):
+            grads = []
+            for run in (compiled, function):
+                torch.manual_seed(seed)
+                grads.append(torch.autograd.grad(run(x).sum(), x))
+            assert_close(*grads)
+
+
+def test_a_reentrant_checkpoint_goes_backward_only_whole():
+    def function(x, w):
+        used, _ = checkpoint(lambda a, b: (a.sin(), b.cos()), x, w, use_reentrant=True)
+        return used
+
+    def use(run, x, w):
+        return complaint(lambda: torch.autograd.grad(run(x, w).sum(), x)), backward_of_sum(run, x, w)
+
+    agree(function, two_matrices, use)
+
+
+def test_results_have_the_flags_of_the_mode_that_they_were_made_in():
+    def function(x):
+        hidden = x * 2
+        with torch.no_grad():
+            views = x[1:], hidden[::2], x.detach()[1:]
+        with torch.inference_mode():
+            twice = x * 2
+            return *views, x[:2], twice, twice[1:], hidden
+
+    def use(run, x):
+        results = run(x)
+        assert results[4].data_ptr() + 4 == results[5].data_ptr() and results[1].data_ptr() == results[6].data_ptr()
+        return results, [(result.requires_grad, result.is_inference(), result.grad_fn is None) for result in results]
+
+    agree(function, lambda: (leaf(4),), use)
