@@ -23,6 +23,7 @@ from benchmarks.gpu.workloads import WORKLOADS
 from tests.support import standin
 
 SUITE = "tests/executors/gpu/test_gpu_suite.py"
+MODELS = "tests/executors/gpu/test_gpu_models.py"
 # The suite is cut by the names of its cases, into parts of about equal length.
 _PARTS = ("symbolic or split or looped", "arithmetic or functions or backward or cross", "norm or reduction or vectors")
 _DISJOINT = [" and not ".join(f"({part})" for part in reversed(_PARTS[: at + 1])) for at in range(len(_PARTS))]
@@ -30,6 +31,7 @@ _DISJOINT.append(f"not ({' or '.join(_PARTS)})")
 # These use no CUDA tensor, but depend on the machine's compilers and its version of torch.
 _ON_THE_HOST = (
     "tests/api/test_under_dynamo.py",
+    "tests/api/calls/test_faults.py",
     "tests/executors/cpu/test_native_toolchain.py",
 )
 TESTS = {
@@ -39,10 +41,13 @@ TESTS = {
         for number, part in enumerate(_DISJOINT, 1)
     },
     "rest of the suite": [SUITE, "-k", "not triton and not cupy"],
+    "gpt2": [MODELS, "-k", "gpt2"],
+    "llama": [MODELS, "-k", "llama and not gpt2"],
+    "other models": [MODELS, "-k", "not llama and not gpt2"],
     **{
         Path(file).stem.removeprefix("test_").replace("_", " "): [file]
         for file in (*standin.cuda_tests(), *_ON_THE_HOST)
-        if not file.endswith(SUITE)
+        if not file.endswith((SUITE, MODELS))
     },
 }
 REHEARSED_TESTS = {"triton suite": [SUITE, "-k", "triton and single_element"]}

@@ -13,6 +13,7 @@ import pytest
 
 from benchmarks.gpu import check, jobs, race
 from benchmarks.gpu.workloads import WORKLOADS
+from tests.support import standin
 from tests.support.gpu.cases import ALL_CASES
 
 pytest.importorskip("triton")
@@ -116,3 +117,7 @@ def test_the_parts_of_the_suite_cover_each_case_once():
         words = {word: word in test for word in " ".join(selections).replace("(", " ").replace(")", " ").split()}
         assert sum(eval(selection, words) for selection in selections) == 1, name
     assert all((ROOT / arguments[0]).exists() for arguments in check.TESTS.values())
+
+
+def test_every_file_of_cuda_tests_is_run():
+    assert {ROOT / arguments[0] for arguments in check.TESTS.values()} >= set(map(Path, standin.cuda_tests()))

@@ -105,6 +105,18 @@ def test_the_function_may_set_the_order_itself():
     assert sferic.stats(fast).hits == 1
 
 
+def test_a_second_derivative_of_the_kernel_that_the_caller_chose():
+    fast, found = sferic.compile(attend, strict=True), []
+    q = torch.randn(1, 2, 4, 8, requires_grad=True)
+    for function in (attend, fast, fast):
+        with sdpa_kernel(MATH):
+            y = function(q)
+        (grad,) = torch.autograd.grad(y.square().sum(), q, create_graph=True)
+        found += torch.autograd.grad(grad.square().sum(), q)
+    assert_close(found[2], found[0], rtol=1e-4, atol=1e-3)
+    assert sferic.stats(fast).hits == 1
+
+
 def test_nothing_is_built_under_switches_that_the_function_has_left_changed():
     def function(q):
         y = attend(q)
