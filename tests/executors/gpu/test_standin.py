@@ -43,6 +43,7 @@ LAYERS = {
     "rms_norm": (lambda x, w: F.rms_norm(x, (8,), w, 1e-5), (5, 8), (8,)),
     "batch_norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), (4, 3, 2, 2), (3,), (3,)),
     "softmax": (lambda x: x.softmax(1, dtype=torch.float32), (5, 8)),
+    "power_of_a_number": (lambda x: F.logsigmoid(2**x), (5, 8)),
     "mask": (lambda x: x[x > 0], (5, 8)),
     "in_place": (accumulate, (4, 4)),
 }

@@ -29,10 +29,12 @@ standin::Stream current_stream() {
 
 // Like a real kernel, the result knows addresses and keeps no device memory alive.
 Tensor on_host(const Tensor &tensor, bool is_written) {
-  if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
-  if (!tensor.is_cuda()) return is_written ? tensor : tensor.clone();  // a launch takes these by value
+  if (!tensor.defined()) return tensor;
+  bool is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  if (!tensor.is_cuda()) return is_written || is_number ? tensor : tensor.clone();  // a launch takes these by value
   void *address = const_cast<void *>(tensor.const_data_ptr());
   Tensor view = at::from_blob(address, tensor.sizes(), tensor.strides(), at::TensorOptions(tensor.dtype()));
+  if (is_number) view.unsafeGetTensorImpl()->set_wrapped_number(true);
   view._set_conj(tensor.is_conj());
   view._set_neg(tensor.is_neg());
   return view;

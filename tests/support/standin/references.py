@@ -14,7 +14,16 @@ from torch.utils._pytree import tree_map_only
 aten = torch.ops.aten
 HALVES = (torch.float16, torch.bfloat16)
 # Their host code reads what their own kernels write, so they run on the CPU altogether.
-READING = ("equal", "nonzero", "_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive")
+READING = (
+    "equal",
+    "mode",
+    "nonzero",
+    "_unique",
+    "_unique2",
+    "unique_dim",
+    "unique_consecutive",
+    "unique_dim_consecutive",
+)
 
 _references = {}
 _libraries = []
@@ -62,17 +71,11 @@ def _wide(value):
 
 @reference(
     *("native_layer_norm", "native_layer_norm_backward", "native_group_norm", "native_group_norm_backward"),
-    *("native_batch_norm", "native_batch_norm_backward", "_fused_rms_norm", "_addmm_activation"),
+    *("native_batch_norm_backward", "_fused_rms_norm", "_addmm_activation"),
 )
 def _in_float32(op, *args):
     """CUDA keeps these ops' statistics and sums in float32."""
-    given = dict(zip((parameter.name for parameter in op._schema.arguments), args, strict=True))
-    wide = {name: _wide(value) for name, value in given.items()}
-    results = op(**wide)
-    for name in ("running_mean", "running_var"):
-        if given.get(name) is not None:
-            given[name].copy_(wide[name])
-    return results
+    return op(**{parameter.name: _wide(value) for parameter, value in zip(op._schema.arguments, args, strict=True)})
 
 
 @reference("_softmax", "_log_softmax")
@@ -94,6 +97,12 @@ def _add(op, a, b, alpha):
     return (torch.add if "add" in op.name() else torch.sub)(a, b, alpha=alpha)
 
 
+@reference("log_sigmoid_backward")
+def _log_sigmoid_backward(op, grad, x, buffer):
+    """CUDA's forward fills no buffer."""
+    return _wide(grad) * torch.sigmoid(-_wide(x))
+
+
 @reference("_fused_rms_norm_backward")
 def _rms_norm_backward(op, grad, x, shape, rstd, weight, wanted):
     grad, x = (_wide(each).reshape(-1, math.prod(shape)) for each in (grad, x))
@@ -102,9 +111,16 @@ def _rms_norm_backward(op, grad, x, shape, rstd, weight, wanted):
     return (scaled - normed * (scaled * normed).mean(1, keepdim=True)) * rstd.reshape(-1, 1), (grad * normed).sum(0)
 
 
-@reference("cudnn_batch_norm")
-def _batch_norm(op, *args):
-    return aten.native_batch_norm(*args)
+@reference("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm")
+def _batch_norm(op, x, weight, bias, mean, var, training, momentum, eps):
+    running = _wide(mean), _wide(var)
+    out, *statistics = aten.native_batch_norm(_wide(x), _wide(weight), _wide(bias), *running, training, momentum, eps)
+    if not training:
+        return out, running[0], (running[1] + eps).rsqrt()
+    for target, value in zip((mean, var), running, strict=True):
+        if target is not None:
+            target.copy_(value)
+    return out, *statistics
 
 
 @reference("cudnn_batch_norm_backward")
