@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import hashlib
 import linecache
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +22,8 @@ from sferic.ir.graph import Node
 from sferic.ir.private.cuda import raw_stream
 
 __all__ = ["TritonExecutor", "executor"]
+
+_loaded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class TritonExecutor(GpuExecutor):
@@ -59,6 +63,7 @@ class TritonExecutor(GpuExecutor):
         kernel = binary if device.index == 0 else self.compile(source, binary.metadata.target.arch)
         with torch.cuda.device(device.index):
             kernel[1, 1, 1]  # this loads it, for which Triton needs a C compiler
+        _loaded.add(kernel)
 
         def launch(grid: tuple[int, int], values: Sequence[int | float]) -> None:
             with torch.cuda.device(device.index):
@@ -74,6 +79,13 @@ def define(source: Source) -> dict[str, Any]:
     names: dict[str, Any] = {"__name__": "sferic_kernel"}
     exec(compile(source.text, file, "exec"), names)
     return names
+
+
+@atexit.register
+def _disown_modules() -> None:
+    """Python tears Triton down before our kernels, and each would then print a traceback as it unloads itself."""
+    for kernel in _loaded:
+        kernel.module = None
 
 
 executor = TritonExecutor()
