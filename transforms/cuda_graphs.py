@@ -29,6 +29,8 @@ _WAITING = (
     *("aten.mode.", "aten.cov.", "aten.corrcoef", "aten.normal.Tensor_Tensor", "aten.normal.float_Tensor"),
     *("aten.embedding_renorm", "aten._embedding_bag", "aten.embedding_bag", "aten._nested_tensor"),
     *("aten.masked_fill.Tensor", "aten.index_fill.int_Tensor", "aten.narrow.Tensor", "aten.isin."),
+    *("aten.linspace.Tensor", "aten.linspace.Scalar_Tensor", "aten.logspace.Tensor", "aten.logspace.Scalar_Tensor"),
+    *("aten.masked_scatter_backward", "aten.segment_reduce", "aten._segment_reduce"),
 )
 _NEVER_WAITING = ("aten.linalg_vector_norm", "aten.linalg_cross", "aten.linalg_matmul", "aten.linalg_vecdot")
 _INDEXING = ("aten.index", "aten.index_put", "aten.index_put_", "aten._index_put_impl", "aten._index_put_impl_")
@@ -178,14 +180,18 @@ def _waits(node: Node, op: Op) -> bool:
     if node.outputs and all(isinstance(output.type, ScalarType) for output in node.outputs):
         return True
     if op.name == "memory.apply":
-        return _is_tagged(Op(node.args[0]))
+        return _always_waits(Op(node.args[0]))
     if op.is_own:
         return False
     if op.packet in _INDEXING:  # tagged as a whole, but only a mask has to be counted first
         return any(index.dtype in (torch.bool, torch.uint8) for index in values_in([node.args[1]]))
-    return _is_tagged(op) or (op.name.startswith(_WAITING) and not op.name.startswith(_NEVER_WAITING))
+    if op.packet == "aten.searchsorted":  # the range of a sorter is checked on the host
+        return node.args[-1] is not None
+    return _always_waits(op)
 
 
-def _is_tagged(op: Op) -> bool:
+def _always_waits(op: Op) -> bool:
+    if op.name.startswith(_WAITING) and not op.name.startswith(_NEVER_WAITING):
+        return True
     tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
     return any(tag in op.overload.tags for tag in tags)

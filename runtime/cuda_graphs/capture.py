@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir.private.autograd import version
 from sferic.ir.private.cuda import copy_all
 from sferic.runtime.cuda_graphs.device import Record
 from sferic.runtime.cuda_graphs.pool import Loan, Pool, lenders
@@ -34,14 +35,19 @@ class Capture:
             buffers.update((at, _aligned_like(args[at])) for at in copied)
             return [buffers.get(at, arg) for at, arg in enumerate(args)]
 
+        self._in_place = [at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor) and at not in copied]
+        in_place = {_memory(args[at]): at for at in self._in_place}
+        versions = {at: version(args[at]) for at in in_place.values()}
         self._graph, outputs = record(arguments)
         pool.graph = pool.graph or self._graph
-        self._in_place = [at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor) and at not in buffers]
-        in_place = {_memory(args[at]): at for at in self._in_place}
-        self._outputs = [None if isinstance(output, torch.Tensor) else output for output in outputs]
+        # A position for each write that autograd counted. The recording has counted those of the first replay.
+        self._writes = [at for at, old in versions.items() for _ in range(version(args[at]) - old)]
+        self._is_counted = True
+        self._outputs: list[Any] = [None if isinstance(output, torch.Tensor) else output for output in outputs]
         self._views: list[tuple[int, int, torch.dtype, torch.Size, tuple[int, ...], int]] = []
         self._lent: list[int] = []
         self._cloned: list[int] = []
+        self._conjugated = [k for k, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.is_conj()]
         for k, output in enumerate(outputs):
             if not isinstance(output, torch.Tensor):
                 continue
@@ -70,6 +76,9 @@ class Capture:
         _copy((buffer, args[at]) for at, buffer in self._buffers.items())
         self._graph.replay()
         self.pool.loan = self._loan
+        if self._writes and not self._is_counted:
+            torch.autograd.graph.increment_version([args[at] for at in self._writes])
+        self._is_counted = False
         results = self._outputs.copy()
         for k in self._lent:
             results[k] = results[k].detach()
@@ -79,6 +88,8 @@ class Capture:
         for k, at, dtype, shape, strides, address in self._views:
             offset = (address - _memory(args[at])) // dtype.itemsize
             results[k] = args[at].new_empty(0, dtype=dtype).set_(args[at].untyped_storage(), offset, shape, strides)
+        for k in self._conjugated:  # that is a flag of the tensor, which its memory doesn't show
+            results[k] = results[k].conj()
         return tuple(results)
 
     def _watch(self, args: Sequence[Any]) -> None:

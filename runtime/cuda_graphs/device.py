@@ -38,7 +38,7 @@ def warm_up(run: Run, args: Sequence[Any], device: torch.device) -> tuple[Any, .
 
 
 def record(
-    run: Run, device: torch.device, draws: bool, beside: torch.cuda.CUDAGraph | None, arguments: Callable[[], Any]
+    run: Run, device: torch.device, beside: torch.cuda.CUDAGraph | None, arguments: Callable[[], Sequence[Any]]
 ) -> tuple[torch.cuda.CUDAGraph, tuple[Any, ...]]:
     """Capture a run, which executes nothing and draws nothing, in the pool of the graph `beside` or a new one."""
     graph = torch.cuda.CUDAGraph()
@@ -51,24 +51,27 @@ def record(
             afterwards.callback(gc.enable)
         with torch.inference_mode(False):  # this makes the generator's state, which later captures write to
             graph.capture_begin(pool=beside and beside.pool(), capture_error_mode="thread_local")
-            afterwards.callback(graph.capture_end)
-            can_refuse_waits = not draws or _prepare_to_draw(device)
-        if can_refuse_waits:
-            # Have torch refuse an op that waits for the GPU. CUDA would too, but only by ruining the capture, and
-            # torch's generator and allocator don't recover from that.
-            afterwards.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-            with warnings.catch_warnings(action="ignore"):  # torch announces this mode as a prototype
-                torch.cuda.set_sync_debug_mode("error")
+        afterwards.callback(graph.capture_end)
         return graph, run(*arguments())
 
 
-def _prepare_to_draw(device: torch.device) -> bool:
-    """Whether the capture's draws will not wait. In later versions of torch the first does, for another stream."""
-    generator = torch.cuda.default_generators[device.index]
-    if hasattr(generator, "philox_state"):
+def run_refusing_waits(run: Run, device: torch.device, draws: bool, *args: Any) -> tuple[Any, ...]:
+    """In a capture, have torch refuse an op that waits for the GPU. This holds for every thread.
+
+    CUDA would refuse too, but only by ruining the capture, and torch's generator and allocator don't recover from that.
+    """
+    if draws and torch.__version__ >= "2.12":  # a capture's first draw waits for another stream, which is harmless
+        generator = torch.cuda.default_generators[device.index]
+        if not hasattr(generator, "philox_state"):
+            return run(*args)
         generator.philox_state(0)
-        return True
-    return torch.__version__ < "2.12"
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch announces this mode as a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        return run(*args)
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -18,6 +19,7 @@ from sferic.runtime.cuda_graphs.capture import ALIGNMENT, Capture
 from sferic.runtime.cuda_graphs.pool import Pool, lenders
 from sferic.runtime.cuda_graphs.table import MOST_CAPTURES, MOST_REMEMBERED, Table
 
+_numbers = itertools.count()
 _lock = threading.RLock()  # regions share pools, and the stream on which they warm up and are captured
 
 
@@ -37,10 +39,10 @@ class CapturedRegion:
         self.table = Table()
         self.refusal: str | None = None  # why a capture was last wanted and not made
         self._run = run
+        self._number = next(_numbers)
         self._complain = complain or _warn
         self._source = node.source
         self._draws = node.effect == Effect.RANDOM
-        self._written = node.writes
         self._lent = frozenset(node.op.option("lent", ()))
         self._scalars = [at for at, value in enumerate(inputs) if not value.is_tensor]
         self._static = [at for at, v in enumerate(inputs) if v.is_tensor and (v.tensor.static or at in node.writes)]
@@ -72,12 +74,9 @@ class CapturedRegion:
                     if self._is_cold(shape, args):
                         return gpu.warm_up(self._run, args, self.device)
                     capture = self._capture(key, shape, args, [at for at in self._ordinary if at not in borrowed])
-                outputs = None if capture is None else capture(args)
-            if outputs is None:
-                return self._run(*args)
-        if self._written:
-            torch.autograd.graph.increment_version([args[at] for at in self._written])
-        return outputs
+                if capture is not None:
+                    return capture(args)
+            return self._run(*args)
 
     def _is_cold(self, shape: Hashable, args: Sequence[Any]) -> bool:
         """Whether the call may build a kernel, or make a handle: cuBLAS and cuDNN have one for each thread."""
@@ -89,17 +88,19 @@ class CapturedRegion:
         return len(self._warmed) > known
 
     def _capture(self, key: Hashable, shape: Hashable, args: Sequence[Any], copied: Sequence[int]) -> Capture | None:
-        need = id(self), shape
+        need = self._number, shape
         pool = Pool.for_capture(self.device, need)  # before an eviction can take its last capture
         last_miss = self.table.note_miss(key)
         if not self.table.make_room(last_miss):
             if last_miss or len(self.table) < MOST_CAPTURES:  # a full table lets any newcomer wait for one call
                 self._refuse(f"its sizes, scalars or static addresses vary too much for {MOST_CAPTURES} captures")
             return None
-        if need not in pool.shapes:
+        run = self._run
+        if need not in pool.shapes:  # else only addresses are new
             torch.cuda.empty_cache()  # a pool that grows can't draw on cached blocks, nor free them while it captures
             pool.shapes.add(need)
-        record = functools.partial(gpu.record, self._run, self.device, self._draws, pool.graph)
+            run = functools.partial(gpu.run_refusing_waits, run, self.device, self._draws)
+        record = functools.partial(gpu.record, run, self.device, pool.graph)
         try:
             capture = Capture(record, args, copied, self._lent, pool)
         except (RuntimeError, SfericError) as error:

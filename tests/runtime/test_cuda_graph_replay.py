@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -168,10 +169,10 @@ def test_a_marked_cache_is_written_in_place_once_for_each_call(regions, copied):
     cache, length = map(sferic.mark_static, states[0])
     compiled = graphed(append)
     for _ in range(6):
-        new, version = randn(1, 4), cache._version
+        new = randn(1, 4)
         torch.testing.assert_close(compiled(cache, length, new), append(*states[1], new))
         torch.testing.assert_close(*states)
-        assert cache._version > version
+        assert (cache._version, length._version) == tuple(tensor._version for tensor in states[1])
     assert counts(regions) == [(1, 4)]
     assert len(copied & {cache.data_ptr(), length.data_ptr()}) == 0
     ops = [node.op.packet for node in sferic.graphs(compiled)["finish"].walk()]
@@ -231,6 +232,18 @@ def test_each_size_and_number_has_a_capture_of_its_own(regions):
     assert counts(regions) == [(3, 5)]
 
 
+def test_a_lazy_conjugate_passes_from_one_region_to_the_next(regions):
+    def function(x, weight):
+        made, given = (x * 2).conj(), weight.conj()
+        product = made @ given
+        return made * given + product if x.abs().sum() > 0 else x
+
+    compiled, weight = graphed(function), sferic.mark_static(randn(3, 3, dtype=torch.cfloat))
+    for _ in range(4):
+        torch.testing.assert_close(compiled(x := randn(3, 3, dtype=torch.cfloat), weight), function(x, weight))
+    assert counts(regions) == [(1, 2), (1, 2)]
+
+
 def test_a_check_cuts_the_graph_in_two_and_a_miss_writes_nothing(regions):
     def function(x, calls):
         y = x.exp()
@@ -280,6 +293,42 @@ def test_an_op_that_waits_for_the_gpu_unannounced_is_reported_and_leaves_torch_i
     assert sum(warning.category is sferic.SfericWarning for warning in caught) == 1
     assert "the capture failed" in str(sferic.explain(compiled))
     torch.cuda.empty_cache()
+
+
+WAITS = {
+    "searchsorted": lambda x: torch.searchsorted(x.detach(), x.detach(), sorter=x.argsort()) * x,
+    "linspace": lambda x: torch.linspace(x.detach()[0], 1, 6, device="cuda") * x,
+    "masked_scatter": lambda x: x.masked_scatter(x > 0, x.exp()),
+    "segment_reduce": lambda x: torch.segment_reduce(x, "sum", lengths=torch.full((2,), 3, device="cuda")).sin(),
+}
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_an_op_whose_tags_hide_that_it_waits_stays_outside(name, regions):
+    compiled = graphed(WAITS[name])
+    for _ in range(4):
+        x = randn(6, requires_grad=True)
+        got, want = ((y := f(x), *torch.autograd.grad(y.sum(), x)) for f in (compiled, WAITS[name]))
+        torch.testing.assert_close(got, want)
+    assert any(replays for _, replays in counts(regions))
+
+
+def test_other_threads_may_wait_for_the_gpu_while_a_new_cache_is_captured(regions):
+    compiled, seen = graphed(torch.sin), []
+    first, second = (sferic.mark_static(randn(4)) for _ in range(2))
+    for _ in range(3):
+        compiled(first)
+    run = regions[0]._run
+
+    def run_while_another_waits(*args):
+        with ThreadPoolExecutor(1) as other:
+            seen.append(other.submit(first.tolist).result())
+        return run(*args)
+
+    regions[0]._run = run_while_another_waits
+    torch.testing.assert_close(compiled(second), second.sin())
+    assert seen == [first.tolist()]
+    assert counts(regions) == [(2, 2)]
 
 
 def test_mark_static_refuses_what_is_no_tensor():
