@@ -186,7 +186,7 @@ def split_with_sizes(x: Value, sizes: Sequence[Dim], dim: int) -> list[Value]:
 @rearrangement(*named("split.Tensor unsafe_split.Tensor"))
 def split(x: Value, length: Dim, dim: int) -> Any:
     rest, sizes = x.shape[axis_of(dim, x.ndim)], []
-    require(less(0, length) or equal(rest, 0), "the parts must have a positive size")
+    require(less(0, length) or (equal(length, 0) and equal(rest, 0)), "the parts must have a positive size")
     while less(length, rest):
         sizes.append(length)
         rest = rest - length

@@ -308,8 +308,6 @@ class Recorder(Tape):
             self.draft.nodes[-1] = evolve(self.draft.nodes[-1], saves=self._saves(call, writes))
         if self.input_writes > earlier_writes:
             self.writes_inference_input |= any(t.is_inference() for at, t in call.tensors if at in writes)
-            if call.tracking and not traits.is_aten and any(t.requires_grad for at, t in call.tensors if at in writes):
-                raise Unrecordable(f"{traits.op} writes, unseen by autograd, to an input that requires grad")
         if is_late and effect is not Effect.EXTERNAL:
             self._require_no_miss(self.draft.nodes[-1])
         detached = self.whole and not call.tracking

@@ -137,6 +137,8 @@ class _Walk:
         memory = self.memory
         # Torch advances no version for a write that its own schema leaves out, such as to running statistics.
         counted = op.namespace not in ("aten", "c10d") or bool(writes_of(op))
+        if op.namespace != "aten" and any(t.requires_grad and memory.alias(t).storage.input for t in targets):
+            memory.refuse(f"a write by {op}, which autograd doesn't see, to an input that requires grad")
         finals = {target: output for output, target in returned.items()}
         kept = [at for at, output in enumerate(node.outputs) if output not in returned]
         args = self.refreshed(node).args
