@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +13,11 @@ from sferic.ir.graph import Node
 from sferic.ir.inference import flatten_results
 from sferic.ir.memory.paths import Path, update_in_place, views_along
 from sferic.ir.private.recording import set_version, version_of
+from sferic.ir.values import Value
 
 RandomState = list[tuple[torch.Generator, Tensor]]
-Undo = Callable[[], object]
+# For each write: the tensor, its version, a function that puts its numbers back, and that one's other arguments.
+Backup = list[tuple[Any, ...]]
 
 
 class Miss(SfericError):
@@ -46,62 +49,47 @@ def restore_random_state(state: RandomState) -> None:
         generator.set_state(saved)
 
 
-def backup_for(node: Node) -> Callable[..., Undo]:
-    """The function that takes a writing node's arguments before it runs, and gives the way to undo its write."""
+def backup_for(node: Node) -> Callable[..., Backup]:
+    """The function that saves what a writing node will overwrite, given the node's arguments."""
     if node.op.packet in _PARTIAL:
         return _PARTIAL[node.op.packet]
-    return lambda *args: _save_whole(flatten_results([args[at] for at in node.writes]))
+    if len(node.writes) > 1:
+        return lambda *args: [saved for at in node.writes for saved in _save_whole(args[at])]
+    (at,) = node.writes
+    target = node.args[at]
+    if type(target) is Value and not target.ndim and target.device.type == "cpu":
+        # A counter. An optimizer has them by the hundred.
+        return lambda *args: [(args[at], version_of(args[at]), Tensor.fill_, args[at].item())]
+    return lambda *args: _save_whole(args[at])
 
 
-def _undo(target: Tensor, write: Callable[[Tensor], object]) -> Undo:
-    version = version_of(target)
-
-    def undo() -> None:
-        write(target.data)
-        set_version(target, version)
-
-    return undo
+def _save_whole(targets: Tensor | Sequence[Tensor] | None) -> Backup:
+    return [(x, version_of(x), Tensor.copy_, x.clone()) for x in flatten_results(targets) if x is not None]
 
 
-def _save_whole(targets: Sequence[Tensor | None]) -> Undo:
-    def save(target: Tensor) -> Undo:
-        if not target.ndim and target.is_cpu:  # counters, which an optimizer has by the hundred
-            number = target.item()
-            return _undo(target, lambda x: x.fill_(number))
-        old = target.clone()
-        return _undo(target, lambda x: x.copy_(old))
-
-    steps = [save(target) for target in targets if target is not None]
-    return steps[0] if len(steps) == 1 else lambda: [step() for step in steps]
+def _save_rows(x: Tensor, dim: int, index: Tensor, *_: object) -> Backup:
+    return [(x, version_of(x), Tensor.index_copy_, dim, index.long(), x.index_select(dim, index))]
 
 
-def _save_rows(target: Tensor, dim: int, index: Tensor, *_: object) -> Undo:
-    old = target.index_select(dim, index)
-    return _undo(target, lambda x: x.index_copy_(dim, index.long(), old))
-
-
-def _save_filled(target: Tensor, dim: int, index: Tensor, *_: object) -> Undo:
+def _save_filled(x: Tensor, dim: int, index: Tensor, *_: object) -> Backup:
     """Only `index_fill` counts negative indices from the end."""
-    return _save_rows(target, dim, index % target.shape[dim]) if target.numel() > 1 else _save_whole([target])
+    return _save_rows(x, dim, index % x.shape[dim]) if x.numel() > 1 else _save_whole(x)
 
 
-def _save_scattered(target: Tensor, dim: int, index: Tensor, *_: object) -> Undo:
-    old = target.gather(dim, index)
-    return _undo(target, lambda x: x.scatter_(dim, index, old))
+def _save_scattered(x: Tensor, dim: int, index: Tensor, *_: object) -> Backup:
+    return [(x, version_of(x), Tensor.scatter_, dim, index, x.gather(dim, index))]
 
 
-def _save_indexed(target: Tensor, indices: Sequence[Tensor | None], *_: object) -> Undo:
-    old = torch.ops.aten.index.Tensor(target, indices)
-    return _undo(target, lambda x: torch.ops.aten.index_put_.default(x, indices, old))
+def _save_indexed(x: Tensor, indices: Sequence[Tensor | None], *_: object) -> Backup:
+    return [(x, version_of(x), torch.ops.aten.index_put_.default, indices, torch.ops.aten.index.Tensor(x, indices))]
 
 
-def _save_view(target: Tensor, value: Tensor, path: Path) -> Undo:
-    old = views_along(target, path)[-1].clone()
-    return _undo(target, lambda x: update_in_place(x, old, path))
+def _save_view(x: Tensor, value: Tensor, path: Path) -> Backup:
+    return [(x, version_of(x), update_in_place, views_along(x, path)[-1].clone(), path)]
 
 
 # The writes that touch few elements of what may be a large cache. Only those are saved.
-_PARTIAL: dict[str, Callable[..., Undo]] = {
+_PARTIAL: dict[str, Callable[..., Backup]] = {
     **dict.fromkeys(("aten.index_add_", "aten.index_copy_", "aten.index_reduce_"), _save_rows),
     **dict.fromkeys(("aten.scatter_", "aten.scatter_add_", "aten.scatter_reduce_"), _save_scattered),
     "aten.index_fill_": _save_filled,
@@ -110,14 +98,15 @@ _PARTIAL: dict[str, Callable[..., Undo]] = {
 }
 
 
-def take_back(error: Exception, state: RandomState, writes: Sequence[Undo] = ()) -> Exception:
+def take_back(error: Exception, state: RandomState, writes: Sequence[tuple[Any, ...]] = ()) -> Exception:
     """What to raise in place of `error`, once the random state is put back and the writes are undone."""
     # A checkpoint around the call ends its recomputation by raising from a saved-tensor hook.
     if isinstance(error, Mismatch) or type(error).__module__ == "torch.utils.checkpoint":
         return error
     restore_random_state(state)
-    for undo in reversed(writes):
-        undo()
+    for target, version, restore, *saved in reversed(writes):
+        restore(target.data, *saved)
+        set_version(target, version)
     if is_interruption(error):
         return error
     # The traceback would keep the program's tensors alive, in a cycle with the frame that raises.

@@ -129,11 +129,12 @@ class _Writer:
     def point_of_no_return(self) -> int:
         """The first outside effect, or the first write to an input after the last node that may miss."""
         nodes = self.graph.nodes
-        undone_until = max(misses(self.graph), default=-1) if self.overwritten & self.inputs else -1
-        for at, node in enumerate(nodes):
-            if node.effect is Effect.EXTERNAL or (at > undone_until and self.writes_input(node)):
-                return at
-        return len(nodes)
+        first = next((at for at, node in enumerate(nodes) if node.effect is Effect.EXTERNAL), len(nodes))
+        # A custom op with no results often checks its arguments, so its own error is still a miss.
+        if first < len(nodes) and is_recorded_custom_op(nodes[first]):
+            return first + 1
+        last_miss = max(misses(self.graph), default=-1) if self.overwritten & self.inputs else -1
+        return next((at for at in range(last_miss + 1, first) if self.writes_input(nodes[at])), first)
 
     def backup(self, node: Node) -> list[str]:
         """An index that is written to later is copied, as undoing the write needs it."""
@@ -145,7 +146,7 @@ class _Writer:
             is_lost = is_index and self.root(argument) in self.overwritten and argument not in _written(node)
             return self.render(argument) + ".clone()" * is_lost
 
-        return [f"writes.append({self.constant(backup_for(node), 'backup')}({', '.join(map(render, node.args))}))"]
+        return [f"writes += {self.constant(backup_for(node), 'backup')}({', '.join(map(render, node.args))})"]
 
     def root(self, value: Value) -> Value:
         return self.roots.get(value, value)

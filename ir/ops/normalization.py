@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from sferic.ir.definitions import gradient, type_rule
-from sferic.ir.facts import known_at_least
+from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import composite, lowering, named
 from sferic.ir.ops.promotion import HALVES, widened
 from sferic.ir.ops.reductions import moments
-from sferic.ir.ops.shapes import Shape, agreed, along, axes_of, reduced
+from sferic.ir.ops.shapes import Shape, agreed, along, axes_of, reduced, require
 from sferic.ir.ops.terms import Term, broadcast, cast, count, needs_gradient, operand, reshape, term, where
 from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType, dense_strides
@@ -250,6 +250,7 @@ def _(x: Value, weight: Any, bias: Any, mean: Value, variance: Value, momentum: 
 def native_batch_norm_type(x: Value, *args: Any) -> Any:
     if not args[4] or x.ndim < 2:
         return NotImplemented
+    require(at_least(x.tensor.numel, 1), "an empty batch has no statistics")
     is_mixed = any(parameter is not None and parameter.dtype is not x.dtype for parameter in args[:4])
     dtype = widened(x.dtype) if is_mixed or x.device.type != "cpu" else x.dtype
     return layouts.image(x, x.shape), *[layouts.fresh(x, x.shape[1:2], dtype)] * 2
@@ -353,6 +354,8 @@ class Groups:
 
 @type_rule(aten.group_norm)
 def _(x: Value, groups: Dim, weight: Value | None, bias: Value | None, *_: Argument) -> TensorType:
+    if not all(at_least(size, 1) for size in x.shape[1:]):
+        return NotImplemented  # versions of torch differ on empty groups
     for size in (x.shape[1] // groups * groups, *[p.tensor.numel for p in (weight, bias) if p is not None]):
         agreed(size, x.shape[1])
     return layouts.image(x, x.shape) if x.device.type == "cpu" else layouts.fresh(x, x.shape)

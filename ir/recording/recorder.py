@@ -308,7 +308,7 @@ class Recorder(Tape):
             self.draft.nodes[-1] = evolve(self.draft.nodes[-1], saves=self._saves(call, writes))
         if self.input_writes > earlier_writes:
             self.writes_inference_input |= any(t.is_inference() for at, t in call.tensors if at in writes)
-        if is_late and effect is not Effect.EXTERNAL:
+        if is_late:
             self._require_no_miss(self.draft.nodes[-1])
         detached = self.whole and not call.tracking
         for item, output in zip(results, outputs, strict=True):
@@ -325,7 +325,7 @@ class Recorder(Tape):
         assert isinstance(node.op, Op)
         if self.catching() and may_raise(node, self.symbols.facts):
             raise Unrecordable(f"an error of {node.op} would be caught, after an op whose effect can't be undone")
-        if node.op.namespace != "aten" and node.outputs:
+        if node.op.namespace != "aten" and node.outputs and node.effect is not Effect.EXTERNAL:
             try:
                 call_overload(node.op, meta_arguments(node.op, substitute_arguments(node.args, self.symbols.hints)))
             except Exception:

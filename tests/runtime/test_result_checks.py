@@ -156,3 +156,19 @@ def test_a_type_that_only_a_call_shows_wrong_runs_op_by_op(name):
     x = torch.randn(5)
     with pytest.warns(sferic.SfericWarning, match="op by op"):
         torch.testing.assert_close(sferic.compile(graph)(x), evaluate(graph, x)[0])
+
+
+def test_an_error_of_a_custom_op_without_results_reaches_its_handler():
+    validate = custom("validate", "(Tensor x) -> ()", lambda x: torch._check(bool(x.min() > 0)))
+
+    def function(x, log):
+        x *= 2
+        log.append("scaled")
+        try:
+            validate(x)
+        except RuntimeError:
+            x.abs_()
+        return x + 1
+
+    with pytest.warns(sferic.SfericWarning, match="an op raised"):
+        follow_eager(function, [(x, []) for (x,) in with_positives(12, 12, 5, 12)], hits=2)

@@ -86,8 +86,10 @@ SIZED = {
     "reductions": lambda x, n: x[:n].softmax(0).sum() + x[:n].mean(0) + x[:n].logsumexp(0),
     "extremes": lambda x, n: first(x, n).amax(0) + first(x, n).argmin(),
     "norms": lambda x, n: F.layer_norm(x[:, :n], (max(n, 0),)),
+    "groups": lambda x, n: F.group_norm(x[None, :, :n], 2),
     "statistics": lambda x, n: (F.batch_norm(first(x, n), mean := torch.ones(6), torch.ones(6), training=True), mean),
     "loss": lambda x, n: F.cross_entropy(first(x, n), first(torch.arange(6), n), ignore_index=n - 1),
+    "split": lambda x, n: x[:n].split(n)[0] * 2 if n >= 0 else x[:0].split(n),
     "unused topk": lambda x, n: (x.topk(n), x * 2)[1],
     "integer power": lambda x, n: (x.long() ** n, x * 2**n),
     "overlap": lambda x, n: (y := x * 2)[3:5].add_(y[n : n + 2]),
@@ -133,6 +135,8 @@ FLOATS = {
     "power": lambda x, f: x**f,
     "setting": lambda x, f: F.celu(x, f),
     "root": lambda x, f: x * abs(f**0.5),
+    "literal": lambda x, f: x + torch.tensor([f]),
+    "assign": lambda x, f: (x.__setitem__(0, f), x.half().masked_fill(x > 0, f))[1],
     "to int": lambda x, f: x * int(f),
 }
 
