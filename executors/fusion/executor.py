@@ -7,7 +7,7 @@ import torch
 from sferic.executors.fusion import planner
 from sferic.executors.fusion.limits import Limits
 from sferic.executors.fusion.lowering import operand_dtypes
-from sferic.executors.fusion.primitives import ELEMENTWISE, FUSIBLE, REDUCTIONS, name_of, reduced_dims, tensors_of
+from sferic.executors.fusion.primitives import ELEMENTWISE, FUSIBLE, REDUCTIONS, name_of, tensors_of
 from sferic.executors.fusion.steps import SCALAR_DTYPES
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Graph, Node, Region
@@ -58,8 +58,8 @@ class FusingExecutor(Executor):
             return "the axis that is indexed may be empty"
         if name in ("amax", "amin") and not all(known_at_least(node.args[0].shape[d], 1) for d in node.args[1]):
             return "the axis that is reduced may be empty"
-        if reduced_dims(node) and node.args[0].tensor.numel == 0:
-            return "the operand is empty"
+        if name != "cat" and any(operand.tensor.numel == 0 for operand in tensors_of(node)):
+            return "an operand is empty"
         if name in ("floor_div", "remainder"):
             dtype, divisor = operand_dtypes(node)[0], node.args[1]
             if dtype not in _INTEGERS or type(divisor) is not int or not 0 < divisor <= torch.iinfo(dtype).max:
