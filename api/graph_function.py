@@ -43,6 +43,7 @@ class GraphFunction:
         self.__name__ = graph.name
         self.__sferic__ = Report(graph.name)
         self._writes = any(node.writes for node in self._opened.nodes)
+        self._overlapping = [at for at, v in enumerate(graph.inputs) if v.is_tensor and v.tensor.overlaps_itself]
         self._programs: dict[Hashable, Program] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
@@ -61,7 +62,11 @@ class GraphFunction:
             for value, arg in zip(self.graph.inputs, args, strict=True)
         ]
         obstacle = private.why_unusable() or self._doubt(tuple(environment.symbols.items()))
-        if obstacle := obstacle or (self._writes and _obstacle_to_writing(args, laid_out, tracked)):
+        if any(args[at] is not laid_out[at] for at in self._overlapping):
+            obstacle = "an input's elements are distinct, but its type's strides have them share memory"
+        elif self._writes and not obstacle:
+            obstacle = _obstacle_to_writing(args, laid_out, tracked)
+        if obstacle:
             outputs = self._fall_back(obstacle, args)
         else:
             program = self._program(environment.symbols, tracked)

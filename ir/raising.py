@@ -7,7 +7,7 @@ from typing import Any
 
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import decomposition, error_rule, type_rule
-from sferic.ir.errors import Undecided
+from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition, assuming
 from sferic.ir.graph import Effect, Graph, Node, Region
 from sferic.ir.inference import out_of_place
@@ -99,5 +99,7 @@ def _parts(node: Node, op: Op) -> list[Node] | None:
         scratch.reserve(node.inputs)
         try:
             return None if rule(*fitted_arguments(node)) is NotImplemented else scratch.nodes
-        except Undecided:
+        except IRError:
+            if not node.symbols:
+                raise
             return None

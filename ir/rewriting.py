@@ -11,7 +11,7 @@ from attrs import evolve
 from sferic.ir.analysis import binders
 from sferic.ir.builder import Builder, normalize
 from sferic.ir.definitions import Rule, decomposition
-from sferic.ir.errors import IRError, Undecided
+from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Effect, Graph, Node, Region
 from sferic.ir.operators import active_builder, prims, scalar
@@ -94,8 +94,10 @@ def expand(node: Node, rule: Rule | None = None) -> tuple[Value, ...] | None:
     start = len(builder.nodes)
     try:
         result = rule(*fitted_arguments(node))
-    except Undecided:
-        result = NotImplemented
+    except IRError:
+        if not node.symbols:
+            raise
+        result = NotImplemented  # it doesn't hold for every size that is served, so torch must judge each call
     if result is NotImplemented:
         del builder.nodes[start:]
         return None

@@ -68,6 +68,19 @@ class TensorType:
         return self.has_strides(dense_strides(self.shape, self.order))
 
     @property
+    def overlaps_itself(self) -> bool:
+        """Whether two elements may evidently lie in one place."""
+        axes = [(stride, size) for stride, size in zip(self.strides, self.shape, strict=True) if size not in (0, 1)]
+        if any(stride == 0 for stride, _ in axes):
+            return True
+        reach = 0
+        for stride, size in sorted((a, b) for a, b in axes if isinstance(a, int) and isinstance(b, int)):
+            if stride <= reach:
+                return True
+            reach += stride * (size - 1)
+        return False
+
+    @property
     def symbols(self) -> frozenset[str]:
         return frozenset().union(*(dim.symbols for dim in self.shape + self.strides if type(dim) is Size))
 

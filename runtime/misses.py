@@ -90,8 +90,12 @@ def _save_view(x: Tensor, value: Tensor, path: Path) -> Backup:
 
 # The writes that touch few elements of what may be a large cache. Only those are saved.
 _PARTIAL: dict[str, Callable[..., Backup]] = {
-    **dict.fromkeys(("aten.index_add_", "aten.index_copy_", "aten.index_reduce_"), _save_rows),
-    **dict.fromkeys(("aten.scatter_", "aten.scatter_add_", "aten.scatter_reduce_"), _save_scattered),
+    "aten.index_add_": _save_rows,
+    "aten.index_copy_": _save_rows,
+    "aten.index_reduce_": _save_rows,
+    "aten.scatter_": _save_scattered,
+    "aten.scatter_add_": _save_scattered,
+    "aten.scatter_reduce_": _save_scattered,
     "aten.index_fill_": _save_filled,
     "aten.index_put_": _save_indexed,
     "memory.update_": _save_view,

@@ -353,7 +353,7 @@ class Groups:
 
 
 @type_rule(aten.group_norm)
-def _(x: Value, groups: Dim, weight: Value | None, bias: Value | None, *_: Argument) -> TensorType:
+def _(x: Value, groups: Dim, weight: Value | None, bias: Value | None, *_: Argument) -> Any:
     if not all(at_least(size, 1) for size in x.shape[1:]):
         return NotImplemented  # versions of torch differ on empty groups
     for size in (x.shape[1] // groups * groups, *[p.tensor.numel for p in (weight, bias) if p is not None]):

@@ -10,6 +10,7 @@ from sferic.ir.builder import Builder
 from sferic.ir.facts import at_least, consulting, equal
 from sferic.ir.graph import Node
 from sferic.ir.memory import follow, is_plain, paths_of
+from sferic.ir.operators import Op
 from sferic.ir.recording.results import pin_symbols
 from sferic.ir.recording.symbols import Symbols
 from sferic.ir.recording.traits import Arguments
@@ -63,7 +64,7 @@ def _offset(symbols: Symbols, cuts: Cuts) -> Dim | None:
     offset: Dim = 0
     for node, number in cuts:
         node = evolve(node, args=symbols.current_arguments(node.args))
-        path = () if node.op.is_own else paths_of(node)[number]
+        path = () if isinstance(node.op, Op) and node.op.is_own else paths_of(node)[number]
         if not is_plain(path):
             return None
         with Builder() as scratch:

@@ -136,7 +136,6 @@ def test_a_graph_or_a_pass_with_a_wrong_type_is_refused():
 
 DOUBTFUL = {
     "no rule": "%y: f32[64] = aten.trapezoid.dx(%x)",
-    "another symbol": "%y: f32[2*s0] = aten.flip(%x, [0])\n%w: f32[s0] = aten.neg(%x)",
     "one size only": "%y: f32[4] = aten.cumsum(%x, 0)",
     "data": "%m: b8[s0] = aten.gt.Scalar(%x, 9)\n%y: f32[64] = aten.masked_select(%x, %m)",
     "assumed": "assume u0 - 1 >= 0\n%m: b8[s0] = aten.gt.Scalar(%x, 9)\n%y: f32[u0] = aten.masked_select(%x, %m)",
@@ -148,11 +147,7 @@ DOUBTFUL = {
 def test_a_type_that_only_a_call_shows_wrong_runs_op_by_op(name):
     shape = DOUBTFUL[name].partition("%y: f32")[2].partition("]")[0] + "]"
     lines = f"{DOUBTFUL[name]}\n%z: f32{shape} = aten.neg(%y)\nreturn %z"
-    try:
-        graph = parse(f"graph g(%x: f32[s0]) {{\n{lines}\n}}")
-    except ParseError:
-        assert name == "another symbol"
-        return
+    graph = parse(f"graph g(%x: f32[s0]) {{\n{lines}\n}}")
     x = torch.randn(5)
     with pytest.warns(sferic.SfericWarning, match="op by op"):
         torch.testing.assert_close(sferic.compile(graph)(x), evaluate(graph, x)[0])
@@ -172,3 +167,9 @@ def test_an_error_of_a_custom_op_without_results_reaches_its_handler():
 
     with pytest.warns(sferic.SfericWarning, match="an op raised"):
         follow_eager(function, [(x, []) for (x,) in with_positives(12, 12, 5, 12)], hits=2)
+
+
+def test_an_input_is_not_squeezed_into_strides_that_overlap():
+    fast = sferic.compile(parse("graph g(%x: f32[4] strides[0]) {\n%y: f32[4] = aten.neg(%x)\nreturn %y\n}"))
+    with pytest.warns(sferic.SfericWarning, match="share memory"):
+        assert fast(torch.arange(4.0)).tolist() == [0, -1, -2, -3]

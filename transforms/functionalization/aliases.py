@@ -169,7 +169,7 @@ class Memory:
 
     def _require_writable(self, alias: Alias) -> None:
         storage, chain = alias.storage, list(alias.ancestry())
-        if any(_overlaps_itself(member.recorded.tensor) for member in chain if member is alias or member.cut is None):
+        if any(member.recorded.tensor.overlaps_itself for member in chain if member is alias or member.cut is None):
             self.refuse("a write to a tensor whose elements share memory")
         is_saved = storage.saved or any(other.storage.saved for other in storage.overlaps)
         if is_saved and any(member.is_data for member in chain):
@@ -245,15 +245,3 @@ def _undo(root: Value, value: Value, path: Path) -> Value:
         else:
             value = prims.permute(value, sorted(range(len(shape)), key=argument.__getitem__))
     return value
-
-
-def _overlaps_itself(kind: TensorType) -> bool:
-    axes = [(stride, size) for stride, size in zip(kind.strides, kind.shape, strict=True) if size not in (0, 1)]
-    if any(stride == 0 for stride, _ in axes):
-        return True
-    reach = 0
-    for stride, size in sorted((a, b) for a, b in axes if isinstance(a, int) and isinstance(b, int)):
-        if stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False

@@ -55,7 +55,7 @@ def _element(item: Any, model: torch.Tensor) -> torch.Tensor:
     if isinstance(item, torch.Tensor):
         return item.detach().reshape(()).to(model.device, model.dtype)
     if is_symbolic(item) and model.is_floating_point():  # too large a number gives infinity, where `full` raises
-        return torch.ones((), dtype=model.dtype, device=model.device) * item
+        return torch.ones((), dtype=model.dtype, device=model.device).mul(item)
     return torch.full((), item, dtype=model.dtype, device=model.device)
 
 

@@ -87,6 +87,8 @@ SIZED = {
     "extremes": lambda x, n: first(x, n).amax(0) + first(x, n).argmin(),
     "norms": lambda x, n: F.layer_norm(x[:, :n], (max(n, 0),)),
     "groups": lambda x, n: F.group_norm(x[None, :, :n], 2),
+    "broadcast loss": lambda x, n: F.mse_loss(*torch.broadcast_tensors(first(x, n), x[:3])),
+    "empty part": lambda x, n: torch.cat([first(x[0], n), x]) * 2,
     "statistics": lambda x, n: (F.batch_norm(first(x, n), mean := torch.ones(6), torch.ones(6), training=True), mean),
     "loss": lambda x, n: F.cross_entropy(first(x, n), first(torch.arange(6), n), ignore_index=n - 1),
     "split": lambda x, n: x[:n].split(n)[0] * 2 if n >= 0 else x[:0].split(n),
