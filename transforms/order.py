@@ -10,7 +10,7 @@ from attrs import frozen
 from sferic.ir.definitions import Rule
 from sferic.ir.graph import Graph, Node
 from sferic.ir.rewriting import Pass, map_nested
-from sferic.transforms.autograd import differentiate, locate_saves, watch_outputs
+from sferic.transforms.autograd import differentiate, locate_saves, watch_outputs, without_stale_saves
 from sferic.transforms.cuda_graphs import capture_cuda_graphs
 from sferic.transforms.functionalization import functionalize
 from sferic.transforms.pin import pin
@@ -113,4 +113,4 @@ def _with_context(run: Callable[[Graph, Context], Graph], context: Context, grap
 
 
 def _everywhere(transform: Pass, graph: Graph) -> Graph:
-    return transform(_inside(transform, graph))
+    return without_stale_saves(graph, transform(_inside(transform, graph)))

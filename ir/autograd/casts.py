@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
 
 import torch
 from attrs import evolve
@@ -11,8 +10,7 @@ from torch import Tensor
 
 from sferic.ir.definitions import gradient, implementation, type_rule
 from sferic.ir.operators import Op
-from sferic.ir.private.autograd import base_of
-from sferic.ir.private.recording import Interceptor
+from sferic.ir.private.autograd import base_of, set_grad_enabled
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 
@@ -23,7 +21,7 @@ cached_cast = Op("autograd.cached_cast")
 def is_cached(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether autocast keeps this cast."""
     is_weight = tensor.dtype is torch.float32 and tensor.requires_grad and base_of(tensor) is None and tensor.is_leaf
-    return is_weight and dtype is torch.get_autocast_dtype(tensor.device.type)
+    return is_weight and not torch.is_inference_mode_enabled() and dtype is torch.get_autocast_dtype(tensor.device.type)
 
 
 @type_rule(cached_cast)
@@ -43,18 +41,25 @@ def _cached_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def from_cache(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Only an op can read the cache, so one is called, and stopped as soon as autocast has cast its arguments."""
-    device = weight.device.type
-    before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-    torch.set_autocast_enabled(device, True)
-    torch.set_autocast_dtype(device, dtype)
+    """Only an op can read the cache. A product with an empty tensor costs little, and saves the weight's cast."""
+    device, empty = weight.device.type, _empty(weight.ndim, dtype, weight.device)
+    enabled, before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+    tracking = torch.is_grad_enabled()
+    saved: list[Tensor] = []
     try:
-        with torch.enable_grad(), Interceptor(_first_argument):
-            return torch.prelu(weight, weight)
+        torch.set_autocast_enabled(device, True)
+        torch.set_autocast_dtype(device, dtype)
+        set_grad_enabled(True)
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, Tensor.detach):
+            torch.linalg.vecdot(weight, empty)
     finally:
-        torch.set_autocast_enabled(device, before[0])
-        torch.set_autocast_dtype(device, before[1])
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_dtype(device, before)
+        set_grad_enabled(tracking)
+    cast = saved[saved[0] is empty]
+    return cast if cast.dtype is dtype else cast.to(dtype)
 
 
-def _first_argument(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    return args[0] if overload is torch.ops.aten.prelu.default else overload(*args, **kwargs)
+@functools.cache
+def _empty(ndim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty((0, *[1] * ndim), dtype=dtype, device=device, requires_grad=True)

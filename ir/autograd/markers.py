@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,13 @@ from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 
 watch = Op("autograd.watch")
-"""`watch(x, position)` is x, but its gradient passes through the graph's output at `position`, where users see it."""
+"""`watch(x, position)` is x, but its gradient passes through the graph's output at `position`, where users see it.
+
+A negative position `~k` stands for input k, once the graph has written to it.
+"""
+
+rebase = Op("autograd.rebase")
+"""`rebase(x, new)` gives x the history and the version that `x.copy_(new)` would, but not yet the numbers."""
 
 observe = Op("autograd.observe")
 """`observe(x)` is x as it is now, with its history. A gradient hook hangs on it."""
@@ -50,6 +58,31 @@ def _(grad: Value, out: Value, x: Value) -> Value:
 @implementation(watch, observe, recall)
 def identity(x: Tensor, *_: int) -> Tensor:
     return x
+
+
+class _Rebase(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, new: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        return None if grad is None else torch.zeros_like(grad), grad
+
+
+@implementation(rebase)
+def _rebase(x: Tensor, new: Tensor) -> Any:
+    if new.requires_grad:
+        return _Rebase.apply(x, new)
+    torch.autograd.graph.increment_version(x)
+    return x
+
+
+@type_rule(rebase)
+def _(x: Value, new: Value) -> TensorType:
+    return x.tensor
 
 
 @implementation(leaf)

@@ -47,7 +47,7 @@ class Wiring(NamedTuple):
     """
 
     kind: Kind
-    target: int | None  # the piece's graph in the region
+    target: int  # the piece's graph in the region, if it has one
     edges: tuple[int | None, ...]
     results: tuple[int | None, ...]
     # A compiled piece's graphs take the next four, in this order.
@@ -59,9 +59,7 @@ class Wiring(NamedTuple):
     held: tuple[tuple[int, bool, int | None], ...] = ()
     unreached: tuple[int, ...] = ()  # the positions of the edges that get no gradient
     replay: int = 0  # a compiled piece's other graph
-    settings: tuple[
-        Any, ...
-    ] = ()  # a custom node's `differentiable` and `materialize`; a tape's `saves` and `returned`
+    settings: tuple[Any, ...] = ()  # a custom node's `differentiable` and `materialize`; a tape's `returned`
     is_overwritten: bool = False  # the function writes to what a custom node or a tape has saved
 
 

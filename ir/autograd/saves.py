@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 from torch import Tensor
 
 from sferic.ir.graph import Node
@@ -70,6 +70,27 @@ def possible_saves(node: Node) -> tuple[Saved, ...]:
     items = [(at, item) for at, found in places for item in range(len(found) if type(found) is tuple else 1)]
     saves = [Saved(at, item, is_itself=at != RESULT, is_certain=False) for at, item in items]
     return tuple(saved for saved in saves if saved.value_in(node))
+
+
+def saves_of_item(node: Node, item: int) -> tuple[Saved, ...]:
+    """Those of the ordinary op that stands for one item of a `_foreach_` op."""
+
+    def applies(saved: Saved) -> bool:
+        is_list = saved.argument == RESULT or (saved.argument is not None and type(node.args[saved.argument]) is tuple)
+        return saved.item == item or not is_list
+
+    saves = filter(applies, node.saves or ())
+    return tuple(evolve(s, item=0, argument=RESULT if s.argument in node.writes else s.argument) for s in saves)
+
+
+def saves_of_applied(node: Node, offset: int) -> tuple[Saved, ...]:
+    """Those of a node that takes this op's arguments from `offset` on, and writes to copies of them."""
+    return tuple(
+        Saved(None)
+        if saved.argument in (None, RESULT, *node.writes)
+        else evolve(saved, argument=saved.argument + offset)  # type: ignore[operator]
+        for saved in node.saves or ()
+    )
 
 
 def observe_saves(op: Op, args: Sequence[Any], writes: Collection[int]) -> tuple[Saved, ...]:

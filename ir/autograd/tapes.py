@@ -35,6 +35,7 @@ class Tape:
     results: Sequence[Tensor | None]  # only their histories
     stops: Sequence[GradientEdge] = ()  # inner tensors that count as further leaves: no gradient goes on from them
     isolated: Sequence[tuple[TensorWeakRef, TensorWeakRef]] = ()  # each argument, and what the op got in its place
+    is_derived: bool = False  # it is the history of another tape's gradients, and may lead into that one's nodes
 
 
 @implementation(tape)
@@ -68,29 +69,39 @@ def run_on_tape(name: str, tracked: Sequence[bool], *args: Any) -> tuple[Any, ..
 
 
 @implementation(pull)
-def pull_back(recorded: Tape, grads: Sequence[Tensor | None], *_: Any) -> tuple[Tensor | None, ...]:
+def pull_back(
+    recorded: Tape, grads: Sequence[Tensor | None], _: object = (), retain: bool = True
+) -> tuple[Tensor | None, ...]:
     """With grad mode on, the gradients have a history that leads to the tape's leaves and to `grads`."""
     for argument, isolated in ((first(), second()) for first, second in recorded.isolated):
         # Eager would have saved the argument itself, and would see `argument.data = other`.
         if argument is not None and isolated is not None and not isolated.is_set_to(argument):
             isolated.data = argument.data
-    seeds = [
-        (end, grad) for end, grad in zip(recorded.results, grads, strict=True) if not (end is None or grad is None)
-    ]
+    ends = [(end, grad) for end, grad in zip(recorded.results, grads, strict=True) if end is not None]
+    seeds = [(end, grad.to_dense() if grad.is_sparse else grad) for end, grad in ends if grad is not None]
     inputs: list[Any] = [*recorded.leaves, *recorded.stops]
-    if not seeds:
+    if not ends:
         return (None,) * len(inputs)
-    ends, given = [end for end, _ in seeds], [dense(grad) for _, grad in seeds]
-    options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
+    if not seeds:  # torch still calls the op's backward, and a custom op's is given zeros
+        with torch.enable_grad():
+            seeds = [(_NoGradient.apply(*[end for end, _ in ends]), torch.zeros(()))]
+    results, given = zip(*seeds, strict=True)
+    options = {"retain_graph": retain, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
     with ExitStack() as hooks:
         for stop in recorded.stops:
             hooks.enter_context(stop.node.register_prehook(functools.partial(without_gradient, stop.output_nr)))
-        return torch.autograd.grad(ends, inputs, given, **options)
+        return torch.autograd.grad(results, inputs, given, **options)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *results: Tensor) -> Tensor:
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
 
 
 def without_gradient(position: int, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     return (*grads[:position], None, *grads[position + 1 :])
-
-
-def dense(grad: Tensor) -> Tensor:
-    return grad if grad.layout is torch.strided else grad.to_dense()

@@ -304,7 +304,8 @@ class Recorder(Tape):
         earlier_writes = self.input_writes
         is_late = self.draft.is_irreversible
         outputs = self.draft.add(traits.op, call.args, types, effect, writes, aliases)
-        if traits.is_aten and (writes or not aliases) and any(output.requires_grad for output in outputs):
+        tracked = outputs or self.draft.nodes[-1].inputs  # an in-place `_foreach_` op may return nothing
+        if traits.is_aten and (writes or (outputs and not aliases)) and any(value.requires_grad for value in tracked):
             self.draft.nodes[-1] = evolve(self.draft.nodes[-1], saves=self._saves(call, writes))
         if self.input_writes > earlier_writes:
             self.writes_inference_input |= any(t.is_inference() for at, t in call.tensors if at in writes)

@@ -9,7 +9,9 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
+from sferic.ir.autograd.markers import make_placeholder
 from sferic.ir.autograd.pieces import Wiring
+from sferic.ir.memory.layout import grafted
 from sferic.ir.private import dynamo
 from sferic.ir.private.autograd import (
     any_autocast,
@@ -37,6 +39,9 @@ class CompiledPiece:
 
     def attach(self, slots: list[Any]) -> Any:
         edges = [slots[slot] for slot in self.wiring.edges]  # type: ignore[index]
+        if not edges:  # the ops read a view that was taken with grad mode off: it requires grad, and passes none on
+            results = [slots[slot] for slot in self.wiring.results]  # type: ignore[index]
+            return [grafted(result, make_placeholder(*_type_of(result)).requires_grad_()) for result in results]
         aliases = {slot: _alias_of(slots[slot]) for slot, is_itself in self.wiring.shared if not is_itself}
         return Compiled.apply((self, slots, aliases, [history_of(edge) for edge in edges]), *edges)
 

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from sferic.ir.autograd.replays import detour, saving
-from sferic.ir.autograd.tapes import dense
 from sferic.ir.graph import Effect, Graph
 from sferic.ir.private.autograd import has_saved_tensor_hooks, without_autocast, without_transforms
 from sferic.ir.reference import evaluate
@@ -110,11 +109,15 @@ class Replay:
     def pull_back(self, inputs: Sequence[Any], grads: Sequence[Tensor | None], wanted: int) -> list[Tensor | None]:
         """The gradients at the `wanted` edges. They come from the caller's modes, as eager's would."""
         outputs = self._rebuild(inputs)
-        seeds = [(result, grad) for result, grad in zip(outputs, grads, strict=False) if grad is not None]
+        seeds = [
+            (result, grad)
+            for result, grad in zip(outputs, grads, strict=False)
+            if grad is not None and result.requires_grad
+        ]
         edges = {bit: edge for bit, edge in enumerate(outputs[len(grads) :]) if wanted >> bit & 1}
         found: dict[int, Tensor | None] = {}
-        if edges:
-            results, given = [result for result, _ in seeds], [dense(grad) for _, grad in seeds]
+        if edges and seeds:
+            results, given = [result for result, _ in seeds], [grad for _, grad in seeds]
             options = {"create_graph": torch.is_grad_enabled(), "allow_unused": True}
             found.update(zip(edges, torch.autograd.grad(results, list(edges.values()), given, **options), strict=True))
         return [found.get(bit) for bit in range(self.edges)]

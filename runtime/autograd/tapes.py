@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -12,23 +12,23 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from sferic.ir.autograd.tapes import Tape, pull_back
 from sferic.ir.private import dynamo
 from sferic.ir.private.autograd import history_of, is_lazy, retains_graph
-from sferic.runtime.autograd.replay import already_freed
 
 
 def attach_tape(
-    tape: Tape, results: Sequence[Tensor | None], edges: Sequence[Tensor], saves: bool, returned: Sequence[int] = ()
+    tape: Tape, results: Sequence[Tensor | None], edges: Sequence[Tensor], returned: Sequence[int] = ()
 ) -> Any:
     """The results, with a history that leads through the tape to `edges`, which stand for its leaves and stops.
 
     The op saves the results at the positions `returned`, and users hold them.
     """
-    return Taped.apply((tape, results, [history_of(edge) for edge in edges], saves, returned), *edges)
+    return Taped.apply((tape, results, [history_of(edge) for edge in edges], returned), *edges)
 
 
 class Taped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, state: Any, *edges: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.tape, given, ctx.edges, ctx.saves, ctx.returned = state
+        ctx.tape, given, ctx.edges, ctx.returned = state
+        ctx.is_shared = ctx.tape.is_derived
         results = tuple([None if result is None else result.detach() for result in given])
         ctx.save_for_backward(*[results[at] for at in ctx.returned])
         ctx.set_materialize_grads(False)
@@ -38,15 +38,11 @@ class Taped(torch.autograd.Function):
     @dynamo.skipped_with_callees
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         tape = ctx.tape
-        if tape is None:
-            raise already_freed()
-        if ctx.saves and not retains_graph():
-            ctx.tape = None
         if not torch.is_grad_enabled():
-            found = pull_back(tape, grads)
-            return None, *[
-                grad.clone() if grad is not None and is_lazy(grad) else grad for grad in found
-            ]  # for kernels
+            found = pull_back(tape, grads, retain=ctx.is_shared or retains_graph())
+            # No kernel reads a lazy conjugate.
+            return None, *[grad.clone() if grad is not None and is_lazy(grad) else grad for grad in found]
+        ctx.is_shared = True  # with the tape of the gradients, so neither may free its nodes
         # A later gradient of a saved result goes to the tensor that users hold, where their hooks see it.
         returned = [GradientEdge(*tape.results[at].grad_fn.next_functions[0]) for at in ctx.returned]
         outer = [*ctx.edges, *(ctx.saved_tensors if returned else ())]
@@ -57,25 +53,22 @@ def _differentiable_gradients(
     tape: Tape, grads: Sequence[Tensor | None], stops: Sequence[GradientEdge], outer: Sequence[Tensor]
 ) -> list[Any]:
     """Their own history is a tape again. `outer` stands for the old one's leaves, and then for `stops`."""
-    seeds: list[Any] = [grad.detach().requires_grad_() if _is_tracked(grad) else grad for grad in grads]  # type: ignore[union-attr]
+    seeds = [grad.detach().requires_grad_() if _is_tracked(grad) else grad for grad in grads]
     found = pull_back(tape, seeds)
     tracked = [grad if _is_tracked(grad) else None for grad in found]
     reached = _edges_behind([grad for grad in tracked if grad is not None], {stop[:2] for stop in stops})
     # An edge to anything else would give hooks a gradient of None.
-    leaves = [
-        *zip(tape.leaves, outer, strict=False),
-        *(pair for pair in zip(seeds, grads, strict=True) if _is_tracked(pair[0])),
-    ]
-    leaves = [pair for pair in leaves if get_gradient_edge(pair[0])[:2] in reached]
+    pairs: list[Any] = [*zip(tape.leaves, outer, strict=False), *zip(seeds, grads, strict=True)]
+    leaves = [pair for pair in pairs if _is_tracked(pair[0]) and get_gradient_edge(pair[0])[:2] in reached]
     ends = [pair for pair in zip(stops, outer[len(tape.leaves) :], strict=True) if pair[0][:2] in reached]
     if not (leaves or ends):
         return list(found)
-    inner = Tape([leaf for leaf, _ in leaves], tracked, [stop for stop, _ in ends])
-    attached = attach_tape(inner, tracked, [edge for _, edge in (*leaves, *ends)], saves=True)  # type: ignore[misc]
+    inner = Tape([leaf for leaf, _ in leaves], tracked, [stop for stop, _ in ends], is_derived=True)
+    attached = attach_tape(inner, tracked, [edge for _, edge in (*leaves, *ends)])
     return [old if new is None else new for old, new in zip(found, attached, strict=True)]
 
 
-def _is_tracked(tensor: Tensor | None) -> bool:
+def _is_tracked(tensor: Tensor | None) -> TypeGuard[Tensor]:
     return tensor is not None and tensor.requires_grad
 
 

@@ -184,6 +184,7 @@ def test_batched_gradients():
 def test_a_sparse_gradient_coming_in():
     def use(run, table):
         F.embedding(torch.tensor([0, 2]), run(table), sparse=True).sum().backward()
+        assert table.grad.is_sparse
         table.grad = table.grad.to_dense()
 
     agree(lambda table: table * 3, lambda: (leaf(4, 2),), use)
@@ -253,6 +254,24 @@ def test_an_input_that_the_function_overwrites():
         return computed
 
     agree(function, lambda: (leaf(4), leaf(4)), use)
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(1, None)], ids=["whole", "view"])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_gradient_passes_through_the_input_that_the_function_has_overwritten(part, tracked):
+    def function(x, w):
+        x[1:].mul_(w)
+        tail = x[1:]
+        return (x.sin().sum() + tail.exp().sum()), tail
+
+    def use(run, x, w):
+        base = x * 2 if tracked else x.detach() * 2
+        given = base[part] if part.start else base
+        total, tail = run(given, w)
+        given.register_hook(lambda grad: grad * 3)
+        return torch.autograd.grad(total + base.sum(), (given, tail, w, *[x] * tracked)), base
+
+    agree(function, lambda: (leaf(4), leaf(1)), use)
 
 
 def test_an_output_may_be_written_to():

@@ -45,7 +45,7 @@ def complaint(action):
     try:
         action()
     except RuntimeError as error:
-        kinds = ("modified by an inplace", "second time", "returned nan", "use_reentrant")
+        kinds = ("inplace", "second time", "returned nan", "use_reentrant")
         return 1 + [kind in str(error) for kind in kinds].index(True)
     return 0
 
@@ -64,6 +64,12 @@ def written_first(x, w):
     with torch.no_grad():
         x.mul_(2)
     return x * w
+
+
+def through_a_view_without_grad(x, w):
+    with torch.no_grad():
+        row = w[0]
+    return x * row.sin()
 
 
 def rectified_in_part(x, w):
@@ -88,9 +94,15 @@ FUNCTIONS = {
     "view of a result": lambda x, w: (x - w).exp().t()[1:],
     "rectified in part": rectified_in_part,
     "written first": written_first,
+    "view without grad": through_a_view_without_grad,
     "norm": lambda x, w: F.layer_norm(x, (3,), w[0], w[1]) * x,
     "loss": lambda x, w: F.mse_loss(x, w, reduction="none"),
+    "reduced": lambda x, w: torch.linalg.vector_norm(x[None] * w, dim=1),
+    "several at once": lambda x, w: sum(torch._foreach_mul([x + 1, x], [w, w * 2])),
+    "root mean square": lambda x, w: F.rms_norm(x, (3,), w[0]),
+    "saves a part": lambda x, w: F.logsigmoid(x) + F.max_pool2d(w[None], 3, 1, 1)[0],
     "data": lambda x, w: x * w.data,
+    "data on a tape": lambda x, w: torch.atan2(x, w.data) + Product.apply(x, w.data),
     "generic rule": lambda x, w: torch.atan2(x, w.clone()).cumprod(0),
     "custom op": lambda x, w: gated(x, w * 2) + gated(w.clone(), x),
     "custom function": lambda x, w: Product.apply(x.clone(), w[0].expand(3, 3)),
@@ -190,6 +202,18 @@ def test_two_losses_that_each_ran_the_trunk():
     agree(lambda x, w: ((hidden := (x @ w).tanh()).sum(), hidden.square().sum()), two_matrices, use)
 
 
+def test_a_custom_op_that_saves_nothing_can_go_backward_twice():
+    @torch.library.custom_op("sferic_tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    def use(run, x, w):
+        return [[complaint(total.backward) for _ in range(2)] for total in run(x, w)]
+
+    doubled.register_autograd(lambda ctx, grad: grad * 2)
+    agree(lambda x, w: (doubled(x).sum(), gated(w, x).sum()), two_matrices, use)
+
+
 def test_an_absent_gradient_is_none_however_far_back():
     compiled = agree(lambda x, w: gated(x.sin(), (w * 0).log().exp() + 1), two_matrices)
     x, w = two_matrices()
@@ -228,7 +252,9 @@ def penalty(total, x):
     slope.square().sum().backward()
 
 
-@pytest.mark.parametrize("last", [torch.tanh, torch.sin, lambda x: x.cumprod(0), lambda x: Product.apply(x, x / 4)])
+@pytest.mark.parametrize(
+    "last", [torch.tanh, torch.sin, lambda x: x.logsumexp(0), lambda x: x.cumprod(0), lambda x: Product.apply(x, x / 4)]
+)
 def test_a_second_derivative_passes_hooks_and_returned_features(last):
     def function(x, w):
         features = last(x @ w)
@@ -258,7 +284,8 @@ def test_a_weight_that_is_frozen_or_unfrozen_after_the_forward(name, trainable):
     agree(FUNCTIONS[name], two_matrices, use)
 
 
-def test_create_graph_after_the_input_is_refilled_and_the_mode_has_ended():
+@pytest.mark.parametrize("rate", [0.0, 0.25])
+def test_create_graph_after_the_input_is_refilled_and_the_mode_has_ended(rate):
     def use(run, x, w):
         with sdpa_kernel(SDPBackend.MATH):
             total = run(x, w).sum()
@@ -266,9 +293,46 @@ def test_create_graph_after_the_input_is_refilled_and_the_mode_has_ended():
         penalty(total, w)
 
     def function(x, w):
-        return F.scaled_dot_product_attention(*[((x * 2) @ w)[None, None]] * 3, dropout_p=0.25)
+        return F.scaled_dot_product_attention(*[((x * 2) @ w)[None, None]] * 3, dropout_p=rate)
 
     agree(function, lambda: (torch.randn(4, 8), leaf(8, 8)), use, tolerance=2e-2)
+
+
+def test_create_graph_after_a_norms_input_is_written_to():
+    def use(run, x, w):
+        total = run(x, w).sin().sum()
+        x.data.mul_(2)
+        penalty(total, x)
+
+    agree(FUNCTIONS["norm"], two_matrices, use, tolerance=1e-3)
+
+
+def test_a_result_that_comes_only_from_a_view_without_grad_goes_backward():
+    def function(x, w):
+        with torch.no_grad():
+            row = w[0]
+        return row.sin(), x * 2
+
+    agree(function, two_matrices)
+
+
+def test_a_custom_op_is_given_zeros_for_an_absent_gradient():
+    agree(lambda x, w: gated(x * 2, gated(w, x.detach())), two_matrices)
+
+
+def test_a_returned_view_that_is_older_than_a_write_bypasses_the_input():
+    def function(x):
+        part = x[::2]
+        x.neg_()
+        return part
+
+    def use(run, x):
+        given = (x * 2)[1:]
+        part = run(given)
+        given.register_hook(lambda grad: grad * 3)
+        (part.sum() + given.sum()).backward()
+
+    agree(function, lambda: (leaf(5),), use)
 
 
 def test_create_graph_under_saved_tensor_hooks_that_copy():

@@ -85,11 +85,11 @@ def differentiated(recording):
     return build(recording.graph, Options.parse({"executors": ["torch"], "strict": True}))
 
 
-def gradients(outputs, inputs):
+def gradients(outputs, inputs, **options):
     outputs = [output for output in outputs if output.requires_grad]
     generator = torch.Generator().manual_seed(2)
     seeds = [torch.randn(output.shape, generator=generator).to(output.dtype) for output in outputs]
-    return torch.autograd.grad(outputs, [x for x in inputs if x.requires_grad], seeds, allow_unused=True)
+    return torch.autograd.grad(outputs, [x for x in inputs if x.requires_grad], seeds, allow_unused=True, **options)
 
 
 def uses_torchs_formula(program):
@@ -103,4 +103,7 @@ def check_gradients(function, *tensors, dynamic=None, others=None, **tolerances)
     inputs = others or tensors
     got, want = seeded(program.run, *inputs), tensors_in(seeded(function, *inputs))
     assert_values(got, want, **tolerances)
-    assert_values(gradients(got, inputs), gradients(want, inputs), **tolerances)
+    expected = gradients(want, inputs)
+    # A replay gives torch's formula only what the rule reads, which must be enough.
+    assert_values(gradients(got, inputs, create_graph=True), expected, **tolerances)
+    assert_values(gradients(got, inputs), expected, **tolerances)

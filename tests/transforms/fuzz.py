@@ -13,7 +13,7 @@ from tests.support.differential import assert_same, observe
 from tests.support.tensor_programs import FAMILIES, draw_program
 
 # The only reasons for which a random program may run eagerly.
-REFUSALS = ("can't compile a write", "resized by `out=`", "an `out=` that resizes")
+REFUSALS = ("can't compile a write", "taken with grad mode off", "resized by `out=`", "an `out=` that resizes")
 
 
 def check(program, **options):

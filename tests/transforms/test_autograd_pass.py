@@ -6,10 +6,13 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from attrs import evolve
 from torch import nn
 
 import sferic
 from sferic.ir import Effect, aten, gradient
+from sferic.ir.operators import active_builder
+from sferic.ir.rewriting import rewrite
 from sferic.ir.text.parser import parse
 from sferic.transforms.autograd import generic_ops
 from sferic.transforms.autograd.flow import NEVER, Prices, cheapest_to_save
@@ -84,6 +87,19 @@ def test_a_rule_may_decline(monkeypatch, op, function):
     monkeypatch.setattr(gradient, "rules", dict(gradient.rules))
     gradient(op.default)(lambda *_: NotImplemented)
     agree(lambda x: function(x.sin() + 4 * torch.eye(3)) * x, lambda: (leaf(3, 3),))
+
+
+def test_a_users_pass_may_replace_what_eager_saves():
+    def doubling_weights(graph):
+        def rule(node):
+            if node.op == aten.mul.Tensor:
+                return active_builder().append(evolve(node, args=(node.args[0], node.args[1] + node.args[1]))).outputs
+
+        return rewrite(graph, rule)
+
+    x, w = leaf(4), torch.randn(4)
+    warmed(lambda x, w: x * w, x, w, transforms=[doubling_weights])(x, w).sum().backward()
+    assert x.grad.tolist() == (2 * w).tolist()
 
 
 def test_an_elementwise_chain_saves_one_tensor():

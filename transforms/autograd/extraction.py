@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from sferic.ir.autograd.saves import Shared
 from sferic.ir.graph import Graph, Node, bindings
 from sferic.ir.sizes import symbol, symbols_of
-from sferic.ir.types import ScalarType, Type
+from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Value, symbols_in, values_in
 from sferic.transforms.autograd.joint import Backward, Joint
 from sferic.transforms.autograd.partition import Partition, Side
-from sferic.transforms.autograd.replay import Transcript, build_replay, untracked
+from sferic.transforms.autograd.replay import Transcript, build_replay
 from sferic.transforms.autograd.rules import gradient_type
 
 
@@ -57,7 +57,7 @@ class Extractor:
             for text in symbols:
                 transcript.input(ScalarType(int, symbol(text)), text)
             for value in others + saved:
-                transcript.take(value, self.saved_type(value))
+                transcript.take(value, self.saved_type(value) if value.is_tensor else None)
             known = {*symbols, *symbols_in(output for node in nodes for output in node.outputs)}
             transcript.assumptions = [fact for fact in self.joint.graph.assumptions if symbols_of(fact.size) <= known]
             return transcript
@@ -73,8 +73,8 @@ class Extractor:
         replay = build_replay(transcript, shared, recomputed, backward)
         return BackwardGraphs(graph, replay, symbols, others, saved, tuple(self.joint.shared[v] for v in shared))
 
-    def saved_type(self, value: Value) -> Type:
-        return gradient_type(value) if value in self.partition.copied else untracked(value.type)
+    def saved_type(self, value: Value) -> TensorType:
+        return gradient_type(value) if value in self.partition.copied else evolve(value.tensor, requires_grad=False)
 
     def _backward_nodes(self, gradients: list[Value], seeds: Sequence[Value]) -> list[Node]:
         """Whatever is recomputed stands just before its first use, so that it lives as briefly as it can."""

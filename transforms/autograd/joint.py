@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 from attrs import evolve, frozen
 
 from sferic.ir.analysis import binders, producers
 from sferic.ir.autograd import begin_checkpoint, custom, end_checkpoint, leaf, recall, tape, watch
 from sferic.ir.autograd.pieces import Piece
-from sferic.ir.autograd.saves import RESULT, Shared
+from sferic.ir.autograd.saves import RESULT, Saved, Shared
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import Rule
 from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node, bindings
 from sferic.ir.memory import conform
-from sferic.ir.operators import prims
+from sferic.ir.operators import aten, prims
+from sferic.ir.ops.promotion import HALVES
 from sferic.ir.rewriting import expand, replace_inputs
 from sferic.ir.values import Value, values_in
 from sferic.transforms.autograd.costs import is_light, is_reduction
@@ -30,6 +31,7 @@ from sferic.transforms.autograd.rules import (
     gradient_type,
     is_built_in,
     private_copy,
+    unchecked,
 )
 from sferic.transforms.autograd.seeing import Sights, view_of
 from sferic.transforms.simplification import simplify
@@ -71,7 +73,7 @@ class Joint:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     exported: dict[Value, Value]  # for the values of the lowered graph that leave the forward, their own here
-    kept: dict[Any, Value]  # the same for a tape, and by (context, item) for what a custom node saves
+    kept: dict[tuple[Value, int], Value]  # what the custom nodes save, by their context and its position
     binding: tuple[Value, ...]  # the values that bind the sizes which depend on data
     shared: dict[Value, Shared]
     backwards: dict[int, Backward]  # by the position of the piece
@@ -94,7 +96,7 @@ def build_joint(
     with Builder.like(graph) as builder, assuming(graph.assumptions):
         emitter = _Emitter(builder, lowered, claims, tensor_of)
         emitter.forward({position for piece in pieces for position in piece.positions})
-        kept = {key: value for piece in pieces for key, value in emitter.kept_by(piece).items()}
+        kept = {key: value for piece in pieces for key, value in emitter.kept_by(piece.positions[0]).items()}
         order = [at for at in reversed(range(len(pieces))) if pieces[at].kind == "compiled"]
         backwards = {at: emitter.backward(pieces[at]) for at in order}
     elsewhere = {v for p in pieces if p.kind != "compiled" for v in graph.nodes[p.positions[0]].outputs}
@@ -102,7 +104,8 @@ def build_joint(
     bound: set[str] = set()
     bindings(graph.inputs, bound)
     binding = [emitter.own(value) for node in graph.nodes for _, value, *_ in bindings(node.outputs, bound)]
-    outputs = [*exported.values(), *kept.values(), *binding, *emitter.sights.statistics]
+    tapes = [node.outputs[-1] for node in graph.nodes if node.op == tape]
+    outputs = [*exported.values(), *kept.values(), *tapes, *binding, *emitter.sights.statistics]
     later = [value for backward in backwards.values() for value in (*values_in(backward.gradients), *backward.reads)]
 
     joint = simplify(builder.finish(outputs + later), keep_errors=False)
@@ -130,6 +133,7 @@ class _Emitter:
         self.tensor_of = tensor_of
         self.renamed: dict[Value, Value] = {}
         self.parts: list[list[Node]] = []  # what each node of the lowered graph has become
+        self.reached: set[int] = set()  # the positions of the nodes that are in some piece
         self.without_statistics: set[object] = set()
         self.sights = Sights(builder, self.parts, self.own, tensor_of)
 
@@ -138,7 +142,7 @@ class _Emitter:
         return self.renamed.get(value, value)
 
     def forward(self, reached: set[int]) -> None:
-        builder = self.builder
+        builder, self.reached = self.builder, reached
         for position, original in enumerate(self.lowered.graph.nodes):
             node, start = replace_inputs(original, self.renamed), len(builder.nodes)
             builder.source, builder.stem = node.source, None
@@ -166,21 +170,18 @@ class _Emitter:
         self.without_statistics.add(node.op)
         return None
 
-    def kept_by(self, piece: Piece) -> dict[Any, Value]:
-        node = self.lowered.graph.nodes[piece.positions[0]]
-        if node.op == tape:
-            return {node.outputs[-1]: node.outputs[-1]}
-        kept = {}
-        for value, saved in self.lowered.origins[piece.positions[0]].saves if node.op == custom else ():
-            assert value is not None
-            if saved.shared and not saved.shared.is_written:
-                own = view_of(self.own(self.tensor_of(saved.shared)), saved)
-            else:  # a user's backward may count on the layout
-                own = (
-                    conform(self.own(value), value.strides) if value.ndim and value.tensor.is_dense else self.own(value)
-                )
-            kept[node.outputs[-1], saved.item] = own
-        return kept
+    def kept_by(self, position: int) -> dict[tuple[Value, int], Value]:
+        """What the node saves, if it is a custom one."""
+        node = self.lowered.graph.nodes[position]
+        saves = self.lowered.origins[position].saves if node.op == custom else []
+        return {(node.outputs[-1], saved.item): self._as_eager_saves(value, saved) for value, saved in saves if value}
+
+    def _as_eager_saves(self, value: Value, saved: Saved) -> Value:
+        if saved.shared:
+            own = view_of(self.own(self.tensor_of(saved.shared)), saved)
+            return own if saved.shared.is_checked else unchecked(own)
+        # A user's backward may count on the layout.
+        return conform(self.own(value), value.strides) if value.ndim and value.tensor.is_dense else self.own(value)
 
     def backward(self, piece: Piece) -> Backward:
         builder = self.builder
@@ -189,19 +190,18 @@ class _Emitter:
         grads: Gradients = {}
         for result, seed in zip(results, seeds, strict=True):
             add_gradient(grads, result, seed)
-        steps = [self._step(position, grads, piece) for position in reversed(piece.positions)]
+        steps = {at: step for at in reversed(piece.positions) if (step := self._step(at, grads, piece))}
         gradients: list[Value | None] = []
         for edge in edges:
             # Torch keeps a gradient as it is if it has the right layout, so no two may be views of one tensor.
             grad, builder.stem = grads.pop(edge, None), f"{edge.name}.grad"
             gradients.append(grad and private_copy(grad, gradient_type(edge).strides))
-        return Backward(results, edges, tuple(step for step in reversed(steps) if step), seeds, tuple(gradients))
+        return Backward(results, edges, tuple(self._as_in_eager(steps, piece)), seeds, tuple(gradients))
 
     def _step(self, position: int, grads: Gradients, piece: Piece) -> Step | None:
         """Carry `grads` from a node's outputs to its inputs."""
         builder, lowered = self.builder, self.lowered
-        node = replace_inputs(lowered.graph.nodes[position], self.renamed)
-        node = evolve(node, outputs=tuple(map(self.own, node.outputs)))
+        node = self._renamed(lowered.graph.nodes[position])
         given = tuple(grads.pop(output, None) for output in node.outputs)
         if not any(given):
             return None
@@ -211,14 +211,58 @@ class _Emitter:
         found = apply_rule(rule, node, given) if rule else []
         if found is None:
             raise SfericError(f"the gradient rule of {node.op} declined some gradients, and not all of them")
-        reads = _reads(node, rule, builder.nodes[start:], [grad for _, grad in found])
+        needed = _reads(node, rule, builder.nodes[start:], [grad for _, grad in found])
         self.sights.redirect(start, origin, values_in(given))
         for value, grad in found:
             add_gradient(grads, value, seen.get(grad, grad))
-        reads = {value: seen.get(value, value) for value in reads}
-        return self._described(node, reads, origin, lowered.origins[position], piece)
+        step = self._described(node, needed, origin, lowered.origins[position], piece)
+        is_exposed = node.op == aten.layer_norm.default and node.args[0] in seen and not origin.is_checkpoint
+        return self._with_statistics(step) if is_exposed else step
 
-    def _described(self, node: Node, reads: dict[Value, Value], origin: Origin, op: Origin, piece: Piece) -> Step:
+    def _with_statistics(self, step: Step) -> Step:
+        """A replay must not find a norm's statistics from an input that may have been written to."""
+        if step.node.args[0].dtype in HALVES:  # their dtype depends on the device
+            return step
+        aten.native_layer_norm.default(*step.node.args[:5])
+        native = self.builder.nodes.pop()
+        _, *statistics = expand(native) or self.builder.append(native).outputs
+        self.sights.statistics += statistics
+        outputs = [Value(value.name, evolve(value.tensor, requires_grad=False)) for value in native.outputs[1:]]
+        reads = step.reads | dict(zip(outputs, statistics, strict=True))
+        return evolve(step, node=evolve(native, outputs=(step.node.output, *outputs)), reads=reads)
+
+    def _as_in_eager(self, steps: dict[int, Step], piece: Piece) -> Iterator[Step]:
+        """The steps in order, with a decomposed op whole again where it is known what torch's formula needs."""
+        for op, positions in itertools.groupby(sorted(steps), self.lowered.origins.__getitem__):
+            parts = list(positions)
+            if op.whole is None or not self._can_replay_whole(op, parts):
+                yield from map(steps.__getitem__, parts)
+                continue
+            node, origin = self._renamed(op.whole), self.lowered.checkpoints.get(parts[0]) or op
+            saved = {self.own(value) for value, _ in op.saves if value}
+            needed = [value for value in node.inputs + node.outputs if value in saved or not value.is_tensor]
+            yield self._described(node, needed, origin, op, piece)
+
+    def _can_replay_whole(self, op: Origin, parts: Sequence[int]) -> bool:
+        node = op.whole
+        if node is None or node.effect or node.saves is None or self.reached.intersection(op.positions) != set(parts):
+            return False
+        made = {output for at in op.positions for output in self.lowered.graph.nodes[at].outputs}
+        if not (made.issuperset(node.outputs) and all(saved.is_certain for _, saved in op.saves)):
+            return False
+        saved = {value for value, _ in op.saves}
+        if None in saved:  # the op computes something that it saves, from any of its arguments
+            return all(value in saved for value in node.inputs if value.is_tensor)
+        # An in-place op may save its result where the pure one saves its argument.
+        return not saved or not saved.isdisjoint(node.inputs)
+
+    def _renamed(self, node: Node) -> Node:
+        return evolve(replace_inputs(node, self.renamed), outputs=tuple(map(self.own, node.outputs)))
+
+    def _described(self, node: Node, needed: Sequence[Value], origin: Origin, op: Origin, piece: Piece) -> Step:
+        """`origin` is the op, or the checkpoint that it stands in."""
+        seen = self.sights.of(origin)
+        reads = {value: seen.get(value, value) for value in needed}
         certain = [saved for _, saved in op.saves if saved.is_certain and node.op != recall]
         saves = any(value.is_tensor for value in reads) or bool(certain and not node.aliases)
         checked, returned = [], None

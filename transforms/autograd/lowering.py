@@ -9,7 +9,7 @@ from attrs import define, evolve, frozen
 
 from sferic.ir.autograd import begin_checkpoint, end_checkpoint, recall, tape, watch
 from sferic.ir.autograd.pieces import kind_of
-from sferic.ir.autograd.saves import Saved, Shared
+from sferic.ir.autograd.saves import RESULT, Saved, Shared
 from sferic.ir.builder import Builder, as_computed
 from sferic.ir.definitions import Rule, decomposition, gradient, training_form
 from sferic.ir.facts import assuming
@@ -20,16 +20,21 @@ from sferic.ir.raising import may_raise
 from sferic.ir.rewriting import eliminate_dead_code, expand, inline, replace_inputs
 from sferic.ir.types import ObjectType
 from sferic.ir.values import Value, argument_key, map_values
-from sferic.transforms.autograd.rules import apply_rule, gradient_type, is_built_in, private_copy
+from sferic.transforms.autograd.rules import apply_rule, gradient_type, is_built_in, private_copy, unchecked
 
 # At a tie or with crossed bounds, their gradient is not their decomposition's, and differs between versions of torch.
 _LEFT_TO_TORCH = frozenset({aten.clamp.Tensor, aten.clip.Tensor, aten.clamp_min.Tensor, aten.clamp_max.Tensor})
+# On the CPU these save their input and something as large that they compute from it, which our rules compute again.
+# That differs if users write to the input. Then the first goes by parts that are torch's own, and the second on a tape.
+_SAVES_NORMALIZED, _SAVES_BUFFER = "aten.rms_norm", "aten.log_sigmoid"
 _SPARSE_FLAGS = {
     "aten.embedding.default": "sparse",
     "aten.embedding_bag.default": "sparse",
     "aten.embedding_bag.padding_idx": "sparse",
     "aten.gather.default": "sparse_grad",
 }
+
+Saves = list[tuple[Value | None, Saved]]  # each with its value in the lowered graph, unless the op has computed it
 
 
 class Claims(NamedTuple):
@@ -44,7 +49,9 @@ class Origin:
     """One of eager's ops, or a whole checkpoint: the nodes that it has become, and what it saves."""
 
     positions: range
-    saves: list[tuple[Value | None, Saved]]
+    saves: Saves
+    whole: Node | None = None  # the op, if it has been decomposed
+    saves_parts: bool = False  # eager saves what the nodes of the decomposition read, and computes none again
     is_checkpoint: bool = False
 
 
@@ -65,6 +72,7 @@ def lower(graph: Graph, claims: Claims) -> Lowered:
         for original in graph.nodes:
             node, start = replace_inputs(original, replaced), len(builder.nodes)
             builder.source, builder.stem = node.source, node.outputs[0].name if node.outputs else None
+            whole = None
             if reached.isdisjoint(node.outputs) or node.op == watch or kind_of(node) != "compiled":
                 saves = _saves_of(node)
                 builder.append(evolve(node, saves=None) if node.saves else node)
@@ -74,7 +82,12 @@ def lower(graph: Graph, claims: Claims) -> Lowered:
                 results = dict(zip(node.outputs, lowerer.lower(evolve(node, saves=None)), strict=True))
                 replaced.update((old, new) for old, new in results.items() if old is not new)
                 saves = [(value and results.get(value, value), saved) for value, saved in saves]
-            origin = Origin(range(start, len(builder.nodes)), saves)
+                saves += _before_reshapes(saves, builder.nodes[start:])
+                if node.outputs not in lowerer.rules and not training_form.find(node.op):  # a form follows modes
+                    whole = evolve(node, outputs=tuple(results.values()))
+            origin = Origin(
+                range(start, len(builder.nodes)), saves, whole, _shares_input(node, saves, _SAVES_NORMALIZED)
+            )
             origins.update(dict.fromkeys(origin.positions, origin))
     lowered = _keeping_errors(builder.finish([replaced.get(output, output) for output in graph.outputs]))
     rules = {at: lowerer.rules[node.outputs] for at, node in enumerate(lowered.nodes) if node.outputs in lowerer.rules}
@@ -110,12 +123,21 @@ def _apart(node: Node, lowerer: _Lowerer) -> Node:
     return evolve(node, args=tuple(args)) if ways else node
 
 
-def _saves_of(node: Node) -> list[tuple[Value | None, Saved]]:
+def _saves_of(node: Node) -> Saves:
     if node.saves or not isinstance(node.op, Region):
         return [(saved.value_in(node), saved) for saved in node.saves or ()]
     inner = node.op.graph
     outer = dict(zip((*inner.inputs, *inner.outputs), (*node.args, *node.outputs), strict=True))
     return [(value and outer.get(value), saved) for part in inner.nodes for value, saved in _saves_of(part)]
+
+
+def _before_reshapes(saves: Saves, parts: Sequence[Node]) -> Saves:
+    """A decomposition may end by dropping a reduced axis. What its gradient reads is still the saved result."""
+    sources = {part.output: part.args[0] for part in parts if part.op == prims.reshape}
+    found = [(sources[value], saved) for value, saved in saves if saved.argument == RESULT and value in sources]
+    return [
+        (x, evolve(saved, path=(*saved.path, (prims.reshape.name, (x.shape,))), kind=x.tensor)) for x, saved in found
+    ]
 
 
 def _checkpoints(graph: Graph, origins: dict[int, Origin]) -> dict[int, Origin]:
@@ -127,7 +149,9 @@ def _checkpoints(graph: Graph, origins: dict[int, Origin]) -> dict[int, Origin]:
         elif node.op == end_checkpoint:
             positions = range(open_at.pop(), at)
             recalls = [position for position in positions if graph.nodes[position].op == recall]
-            saves = [(graph.nodes[position].output, origins[position].saves[0][1]) for position in recalls]
+            saves = [
+                (graph.nodes[position].output, saved) for position in recalls for _, saved in origins[position].saves
+            ]
             found.update(dict.fromkeys(positions, Origin(positions, list(saves), is_checkpoint=True)))
     return found
 
@@ -137,7 +161,7 @@ class _Lowerer:
         self.builder = builder
         self.claims = claims
         self.rules: dict[tuple[Value, ...], Rule] = {}  # by the node's outputs
-        self.saves: Sequence[tuple[Value | None, Saved]] = ()  # of the op that is being lowered
+        self.saves: Saves = []  # of the op that is being lowered
         self._trials: dict[Hashable, frozenset[int] | None] = {}
         self._private: dict[Value, Value] = {}
 
@@ -148,8 +172,10 @@ class _Lowerer:
         rule = gradient.find(node.op)
         if foreign := self.claims.gradient(node) or (None if is_built_in(rule) else rule):
             rule = foreign
-        elif _is_complex(node) or _is_sparse(node):  # the written rules don't conjugate
+        elif _is_complex(node) or _is_sparse(node) or _shares_input(node, self.saves, _SAVES_BUFFER):
             return self._on_tape(node, within)
+        elif _shares_input(node, self.saves, _SAVES_NORMALIZED):
+            rule = None
         elif node.op != within and (form := training_form.find(node.op)) and (results := self._open(node, form)):
             return results
         if rule is not None and (ignored := self._try(rule, node)) is not None:
@@ -174,7 +200,8 @@ class _Lowerer:
                 scratch.reserve(scratch.inputs)
                 seeds = tuple(scratch.input(gradient_type(out)) if out.requires_grad else None for out in node.outputs)
                 found = apply_rule(rule, node, seeds)
-            ignored = {value for value in numbers if value.requires_grad} - {value for value, _ in found or ()}
+            given = {value for value, _ in found or ()}  # with none at all, the result must still have a history
+            ignored = [value for value in numbers if value.requires_grad and given and value not in given]
             self._trials[key] = None if found is None else frozenset(numbers[value][0] for value in ignored)
         return self._trials[key]
 
@@ -203,6 +230,12 @@ class _Lowerer:
             shared = {value for value, saved in self.saves if saved.shared and not saved.shared.is_written}
             saved = {value for value in node.inputs + node.outputs if value.is_tensor and value not in shared}
         node = replace_inputs(node, {value: self._privately(value) for value in node.inputs if value in saved})
+        data = [
+            value
+            for value, saved in self.saves
+            if value in node.inputs and saved.shared and not saved.shared.is_checked
+        ]
+        node = replace_inputs(node, {value: unchecked(value) for value in data if value and not value.requires_grad})
         tracked = tuple(value.requires_grad for value in node.inputs if value.is_tensor)
         outputs = (*node.outputs, self.builder.value(ObjectType(), "tape"))
         aliases = (*(None if at is None else at + 2 for at in node.aliases), None) if node.aliases else ()
@@ -223,7 +256,14 @@ class _Lowerer:
         return self._private[value]
 
 
+def _shares_input(node: Node, saves: Saves, packet: str) -> bool:
+    if node.op.packet != packet or node.args[0].device.type != "cpu":
+        return False
+    return any(value == node.args[0] and saved.shared for value, saved in saves)
+
+
 def _is_complex(node: Node) -> bool:
+    """The written rules don't conjugate."""
     if not isinstance(node.op, Op) or node.op in (own, recall):
         return False
     return any(value.is_tensor and value.dtype.is_complex for value in node.inputs + node.outputs)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 
 from attrs import evolve
 
-from sferic.ir.autograd import begin_checkpoint, end_checkpoint, recall, tape, watch
-from sferic.ir.autograd.pieces import Piece, divide, needed_nodes
+from sferic.ir.autograd import begin_checkpoint, end_checkpoint, recall, tape
+from sferic.ir.autograd.pieces import Piece, divide
 from sferic.ir.autograd.saves import Shared
 from sferic.ir.builder import Builder, strongest_effect
 from sferic.ir.definitions import Rule
 from sferic.ir.graph import Graph, Node, Region
-from sferic.ir.memory import own, split_tail, storages, unversioned, written_inputs
-from sferic.ir.operators import prims, scalar
+from sferic.ir.memory import own, split_tail, storages
+from sferic.ir.operators import scalar
 from sferic.ir.rewriting import rewrite
 from sferic.ir.sizes import symbol, symbols_of
 from sferic.ir.values import Value, symbols_in
@@ -21,7 +21,8 @@ from sferic.transforms.autograd.extraction import Extractor
 from sferic.transforms.autograd.joint import build_joint
 from sferic.transforms.autograd.lowering import Claims, Lowered, lower
 from sferic.transforms.autograd.partition import partition
-from sferic.transforms.autograd.wiring import Wirer, WriteBack
+from sferic.transforms.autograd.tail import take_watched, write_backs
+from sferic.transforms.autograd.wiring import Wirer
 
 
 def differentiate(
@@ -33,12 +34,12 @@ def differentiate(
     core, tail = split_tail(graph)
     if not any(output.requires_grad for output in core.outputs):
         return _without_checkpoints(graph)
-    reference, rest = _take_watched_views(_giving_sizes(core, tail), tail, written_inputs(graph))
+    reference, rest = take_watched(_giving_sizes(core, tail), tail)
     region = _region(reference, tail, Claims(gradient, decomposed))
     node = Node(region, graph.inputs, reference.outputs, effect=strongest_effect(reference.nodes))
     known = symbols_in(graph.inputs + reference.outputs)
     assumptions = tuple(fact for fact in graph.assumptions if symbols_of(fact.size) <= known)
-    return evolve(graph, nodes=(node, *rest), assumptions=assumptions)
+    return evolve(graph, nodes=(node, *rest.nodes), outputs=rest.outputs, assumptions=assumptions)
 
 
 def generic_ops(graph: Graph) -> list[str]:
@@ -63,30 +64,6 @@ def _giving_sizes(core: Graph, tail: Graph) -> Graph:
         return builder.finish([*(scalar.int(symbol(name)) for name in sorted(needed)), *core.outputs])
 
 
-def _take_watched_views(core: Graph, tail: Graph, written: frozenset[Value]) -> tuple[Graph, list[Node]]:
-    """Move into the core the tail's views that the core's gradient must pass through. Also gives what is left."""
-    watches = [node for node in core.nodes if node.op == watch]
-    if not watches:
-        return core, list(tail.nodes)
-    roots = storages(tail)
-    targets = {node.output: tail.outputs[node.args[1]] for node in watches}
-    # A view of a written input is made only after the write, so its watch is given up.
-    targets = {v: out for v, out in targets.items() if out.requires_grad and roots.get(out, out) not in written}
-    moving = needed_nodes(tail, targets.values())
-    moved = [node for at, node in enumerate(tail.nodes) if at in moving]
-    outputs = core.outputs + tuple(output for node in moved for output in node.outputs)
-    position = {output: at for at, output in enumerate(outputs)}
-
-    def aimed(node: Node) -> Node:
-        if targets.get(node.output) in position:
-            return evolve(node, args=(node.args[0], position[targets[node.output]]))
-        return evolve(node, op=prims.reshape, args=(node.args[0], node.output.shape), aliases=(0,))
-
-    nodes = [aimed(node) if node.op == watch else node for node in core.nodes]
-    rest = [node for at, node in enumerate(tail.nodes) if at not in moving]
-    return evolve(core, nodes=(*nodes, *moved), outputs=outputs), rest
-
-
 def _region(reference: Graph, tail: Graph, claims: Claims) -> Region:
     lowered = lower(reference, claims)
     graph, pieces = lowered.graph, divide(lowered.graph)
@@ -104,7 +81,7 @@ def _region(reference: Graph, tail: Graph, claims: Claims) -> Region:
     extractor = Extractor(joint, partition(joint))
     names = (f"backward_{count}" if count else "backward" for count in range(len(pieces)))
     backwards = {at: extractor.backward(next(names), backward) for at, backward in joint.backwards.items()}
-    wirer = Wirer(lowered, joint, extractor, backwards, tensor_of, _write_backs(tail), returned)
+    wirer = Wirer(lowered, joint, extractor, backwards, tensor_of, write_backs(tail), returned)
     wirings = [wirer.wire(at, piece) for at, piece in enumerate(pieces)]
     options = (
         ("pieces", tuple(map(tuple, wirings))),
@@ -130,10 +107,3 @@ def _saved_and_returned(
                 if output in sources and sources[output] in piece.results:
                     found[sources[output]] = output
     return found
-
-
-def _write_backs(tail: Graph) -> dict[Value, WriteBack]:
-    roots = storages(tail)
-    uncounted = {node.output for node in tail.nodes if node.op == unversioned}
-    copies = [node.args[:2] for node in tail.nodes if node.writes]
-    return {roots.get(old, old): WriteBack(old not in uncounted, new.requires_grad) for old, new in copies}

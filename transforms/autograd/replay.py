@@ -70,10 +70,12 @@ class _Replay:
         # The numbers that each of those is given to hold: what its first reader needs.
         self.holds = {value: read for step in reversed(backward.steps) for value, read in step.reads.items()}
 
-    def emit(self, op: Op, args: tuple[Argument, ...], like: Value | None = None, kind: Type | None = None) -> Value:
-        outputs = (self.transcript.value(as_computed(kind or like.type), like.name),) if like else ()
-        self.transcript.append(Node(op, args, outputs, self.transcript.source))
-        return outputs[0] if like else args[0]
+    def emit(self, op: Op, args: tuple[Argument, ...], like: Value, kind: Type | None = None) -> Value:
+        output = self.transcript.value(as_computed(kind or like.type), like.name)
+        return self.transcript.append(Node(op, args, (output,), self.transcript.source)).output
+
+    def do(self, op: Op, *args: Argument) -> None:
+        self.transcript.append(Node(op, args, (), self.transcript.source))
 
     def take_shared(self, value: Value) -> None:
         given = self.shared[value] = self.numbers[value] = self.transcript.input(value.type, value.name)
@@ -89,10 +91,8 @@ class _Replay:
         return read is not None and self.bases.get(read, read) not in self.shared
 
     def anything(self, like: Value) -> Value:
-        zero = self.emit(
-            prims.full, ((), 0, like.dtype, like.device), like, TensorType(like.dtype, (), (), like.device)
-        )
-        kind = TensorType(like.dtype, like.shape, (0,) * like.ndim, like.device)
+        scalar, kind = (TensorType(like.dtype, shape, (0,) * len(shape), like.device) for shape in ((), like.shape))
+        zero = self.emit(prims.full, ((), 0, like.dtype, like.device), like, scalar)
         return self.emit(prims.broadcast, (zero, like.shape), like, kind)
 
     def argument(self, value: Value, step: Step) -> Value:
@@ -117,13 +117,13 @@ class _Replay:
         self.transcript.append(evolve(node, args=args, outputs=tuple(results.values()), executor=None))
         for output, result in results.items():
             if output in step.reads or (output.requires_grad and self.is_private(self.holds.get(output))):
-                self.emit(restore, (result, self.numbers[self.holds[output]], output in step.reads))
+                self.do(restore, result, self.numbers[self.holds[output]], output in step.reads and not node.aliases)
             else:
                 self.holds.pop(output, None)
             if output.requires_grad:
                 self.tracked[output] = result
         if step.returned and first:
-            self.emit(divert, (results[step.returned[0]], arguments[first]))
+            self.do(divert, results[step.returned[0]], arguments[first])
         if step.saves:
             tracked = tuple(result for result in results.values() if result.requires_grad)
-            self.emit(saving, (tracked, tuple(self.shared[value] for value in step.checked), step.is_overwritten))
+            self.do(saving, tracked, tuple(self.shared[value] for value in step.checked), step.is_overwritten)

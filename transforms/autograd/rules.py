@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+from attrs import evolve
+
 from sferic.ir.builder import normalize
 from sferic.ir.definitions import Rule
 from sferic.ir.errors import Undecided
 from sferic.ir.graph import Node
-from sferic.ir.memory import own
-from sferic.ir.operators import Op, aten
+from sferic.ir.memory import own, unversioned
+from sferic.ir.operators import Op, active_builder, aten
 from sferic.ir.ops.terms import sum_to, term
 from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType
@@ -57,6 +59,12 @@ def private_copy(value: Value, strides: tuple[Dim, ...] | None = None) -> Value:
     """The value in memory that nobody else holds. It is only copied if somebody does."""
     result: Value = own(value, gradient_type(value).strides if strides is None else strides)
     return result
+
+
+def unchecked(value: Value) -> Value:
+    """The value as `.data` gives it: torch sees no write to it by the tensor that it comes from."""
+    kind = evolve(value.tensor, requires_grad=False, static=False)
+    return active_builder().emit_typed(unversioned, (value,), (kind,)).output
 
 
 def _pairs(args: Sequence[Argument], found: Sequence[Any]) -> Iterator[tuple[Value, Value]]:

@@ -56,7 +56,7 @@ class Sights:
             nodes = [node for position in origin.positions for node in self.parts[position]]
             if origin.is_checkpoint:
                 self._run_again(nodes, seen)
-            elif seen:
+            elif seen and not origin.saves_parts:
                 results = {self.own(value) for value, saved in origin.saves if value and saved.argument == RESULT}
                 for node in nodes:
                     if is_light(node) and results.isdisjoint(node.outputs):
@@ -69,7 +69,7 @@ class Sights:
         if not seen:
             return
         emitted, self.builder.nodes[start:] = self.builder.nodes[start:], []
-        has_statistics = not origin.is_checkpoint and any(saved.argument is None for _, saved in origin.saves)
+        has_statistics = not origin.is_checkpoint and any(_may_be_statistic(saved) for _, saved in origin.saves)
         late = set(given)
         for node in emitted:
             if not late.isdisjoint(node.inputs):
@@ -107,6 +107,10 @@ def view_of(tensor: Value, saved: Saved) -> Value:
         except (IRError, Undecided):
             pass
     return active_builder().emit_typed(view, (tensor, saved.path), (as_computed(saved.kind),)).output
+
+
+def _may_be_statistic(saved: Saved) -> bool:
+    return saved.argument is None or (saved.argument == RESULT and saved.item > 0)
 
 
 def _can_repeat(node: Node) -> bool:

@@ -14,7 +14,7 @@ from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
 from sferic.ir.inference import writes_of
-from sferic.ir.memory import Path, paths_of, unversioned
+from sferic.ir.memory import Path, own, paths_of, unversioned
 from sferic.ir.operators import Op, aten
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.values import Value, values_in
@@ -31,6 +31,8 @@ def locate_saves(graph: Graph, overlaps: Collection[Sequence[int]] = ()) -> Grap
     if not any(output.requires_grad for node in graph.nodes for output in node.outputs):
         return graph
     memory = _Memory(graph, overlaps)
+    for output in graph.outputs:
+        memory.require_rebuildable(output)
     open_at: list[int] = []
     recalled: dict[Value, Value] = {}
     with Builder.like(graph) as builder, assuming(graph.assumptions):
@@ -49,6 +51,24 @@ def locate_saves(graph: Graph, overlaps: Collection[Sequence[int]] = ()) -> Grap
                 saves = tuple(memory.locate(saved, node, position, bool(open_at)) for saved in _saves_of(node))
                 builder.append(replace_inputs(evolve(node, saves=saves) if saves else node, recalled))
     return builder.finish(graph.outputs)
+
+
+def without_stale_saves(before: Graph, after: Graph) -> Graph:
+    """After a user's pass, which may have given a node other arguments, or put something between it and an output."""
+    old = {node.outputs: node for node in before.nodes}
+    if not any(node.saves for node in after.nodes):
+        return after
+    is_same_end = all(old.get(node.outputs) == node for node in after.nodes if node.op == own or node.executor)
+
+    def revised(saved: Saved, node: Node) -> Saved:
+        was = old.get(node.outputs)
+        if was is None or was.op != node.op or len(was.args) != len(node.args):
+            return Saved(None)
+        is_moved = saved.shared and saved.shared.is_output and not (is_same_end and before.outputs == after.outputs)
+        return Saved(None) if is_moved or saved.value_in(was) != saved.value_in(node) else saved
+
+    nodes = [evolve(n, saves=tuple(revised(saved, n) for saved in n.saves)) if n.saves else n for n in after.nodes]
+    return evolve(after, nodes=tuple(nodes))
 
 
 def _saves_of(node: Node) -> Sequence[Saved]:
@@ -110,12 +130,23 @@ class _Memory:
     def counter(self, value: Value) -> Value:
         return self.counters.get(value, value)
 
+    def require_rebuildable(self, output: Value) -> None:
+        """A view of a view that was taken with grad mode off has a history that leads nowhere."""
+        written = (self.graph.nodes[at] for at, _ in self.writes.get(self.root(output), ()))
+        if not output.requires_grad or any(value.requires_grad for node in written for value in node.outputs):
+            return
+        value = output
+        while value in self.parents and (node := self.graph.nodes[self.defined_at[value]]).op not in (leaf, custom):
+            if node.op == aten.detach.default:
+                raise SfericError(f"can't compile a view of the view that is taken with grad mode off at {node.source}")
+            value = self.parents[value]
+
     def locate(self, saved: Saved, node: Node, position: int, in_checkpoint: bool) -> Saved:
         value = saved.value_in(node)
         if value is None:
             return saved
         # An op saves its arguments before it writes, and its results afterwards.
-        start = position + (saved.argument == RESULT or not _counts(node) or not saved.is_certain)
+        start = position + (saved.argument in (RESULT, *node.writes) or not _counts(node) or not saved.is_certain)
         counters = {counter for at, counter in self.writes.get(self.root(value), ()) if at >= start}
         if self.counter(value) in counters:
             return evolve(saved, is_overwritten=saved.is_certain and not in_checkpoint)

@@ -51,16 +51,37 @@ def watch_outputs(graph: Graph) -> Graph:
             observed[node.output] = states.setdefault((value, during), value if is_final else node.output)
     outputs = tuple(observed.get(output, output) for output in graph.outputs)
     read = {value for node in graph.nodes for value in node.inputs}.difference(graph.inputs)
+    finals = _final_inputs(graph)
     for output in graph.outputs:
         if output in read and (output.requires_grad or roots.get(output, output) in tracked):
             states.setdefault((output, span(output, len(graph.nodes))), output)
-    return _reroute(evolve(graph, outputs=outputs), states, roots) if states else graph
+    for value in finals:
+        # Any write gives an input that is a view a new history. A weight is none.
+        root = roots.get(value, value)
+        if root in tracked or (root in writes and root.requires_grad and not root.tensor.static):
+            during = span(value, len(graph.nodes))
+            if any(value in node.inputs for node in graph.nodes[during.start :]):
+                states.setdefault((value, during), value)
+    return _reroute(evolve(graph, outputs=outputs), states, roots, finals) if states else graph
 
 
-def _reroute(graph: Graph, states: dict[tuple[Value, range], Value], roots: dict[Value, Value]) -> Graph:
+def _final_inputs(graph: Graph) -> dict[Value, int]:
+    """The position of each input, by the value that stands for it after the in-place ops on it."""
+    finals = {value: position for position, value in enumerate(graph.inputs)}
+    for node in graph.nodes:
+        for output, at in zip(node.outputs, node.aliases if node.writes else (), strict=False):
+            if at is not None and type(node.args[at]) is Value and node.args[at] in finals:
+                finals[output] = finals.pop(node.args[at])
+    return finals
+
+
+def _reroute(
+    graph: Graph, states: dict[tuple[Value, range], Value], roots: dict[Value, Value], inputs: dict[Value, int]
+) -> Graph:
     """`states` gives the output that stands for a value during a span of positions."""
     defined_at = {output: position for position, node in enumerate(graph.nodes) for output in node.outputs}
-    output_at = {output: position for position, output in enumerate(graph.outputs)}
+    output_at = {value: ~position for value, position in inputs.items()}
+    output_at.update((output, position) for position, output in enumerate(graph.outputs))
     starting: dict[int, list[tuple[Value, Value]]] = {}
     ending: dict[int, list[Value]] = {}
     for (value, during), output in states.items():

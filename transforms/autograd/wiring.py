@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from attrs import evolve
 
 from sferic.ir.autograd import placeholder
+from sferic.ir.autograd.markers import rebase
 from sferic.ir.autograd.pieces import Piece, Wiring, watched_outputs
-from sferic.ir.autograd.saves import Shared
+from sferic.ir.autograd.saves import Saved, Shared
 from sferic.ir.builder import Builder
+from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.memory import TAIL_EXECUTOR
 from sferic.ir.operators import scalar
@@ -21,15 +23,9 @@ from sferic.transforms.autograd.extraction import BackwardGraphs, Extractor
 from sferic.transforms.autograd.joint import Joint
 from sferic.transforms.autograd.lowering import Lowered
 from sferic.transforms.autograd.rules import gradient_type, private_copy
+from sferic.transforms.autograd.tail import WriteBack
 from sferic.transforms.autograd.views import exposure
 from sferic.transforms.simplification import simplify
-
-
-class WriteBack(NamedTuple):
-    """How the tail writes to an input, after the region has run."""
-
-    is_counted: bool = False  # its version advances
-    is_tracked: bool = False  # it gets the call in its history, which must then not hold it
 
 
 class Wirer:
@@ -64,42 +60,44 @@ class Wirer:
             self._plain(value)
 
     def wire(self, at: int, piece: Piece) -> Wiring:
+        node = self.lowered.graph.nodes[piece.positions[0]]
         if piece.kind == "compiled":
             return self._compiled(at, piece)
-        (position,) = piece.positions
-        node, saves = self.lowered.graph.nodes[position], self.lowered.origins[position].saves
         if piece.kind in ("view", "native"):
             return self._native(piece, node)
-        edges, results = self.slots_of(piece.edges), self.slots_of(piece.results)
-        wiring = Wiring(piece.kind, None, edges, results, is_overwritten=any(s.is_overwritten for _, s in saves))
+        saves = [saved for _, saved in self.lowered.origins[piece.positions[0]].saves]
+        if any(saved.is_certain and saved.shared and saved.shared.is_written for saved in saves):
+            raise SfericError(
+                f"can't compile a write to an input that torch's own autograd then saves, at {node.source}"
+            )
+        wiring = Wiring(piece.kind, 0, self.slots_of(piece.edges), self.slots_of(piece.results))
+        wiring = wiring._replace(is_overwritten=any(saved.is_overwritten for saved in saves))
         if piece.kind == "tape":
             returned = tuple(item for item, result in enumerate(piece.results) if result in self.returned)
-            others = (self._plain(self.joint.kept[node.outputs[-1]]),)
-            return wiring._replace(others=others, settings=(bool(saves), returned))
-        inputs, outputs, differentiable, saved, materialize = node.args
-        found = {each.item: each for _, each in saves}
-        shared = []
-        for item, value in enumerate(saved):
-            own = self.joint.kept.get((node.outputs[-1], item))
-            if own is None:
-                slot = None
-            elif (place := found[item].shared) is None or place.is_written:
-                slot = self._private(own, gradient_type(value).strides)
-            else:
-                slot = self._plain(own) if found[item].path else self._slot(self.tensor_of(place))
-            is_itself = bool(value and (place := found[item].shared) and place.is_itself and not place.is_written)
-            edge = inputs.index(value) if value and value.requires_grad and value in inputs else None
-            result = outputs.index(value) if value and value in outputs and value not in inputs else None
-            shared.append((slot, is_itself, edge, result))
-        context = self._made(node.outputs[-1:])
-        return wiring._replace(others=context, shared=tuple(shared), settings=(differentiable, materialize))
+            return wiring._replace(others=(self._plain(node.outputs[-1]),), settings=(returned,))
+        _, _, differentiable, values, materialize = node.args
+        shared = {saved.item: self._saved_by_user(node, saved) for saved in saves}
+        return wiring._replace(
+            others=self._made(node.outputs[-1:]),
+            shared=tuple(shared.get(item, (None, False, None, None)) for item in range(len(values))),
+            settings=(differentiable, materialize),
+        )
+
+    def _saved_by_user(self, node: Node, saved: Saved) -> tuple[int, bool, int | None, int | None]:
+        inputs, results, _, values, _ = node.args
+        value, own = values[saved.item], self.joint.kept[node.outputs[-1], saved.item]
+        edge = inputs.index(value) if value.requires_grad and value in inputs else None
+        result = results.index(value) if value in results and value not in inputs else None
+        if saved.shared is None:
+            return self._private(own, gradient_type(value).strides), False, edge, result
+        slot = self._slot(self.tensor_of(saved.shared)) if saved.shared.is_itself else self._plain(own)
+        return slot, saved.shared.is_itself, edge, result
 
     def _compiled(self, at: int, piece: Piece) -> Wiring:
         graphs, number = self.backwards[at], list(self.backwards).index(at)
         edges, results = self.slots_of(piece.edges), self.slots_of(piece.results)
         others = self.slots_of([symbol(name) for name in graphs.symbols]) + tuple(map(self._plain, graphs.others))
-        types = [self.extractor.saved_type(value) for value in graphs.saved]
-        saved = tuple(self._private(v, kind.strides) for v, kind in zip(graphs.saved, types, strict=True))  # type: ignore[union-attr]
+        saved = tuple(self._private(value, self.extractor.saved_type(value).strides) for value in graphs.saved)
         shared, held = [], []
         for each in graphs.shared:
             tensor = self.tensor_of(each)
@@ -115,6 +113,8 @@ class Wirer:
         return Wiring("compiled", target, edges, results, others, saved, tuple(shared), tuple(held), unreached, replay)
 
     def _native(self, piece: Piece, node: Node) -> Wiring:
+        if node.op == rebase:  # for the pieces after this one, autograd has seen the write already
+            self.write_backs[node.args[0]] = WriteBack()
         native = wrap("native", [evolve(node, executor=TAIL_EXECUTOR)], node.outputs, self.lowered.graph.assumptions)
         assert isinstance(native.op, Region)
         self.natives.append(native.op.graph)

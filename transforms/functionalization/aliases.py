@@ -43,6 +43,7 @@ class Alias:
     cut: Node | None = None
     version: int = 0
     history: Value | None = None
+    made_at: int = 0  # the storage's version when the tensor was made
     is_data: bool = False  # a `.data`: detached, and with a version counter of its own
 
     def ancestry(self) -> Iterator[Alias]:
@@ -79,7 +80,8 @@ class Memory:
         return alias
 
     def derive(self, recorded: Value, value: Value, parent: Alias, cut: Node | None) -> Alias:
-        alias = self.aliases[recorded] = Alias(parent.storage, recorded, value, parent, cut, parent.storage.version)
+        version = parent.storage.version
+        alias = self.aliases[recorded] = Alias(parent.storage, recorded, value, parent, cut, version, made_at=version)
         return alias
 
     def read(self, value: Value) -> Value:

@@ -30,6 +30,11 @@ def emit_tail(memory: Memory, graph: Graph) -> list[Value]:
     changes = [(alias, _final_numbers(memory, alias)) for alias in inputs if alias.storage.written]
 
     start = len(builder.nodes)
+    # Torch gives a view that is older than a write a new history, straight from the base. So it must be older here too.
+    for chain in (chain for storage, group in chains.items() if storage.input and storage.counted for chain in group):
+        older = [alias for alias in chain[1:] if alias.made_at < alias.storage.version]
+        if older and all(alias.cut and len(alias.cut.outputs) == 1 for alias in older) and _is_tracked(chain[0]):
+            _rebuild(memory, older[-1], rebuilt)
     for alias, new in changes:
         aten.copy_.default(_target(memory, alias), new)
     outputs = [
@@ -38,6 +43,10 @@ def emit_tail(memory: Memory, graph: Graph) -> list[Value]:
     ]
     builder.nodes[start:] = [evolve(node, executor=TAIL_EXECUTOR) for node in builder.nodes[start:]]
     return outputs
+
+
+def _is_tracked(root: Alias) -> bool:
+    return root.recorded.requires_grad or root.storage.tracked
 
 
 def _anchor(chains: list[list[Alias]]) -> Alias:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 import torch
 from attrs import evolve
 
+from sferic.ir.autograd.saves import saves_of_applied, saves_of_item
 from sferic.ir.builder import Builder, as_computed
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node, Region
@@ -105,6 +106,7 @@ class _Walk:
 
     def foreach(self, node: Node, calls: list[Node]) -> None:
         for at, call in enumerate(calls):
+            call = evolve(call, saves=saves_of_item(node, at))
             if node.writes:
                 self.mutation(call)
                 if node.outputs:
@@ -144,9 +146,7 @@ class _Walk:
         args = self.refreshed(node).args
         start = len(self.builder.nodes)
         results = pure_results(op, args, node.effect)
-        if (
-            results and node.saves and len(self.builder.nodes) > start
-        ):  # the pure op is the first, with the same arguments
+        if node.saves and len(self.builder.nodes) > start:  # the pure op comes first, and takes the same arguments
             self.builder.nodes[start] = evolve(self.builder.nodes[start], saves=node.saves)
         if results is None or len(results) != len(kept) + len(targets):
             results = self.on_copies(node, kept, [finals.get(target, target) for target in targets])
@@ -165,7 +165,8 @@ class _Walk:
         args = (node.op.name, node.writes, tuple(kept), *map_values(node.args, self.read_in_layout))
         changed = [self.builder.value(as_computed(final.type), final.name) for final in finals]
         outputs = (*[node.outputs[at] for at in kept], *changed)
-        return self.builder.append(Node(apply, args, outputs, node.source, node.effect)).outputs
+        saves = saves_of_applied(node, len(args) - len(node.args))
+        return self.builder.append(Node(apply, args, outputs, node.source, node.effect, saves=saves)).outputs
 
 
 def _opened(graph: Graph) -> Graph:

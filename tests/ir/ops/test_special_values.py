@@ -28,7 +28,8 @@ def each(name, function, numbers):
 UNARY = {
     **named(torch, "neg abs exp expm1 log log2 log10 log1p tanh erf sin cos sqrt rsqrt reciprocal floor ceil trunc"),
     **named(torch, "round frac sign sgn square sigmoid relu nan_to_num"),
-    **named(F, "silu gelu relu6 hardtanh hardsigmoid hardswish leaky_relu elu selu celu softplus mish logsigmoid"),
+    **named(F, "silu gelu relu6 hardtanh hardsigmoid hardswish leaky_relu elu selu celu softplus mish"),
+    "logsigmoid": lambda x: F.logsigmoid(x.clone()),  # of an input itself, it takes torch's formula
     "gelu tanh": lambda x: F.gelu(x, approximate="tanh"),
     "softplus beta": lambda x: F.softplus(x, 2.0, 1.0),
     "softplus falling": lambda x: F.softplus(x, -1.0),

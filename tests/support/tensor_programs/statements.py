@@ -56,7 +56,8 @@ CURVED_LAYERS = (
 DISTURBANCES = (
     "with torch.no_grad(): {t}.mul_(2)", "{t}.detach().add_(1)", "{t}.data.mul_(2)", "{t}.data.add_(1)",
     "{t}.data = {t}.data * 2", "{t}.detach().numpy()[...] += 1", "fused_step({x})", "{x}.data = {x}.data + 1",
-    "{x}.requires_grad_(not {x}.requires_grad)", "{r}.register_hook(double)", "{r}.retain_grad()",
+    "{x}.requires_grad_(not {x}.requires_grad)", "{r}.retain_grad()",
+    "{r}.grad_fn, {r}.register_hook(double)",  # torch crashes on a hook for a view whose `grad_fn` is out of date
 )  # fmt: skip
 BACKWARDS = (
     "loss({r}).backward()", "loss({r}, {s}).backward(retain_graph=True)", "loss({r}).backward(inputs=[{x}])",
