@@ -148,9 +148,10 @@ def test_a_pool_lives_until_the_last_tensor_that_it_lent():
     x = randn(6, 6, requires_grad=True)
     for _ in range(2):
         compiled(x)
-    saved = [tensor.detach() for tensor in compiled(x).grad_fn.saved_tensors]
+    result = compiled(x)
+    saved = [tensor.detach() for tensor in result.grad_fn.saved_tensors]
     values = [tensor.clone() for tensor in saved]
-    del compiled
+    del compiled, result
     assert bytes_in_pools() > before
     assert_close(saved, values)
     del saved

@@ -62,6 +62,9 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
   return CUDA_SUCCESS;
 }
 
+// torch.compile loads its kernels from files. They can be counted, but have no numbers.
+CUresult cuModuleLoad(CUmodule *module, const char *) { return *module = new CUmod_st{-1, ""}, CUDA_SUCCESS; }
+
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
   return *function = new CUfunc_st{*module, name}, CUDA_SUCCESS;
 }
