@@ -194,12 +194,14 @@ void wrap_every_op() {
     auto op = dispatcher.findSchema(name);
     if (!op || name.getNamespace() != "aten") continue;
     auto has = [&](DispatchKey key) { return op->hasKernelForDispatchKey(key); };
-    bool is_generic = has(DispatchKey::CompositeExplicitAutograd) || has(DispatchKey::CompositeExplicitAutogradNonFunctional);
+    bool is_generic =
+        has(DispatchKey::CompositeExplicitAutograd) || has(DispatchKey::CompositeExplicitAutogradNonFunctional);
     if (!has(DispatchKey::CUDA) && !is_generic) continue;
     auto reference = dispatcher.findSchema({"standin" + name.name.substr(name.name.find(':')), name.overload_name});
     bool has_cpu_kernel = is_generic || has(DispatchKey::CPU) || has(DispatchKey::CompositeImplicitAutograd);
-    auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<WithNumbers>(*op, reference, has_cpu_kernel));
-    registrations.push_back(dispatcher.registerImpl(name, DispatchKey::CUDA, kernel, std::nullopt, nullptr, "stand-in"));
+    auto functor = std::make_unique<WithNumbers>(*op, reference, has_cpu_kernel);
+    auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::move(functor));
+    registrations.push_back(dispatcher.registerImpl(name, DispatchKey::CUDA, kernel, {}, nullptr, "stand-in"));
   }
 }
 

@@ -142,7 +142,10 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
 }
 
 cudaError_t cudaMalloc(void **pointer, size_t bytes) { return allocate(pointer, bytes, cudaMemoryTypeDevice); }
-cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned) { return allocate(pointer, bytes, cudaMemoryTypeHost); }
+
+cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned) {
+  return allocate(pointer, bytes, cudaMemoryTypeHost);
+}
 
 cudaError_t cudaFree(void *pointer) {
   if (!pointer) return cudaSuccess;
@@ -173,7 +176,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
   if (has_numbers || bytes <= SMALL) {
     step.work = [=] { memmove(to, from, bytes); };
     if (type_of(from) == cudaMemoryTypeUnregistered && !is_capturing(stream))
-      step.work = [=, staged = std::string(static_cast<const char *>(from), bytes)] { memcpy(to, staged.data(), bytes); };
+      step.work = [=, copy = std::string(static_cast<const char *>(from), bytes)] { memcpy(to, copy.data(), bytes); };
   }
   int status = submit(stream, std::move(step));
   return cudaError_t(status || type_of(to) != cudaMemoryTypeUnregistered ? status : synchronize(stream));
