@@ -50,7 +50,7 @@ def record(
             gc.disable()
             afterwards.callback(gc.enable)
         with torch.inference_mode(False):  # this makes the generator's state, which later captures write to
-            graph.capture_begin(pool=beside and beside.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(pool=beside.pool() if beside else None, capture_error_mode="thread_local")
         afterwards.callback(graph.capture_end)
         return graph, run(*arguments())
 
