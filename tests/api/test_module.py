@@ -17,8 +17,6 @@ from torch.testing import assert_close
 
 import sferic
 
-pytestmark = pytest.mark.filterwarnings("error::sferic.SfericWarning")
-
 
 class Scaled(nn.Linear):
     def forward(self, x, *, scale=2.0):

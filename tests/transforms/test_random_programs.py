@@ -4,30 +4,26 @@ import random
 
 import pytest
 from attrs import evolve
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from sferic.executors.cpu import CpuExecutor
 from sferic.ir.rewriting import map_nested
 from sferic.transforms import pin, reinplace
 from sferic.transforms.functionalization.aliases import Memory
-from tests.support.tensor_programs import draw_program
+from tests.support.tensor_programs import FAMILIES, draw_program
 from tests.transforms.fuzz import check
 
-programs = st.randoms(use_true_random=False).map(draw_program)
-seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
-
-@settings(seeded, max_examples=120)
-@given(programs)
-def test_through_torch(program):
-    check(program, executors=["torch"])
-
-
-@settings(seeded, max_examples=20)
-@given(programs)
-def test_through_cpu(program):
-    check(program, executors=["cpu"])
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("executor", "count"), [("torch", 40), ("cpu", 6)])
+def test_a_sample_matches_eager(family, executor, count):
+    verdicts = []
+    for seed in range(count):
+        program = draw_program(random.Random(seed), family)
+        try:
+            verdicts.append(check(program, executors=[executor]))
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {error}{program}") from None
+    assert verdicts.count("compiled") >= 0.8 * count
 
 
 def stale_views(monkeypatch):

@@ -60,7 +60,6 @@ def test_an_autograd_function_may_be_defined_and_left_unused():
     assert {verdict.outcome for verdict in verdicts} == {"compiled"}
 
 
-@pytest.mark.filterwarnings("ignore::sferic.SfericWarning")
 def test_an_autograd_function_defined_in_the_call_sees_that_calls_values():
     def scaled_gradient(x, scale):
         class Scaled(torch.autograd.Function):
@@ -75,8 +74,9 @@ def test_an_autograd_function_defined_in_the_call_sees_that_calls_values():
         return Scaled.apply(x)
 
     compiled = sferic.compile(scaled_gradient, executors=["torch"])
-    for _ in range(4):
-        x, scale = torch.randn(3, requires_grad=True), torch.randn(3)
-        out = compiled(x, scale)
-        out.sum().backward()
-        torch.testing.assert_close((out, x.grad), (x + scale, scale))
+    with pytest.warns(sferic.SfericWarning, match="runs eagerly"):
+        for _ in range(4):
+            x, scale = torch.randn(3, requires_grad=True), torch.randn(3)
+            out = compiled(x, scale)
+            out.sum().backward()
+            torch.testing.assert_close((out, x.grad), (x + scale, scale))

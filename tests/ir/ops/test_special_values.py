@@ -109,9 +109,10 @@ NORMS = {
 
 
 @pytest.fixture(autouse=True)
-def _without_onednn(monkeypatch):
+def _without_onednn():
     """Its infinities and signs of zero depend on the instruction set, so torch's own kernels are the reference."""
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        yield
 
 
 @pytest.fixture(params=["rules", pytest.param("cpu", marks=pytest.mark.slow)])
