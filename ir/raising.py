@@ -17,7 +17,7 @@ from sferic.ir.sizes import Size
 from sferic.ir.types import CPU, ScalarType
 from sferic.ir.values import Argument, Value, symbols_in
 
-__all__ = ["has_unknown_results", "may_raise", "misses"]
+__all__ = ["has_unknown_results", "may_raise", "misses", "raises_too_late"]
 
 # The usual error rules.
 
@@ -63,6 +63,13 @@ def misses(graph: Graph) -> list[int]:
     nodes = itertools.takewhile(lambda node: node.effect is not Effect.EXTERNAL, graph.nodes)
     with assuming(graph.assumptions):
         return [at for at, node in enumerate(nodes) if node.effect is Effect.CHECK or _may_raise(node)]
+
+
+def raises_too_late(graph: Graph) -> Node | None:
+    """The first node that may raise after an outside effect, when the call can't be taken back."""
+    nodes = itertools.dropwhile(lambda node: node.effect is not Effect.EXTERNAL, graph.nodes)
+    with assuming(graph.assumptions):
+        return next(filter(_may_raise, itertools.islice(nodes, 1, None)), None)
 
 
 def has_unknown_results(node: Node, assumptions: tuple[Condition, ...] = ()) -> bool:

@@ -19,6 +19,7 @@ from sferic.ir.boundary import Argument, Attribute, Boundary, Call, Constant, Gu
 from sferic.ir.boundary.overlaps import overlap_groups
 from sferic.ir.errors import is_interruption
 from sferic.ir.graph import Graph
+from sferic.ir.raising import raises_too_late
 from sferic.ir.recording import Unrecordable
 
 MAX_NODES = 200_000
@@ -139,6 +140,8 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     for function, args in recorder.state_effects:
         recipes.step(function, *args)
     written = tuple(sorted(recorder.written))
+    if (written or outside.effects or recorder.state_effects) and (node := raises_too_late(graph)):
+        raise Unrecordable(f"an error of {node.op} would lose the call's writes, after an op that can't be undone")
     tracked = any(output.requires_grad for node in graph.nodes for output in node.outputs)
     with recorder.paused():
         overlaps = overlap_groups([value for _, value in outside.inputs], written, tracked) if written else ()

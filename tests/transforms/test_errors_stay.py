@@ -145,3 +145,38 @@ def test_an_optimizer_step_stays_in_place_and_saves_no_parameter():
         step()
     nodes = sferic.graphs(step)["reinplace"].nodes
     assert sferic.stats(step).hits and all(node.op.packet != "aten.copy_" for node in nodes)
+
+
+REPORTED = []
+
+
+@torch.library.custom_op("errors_stay::report", mutates_args=())
+def report(x: torch.Tensor) -> None:
+    REPORTED.append(x.sum().item())
+
+
+def test_an_error_after_an_op_that_cannot_be_undone_loses_nothing():
+    def function(x, at, log):
+        log.append("called")
+        x += 1
+        report(x)
+        return x[at]
+
+    fast, log, x = sferic.compile(function), [], torch.zeros(3)
+    REPORTED.clear()
+    with pytest.warns(sferic.SfericWarning, match="would lose the call's writes"):
+        for at in (0, 1):
+            fast(x, torch.tensor([at]), log)
+    with pytest.raises(IndexError):
+        fast(x, torch.tensor([7]), log)
+    assert (len(log), x.tolist(), REPORTED) == (3, [3, 3, 3], [3, 6, 9])
+
+
+def test_with_nothing_to_lose_such_an_error_comes_from_compiled_code():
+    fast = sferic.compile(lambda x, at: (report(x), x[at])[1])
+    REPORTED.clear()
+    for at in (0, 1):
+        fast(torch.ones(3), torch.tensor([at]))
+    with pytest.raises(IndexError):
+        fast(torch.ones(3), torch.tensor([7]))
+    assert sferic.stats(fast).hits and REPORTED == [3, 3, 3]
