@@ -84,12 +84,39 @@ def filled(x):
     return features.exp().sum(), features
 
 
+def read_through_an_older_view(x):
+    features = x.tanh() + 1
+    flat = features.view(-1)
+    features.mul_(2)[0] = x[1]
+    return flat.exp().sum(), features
+
+
+def read_before_an_untracked_write(x):
+    features = x.tanh() + 1
+    score = (features + 1).exp().sum()
+    with torch.no_grad():
+        features.mul_(2)
+    return score + features.sin().sum(), features
+
+
 def of_the_input(x):
     row = x[1]
     return row.exp().sum() + x.sin().sum(), row
 
 
-@pytest.mark.parametrize("function", [whole, flattened, pooled, repeated, filled, of_the_input])
+@pytest.mark.parametrize(
+    "function",
+    [
+        whole,
+        flattened,
+        pooled,
+        repeated,
+        filled,
+        read_through_an_older_view,
+        read_before_an_untracked_write,
+        of_the_input,
+    ],
+)
 def test_gradient_of_one_output_with_respect_to_another(function):
     def use(run, x):
         score, *others = run(x)

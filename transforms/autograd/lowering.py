@@ -172,7 +172,7 @@ class _Lowerer:
         rule = gradient.find(node.op)
         if foreign := self.claims.gradient(node) or (None if is_built_in(rule) else rule):
             rule = foreign
-        elif _is_complex(node) or _is_sparse(node) or _shares_input(node, self.saves, _SAVES_BUFFER):
+        elif _is_complex(node) or _is_sparse(node) or self._keeps_more(node):
             return self._on_tape(node, within)
         elif _shares_input(node, self.saves, _SAVES_NORMALIZED):
             rule = None
@@ -188,6 +188,11 @@ class _Lowerer:
             return self._open(node, lambda *_: inline(graph, node.args)) or ()
         form = None if node.op in _LEFT_TO_TORCH else decomposition.find(node.op)
         return (form and self._open(node, form)) or self._on_tape(node, within)
+
+    def _keeps_more(self, node: Node) -> bool:
+        """Whether eager keeps what our rule would compute again from an input. The mean of one element is such."""
+        is_single = _shares_input(node, self.saves, "aten.layer_norm") and all(size == 1 for size in node.args[1])
+        return is_single or _shares_input(node, self.saves, _SAVES_BUFFER)
 
     def _try(self, rule: Rule, node: Node) -> frozenset[int] | None:
         """The positions of the inputs that require grad and get none from the rule. None if that declines."""

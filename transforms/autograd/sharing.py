@@ -175,7 +175,9 @@ class _Memory:
         is_root = True
         while value in self.parents:
             node = self.graph.nodes[self.defined_at[value]]
-            is_root &= bool(node.writes) or node.op == watch
+            is_root &= (
+                bool(node.writes) or node.op == watch or (node.op == custom and self.root(value) in self.defined_at)
+            )
             if not (node.writes or node.op in _SAME_ELEMENTS):
                 path = paths_of(node)[node.outputs.index(value)] + path
             value = self.parents[value]

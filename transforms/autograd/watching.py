@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+
 from attrs import evolve
 
 from sferic.ir.autograd import leaf, observe, watch
 from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Node
+from sferic.ir.inference import as_output
+from sferic.ir.memory import unversioned
 from sferic.ir.operators import aten
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.values import Value, values_in
 from sferic.transforms.autograd.views import bases_of
+
+_DETACHING = (aten.detach.default, unversioned)
 
 
 def watch_outputs(graph: Graph) -> Graph:
@@ -24,18 +31,26 @@ def watch_outputs(graph: Graph) -> Graph:
         return graph
     roots = bases_of(graph.nodes)
     writes: dict[Value, list[int]] = {}
-    tracked: set[Value] = set()  # a write may give a history to a tensor whose type says that it has none
+    tracked: dict[Value, int] = {}  # the last write that gives a new history, even where a type says that there is none
     for position, node in enumerate(graph.nodes):
         for value in values_in(node.args[at] for at in node.writes):
             writes.setdefault(roots.get(value, value), []).append(position)
-            if any(output.requires_grad for output in node.outputs):
-                tracked.add(roots.get(value, value))
+            if any(other.requires_grad for other in node.inputs):
+                tracked[roots.get(value, value)] = position
 
     def span(value: Value, position: int) -> range:
         """The positions around this one between which the tensor isn't written to."""
         written = writes.get(roots.get(value, value), [])
         after = min((at for at in written if at > position), default=len(graph.nodes))
         return range(max((at + 1 for at in written if at < position), default=0), after)
+
+    def final_spans(value: Value) -> list[range]:
+        """Those in which it has its last history. A write with grad mode off changes only that of a view."""
+        if value in roots:
+            return [span(value, len(graph.nodes))]
+        last = tracked.get(value, -1)
+        cuts = [last, *(at for at in dict.fromkeys(writes.get(value, ())) if at > last), len(graph.nodes)]
+        return [range(before + 1, after) for before, after in itertools.pairwise(cuts) if before + 1 < after]
 
     # An observation of a tensor's final state is that tensor. One of an earlier state is a copy.
     observed: dict[Value, Value] = {}
@@ -47,14 +62,15 @@ def watch_outputs(graph: Graph) -> Graph:
                 raise SfericError(f"a tensor that is made to require grad at {node.source} is written to or kept")
         elif node.op == observe:
             value, during = node.args[0], span(node.args[0], position)
-            is_final = during.stop == len(graph.nodes)
-            observed[node.output] = states.setdefault((value, during), value if is_final else node.output)
+            if during in final_spans(value):
+                states.update(((value, each), value) for each in final_spans(value))
+            observed[node.output] = states.setdefault((value, during), node.output)
     outputs = tuple(observed.get(output, output) for output in graph.outputs)
     read = {value for node in graph.nodes for value in node.inputs}.difference(graph.inputs)
     finals = _final_inputs(graph)
     for output in graph.outputs:
         if output in read and (output.requires_grad or roots.get(output, output) in tracked):
-            states.setdefault((output, span(output, len(graph.nodes))), output)
+            states.update(((output, during), output) for during in final_spans(output))
     for value in finals:
         # Any write gives an input that is a view a new history. A weight is none.
         root = roots.get(value, value)
@@ -83,25 +99,60 @@ def _reroute(
     output_at = {value: ~position for value, position in inputs.items()}
     output_at.update((output, position) for position, output in enumerate(graph.outputs))
     starting: dict[int, list[tuple[Value, Value]]] = {}
-    ending: dict[int, list[Value]] = {}
+    ending: dict[int, list[tuple[Value, Value]]] = {}
     for (value, during), output in states.items():
-        starting.setdefault(max(during.start, defined_at.get(value, -1) + 1), []).append((value, output))
-        ending.setdefault(during.stop, []).append(value)
+        start = max(during.start, defined_at.get(value, -1) + 1)
+        if start < during.stop or output != value:
+            starting.setdefault(start, []).append((value, output))
+            ending.setdefault(during.stop, []).append((value, output))
     read_as: dict[Value, Value] = {}
+
+    def ancestry(value: Value) -> Iterator[tuple[Node, Value]]:
+        """The views and in-place ops that lead to a value, the last first, each with the tensor that it takes."""
+        while value in roots:
+            node = graph.nodes[defined_at[value]]
+            value = node.args[node.aliases[node.outputs.index(value)] or 0]
+            yield node, value
+
+    def follow(view: Value) -> None:
+        """A view that is older than a write has its history from the tensor as that is now."""
+        way: list[tuple[Node, Value]] = []
+        step = view
+        for node, source in ancestry(view):
+            if node.effect or node.op in _DETACHING or "as_strided" in node.op.name:
+                return
+            way += [] if node.writes else [(node, step)]
+            step = source
+            if source in read_as:
+                break
+        else:
+            return
+        watched = read_as[step]
+        for node, step in reversed(way):
+            outputs = tuple(builder.value(as_output(out.type, True), out.name) for out in node.outputs)
+            builder.append(evolve(node, args=(watched, *node.args[1:]), outputs=outputs))
+            watched = outputs[node.outputs.index(step)]
+        read_as[view] = watched
+
     with Builder.like(graph) as builder:
         for position, node in enumerate(graph.nodes):
             builder.source = node.source
             for value, output in starting.get(position, ()):
                 if output != value:
                     builder.append(Node(aten.clone.default, (value, None), (output,), node.source))
-                read_as[value] = builder.value(evolve(value.tensor, requires_grad=True), value.name)
-                builder.append(Node(watch, (value, output_at[output]), (read_as[value],), node.source))
-            for value in ending.get(position, ()):
-                # What is written now builds on the watched state. Views made of that state are out of date.
-                aten.copy_(value, read_as[value])
-            if position in ending:
-                stale = {roots.get(value, value) for value in ending[position]}
+                watched = builder.value(evolve(value.tensor, requires_grad=True, static=False), value.name)
+                builder.append(Node(watch, (value, output_at[output]), (watched,), node.source))
+                earlier = itertools.takewhile(lambda step: bool(step[0].writes), ancestry(value))
+                read_as.update(dict.fromkeys([value, *(source for _, source in earlier)], watched))
+            for value, output in ending.get(position, ()):
+                if output != value:  # what is written now builds on the watched state
+                    aten.copy_(value, read_as[value])
+            if position in ending:  # views made of that state are out of date
+                stale = {roots.get(value, value) for value, _ in ending[position]}
                 read_as = {old: new for old, new in read_as.items() if roots.get(old, old) not in stale}
+            for value in node.inputs if read_as else ():
+                if value not in read_as:
+                    follow(value)
             if node.op != observe:
                 _read(node, read_as, builder)
     return builder.finish(graph.outputs)
@@ -113,8 +164,12 @@ def _read(node: Node, read_as: dict[Value, Value], builder: Builder) -> None:
         builder.append(node)
     elif is_view:  # it may be an output itself, and must then still share its base's memory
         builder.append(node)
-        twins = tuple(builder.value(output.type, output.name) for output in node.outputs)
-        builder.append(evolve(replace_inputs(node, read_as), outputs=twins))
-        read_as.update(zip(node.outputs, twins, strict=True))
+        _twin(node, read_as, builder)
     else:
         builder.append(replace_inputs(node, read_as))
+
+
+def _twin(view: Node, read_as: dict[Value, Value], builder: Builder) -> None:
+    twins = tuple(builder.value(output.type, output.name) for output in view.outputs)
+    builder.append(evolve(replace_inputs(view, read_as), outputs=twins))
+    read_as.update(zip(view.outputs, twins, strict=True))
