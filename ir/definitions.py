@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
 from sferic.ir.operators import Op, Packet
@@ -15,6 +17,9 @@ __all__ = ["decomposition", "effect_rule", "gradient", "implementation", "traini
 Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
+_loading = ContextVar("loading_built_in_rules", default=False)
+_built_in: dict[int, Rule] = {}  # by id, since a user's rule need not be hashable
+
 
 class RuleTable:
     """Rules of one kind. `@table(op, ...)` registers one; a Packet stands for all its overloads but `out=`."""
@@ -24,7 +29,9 @@ class RuleTable:
 
     def __call__(self, *ops: Any) -> Callable[[R], R]:
         def register(rule: R) -> R:
-            if not getattr(rule, "__module__", "").startswith("sferic.ir."):
+            if _loading.get():
+                _built_in[id(rule)] = rule
+            else:
                 _load_built_in()  # so that a user's rule replaces ours, whichever is imported first
             for op in ops:
                 name = name_of(op)
@@ -48,6 +55,21 @@ class RuleTable:
 def name_of(op: Any) -> str | None:
     """The name of an Op, a Packet or one of torch's own op objects; None for anything else."""
     return op.name if isinstance(op, Op | Packet) else torch_name(op)
+
+
+def is_built_in(rule: Rule | None) -> bool:
+    """Whether the rule is one of ours, and not a user's or an executor's."""
+    return id(rule) in _built_in
+
+
+@contextmanager
+def defining_built_ins() -> Iterator[None]:
+    """The rules that are registered inside this block are ours."""
+    token = _loading.set(True)
+    try:
+        yield
+    finally:
+        _loading.reset(token)
 
 
 @functools.cache

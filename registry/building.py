@@ -54,10 +54,9 @@ def replaceable(
 
     If the successor fails too, the arguments are at fault: its error is raised, and the kernel stays.
     """
-    is_ours = type(executor).__module__.startswith("sferic.executors.")
-    if is_ours and not kernel.loads_late:
+    if executor.is_built_in and not kernel.loads_late:
         return kernel
-    run = kernel.run if is_ours else _checked(kernel, node)
+    run = kernel.run if executor.is_built_in else _checked(kernel, node)
     successor: Kernel | None = None
     has_run = is_replaced = False
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from attrs import frozen
 
@@ -48,6 +48,11 @@ class Executor:
     capture_safe: bool = False  # its kernels may run inside a CUDA graph
     fuses: bool = False  # it is also offered the decompositions of the ops that it declines
     registered: tuple[Claim, ...] = ()
+    is_built_in: ClassVar[bool] = False  # the results of its kernels are trusted, and not checked on each call
+
+    def __init_subclass__(cls, *, built_in: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.is_built_in = built_in  # not inherited: a user's subclass of ours is a plugin
 
     def __init__(self, name: str | None = None, *, priority: int | None = None, capture_safe: bool | None = None):
         for attribute, value in (("name", name), ("priority", priority), ("capture_safe", capture_safe)):

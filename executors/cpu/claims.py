@@ -17,7 +17,7 @@ from sferic.registry.executor import Kernel
 MOST_BY_LANE = 2048
 
 
-class CpuExecutor(FusingExecutor):
+class CpuExecutor(FusingExecutor, built_in=True):
     name = "cpu"
     priority = 10
     limits = Limits(crosswise_row=None, fewest_rows=4)

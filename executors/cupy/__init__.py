@@ -26,7 +26,7 @@ __all__ = ["CupyExecutor", "executor"]
 OPTIONS = ("--std=c++17", "--fmad=false")
 
 
-class CupyExecutor(GpuExecutor):
+class CupyExecutor(GpuExecutor, built_in=True):
     name = "cupy"
     priority = 70
     writer = CudaWriter

@@ -24,7 +24,7 @@ __all__ = ["NvFuserExecutor", "executor"]
 MOST_AXES = 8
 
 
-class NvFuserExecutor(FusingExecutor):
+class NvFuserExecutor(FusingExecutor, built_in=True):
     name = "nvfuser"
     priority = 90
     capture_safe = True

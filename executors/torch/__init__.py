@@ -19,7 +19,7 @@ from sferic.registry import Executor, Kernel
 __all__ = ["executor"]
 
 
-class TorchExecutor(Executor):
+class TorchExecutor(Executor, built_in=True):
     name = "torch"
     priority = 0
     capture_safe = True

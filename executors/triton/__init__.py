@@ -26,7 +26,7 @@ __all__ = ["TritonExecutor", "executor"]
 _loaded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class TritonExecutor(GpuExecutor):
+class TritonExecutor(GpuExecutor, built_in=True):
     name = "triton"
     priority = 80
     writer = TritonWriter

@@ -1,10 +1,13 @@
 """The ops and analyses that let a pure graph speak of memory: who owns it, how it is laid out, what is written."""
 
-from sferic.ir.memory.layout import conform, depends_on_layout, graft, own
-from sferic.ir.memory.mutation import apply, apply_, overlay, unversioned, written
-from sferic.ir.memory.paths import Path, follow, is_plain, paths_of, update, update_, view
-from sferic.ir.memory.storage import shared_arguments, storages, written_inputs
-from sferic.ir.memory.tail import TAIL_EXECUTOR, join_tail, split_tail, tracks_gradients
+from sferic.ir.definitions import defining_built_ins
+
+with defining_built_ins():
+    from sferic.ir.memory.layout import conform, depends_on_layout, graft, own
+    from sferic.ir.memory.mutation import apply, apply_, overlay, unversioned, written
+    from sferic.ir.memory.paths import Path, follow, is_plain, paths_of, update, update_, view
+    from sferic.ir.memory.storage import shared_arguments, storages, written_inputs
+    from sferic.ir.memory.tail import TAIL_EXECUTOR, join_tail, split_tail, tracks_gradients
 
 __all__ = [
     "TAIL_EXECUTOR",

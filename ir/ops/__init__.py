@@ -2,11 +2,14 @@
 
 import importlib
 
+from sferic.ir.definitions import defining_built_ins
+
 _FAMILIES = (
     "primitives", "scalars", "arithmetic", "functions", "activations", "views", "factories", "copies", "reductions",
     "normalization", "indexing", "losses", "matmul", "windows", "randomness", "attention", "recurrent",
     "complex_numbers", "streams", "collectives",
 )  # fmt: skip
 
-for _family in _FAMILIES:
-    importlib.import_module(f"{__name__}.{_family}")
+with defining_built_ins():
+    for _family in _FAMILIES:
+        importlib.import_module(f"{__name__}.{_family}")

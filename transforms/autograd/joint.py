@@ -13,7 +13,7 @@ from sferic.ir.autograd import begin_checkpoint, custom, end_checkpoint, leaf, r
 from sferic.ir.autograd.pieces import Piece
 from sferic.ir.autograd.saves import RESULT, Saved, Shared
 from sferic.ir.builder import Builder
-from sferic.ir.definitions import Rule
+from sferic.ir.definitions import Rule, is_built_in
 from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node, bindings
@@ -24,15 +24,7 @@ from sferic.ir.rewriting import expand, replace_inputs
 from sferic.ir.values import Value, values_in
 from sferic.transforms.autograd.costs import is_light, is_reduction
 from sferic.transforms.autograd.lowering import Claims, Lowered, Origin
-from sferic.transforms.autograd.rules import (
-    Gradients,
-    add_gradient,
-    apply_rule,
-    gradient_type,
-    is_built_in,
-    private_copy,
-    unchecked,
-)
+from sferic.transforms.autograd.rules import Gradients, add_gradient, apply_rule, gradient_type, private_copy, unchecked
 from sferic.transforms.autograd.seeing import Sights, view_of
 from sferic.transforms.simplification import simplify
 

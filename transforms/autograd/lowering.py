@@ -11,7 +11,7 @@ from sferic.ir.autograd import begin_checkpoint, end_checkpoint, recall, tape, w
 from sferic.ir.autograd.pieces import kind_of
 from sferic.ir.autograd.saves import RESULT, Saved, Shared
 from sferic.ir.builder import Builder, as_computed
-from sferic.ir.definitions import Rule, decomposition, gradient, training_form
+from sferic.ir.definitions import Rule, decomposition, gradient, is_built_in, training_form
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.memory import apply, own
@@ -20,7 +20,7 @@ from sferic.ir.raising import may_raise
 from sferic.ir.rewriting import eliminate_dead_code, expand, inline, replace_inputs
 from sferic.ir.types import ObjectType
 from sferic.ir.values import Value, argument_key, map_values
-from sferic.transforms.autograd.rules import apply_rule, gradient_type, is_built_in, private_copy, unchecked
+from sferic.transforms.autograd.rules import apply_rule, gradient_type, private_copy, unchecked
 
 # At a tie or with crossed bounds, their gradient is not their decomposition's, and differs between versions of torch.
 _LEFT_TO_TORCH = frozenset({aten.clamp.Tensor, aten.clip.Tensor, aten.clamp_min.Tensor, aten.clamp_max.Tensor})

@@ -33,10 +33,6 @@ def apply_rule(rule: Rule, node: Node, given: tuple[Value | None, ...]) -> list[
     return list(_pairs(node.args, found if isinstance(found, tuple | list) else (found,)))
 
 
-def is_built_in(rule: Rule | None) -> bool:
-    return getattr(rule, "__module__", "").startswith("sferic.ir.")
-
-
 def add_gradient(grads: Gradients, value: Value, grad: Value) -> None:
     """Add to a value's gradient, undoing broadcasts and promotions as torch's engine does."""
     if grad.dtype.is_complex and not value.dtype.is_complex:
