@@ -5,7 +5,7 @@ from __future__ import annotations
 from sferic.ir.graph import Effect, Graph, Node, bindings
 from sferic.ir.values import Value
 
-__all__ = ["binders", "dependencies", "producers", "users"]
+__all__ = ["binders", "dependencies", "producers", "tracks_gradients", "users"]
 
 
 def producers(graph: Graph) -> dict[Value, Node]:
@@ -56,3 +56,11 @@ def dependencies(graph: Graph) -> list[set[int]]:
         result.append(before - {-1, position})
         defined_at.update(dict.fromkeys(node.outputs, position))
     return result
+
+
+def tracks_gradients(functional: Graph) -> bool:
+    """Whether a gradient can flow into something that the caller sees afterwards."""
+    inputs = set(functional.inputs)
+    if any(output.requires_grad and output not in inputs for output in functional.outputs):
+        return True
+    return any(value.requires_grad for node in functional.nodes if node.writes for value in node.inputs)

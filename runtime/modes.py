@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from sferic.ir.analysis import tracks_gradients
 from sferic.ir.graph import Graph
-from sferic.ir.memory import tracks_gradients
 from sferic.ir.ops.streams import switch
 
 Run = Callable[..., tuple[Any, ...]]

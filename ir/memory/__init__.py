@@ -7,10 +7,8 @@ with defining_built_ins():
     from sferic.ir.memory.mutation import apply, apply_, overlay, unversioned, written
     from sferic.ir.memory.paths import Path, follow, is_plain, paths_of, update, update_, view
     from sferic.ir.memory.storage import shared_arguments, storages, written_inputs
-    from sferic.ir.memory.tail import TAIL_EXECUTOR, join_tail, split_tail, tracks_gradients
 
 __all__ = [
-    "TAIL_EXECUTOR",
     "Path",
     "apply",
     "apply_",
@@ -19,14 +17,11 @@ __all__ = [
     "follow",
     "graft",
     "is_plain",
-    "join_tail",
     "overlay",
     "own",
     "paths_of",
     "shared_arguments",
-    "split_tail",
     "storages",
-    "tracks_gradients",
     "unversioned",
     "update",
     "update_",

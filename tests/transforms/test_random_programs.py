@@ -8,7 +8,7 @@ from attrs import evolve
 from sferic.executors.cpu import CpuExecutor
 from sferic.ir.rewriting import map_nested
 from sferic.transforms import pin, reinplace
-from sferic.transforms.functionalization.aliases import Memory
+from sferic.transforms.aliases import Memory
 from tests.support.tensor_programs import FAMILIES, draw_program
 from tests.transforms.fuzz import check
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import sferic
 from sferic.ir import evaluate
 from sferic.ir.recording import record, trace
-from sferic.transforms.simplification import constants
+from sferic.transforms import constant_folding
 from tests.support.lowering import op_names, simplified
 
 EDGES = torch.tensor([[0.0, -0.0, float("nan")], [float("inf"), 1.00001, -3.0]])
@@ -63,9 +63,9 @@ def test_folding_is_bounded(monkeypatch):
         return {"aten.cos", "aten.sin"} & set(op_names(simplified(trace(function, torch.ones(64)))))
 
     assert computed() == set()
-    monkeypatch.setattr(constants, "LARGEST_TOTAL", 2 * 64 * 4)
+    monkeypatch.setattr(constant_folding, "LARGEST_TOTAL", 2 * 64 * 4)
     assert computed() == {"aten.sin"}
-    monkeypatch.setattr(constants, "LARGEST_CONSTANT", 63 * 4)
+    monkeypatch.setattr(constant_folding, "LARGEST_CONSTANT", 63 * 4)
     assert computed() == {"aten.cos", "aten.sin"}
 
 

@@ -12,7 +12,7 @@ from sferic.ir.autograd.saves import Shared
 from sferic.ir.builder import Builder, strongest_effect
 from sferic.ir.definitions import Rule
 from sferic.ir.graph import Graph, Node, Region
-from sferic.ir.memory import own, split_tail, storages
+from sferic.ir.memory import own, storages
 from sferic.ir.operators import scalar
 from sferic.ir.rewriting import rewrite
 from sferic.ir.sizes import symbol, symbols_of
@@ -23,6 +23,7 @@ from sferic.transforms.autograd.lowering import Claims, Lowered, lower
 from sferic.transforms.autograd.partition import partition
 from sferic.transforms.autograd.tail import take_watched, write_backs
 from sferic.transforms.autograd.wiring import Wirer
+from sferic.transforms.write_back import split_tail
 
 
 def differentiate(

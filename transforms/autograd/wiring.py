@@ -14,7 +14,6 @@ from sferic.ir.autograd.saves import Saved, Shared
 from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Node, Region
-from sferic.ir.memory import TAIL_EXECUTOR
 from sferic.ir.operators import scalar
 from sferic.ir.outline import wrap
 from sferic.ir.sizes import Dim, Size, symbol
@@ -26,6 +25,7 @@ from sferic.transforms.autograd.rules import gradient_type, private_copy
 from sferic.transforms.autograd.tail import WriteBack
 from sferic.transforms.autograd.views import exposure
 from sferic.transforms.simplification import simplify
+from sferic.transforms.write_back import TAIL_EXECUTOR
 
 
 class Wirer:

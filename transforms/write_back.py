@@ -1,14 +1,17 @@
-"""The end of a functional graph, where outputs and written inputs get the memory that eager gives them."""
+"""The write-back: the end of a functional graph, which copies new values into inputs and rebuilds returned views."""
 
 from __future__ import annotations
 
 from attrs import evolve
 
 from sferic.ir.graph import Graph
-from sferic.ir.memory import TAIL_EXECUTOR, graft, own, unversioned
+from sferic.ir.memory import graft, own, unversioned
 from sferic.ir.operators import aten
 from sferic.ir.values import Value
-from sferic.transforms.functionalization.aliases import Alias, Memory, Storage
+from sferic.transforms.aliases import Alias, Memory, Storage
+
+# The tail's nodes are claimed from the start, which keeps every pass and every other executor away from them.
+TAIL_EXECUTOR = "torch"
 
 
 def emit_tail(memory: Memory, graph: Graph) -> list[Value]:
@@ -96,3 +99,16 @@ def _rebuild(memory: Memory, alias: Alias, rebuilt: dict[Alias, Value]) -> Value
                 source = graft(source, member.history)
         rebuilt[member] = source
     return source
+
+
+def split_tail(graph: Graph) -> tuple[Graph, Graph]:
+    """The core, and a tail that takes the graph's inputs followed by the core's outputs. Use it before claiming."""
+    cut = len(graph.nodes)
+    while cut and graph.nodes[cut - 1].executor is not None:
+        cut -= 1
+    nodes = graph.nodes[cut:]
+    known = {*graph.inputs, *(output for node in nodes for output in node.outputs)}
+    needed = [*(value for node in nodes for value in node.inputs), *graph.outputs]
+    passed = tuple(dict.fromkeys(value for value in needed if value not in known))
+    core = evolve(graph, nodes=graph.nodes[:cut], outputs=passed)
+    return core, Graph("tail", graph.inputs + passed, nodes, graph.outputs)
