@@ -144,7 +144,7 @@ def _compile_times(report: Report, program: Program) -> Iterator[str]:
 
 
 def _run_times(call: Callable[[], object]) -> Iterator[str]:
-    from sferic.linking import PROFILER_PREFIX
+    from sferic.pipeline import PROFILER_PREFIX
 
     for _ in range(2):  # the first run links a program in which each kernel is called by itself
         with torch.profiler.profile() as profiler:

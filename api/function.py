@@ -14,7 +14,7 @@ from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from sferic import pickling
-from sferic.calls.dispatcher import Dispatcher
+from sferic.dispatch import Dispatcher
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.intercepts import intercept
 from sferic.ir import private

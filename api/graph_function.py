@@ -28,7 +28,7 @@ from sferic.ir.verifier import verify
 from sferic.options import Options
 from sferic.pipeline import Program, build
 from sferic.report import Event, Report
-from sferic.runtime.layout import conform
+from sferic.runtime.conform import conform
 from sferic.runtime.misses import Miss
 
 

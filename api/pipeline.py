@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
-from collections.abc import Sequence
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from sferic import training
-from sferic.checking import check_first_call
+from sferic.checking import check_first_call, checked_kernel
+from sferic.ir.builder import Builder
 from sferic.ir.errors import IRError, is_interruption
-from sferic.ir.graph import Graph
+from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.memory import own
+from sferic.ir.private.profiler import named_range
+from sferic.ir.reference import evaluate
 from sferic.ir.verifier import verify
-from sferic.linking import Failures, Linker, Run
 from sferic.options import Options
-from sferic.progress import Progress
 from sferic.registry import Executor, Kernel
+from sferic.registry.building import build_kernels, replaceable
 from sferic.registry.claiming import Claimer, Decision
 from sferic.registry.executor import ExecutorError
+from sferic.runtime.autograd.bridge import Bridge, Generate
 from sferic.runtime.modes import under_modes
+from sferic.runtime.program import Convention, generate
 from sferic.transforms.order import Context, ordered_passes
+from sferic.transforms.pin import pin
+from sferic.transforms.reinplace import reinplace
 
 _log = logging.getLogger("sferic")
 
@@ -104,6 +116,226 @@ def _with_backward(stages: dict[str, Graph]) -> dict[str, Graph]:
     shown = {}
     for name, graph in stages.items():
         if name in ("autograd", "finish"):
-            shown.update(training.stages(name, graph))
+            shown.update(_autograd_stages(name, graph))
         shown[name] = graph
     return shown
+
+
+Run = Callable[..., tuple[Any, ...]]
+PROFILER_PREFIX = "sferic::"
+
+
+class Failures:
+    """Why executors have lost their claims in one program. Each executor gets one warning."""
+
+    def __init__(self, options: Options) -> None:
+        self.notes: list[str] = []
+        self._options = options
+        self._told: set[str] = set()
+
+    def report(self, error: ExecutorError) -> None:
+        _log.debug("%s", error, exc_info=error)
+        if error.executor.name not in self._told:
+            self._options.complain(str(error), "The next executors take that work")
+            self._told.add(error.executor.name)
+        if str(error) not in self.notes:
+            self.notes.append(str(error))
+
+
+class Linker:
+    """Builds the kernels of one program, all in one batch."""
+
+    def __init__(self, executors: Sequence[Executor], options: Options, failures: Failures, named: bool = False):
+        self.executors = {executor.name: executor for executor in executors}
+        self.options = options
+        self.failures = failures
+        self.named = named  # each kernel runs inside a profiler range
+        self.kernels: dict[int, Kernel] = {}
+        self._errors: dict[int, ExecutorError] = {}
+
+    def link(self, graph: Graph, unmerged: Graph | None = None) -> tuple[Run, str]:
+        """The function and its source. Under torch's profiler, it runs `unmerged`, in which each kernel has a name.
+
+        Raises ExecutorError for an executor that builds nothing: the next does better with whole ops than with parts.
+        """
+        working = self._build(graph.nodes)
+        for error in self._errors.values():
+            if error.executor.name not in working:
+                raise error
+        settings = list(self.executors.values()), self.options, self.failures
+        profiled = None if unmerged is None else _link_on_first_call(unmerged, *settings)
+        return self._generate(graph, Convention(outermost=True), profiled)
+
+    def link_alone(self, graph: Graph) -> Run:
+        """A region's graph, with a kernel for each node."""
+        self._build(graph.nodes)
+        return self._nested(graph)
+
+    def link_op(self, node: Node) -> Kernel:
+        self._build([node])
+        return self._kernel(node)
+
+    def _build(self, nodes: Sequence[Node]) -> set[str | None]:
+        """Gives the names of the executors that have built a kernel."""
+        nodes, working = list(_claimed_nodes(nodes)), set()
+        for node, kernel in zip(nodes, build_kernels(nodes, list(self.executors.values())), strict=True):
+            if isinstance(kernel, Kernel):
+                self.kernels[id(node)] = kernel
+                working.add(node.executor)
+                continue
+            self._errors[id(node)] = kernel
+            if merged := _merged_graph(node):
+                working |= self._build(merged.nodes)
+        return working
+
+    def _generate(self, graph: Graph, convention: Convention, profiled: Run | None = None) -> tuple[Run, str]:
+        return generate(graph, [self._kernel(node) for node in graph.nodes], convention, profiled)
+
+    def _nested(self, graph: Graph, boxed: bool = False) -> Run:
+        return self._generate(graph, Convention(boxed=boxed))[0]
+
+    def _kernel(self, node: Node) -> Kernel:
+        if node.executor is None:
+            kernel = self.kernels[id(node)] = self._region_kernel(node)
+            return kernel
+        kernel = self._claimed_kernel(node, self.executors[node.executor])
+        if self.options.check and node.executor != "torch":
+            kernel = checked_kernel(kernel, node, self.link_alone)
+        return _named(kernel, node) if self.named else kernel
+
+    def _claimed_kernel(self, node: Node, executor: Executor) -> Kernel:
+        successor = functools.partial(_successor, node, self.executors, self.options, self.failures)
+        if id(node) not in self._errors:
+            return replaceable(self.kernels[id(node)], node, executor, successor, self.failures.report)
+        if merged := _merged_graph(node):
+            return Kernel(self._nested(merged), "unmerged")
+        self.failures.report(self._errors[id(node)])
+        return successor()
+
+    def _region_kernel(self, node: Node) -> Kernel:
+        region = node.op
+        assert isinstance(region, Region)
+        if region.kind == "autograd":
+            return Kernel(build_region(node, self._nested), "autograd")
+        if region.kind == "cuda_graph":
+            from sferic.runtime.cuda_graphs import CapturedRegion
+
+            return Kernel(CapturedRegion(node, self._nested(region.graph), self.options.complain), "cuda_graph")
+        return Kernel(functools.partial(evaluate, region.graph), region.kind)
+
+
+def _claimed_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        if node.executor is not None:
+            yield node
+        elif isinstance(node.op, Region) and node.op.kind in ("autograd", "cuda_graph"):
+            for inner in node.op.graphs[node.op.first_compiled :]:
+                yield from _claimed_nodes(inner.nodes)
+
+
+def _merged_graph(node: Node) -> Graph | None:
+    """The graph of a region that `finish` has made of several kernels."""
+    if isinstance(node.op, Region) and any(isinstance(part.op, Region) for part in node.op.graph.nodes):
+        return node.op.graph
+    return None
+
+
+def _successor(node: Node, executors: dict[str, Executor], options: Options, failures: Failures) -> Kernel:
+    """What the executors after the node's own make of it, under the terms of the kernel that it should have had."""
+    failed, *later = list(executors.values())[list(executors).index(str(node.executor)) :]
+    if options.cuda_graphs and failed.capture_safe:
+        later = [executor for executor in later if executor.capture_safe]
+    if not isinstance(node.op, Region):
+        # A lone op has nothing to be fused with.
+        claimer = Claimer([executor for executor in later if not executor.fuses])
+        node = evolve(node, executor=claimer.claimant(evolve(node, executor=None)))
+        return Linker(later, options, failures).link_op(node)
+    inner, claimer = node.op.graph, Claimer(later)
+    with Builder.like(inner) as builder:
+        builder.nodes += [evolve(part, executor=None) if part.executor == failed.name else part for part in inner.nodes]
+        graph = builder.finish([own(value, value.strides) if value.is_tensor else value for value in inner.outputs])
+    graph = claimer.finish(reinplace(claimer.claim(pin(graph)), outermost=False))
+    run = Linker(later, options, failures).link_alone(graph)
+    targets = {output: at for output, at in enumerate(node.aliases) if at in node.writes}
+
+    def call(*args: Any) -> tuple[Any, ...]:
+        results = list(run(*args))
+        for output, at in targets.items():
+            args[at].data.copy_(results[output])  # the program itself advances the versions that it should
+            results[output] = args[at]
+        return tuple(results)
+
+    return Kernel(call, "successor")
+
+
+def _link_on_first_call(graph: Graph, executors: Sequence[Executor], options: Options, failures: Failures) -> Run:
+    link = functools.cache(lambda: Linker(executors, evolve(options, check=False), failures, named=True).link(graph)[0])
+    return lambda *inputs: link()(*inputs)
+
+
+def _named(kernel: Kernel, node: Node) -> Kernel:
+    place = f" ({os.path.basename(node.source.file)}:{node.source.line})" if node.source else ""
+    label, function = f"{PROFILER_PREFIX}{node.executor}::{kernel.name}{place}", kernel.call
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with named_range(label):
+            return function(*args, **kwargs)
+
+    return evolve(kernel, call=call)
+
+
+def build_region(node: Node, generate: Generate) -> Callable[..., tuple[Any, ...]]:
+    assert isinstance(node.op, Region)
+    return Bridge(node.op, generate)
+
+
+def _autograd_stages(name: str, graph: Graph) -> dict[str, Graph]:
+    """The forward and backward graphs of a stage, each under a name of its own."""
+    regions = [node.op for node in graph.nodes if isinstance(node.op, Region) and node.op.kind == "autograd"]
+    nested = [inner for region in regions for inner in region.graphs[region.first_compiled :]]
+    return {f"{name}.{inner.name}": inner for inner in nested if inner.name != "native"}
+
+
+QUIET_SECONDS = 1.5
+_REFRESH_SECONDS = 0.2
+
+
+class Progress:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.seconds: dict[str, float] = {}
+        self._stage = ""
+        self._done = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def __enter__(self) -> Self:
+        if getattr(sys.stderr, "isatty", bool)():
+            self._thread = threading.Thread(target=self._show, name="sferic-progress", daemon=True)
+            self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self._stage, start = name, time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def _show(self) -> None:
+        start = time.perf_counter()
+        if self._done.wait(QUIET_SECONDS):
+            return
+        while not self._done.is_set():
+            _overwrite_line(f"sferic: compiling {self.name}: {self._stage}, {time.perf_counter() - start:.0f} s")
+            self._done.wait(_REFRESH_SECONDS)
+        _overwrite_line("")
+
+
+def _overwrite_line(text: str) -> None:
+    print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)

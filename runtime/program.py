@@ -21,9 +21,8 @@ from sferic.ir.raising import has_unknown_results, misses
 from sferic.ir.sizes import Size
 from sferic.ir.types import NoneType, ObjectType
 from sferic.ir.values import Argument, Literal, Value, values_in
-from sferic.runtime.layout import conform
+from sferic.runtime.conform import conform, is_recorded_custom_op, result_check
 from sferic.runtime.misses import Miss, backup_for, default_generator, save_random_state, take_back
-from sferic.runtime.results import is_recorded_custom_op, result_check
 
 __all__ = ["Convention", "Miss", "generate"]
 

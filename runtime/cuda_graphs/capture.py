@@ -1,18 +1,22 @@
-"""One capture, with the fixed memory that it reads and writes."""
+"""Recording one CUDA graph, with the fixed memory that it reads and writes."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import gc
+import itertools
+import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import torch
 
 from sferic.ir.private.autograd import version
-from sferic.ir.private.cuda import copy_all
-from sferic.runtime.cuda_graphs.device import Record
-from sferic.runtime.cuda_graphs.pool import Loan, Pool, lenders
+from sferic.ir.private.cuda import copy_all, holders, raw_stream, release_blas_workspaces, storage_at
+from sferic.ir.private.switches import cuda_settings
 
 _BATCHED = (torch.float32, torch.bfloat16, torch.float16, torch.int64)  # one launch copies many tensors of these
 ALIGNMENT = 16  # bytes: kernels and libraries choose their loads by it
@@ -122,3 +126,142 @@ def _copy(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
             target.as_strided(shape, target.stride()).copy_(source.as_strided(shape, source.stride()))
     for targets, sources in batches.values():
         copy_all(targets, sources)
+
+
+MOST_SHAPES = 32  # each may enlarge a pool, which shrinks only when its last capture is gone
+
+_pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+# The pool at each address that has been lent. A tensor there comes back at the same address, so it needs no copy.
+lenders: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
+
+
+class Loan:
+    """Outputs that the caller gets without a copy."""
+
+    def __init__(self, lent: Sequence[torch.Tensor], own: Sequence[torch.Tensor]) -> None:
+        self._own = own  # the capture's tensors are counted as holders, so they must live as long as the loan
+        self._storages = [tensor.untyped_storage() for tensor in lent]
+        self._idle = list(map(holders, self._storages))
+
+    @property
+    def is_out(self) -> bool:
+        return list(map(holders, self._storages)) != self._idle
+
+
+class Pool:
+    """Memory for captures that replay on one stream. Each takes all of it for its own, and keeps nothing in it.
+
+    So they may replay in any order, but for one rule: while an output of the last replay is on loan, none may.
+    """
+
+    def __init__(self, stream: tuple[torch.device, int]) -> None:
+        self.stream = stream
+        self.graph: torch.cuda.CUDAGraph | None = None  # torch keeps a pool for as long as one of its graphs
+        self.shapes: set[Hashable] = set()
+        self.loan: Loan | None = None
+
+    @classmethod
+    def for_capture(cls, device: torch.device, shape: Hashable) -> Pool:
+        """The oldest pool that is free on the current stream, or a new one."""
+        stream = device, raw_stream(device.index)
+        for pool in _pools.values():
+            if pool.stream == stream and (shape in pool.shapes or len(pool.shapes) < MOST_SHAPES) and not pool.is_busy:
+                return pool
+        pool = _pools[next(_numbers)] = cls(stream)
+        return pool
+
+    @property
+    def is_busy(self) -> bool:
+        return self.loan is not None and self.loan.is_out
+
+    def release(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Tensors at the same addresses that don't own them, so that later captures can use this memory too."""
+        storages: dict[int, torch.UntypedStorage] = {}
+        released = []
+        for tensor in tensors:
+            owner = tensor.untyped_storage()
+            if (storage := storages.get(owner.data_ptr())) is None:
+                storage = storages[owner.data_ptr()] = storage_at(owner.data_ptr(), owner.nbytes(), owner.device)
+                vars(storage)["graph"] = self.graph  # a lent tensor may outlive every capture
+            released.append(tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride()))
+        return released
+
+
+Run: TypeAlias = Callable[..., tuple[Any, ...]]
+# Captures a run on the arguments that the given function makes. Gives the graph, and the tensors that it fills.
+Record: TypeAlias = Callable[[Callable[[], Sequence[Any]]], tuple[torch.cuda.CUDAGraph, tuple[Any, ...]]]
+
+
+def launch_context(device: torch.device) -> Hashable | None:
+    """What a capture bakes in besides its arguments. None inside the caller's own capture, which takes our launches."""
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    return raw_stream(device.index), cuda_settings()
+
+
+def warm_up(run: Run, args: Sequence[Any], device: torch.device) -> tuple[Any, ...]:
+    """Run for real on the stream of the capture to come, so that libraries load, tune and make their handles now."""
+    caller = torch.cuda.current_stream(device)
+    with _aside(device):
+        outputs = run(*args)
+    for output in outputs:
+        if isinstance(output, torch.Tensor) and output.is_cuda:
+            output.record_stream(caller)
+    return outputs
+
+
+def record(
+    run: Run, device: torch.device, beside: torch.cuda.CUDAGraph | None, arguments: Callable[[], Sequence[Any]]
+) -> tuple[torch.cuda.CUDAGraph, tuple[Any, ...]]:
+    """Capture a run, which executes nothing and draws nothing, in the pool of the graph `beside` or a new one."""
+    graph = torch.cuda.CUDAGraph()
+    with _aside(device), contextlib.ExitStack() as afterwards:
+        # A workspace from before could be freed under the graph; one made during the capture lives in its pool.
+        release_blas_workspaces()
+        afterwards.callback(release_blas_workspaces)
+        if gc.isenabled():  # collecting an old graph in the middle of a capture ruins it
+            gc.disable()
+            afterwards.callback(gc.enable)
+        with torch.inference_mode(False):  # this makes the generator's state, which later captures write to
+            graph.capture_begin(pool=beside.pool() if beside else None, capture_error_mode="thread_local")
+        afterwards.callback(graph.capture_end)
+        return graph, run(*arguments())
+
+
+def run_refusing_waits(run: Run, device: torch.device, draws: bool, *args: Any) -> tuple[Any, ...]:
+    """In a capture, have torch refuse an op that waits for the GPU. This holds for every thread.
+
+    CUDA would refuse too, but only by ruining the capture, and torch's generator and allocator don't recover from that.
+    """
+    if draws and torch.__version__ >= "2.12":  # a capture's first draw waits for another stream, which is harmless
+        generator = torch.cuda.default_generators[device.index]
+        if not hasattr(generator, "philox_state"):
+            return run(*args)
+        generator.philox_state(0)
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch announces this mode as a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        return run(*args)
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+@contextlib.contextmanager
+def _aside(device: torch.device) -> Iterator[None]:
+    """Make the side stream current, ordered after the caller's work and before its later work."""
+    with torch.cuda.device(device):
+        caller, side = torch.cuda.current_stream(), _side_stream(device)
+        side.wait_stream(caller)
+        try:
+            with torch.cuda.stream(side):
+                yield
+        finally:
+            caller.wait_stream(side)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import sferic
-from sferic import progress
+from sferic import pipeline
 from sferic.__main__ import main
 from sferic.ir import aten, parse, rewrite
 
@@ -113,7 +113,7 @@ def test_a_long_compile_shows_progress_on_a_terminal(monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setattr("sys.stderr", terminal)
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(pipeline, "QUIET_SECONDS", 0)
 
     def slow(graph):
         for _ in range(500):

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import sferic
-from sferic.runtime.cuda_graphs.table import MOST_CAPTURES
+from sferic.runtime.cuda_graphs import MOST_CAPTURES
 from tests.support.gpu.graphs import counts, graphed, note_regions, randn
 from tests.support.gpu.targets import needs_cuda
 

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from attrs import evolve
 
-from sferic.calls.dynamic import DynamicPolicy
-from sferic.calls.variants import Variant
+from sferic.dispatch.dynamic import DynamicPolicy
+from sferic.dispatch.variants import Variant
 from sferic.frontends import bytecode
 from sferic.frontends.bytecode import Refusal
 from sferic.frontends.bytecode.tensors import unsupported_state

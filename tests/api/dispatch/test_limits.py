@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import sferic
-from sferic.calls import dispatcher
+from sferic import dispatch
 from sferic.frontends import bytecode
 from sferic.frontends.bytecode import interpreter
 from sferic.frontends.bytecode.protocols import operators
@@ -153,7 +153,7 @@ def test_a_refusal_on_rare_data_is_tried_again():
     fast = compiled(step)
     with pytest.warns(sferic.SfericWarning):
         fast(-X)
-        for _ in range(dispatcher.RETRIES[0] + 1):
+        for _ in range(dispatch.RETRIES[0] + 1):
             fast(X)
     assert_same(served(fast, X * 2), X * 2 + 1)
     assert_same(fast(-X), step(-X))
@@ -163,23 +163,23 @@ def test_variants_are_capped_and_the_warning_names_the_guard():
     def step(x, mode):
         return x * len(mode)
 
-    (message,), fast = warnings_of(step, *[(X, "a" * n) for n in range(dispatcher.MAX_VARIANTS + 3)])
+    (message,), fast = warnings_of(step, *[(X, "a" * n) for n in range(dispatch.MAX_VARIANTS + 3)])
     assert "mode == " in message
-    assert (sferic.stats(fast).traces, sferic.stats(fast).fallbacks) == (dispatcher.MAX_VARIANTS, 3)
+    assert (sferic.stats(fast).traces, sferic.stats(fast).fallbacks) == (dispatch.MAX_VARIANTS, 3)
     assert_same(served(fast, X, "aa"), X * 2)
 
 
 def test_endless_branching_on_data_stays_right_past_the_cap(monkeypatch):
-    monkeypatch.setattr(dispatcher, "MAX_VARIANTS", 5)
+    monkeypatch.setattr(dispatch, "MAX_VARIANTS", 5)
 
     def count_down(x):
         while x > 0:
             x = x - 1
         return x
 
-    (message,), fast = warnings_of(count_down, *[(torch.tensor(n + 0.5),) for n in range(dispatcher.MAX_VARIANTS + 2)])
+    (message,), fast = warnings_of(count_down, *[(torch.tensor(n + 0.5),) for n in range(dispatch.MAX_VARIANTS + 2)])
     assert "limit" in message
-    assert_same(served(fast, torch.tensor(dispatcher.MAX_VARIANTS - 0.25)), torch.tensor(-0.25))
+    assert_same(served(fast, torch.tensor(dispatch.MAX_VARIANTS - 0.25)), torch.tensor(-0.25))
 
 
 def test_deep_recursion_and_long_loops(monkeypatch):

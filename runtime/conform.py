@@ -1,13 +1,15 @@
-"""Checking an op's results against their types, before a native kernel reads them by those."""
+"""Holding real tensors to their IR types, since a generated kernel reads memory by those types alone."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from sferic.ir.errors import CheckFailed
+from sferic.ir.errors import CheckFailed, SfericError
 from sferic.ir.graph import Effect, Node
 from sferic.ir.inference import flatten_results
 from sferic.ir.operators import Op
@@ -16,7 +18,29 @@ from sferic.ir.recording.layouts import PLAIN_TENSORS
 from sferic.ir.text.printer import format_type
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
-from sferic.runtime.layout import has_strides
+
+_log = logging.getLogger("sferic")
+
+
+def has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:
+    """Whether the layouts agree wherever a stride matters."""
+    pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return all(size == 1 or actual == wanted for size, actual, wanted in pairs) or not tensor.numel()
+
+
+def conform(tensor: torch.Tensor, strides: Sequence[int], must_share: bool = False) -> torch.Tensor:
+    """The tensor itself if it has these strides, else a copy that has."""
+    if has_strides(tensor, strides):
+        return tensor
+    if must_share:
+        raise SfericError(f"a tensor that is written in place has strides {tensor.stride()}, not {tuple(strides)}")
+    _log.debug("copying a %s tensor from strides %s to %s", list(tensor.shape), tensor.stride(), strides)
+    shape = tensor.shape
+    for axis, stride in enumerate(strides):
+        if stride == 0:
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor).expand(shape)
+
 
 Check = Callable[..., None]
 _WRAPPERS = ("memory.apply", "memory.apply_", "autograd.tape")  # their first argument names the op that they run

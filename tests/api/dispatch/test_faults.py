@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 import sferic
-from sferic.calls import variants
+from sferic.dispatch import variants
 from sferic.frontends.bytecode import capture, frames, recipes
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.ir import private

@@ -1,1 +1,0 @@
-"""How the calls of a compiled function are served: by a variant, by a new trace, or eagerly."""
