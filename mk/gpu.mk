@@ -19,7 +19,7 @@ gpu-rehearse:
 	@$(MAKE) --no-print-directory gpu-check ARGS='--rehearse $(ARGS)'
 
 gpu-cubins: $(READY)
-	$(PYTHON) -m pytest -q -s -m 'slow or not slow' tests/executors/gpu/test_gpu_cubins.py
+	$(PYTHON) -m pytest -q -s -m 'slow or not slow' tests/executors/gpu/test_cubins.py
 
 # `make test-standin ARGS='-k generate'`
 STANDIN = $(PYTHON) -m tests.support.standin

@@ -1,6 +1,6 @@
 .PHONY: test-library-targets
 
-LIBRARY_TESTS := $(wildcard tests/executors/cpu/test_library_*.py)
+LIBRARY_TESTS := $(wildcard tests/executors/cpu/library/test_*.py)
 
 test-library-targets: $(READY) ## run the library kernels built for AVX2, for SSE, by clang, and under sanitizers (x86-64)
 	CC="gcc -march=haswell" $(PYTHON) -m pytest -q $(LIBRARY_TESTS)

@@ -22,8 +22,8 @@ from benchmarks.gpu.race import TEAMS
 from benchmarks.gpu.workloads import WORKLOADS
 from tests.support import standin
 
-SUITE = "tests/executors/gpu/test_gpu_suite.py"
-MODELS = "tests/executors/gpu/test_gpu_models.py"
+SUITE = "tests/executors/gpu/test_suite.py"
+MODELS = "tests/executors/gpu/test_models.py"
 # The suite is cut by the names of its cases, into parts of about equal length.
 _PARTS = ("symbolic or split or looped", "arithmetic or functions or backward or cross", "norm or reduction or vectors")
 _DISJOINT = [" and not ".join(f"({part})" for part in reversed(_PARTS[: at + 1])) for at in range(len(_PARTS))]
@@ -32,7 +32,7 @@ _DISJOINT.append(f"not ({' or '.join(_PARTS)})")
 _ON_THE_HOST = (
     "tests/api/test_under_dynamo.py",
     "tests/api/dispatch/test_faults.py",
-    "tests/executors/cpu/test_native_toolchain.py",
+    "tests/executors/cpu/native/test_compiler_and_loader.py",
 )
 TESTS = {
     **{

@@ -1,7 +1,69 @@
 """The `cpu` executor: fused kernels in plain C, with vector instructions and threads."""
 
-from sferic.executors.cpu.claims import CpuExecutor
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sferic.executors.cpu import library, native
+from sferic.executors.cpu.operations import is_by_lane
+from sferic.executors.cpu.renderer import render
+from sferic.executors.cpu.statements import Input, Output
+from sferic.executors.fusion import FusingExecutor, Limits, kernel_name, lower
+from sferic.executors.fusion.primitives import name_of
+from sferic.ir.graph import Graph, Node
+from sferic.ir.types import typical
+from sferic.registry.executor import Kernel
 
 __all__ = ["CpuExecutor", "executor"]
+
+
+MOST_BY_LANE = 2048
+
+
+class CpuExecutor(FusingExecutor, built_in=True):
+    name = "cpu"
+    priority = 10
+    limits = Limits(crosswise_row=None, fewest_rows=4)
+
+    def unavailable(self) -> str | None:
+        return native.unavailable()
+
+    def prepare(self, graph: Graph) -> Graph:
+        return library.prepare(graph)
+
+    def declines(self, node: Node) -> str | None:
+        return library.declines(node) if library.covers(node) else super().declines(node) or _slower_than_torch(node)
+
+    def fuse(self, graph: Graph) -> Graph:
+        return super().fuse(library.fuse(graph))
+
+    def finish(self, graph: Graph) -> Graph:
+        return native.form_runs(graph)
+
+    def build(self, nodes: Sequence[Node]) -> Sequence[Kernel | Exception]:
+        return library.build(nodes, routine)
+
+
+def _slower_than_torch(node: Node) -> str | None:
+    """A function with no vector form calls the C library for each lane, which pays only on small tensors."""
+    name, kind = name_of(node), node.output.tensor
+    if kind.dtype.is_floating_point and is_by_lane(name, kind.dtype) and typical(kind.numel) > MOST_BY_LANE:
+        return f"it has no vector form of `{name}` for {kind.dtype}, and the tensor is large"
+    return None
+
+
+def routine(node: Node) -> native.Routine:
+    """The C function of a fusion, with this node's arguments."""
+    rendering = render(lower(node))
+    arguments = tuple(
+        node.args[slot.position]
+        if isinstance(slot, Input)
+        else node.outputs[slot.position]
+        if isinstance(slot, Output)
+        else slot
+        for slot in rendering.slots
+    )
+    return native.Routine(kernel_name(node), rendering.source, arguments, rendering.flags, rendering.threaded)
+
 
 executor = CpuExecutor()

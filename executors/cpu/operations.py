@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import attrs
 import torch
 
-from sferic.executors.fusion.form import Constant
+from sferic.executors.fusion.loop_ir import Constant
 
 
 @attrs.frozen

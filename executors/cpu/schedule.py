@@ -13,7 +13,7 @@ from collections.abc import Iterable
 import attrs
 
 from sferic.executors.cpu.native import constant
-from sferic.executors.fusion.form import Apply, Load, LoopKernel, Position, Reduce, Store, depths, operands, varies
+from sferic.executors.fusion.loop_ir import Apply, Load, LoopKernel, Position, Reduce, Store, depths, operands, varies
 from sferic.executors.fusion.primitives import ELEMENTWISE
 from sferic.ir.sizes import Dim
 from sferic.ir.types import typical

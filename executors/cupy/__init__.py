@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from sferic.executors.cupy.writer import CudaWriter
-from sferic.executors.gpu.executor import GpuExecutor, missing
-from sferic.executors.gpu.launcher import Launch
+from sferic.executors.gpu import GpuExecutor, Launch, missing
 from sferic.executors.gpu.tiling import WARP
 from sferic.executors.gpu.writer import Source
 from sferic.ir.errors import SfericError

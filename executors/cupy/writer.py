@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from sferic.executors.fusion.form import Below, Load, Position, Store
 from sferic.executors.fusion.indices import Axis, Index
+from sferic.executors.fusion.loop_ir import Below, Load, Position, Store
 from sferic.executors.gpu.stages import Stage, operands
 from sferic.executors.gpu.tiling import VECTOR, WARP, Tile
 from sferic.executors.gpu.writer import COMBINERS, HALVES, Parameter, Var, Writer, span_of

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from attrs import evolve, frozen
 from torch import dtype as DType
 
-from sferic.executors.fusion import form
-from sferic.executors.fusion.form import Apply, Below, Load, LoopKernel, Position, Reduce, Store
+from sferic.executors.fusion import loop_ir
 from sferic.executors.fusion.indices import Axis, Index, flatten
+from sferic.executors.fusion.loop_ir import Apply, Below, Load, LoopKernel, Position, Reduce, Store
 from sferic.ir.sizes import Dim, symbol
 from sferic.ir.types import typical
 
@@ -29,7 +29,7 @@ class Exponentials:
     shift: int
 
 
-Step = form.Step | Exponentials
+Step = loop_ir.Step | Exponentials
 
 
 @frozen(cache_hash=True)
@@ -116,7 +116,7 @@ class Work:
 
 
 def operands(step: Step) -> tuple[int, ...]:
-    return (step.operand, step.peak, step.shift) if isinstance(step, Exponentials) else form.operands(step)
+    return (step.operand, step.peak, step.shift) if isinstance(step, Exponentials) else loop_ir.operands(step)
 
 
 @functools.lru_cache(maxsize=1024)

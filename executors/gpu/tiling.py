@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import torch
 from attrs import evolve, frozen
 
-from sferic.executors.fusion.form import Apply, Below, Checked, Load, LoopKernel, Position, Reduce
 from sferic.executors.fusion.indices import Digit, Index
+from sferic.executors.fusion.loop_ir import Apply, Below, Checked, Load, LoopKernel, Position, Reduce
 from sferic.executors.fusion.primitives import ELEMENTWISE
 from sferic.executors.gpu.stages import PARTS, Stage, Work, online, operands, split, whole
 from sferic.ir.sizes import Dim, Size, evaluate
+from sferic.runtime import cache
 
 WARP = 32
 VECTOR = 8  # elements that one thread moves at once: 16 bytes of the narrowest float
@@ -187,3 +190,34 @@ def _cover(dim: Dim) -> int:
 
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+REPEATS = 9
+
+
+def fastest(problem: str, runs: Sequence[Callable[[], None]], device: torch.device) -> int:
+    """The position of the quickest run. `problem` says all that the answer depends on."""
+    key = cache.key(problem)
+    known = cache.read("tuning", key, ".txt")
+    if known is not None and known.isdigit() and int(known) < len(runs):
+        runs[int(known)]()  # the next stage is timed on what this one writes
+        return int(known)
+    times = [milliseconds(run, device) for run in runs]
+    best = times.index(min(times))
+    cache.store("tuning", key, ".txt", str(best).encode())
+    return best
+
+
+def milliseconds(run: Callable[[], None], device: torch.device) -> float:
+    with torch.cuda.device(device):
+        run()
+        # Clearing this empties the L2 cache, and keeps the GPU busy while the host prepares the launch.
+        ballast = torch.empty(1 << 29, dtype=torch.uint8, device=device)
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPEATS)]
+        for start, end in events:
+            ballast.zero_()
+            start.record()
+            run()
+            end.record()
+        torch.cuda.synchronize()
+    return float(statistics.median(start.elapsed_time(end) for start, end in events))

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from attrs import frozen
 
-from sferic.executors.fusion.form import Apply, Argument, Below, Checked, Constant, Load, Position, Reduce, Store
 from sferic.executors.fusion.indices import Axis, Index, Lookup
+from sferic.executors.fusion.loop_ir import Apply, Argument, Below, Checked, Constant, Load, Position, Reduce, Store
 from sferic.executors.gpu.stages import Exponentials, Stage
 from sferic.executors.gpu.tiling import Tile
 from sferic.ir.sizes import Dim

@@ -11,7 +11,7 @@ import torch
 
 from sferic.executors.fusion import FusingExecutor, Limits, lower
 from sferic.executors.fusion.primitives import name_of, tensors_of
-from sferic.executors.gpu.executor import missing
+from sferic.executors.gpu import missing
 from sferic.executors.nvfuser.translation import DTYPES, OPS, Translation
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node, Region

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from sferic.executors.torch.bindings import binding
+import torch
+
 from sferic.ir.definitions import implementation
 from sferic.ir.errors import IRError
 from sferic.ir.graph import Node, Region
 from sferic.ir.inference import flatten_results
 from sferic.ir.operators import Op
-from sferic.ir.private.schemas import REQUIRED
+from sferic.ir.private.schemas import REQUIRED, boxed_call
 from sferic.ir.reference import evaluate
 from sferic.ir.values import argument_key
 from sferic.registry import Executor, Kernel
@@ -68,3 +71,36 @@ def _torch_kernel(op: Op, passed: tuple[tuple[int, str | None], ...]) -> Kernel:
 
 
 executor = TorchExecutor()
+
+
+# A public binding costs about half as much as `torch.ops`. These take their schema's arguments, under the same names.
+_PUBLIC = {
+    torch: """
+        abs add.Tensor addmm baddbmm bmm cat conv1d conv2d conv3d convolution cos div.Tensor embedding exp
+        gather index_select log matmul mm mul.Tensor neg relu rsqrt sigmoid sin sqrt stack sub.Tensor tanh where.self
+    """,
+    torch.Tensor: """
+        clone contiguous copy_ detach expand flatten.using_ints permute reshape select.int split.Tensor squeeze.dim
+        t transpose.int unbind.int unsqueeze view
+    """,
+    torch.nn.functional: "gelu linear scaled_dot_product_attention",
+}
+
+
+def _is_unpatched(function: Any, name: str) -> bool:
+    """A user's replacement is in the graph already, as the ops that it ran."""
+    if inspect.isfunction(function):
+        return function.__code__.co_qualname == f"Tensor.{name}"
+    return inspect.isroutine(function) and getattr(function, "__name__", "") == name
+
+
+_BINDINGS: dict[str, Callable[..., Any]] = {
+    f"aten.{name if '.' in name else name + '.default'}": function
+    for owner, names in _PUBLIC.items()
+    for name in names.split()
+    if _is_unpatched(function := getattr(owner, packet := name.partition(".")[0]), packet)
+}
+
+
+def binding(op: Op) -> Callable[..., Any]:
+    return _BINDINGS.get(op.name) or boxed_call(op.name)

@@ -11,15 +11,19 @@ from typing import Any
 
 import torch
 
-from sferic.executors.gpu.executor import GpuExecutor, missing
-from sferic.executors.gpu.launcher import Launch
+from sferic.executors.gpu import GpuExecutor, Launch, missing
 from sferic.executors.gpu.tiling import VECTOR, WARP
 from sferic.executors.gpu.writer import Source
-from sferic.executors.triton import cross_entropy
 from sferic.executors.triton.writer import TritonWriter, signature
 from sferic.ir.definitions import Rule
+from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
+from sferic.ir.ops.losses import MEAN, NONE
+from sferic.ir.ops.normalization import below_peak
+from sferic.ir.ops.terms import Term, positions, term, unsqueezed, where
 from sferic.ir.private.cuda import raw_stream
+from sferic.ir.sizes import Dim
+from sferic.ir.values import Value
 
 __all__ = ["TritonExecutor", "executor"]
 
@@ -35,7 +39,7 @@ class TritonExecutor(GpuExecutor, built_in=True):
         return missing("triton", "triton")
 
     def gradient(self, node: Node) -> Rule | None:
-        return cross_entropy.gradient if cross_entropy.covers(node) else super().gradient(node)
+        return _cross_entropy_gradient if _is_plain_cross_entropy(node) else super().gradient(node)
 
     def compile(self, source: Source, capability: int) -> Any:
         import triton
@@ -86,6 +90,34 @@ def _disown_modules() -> None:
     """Python tears Triton down before our kernels, and each would then print a traceback as it unloads itself."""
     for kernel in _loaded:
         kernel.module = None
+
+
+def _is_plain_cross_entropy(node: Node) -> bool:
+    """Whether the node is the loss of a matrix of logits against class numbers, with no weights or smoothing."""
+    if node.op.packet != "aten.cross_entropy_loss":
+        return False
+    logits, labels, weight, _, _, smoothing = node.args
+    is_matrix = logits.ndim == 2 and known_at_least(logits.shape[1], 1)
+    return bool(is_matrix and labels.dtype == torch.int64 and weight is None and smoothing == 0)
+
+
+def _cross_entropy_gradient(
+    grad: Value, out: Value, logits: Value, labels: Value, _: None, reduction: int, ignored: Dim, *__: Any
+) -> Value:
+    """Made of primitives, so that it fuses with the cast or the capping that comes before the loss in language models.
+
+    Forward reads the logits once, and keeps two numbers for each row. Backward reads them once more, and writes their
+    gradient. No probability is ever stored.
+    """
+    x, label = term(logits), Term(unsqueezed(labels, 1))
+    counts = label.ne(ignored)
+    upstream = term(unsqueezed(grad, 1) if reduction == NONE else grad)
+    if reduction == MEAN:
+        upstream = upstream / counts.to(x.dtype).sum((0, 1))
+    shifted, _peak = below_peak(x, (1,))  # added to a huge peak, the logarithm would be rounded away
+    probabilities = (shifted - shifted.exp().sum((1,)).log()).exp()
+    is_label = positions(logits, 1).to(torch.int32).eq(label.to(torch.int32))
+    return (where(is_label, probabilities - 1.0, probabilities) * where(counts, upstream, 0.0)).value
 
 
 executor = TritonExecutor()

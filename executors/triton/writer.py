@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from sferic.executors.fusion.form import Load, Store
+from sferic.executors.fusion.loop_ir import Load, Store
 from sferic.executors.gpu.stages import Stage
 from sferic.executors.gpu.tiling import Tile
 from sferic.executors.gpu.writer import COMBINERS, Parameter, Var, Writer, span_of

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import sferic
-from sferic.executors.cpu import claims as cpu
+from sferic.executors import cpu
 from sferic.executors.fusion import FusingExecutor
 from sferic.ir import aten, evaluate
 from tests.support.gpu.targets import PYTHON, executor, needs_cuda, on_host

@@ -12,7 +12,7 @@ import torch
 
 from sferic import Kernel
 from sferic.executors import cpu
-from sferic.executors.cpu.claims import routine
+from sferic.executors.cpu import routine
 from sferic.executors.cpu.native import Scratch
 from sferic.executors.fusion import FusingExecutor
 from sferic.ir.sizes import Size, evaluate

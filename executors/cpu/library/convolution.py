@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from sferic.executors.cpu.library.sources import LANES, PANEL, has_wide_vectors, routine, unit
 from sferic.executors.cpu.native import Routine, Scratch, constant
+from sferic.ir.analysis import users
 from sferic.ir.facts import known_at_least
-from sferic.ir.graph import Node
+from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import aten
 from sferic.ir.sizes import Dim, maximum
 from sferic.ir.types import dense_strides, typical
@@ -158,3 +159,61 @@ def _images(x: Value) -> list[Any]:
     is_regular = is_channels_last(x) or x.tensor.is_contiguous
     strides = dense_strides(x.shape, CHANNELS_LAST if is_channels_last(x) else None) if is_regular else x.strides
     return [x, *x.shape, strides[0], 1 if x.shape[1] == 1 else strides[1], *strides[2:]]
+
+
+_CLAMPS = {"aten.relu.default": (0.0, math.inf), "aten.relu6.default": (0.0, 6.0)}
+
+
+def epilogue_of(chain: Sequence[Node]) -> Epilogue | None:
+    """What the nodes after the first do to its result, if a kernel can do it."""
+    epilogue, x, stage = Epilogue(), chain[0].output, 0
+    for node in chain[1:]:
+        if node.executor or node.has_effect or len(node.outputs) != 1 or not _is_like(node.output, x):
+            return None
+        name = node.op.name
+        if stage < 1 and name == "aten.batch_norm.default" and not node.argument("training"):
+            vectors = tuple(map(node.argument, ("running_mean", "running_var", "weight", "bias")))
+            if not all(v is None or (is_plain_vector(v) and v.dtype == x.dtype) for v in vectors):
+                return None
+            epilogue, stage = evolve(epilogue, normalization=vectors, epsilon=node.argument("eps")), 1
+        elif stage < 2 and name == "aten.add.Tensor" and node.args[2] == 1:
+            other = node.args[node.args[0] == x]
+            if other == x or not (isinstance(other, Value) and _is_like(other, x)):
+                return None
+            epilogue, stage = evolve(epilogue, residual=other), 2
+        elif stage < 3 and (name in _CLAMPS or name == "aten.hardtanh.default"):
+            low, high = _CLAMPS.get(name) or node.args[1:]
+            if not (isinstance(low, int | float) and isinstance(high, int | float) and low <= high):
+                return None
+            epilogue, stage = evolve(epilogue, low=float(low), high=float(high)), 3
+        else:
+            return None
+        x = node.output
+    return epilogue
+
+
+def epilogue_chains(graph: Graph, starts: Sequence[int]) -> list[list[int]]:
+    """For each of these positions of CONVOLUTIONS, it and the positions of its epilogue. Later ones choose first."""
+    read_at = users(graph)
+    barriers = [0]  # how many writes and effects come before each position
+    for node in graph.nodes:
+        barriers.append(barriers[-1] + node.has_effect)
+    taken: set[int] = set()
+    found = []
+    for start in reversed(starts):
+        assert graph.nodes[start].op.name in CONVOLUTIONS
+        chain = [start]
+        while len(readers := read_at[graph.nodes[chain[-1]].output]) == 1:
+            (at,) = readers
+            if at == len(graph.nodes) or at in taken or barriers[at] != barriers[start]:
+                break
+            if epilogue_of([graph.nodes[position] for position in (*chain, at)]) is None:
+                break
+            chain.append(at)
+        taken.update(chain)
+        found.append(chain)
+    return found
+
+
+def _is_like(value: Value, x: Value) -> bool:
+    return value.is_tensor and (value.shape, value.dtype) == (x.shape, x.dtype) and is_channels_last(value)

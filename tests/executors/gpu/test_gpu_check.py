@@ -113,7 +113,7 @@ def test_each_workload_is_checked_timed_and_profiled_under_every_contender(name,
 def test_the_parts_of_the_suite_cover_each_case_once():
     selections = [arguments[-1] for name, arguments in check.TESTS.items() if name.startswith("cupy suite")]
     for name in ALL_CASES:
-        test = f"test_gpu_suite.py test_against_eager[cupy-{name}]"
+        test = f"test_suite.py test_against_eager[cupy-{name}]"
         words = {word: word in test for word in " ".join(selections).replace("(", " ").replace(")", " ").split()}
         assert sum(eval(selection, words) for selection in selections) == 1, name
     assert all((ROOT / arguments[0]).exists() for arguments in check.TESTS.values())

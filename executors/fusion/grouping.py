@@ -14,11 +14,9 @@ from collections.abc import Iterable
 import attrs
 
 from sferic.executors.fusion import primitives
-from sferic.executors.fusion.indices import Index, Lookup, Point, flatten
-from sferic.executors.fusion.limits import Limits
-from sferic.executors.fusion.primitives import name_of, reduced_dims, swept, tensors_of
-from sferic.executors.fusion.roots import SMALL, Roots
-from sferic.executors.fusion.spaces import Pattern, Space, pattern_of
+from sferic.executors.fusion.indices import Index, Lookup, Pattern, Point, Space, flatten, pattern_of
+from sferic.executors.fusion.materialization import SMALL, Roots
+from sferic.executors.fusion.primitives import Limits, name_of, reduced_dims, swept, tensors_of
 from sferic.ir.graph import Node
 from sferic.ir.sizes import Dim
 from sferic.ir.types import typical

@@ -6,8 +6,8 @@ import pytest
 import torch
 from attrs import evolve
 
-from sferic.executors.fusion import FusingExecutor, Limits, lower, roots
-from sferic.executors.fusion.form import Checked, Load, Reduce
+from sferic.executors.fusion import FusingExecutor, Limits, lower, materialization
+from sferic.executors.fusion.loop_ir import Checked, Load, Reduce
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Region
 from sferic.ir.memory import lifetimes
@@ -246,7 +246,7 @@ def test_a_plan_that_saves_memory_still_fuses_what_is_next_to_each_other():
 def test_random_programs_keep_their_meaning(seed, is_frugal, monkeypatch):
     if is_frugal:
         monkeypatch.setattr(lifetimes.Lifetimes, "far_exceeds", lambda *_: True)
-        for module in (lifetimes, roots):
+        for module in (lifetimes, materialization):
             monkeypatch.setattr(module, "FEW_BYTES", 16)
     program = Program(seed, length=30)
     inputs = program.draw()

@@ -7,8 +7,16 @@ from collections.abc import Sequence, Set
 
 import attrs
 
-from sferic.executors.fusion.limits import Limits
-from sferic.executors.fusion.primitives import ELEMENTWISE, VIEWS, is_view, name_of, reduced_dims, swept, tensors_of
+from sferic.executors.fusion.primitives import (
+    ELEMENTWISE,
+    VIEWS,
+    Limits,
+    is_view,
+    name_of,
+    reduced_dims,
+    swept,
+    tensors_of,
+)
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.memory.lifetimes import FEW_BYTES, Lifetimes, most_bytes

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 import sferic
 import sferic.testing
 from benchmarks.workloads import capped_cross_entropy
-from sferic.executors.gpu import launcher, tiling, tuning
+from sferic.executors import gpu
+from sferic.executors.gpu import tiling
 from sferic.executors.gpu.stages import Exponentials
 from sferic.executors.triton import TritonExecutor
 from sferic.testing import Draw
@@ -107,14 +108,14 @@ def test_cross_entropy_saves_no_probabilities():
 @pytest.mark.parametrize("library", ["triton", "cupy"])
 def test_tuning_keeps_the_quickest_tile_and_spares_what_the_kernel_overwrites(library, monkeypatch, tmp_path):
     monkeypatch.setenv("SFERIC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(launcher, "alternatives", lambda *args: tiling.alternatives(*args)[:2])
+    monkeypatch.setattr(gpu, "alternatives", lambda *args: tiling.alternatives(*args)[:2])
     timed = []
 
     def later_is_quicker(run, device):
         timed.append(run())
         return -len(timed)
 
-    monkeypatch.setattr(tuning, "milliseconds", later_is_quicker)
+    monkeypatch.setattr(tiling, "milliseconds", later_is_quicker)
     case = sferic.testing.Case(lambda x: x.div_(x.abs().sum(1, keepdim=True)), lambda draw: [draw.normal(8, 512)])
     first, second = (type(on_host(library))(tune=True) for _ in range(2))
     sferic.testing.check(first, case)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import sferic
 import sferic.testing
 from sferic.executors import cpu
-from sferic.executors.cpu.claims import routine
+from sferic.executors.cpu import routine
 from sferic.testing import CASES, Case, check
 from tests.support.primitive_programs import check_program
 

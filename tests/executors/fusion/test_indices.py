@@ -7,9 +7,8 @@ import random
 import pytest
 import torch
 
-from sferic.executors.fusion.indices import Axis, Digit, Index, combine, flatten, reshaped
+from sferic.executors.fusion.indices import Axis, Digit, Index, Space, combine, flatten, reshaped
 from sferic.executors.fusion.primitives import whole
-from sferic.executors.fusion.spaces import Space
 from sferic.ir.sizes import symbol
 
 
