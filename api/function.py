@@ -17,13 +17,13 @@ from sferic import pickling
 from sferic.dispatch import Dispatcher
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.intercepts import intercept
+from sferic.frontends.guards.entry import Failure
 from sferic.ir import private
 from sferic.ir.private import dynamo
 from sferic.ir.private.dynamo import frame_callback
 from sferic.options import Options
 from sferic.report import Report
 from sferic.runtime.autograd import checkpoint_log
-from sferic.runtime.entry import Failure
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter

@@ -12,7 +12,7 @@ from attrs import evolve
 
 from sferic import pickling
 from sferic.ir import private, sizes
-from sferic.ir.errors import SfericError
+from sferic.ir.errors import Miss, SfericError
 from sferic.ir.graph import Graph, Region
 from sferic.ir.inference import as_output, passes_gradient
 from sferic.ir.private import dynamo
@@ -29,7 +29,6 @@ from sferic.options import Options
 from sferic.pipeline import Program, build
 from sferic.report import Event, Report
 from sferic.runtime.conform import conform
-from sferic.runtime.misses import Miss
 
 
 class GraphFunction:

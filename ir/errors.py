@@ -27,6 +27,14 @@ class CheckFailed(SfericError):
     """The data took another branch than the one that was recorded."""
 
 
+class Miss(SfericError):
+    """The program stopped, and left nothing changed. `error` is what an op raised, or None if a check failed."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(str(cause))
+        self.error = None if isinstance(cause, CheckFailed) else cause
+
+
 def is_interruption(error: BaseException) -> bool:
     """Whether a signal handler raised this, as a timeout does. It is nobody's fault, and must reach the caller.
 

@@ -15,6 +15,7 @@ from sferic.ir.sizes import Dim, Size, evaluate
 __all__ = ["NoneType", "ObjectType", "ScalarType", "TensorType", "Type"]
 
 CPU = torch.device("cpu")
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)  # the classes that a TensorType can describe
 
 
 @frozen(unsafe_hash=False)

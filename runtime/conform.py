@@ -14,9 +14,8 @@ from sferic.ir.graph import Effect, Node
 from sferic.ir.inference import flatten_results
 from sferic.ir.operators import Op
 from sferic.ir.private.recording import storage_of
-from sferic.ir.recording.layouts import PLAIN_TENSORS
 from sferic.ir.text.printer import format_type
-from sferic.ir.types import TensorType
+from sferic.ir.types import PLAIN_TENSORS, TensorType
 from sferic.ir.values import Value
 
 _log = logging.getLogger("sferic")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.ir.errors import CheckFailed, SfericError, is_interruption
+from sferic.ir.errors import Miss, SfericError, is_interruption
 from sferic.ir.graph import Node
 from sferic.ir.inference import flatten_results
 from sferic.ir.memory.paths import Path, update_in_place, views_along
@@ -18,14 +18,6 @@ from sferic.ir.values import Value
 RandomState = list[tuple[torch.Generator, Tensor]]
 # For each write: the tensor, its version, a function that puts its numbers back, and that one's other arguments.
 Backup = list[tuple[Any, ...]]
-
-
-class Miss(SfericError):
-    """The program stopped, and left nothing changed. `error` is what an op raised, or None if a check failed."""
-
-    def __init__(self, cause: Exception) -> None:
-        super().__init__(str(cause))
-        self.error = None if isinstance(cause, CheckFailed) else cause
 
 
 class Mismatch(SfericError):

@@ -13,6 +13,7 @@ import torch
 from attrs import frozen
 
 from sferic.ir.analysis import users
+from sferic.ir.errors import Miss
 from sferic.ir.graph import Effect, Graph, Node, Region, bindings
 from sferic.ir.kernel import Kernel
 from sferic.ir.memory import storages
@@ -22,7 +23,7 @@ from sferic.ir.sizes import Size
 from sferic.ir.types import NoneType, ObjectType
 from sferic.ir.values import Argument, Literal, Value, values_in
 from sferic.runtime.conform import conform, is_recorded_custom_op, result_check
-from sferic.runtime.misses import Miss, backup_for, default_generator, save_random_state, take_back
+from sferic.runtime.misses import backup_for, default_generator, save_random_state, take_back
 
 __all__ = ["Convention", "Miss", "generate"]
 

@@ -20,13 +20,13 @@ from sferic.dispatch.variants import Variant
 from sferic.frontends import bytecode
 from sferic.frontends.bytecode import Refusal
 from sferic.frontends.bytecode.tensors import unsupported_state
+from sferic.frontends.guards.entry import MISSED, EntryCall, Failure
 from sferic.ir import private
 from sferic.ir.errors import SfericError, is_interruption
 from sferic.ir.graph import Source
 from sferic.options import Options
 from sferic.registry.executor import ExecutorError
 from sferic.report import Event, Report
-from sferic.runtime.entry import MISSED, EntryCall, Failure
 
 MAX_VARIANTS = 32
 MAX_FAULTS = 3  # of our own, after which no more traces are tried

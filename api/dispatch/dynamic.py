@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sferic.ir.boundary import Argument, Item, Source, same_value
-from sferic.ir.boundary.sources import fetch, last_step
+from sferic.frontends.guards.boundary import same_value
+from sferic.frontends.guards.paths import AccessPath, CallArgument, Item, fetch, last_step
 
 
 class _Layout(NamedTuple):
@@ -22,40 +22,42 @@ class DynamicPolicy:
 
     def __init__(self, dynamic: bool | None) -> None:
         self.dynamic = dynamic
-        self.values: dict[Source, float | str] = {}
-        self.varying_values: set[Source] = set()
-        self.layouts: dict[Source, _Layout] = {}
-        self.axes: dict[tuple[Source, int], set[int]] = {}  # by source and rank
-        self.strides: dict[tuple[Source, int], set[int]] = {}
+        self.values: dict[AccessPath, float | str] = {}
+        self.varying_values: set[AccessPath] = set()
+        self.layouts: dict[AccessPath, _Layout] = {}
+        self.axes: dict[tuple[AccessPath, int], set[int]] = {}  # by path and rank
+        self.strides: dict[tuple[AccessPath, int], set[int]] = {}
 
-    def varies(self, source: Source, value: float | str) -> bool:
+    def varies(self, path: AccessPath, value: float | str) -> bool:
         if self.dynamic is False:
             return False
-        before = self.values.setdefault(source, value)
-        if not same_value(before, value) or (self.dynamic and _is_argument(source)):
-            self.varying_values.add(source)
-        return source in self.varying_values
+        before = self.values.setdefault(path, value)
+        if not same_value(before, value) or (self.dynamic and _is_argument(path)):
+            self.varying_values.add(path)
+        return path in self.varying_values
 
-    def varying_axes(self, source: Source, tensor: torch.Tensor, static: bool) -> tuple[dict[int, Hashable], set[int]]:
+    def varying_axes(
+        self, path: AccessPath, tensor: torch.Tensor, static: bool
+    ) -> tuple[dict[int, Hashable], set[int]]:
         layout = _layout(tensor, static)
         if self.dynamic is False or layout is None:
             return {}, set()
-        before = self._compare(source, layout)
-        self.layouts[source] = layout
-        key = source, tensor.ndim
+        before = self._compare(path, layout)
+        self.layouts[path] = layout
+        key = path, tensor.ndim
         axes = range(tensor.ndim) if self.dynamic and not static else self.axes.get(key, ())
         return {axis: before and before.shape[axis] for axis in axes}, self.strides.get(key, set())
 
-    def _compare(self, source: Source, layout: _Layout) -> _Layout | None:
-        before, rank = self.layouts.get(source), len(layout.shape)
+    def _compare(self, path: AccessPath, layout: _Layout) -> _Layout | None:
+        before, rank = self.layouts.get(path), len(layout.shape)
         if before is None or len(before.shape) != rank:
             return None
         if changed := {axis for axis in range(rank) if before.shape[axis] != layout.shape[axis]}:
-            self.axes.setdefault((source, rank), set()).update(changed)
+            self.axes.setdefault((path, rank), set()).update(changed)
         for axis in range(rank):
             is_loose = not (_follows(before, axis) or _follows(layout, axis))
             if before.strides[axis] != layout.strides[axis] and is_loose:
-                self.strides.setdefault((source, rank), set()).add(axis)
+                self.strides.setdefault((path, rank), set()).add(axis)
         return before
 
     def foresee(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -64,30 +66,30 @@ class DynamicPolicy:
         Those are the tensors of the same name in other objects, and then those with an axis of the size of theirs.
         It spares a trace for each part of a cache that has several.
         """
-        now: dict[Source, _Layout] = {}
-        for source, before in self.layouts.items() if self.dynamic is None else ():
+        now: dict[AccessPath, _Layout] = {}
+        for path, before in self.layouts.items() if self.dynamic is None else ():
             try:
-                layout = None if before.static else _layout(fetch(source, args, kwargs), False)
+                layout = None if before.static else _layout(fetch(path, args, kwargs), False)
             except Exception:
                 continue
-            if layout is not None and self._compare(source, layout):
-                now[source] = layout
+            if layout is not None and self._compare(path, layout):
+                now[path] = layout
         by_name: dict[tuple[object, int], set[int]] = {}
-        for source, layout in now.items():
-            if isinstance(name := last_step(source), str):
+        for path, layout in now.items():
+            if isinstance(name := last_step(path), str):
                 by_name.setdefault((name, len(layout.shape)), set()).update(
-                    self.axes.get((source, len(layout.shape)), ())
+                    self.axes.get((path, len(layout.shape)), ())
                 )
         spread = set()
-        for source, layout in now.items():
-            axes = self.axes.setdefault((source, len(layout.shape)), set())
-            for axis in by_name.get((last_step(source), len(layout.shape)), set()) - axes:
+        for path, layout in now.items():
+            axes = self.axes.setdefault((path, len(layout.shape)), set())
+            for axis in by_name.get((last_step(path), len(layout.shape)), set()) - axes:
                 axes.add(axis)
                 spread.add(layout.shape[axis])
-        for source, layout in now.items() if spread else ():
+        for path, layout in now.items() if spread else ():
             matching = [axis for axis, size in enumerate(layout.shape) if size in spread and size > 1]
-            if len(matching) == 1 and not self.axes[source, len(layout.shape)]:
-                self.axes[source, len(layout.shape)].update(matching)
+            if len(matching) == 1 and not self.axes[path, len(layout.shape)]:
+                self.axes[path, len(layout.shape)].update(matching)
 
 
 def _layout(tensor: Any, static: bool) -> _Layout | None:
@@ -103,7 +105,7 @@ def _follows(layout: _Layout, axis: int) -> bool:
     return layout.shape[axis] <= 1 or stride <= 1 or stride in others
 
 
-def _is_argument(source: Source) -> bool:
-    while type(source) is Item and type(source.key) is int:
-        source = source.base
-    return type(source) is Argument
+def _is_argument(path: AccessPath) -> bool:
+    while type(path) is Item and type(path.key) is int:
+        path = path.base
+    return type(path) is CallArgument

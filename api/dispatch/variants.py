@@ -8,12 +8,13 @@ from attrs import evolve
 
 from sferic import pipeline
 from sferic.frontends.bytecode import Capture, Refusal
-from sferic.ir.boundary import Call, Test
+from sferic.frontends.guards.boundary import GuardKind
+from sferic.frontends.guards.entry import MISSED, EntryCall, Failure, make_entry
+from sferic.frontends.guards.paths import CallResult
+from sferic.ir.errors import Miss
 from sferic.ir.private.switches import READ_BY_PASSES
 from sferic.options import Options
 from sferic.report import Event, Report
-from sferic.runtime.entry import MISSED, EntryCall, Failure, make_entry
-from sferic.runtime.misses import Miss
 
 
 class _Probe(Miss):
@@ -40,9 +41,11 @@ class Variant:
         self.entry = make_entry(boundary, self.graph.inputs if self.graph else (), captured.examples, report)
         self._probe = self.entry.linked(_stop, None)
         self._switches = {
-            guard.source.function: guard.expected
+            guard.path.function: guard.expected
             for guard in boundary.guards
-            if guard.test is Test.EQUALS and type(guard.source) is Call and guard.source.function in READ_BY_PASSES
+            if guard.kind is GuardKind.EQUALS
+            and type(guard.path) is CallResult
+            and guard.path.function in READ_BY_PASSES
         }
         self._report = report
         self._event: Event | None = None

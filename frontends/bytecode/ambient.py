@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from sferic.ir.boundary import Call, Test
+from sferic.frontends.guards.boundary import GuardKind
+from sferic.frontends.guards.paths import CallResult
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -42,7 +43,9 @@ def compute(vm: Interpreter, function: Callable[..., Any], /, *args: Any, **kwar
         vm.refuse(f"`{name}` raises an error that may depend on the process's settings", transient=True)
         raise
     if vm.outside.is_constant(result):
-        vm.outside.guard(Test.EQUALS, Call(functools.update_wrapper(again, function, updated=()), ()), result)
+        vm.outside.guard(
+            GuardKind.EQUALS, CallResult(functools.update_wrapper(again, function, updated=()), ()), result
+        )
     else:
         vm.refuse(f"what `{name}` does here depends on the process's settings")
     return result

@@ -17,7 +17,8 @@ from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, is_
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.bytecode.sites import called_from
 from sferic.frontends.bytecode.tensors import is_symbolic
-from sferic.ir.boundary import MISSING, Attribute, Constant, Item, Test
+from sferic.frontends.guards.boundary import GuardKind
+from sferic.frontends.guards.paths import MISSING, Attribute, Constant, Item
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -139,14 +140,14 @@ def _start_unrecorded(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs
 def _guard_code(vm: Interpreter, function: Any) -> None:
     """Guard the code rather than the function, which may be a new closure on each call."""
     outside = vm.outside
-    source = outside.sources.get(id(function))
-    if source is not None and id(function) not in vm.functions:
+    path = outside.paths.get(id(function))
+    if path is not None and id(function) not in vm.functions:
         vm.functions[id(function)] = function
-        outside.guard(Test.IS, Attribute(source, "__code__"), function.__code__)
-        if type(source) is not Constant:
-            outside.guard(Test.IS, Attribute(source, "__globals__"), function.__globals__)
+        outside.guard(GuardKind.IS, Attribute(path, "__code__"), function.__code__)
+        if type(path) is not Constant:
+            outside.guard(GuardKind.IS, Attribute(path, "__globals__"), function.__globals__)
         for index, cell in enumerate(function.__closure__ or ()):
-            outside.register(Item(Attribute(source, "__closure__"), index), cell)
+            outside.register(Item(Attribute(path, "__closure__"), index), cell)
     for namespace in (function.__globals__, function.__builtins__):
         if id(namespace) not in vm.functions and vm.recording:
             vm.functions[id(namespace)] = namespace
@@ -205,7 +206,7 @@ def _opened(vm: Interpreter, value: Any) -> Any:
         return dict(zip(view, new, strict=True)) if issubclass(cls, dict) else (tuple, list)[cls is list](new)
     if kind_of(cls) is Kind.OBJECT and not issubclass(cls, torch.Tensor | torch.Generator):
         hooks = [attributes.lookup(vm, cls, name) for name in _NUMBER_HOOKS]
-        is_outside = id(value) in vm.outside.sources
+        is_outside = id(value) in vm.outside.paths
         if any(type(hook) is FunctionType or (is_outside and hook is not MISSING) for hook in hooks):
             vm.refuse(f"it passes torch a {cls.__qualname__}, whose contents can't be guarded")
         vm.outside.pin(value)

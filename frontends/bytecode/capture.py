@@ -15,12 +15,12 @@ from sferic.frontends.bytecode.interpreter import Interpreter, Refusal
 from sferic.frontends.bytecode.outside import Policy
 from sferic.frontends.bytecode.recipes import CannotRebuild, Recipes
 from sferic.frontends.bytecode.sites import without_interpreter
-from sferic.ir.boundary import Argument, Attribute, Boundary, Call, Constant, Guard, Source, Test
-from sferic.ir.boundary.overlaps import overlap_groups
+from sferic.frontends.guards.boundary import Boundary, Guard, GuardKind, overlap_groups
+from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, CallResult, Constant
+from sferic.frontends.recording import Unrecordable
 from sferic.ir.errors import is_interruption
 from sferic.ir.graph import Graph
 from sferic.ir.raising import raises_too_late
-from sferic.ir.recording import Unrecordable
 
 MAX_NODES = 200_000
 MAX_GUARDS = 100_000  # with effects
@@ -76,8 +76,8 @@ def _run(
         labels = _parameter_names(function, len(args))
         if not outside.is_constant(function):
             outside.register(Constant(function, "self" if isinstance(function, MethodType) else name), function)
-        positional = tuple(outside.read(Argument(at, labels[at]), arg) for at, arg in enumerate(args))
-        keywords = {key: outside.read(Argument(key, str.__str__(key)), arg) for key, arg in kwargs.items()}
+        positional = tuple(outside.read(CallArgument(at, labels[at]), arg) for at, arg in enumerate(args))
+        keywords = {key: outside.read(CallArgument(key, str.__str__(key)), arg) for key, arg in kwargs.items()}
         result = vm.call(function, positional, keywords)
         vm.notice_failure()
         boundary, graph = Boundary(len(args), tuple(kwargs), (), tuple(outside.streams.values())), None
@@ -94,7 +94,10 @@ def _run(
 
 def _captured(vm: Interpreter, result: Any, boundary: Boundary, graph: Graph | None) -> Capture:
     outside = vm.outside
-    state = [Guard(Test.EQUALS, Call(f, tuple(map(Constant, a))), value) for f, a, value in vm.recorder.state_guards]
+    state = [
+        Guard(GuardKind.EQUALS, CallResult(f, tuple(map(Constant, a))), value)
+        for f, a, value in vm.recorder.state_guards
+    ]
     if graph is None or vm.caveat:
         guards = (*state, *outside.guards[:_GUARDS_OF_A_REFUSAL], *_rough_guards(outside.inputs))
         boundary = Boundary(boundary.positional, boundary.keywords, guards, boundary.streams)
@@ -147,7 +150,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
         overlaps = overlap_groups([value for _, value in outside.inputs], written, tracked) if written else ()
     whole = evolve(
         boundary,
-        inputs=tuple(source for source, _ in outside.inputs),
+        inputs=tuple(path for path, _ in outside.inputs),
         conditions=tuple(recorder.conditions),
         written=written,
         overlaps=overlaps,
@@ -159,11 +162,11 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     return whole, graph
 
 
-def _rough_guards(inputs: Sequence[tuple[Source, Any]]) -> list[Guard]:
+def _rough_guards(inputs: Sequence[tuple[AccessPath, Any]]) -> list[Guard]:
     """Enough for a call with another kind of tensor to get its own chance."""
     return [
-        Guard(Test.IS, Attribute(source, name), getattr(value, name))
-        for source, value in inputs
+        Guard(GuardKind.IS, Attribute(path, name), getattr(value, name))
+        for path, value in inputs
         if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
         for name in ("dtype", "layout", "is_nested", "ndim")
     ]

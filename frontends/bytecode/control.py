@@ -14,7 +14,7 @@ from sferic.frontends.bytecode.frames import LEAVE, LOOP, Frame, operation
 from sferic.frontends.bytecode.generators import Yielded
 from sferic.frontends.bytecode.instructions import take
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter

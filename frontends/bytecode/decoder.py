@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from attrs import frozen
 
-from sferic.ir.boundary.sources import Marker
+from sferic.frontends.guards.paths import Marker
 
 VERSION = sys.version_info[:2]
 KNOWN_VERSIONS = ((3, 11), (3, 12), (3, 13), (3, 14))

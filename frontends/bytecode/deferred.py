@@ -12,7 +12,7 @@ from attrs import frozen
 
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_static, kind_of, parts
 from sferic.frontends.bytecode.tensors import concrete, is_symbolic, python_type
-from sferic.ir.boundary import MISSING, Source
+from sferic.frontends.guards.paths import MISSING, AccessPath
 
 
 @frozen(eq=False)
@@ -26,9 +26,9 @@ class Later:
 
 @frozen(eq=False)
 class Found:
-    """Whatever string is at a source, which is `value` in this call."""
+    """Whatever string is at a path, which is `value` in this call."""
 
-    source: Source
+    path: AccessPath
     value: str
 
 

@@ -45,7 +45,7 @@ def has_changed_nothing(vm: Interpreter) -> bool:
     outside, recorder = vm.outside, vm.recorder
     if not vm.recording or vm.caveat or recorder.failure or outside.effects or outside.streams:
         return False
-    effects = {node.effect for node in recorder.draft.nodes}
+    effects = {node.effect for node in recorder.builder.nodes}
     return not (recorder.input_writes or recorder.state_effects or effects & {Effect.RANDOM, Effect.EXTERNAL})
 
 
@@ -62,7 +62,7 @@ def rewind(vm: Interpreter, error: BaseException) -> bool:
         return False
     if not all(is_library(real.f_code.co_filename) for real, _ in traceback.walk_tb(error.__traceback__)):
         return False
-    has_acted = any(node.writes or node.effect >= Effect.RANDOM for node in vm.recorder.draft.nodes[nodes:])
+    has_acted = any(node.writes or node.effect >= Effect.RANDOM for node in vm.recorder.builder.nodes[nodes:])
     if has_acted or len(vm.outside.effects) != effects or any(map(_is_consumable, stack[len(frame.stack) :])):
         return False
     if not any(other.routine.handler(other.next - 1) for other in vm.frames) and has_changed_nothing(vm):

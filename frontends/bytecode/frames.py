@@ -10,7 +10,7 @@ from typing import Any
 
 from sferic.frontends.bytecode.decoder import NULL, Handler, decode
 from sferic.frontends.bytecode.sites import Site, is_library
-from sferic.ir.boundary.sources import Marker
+from sferic.frontends.guards.paths import Marker
 
 # An operation returns None to go on, a frame to call it, or one of these.
 LOOP = Marker("LOOP")  # it jumped back

@@ -10,7 +10,7 @@ from sferic.frontends.bytecode.deferred import CELL_CONTENTS
 from sferic.frontends.bytecode.frames import Frame, operation
 from sferic.frontends.bytecode.kinds import TENSORS
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators, text
-from sferic.ir.boundary import MISSING, Attribute
+from sferic.frontends.guards.paths import MISSING, Attribute
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -101,8 +101,8 @@ def make_cell(vm: Interpreter, frame: Frame, slot: int) -> None:
 
 
 def cell_contents(vm: Interpreter, cell: CellType) -> Any:
-    source = vm.outside.sources.get(id(cell))
-    return vm.outside.field(cell, CELL_CONTENTS, source and Attribute(source, "cell_contents"))
+    path = vm.outside.paths.get(id(cell))
+    return vm.outside.field(cell, CELL_CONTENTS, path and Attribute(path, "cell_contents"))
 
 
 @operation

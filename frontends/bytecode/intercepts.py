@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sferic.ir.boundary.sources import Marker
+from sferic.frontends.guards.paths import Marker
 
 DECLINE: Any = Marker("DECLINE")  # from a rule: treat this call as if there were no rule
 

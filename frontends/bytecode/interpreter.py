@@ -17,7 +17,7 @@ from sferic.frontends.bytecode.protocols import attributes, iteration
 from sferic.frontends.bytecode.sharing import Containers
 from sferic.frontends.bytecode.sites import stand_in, without_interpreter
 from sferic.frontends.bytecode.tensors import TorchRecorder
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 from sferic.ir.errors import is_interruption
 from sferic.ir.graph import Source
 
@@ -118,13 +118,13 @@ class Interpreter:
             self.nesting -= 1
 
     def _execute(self, floor: int) -> Any:
-        frames, effects, draft = self.frames, self.outside.effects, self.recorder.draft
+        frames, effects, builder = self.frames, self.outside.effects, self.recorder.builder
         while True:
             frame = frames[-1]
             instructions, signal, count = frame.routine.instructions, None, 0
             while signal is None:
                 operation, arg = instructions[frame.next]
-                frame.before = frame.stack[:], frame.keywords, len(effects), len(draft.nodes)
+                frame.before = frame.stack[:], frame.keywords, len(effects), len(builder.nodes)
                 frame.next += 1
                 count += 1
                 signal = operation(self, frame, arg)
@@ -211,7 +211,7 @@ class Interpreter:
 
     def stop(self, result: Any = None) -> Any:
         """End the recording, and leave no symbolic value in the result or in anything else that lives on."""
-        self.settled.update(self.outside.sources)
+        self.settled.update(self.outside.paths)
         scrub = Scrubber(self.settled)
         try:
             scrub(self.survivors)

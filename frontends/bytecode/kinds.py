@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from sferic.ir.boundary.sources import Marker
+from sferic.frontends.guards.paths import Marker
 from sferic.ir.private.interpreter import OPERATOR_TYPES
 
 T = TypeVar("T")

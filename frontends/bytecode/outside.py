@@ -1,6 +1,6 @@
 """Keep track of what a call takes from the world outside it, and of what it does to that world.
 
-Every object that the interpreter can reach is either *outside*, with a source in this table, or *fresh*: made by
+Every object that the interpreter can reach is either *outside*, with a path in this table, or *fresh*: made by
 this call. To keep that true, nothing is taken out of an outside object except through `Outside.read`.
 """
 
@@ -14,17 +14,26 @@ import torch
 from sferic.frontends.bytecode.deferred import Found, Later, Text, current, read_field
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, kind_of, parts
 from sferic.frontends.bytecode.tensors import TorchRecorder, is_symbolic
-from sferic.ir.boundary import MISSING, Attribute, Call, Constant, Guard, Item, Source, Stream, Test, describe
-from sferic.ir.boundary.sources import last_step
+from sferic.frontends.guards.boundary import Guard, GuardKind, RandomStream
+from sferic.frontends.guards.paths import (
+    MISSING,
+    AccessPath,
+    Attribute,
+    CallResult,
+    Constant,
+    Item,
+    describe,
+    last_step,
+)
 from sferic.ir.private.static import is_static
 
 
 class Policy(Protocol):
     """Decides which numbers, strings and sizes are symbolic."""
 
-    def varies(self, source: Source, value: float | str) -> bool: ...
+    def varies(self, path: AccessPath, value: float | str) -> bool: ...
 
-    def varying_axes(self, source: Source, tensor: torch.Tensor, static: bool) -> tuple[dict[int, Any], set[int]]:
+    def varying_axes(self, path: AccessPath, tensor: torch.Tensor, static: bool) -> tuple[dict[int, Any], set[int]]:
         """The symbolic axes, each with a key that equal axes share, and the axes whose stride varies by itself."""
 
 
@@ -39,31 +48,31 @@ class Outside:
         self.recorder = recorder
         self.policy = policy
         self.is_open = True
-        self.sources: dict[int, Source] = {}
+        self.paths: dict[int, AccessPath] = {}
         self.objects: list[Any] = []  # kept alive, so that no id is used again
         self.made: dict[int, Any] = {}  # the fresh objects of the kind FIXED, such as classes
         self.guards: list[Guard] = []
         self.effects: list[Effect] = []
-        self.inputs: list[tuple[Source, Any]] = []
-        self.streams: dict[int, Stream] = {}
-        self.values: dict[Source, Any] = {}  # what `attribute` and `ask` have read
+        self.inputs: list[tuple[AccessPath, Any]] = []
+        self.streams: dict[int, RandomStream] = {}
+        self.values: dict[AccessPath, Any] = {}  # what `attribute` and `ask` have read
         self.fields: dict[Any, dict[int, Any]] = {}  # for each field kept in C, its value in each owner
         self.written_fields: set[Any] = set()
-        self.hashed: dict[int, Source] = {}
+        self.hashed: dict[int, AccessPath] = {}
         self.lent: dict[int, Any] = {}  # the fresh arrays whose memory a tensor may share
         self.pinned: set[int] = set()
 
     def close(self) -> None:
         """From now on everything counts as fresh."""
         self.is_open = False
-        for table in (self.sources, self.objects, self.made, self.lent, self.values, self.fields, self.effects):
+        for table in (self.paths, self.objects, self.made, self.lent, self.values, self.fields, self.effects):
             table.clear()
 
-    def source_of(self, value: Any) -> Source | None:
-        source = self.sources.get(id(value))
-        if source is None and self.is_open and kind_of(type(value)) is Kind.FIXED and id(value) not in self.made:
+    def path_of(self, value: Any) -> AccessPath | None:
+        path = self.paths.get(id(value))
+        if path is None and self.is_open and kind_of(type(value)) is Kind.FIXED and id(value) not in self.made:
             return Constant(value)
-        return source
+        return path
 
     def is_constant(self, value: Any) -> bool:
         """Whether the value is the same on each call that the guards let through."""
@@ -77,121 +86,121 @@ class Outside:
             return id(value) not in self.made and current(value) is value
         return kind is Kind.VALUE or is_free_builtin(value)
 
-    def guard(self, test: Test, source: Source, expected: Any) -> None:
+    def guard(self, kind: GuardKind, path: AccessPath, expected: Any) -> None:
         if self.is_open:
-            self.guards.append(Guard(test, source, expected))
+            self.guards.append(Guard(kind, path, expected))
 
-    def read(self, source: Source, value: Any, may_vary: bool = True) -> Any:
-        """Guard a value that was found at a source, and give what the interpreter should work with."""
+    def read(self, path: AccessPath, value: Any, may_vary: bool = True) -> Any:
+        """Guard a value that was found at a path, and give what the interpreter should work with."""
         if not self.is_open:
             return value
         cls = type(value)
         kind = kind_of(cls)
         if kind is Kind.FIXED:
-            self.guard(Test.IS, source, value)
-        elif may_vary and self._varies(source, value):
-            return self.number(source, value)
-        elif may_vary and cls is str and self.policy.varies(source, value):
-            self.guard(Test.TYPE, source, str)
-            return Text(Found(source, value))
+            self.guard(GuardKind.IS, path, value)
+        elif may_vary and self._varies(path, value):
+            return self.number(path, value)
+        elif may_vary and cls is str and self.policy.varies(path, value):
+            self.guard(GuardKind.TYPE, path, str)
+            return Text(Found(path, value))
         elif kind is Kind.VALUE or is_free_builtin(value):
-            self.guard(Test.EQUALS, source, value)
+            self.guard(GuardKind.EQUALS, path, value)
         elif kind is Kind.TUPLE:
-            return self._read_tuple(source, value, may_vary)
-        elif id(value) in self.sources:
-            self.register(source, value)
+            return self._read_tuple(path, value, may_vary)
+        elif id(value) in self.paths:
+            self.register(path, value)
         else:
-            self.guard(Test.TYPE, source, cls)
-            self.register(source, value)
+            self.guard(GuardKind.TYPE, path, cls)
+            self.register(path, value)
         return value
 
-    def register(self, source: Source, value: Any) -> None:
+    def register(self, path: AccessPath, value: Any) -> None:
         """Note an object whose type needs no guard."""
-        known = self.sources.get(id(value))
+        known = self.paths.get(id(value))
         if known is None and self.is_open:
-            self.sources[id(value)] = source
+            self.paths[id(value)] = path
             self.objects.append(value)
-        elif known != source:
-            self.guard(Test.SAME, source, known)
+        elif known != path:
+            self.guard(GuardKind.SAME, path, known)
 
-    def number(self, source: Source, value: float) -> Any:
-        self.guard(Test.TYPE, source, type(value))
-        self.inputs.append((source, value))
-        return self.recorder.add_number(value, describe(source))
+    def number(self, path: AccessPath, value: float) -> Any:
+        self.guard(GuardKind.TYPE, path, type(value))
+        self.inputs.append((path, value))
+        return self.recorder.add_number(value, describe(path))
 
-    def _varies(self, source: Source, value: Any) -> bool:
+    def _varies(self, path: AccessPath, value: Any) -> bool:
         cls = type(value)
-        return (cls is float or (cls is int and abs(value) < 2**62)) and self.policy.varies(source, value)
+        return (cls is float or (cls is int and abs(value) < 2**62)) and self.policy.varies(path, value)
 
-    def _holds_varying(self, source: Source, value: Any) -> bool:
+    def _holds_varying(self, path: AccessPath, value: Any) -> bool:
         if type(value) in (tuple, torch.Size):
-            varying = [self._holds_varying(Item(source, index), item) for index, item in enumerate(value)]
+            varying = [self._holds_varying(Item(path, index), item) for index, item in enumerate(value)]
             return any(varying)  # of a list, so that the policy sees every item
-        return self._varies(source, value)
+        return self._varies(path, value)
 
-    def _read_tuple(self, source: Source, value: Any, may_vary: bool) -> Any:
+    def _read_tuple(self, path: AccessPath, value: Any, may_vary: bool) -> Any:
         cls, old = type(value), parts(value)
-        if not cls.__dictoffset__ and self.is_constant(value) and not (may_vary and self._holds_varying(source, value)):
-            self.guard(Test.EQUALS, source, value)
+        if not cls.__dictoffset__ and self.is_constant(value) and not (may_vary and self._holds_varying(path, value)):
+            self.guard(GuardKind.EQUALS, path, value)
             return value
-        self.guard(Test.TYPE, source, cls)
-        items = source if cls in (tuple, torch.Size) else Call(parts, (source,))
-        self.guard(Test.LENGTH, items, len(old))
+        self.guard(GuardKind.TYPE, path, cls)
+        items = path if cls in (tuple, torch.Size) else CallResult(parts, (path,))
+        self.guard(GuardKind.LENGTH, items, len(old))
         may_vary = may_vary and not cls.__dictoffset__  # a copy would lose the attributes
         new = [self.read(Item(items, index), item, may_vary) for index, item in enumerate(old)]
         if any(a is not b for a, b in zip(old, new, strict=True)):
             return from_parts(cls, *new)
-        if id(value) not in self.sources:
-            self.register(source, value)
+        if id(value) not in self.paths:
+            self.register(path, value)
         return value
 
     def attribute(self, owner: Any, name: str) -> Any:
         """An attribute that C code keeps and that this call doesn't write."""
-        base = self.sources.get(id(owner))
+        base = self.paths.get(id(owner))
         if base is None:
             return getattr(owner, name)
-        source = Attribute(base, name)
-        if source not in self.values:
-            self.values[source] = self.read(source, getattr(owner, name))
-        return self.values[source]
+        path = Attribute(base, name)
+        if path not in self.values:
+            self.values[path] = self.read(path, getattr(owner, name))
+        return self.values[path]
 
-    def operand(self, value: Any) -> Source | None:
-        """A source for an outside object or a constant; None for anything else."""
-        return self.sources.get(id(value)) or (Constant(value) if self.is_constant(value) else None)
+    def operand(self, value: Any) -> AccessPath | None:
+        """A path for an outside object or a constant; None for anything else."""
+        return self.paths.get(id(value)) or (Constant(value) if self.is_constant(value) else None)
 
     def ask(self, function: Callable[..., Any], *args: Any, may_vary: bool = False) -> Any:
         """Call a function that only looks something up; the guards call it again. No argument may be fresh."""
         operands: Any = tuple(map(self.operand, args))
         if not self.is_open:
             return function(*args)
-        source = Call(function, operands)
-        if source not in self.values:
+        path = CallResult(function, operands)
+        if path not in self.values:
             try:
                 with self.recorder.paused():
                     value = function(*args)
             except Exception as error:
                 self.recorder.fail(f"a look-up that it makes raises {type(error).__name__}", transient=True)
                 raise
-            self.values[source] = self.read(source, value, may_vary)
-        return self.values[source]
+            self.values[path] = self.read(path, value, may_vary)
+        return self.values[path]
 
-    def field(self, owner: Any, field: Any, source: Source | None = None) -> Any:
+    def field(self, owner: Any, field: Any, path: AccessPath | None = None) -> Any:
         """A slot, a cell's contents or another field kept in C; MISSING if it is empty."""
-        base = self.source_of(owner)
+        base = self.path_of(owner)
         if base is None:
             return read_field(field, owner)
         values = self.fields.setdefault(field, {})
         if id(owner) not in values:
             value = read_field(field, owner)
-            if source is None or value is MISSING:
-                source = Call(read_field, (Constant(field), base))
-            values[id(owner)] = self.read(source, value)
+            if path is None or value is MISSING:
+                path = CallResult(read_field, (Constant(field), base))
+            values[id(owner)] = self.read(path, value)
         return values[id(owner)]
 
     def set_field(self, owner: Any, field: Any, value: Any) -> None:
         """Write a field, or with MISSING, empty it."""
         method, args = (field.__delete__, ()) if value is MISSING else (field.__set__, (value,))
-        if self.source_of(owner) is None:
+        if self.path_of(owner) is None:
             method(owner, *args)
             return
         method(owner, *map(current, args))
@@ -206,10 +215,10 @@ class Outside:
 
     def pin(self, value: Any) -> None:
         """Guard that an outside object is this very object."""
-        source = self.sources.get(id(value))
-        if source is not None and type(source) is not Constant and id(value) not in self.pinned:
+        path = self.paths.get(id(value))
+        if path is not None and type(path) is not Constant and id(value) not in self.pinned:
             self.pinned.add(id(value))
-            self.guard(Test.IS, source, value)
+            self.guard(GuardKind.IS, path, value)
 
     def fix(self, value: Any) -> Any:
         """Guard or check that the symbolic numbers in a value are what they are now, and give the plain value."""
@@ -217,11 +226,11 @@ class Outside:
         if cls is Text:
             self.fix(value.recipe)
         elif cls is Found:
-            self.guard(Test.EQUALS, value.source, value.value)
+            self.guard(GuardKind.EQUALS, value.path, value.value)
         elif cls is Later:
             self._fix_recipe(value.args)
         elif is_symbolic(value):
-            self.recorder.pin(value)
+            self.recorder.specialize(value)
         elif kind_of(cls) is Kind.TUPLE:
             for item in parts(value):
                 self.fix(item)
@@ -231,7 +240,7 @@ class Outside:
         if type(value) in (tuple, list, dict):
             for item in value.values() if type(value) is dict else value:
                 self._fix_recipe(item)
-        elif isinstance(value, torch.Tensor) or id(value) in self.sources:
+        elif isinstance(value, torch.Tensor) or id(value) in self.paths:
             self.recorder.fail("it computes with the printed form of a tensor or an object")
         else:
             self.fix(value)
@@ -241,29 +250,29 @@ class Outside:
         if kind_of(type(value)) is Kind.TUPLE:
             for part in parts(value):
                 self.note_identity(part)
-        elif source := self.sources.get(id(value)):
-            self.hashed[id(value)] = source
+        elif path := self.paths.get(id(value)):
+            self.hashed[id(value)] = path
 
-    def keep_distinct(self, sources: Iterable[Source]) -> None:
-        first, *others = [*sources] or [Constant(None)]
-        if others and any(type(source) is not Constant for source in (first, *others)):
-            self.guard(Test.DISTINCT, first, tuple(others))
+    def keep_distinct(self, paths: Iterable[AccessPath]) -> None:
+        first, *others = [*paths] or [Constant(None)]
+        if others and any(type(path) is not Constant for path in (first, *others)):
+            self.guard(GuardKind.DISTINCT, first, tuple(others))
 
     def guard_aliases(self) -> None:
         """Objects that this call told apart, or wrote to apart, must be distinct on later calls too."""
         self.keep_distinct(self.hashed.values())
         for field in self.written_fields:
-            self.keep_distinct(self.sources[owner] for owner in self.fields[field] if owner in self.sources)
+            self.keep_distinct(self.paths[owner] for owner in self.fields[field] if owner in self.paths)
 
     def discover(self, value: Any) -> None:
         """Make an outside tensor or generator an input of the graph, now that an op needs it."""
-        source = self.sources.get(id(value))
-        if source is None:
+        path = self.paths.get(id(value))
+        if path is None:
             return
-        self.inputs.append((source, value))
+        self.inputs.append((path, value))
         if isinstance(value, torch.Tensor):
-            static = is_static(value) or (type(source) is Item and last_step(source.base) == "_buffers")
-            sizes, strides = self.policy.varying_axes(source, value, static)
-            self.recorder.add_input(value, describe(source), static, sizes, strides)
+            static = is_static(value) or (type(path) is Item and last_step(path.base) == "_buffers")
+            sizes, strides = self.policy.varying_axes(path, value, static)
+            self.recorder.add_input(value, describe(path), static, sizes, strides)
         else:
-            self.recorder.add_object(value, describe(source))
+            self.recorder.add_object(value, describe(path))

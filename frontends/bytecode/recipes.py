@@ -16,9 +16,17 @@ from sferic.frontends.bytecode.kinds import Kind, from_parts, is_array, is_stati
 from sferic.frontends.bytecode.outside import Outside
 from sferic.frontends.bytecode.sharing import listed
 from sferic.frontends.bytecode.tensors import is_symbolic
-from sferic.ir.boundary import MISSING, Constant, Made, Operand, Output, Step
-from sferic.ir.boundary.printing import Shown
-from sferic.ir.boundary.steps import make_dict, make_list, make_tuple
+from sferic.frontends.guards.boundary import (
+    EpilogueCall,
+    EpilogueResult,
+    GraphOutput,
+    Operand,
+    make_dict,
+    make_list,
+    make_tuple,
+)
+from sferic.frontends.guards.paths import MISSING, Constant
+from sferic.frontends.guards.printing import Shown
 
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__doc__", "__module__")
 _BASES = (object, list, dict, OrderedDict, defaultdict, deque, set, SimpleNamespace)
@@ -41,16 +49,16 @@ class Recipes:
 
     def __init__(self, outside: Outside) -> None:
         self.outside = outside
-        self.steps: list[Step] = []
+        self.steps: list[EpilogueCall] = []
         self.made: dict[int, tuple[Operand, Any]] = {}
-        self.unfinished: dict[int, Made | None] = {}  # the lists and dicts whose items are being described
+        self.unfinished: dict[int, EpilogueResult | None] = {}  # the lists and dicts whose items are being described
 
-    def step(self, function: Callable[..., Any], *args: Any) -> Made:
+    def step(self, function: Callable[..., Any], *args: Any) -> EpilogueResult:
         return self._add(function, *map(self.operand, args))
 
-    def _add(self, function: Callable[..., Any], *operands: Operand) -> Made:
-        self.steps.append(Step(function, operands))
-        return Made(len(self.steps) - 1)
+    def _add(self, function: Callable[..., Any], *operands: Operand) -> EpilogueResult:
+        self.steps.append(EpilogueCall(function, operands))
+        return EpilogueResult(len(self.steps) - 1)
 
     def operand(self, value: Any) -> Operand:
         if known := self.outside.operand(value):
@@ -68,9 +76,9 @@ class Recipes:
     def _describe(self, value: Any) -> Operand:
         cls = type(value)
         if is_symbolic(value):
-            return Output(self.outside.recorder.output(value))
+            return GraphOutput(self.outside.recorder.output(value))
         if cls is Text:
-            return value.recipe.source if isinstance(value.recipe, Found) else self.operand(value.recipe)
+            return value.recipe.path if isinstance(value.recipe, Found) else self.operand(value.recipe)
         if cls is Later:
             return self.step(value.function, *value.args)
         if cls in (list, dict):
@@ -102,7 +110,7 @@ class Recipes:
     def _allocate(self, value: Any) -> Operand:
         cls = type(value)
         if isinstance(value, torch.Tensor) or self.outside.recorder.knows(value):
-            output = Output(self.outside.recorder.output(value))
+            output = GraphOutput(self.outside.recorder.output(value))
             flags = flagging(self.outside, value) if isinstance(value, torch.Tensor) else None
             return output if flags is None else self._add(flags[0], output, *map(self.operand, flags[1]))
         if kind_of(cls) is Kind.TUPLE:

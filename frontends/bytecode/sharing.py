@@ -13,7 +13,8 @@ from typing import Any
 
 from sferic.frontends.bytecode.deferred import current
 from sferic.frontends.bytecode.outside import Outside
-from sferic.ir.boundary import MISSING, Attribute, Call, Constant, Item, Source, Test
+from sferic.frontends.guards.boundary import GuardKind
+from sferic.frontends.guards.paths import MISSING, AccessPath, Attribute, CallResult, Constant, Item
 
 _BASES = (OrderedDict, dict, list, deque, set)
 _UNREAD = object()
@@ -37,9 +38,9 @@ def listed(container: Any) -> tuple[Any, ...]:
 class Shared:
     """What is known of one outside container."""
 
-    def __init__(self, real: Any, source: Source) -> None:
+    def __init__(self, real: Any, path: AccessPath) -> None:
         self.real = real
-        self.source = source
+        self.path = path
         self.base = base_of(real)
         self.is_exact = type(real) is self.base
         self.known: dict[Any, Any] = {}  # the items read or written one by one
@@ -69,8 +70,8 @@ class Containers:
 
     def find(self, container: Any) -> Shared | None:
         shared = self.shared.get(id(container))
-        if shared is None and (source := self.outside.sources.get(id(container))) and isinstance(container, _BASES):
-            shared = self.shared[id(container)] = Shared(container, source)
+        if shared is None and (path := self.outside.paths.get(id(container))) and isinstance(container, _BASES):
+            shared = self.shared[id(container)] = Shared(container, path)
         return shared
 
     def get(self, mapping: Any, key: Any) -> Any:
@@ -91,7 +92,7 @@ class Containers:
         shared = self.find(container)
         if shared is not None and shared.view is None and key not in shared.known:
             if shared.is_exact and self.outside.operand(key):
-                self.outside.guard(Test.HAS if key in container else Test.LACKS, shared.source, self._key(key))
+                self.outside.guard(GuardKind.HAS if key in container else GuardKind.LACKS, shared.path, self._key(key))
                 shared.is_probed = True
             elif shared.base is set:
                 self.whole(container)
@@ -106,12 +107,12 @@ class Containers:
         value = dict.get(shared.real, key, MISSING)
         # A defaultdict or another subclass could answer a missing key by changing itself.
         if not shared.is_exact:
-            operands: Any = (shared.source, self.outside.operand(key), Constant(MISSING))
-            value = self.outside.read(Call(dict.get, operands), value)
+            operands: Any = (shared.path, self.outside.operand(key), Constant(MISSING))
+            value = self.outside.read(CallResult(dict.get, operands), value)
         elif value is MISSING:
-            self.outside.guard(Test.LACKS, shared.source, self._key(key))
+            self.outside.guard(GuardKind.LACKS, shared.path, self._key(key))
         else:
-            value = self.outside.read(Item(shared.source, self._key(key)), value)
+            value = self.outside.read(Item(shared.path, self._key(key)), value)
         shared.known[key] = value
         return value
 
@@ -161,33 +162,33 @@ class Containers:
         shared.is_probed = True
         before = listed(real) if shared.before is None else shared.before
         if shared.base in (list, deque):
-            source = shared.source if type(real) is list else Call(listed, (shared.source,))
-            outside.guard(Test.LENGTH, source, len(before))
+            path = shared.path if type(real) is list else CallResult(listed, (shared.path,))
+            outside.guard(GuardKind.LENGTH, path, len(before))
             if shared.base is deque:
                 outside.attribute(real, "maxlen")
-            items = [self._read_item(shared, source, index, item) for index, item in enumerate(before)]
+            items = [self._read_item(shared, path, index, item) for index, item in enumerate(before)]
             items += shared.appended
             return real if all(current(item) is item for item in items) else shared.twin(items)
         if before:
-            outside.read(Call(tuple if shared.is_exact else listed, (shared.source,)), before, may_vary=False)
+            outside.read(CallResult(tuple if shared.is_exact else listed, (shared.path,)), before, may_vary=False)
             outside.note_identity(before)
         else:
-            outside.guard(Test.TRUTH, self._length(shared, bare=True), False)
+            outside.guard(GuardKind.TRUTH, self._length(shared, bare=True), False)
         if shared.base is set:
             return real
         pairs = [(key, self.get(real, key)) for key in listed(real)]
         return real if all(current(value) is value for _, value in pairs) else shared.twin(pairs)
 
-    def _read_item(self, shared: Shared, source: Source, index: int, item: Any) -> Any:
+    def _read_item(self, shared: Shared, path: AccessPath, index: int, item: Any) -> Any:
         if index not in shared.known:
-            shared.known[index] = self.outside.read(Item(source, index), item)
+            shared.known[index] = self.outside.read(Item(path, index), item)
         return shared.known[index]
 
-    def _length(self, shared: Shared, bare: bool = False) -> Source:
+    def _length(self, shared: Shared, bare: bool = False) -> AccessPath:
         shared.is_probed = True
         if shared.is_exact:
-            return shared.source if bare else Call(len, (shared.source,))
-        return Call(shared.base.__len__, (shared.source,))
+            return shared.path if bare else CallResult(len, (shared.path,))
+        return CallResult(shared.base.__len__, (shared.path,))
 
     def item(self, sequence: Any, index: int) -> Any:
         """An item of a list, or MISSING if the list must be read whole."""
@@ -198,7 +199,7 @@ class Containers:
         if -added <= index < 0:
             return shared.appended[index]
         if -len(sequence) <= index < len(sequence) - added:
-            return self._read_item(shared, shared.source, index + added * (index < 0), sequence[index])
+            return self._read_item(shared, shared.path, index + added * (index < 0), sequence[index])
         return MISSING
 
     def length(self, container: Any) -> Any:
@@ -208,10 +209,10 @@ class Containers:
             return base_of(container).__len__(container)
         if shared.written or (shared.appended and shared.base is deque):
             return shared.base.__len__(self.whole(container))
-        source, values = self._length(shared), self.outside.values
-        if source not in values:
-            values[source] = self.outside.read(source, shared.base.__len__(container) - len(shared.appended))
-        return values[source] + len(shared.appended)
+        path, values = self._length(shared), self.outside.values
+        if path not in values:
+            values[path] = self.outside.read(path, shared.base.__len__(container) - len(shared.appended))
+        return values[path] + len(shared.appended)
 
     def is_empty(self, container: Any) -> bool:
         shared = self.find(container)
@@ -219,7 +220,7 @@ class Containers:
             return not self.length(container)
         if shared.was_empty is None:
             shared.was_empty = not shared.base.__len__(container)
-            self.outside.guard(Test.TRUTH, self._length(shared, bare=True), not shared.was_empty)
+            self.outside.guard(GuardKind.TRUTH, self._length(shared, bare=True), not shared.was_empty)
         return shared.was_empty
 
     def holds_empty(self, mapping: Any, key: str) -> bool:
@@ -227,9 +228,9 @@ class Containers:
         shared, value = self.find(mapping), dict.get(mapping, key)
         if not isinstance(value, dict):
             return False
-        if shared is None or value or key in shared.known or id(value) in self.outside.sources:
+        if shared is None or value or key in shared.known or id(value) in self.outside.paths:
             return self.is_empty(self.get(mapping, key))
-        self.outside.guard(Test.TRUTH, Item(shared.source, key), False)
+        self.outside.guard(GuardKind.TRUTH, Item(shared.path, key), False)
         return True
 
     def append(self, sequence: Any, value: Any) -> None:
@@ -261,21 +262,21 @@ class Containers:
     def of_class(self, cls: type) -> Any:
         """A class's own namespace."""
         namespace = behind(type.__dict__["__dict__"].__get__(cls))
-        if id(cls) not in self.outside.made and id(namespace) not in self.outside.sources:
+        if id(cls) not in self.outside.made and id(namespace) not in self.outside.paths:
             self.outside.register(Constant(namespace, cls.__name__), namespace)
         return namespace
 
     def of_instance(self, owner: Any, namespace: Any, plainly: bool) -> Any:
         """Note an object's `__dict__`, which guards can read `plainly` unless the class hooks attribute access."""
-        if (base := self.outside.source_of(owner)) is not None:
-            source: Source
+        if (base := self.outside.path_of(owner)) is not None:
+            path: AccessPath
             if type(base) is Constant and isinstance(owner, ModuleType):
-                source = Constant(namespace, str(namespace.get("__name__")))
+                path = Constant(namespace, str(namespace.get("__name__")))
             elif plainly:
-                source = Attribute(base, "__dict__")
+                path = Attribute(base, "__dict__")
             else:
-                source = Call(object.__getattribute__, (base, Constant("__dict__")))
-            self.outside.register(source, namespace)
+                path = CallResult(object.__getattribute__, (base, Constant("__dict__")))
+            self.outside.register(path, namespace)
         return namespace
 
     def guard_aliases(self) -> None:
@@ -286,7 +287,7 @@ class Containers:
             keys = {key for shared in changed for key in shared.written}
             anywhere = any(shared.view is not None or family is not dict for shared in changed)
             self.outside.keep_distinct(
-                shared.source
+                shared.path
                 for shared in self.shared.values()
                 if changed and issubclass(shared.base, family)
                 if anywhere or shared.is_probed or not keys.isdisjoint(shared.known)

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sferic import frontends
 from sferic.ir import graph
 
-_OURS = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), graph.__file__))
+_OURS = tuple(os.path.dirname(path) + os.sep for path in (frontends.__file__, graph.__file__))
 _PACKAGE = os.path.dirname(str(sys.modules["sferic"].__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from sferic.frontends.bytecode.intercepts import intercept
-from sferic.ir import boundary
+from sferic.frontends.guards.paths import AccessPath, Constant, Item
 from sferic.ir.graph import Source
 from sferic.ir.private.fx import INPUT_CHECKER, example_of, higher_order_name
 
@@ -47,22 +47,22 @@ def run_graph(module: fx.GraphModule, inputs: list[Any]) -> Any:
 
 @intercept(run_graph)
 def _record(vm: Interpreter, module: fx.GraphModule, inputs: list[Any]) -> Any:
-    outside, draft = vm.outside, vm.recorder.draft
+    outside, builder = vm.outside, vm.recorder.builder
     outside.pin(module)
-    policy, locate = outside.policy, draft.locate
-    if (source := outside.source_of(inputs)) is not None:
-        outside.policy = _Declared(policy, source, module)
+    policy, locate = outside.policy, builder.locate
+    if (path := outside.path_of(inputs)) is not None:
+        outside.policy = _Declared(policy, path, module)
 
     def visit(node: fx.Node) -> Callable[[Any], None]:
-        draft.locate = functools.partial(_source_of, node, locate)
-        if callable(node.target) and outside.source_of(node.target) is None:
-            outside.register(boundary.Constant(node.target), node.target)
+        builder.locate = functools.partial(_source_of, node, locate)
+        if callable(node.target) and outside.path_of(node.target) is None:
+            outside.register(Constant(node.target), node.target)
         return lambda result: vm.recorder.name(result, node.name)
 
     try:
         return _walk(vm, module, vm.items(inputs), visit)
     finally:
-        outside.policy, draft.locate = policy, locate
+        outside.policy, builder.locate = policy, locate
 
 
 def _walk(
@@ -128,18 +128,18 @@ def _source_of(node: fx.Node, otherwise: Callable[[], Source | None]) -> Source 
 class _Declared:
     """Leaves symbolic, from the first trace on, the sizes and ints that are so in the FX graph."""
 
-    def __init__(self, policy: Policy, inputs: boundary.Source, module: fx.GraphModule) -> None:
+    def __init__(self, policy: Policy, inputs: AccessPath, module: fx.GraphModule) -> None:
         self.policy = policy
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-        self.examples = {boundary.Item(inputs, at): example_of(node) for at, node in enumerate(placeholders)}
+        self.examples = {Item(inputs, at): example_of(node) for at, node in enumerate(placeholders)}
         self.enabled = getattr(policy, "dynamic", None) is not False
 
-    def varies(self, source: Any, value: float | str) -> bool:
-        return self.policy.varies(source, value) or (self.enabled and _is_open(self.examples.get(source)))
+    def varies(self, path: Any, value: float | str) -> bool:
+        return self.policy.varies(path, value) or (self.enabled and _is_open(self.examples.get(path)))
 
-    def varying_axes(self, source: Any, tensor: torch.Tensor, static: bool) -> tuple[dict[int, Hashable], set[int]]:
-        axes, strides = self.policy.varying_axes(source, tensor, static)
-        example = self.examples.get(source)
+    def varying_axes(self, path: Any, tensor: torch.Tensor, static: bool) -> tuple[dict[int, Hashable], set[int]]:
+        axes, strides = self.policy.varying_axes(path, tensor, static)
+        example = self.examples.get(path)
         if self.enabled and isinstance(example, torch.Tensor) and example.ndim == tensor.ndim:
             axes = axes | {axis: str(size) for axis, size in enumerate(example.shape) if _is_open(size)}
             strides = strides | {axis for axis, stride in enumerate(example.stride()) if _is_open(stride)}

@@ -129,12 +129,12 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 
 
 class NumberNode:
-    """What C++ sees inside a `torch.SymInt` or `torch.SymFloat`. Whatever it asks about the number pins it."""
+    """What C++ sees inside a `torch.SymInt` or `torch.SymFloat`. Whatever it asks about the number specializes it."""
 
-    def __init__(self, number: Any, hint: Any, pin: Callable[[], Any]) -> None:
+    def __init__(self, number: Any, hint: Any, specialize: Callable[[], Any]) -> None:
         self.number = number
         self.hint = hint
-        self.pin = pin
+        self.specialize = specialize
 
     @staticmethod
     def wrap_int(value: Any) -> NumberNode:
@@ -165,12 +165,14 @@ class NumberNode:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name in _QUESTIONS:
-            return lambda *_: self.pin()
+            return lambda *_: self.specialize()
         if name in ("str", "_graph_repr"):
             return lambda: str(self.hint)
         if name not in _ARITHMETIC:
             raise AttributeError(name)
-        return lambda *others: self.wrap_int(_ARITHMETIC[name](self.pin(), *(other.pin() for other in others)))
+        return lambda *others: self.wrap_int(
+            _ARITHMETIC[name](self.specialize(), *(other.specialize() for other in others))
+        )
 
 
 _QUESTIONS = frozenset([

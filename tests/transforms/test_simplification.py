@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import sferic
+from sferic.frontends.recording import record, trace
 from sferic.ir import evaluate
-from sferic.ir.recording import record, trace
 from sferic.transforms import constant_folding
 from tests.support.lowering import op_names, simplified
 

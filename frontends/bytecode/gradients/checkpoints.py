@@ -104,7 +104,7 @@ def _decorated(vm: Interpreter, function: Any, args: Any, kwargs: Any, /, **opti
 
 def _record(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], draws_again: bool) -> Any:
     recorder = vm.recorder
-    writes, effects, nodes = recorder.input_writes, vm.effect_count(), len(recorder.draft.nodes)
+    writes, effects, nodes = recorder.input_writes, vm.effect_count(), len(recorder.builder.nodes)
     with recorder.resumed():
         recorder.append(
             begin_checkpoint, recorder.value([a for a in args if isinstance(a, Tensor)]) or (), (), Effect.CHECK
@@ -116,9 +116,9 @@ def _record(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[
         if (
             recorder.input_writes > writes
             or vm.effect_count() > effects
-            or any(node.effect is Effect.EXTERNAL for node in recorder.draft.nodes[nodes:])
+            or any(node.effect is Effect.EXTERNAL for node in recorder.builder.nodes[nodes:])
         ):
             vm.refuse("a checkpointed function changes state outside itself, which eager does again in backward")
-        elif draws_again and any(node.effect is Effect.RANDOM for node in recorder.draft.nodes[nodes:]):
+        elif draws_again and any(node.effect is Effect.RANDOM for node in recorder.builder.nodes[nodes:]):
             vm.refuse("a checkpoint with `preserve_rng_state=False` draws random numbers, and others in backward")
     return result

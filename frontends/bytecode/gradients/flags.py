@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from sferic.frontends.recording import Unrecordable
 from sferic.ir.private.autograd import base_of, is_untracked_view
-from sferic.ir.recording import Unrecordable
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.outside import Outside
@@ -21,7 +21,7 @@ def flagging(outside: Outside, tensor: Tensor) -> tuple[Callable[..., Tensor], t
     value = recorder.value(tensor)
     if value is None:
         return None
-    origin = recorder.draft.origins.get(value.name)
+    origin = recorder.builder.origins.get(value.name)
     if tensor.requires_grad and is_untracked_view(tensor):
         base = base_of(tensor) if origin is None else outside.inputs[origin][1]
         if base is None or not recorder.knows(base) or base.dtype != tensor.dtype:

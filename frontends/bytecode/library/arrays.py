@@ -29,7 +29,7 @@ _WRITING_FILES = ("tofile", "dump")
 
 
 def _call_method(vm: Interpreter, method: Any, array: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if id(array) not in vm.outside.sources:
+    if id(array) not in vm.outside.paths:
         return call_pure(vm, method, array, *args, **kwargs)
     # The guards read one number again. More would have to be copied or compared on each call.
     args = vm.outside.fix(args)

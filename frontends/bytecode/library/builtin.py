@@ -17,7 +17,7 @@ from sferic.frontends.bytecode.instructions import cell_contents
 from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members, reads_frame
 from sferic.frontends.bytecode.kinds import Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes, items, operators, text
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -117,7 +117,7 @@ def _address(vm: Interpreter, function: Any, value: Any, /) -> Any:
     """`copy` and `torch` use addresses only to tell objects apart. Other code may compute with them."""
     if vm.frames and vm.frames[-1].routine.is_library:
         vm.outside.note_identity(value)
-    elif id(value) in vm.outside.sources:
+    elif id(value) in vm.outside.paths:
         return vm.outside.ask(function, value, may_vary=True)
     return function(value)
 

@@ -15,7 +15,7 @@ from sferic.frontends.bytecode.deferred import visible_type
 from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept, members, reads_frame
 from sferic.frontends.bytecode.protocols import attributes, operators, text
 from sferic.frontends.bytecode.protocols.attributes import call_special, lookup
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -63,7 +63,7 @@ def _new_value(vm: Interpreter, new: Any, cls: type, /, *args: Any, **kwargs: An
 @intercept(*members(_EXCEPTIONS, "__init__ with_traceback add_note split subgroup derive"), told=True)
 def _on_exception(vm: Interpreter, method: Any, error: Any, /, *args: Any, **kwargs: Any) -> Any:
     has_callback = method.__name__ in ("split", "subgroup") and type(args[0]) is types.FunctionType
-    return DECLINE if has_callback or id(error) in vm.outside.sources else method(error, *args, **kwargs)
+    return DECLINE if has_callback or id(error) in vm.outside.paths else method(error, *args, **kwargs)
 
 
 @intercept(*members(_EXCEPTIONS, "__str__ __repr__"), told=True)

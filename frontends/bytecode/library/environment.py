@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from sferic.frontends.bytecode.deferred import current
 from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members
-from sferic.ir.boundary import MISSING, Call, Constant
+from sferic.frontends.guards.paths import MISSING, CallResult, Constant
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -66,7 +66,7 @@ def _read_clock(vm: Interpreter, clock: Any, /) -> Any:
         vm.refuse("it times its own work")
         return clock()
     vm.state[time] = True
-    return vm.outside.number(Call(clock, ()), clock())
+    return vm.outside.number(CallResult(clock, ()), clock())
 
 
 # Context variables. A `set` that is undone by `reset` leaves no effect.

@@ -16,7 +16,7 @@ from sferic.frontends.bytecode.protocols import attributes, items, iteration, op
 from sferic.frontends.bytecode.protocols.iteration import each
 from sferic.frontends.bytecode.protocols.operators import as_index
 from sferic.frontends.bytecode.tensors import is_symbolic
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -37,7 +37,7 @@ def _steps(method: Any) -> Any:
     """The methods of the iterators, generators and coroutines that this call made."""
 
     def rule(vm: Interpreter, method: Any, iterator: Any, /, *args: Any) -> Any:
-        if id(iterator) in vm.outside.sources:
+        if id(iterator) in vm.outside.paths:
             vm.refuse(f"it advances a {type(iterator).__name__} that it didn't make")
         return method(iterator, *args)
 

@@ -12,7 +12,7 @@ from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept, mem
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators
 from sferic.frontends.bytecode.protocols.items import as_key
 from sferic.frontends.bytecode.sharing import behind
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -123,7 +123,7 @@ def _view(vm: Interpreter, method: Any, mapping: Any, /) -> Any:
 
 @intercept(*members(VIEWS, "__iter__ __reversed__ __len__"), told=True)
 def _use_view(vm: Interpreter, method: Any, view: Any, /) -> Any:
-    return DECLINE if id(view) in vm.outside.sources else method(view)
+    return DECLINE if id(view) in vm.outside.paths else method(view)
 
 
 @intercept(*members(_DICTS, "copy __copy__"), told=True)
@@ -178,5 +178,5 @@ def _make_proxy(vm: Interpreter, /, mapping: Any) -> Any:
     told=True,
 )
 def _through_proxy(vm: Interpreter, method: Any, proxy: Any, /, *args: Any) -> Any:
-    mapping = vm.outside.ask(behind, proxy) if id(proxy) in vm.outside.sources else behind(proxy)
+    mapping = vm.outside.ask(behind, proxy) if id(proxy) in vm.outside.paths else behind(proxy)
     return vm.call(vm.getattr(mapping, method.__name__), args)

@@ -11,7 +11,8 @@ from torch.utils.hooks import RemovableHandle
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept
 from sferic.frontends.bytecode.protocols import attributes
-from sferic.ir.boundary import MISSING, Constant, Item, Test
+from sferic.frontends.guards.boundary import GuardKind
+from sferic.frontends.guards.paths import MISSING, Constant, Item
 from sferic.ir.private import interpreter as private
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def _number_hook(vm: Interpreter, handle: Any, hooks: Any, /, **options: Any) ->
 
     def close() -> None:
         if counter and any(number in table for number, table in vm.state[RemovableHandle]):
-            outside.guard(Test.EQUALS, Item(counter.source, "next_id"), first)
+            outside.guard(GuardKind.EQUALS, Item(counter.path, "next_id"), first)
         else:
             outside.effects[:] = [e for e in outside.effects if not (e.args and e.args[0] is RemovableHandle)]
 

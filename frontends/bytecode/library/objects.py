@@ -18,7 +18,7 @@ from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TUPLE_GETTER, is_
 from sferic.frontends.bytecode.protocols import attributes, items, operators, text
 from sferic.frontends.bytecode.protocols.attributes import builtin_field, call_special, lookup
 from sferic.frontends.bytecode.sharing import base_of
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -88,7 +88,7 @@ def _format(vm: Interpreter, value: Any, spec: Any, /) -> Any:
 
 @intercept(object.__repr__, types.FunctionType.__repr__, told=True)
 def _repr(vm: Interpreter, method: Any, value: Any, /) -> Any:
-    return text.deferred(vm, method, (value,)) if id(value) in vm.outside.sources else method(value)
+    return text.deferred(vm, method, (value,)) if id(value) in vm.outside.paths else method(value)
 
 
 @intercept(object.__dir__, type.__dir__, types.ModuleType.__dir__)
@@ -236,7 +236,7 @@ def _call_with_keywords(function: Any, names: tuple[str, ...], /, *values: Any) 
 def _call_cached(vm: Interpreter, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The guards ask the cache itself. Where a key is new on each call, the cache could never answer."""
     values = [vm.outside.fix(value) for value in (*args, *kwargs.values())]
-    if id(cached) in vm.outside.sources and all(map(vm.outside.operand, values)):
+    if id(cached) in vm.outside.paths and all(map(vm.outside.operand, values)):
         if not kwargs:
             return vm.outside.ask(operator.call, cached, *values)
         return vm.outside.ask(_call_with_keywords, cached, tuple(kwargs), *values)

@@ -37,7 +37,7 @@ def _emit(vm: Interpreter, function: Callable[..., Any], args: tuple[Any, ...], 
 
 
 def _is_outside(vm: Interpreter, stream: Any) -> bool:
-    return id(stream) in vm.outside.sources
+    return id(stream) in vm.outside.paths
 
 
 @intercept(print)

@@ -20,7 +20,7 @@ from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, arr
 from sferic.frontends.bytecode.protocols import attributes, operators
 from sferic.frontends.bytecode.sharing import listed
 from sferic.frontends.bytecode.tensors import is_symbolic
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -50,7 +50,7 @@ def is_plain(vm: Interpreter, value: Any, depth: int = 0) -> bool:
     if is_array(value) and id(array_root(value)) in vm.outside.lent:
         return False
     is_own_memory = cls in (re.Match, bytearray) or is_array(value) or kind_of(cls) is Kind.FIXED
-    return is_own_memory and id(value) not in vm.outside.sources
+    return is_own_memory and id(value) not in vm.outside.paths
 
 
 def call_pure(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:

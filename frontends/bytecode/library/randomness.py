@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept, members
 from sferic.frontends.bytecode.protocols import items
-from sferic.ir.boundary import Call, Constant, Item, Source, Stream, Test
+from sferic.frontends.guards.boundary import GuardKind, RandomStream
+from sferic.frontends.guards.paths import AccessPath, CallResult, Constant, Item
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -33,31 +34,31 @@ _NUMPY_NUMBERS = (
 )
 
 
-def _draw(vm: Interpreter, stream: Stream, owner: Any, function: Any, *args: Any) -> Any:
+def _draw(vm: Interpreter, stream: RandomStream, owner: Any, function: Any, *args: Any) -> Any:
     outside = vm.outside
     outside.pin(owner)
     outside.streams.setdefault(id(owner), stream)
-    source = Call(function, tuple(map(Constant, args)), serial=len(outside.guards))
-    return _as_input(vm, source, function(*args))
+    path = CallResult(function, tuple(map(Constant, args)), serial=len(outside.guards))
+    return _as_input(vm, path, function(*args))
 
 
-def _as_input(vm: Interpreter, source: Source, value: Any) -> Any:
+def _as_input(vm: Interpreter, path: AccessPath, value: Any) -> Any:
     if type(value) is float or (type(value) is int and abs(value) < 2**62):
-        return vm.outside.number(source, value)
+        return vm.outside.number(path, value)
     if type(value) is list:
-        vm.outside.guard(Test.LENGTH, source, len(value))
-        return [_as_input(vm, Item(source, index), item) for index, item in enumerate(value)]
+        vm.outside.guard(GuardKind.LENGTH, path, len(value))
+        return [_as_input(vm, Item(path, index), item) for index, item in enumerate(value)]
     if not vm.outside.is_constant(value):
         vm.refuse("it draws an array of random numbers with NumPy")
-    return vm.outside.read(source, value, may_vary=False)
+    return vm.outside.read(path, value, may_vary=False)
 
 
 def _draw_python(vm: Interpreter, generator: Any, method: Any, *args: Any) -> Any:
-    return _draw(vm, Stream(generator.getstate, generator.setstate), generator, method, generator, *args)
+    return _draw(vm, RandomStream(generator.getstate, generator.setstate), generator, method, generator, *args)
 
 
 def _is_ordinary(vm: Interpreter, generator: Any) -> bool:
-    return type(generator) is random.Random and id(generator) in vm.outside.sources
+    return type(generator) is random.Random and id(generator) in vm.outside.paths
 
 
 def _are_numbers(values: list[Any]) -> bool:
@@ -108,13 +109,13 @@ def _choose(vm: Interpreter, method: Any, generator: Any, population: Any, /, *a
 
 def _draw_numpy(vm: Interpreter, method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
     args, values = vm.outside.fix(args), vm.outside.fix(tuple(kwargs.values()))
-    if id(generator) not in vm.outside.sources or not vm.outside.is_constant((args, values)):
+    if id(generator) not in vm.outside.paths or not vm.outside.is_constant((args, values)):
         return DECLINE
     if hasattr(generator, "get_state"):
-        stream = Stream(generator.get_state, generator.set_state)
+        stream = RandomStream(generator.get_state, generator.set_state)
     else:
         bits = generator.bit_generator
-        stream = Stream(
+        stream = RandomStream(
             functools.partial(operator.attrgetter("state"), bits), functools.partial(setattr, bits, "state")
         )
     return _draw(vm, stream, generator, functools.partial(method, **kwargs), generator, *args)

@@ -15,7 +15,7 @@ from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members
 from sferic.frontends.bytecode.protocols import iteration, operators
 from sferic.frontends.bytecode.protocols.operators import as_index
 from sferic.frontends.bytecode.sharing import base_of, listed
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter

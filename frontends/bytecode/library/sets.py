@@ -71,7 +71,7 @@ def _operate_in_place(vm: Interpreter, method: Any, container: Any, other: Any, 
 
 @intercept(*members(VIEWS, f"{_OPERATORS} isdisjoint"), told=True)
 def _operate_on_view(vm: Interpreter, method: Any, view: Any, other: Any, /) -> Any:
-    if id(view) in vm.outside.sources:
+    if id(view) in vm.outside.paths:
         return DECLINE
     if not isinstance(other, (*_SETS, *VIEWS)) and method.__name__.strip("_") in operators.COMPARISONS:
         return NotImplemented
@@ -80,7 +80,7 @@ def _operate_on_view(vm: Interpreter, method: Any, view: Any, other: Any, /) -> 
 
 @intercept(*members(VIEWS, "__contains__"))
 def _view_contains(vm: Interpreter, view: Any, wanted: Any, /) -> Any:
-    if id(view) in vm.outside.sources:
+    if id(view) in vm.outside.paths:
         return DECLINE
     if "keys" in type(view).__name__:
         return as_key(vm, wanted) in view

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sferic.frontends.bytecode.intercepts import DECLINE, intercept
 from sferic.frontends.bytecode.library.pure import is_plain
 from sferic.frontends.bytecode.protocols import attributes
-from sferic.ir.boundary import Constant
+from sferic.frontends.guards.paths import Constant
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter

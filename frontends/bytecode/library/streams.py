@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members
-from sferic.ir.boundary import Call, Constant
+from sferic.frontends.guards.paths import CallResult, Constant
 from sferic.ir.graph import Effect
 from sferic.ir.operators import Op, aten
 from sferic.ir.ops import streams
@@ -80,7 +80,7 @@ class _Streams:
         is_away = left_on is not None and left_on is not self.at_entry(self.device)
         if is_away:
             self.add(streams.switch, self.at_entry(self.device), left_on)
-        written = {vm.recorder.draft.inputs[position].device for position in vm.recorder.written}
+        written = {vm.recorder.builder.inputs[position].device for position in vm.recorder.written}
         for device in (device for device in written if device.type == "cuda"):
             if self.has_signalled_writes:
                 vm.defer(torch.cuda.synchronize, device, counted=False)
@@ -106,7 +106,7 @@ def _as_kind(kind: type, stream: Any) -> Any:
 
 def _are_ours(vm: Interpreter, *things: Any) -> bool:
     """Whether these are CUDA's own, with no overridden methods, and found again by the guards."""
-    known = all(type(thing) in _KNOWN and id(thing) in vm.outside.sources for thing in things)
+    known = all(type(thing) in _KNOWN and id(thing) in vm.outside.paths for thing in things)
     generic = [thing for thing in things if type(thing) in (torch.Stream, torch.Event)]
     return known and torch.cuda.is_available() and all(thing.device.type == "cuda" for thing in generic)
 
@@ -119,7 +119,7 @@ def _make(vm: Interpreter, kind: type, /, *args: Any, **kwargs: Any) -> Any:
     if _Streams.of(vm).device != _index(None):  # the guards run on the caller's device
         return DECLINE
     make = functools.partial(kind, **dict(zip(kwargs, values, strict=True)))
-    return vm.outside.read(Call(make, tuple(map(Constant, args)), serial=len(vm.outside.guards)), make(*args))
+    return vm.outside.read(CallResult(make, tuple(map(Constant, args)), serial=len(vm.outside.guards)), make(*args))
 
 
 @intercept(torch.cuda.current_stream, torch.accelerator.current_stream, told=True)
@@ -241,7 +241,7 @@ def _is_pinned(vm: Interpreter, tensor: torch.Tensor, /) -> Any:
     value = vm.recorder.value(tensor)
     if value is None:
         return DECLINE
-    position = vm.recorder.draft.origins.get(value.name)
+    position = vm.recorder.builder.origins.get(value.name)
     if position is not None:
         return vm.outside.ask(TensorBase.is_pinned, vm.outside.inputs[position][1])
     with vm.recorder.paused():

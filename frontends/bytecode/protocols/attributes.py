@@ -14,7 +14,8 @@ from sferic.frontends.bytecode.deferred import instance_dict, visible_type
 from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TENSORS, Kind, is_static, kind_of
 from sferic.frontends.bytecode.sites import is_library
 from sferic.frontends.bytecode.tensors import OUTSIDE, is_symbolic
-from sferic.ir.boundary import MISSING, Attribute, Constant, Test
+from sferic.frontends.guards.boundary import GuardKind
+from sferic.frontends.guards.paths import MISSING, Attribute, Constant
 from sferic.ir.private.interpreter import OPERATOR_TYPES
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def lookup(vm: Interpreter, cls: type, name: str) -> Any:
     if known is None:
         known = vm.class_attributes[id(cls)] = {None: cls}
         if not is_static(cls) and cls not in TENSORS and id(cls) not in vm.outside.made:
-            vm.outside.guard(Test.IS, Attribute(Constant(cls), "__mro__"), cls.__mro__)
+            vm.outside.guard(GuardKind.IS, Attribute(Constant(cls), "__mro__"), cls.__mro__)
     elif name in known and vm.recording:
         return known[name]
     found = known[name] = _search(vm, cls.__mro__, name)
@@ -105,7 +106,7 @@ def namespace(vm: Interpreter, owner: Any) -> Any:
         getter = lookup(vm, type(owner), "__getattribute__")
         is_local = isinstance(owner, threading.local)
         found = threading.local.__getattribute__(owner, "__dict__") if is_local else instance_dict(owner)
-        if found is not None and vm.outside.source_of(owner) is not None:
+        if found is not None and vm.outside.path_of(owner) is not None:
             vm.outside.objects.append(owner)
             plainly = type(getter) in C_METHODS and type(lookup(vm, type(owner), "__dict__")) in (
                 *FIELDS,
@@ -134,7 +135,7 @@ def _get_field(vm: Interpreter, owner: Any, field: Any) -> Any:
         value = vm.recorder.attribute(owner, name)
         if value is not OUTSIDE:
             return value
-    base = vm.outside.source_of(owner)
+    base = vm.outside.path_of(owner)
     if base is None or (kind_of(cls) in (Kind.VALUE, Kind.TUPLE) and not cls.__dictoffset__):
         return field.__get__(owner)
     plainly = lookup(vm, cls, name) is field and type(lookup(vm, cls, "__getattribute__")) in C_METHODS
@@ -294,7 +295,7 @@ def set_by_builtin(vm: Interpreter, setter: Any, owner: Any, name: str, value: A
 def set_field(vm: Interpreter, owner: Any, field: Any, value: Any) -> None:
     name = field.__name__
     is_tensors = isinstance(owner, torch.Tensor) and issubclass(torch.Tensor, field.__objclass__)
-    if name in ("__class__", "__dict__", "__code__", "__bases__") and vm.outside.source_of(owner) is not None:
+    if name in ("__class__", "__dict__", "__code__", "__bases__") and vm.outside.path_of(owner) is not None:
         vm.refuse(f"it sets {name} of an object that it didn't make")
     is_recorders = is_tensors and vm.recording and not name.startswith("__")
     if not is_recorders or vm.recorder.set_attribute(owner, name, None if value is MISSING else value) is OUTSIDE:

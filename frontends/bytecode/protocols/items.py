@@ -13,7 +13,7 @@ from sferic.frontends.bytecode.deferred import slots_of, visible_type
 from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, Kind, is_array, kind_of, parts
 from sferic.frontends.bytecode.protocols import attributes, iteration, operators
 from sferic.frontends.bytecode.protocols.attributes import call_special, lookup, type_name
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter

@@ -11,7 +11,7 @@ from sferic.frontends.bytecode.deferred import visible_type
 from sferic.frontends.bytecode.kinds import TENSORS, is_builtin_iterator
 from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, lookup, type_name
 from sferic.frontends.bytecode.protocols.operators import is_stock
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -28,7 +28,7 @@ def is_iterable(vm: Interpreter, value: Any) -> bool:
 def iterate(vm: Interpreter, value: Any, complaint: str = NOT_ITERABLE) -> Any:
     """`iter(value)`. The result may be written in Python: step it with `advance`."""
     cls = type(value)
-    if cls in (tuple, range, str) or (cls is list and id(value) not in vm.outside.sources):
+    if cls in (tuple, range, str) or (cls is list and id(value) not in vm.outside.paths):
         return iter(value)
     if not is_iterable(vm, value):
         raise TypeError(complaint.format(type_name(value)))
@@ -55,7 +55,7 @@ def by_index(vm: Interpreter, sequence: Any, indices: Iterator[int]) -> Iterator
 
 def _runs_natively(vm: Interpreter, iterator: Any) -> bool:
     """A builtin iterator that this call made was given only what native code may see."""
-    return not vm.recording or (is_builtin_iterator(type(iterator)) and id(iterator) not in vm.outside.sources)
+    return not vm.recording or (is_builtin_iterator(type(iterator)) and id(iterator) not in vm.outside.paths)
 
 
 def advance(vm: Interpreter, iterator: Any) -> Any:

@@ -14,7 +14,7 @@ from sferic.frontends.bytecode.deferred import visible_type
 from sferic.frontends.bytecode.kinds import C_METHODS, TENSORS, Kind, kind_of
 from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, is_users, lookup, type_name
 from sferic.frontends.bytecode.tensors import is_symbolic
-from sferic.ir.boundary import MISSING
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -145,8 +145,8 @@ def equal(vm: Interpreter, left: Any, right: Any) -> bool:
 
 
 def identical(vm: Interpreter, left: Any, right: Any) -> bool:
-    sources = vm.outside.sources
-    if left is not right and type(left) is type(right) and id(left) in sources and id(right) in sources:
+    paths = vm.outside.paths
+    if left is not right and type(left) is type(right) and id(left) in paths and id(right) in paths:
         vm.outside.note_identity(left)
         vm.outside.note_identity(right)
     return left is right

@@ -11,7 +11,7 @@ from sferic.frontends.bytecode import ambient
 from sferic.frontends.bytecode.deferred import Later, Text, current, visible_type
 from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, from_parts, is_static, parts
 from sferic.frontends.bytecode.protocols.attributes import call_method, is_users, lookup, type_name
-from sferic.ir.boundary.printing import Shown, with_history
+from sferic.frontends.guards.printing import Shown, with_history
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from sferic.frontends.bytecode.tensors.rules import give_up, performs
+from sferic.frontends.recording import Recorder
 from sferic.ir.memory import unversioned
 from sferic.ir.private.torch_functions import TensorBase
-from sferic.ir.recording import Recorder
 
 OUTSIDE: Any = object()  # the attribute belongs to the outside object, not to the tensor's place in the graph
 

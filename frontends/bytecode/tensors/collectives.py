@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from sferic.frontends.bytecode.tensors.rules import performs, refused
+from sferic.frontends.recording import Recorder, concrete
 from sferic.ir.graph import Effect
 from sferic.ir.inference import flatten_results
 from sferic.ir.ops.collectives import collective, encode_option, run_collective
-from sferic.ir.recording import Recorder, concrete
 
 # Each writes to its first argument, if it has any.
 _NAMES = "all_reduce broadcast reduce all_gather all_gather_into_tensor reduce_scatter_tensor all_to_all_single barrier"

@@ -15,8 +15,8 @@ import torch
 
 from sferic.frontends.bytecode.tensors.literals import construct, leaves
 from sferic.frontends.bytecode.tensors.rules import give_up, performs, performs_on_tensors
+from sferic.frontends.recording import Recorder, concrete, is_symbolic
 from sferic.ir.private.torch_functions import TensorBase
-from sferic.ir.recording import Recorder, concrete, is_symbolic
 
 aten = torch.ops.aten
 
@@ -78,7 +78,7 @@ def _leave_to_torch(recorder: Recorder, function: Any, tensor: torch.Tensor, ind
             reason = f"a tensor is indexed with, or assigned, this {type(item).__name__}"
             return give_up(recorder, reason, function, tensor, index, *value)
     try:
-        return function(*recorder.pin((tensor, index, *value)))
+        return function(*recorder.specialize((tensor, index, *value)))
     except IndexError:
         if any(isinstance(item, torch.Tensor) for item in items):
             recorder.fail("an index is out of range", transient=True)
@@ -133,7 +133,7 @@ def _normalize(recorder: Recorder, item: Any, tensor: torch.Tensor) -> Any:
         )
         if any(end is NotImplemented for end in (start, stop, step)):
             return NotImplemented
-        step = 1 if step is None else recorder.pin(step)
+        step = 1 if step is None else recorder.specialize(step)
         return slice(start, stop, step) if step > 0 else NotImplemented
     if type(item) in (list, tuple, range) and all(map(_can_index, members := leaves(item))) and members:
         item = construct(recorder, torch.tensor, item, device=tensor.device)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from sferic.frontends.bytecode.tensors.rules import give_up, performs
+from sferic.frontends.recording import Recorder, concrete, is_symbolic
 from sferic.ir.operators import aten
 from sferic.ir.private.torch_functions import TensorBase
-from sferic.ir.recording import Recorder, concrete, is_symbolic
 
 _DATA_KEYWORDS = ("data", "obj")
 
@@ -40,7 +40,7 @@ def construct(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -
         made = function(*args, **kwargs)
         # Torch has no data to put in a meta tensor, and makes one with no op.
         return torch.empty(made.shape, dtype=made.dtype, device=made.device) if _is_hollow(recorder, made) else made
-    recorder.pin([item for item in items if isinstance(item, torch.Tensor)])
+    recorder.specialize([item for item in items if isinstance(item, torch.Tensor)])
     with recorder.paused():
         model = function(*concrete(args), **concrete(kwargs))
     elements = [_element(item, model) for item in items]
@@ -65,5 +65,5 @@ def legacy_constructor(recorder: Recorder, function: Any, /, *args: Any, **kwarg
     items = leaves([argument for argument in args if not isinstance(argument, torch.Tensor)])
     if not all(isinstance(item, numbers.Number) for item in items):
         return give_up(recorder, "a legacy constructor gets data other than numbers", function, *args, **kwargs)
-    recorder.pin(items)
+    recorder.specialize(items)
     return function(*concrete(args), **kwargs)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from sferic.frontends.bytecode.tensors.rules import natively, performs, performs_on_tensors, pinned
+from sferic.frontends.recording import Recorder
 from sferic.ir.private.torch_functions import GROUP_BY_TYPE, INFER_SIZE, MESHGRID, TensorBase, existing
-from sferic.ir.recording import Recorder
 
 aten = torch.ops.aten
 
@@ -20,7 +20,7 @@ _ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 
 
 @performs(TensorBase.size, aten.sym_size.int, aten.size.int)
 def _size(recorder: Recorder, function: Any, tensor: torch.Tensor, /, dim: Any = None) -> Any:
-    dim = recorder.pin(dim)
+    dim = recorder.specialize(dim)
     if dim is None:
         return torch.Size(recorder.shape(tensor))
     tensor.size(dim)  # for eager's error
@@ -29,7 +29,7 @@ def _size(recorder: Recorder, function: Any, tensor: torch.Tensor, /, dim: Any =
 
 @performs(TensorBase.stride, aten.sym_stride.int, aten.stride.int)
 def _stride(recorder: Recorder, function: Any, tensor: torch.Tensor, /, dim: Any = None) -> Any:
-    dim = recorder.pin(dim)
+    dim = recorder.specialize(dim)
     if dim is None:
         return recorder.strides(tensor)
     tensor.stride(dim)
@@ -56,7 +56,7 @@ def _length(recorder: Recorder, function: Any, tensor: torch.Tensor, /) -> Any:
 @performs_on_tensors(iter)
 @performs(torch.Tensor.__iter__)
 def _iterate(recorder: Recorder, function: Any, tensor: torch.Tensor, /) -> Any:
-    recorder.pin(recorder.shape(tensor)[:1])
+    recorder.specialize(recorder.shape(tensor)[:1])
     return function(tensor)
 
 
@@ -68,7 +68,7 @@ def _contiguous(recorder: Recorder, function: Any, tensor: torch.Tensor, /, *arg
         order = _ORDERS.get(kwargs.get("memory_format"), range(tensor.ndim))  # type: ignore[arg-type]
         is_dense = len(order) == tensor.ndim and _is_dense(recorder.shape(tensor), recorder.strides(tensor), order)
         if not is_dense and (result is True or result is tensor):
-            recorder.pin(tensor)  # the strides in its type are not quite the real ones
+            recorder.specialize(tensor)  # the strides in its type are not quite the real ones
     return result
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from sferic.frontends.bytecode.tensors.rules import performs, refused
+from sferic.frontends.recording import Recorder, concrete
 from sferic.ir.graph import Effect
 from sferic.ir.ops.randomness import GENERATOR_OPS
-from sferic.ir.recording import Recorder, concrete
 
 
 @performs(*GENERATOR_OPS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from sferic.ir.recording import Recorder, concrete
+from sferic.frontends.recording import Recorder, concrete
 
 Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
@@ -35,7 +35,9 @@ def natively(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) ->
 
 def pinned(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a function that also looks at sizes or numbers itself."""
-    return function(*recorder.pin(args), **dict(zip(kwargs, recorder.pin(list(kwargs.values())), strict=True)))
+    return function(
+        *recorder.specialize(args), **dict(zip(kwargs, recorder.specialize(list(kwargs.values())), strict=True))
+    )
 
 
 def unrecorded(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,9 +10,9 @@ import torch
 from attrs import evolve
 
 from sferic.frontends.bytecode.tensors.rules import give_up, natively, performs, performs_on_numbers, refused
+from sferic.frontends.recording import Recorder, concrete, is_symbolic
+from sferic.frontends.recording.numbers import calculate, from_size
 from sferic.ir.private.torch_functions import TensorBase, existing
-from sferic.ir.recording import Recorder, concrete, is_symbolic
-from sferic.ir.recording.numbers import calculate, from_size
 from sferic.ir.sizes import maximum, minimum
 
 MOST_LISTED = 1024  # each element of a `tolist` takes two nodes
@@ -32,7 +32,7 @@ def _item(recorder: Recorder, function: Any, tensor: torch.Tensor, /) -> Any:
 def _tolist(recorder: Recorder, function: Any, tensor: torch.Tensor, /) -> Any:
     if tensor.numel() > MOST_LISTED:
         return give_up(recorder, f"`tolist` is called on more than {MOST_LISTED} elements", function, tensor)
-    recorder.pin(tensor)
+    recorder.specialize(tensor)
 
     def listed(part: torch.Tensor) -> Any:
         return [listed(row) for row in part.unbind()] if part.ndim else recorder.item(part)
@@ -58,7 +58,7 @@ def _as_number(recorder: Recorder, function: Any, value: Any) -> Any:
 def _convert(recorder: Recorder, function: Any, value: Any, /, *rest: Any) -> Any:
     function = _CONVERSIONS.get(function, function)
     if rest:
-        return function(*recorder.pin((value, *rest)))
+        return function(*recorder.specialize((value, *rest)))
     number = _as_number(recorder, function, value)
     if not is_symbolic(number):
         return function(number)
@@ -81,7 +81,7 @@ def _extreme(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) ->
     """Of two floats or two data-dependent ints, the choice is left to the graph. Sizes are compared, and so guarded."""
     function = _CONVERSIONS.get(function, function)
     if len(args) == 1 and isinstance(args[0], torch.Tensor):
-        recorder.pin(recorder.shape(args[0])[:1])
+        recorder.specialize(recorder.shape(args[0])[:1])
     if kwargs or len(args) != 2 or not all(is_symbolic(n) or type(n) in (int, float) for n in args):
         return function(*args, **kwargs)
     if all(isinstance(number, float) for number in args):
@@ -101,8 +101,8 @@ def _batch_norm(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any)
     momentum = recorder.value(args[at])
     result = function(*args[:at], concrete(args[at]), *args[at + 1 :], **kwargs)
     if recorder.failure is None:
-        node = recorder.draft.nodes[-1]
-        recorder.draft.nodes[-1] = evolve(node, args=(*node.args[:at], momentum, *node.args[at + 1 :]))
+        node = recorder.builder.nodes[-1]
+        recorder.builder.nodes[-1] = evolve(node, args=(*node.args[:at], momentum, *node.args[at + 1 :]))
     return result
 
 

@@ -22,11 +22,11 @@ from sferic.frontends.bytecode.tensors.rules import (
     unrecorded,
 )
 from sferic.frontends.bytecode.tensors.state import GlobalState, looks_like_getter, read_state
+from sferic.frontends.recording import Recorder, is_symbolic
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.private import torch_functions as private
 from sferic.ir.private.torch_functions import TensorBase, existing
-from sferic.ir.recording import Recorder, is_symbolic
 
 _RULE_MODULES = (collectives, indexing, literals, metadata, randomness, scalars)  # imported for their rules
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
@@ -94,7 +94,7 @@ class TorchRecorder(Recorder):
             self.fail("the function leaves inference mode changed")
         elif self.writes_inference_input and not self.state.inference:
             self.fail("the function enters inference mode to write to an input")
-        elif self.state.has_left_device and any(map(_is_custom, self.draft.nodes)):
+        elif self.state.has_left_device and any(map(_is_custom, self.builder.nodes)):
             self.fail("the function changes the current GPU, on which a custom op may depend")
         return self.state.bind(super().finish(name))
 
@@ -126,7 +126,7 @@ class TorchRecorder(Recorder):
 
     def _perform(self, rule: Rule, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A binding may read a tensor's type and dispatch nothing, so the tensor must be a guarded input by then.
-        # A generator reaches the dispatcher in a new wrapper, which has no source.
+        # A generator reaches the dispatcher in a new wrapper, which has no path.
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, torch.Tensor) or type(argument) is torch.Generator:
                 self.value(argument)

@@ -10,12 +10,12 @@ import torch
 from attrs import evolve
 
 from sferic.frontends.bytecode.tensors.rules import give_up, performs, refused, unrecorded
+from sferic.frontends.recording import Recorder
 from sferic.ir.graph import Graph, Node
 from sferic.ir.private import switches
 from sferic.ir.private import torch_functions as private
 from sferic.ir.private.recording import any_autocast
 from sferic.ir.private.torch_functions import existing
-from sferic.ir.recording import Recorder
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.tensors.session import TorchRecorder
@@ -114,7 +114,7 @@ def looks_like_getter(function: Any) -> bool:
     *existing(torch.distributed, "is_available is_initialized get_rank get_world_size get_backend"),
 )
 def read_state(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args = recorder.pin(args)
+    args = recorder.specialize(args)
     if kwargs.keys() == {"group"} and not args:
         args, kwargs = tuple(kwargs.values()), {}
     if kwargs or any(isinstance(argument, torch.Tensor | list | dict) for argument in args):
@@ -155,7 +155,7 @@ def _attention_order(recorder: TorchRecorder, function: Any, /) -> list[int]:
 def _about_device(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.cuda.is_available():
         recorder.state.first_device()
-    return unrecorded(recorder, function, *recorder.pin(args), **kwargs)
+    return unrecorded(recorder, function, *recorder.specialize(args), **kwargs)
 
 
 performs(*switches.DEVICE_PROPERTIES)(unrecorded)
@@ -169,7 +169,7 @@ def _set_device(recorder: TorchRecorder, function: Any, index: Any, /) -> Any:
     state = recorder.state
     first = state.first_device()
     state.switched[switches.DEVICE_GETTERS[0], ()] = torch.cuda.set_device
-    result = function(recorder.pin(index))
+    result = function(recorder.specialize(index))
     state.has_left_device |= torch.cuda.current_device() != first
     return result
 

@@ -18,8 +18,8 @@ import sferic
 from sferic.dispatch import variants
 from sferic.frontends.bytecode import capture, frames, recipes
 from sferic.frontends.bytecode.protocols import attributes
+from sferic.frontends.recording import recorder
 from sferic.ir import private
-from sferic.ir.recording import recorder
 from tests.support.twins import assert_same, compiled, served
 
 Key = enum.Enum("Key", {"IMAGE": "image", "MEAN": "mean"}, type=str)

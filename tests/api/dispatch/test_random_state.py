@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
 from sferic.frontends.bytecode.outside import Outside
-from sferic.ir import boundary
+from sferic.frontends.guards.boundary import GuardKind
 from tests.support import stateful_programs
 
 LONG_RUN = int(os.environ.get("SFERIC_PROGRAMS", "20000"))
@@ -41,7 +41,7 @@ def test_many_random_programs_match_eager():
     run_programs(LONG_RUN, derandomize=False)
 
 
-@pytest.mark.parametrize("dropped", [boundary.Test.EQUALS, boundary.Test.LACKS, boundary.Test.SAME])
+@pytest.mark.parametrize("dropped", [GuardKind.EQUALS, GuardKind.LACKS, GuardKind.SAME])
 def test_a_planted_missing_guard_is_caught(monkeypatch, dropped):
     guard = Outside.guard
     monkeypatch.setattr(Outside, "guard", lambda self, test, *rest: test is dropped or guard(self, test, *rest))

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sferic.ir.recording import record
+from sferic.frontends.recording import record
 from tests.support.op_rules import (
     assert_values,
     check_gradients,

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sferic.ir.recording import record
+from sferic.frontends.recording import record
 from sferic.options import Options
 from sferic.pipeline import build
 from tests.support.op_rules import decomposed, differentiated, run_typed, uses_torchs_formula

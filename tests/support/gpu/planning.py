@@ -3,7 +3,7 @@
 import torch
 
 import sferic
-from sferic.ir.recording import trace
+from sferic.frontends.recording import trace
 from sferic.options import Options
 from sferic.pipeline import build
 from tests.support.gpu import OnHost

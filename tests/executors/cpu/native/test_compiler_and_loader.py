@@ -18,8 +18,8 @@ import sferic
 from sferic.executors.cpu.library.sources import unit
 from sferic.executors.cpu.native import BuildError, Unit, loader, unavailable
 from sferic.executors.cpu.native import compiler as compilers
+from sferic.frontends.recording import trace
 from sferic.ir.errors import SfericError, SfericWarning
-from sferic.ir.recording import trace
 from sferic.runtime import cache, threads
 from tests.support.cpu_kernels import assert_matches, checked
 

@@ -1,4 +1,4 @@
-"""Sources: how to find again, on a later call, a value that the function read from outside."""
+"""Access paths: how to find again, on a later call, a value that the function read from outside."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Constant:
 
 
 @frozen(cache_hash=True)
-class Argument:
+class CallArgument:
     """An argument of the compiled function, by position or by keyword."""
 
     key: int | str
@@ -50,7 +50,7 @@ class _Step:
 
     __slots__ = ("_hash",)
     _hash: int
-    base: Source
+    base: AccessPath
 
     def __attrs_post_init__(self) -> None:
         object.__setattr__(self, "_hash", hash((self.base, last_step(self))))
@@ -69,63 +69,63 @@ class _Step:
 
 @frozen(eq=False)
 class Attribute(_Step):
-    base: Source
+    base: AccessPath
     name: str
 
 
 @frozen(eq=False)
 class Item(_Step):
-    base: Source
-    key: Source | int | str
+    base: AccessPath
+    key: AccessPath | int | str
 
 
 @frozen(cache_hash=True)
-class Call:
+class CallResult:
     """The result of calling a function again. `serial` tells apart calls that each give a new value."""
 
     function: Callable[..., Any]
-    args: tuple[Source, ...]
+    args: tuple[AccessPath, ...]
     serial: int = 0
 
 
-Source = Constant | Argument | Attribute | Item | Call
+AccessPath = Constant | CallArgument | Attribute | Item | CallResult
 
 # Steps that a reader of `model.layers.0.weight` doesn't expect to see.
 _NAMESPACES = ("__dict__", "_modules", "_parameters", "_buffers")
 
 
-def fetch(source: Source | int | str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The value at a source, for a call with these arguments. It raises `LookupError` rather than run user code."""
-    match source:
+def fetch(path: AccessPath | int | str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The value at a path, for a call with these arguments. It raises `LookupError` rather than run user code."""
+    match path:
         case Constant(value):
             return value
-        case Argument(key):
+        case CallArgument(key):
             return args[key] if isinstance(key, int) else kwargs[key]
         case Attribute(base, name):
             return getattr(fetch(base, args, kwargs), name)
         case Item(base, key):
             return fetch(base, args, kwargs)[fetch(key, args, kwargs)]
-        case Call(function, operands) if function in (dict.get, object.__getattribute__):
+        case CallResult(function, operands) if function in (dict.get, object.__getattribute__):
             return function(*(fetch(operand, args, kwargs) for operand in operands))
-        case Call():
-            raise LookupError(describe(source))
-    return source
+        case CallResult():
+            raise LookupError(describe(path))
+    return path
 
 
-def last_step(source: Any) -> object:
-    """The attribute name or the key by which a source is reached from its parent."""
-    return source.name if type(source) is Attribute else source.key if type(source) in (Item, Argument) else None
+def last_step(path: Any) -> object:
+    """The attribute name or the key by which a path is reached from its parent."""
+    return path.name if type(path) is Attribute else path.key if type(path) in (Item, CallArgument) else None
 
 
-def describe(source: Source, steps: int = 100) -> str:
-    """The source as the user would write it, or its last `steps` steps."""
+def describe(path: AccessPath, steps: int = 100) -> str:
+    """The path as the user would write it, or its last `steps` steps."""
     if not steps:
         return "_"
     inner = functools.partial(describe, steps=steps - 1)
-    match source:
+    match path:
         case Constant(value, label):
             return show(value) if label is None else label
-        case Argument(_, label):
+        case CallArgument(_, label):
             return label
         case Attribute(base, name) | Item(base, str(name)) if name in _NAMESPACES:
             return inner(base)
@@ -139,13 +139,13 @@ def describe(source: Source, steps: int = 100) -> str:
             return f"{inner(base)}.{key}".lstrip(".")
         case Item(base, key):
             return f"{inner(base)}[{show(key)}]" if isinstance(key, int | str) else f"{inner(base)}[{inner(key)}]"
-        case Call(function, (base, Constant("__dict__"))) if function is object.__getattribute__:
+        case CallResult(function, (base, Constant("__dict__"))) if function is object.__getattribute__:
             return inner(base)
-        case Call(function, (base, key, _)) if function is dict.get:
+        case CallResult(function, (base, key, _)) if function is dict.get:
             return f"{inner(base)}[{inner(key)}]"
-        case Call(function, args):
+        case CallResult(function, args):
             return f"{show(function)}({', '.join(map(inner, args))})"
-    raise TypeError(f"not a source: {source!r}")
+    raise TypeError(f"not a path: {path!r}")
 
 
 def show(value: object) -> str:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
+from sferic.frontends.recording.results import specialize_symbols
+from sferic.frontends.recording.symbols import Symbols
+from sferic.frontends.recording.traits import Arguments
 from sferic.ir.builder import Builder
 from sferic.ir.facts import at_least, consulting, equal
 from sferic.ir.graph import Node
 from sferic.ir.memory import follow, is_plain, paths_of
 from sferic.ir.operators import Op
-from sferic.ir.recording.results import pin_symbols
-from sferic.ir.recording.symbols import Symbols
-from sferic.ir.recording.traits import Arguments
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value, symbols_in, values_in
 
@@ -41,18 +41,18 @@ def _ask(symbols: Symbols, first: Value, first_cuts: Cuts, second: Value, second
         return
     start, other = _offset(symbols, first_cuts), _offset(symbols, second_cuts)
     if start is None or other is None:
-        pin_symbols(symbols, arguments)
+        specialize_symbols(symbols, arguments)
         return
     gap, lengths = other - start, (first.tensor.numel, second.tensor.numel)
     if not (at_least(gap, lengths[0]) or at_least(-gap, lengths[1]) or (equal(gap, 0) and equal(*lengths))):
-        pin_symbols(symbols, arguments)  # this op allows it, or one of the two is empty
+        specialize_symbols(symbols, arguments)  # this op allows it, or one of the two is empty
 
 
 def _origin(symbols: Symbols, value: Value) -> tuple[Value, Cuts]:
     """The tensor in whose memory a value lies, and the views that lead from there."""
     cuts = []
-    while value.name in symbols.draft.views:
-        node, number = symbols.draft.views[value.name]
+    while value.name in symbols.builder.views:
+        node, number = symbols.builder.views[value.name]
         value = node.args[node.aliases[number] or 0]
         if not node.writes:
             cuts.append((node, number))

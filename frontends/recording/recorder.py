@@ -12,6 +12,13 @@ import torch
 from attrs import evolve
 from torch.overrides import TorchFunctionMode
 
+from sferic.frontends.recording.building import TOO_LATE, Unrecordable, nowhere
+from sferic.frontends.recording.calls import ObservedCall
+from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
+from sferic.frontends.recording.overlaps import guard_overlaps
+from sferic.frontends.recording.results import require_plain, result_types, specialize_symbols
+from sferic.frontends.recording.tracker import ValueTracker
+from sferic.frontends.recording.traits import Arguments, Traits, autocast_device, kernel_that_casts, traits_of, was_cast
 from sferic.ir.autograd.casts import cached_cast, from_cache, is_cached
 from sferic.ir.autograd.saves import Saved, observe_saves
 from sferic.ir.definitions import decomposition, gradient
@@ -27,15 +34,6 @@ from sferic.ir.private.recording import (
     without_autocast,
 )
 from sferic.ir.raising import may_raise
-from sferic.ir.recording.autocast import autocast_device, kernel_that_casts, was_cast
-from sferic.ir.recording.calls import Call
-from sferic.ir.recording.draft import TOO_LATE, Unrecordable, nowhere
-from sferic.ir.recording.layouts import require_plain
-from sferic.ir.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
-from sferic.ir.recording.overlaps import guard_overlaps
-from sferic.ir.recording.results import pin_symbols, result_types
-from sferic.ir.recording.tape import Tape
-from sferic.ir.recording.traits import Arguments, Traits, traits_of
 from sferic.ir.sizes import Size
 from sferic.ir.specialize import substitute_arguments
 from sferic.ir.types import NoneType, ScalarType, TensorType, Type
@@ -58,7 +56,7 @@ class _PlainNumbers(TorchFunctionMode):
         return function(*concrete(args), **concrete(kwargs or {}))
 
 
-class Recorder(Tape):
+class Recorder(ValueTracker):
     """Records the ops that run inside `with recorder:`. If that fails, they go on running, and `failure` says why.
 
     `catching` tells whether the user's code would catch an error here. Without `whole`, ops are seen after autograd,
@@ -107,7 +105,7 @@ class Recorder(Tape):
         self._step_aside()
         self._exits.close()
         # The callbacks lead to the caller's tensors, which must not wait for the collector.
-        self.discover, self.catching, self.draft.locate = lambda _: None, bool, nowhere
+        self.discover, self.catching, self.builder.locate = lambda _: None, bool, nowhere
 
     def stop(self) -> None:
         """Leave torch as eager has it, so that anything can run in the rest of a call that has no graph."""
@@ -157,7 +155,7 @@ class Recorder(Tape):
 
     def item(self, tensor: torch.Tensor) -> Any:
         """`tensor.item()`, symbolic if it is an int or a float."""
-        self.pin(self.shape(tensor))
+        self.specialize(self.shape(tensor))
         with self.paused():
             number = tensor.item()
         return self._number_in(tensor, number)
@@ -167,7 +165,7 @@ class Recorder(Tape):
         if value is None:
             return number
         kind = self._scalar_type(number)
-        (result,) = self.draft.add(aten.item.default, (value,), [kind])
+        (result,) = self.builder.add(aten.item.default, (value,), [kind])
         if isinstance(kind.size, Size):
             return SymbolicInt(self.symbols, kind.size, number)
         if type(number) is float:
@@ -190,7 +188,7 @@ class Recorder(Tape):
         if device is not None and overload is torch.ops.aten.to.dtype and self._keeps_cast(*args[:2]):
             return self._cached_cast(*args[:2])
         kernel = call = None
-        if self.draft.open and traits.op.namespace != "profiler":
+        if self.builder.open and traits.op.namespace != "profiler":
             with _Failing(self):
                 if traits.op.packet in self.divided:
                     kernel = COMPOSITE
@@ -202,8 +200,8 @@ class Recorder(Tape):
                 result = self._for_real(traits, call, args, kwargs)
                 with _Failing(self):
                     if call is not None and traits.op.packet == "aten.item":
-                        self.pin(self.shape(args[0]))
-                        return self._number_in(args[0], result)  # C++ passes it on, or pins it
+                        self.specialize(self.shape(args[0]))
+                        return self._number_in(args[0], result)  # C++ passes it on, or specializes it
                     if call is not None and not self._after(traits, call, result):
                         kernel = COMPOSITE
             return result if kernel is None else self._in_parts(overload, kernel, args, kwargs)
@@ -222,17 +220,19 @@ class Recorder(Tape):
             self.append(cached_cast, (value, dtype), [cast], like=[value])
         return cast
 
-    def _for_real(self, traits: Traits, call: Call | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _for_real(
+        self, traits: Traits, call: ObservedCall | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         try:
             return traits.overload(*concrete(args), **concrete(kwargs))
         except Exception as error:
             # The user's code may catch this, and then later calls must be sure to raise it too.
-            self.pin([*args, *kwargs.values()])
+            self.specialize([*args, *kwargs.values()])
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or (call and self._blames_data(call)):
                 self.fail(f"{traits.op} raised {type(error).__name__} on this call's data", transient=True)
             raise
 
-    def _blames_data(self, call: Call) -> bool:
+    def _blames_data(self, call: ObservedCall) -> bool:
         """Whether a call that raised might not, on other data of the same types."""
         try:
             return may_raise(Node(call.traits.op, substitute_arguments(call.args, self.symbols.hints), ()))
@@ -240,12 +240,12 @@ class Recorder(Tape):
             return False
 
     def _in_parts(self, overload: Any, kernel: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Record the ops that a kernel calls. It reads the real sizes, so they are pinned."""
-        self.pin([*args, *kwargs.values()])
+        """Record the ops that a kernel calls. It reads the real sizes, so they are specialized."""
+        self.specialize([*args, *kwargs.values()])
         with Interceptor(self._handle, self.whole):
             return run_kernel(overload, kernel, concrete(args), concrete(kwargs))
 
-    def _before(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
+    def _before(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ObservedCall | None:
         """Look at the arguments while they are as the op finds them."""
         if traits.op.packet == "aten.lift_fresh":
             self._literal(args[0])
@@ -254,9 +254,9 @@ class Recorder(Tape):
             return None
         real = bind(traits.op, args, kwargs)
         if traits.sized_by_floats:
-            real = map_numbers(real, lambda number: number.pin() if type(number) is SymbolicFloat else number)
+            real = map_numbers(real, lambda number: number.specialize() if type(number) is SymbolicFloat else number)
         tracking = self.whole and torch.is_grad_enabled()
-        return Call(traits, real, self.argument(real, detach=self.whole and not tracking), tracking)
+        return ObservedCall(traits, real, self.argument(real, detach=self.whole and not tracking), tracking)
 
     def _literal(self, tensor: torch.Tensor) -> None:
         """A tensor that torch has just filled from Python data."""
@@ -265,14 +265,14 @@ class Recorder(Tape):
         if not tensor.untyped_storage().resizable():
             raise Unrecordable("a tensor shares the memory of a NumPy array or a buffer")
         literal = Literal.of(tensor)
-        (constant,) = self.draft.add(prims.constant, (literal,), [literal.type])
+        (constant,) = self.builder.add(prims.constant, (literal,), [literal.type])
         # Each call gets a copy, which it may write to or return.
-        self.bind(tensor, self.draft.add(aten.clone.default, (constant, None), [literal.type])[0])
+        self.bind(tensor, self.builder.add(aten.clone.default, (constant, None), [literal.type])[0])
 
-    def _after(self, traits: Traits, call: Call, result: Any) -> bool:
+    def _after(self, traits: Traits, call: ObservedCall, result: Any) -> bool:
         """Add the node. False if no one node can say what the op did, so that its parts must be recorded."""
         if traits.about_types:
-            pin_symbols(self.symbols, call.args)
+            specialize_symbols(self.symbols, call.args)
             return True
         if traits.changes_metadata:
             self._change_metadata(traits, call)
@@ -297,20 +297,20 @@ class Recorder(Tape):
         if traits.is_aten and not writes and aliases and all(map(call.has, results)):
             self._keep_shapes(results, types)
             if effect and not results[0].numel():
-                self.pin(results)  # dropout returns its argument only while that is empty
+                self.specialize(results)  # dropout returns its argument only while that is empty
             return True
         if writes and traits.is_aten and self.symbols.hints:
             guard_overlaps(self.symbols, call.args, writes)
         earlier_writes = self.input_writes
-        is_late = self.draft.is_irreversible
-        outputs = self.draft.add(traits.op, call.args, types, effect, writes, aliases)
-        tracked = outputs or self.draft.nodes[-1].inputs  # an in-place `_foreach_` op may return nothing
+        is_late = self.builder.is_irreversible
+        outputs = self.builder.add(traits.op, call.args, types, effect, writes, aliases)
+        tracked = outputs or self.builder.nodes[-1].inputs  # an in-place `_foreach_` op may return nothing
         if traits.is_aten and (writes or (outputs and not aliases)) and any(value.requires_grad for value in tracked):
-            self.draft.nodes[-1] = evolve(self.draft.nodes[-1], saves=self._saves(call, writes))
+            self.builder.nodes[-1] = evolve(self.builder.nodes[-1], saves=self._saves(call, writes))
         if self.input_writes > earlier_writes:
             self.writes_inference_input |= any(t.is_inference() for at, t in call.tensors if at in writes)
         if is_late:
-            self._require_no_miss(self.draft.nodes[-1])
+            self._require_no_miss(self.builder.nodes[-1])
         detached = self.whole and not call.tracking
         for item, output in zip(results, outputs, strict=True):
             if isinstance(item, torch.Tensor):
@@ -332,7 +332,7 @@ class Recorder(Tape):
             except Exception:
                 raise Unrecordable(f"{TOO_LATE}: no fake kernel gives the sizes of the results of {node.op}") from None
 
-    def _saves(self, call: Call, writes: tuple[int, ...]) -> tuple[Saved, ...]:
+    def _saves(self, call: ObservedCall, writes: tuple[int, ...]) -> tuple[Saved, ...]:
         """The layers of a model repeat, so each kind of call is observed once."""
         key = call.traits.op, argument_key(map_values(call.args, lambda value: value.type))
         if key not in self._observed:
@@ -344,7 +344,7 @@ class Recorder(Tape):
         if self.symbols.hints:
             for tensor, kind in zip(results, types, strict=True):
                 for old, new in zip(self.argument(tensor).shape, kind.shape, strict=True):
-                    self.symbols.pin(old - new)
+                    self.symbols.specialize(old - new)
 
     def _effect(self, traits: Traits, args: Arguments) -> Effect:
         if traits.is_aten:
@@ -352,7 +352,7 @@ class Recorder(Tape):
         # A custom op may draw random numbers or keep state, so no two calls are merged.
         return max(effect_of(traits.op, args), Effect.RANDOM)
 
-    def _change_metadata(self, traits: Traits, call: Call) -> None:
+    def _change_metadata(self, traits: Traits, call: ObservedCall) -> None:
         """`x.unsqueeze_(0)` becomes the view `x.unsqueeze(0)`, for which `x` stands from now on."""
         _, tensor = call.tensors[0]
         if self.is_input(tensor):
@@ -363,7 +363,7 @@ class Recorder(Tape):
         if tensor.requires_grad and self.whole and not call.tracking:
             raise Unrecordable(f"{traits.op} changes a tensor that requires grad, with grad mode off")
         types = result_types(self.symbols, traits_of(view.overload), call.args, [self._type_of(tensor, call.tracking)])
-        self.bind(tensor, self.draft.add(view, call.args, types, aliases=(0,))[0])
+        self.bind(tensor, self.builder.add(view, call.args, types, aliases=(0,))[0])
 
     def _type_of(self, result: Any, tracking: bool) -> Type:
         if isinstance(result, torch.Tensor):
@@ -376,7 +376,7 @@ class Recorder(Tape):
 
     def _scalar_type(self, number: Any) -> ScalarType:
         if type(number) is int:
-            return ScalarType(int, self.symbols.for_result(self.draft.fresh_symbol("n"), number))
+            return ScalarType(int, self.symbols.for_result(self.builder.fresh_symbol("n"), number))
         if type(number) not in (bool, float, complex):
             raise Unrecordable(f"an op returns a {type(number).__name__}")
         return ScalarType(type(number))
@@ -385,11 +385,11 @@ class Recorder(Tape):
         """The caller gets a bare number, so later calls must find the same one."""
         assert isinstance(value.type, ScalarType)
         if type(number) is bool:
-            self.draft.check(value, number, f"a condition on tensor data is {number}")
+            self.builder.check(value, number, f"a condition on tensor data is {number}")
         elif value.type.size is not None:
-            self.symbols.pin(value.type.size)
+            self.symbols.specialize(value.type.size)
         else:
-            SymbolicFloat(self.symbols, value, number).pin()
+            SymbolicFloat(self.symbols, value, number).specialize()
 
 
 class _Failing:

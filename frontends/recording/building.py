@@ -29,7 +29,7 @@ def nowhere() -> Source | None:
     return None
 
 
-class Draft(Builder):
+class RecordingBuilder(Builder):
     """A builder that asks for each node's source line, and is told its types."""
 
     def __init__(self, locate: Callable[[], Source | None] = nowhere) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from sferic.frontends.recording.traits import Arguments, Traits
 from sferic.ir.private.recording import storage_of, version_of
-from sferic.ir.recording.traits import Arguments, Traits
 
 
-class Call:
+class ObservedCall:
     """Made before the op runs, and asked afterwards. Positions are those of the schema."""
 
     def __init__(self, traits: Traits, real: Sequence[Any], args: Arguments, tracking: bool) -> None:

@@ -1,33 +1,98 @@
-"""The types of an op's results: the real ones, with the symbolic sizes that its type rule gives."""
+"""The symbolic types of a recording's real tensors."""
 
 from __future__ import annotations
 
 import collections
 import functools
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
+from attrs import evolve
 
+from sferic.frontends.recording.building import Unrecordable
+from sferic.frontends.recording.symbols import Symbols
+from sferic.frontends.recording.traits import Arguments, Traits
 from sferic.ir.definitions import type_rule, view_rule
 from sferic.ir.facts import at_least, consulting, equal
 from sferic.ir.inference import flatten_results, out_of_place
 from sferic.ir.operators import Op
 from sferic.ir.ops.promotion import INTEGERS
-from sferic.ir.recording.layouts import fit, sized_by_data
-from sferic.ir.recording.symbols import Symbols
-from sferic.ir.recording.traits import Arguments, Traits
+from sferic.ir.private.recording import is_zero_tensor
 from sferic.ir.sizes import Dim, Size, symbol
 from sferic.ir.specialize import substitute_arguments
-from sferic.ir.types import TensorType, Type
+from sferic.ir.types import PLAIN_TENSORS, TensorType, Type, dense_strides
 from sferic.ir.values import argument_key, map_values, symbols_in, values_in
+
+
+def require_plain(tensor: torch.Tensor) -> None:
+    """Refuse a tensor that a TensorType can't describe."""
+    if type(tensor) not in PLAIN_TENSORS:
+        raise Unrecordable(f"a tensor of the subclass {type(tensor).__name__} is used")
+    if tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided:
+        kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else str(tensor.layout)
+        raise Unrecordable(f"a {kind.removeprefix('torch.')} tensor is used")
+
+
+def require_resolved(tensor: torch.Tensor) -> None:
+    if tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor):
+        raise Unrecordable("an input is a lazy conjugate, negation or zero")
+
+
+def input_type(
+    symbols: Symbols, real: TensorType, sizes: Mapping[int, Hashable], strides: Collection[int]
+) -> TensorType:
+    """The type with symbols for the axes in `sizes`, and for those of `strides` that don't follow from sizes."""
+    shape = tuple(
+        symbols.for_input("s", size, sizes[axis]) if axis in sizes and size > 1 else size
+        for axis, size in enumerate(map(symbols.hint, real.shape))
+    )
+    result = list(real.strides)
+    extents: dict[int, Dim] = {}  # what the inner axes span, by its real value
+    for axis in reversed(real.order):
+        stride = symbols.hint(real.strides[axis])
+        if stride in extents:
+            result[axis] = extents[stride]
+        elif stride > 1 and shape[axis] != 1 and axis in strides:
+            result[axis] = symbols.for_input("s", stride)
+        if shape[axis] not in (0, 1) and stride:
+            extents[stride * symbols.hint(shape[axis])] = result[axis] * shape[axis]
+    return evolve(real, shape=shape, strides=tuple(result))
+
+
+def fit(symbols: Symbols, real: TensorType, shape: Sequence[Dim], strides: Sequence[Dim]) -> TensorType | None:
+    """The real type with this symbolic shape, and these strides if they are right. None if it can't be had."""
+    if tuple(map(symbols.hint, shape)) != real.shape:
+        return None
+    shape = tuple(map(symbols.current, shape))
+    candidates = [tuple(map(symbols.current, strides)), dense_strides(shape, real.order)]
+    hints = [tuple(map(symbols.hint, candidate)) for candidate in candidates]
+    # A size that is 0 or 1 only in this call says nothing about the order of the axes.
+    degenerate = any(isinstance(dim, Size) and size in (0, 1) for dim, size in zip(shape, real.shape, strict=True))
+    fitting = [at for at, hint in enumerate(hints) if real.has_strides(hint)]
+    if not fitting:
+        return None
+    best = next((at for at in fitting if degenerate or hints[at] == real.strides), fitting[0])
+    return TensorType(real.dtype, shape, candidates[best], real.device, real.requires_grad)
+
+
+def sized_by_data(symbols: Symbols, real: TensorType, axes: Collection[int]) -> TensorType:
+    """The real type with a new symbol for the size of each of these axes."""
+    if not axes:
+        return real
+    shape = tuple(
+        symbols.for_result(symbols.builder.fresh_symbol("u"), symbols.hint(size)) if axis in axes else size
+        for axis, size in enumerate(real.shape)
+    )
+    return evolve(real, shape=shape, strides=dense_strides(shape, None if real.is_contiguous else real.order))
+
 
 log = logging.getLogger("sferic")
 
 
 def result_types(symbols: Symbols, traits: Traits, args: Arguments, real: Sequence[Type]) -> Sequence[Type]:
-    """An op whose rule is missing, or at odds with the real result, pins its symbols: slower, but never wrong."""
+    """An op whose rule is missing, or disagrees with the real result, specializes its symbols: slower, but right."""
     by_data = traits.sized_by_data is not None and traits.sized_by_data(args)
     symbolic = bool(symbols.hints) and bool(symbols_in(args := symbols.current_arguments(args)))
     varying = set() if traits.is_aten else _varying_axes(traits.op, substitute_arguments(args, symbols.hints), real)
@@ -43,7 +108,7 @@ def result_types(symbols: Symbols, traits: Traits, args: Arguments, real: Sequen
         if len(symbols.computed) == computed:
             symbols.typed[key] = types
         return types
-    pin_symbols(symbols, args)
+    specialize_symbols(symbols, args)
     return [
         sized_by_data(symbols, kind, [axis for axis in range(kind.ndim) if by_data or (at, axis) in varying])
         if isinstance(kind, TensorType) and (by_data or kind.is_dense)
@@ -69,14 +134,14 @@ def _varying_axes(op: Op, args: Arguments, real: Sequence[Type]) -> set[tuple[in
     return {place for place, count in counts.items() if count > 1}
 
 
-def pin_symbols(symbols: Symbols, args: Arguments) -> None:
+def specialize_symbols(symbols: Symbols, args: Arguments) -> None:
     for name in sorted(symbols_in(args)):
-        symbols.pin(symbol(name))
+        symbols.specialize(symbol(name))
 
 
 def _by_rule(symbols: Symbols, traits: Traits, args: Arguments, real: Sequence[Type]) -> list[Type] | None:
     try:
-        with symbols.draft, consulting(symbols.decide):
+        with symbols.builder, consulting(symbols.decide):
             if rule := view_rule.find(traits.op):
                 rule(*args)
             _ask_ranges(symbols, traits.op, args, real)

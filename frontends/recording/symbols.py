@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Hashable, Sequence
 
+from sferic.frontends.recording.building import TOO_LATE, RecordingBuilder
 from sferic.ir.facts import Condition, follows
-from sferic.ir.recording.draft import TOO_LATE, Draft
 from sferic.ir.sizes import Dim, Size, evaluate, never_negative, substitute, symbols_of
 from sferic.ir.specialize import substitute_arguments, substitute_type
 from sferic.ir.types import Type
@@ -22,8 +22,8 @@ class Symbols:
     A fact about a symbol that the graph computes becomes a check node, right after the node that binds it.
     """
 
-    def __init__(self, draft: Draft) -> None:
-        self.draft = draft
+    def __init__(self, builder: RecordingBuilder) -> None:
+        self.builder = builder
         self.hints: dict[str, int] = {}
         self.computed: set[str] = set()
         self.replacements: dict[str, Dim] = {}
@@ -38,7 +38,7 @@ class Symbols:
         """A symbol that an input binds. Equal hints with equal keys share one."""
         if key is not None and (hint, key) in self._shared:
             return self._shared[hint, key]
-        size = self._shared[hint, key] = self.draft.fresh_symbol(letter)
+        size = self._shared[hint, key] = self.builder.fresh_symbol(letter)
         self.hints[size.text] = hint
         return size
 
@@ -46,7 +46,7 @@ class Symbols:
         """Note the value of a fresh symbol that a node binds."""
         self.hints[size.text] = hint
         self.computed.add(size.text)
-        if self.draft.is_irreversible:
+        if self.builder.is_irreversible:
             self._late.add(size.text)
         return size
 
@@ -70,11 +70,11 @@ class Symbols:
         """The oracle of `sferic.ir.facts`."""
         if condition not in self._answers:
             answer = self._answers[condition] = condition.holds(self.hints)
-            if self.draft.open:
+            if self.builder.open:
                 self._learn(condition if answer else condition.negated())
         return self._answers[condition]
 
-    def pin(self, dim: Dim) -> int:
+    def specialize(self, dim: Dim) -> int:
         """The size's value, which from now on is the only one that the graph serves."""
         hint = self.hint(dim)
         if isinstance(dim, Size):
@@ -91,7 +91,7 @@ class Symbols:
             return
         if not self.is_known(fact.size):
             if not self._late.isdisjoint(fact.size.symbols):
-                self.draft.fail(TOO_LATE)
+                self.builder.fail(TOO_LATE)
         elif fact.relation == "==" and (solution := self._solve(fact.size)):
             self._replace(*solution)
             return
@@ -113,7 +113,7 @@ class Symbols:
 
     def _replace(self, name: str, value: Dim) -> None:
         if not isinstance(value, Size):
-            log.debug("%s is pinned to %d at %s", name, value, self.draft.locate())
+            log.debug("%s is specialized to %d at %s", name, value, self.builder.locate())
         self.replacements = {old: substitute(new, {name: value}) for old, new in self.replacements.items()}
         self.replacements[name] = value
         facts = [Condition(self.current(fact.size), fact.relation) for fact in self.facts]

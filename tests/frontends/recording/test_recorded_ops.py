@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from sferic.frontends.recording import Recorder, Unrecordable, record, trace
 from sferic.ir import Effect, evaluate, verify
 from sferic.ir.errors import CheckFailed
-from sferic.ir.recording import Recorder, Unrecordable, record, trace
 
 
 def packets(graph):
@@ -44,7 +44,7 @@ def test_composite_ops_arrive_whole_and_gradients_are_eagers():
 
 def test_recording_imports_neither_dynamo_nor_sympy():
     program = (
-        "import sys, torch; from sferic.ir.recording import record; "
+        "import sys, torch; from sferic.frontends.recording import record; "
         "record(torch.nn.Linear(3, 3), torch.ones(4, 3), dynamic={0: [0]}); "
         "sys.exit('torch._dynamo' in sys.modules or 'sympy' in sys.modules)"
     )

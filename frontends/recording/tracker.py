@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from attrs import evolve
 
-from sferic.ir.autograd.markers import leaf
-from sferic.ir.facts import Condition
-from sferic.ir.graph import Effect, Graph, Source
-from sferic.ir.operators import Op, aten
-from sferic.ir.private.recording import NumberNode, identity_of, is_own_leaf
-from sferic.ir.recording.draft import Draft, Unrecordable
-from sferic.ir.recording.finishing import settle
-from sferic.ir.recording.layouts import fit, input_type, require_plain, require_resolved
-from sferic.ir.recording.numbers import (
+from sferic.frontends.recording.building import RecordingBuilder, Unrecordable
+from sferic.frontends.recording.numbers import (
     SYMBOLIC,
     WRAPPED,
     SymbolicFloat,
@@ -26,8 +19,15 @@ from sferic.ir.recording.numbers import (
     from_size,
     map_numbers,
 )
-from sferic.ir.recording.results import pin_symbols
-from sferic.ir.recording.symbols import Symbols
+from sferic.frontends.recording.results import fit, input_type, require_plain, require_resolved, specialize_symbols
+from sferic.frontends.recording.symbols import Symbols
+from sferic.ir.autograd.markers import leaf
+from sferic.ir.builder import Builder
+from sferic.ir.facts import Condition
+from sferic.ir.graph import Effect, Graph, Node, Source
+from sferic.ir.operators import Op, aten
+from sferic.ir.private.recording import NumberNode, identity_of, is_own_leaf
+from sferic.ir.sizes import Size
 from sferic.ir.typecheck import checking_assumptions
 from sferic.ir.types import ObjectType, ScalarType, TensorType, Type
 from sferic.ir.values import Argument, Literal, Value
@@ -51,7 +51,7 @@ class Bindings:
         self._entries[id(tensor)] = (weakref.ref(tensor), value)
 
 
-class Tape:
+class ValueTracker:
     """The inputs, values and outputs of a recording. Nothing here raises on failure, but for `finish`.
 
     `discover` is shown each tensor or generator of unknown origin, and may declare it as an input.
@@ -60,8 +60,8 @@ class Tape:
     def __init__(self, discover: Callable[[Any], None], locate: Callable[[], Source | None], whole: bool) -> None:
         self.discover = discover
         self.whole = whole
-        self.draft = Draft(locate)
-        self.symbols = Symbols(self.draft)
+        self.builder = RecordingBuilder(locate)
+        self.symbols = Symbols(self.builder)
         self.conditions: tuple[Condition, ...] = ()  # for the caller to guard, once finished
         self._inputs = Bindings()
         self._tensors = Bindings()
@@ -73,20 +73,20 @@ class Tape:
 
     @property
     def failure(self) -> Unrecordable | None:
-        return self.draft.failure
+        return self.builder.failure
 
     @property
     def written(self) -> set[int]:
         """The positions of the inputs whose memory has been written to."""
-        return set(self.draft.input_writes)
+        return set(self.builder.input_writes)
 
     @property
     def input_writes(self) -> int:
         """How many writes to inputs there have been."""
-        return len(self.draft.input_writes)
+        return len(self.builder.input_writes)
 
     def fail(self, reason: str, transient: bool = False) -> None:
-        self.draft.fail(reason, transient)
+        self.builder.fail(reason, transient)
 
     def add_input(
         self,
@@ -121,9 +121,9 @@ class Tape:
         self._objects[identity_of(thing)] = (thing, self._input(ObjectType(), name))
 
     def _input(self, kind: Type, name: str) -> Value:
-        value = self.draft.input(kind, name)
+        value = self.builder.input(kind, name)
         self._names[value.name] = value.name
-        self.draft.origins[value.name] = len(self.draft.inputs) - 1
+        self.builder.origins[value.name] = len(self.builder.inputs) - 1
         return value
 
     def knows(self, thing: Any) -> bool:
@@ -136,14 +136,14 @@ class Tape:
         self._tensors.set(tensor, value)
 
     def name(self, thing: object, name: str) -> None:
-        """Call a tensor's value after the user's variable. The first name stays."""
+        """ObservedCall a tensor's value after the user's variable. The first name stays."""
         if isinstance(thing, torch.Tensor) and (value := self._tensors.get(thing)):
             self._names.setdefault(value.name, name)
 
     def value(self, thing: Any) -> Argument:
         """What stands in the graph for a tensor, a number or a list of them. None if the recording fails on it."""
         try:
-            return self.argument(thing) if self.draft.open else None
+            return self.argument(thing) if self.builder.open else None
         except Unrecordable as error:
             return self.fail(str(error))
 
@@ -155,7 +155,7 @@ class Tape:
         if kind is list or kind is tuple or kind is torch.Size:
             return tuple([self.argument(item, detach) for item in thing])
         if kind in SYMBOLIC:
-            return as_argument(thing) if thing.symbols is self.symbols else thing.pin()
+            return as_argument(thing) if thing.symbols is self.symbols else thing.specialize()
         if kind in WRAPPED and type(thing.node) is NumberNode:
             return self.argument(thing.node.number)
         if isinstance(thing, torch.Tensor):
@@ -186,7 +186,7 @@ class Tape:
         if value.name not in self._detached:
             kind = value.tensor
             kind = TensorType(kind.dtype, kind.shape, kind.strides, kind.device)
-            (self._detached[value.name],) = self.draft.add(aten.detach.default, (value,), [kind], aliases=(0,))
+            (self._detached[value.name],) = self.builder.add(aten.detach.default, (value,), [kind], aliases=(0,))
         return self._detached[value.name]
 
     def shape(self, tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -201,14 +201,14 @@ class Tape:
         pairs = zip(value.strides, tensor.stride(), strict=True)
         return tuple(from_size(self.symbols, dim) if self.symbols.hint(dim) == real else real for dim, real in pairs)
 
-    def pin(self, thing: Any) -> Any:
+    def specialize(self, thing: Any) -> Any:
         """Serve only the present values of these numbers, or sizes of these tensors. Gives the bare values."""
         if isinstance(thing, torch.Tensor):
-            pin_symbols(self.symbols, (self.value(thing),))
+            specialize_symbols(self.symbols, (self.value(thing),))
         elif type(thing) in (tuple, list):
             for item in thing:
-                self.pin(item)
-        return map_numbers(thing, lambda number: number.pin())
+                self.specialize(item)
+        return map_numbers(thing, lambda number: number.specialize())
 
     def output(self, thing: Any, snapshot: bool = False) -> int:
         """Make a tensor or symbolic number an output, and give its position. A `snapshot` ignores later writes."""
@@ -217,11 +217,11 @@ class Tape:
             return 0
         if type(value) is not Value:
             if value not in self._size_outputs:
-                self._size_outputs[value] = self.draft.compute("int", (value,), int, value)
+                self._size_outputs[value] = self.builder.compute("int", (value,), int, value)
             value = self._size_outputs[value]
         elif snapshot and value.is_tensor:
             kind = evolve(TensorType.dense(value.dtype, value.shape, value.device), requires_grad=value.requires_grad)
-            (value,) = self.draft.add(aten.clone.default, (value, torch.contiguous_format), [kind])
+            (value,) = self.builder.add(aten.clone.default, (value, torch.contiguous_format), [kind])
         return self._outputs.setdefault(value, len(self._outputs))
 
     def append(
@@ -236,7 +236,7 @@ class Tape:
     ) -> tuple[Value, ...]:
         """Add a node that gave these real tensors or opaque objects. The tensors' shapes are those of `like`."""
         types = [self._type_like(result, like[at] if like else None) for at, result in enumerate(results)]
-        outputs = self.draft.add(op, tuple(args), types, effect, writes, aliases)
+        outputs = self.builder.add(op, tuple(args), types, effect, writes, aliases)
         for result, output in zip(results, outputs, strict=True):
             if output.is_tensor:
                 self.bind(result, output)
@@ -250,14 +250,40 @@ class Tape:
         real = TensorType.of(tensor)
         fitted = None if model is None else fit(self.symbols, real, model.shape, model.strides)
         if fitted is None:
-            pin_symbols(self.symbols, (model,))
+            specialize_symbols(self.symbols, (model,))
         return fitted or real
 
     def finish(self, name: str = "graph") -> Graph:
         if self.failure is not None:
             raise Unrecordable(str(self.failure), self.failure.source, self.failure.transient)
-        self.draft.open = False
-        inputs, nodes, outputs = tuple(self.draft.inputs), self.draft.nodes, tuple(self._outputs)
+        self.builder.open = False
+        inputs, nodes, outputs = tuple(self.builder.inputs), self.builder.nodes, tuple(self._outputs)
         graph = settle(Graph(name, inputs, tuple(nodes), outputs), self.symbols, self._names)
         self.conditions = tuple(fact for fact in graph.assumptions if self.symbols.is_known(fact.size))
         return checking_assumptions(graph)
+
+
+def settle(graph: Graph, symbols: Symbols, names: Mapping[str, str]) -> Graph:
+    """Rebuild a graph whose values may have been typed before a symbol was removed. They are told apart by name."""
+    builder = Builder(graph.name)
+    settled: dict[str, Value] = {}
+
+    def define(values: Iterable[Value]) -> tuple[Value, ...]:
+        for value in values:
+            settled[value.name] = builder.value(symbols.current_type(value.type), names.get(value.name, value.name))
+        return tuple([settled[value.name] for value in values])
+
+    def read(argument: Argument) -> Argument:
+        kind = type(argument)
+        if kind is Value:
+            return settled[argument.name]
+        if kind is tuple:
+            return tuple(map(read, argument))
+        return symbols.current(argument) if kind is Size else argument
+
+    inputs = define(graph.inputs)
+    for node in graph.nodes:
+        args = read(node.args)
+        effects = node.effect, node.writes, node.aliases
+        builder.append(Node(node.op, args, define(node.outputs), node.source, *effects, saves=node.saves))
+    return Graph(builder.name, inputs, tuple(builder.nodes), read(graph.outputs), symbols.facts)

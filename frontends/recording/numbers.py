@@ -1,7 +1,7 @@
 """Symbolic ints and floats, which stand in for Python's own while a call is recorded.
 
 They are safe in any code. Arithmetic stays symbolic, a comparison gives a real bool and leaves a guard or a check,
-and whatever needs the bare value pins it. Once the recording is over they act as plain numbers.
+and whatever needs the bare value specializes it. Once the recording is over they act as plain numbers.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from sferic.frontends.recording.symbols import Symbols
 from sferic.ir.facts import Condition
 from sferic.ir.private.recording import NumberNode
-from sferic.ir.recording.symbols import Symbols
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.values import Argument, Value
 
@@ -41,17 +41,17 @@ def _method(name: str, reflected: bool = False) -> Any:
         if all(type(operand) in _OPERANDS for operand in operands):
             return calculate(name, function, *operands)
         if all(isinstance(other, numbers.Number) for other in others):
-            return function(*map(pin_number, operands))
+            return function(*map(specialize_number, operands))
         return NotImplemented
 
     return method
 
 
-def _pinning(function: Callable[..., Any], reflected: bool = False) -> Any:
+def _specializing(function: Callable[..., Any], reflected: bool = False) -> Any:
     def method(self: Symbolic, *others: Any) -> Any:
         if any(isinstance(other, torch.Tensor) for other in others):
             return NotImplemented
-        return function(*map(pin_number, (*others, self) if reflected else (self, *others)))
+        return function(*map(specialize_number, (*others, self) if reflected else (self, *others)))
 
     return method
 
@@ -74,12 +74,12 @@ class Symbolic:
 
     @property
     def node(self) -> Any:
-        return NumberNode(self, self.hint, self.pin)
+        return NumberNode(self, self.hint, self.specialize)
 
-    def pin(self) -> Any:
+    def specialize(self) -> Any:
         """The bare value, which from now on is the only one that the graph serves."""
         if isinstance(self.argument, Size):
-            return self.symbols.pin(self.argument)
+            return self.symbols.specialize(self.argument)
         if self.hint != self.hint:
             calculate("ne", operator.ne, self, self)
         else:
@@ -117,7 +117,7 @@ class Symbolic:
         return self._to_int("int", int)
 
     def __round__(self, digits: Any = None) -> Any:
-        return self._to_int("round", round) if digits is None else round(self.pin(), pin_number(digits))
+        return self._to_int("round", round) if digits is None else round(self.specialize(), specialize_number(digits))
 
     def _to_int(self, name: str, function: Callable[[Any], int]) -> Any:
         return self if type(self.hint) is int else calculate(name, function, self)
@@ -126,11 +126,11 @@ class Symbolic:
         return self
 
     def __reduce_ex__(self, _: object) -> Any:
-        return type(self.hint), (self.pin(),)
+        return type(self.hint), (self.specialize(),)
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self.hint, name)  # a name that the plain number lacks pins nothing
-        return getattr(self.pin(), name)
+        getattr(self.hint, name)  # a name that the plain number lacks specializes nothing
+        return getattr(self.specialize(), name)
 
     __copy__ = __pos__
     __add__, __radd__ = _method("add"), _method("add", reflected=True)
@@ -142,22 +142,22 @@ class Symbolic:
     __pow__, __rpow__ = _method("pow"), _method("pow", reflected=True)
     __eq__, __ne__, __neg__ = _method("eq"), _method("ne"), _method("neg")
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
-    __and__ = __rand__ = _pinning(operator.and_)
-    __or__ = __ror__ = _pinning(operator.or_)
-    __xor__ = __rxor__ = _pinning(operator.xor)
-    __lshift__, __rlshift__ = _pinning(operator.lshift), _pinning(operator.lshift, reflected=True)
-    __rshift__, __rrshift__ = _pinning(operator.rshift), _pinning(operator.rshift, reflected=True)
-    __invert__, __hash__ = _pinning(operator.invert), _pinning(hash)
-    __int__, __float__ = _pinning(int), _pinning(float)
-    __repr__, __str__, __format__ = _pinning(repr), _pinning(str), _pinning(format)
+    __and__ = __rand__ = _specializing(operator.and_)
+    __or__ = __ror__ = _specializing(operator.or_)
+    __xor__ = __rxor__ = _specializing(operator.xor)
+    __lshift__, __rlshift__ = _specializing(operator.lshift), _specializing(operator.lshift, reflected=True)
+    __rshift__, __rrshift__ = _specializing(operator.rshift), _specializing(operator.rshift, reflected=True)
+    __invert__, __hash__ = _specializing(operator.invert), _specializing(hash)
+    __int__, __float__ = _specializing(int), _specializing(float)
+    __repr__, __str__, __format__ = _specializing(repr), _specializing(str), _specializing(format)
 
 
 class SymbolicInt(Symbolic, torch.SymInt):  # type: ignore[override]
-    __index__ = _pinning(operator.index)
+    __index__ = _specializing(operator.index)
 
 
 class SymbolicFloat(Symbolic, torch.SymFloat):  # type: ignore[override]
-    is_integer = _pinning(float.is_integer)
+    is_integer = _specializing(float.is_integer)
 
 
 SYMBOLIC = frozenset([SymbolicInt, SymbolicFloat])
@@ -174,8 +174,8 @@ def python_type(value: Any) -> type:
     return type(value.hint) if type(value) in SYMBOLIC else type(value)
 
 
-def pin_number(value: Any) -> Any:
-    return value.pin() if type(value) in SYMBOLIC else value
+def specialize_number(value: Any) -> Any:
+    return value.specialize() if type(value) in SYMBOLIC else value
 
 
 def from_size(symbols: Symbols, dim: Dim) -> Any:
@@ -192,15 +192,15 @@ def as_argument(number: Any) -> Argument:
 def calculate(name: str, function: Callable[..., Any], *operands: Any) -> Any:
     """Apply a function to numbers, of which one at least is symbolic. `name` is its op in the `scalar` namespace."""
     symbols = next(operand.symbols for operand in operands if type(operand) in SYMBOLIC)
-    draft = symbols.draft
+    builder = symbols.builder
     hints = [operand.hint if type(operand) in SYMBOLIC else operand for operand in operands]
-    if not draft.open:
+    if not builder.open:
         return function(*hints)
     try:
         hint = function(*hints)
     except (ArithmeticError, ValueError):
         for operand in operands:
-            pin_number(operand)
+            specialize_number(operand)
         raise
     args = tuple(map(as_argument, operands))
     if not any(type(arg) in (Size, Value) for arg in args):
@@ -213,20 +213,20 @@ def calculate(name: str, function: Callable[..., Any], *operands: Any) -> Any:
     if integral and name in _POLYNOMIAL:
         return from_size(symbols, function(*args))
     if integral and name == "pow" and type(hint) is int:
-        power = pin_number(operands[1])
-        return math.prod([operands[0]] * power) if power <= _LARGEST_POWER else pin_number(operands[0]) ** power
+        power = specialize_number(operands[1])
+        return math.prod([operands[0]] * power) if power <= _LARGEST_POWER else specialize_number(operands[0]) ** power
     if integral and name == "pow":
         bool(operands[1] < 0)  # otherwise the power is an int
     if type(hint) is bool:
-        draft.check(draft.compute(name, args, bool), hint, f"a comparison of numbers is {hint}")
+        builder.check(builder.compute(name, args, bool), hint, f"a comparison of numbers is {hint}")
         return hint
     if type(hint) is int:
-        size = symbols.for_result(draft.fresh_symbol("n"), hint)
-        draft.compute(name, args, int, size)
+        size = symbols.for_result(builder.fresh_symbol("n"), hint)
+        builder.compute(name, args, int, size)
         return SymbolicInt(symbols, size, hint)
     if type(hint) is not float:
-        return function(*map(pin_number, operands))
-    result = SymbolicFloat(symbols, draft.compute(name, args, float), hint)
+        return function(*map(specialize_number, operands))
+    result = SymbolicFloat(symbols, builder.compute(name, args, float), hint)
     if integral and name == "truediv":
         result.ratio = operands[0], operands[1]
     return result
@@ -254,5 +254,5 @@ def map_numbers(value: Any, function: Callable[[Symbolic], Any]) -> Any:
 
 
 def concrete(value: Any) -> Any:
-    """The value with each symbolic number replaced by what it is in this call. Nothing is pinned."""
+    """The value with each symbolic number replaced by what it is in this call. Nothing is specialized."""
     return map_numbers(value, operator.attrgetter("hint"))

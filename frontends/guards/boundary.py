@@ -1,0 +1,158 @@
+"""The boundary of a captured call: all that lies between the Python world and a graph, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from enum import Enum
+from typing import Any
+
+import torch
+from attrs import frozen
+
+from sferic.frontends.guards.paths import AccessPath, Constant, describe, show
+
+
+class GuardKind(Enum):
+    """What is asked of a path. Each value words the guard for people."""
+
+    IS = "{path} is {expected}"
+    EQUALS = "{path} == {expected}"
+    TYPE = "type({path}) is {expected}"
+    LENGTH = "len({path}) == {expected}"
+    TRUTH = "bool({path}) is {expected}"
+    HAS = "{expected} in {path}"
+    LACKS = "{expected} not in {path}"
+    SAME = "{path} is the same object as {expected}"
+    DISTINCT = "{path} and {expected} are distinct objects"
+
+
+@frozen
+class Guard:
+    """`expected` is a path for SAME, a key or its path for HAS and LACKS, paths for DISTINCT, else a value."""
+
+    kind: GuardKind
+    path: AccessPath
+    expected: Any
+
+    def __str__(self) -> str:
+        if self.kind is GuardKind.DISTINCT:
+            expected = ", ".join(map(describe, self.expected[:3])) + (", ..." if self.expected[3:] else "")
+        else:
+            expected = describe(self.expected) if isinstance(self.expected, AccessPath) else show(self.expected)
+        return self.kind.value.format(path=describe(self.path) or "globals()", expected=expected)
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Whether no program can tell two immutable values apart: `1` isn't `True`, nor `0.0` `-0.0`, but NaN is NaN."""
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(x is y or same_value(x, y) for x, y in zip(a, b, strict=True))
+    if isinstance(a, frozenset):
+        return same_value(tuple(a), tuple(b))
+    if isinstance(a, slice | range):
+        return same_value((a.start, a.stop, a.step), (b.start, b.stop, b.step))
+    if a == b:
+        return isinstance(a, int | str) or (bool(a) and isinstance(a, float)) or repr(a) == repr(b)
+    return bool(a != a and b != b)
+
+
+@frozen
+class GraphOutput:
+    """An output of the graph."""
+
+    position: int
+
+
+@frozen
+class EpilogueResult:
+    """What an earlier step returned."""
+
+    step: int
+
+
+Operand = AccessPath | GraphOutput | EpilogueResult
+
+
+@frozen
+class EpilogueCall:
+    """One call. Its paths stand for the values that they had when the compiled function was entered."""
+
+    function: Callable[..., Any]
+    args: tuple[Operand, ...]
+
+
+def make_tuple(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
+def make_list(*items: Any) -> list[Any]:
+    return list(items)
+
+
+def make_dict(*keys_and_values: Any) -> dict[Any, Any]:
+    return dict(zip(keys_and_values[::2], keys_and_values[1::2], strict=True))
+
+
+_NOTHING = Constant(None)
+
+
+@frozen
+class RandomStream:
+    """A generator of random numbers that the guards draw from. It is put back if the call isn't served."""
+
+    save: Callable[[], Any]
+    restore: Callable[[Any], Any]
+
+
+@frozen
+class Boundary:
+    """If the guards hold, the call equals: run the graph on the inputs, take the steps, and return the result."""
+
+    positional: int
+    keywords: tuple[str, ...]
+    guards: tuple[Guard, ...]
+    streams: tuple[RandomStream, ...] = ()
+    inputs: tuple[AccessPath, ...] = ()
+    conditions: tuple[Any, ...] = ()  # on the symbols in the inputs' types; each prints as Python
+    written: tuple[int, ...] = ()  # the inputs whose memory the graph writes to
+    overlaps: tuple[tuple[int, ...], ...] = ()  # groups of inputs that share memory with a written one
+    tracks_gradients: bool = False  # if so, inputs overlap as soon as they share a storage
+    autocast: tuple[str, ...] = ()  # the device types whose autocast is on at entry
+    steps: tuple[EpilogueCall, ...] = ()
+    result: Operand = _NOTHING
+
+
+def overlap_groups(
+    inputs: Sequence[object], written: Collection[int], whole_storages: bool = False
+) -> tuple[tuple[int, ...], ...]:
+    """The groups of positions whose ranges of bytes meet, for each group that holds a written input.
+
+    With `whole_storages`, disjoint views of one tensor meet too: backward checks the version counter that they share.
+    """
+    spans = sorted(
+        (*_span(tensor, whole_storages), position)
+        for position, tensor in enumerate(inputs)
+        if isinstance(tensor, torch.Tensor) and (whole_storages or tensor.numel()) and not tensor.is_meta
+    )
+    groups: list[list[int]] = []
+    end = 0
+    for start, extent, position in spans:
+        if start >= end:
+            groups.append([])
+        groups[-1].append(position)
+        end = max(end, start + extent)
+    return tuple(sorted(tuple(sorted(group)) for group in groups if group[1:] and any(p in written for p in group)))
+
+
+def _span(tensor: torch.Tensor, whole_storage: bool) -> tuple[int, int]:
+    if whole_storage:
+        return tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+    return tensor.data_ptr(), _extent(tensor)
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()

@@ -1,0 +1,405 @@
+"""The generated Python that stands in for a call: guards, then the program, then effects and the result."""
+
+from __future__ import annotations
+
+import functools
+import keyword
+import re
+from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from attrs import frozen
+
+from sferic.frontends.guards.boundary import (
+    Boundary,
+    EpilogueCall,
+    EpilogueResult,
+    GraphOutput,
+    Guard,
+    GuardKind,
+    Operand,
+    RandomStream,
+    make_dict,
+    make_list,
+    make_tuple,
+    overlap_groups,
+    same_value,
+)
+from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, CallResult, Constant, Item, describe
+from sferic.ir.errors import Miss, is_interruption
+from sferic.ir.graph import bindings
+from sferic.ir.private.interpreter import IMPLIED_BY_TENSOR_CHECKER, tensor_checker
+from sferic.ir.sizes import Size
+from sferic.ir.types import ScalarType, TensorType
+from sferic.ir.values import Value
+
+MISSED = 1 << 60  # the progress of a call that passed every guard, and was stopped by its data
+
+
+class Failure:
+    """What an entry returns in place of a result. It has changed nothing."""
+
+    __slots__ = ("details", "error", "explain", "progress")
+
+    def __init__(self, explain: Any, progress: int, details: tuple[Any, ...] = (), error: Exception | None = None):
+        self.explain: Callable[..., str] | object = explain  # worded only if someone asks
+        self.progress = progress  # how many guards had passed
+        self.details = details
+        self.error = error  # what an op raised
+
+    def __str__(self) -> str:
+        try:
+            return self.explain(*self.details) if callable(self.explain) else f"the guard `{self.explain}` failed"
+        except Exception:  # it looks at users' objects, which may raise anything
+            return "a guard failed"
+
+
+def explain_tensors(paths: Sequence[AccessPath], types: Sequence[TensorType], *tensors: Any) -> str:
+    for path, expected, tensor in zip(paths, types, tensors, strict=True):
+        if problem := _difference(expected, tensor):
+            return f"the guard `{describe(path)}{problem[0]} == {problem[1]}` failed: it is {problem[2]}"
+    if len({*map(id, tensors)}) < len(tensors):
+        return "the guard that the tensors are distinct failed: one is given twice"
+    return "the guard on the tensors' classes, and on torch's modes, failed"
+
+
+def _difference(expected: TensorType, tensor: Any) -> tuple[str, object, object] | None:
+    if not isinstance(tensor, torch.Tensor):
+        return ".__class__", "Tensor", type(tensor).__name__
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return ".layout", torch.strided, "nested" if tensor.is_nested else tensor.layout
+    for name in ("dtype", "device", "requires_grad", "ndim"):
+        if getattr(tensor, name) != getattr(expected, name):
+            return f".{name}", getattr(expected, name), getattr(tensor, name)
+    for name, wanted, found in (
+        (".shape", expected.shape, tensor.shape),
+        (".stride()", expected.strides, tensor.stride()),
+    ):
+        if any(type(a) is int and a != b for a, b in zip(wanted, found, strict=True)):
+            return name, f"({', '.join(map(str, wanted))})", tuple(found)
+    return None
+
+
+class Expressions:
+    """Each path is evaluated once, into a variable, so that paths with a common prefix share its cost."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.globals: dict[str, Any] = {}
+        self.constants: dict[int, str] = {}
+        self.variables: dict[AccessPath, str] = {}
+        self.shared: set[AccessPath] = set()  # the paths that are needed more than once
+
+    def constant(self, value: Any) -> str:
+        if value is None or type(value) is bool:
+            return repr(value)
+        if id(value) not in self.constants:
+            name = self.constants[id(value)] = f"c{len(self.constants)}"
+            self.globals[name] = value
+        return self.constants[id(value)]
+
+    def key(self, key: AccessPath | int | str) -> str:
+        if type(key) is str or (type(key) is int and key.bit_length() < 64):
+            return repr(key)
+        return self.constant(key) if isinstance(key, int | str) else self.value(key)  # an enum's `repr` is no literal
+
+    def count(self, path: Any, seen: set[AccessPath]) -> None:
+        """Note one use of a path, ahead of writing."""
+        if type(path) not in (Attribute, Item, CallResult, CallArgument):
+            return
+        if path in seen:
+            self.shared.add(path)
+            return
+        seen.add(path)
+        if type(path) is CallResult:
+            inner: tuple[Any, ...] = path.args
+        else:
+            inner = (getattr(path, "base", None), getattr(path, "key", None))
+        for part in inner:
+            self.count(part, seen)
+
+    def value(self, path: AccessPath) -> str:
+        """An expression for a path, to be used once and at once."""
+        if isinstance(path, Constant):
+            return self.constant(path.value)
+        return self.variable(path) if path in self.shared or path in self.variables else self._spell(path)
+
+    def variable(self, path: AccessPath) -> str:
+        """A name that holds the path's value from here on."""
+        if isinstance(path, Constant):
+            return self.constant(path.value)
+        if path not in self.variables:
+            text = self._spell(path)
+            name = self.variables[path] = f"v{len(self.variables)}"
+            self.lines.append(f"{name} = {text}")
+        return self.variables[path]
+
+    def _spell(self, path: CallArgument | Attribute | Item | CallResult) -> str:
+        match path:
+            case Item():
+                return f"{self.value(path.base)}[{self.key(path.key)}]"
+            case Attribute():
+                return self._attribute(self.value(path.base), path.name)
+            case CallArgument():
+                return f"{'args' if isinstance(path.key, int) else 'kwargs'}[{self.key(path.key)}]"
+            case CallResult(function, (base, Constant(name))) if function is getattr:
+                return self._attribute(self.value(base), name)
+        return f"{self.constant(path.function)}({', '.join(map(self.value, path.args))})"
+
+    def _attribute(self, base: str, name: str) -> str:
+        is_plain = type(name) is str and name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        return f"{base}.{name}" if is_plain else f"getattr({base}, {self.constant(name)})"
+
+
+EntryCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+@frozen(eq=False)
+class EntryCode:
+    source: str
+    code: CodeType
+    globals: dict[str, Any]
+    streams: tuple[RandomStream, ...]
+
+    def linked(self, run: Callable[..., Any], program: object) -> EntryCall:
+        """`call(args, kwargs)`, which gives the function's result or a `Failure`, and notes `program` in the report."""
+        call = FunctionType(self.code, self.globals | {"run": run, "program": program})
+        return _restoring(call, self.streams) if self.streams else call
+
+
+def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[Any], report: object) -> EntryCode:
+    """`inputs` are the graph's, and `examples` values that they had in the modes that torch is in now."""
+    writer = _Writer(boundary)
+    text = writer.write(inputs, examples)
+    namespace = writer.globals
+    namespace.update(Failure=Failure, Miss=Miss, same=same_value, missed=_missed, report=report)
+    namespace.update(raised=functools.partial(_raised, writer.guard_at_line))
+    exec(compile(text, "<sferic entry>", "exec"), namespace)
+    return EntryCode(text, namespace.pop("entry").__code__, namespace, boundary.streams)
+
+
+def _raised(guard_at_line: dict[int, object], error: Exception) -> Failure:
+    """A path that is gone counts as a failed guard."""
+    if is_interruption(error):
+        raise error
+    line = error.__traceback__.tb_lineno if error.__traceback__ else 0
+    at = min((at for at in guard_at_line if at >= line), default=max(guard_at_line))
+    return Failure(guard_at_line[at], at)
+
+
+def _missed(miss: Miss) -> Failure:
+    return Failure(str, MISSED, (str(miss),), miss.error)
+
+
+def _restoring(call: EntryCall, streams: Sequence[RandomStream]) -> EntryCall:
+    def entry(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        states = [stream.save() for stream in streams]
+        result = call(args, kwargs)
+        if type(result) is Failure:
+            for stream, state in zip(streams, states, strict=True):
+                stream.restore(state)
+        return result
+
+    return entry
+
+
+def _as_at_entry(tensor: torch.Tensor, kind: TensorType) -> torch.Tensor:
+    """An input may have come to require grad during the call."""
+    if tensor.requires_grad == kind.requires_grad:
+        return tensor
+    if type(tensor) is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor.detach(), kind.requires_grad)
+    return tensor.detach().requires_grad_(kind.requires_grad)
+
+
+def _overlaps_are(expected: tuple[tuple[int, ...], ...], written: frozenset[int], whole: bool, *inputs: Any) -> bool:
+    if not expected:
+        addresses = [tensor.untyped_storage().data_ptr() for tensor in inputs if isinstance(tensor, torch.Tensor)]
+        if len(set(addresses)) == len(addresses):
+            return True
+    return overlap_groups(inputs, written, whole) == expected
+
+
+class _Writer(Expressions):
+    _FIRST_LINE = 3  # of the guards, in the text
+
+    def __init__(self, boundary: Boundary) -> None:
+        super().__init__()
+        self.boundary = boundary
+        self.guard_at_line: dict[int, object] = {}
+
+    def write(self, inputs: Sequence[Value], examples: Sequence[Any]) -> str:
+        boundary = self.boundary
+        tensors = [
+            (path, value.type, example)
+            for path, value, example in zip(boundary.inputs, inputs, examples, strict=True)
+            if isinstance(value.type, TensorType)
+        ]
+        guards = self.needed_guards({path for path, _, _ in tensors})
+        operands = [operand for step in boundary.steps for operand in step.args] + [boundary.result]
+        kept = [
+            *boundary.inputs,
+            *(operand for operand in operands if not isinstance(operand, GraphOutput | EpilogueResult)),
+        ]
+        self.count_uses(guards, kept)
+        self.check_signature()
+        # The arguments go first, since they are what most often tells variants apart.
+        given = [tensor for tensor in tensors if type(tensor[0]) is CallArgument]
+        self.check_tensors(given)
+        for guard in guards:
+            self.require(self.violation(guard), guard)
+        self.check_tensors([tensor for tensor in tensors if type(tensor[0]) is not CallArgument])
+        names = [self.variable(path) for path in kept][: len(inputs)]
+        self.check_sizes(inputs, names)
+        self.check_aliases(names)
+        body = [
+            "try:",
+            *(f"    {line}" for line in self.lines),
+            "except Exception as error:",
+            "    return raised(error)",
+            "try:",
+            f"    outputs = run({', '.join(names)})",
+            "except Miss as miss:",
+            "    return missed(miss)",
+            "report.hits += 1",
+            "report.last = program",
+            *(f"m{index} = {self.step(step)}" for index, step in enumerate(boundary.steps)),
+            f"return {self.operand(boundary.result)}",
+        ]
+        return "def entry(args, kwargs):\n" + "".join(f"    {line}\n" for line in body)
+
+    def needed_guards(self, tensors: set[AccessPath]) -> list[Guard]:
+        """Leave out what the check of the tensors covers."""
+        return [
+            guard
+            for guard in self.boundary.guards
+            if not (guard.kind is GuardKind.TYPE and guard.path in tensors)
+            and not (tensors and type(guard.path) is CallResult and guard.path.function in IMPLIED_BY_TENSOR_CHECKER)
+        ]
+
+    def count_uses(self, guards: Sequence[Guard], kept: Sequence[Any]) -> None:
+        seen: set[AccessPath] = set()
+        for guard in guards:
+            self.count(guard.path, seen)
+            if guard.kind in (GuardKind.SAME, GuardKind.HAS, GuardKind.LACKS, GuardKind.DISTINCT):
+                for other in guard.expected if guard.kind is GuardKind.DISTINCT else (guard.expected,):
+                    self.count(other, seen)
+        for path in kept:
+            self.count(path, seen)
+
+    def require(self, violation: str, explanation: object, details: str = "") -> None:
+        line = len(self.lines) + self._FIRST_LINE
+        self.guard_at_line[line] = explanation if not callable(explanation) else "an input is there"
+        if details:
+            self.lines.append(f"if {violation}: return Failure({self.constant(explanation)}, {line}, ({details},))")
+        else:
+            self.lines.append(f"if {violation}: return {self.constant(Failure(explanation, line))}")
+
+    def check_signature(self) -> None:
+        count, keywords = self.boundary.positional, self.boundary.keywords
+        wanted = f"the call has {count} positional arguments, and the keywords ({', '.join(keywords)})"
+        self.require(f"len(args) != {count} or {f'len(kwargs) != {len(keywords)}' if keywords else 'kwargs'}", wanted)
+        if keywords:
+            self.lines.append(f"[{', '.join(f'k{at}' for at in range(len(keywords)))}] = kwargs")
+        # The function may keep a keyword, so a member of a string enum doesn't pass for its value.
+        for at, key in enumerate(keywords):
+            name = self.constant(key)
+            self.require(f"k{at} is not {name}" + f" and not same(k{at}, {name})" * (type(key) is str), wanted)
+
+    def violation(self, guard: Guard) -> str:
+        """An expression that is true if the guard fails."""
+        kind, expected = guard.kind, guard.expected
+        if kind is GuardKind.DISTINCT:
+            members = [f"id({self.value(path)})" for path in (guard.path, *expected)]
+            return f"len({{{', '.join(members)}}}) != {len(members)}"
+        if kind is GuardKind.EQUALS and type(expected) is not bool:
+            subject, constant = self.variable(guard.path), self.constant(expected)
+            return f"{subject} is not {constant} and not same({subject}, {constant})"
+        subject = self.value(guard.path)
+        if kind in (GuardKind.HAS, GuardKind.LACKS):
+            return f"{self.key(expected)} {'not in' if kind is GuardKind.HAS else 'in'} {subject}"
+        if kind is GuardKind.TRUTH:
+            return f"not {subject}" if expected else subject
+        if kind is GuardKind.LENGTH:
+            return f"len({subject}) != {expected}"
+        if kind is GuardKind.TYPE:
+            return f"type({subject}) is not {self.constant(expected)}"
+        return f"{subject} is not {self.value(expected) if kind is GuardKind.SAME else self.constant(expected)}"
+
+    def check_tensors(self, tensors: Sequence[tuple[AccessPath, TensorType, Any]]) -> None:
+        if not tensors:
+            return
+        paths, types, examples = zip(*tensors, strict=True)
+        shapes = [[size if type(size) is int else None for size in kind.shape] for kind in types]
+        strides = [
+            [
+                stride if type(stride) is int and size != 1 else None
+                for size, stride in zip(kind.shape, kind.strides, strict=True)
+            ]
+            for kind in types
+        ]
+        names = ", ".join(map(self.variable, paths))
+        check = self.constant(tensor_checker(list(map(_as_at_entry, examples, types)), shapes, strides))
+        self.require(f"not {check}({names})", functools.partial(explain_tensors, paths, types), names)
+
+    def check_sizes(self, inputs: Sequence[Value], names: Sequence[str]) -> None:
+        """Bind each symbol where it first stands, then compare every other place where it does."""
+        name_of = dict(zip(inputs, names, strict=True))
+        label = {value: describe(path) for value, path in zip(inputs, self.boundary.inputs, strict=True)}
+        legend: dict[str, str] = {}
+        for symbol, value, part, axis in bindings(inputs, set()):
+            suffix = {"value": "", "size": f".shape[{axis}]", "stride": f".stride()[{axis}]"}[part]
+            legend[symbol] = label[value] + suffix
+            self.lines.append(f"{symbol} = {name_of[value]}{suffix}")
+            if part == "value":
+                self.require(f"not {-(2**62)} < {symbol} < {2**62}", f"abs({legend[symbol]}) < 2 ** 62")
+            if symbol[0] in "su":
+                least = 2 if symbol[0] == "s" else 0
+                self.require(f"{symbol} < {least}", f"{legend[symbol]} >= {least}")
+
+        def readable(expression: object) -> str:
+            return re.sub(r"\b[sun]\d+\b", lambda match: legend.get(match[0], match[0]), str(expression))
+
+        for value, name in name_of.items():
+            kind = value.type
+            if isinstance(kind, ScalarType) and kind.size is not None and legend.get(str(kind.size)) != label[value]:
+                self.require(f"{name} != {kind.size}", f"{label[value]} == {readable(kind.size)}")
+            elif isinstance(kind, TensorType):
+                strides = [stride if size != 1 else 0 for size, stride in zip(kind.shape, kind.strides, strict=True)]
+                for suffix, dims in ((".shape", kind.shape), (".stride()", strides)):
+                    axes = [
+                        axis
+                        for axis, dim in enumerate(dims)
+                        if type(dim) is Size and legend.get(str(dim)) != f"{label[value]}{suffix}[{axis}]"
+                    ]
+                    if axes:
+                        self.lines.append(f"dims = {name}{suffix}")
+                    for axis in axes:
+                        wanted = f"{label[value]}{suffix}[{axis}] == {readable(dims[axis])}"
+                        self.require(f"dims[{axis}] != {dims[axis]}", wanted)
+        for condition in self.boundary.conditions:
+            self.require(f"not ({condition})", readable(condition))
+
+    def check_aliases(self, names: Sequence[str]) -> None:
+        if self.boundary.written and len(names) > 1:
+            written = frozenset(self.boundary.written)
+            check = functools.partial(_overlaps_are, self.boundary.overlaps, written, self.boundary.tracks_gradients)
+            wanted = "the tensors that are written to share memory with the same inputs as before"
+            self.require(f"not {self.constant(check)}({', '.join(names)})", wanted)
+
+    def operand(self, operand: Operand) -> str:
+        if isinstance(operand, GraphOutput):
+            return f"outputs[{operand.position}]"
+        return f"m{operand.step}" if isinstance(operand, EpilogueResult) else self.variable(operand)
+
+    def step(self, step: EpilogueCall) -> str:
+        args = list(map(self.operand, step.args))
+        if step.function is make_tuple:
+            return f"({''.join(f'{arg}, ' for arg in args)})"
+        if step.function is make_list:
+            return f"[{', '.join(args)}]"
+        if step.function is make_dict:
+            return f"{{{', '.join(f'{key}: {value}' for key, value in zip(args[::2], args[1::2], strict=True))}}}"
+        return f"{self.constant(step.function)}({', '.join(args)})"
