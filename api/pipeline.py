@@ -18,7 +18,7 @@ from sferic.checking import check_first_call, checked_kernel
 from sferic.ir.builder import Builder
 from sferic.ir.errors import IRError, is_interruption
 from sferic.ir.graph import Graph, Node, Region
-from sferic.ir.memory import own
+from sferic.ir.ops.memory import own
 from sferic.ir.private.profiler import named_range
 from sferic.ir.reference import evaluate
 from sferic.ir.verifier import verify

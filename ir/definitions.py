@@ -74,7 +74,7 @@ def defining_built_ins() -> Iterator[None]:
 
 @functools.cache
 def _load_built_in() -> None:
-    for module in ("sferic.ir.ops", "sferic.ir.memory", "sferic.ir.autograd"):
+    for module in ("sferic.ir.ops", "sferic.ir.autograd"):
         importlib.import_module(module)
 
 

@@ -11,7 +11,7 @@ from attrs import evolve
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Node, Region
 from sferic.ir.kernel import Kernel
-from sferic.ir.memory.paths import relaid
+from sferic.ir.ops.memory import relaid
 from sferic.ir.sizes import Size
 from sferic.ir.specialize import substitute_arguments, substitute_type
 from sferic.ir.text.printer import format_type

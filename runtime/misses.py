@@ -11,7 +11,7 @@ from torch import Tensor
 from sferic.ir.errors import Miss, SfericError, is_interruption
 from sferic.ir.graph import Node
 from sferic.ir.inference import flatten_results
-from sferic.ir.memory.paths import Path, update_in_place, views_along
+from sferic.ir.ops.memory import Path, update_in_place, views_along
 from sferic.ir.private.recording import set_version, version_of
 from sferic.ir.values import Value
 

@@ -10,8 +10,8 @@ from attrs import define, evolve, field
 from sferic.ir.builder import Builder
 from sferic.ir.errors import IRError, SfericError
 from sferic.ir.graph import Effect, Node
-from sferic.ir.memory import Path, conform, follow, graft, is_plain, overlay, own, paths_of, update, view
 from sferic.ir.operators import aten, prims
+from sferic.ir.ops.memory import Path, conform, follow, graft, is_plain, overlay, own, paths_of, update, view
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 

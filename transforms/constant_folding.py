@@ -11,10 +11,10 @@ from attrs import evolve
 
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph, Node
-from sferic.ir.memory import storages
 from sferic.ir.operators import prims
 from sferic.ir.private.switches import lowers_precision
 from sferic.ir.reference import run_node
+from sferic.ir.storage import storages
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Literal, Value, map_values
 

@@ -16,11 +16,12 @@ from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming, known_at_least, known_equal
 from sferic.ir.graph import Effect, Graph, Node, Region
 from sferic.ir.inference import writes_of
-from sferic.ir.memory import apply, depends_on_layout, own, unversioned, update, written_inputs
 from sferic.ir.operators import Op, active_builder, aten, prims
+from sferic.ir.ops.memory import apply, depends_on_layout, own, unversioned, update
 from sferic.ir.overloads import bind, choose
 from sferic.ir.private.schemas import overloads_of
 from sferic.ir.rewriting import as_tuple, inline, rewrite
+from sferic.ir.storage import written_inputs
 from sferic.ir.values import Argument, Value, map_values, values_in
 from sferic.transforms.aliases import Memory
 from sferic.transforms.write_back import emit_tail

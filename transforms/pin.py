@@ -7,9 +7,10 @@ from attrs import evolve
 from sferic.ir.analysis import producers, users
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph, Node
-from sferic.ir.memory import conform, depends_on_layout, own, storages, written_inputs
 from sferic.ir.operators import prims
+from sferic.ir.ops.memory import conform, depends_on_layout, own
 from sferic.ir.rewriting import replace_inputs
+from sferic.ir.storage import storages, written_inputs
 from sferic.ir.values import Value, map_values
 
 __all__ = ["pin"]

@@ -13,7 +13,8 @@ from sferic.ir.analysis import dependencies, producers, users
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Effect, Graph, Node, Region
-from sferic.ir.memory import (
+from sferic.ir.operators import Op
+from sferic.ir.ops.memory import (
     Path,
     apply,
     apply_,
@@ -21,18 +22,15 @@ from sferic.ir.memory import (
     is_plain,
     own,
     paths_of,
-    shared_arguments,
-    storages,
     unversioned,
     update,
     update_,
     written,
-    written_inputs,
 )
-from sferic.ir.operators import Op
 from sferic.ir.private.schemas import overloads_of
 from sferic.ir.raising import misses
 from sferic.ir.rewriting import replace_inputs
+from sferic.ir.storage import shared_arguments, storages, written_inputs
 from sferic.ir.values import Value
 from sferic.transforms.pin import owned_already
 

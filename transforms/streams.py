@@ -15,9 +15,10 @@ from attrs import evolve
 from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Effect, Graph, Node, Region
-from sferic.ir.memory import conform, own, storages
 from sferic.ir.operators import Op
 from sferic.ir.ops import streams
+from sferic.ir.ops.memory import conform, own
+from sferic.ir.storage import storages
 from sferic.ir.types import CPU, dense_strides
 from sferic.ir.values import Value, map_values, values_in
 from sferic.transforms.write_back import TAIL_EXECUTOR

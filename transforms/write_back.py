@@ -5,8 +5,8 @@ from __future__ import annotations
 from attrs import evolve
 
 from sferic.ir.graph import Graph
-from sferic.ir.memory import graft, own, unversioned
 from sferic.ir.operators import aten
+from sferic.ir.ops.memory import graft, own, unversioned
 from sferic.ir.values import Value
 from sferic.transforms.aliases import Alias, Memory, Storage
 

@@ -19,7 +19,7 @@ from sferic.executors.fusion.primitives import (
 )
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
-from sferic.ir.memory.lifetimes import FEW_BYTES, Lifetimes, most_bytes
+from sferic.ir.storage import FEW_BYTES, Lifetimes, most_bytes
 from sferic.ir.types import typical
 from sferic.ir.values import Value
 

@@ -15,9 +15,9 @@ from sferic.ir.analysis import binders, users
 from sferic.ir.builder import Builder
 from sferic.ir.facts import Condition, assuming
 from sferic.ir.graph import Effect, Graph, Node, Region
-from sferic.ir.memory.lifetimes import Lifetimes, is_large
 from sferic.ir.operators import prims
 from sferic.ir.outline import wrap
+from sferic.ir.storage import Lifetimes, is_large
 from sferic.ir.types import typical
 from sferic.ir.values import Value, map_values
 

@@ -12,8 +12,8 @@ from sferic.frontends.recording.traits import Arguments
 from sferic.ir.builder import Builder
 from sferic.ir.facts import at_least, consulting, equal
 from sferic.ir.graph import Node
-from sferic.ir.memory import follow, is_plain, paths_of
 from sferic.ir.operators import Op
+from sferic.ir.ops.memory import follow, is_plain, paths_of
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value, symbols_in, values_in
 

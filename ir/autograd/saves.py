@@ -15,8 +15,8 @@ from torch import Tensor
 
 from sferic.ir.graph import Node
 from sferic.ir.inference import call_overload, flatten_results
-from sferic.ir.memory import Path
 from sferic.ir.operators import Op
+from sferic.ir.ops.memory import Path
 from sferic.ir.private.autograd import base_of, saves_number
 from sferic.ir.private.recording import storage_of
 from sferic.ir.types import TensorType

@@ -16,8 +16,8 @@ from torch.utils.weak import TensorWeakRef
 from sferic.ir.autograd.markers import make_placeholder
 from sferic.ir.definitions import implementation
 from sferic.ir.inference import call_overload, flatten_results
-from sferic.ir.memory.layout import grafted
 from sferic.ir.operators import Op
+from sferic.ir.ops.memory import grafted
 from sferic.ir.private.autograd import history_of
 
 tape = Op("autograd.tape")

@@ -5,9 +5,9 @@ import importlib
 from sferic.ir.definitions import defining_built_ins
 
 _FAMILIES = (
-    "primitives", "scalars", "arithmetic", "functions", "activations", "views", "factories", "copies", "reductions",
-    "normalization", "indexing", "losses", "matmul", "windows", "randomness", "attention", "recurrent",
-    "complex_numbers", "streams", "collectives",
+    "primitives", "scalars", "elementwise", "activations", "views", "factories", "copies", "reductions",
+    "normalization", "indexing", "losses", "matmul", "windows", "randomness", "attention",
+    "streams", "collectives", "memory",
 )  # fmt: skip
 
 with defining_built_ins():

@@ -8,10 +8,9 @@ from typing import Any
 from sferic.ir.definitions import gradient
 from sferic.ir.facts import known_at_least
 from sferic.ir.operators import aten, prims
-from sferic.ir.ops.arithmetic import clamp
-from sferic.ir.ops.defining import composite, named
-from sferic.ir.ops.pointwise import derivative, floating, pointwise, pointwise_type
-from sferic.ir.ops.shapes import agreed, along, axis_of
+from sferic.ir.ops.defining import composite, derivative, floating, named, pointwise, pointwise_type
+from sferic.ir.ops.elementwise import clamp
+from sferic.ir.ops.layouts import agreed, along, axis_of
 from sferic.ir.ops.terms import Operand, Term, narrow, needs_gradient, reshape, sum_to, term, where
 from sferic.ir.values import Value
 

@@ -9,13 +9,14 @@ import torch
 
 from sferic.ir.definitions import error_rule, gradient, training_form, type_rule
 from sferic.ir.facts import equal, known_at_least
-from sferic.ir.operators import Op, aten, prims, scalar
+from sferic.ir.operators import aten, prims, scalar
 from sferic.ir.ops import layouts
 from sferic.ir.ops.copies import constant_pad, repeated
 from sferic.ir.ops.defining import lowering
+from sferic.ir.ops.layouts import Shape, agreed, along, broadcast_shapes, ceil_div, padded
+from sferic.ir.ops.memory import conform
 from sferic.ir.ops.promotion import HALVES, is_ordinary, widened
 from sferic.ir.ops.randomness import draws_only_if_positive
-from sferic.ir.ops.shapes import Shape, agreed, along, broadcast_shapes, ceil_div, padded
 from sferic.ir.ops.terms import (
     Term,
     broadcast,
@@ -43,7 +44,6 @@ _EFFICIENT = aten._scaled_dot_product_efficient_attention.default
 _EFFICIENT_BACKWARD = aten._scaled_dot_product_efficient_attention_backward.default
 _CUDNN = aten._scaled_dot_product_cudnn_attention.default
 _CUDNN_BACKWARD = aten._scaled_dot_product_cudnn_attention_backward.default
-_CONFORM = Op("memory.conform")
 _HEADS_INSIDE = (0, 2, 1, 3)
 
 for _op in (_ATTENTION, _CPU, _CPU_BACKWARD, _FLASH, _EFFICIENT, _CUDNN):
@@ -101,7 +101,7 @@ def _(query: Value, key: Value, value: Value, mask: Any, rate: Any, causal: bool
     if kernel == "math":
         return _by_definition(query, key, value, mask, rate, causal, scale, grouped)
     # The kernels need four axes, and take a unit stride in the last on trust.
-    inputs = [_CONFORM(x, x.strides) for x in (reshape(x, padded(x.shape, 4)) for x in (query, key, value))]
+    inputs = [conform(x, x.strides) for x in (reshape(x, padded(x.shape, 4)) for x in (query, key, value))]
     masked = -math.inf
     if kernel == "cudnn" and mask is not None and mask.dtype is torch.bool:
         masked = cudnn_masked_score(*stand_ins, rate, causal, scale=scale, enable_gqa=grouped)
@@ -128,7 +128,7 @@ def _aligned(bias: Value, shape: Shape) -> Value:
     """The memory-efficient kernel needs each row of the bias to start on a multiple of 16 elements."""
     rows = broadcast(bias, (*bias.shape[:-1], shape[-1]))
     wide = constant_pad(rows, (0, ceil_div(shape[-1], 16) * 16 - shape[-1]), 0.0)
-    wide = _CONFORM(wide, layouts.formatted(wide, torch.contiguous_format))
+    wide = conform(wide, layouts.formatted(wide, torch.contiguous_format))
     return broadcast(narrow(wide, wide.ndim - 1, 0, shape[-1]), shape)
 
 

@@ -12,9 +12,9 @@ from sferic.ir.facts import at_least, less
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import composite, lowering, named
+from sferic.ir.ops.layouts import Shape, agreed, along, axis_of, padded, replaced, require, require_broadcast
 from sferic.ir.ops.primitives import cat_type
 from sferic.ir.ops.promotion import ORDINARY, fits, result_type
-from sferic.ir.ops.shapes import Shape, agreed, along, axis_of, padded, replaced, require, require_broadcast
 from sferic.ir.ops.terms import Term, broadcast, cast, filled, narrow, operand, positions, reshape, unsqueezed, where
 from sferic.ir.raising import never, on_sizes
 from sferic.ir.sizes import Dim, Size

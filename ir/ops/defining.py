@@ -3,13 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from sferic.ir.builder import Builder
-from sferic.ir.definitions import R, decomposition, type_rule
+from sferic.ir.definitions import R, Rule, decomposition, error_rule, gradient, type_rule
 from sferic.ir.operators import Op, aten
-from sferic.ir.ops.promotion import is_ordinary
+from sferic.ir.ops import layouts
+from sferic.ir.ops.layouts import broadcast_shapes
+from sferic.ir.ops.promotion import (
+    HALVES,
+    fits,
+    inexact,
+    is_constant,
+    is_ordinary,
+    is_tensor,
+    real_part,
+    result_type,
+    widened,
+)
+from sferic.ir.ops.terms import Operand, Term, broadcast, needs_gradient, operand
+from sferic.ir.raising import on_numbers
+from sferic.ir.types import TensorType
 from sferic.ir.values import Argument, Value
 
 
@@ -58,3 +75,135 @@ def typed_by(*ops: Any) -> Callable[[R], R]:
         return rule
 
     return register
+
+
+# Elementwise ops are defined by a formula, and get eager's promotion, broadcasting and rounding from here.
+
+# From the operands' promoted dtype, the dtype that they are converted to and that of the result.
+Promotion = Callable[[torch.dtype], tuple[torch.dtype, torch.dtype]]
+# By the type of device, the positions at which eager's kernel keeps a number, or a CPU tensor with no axes, in float32.
+Unrounded = Mapping[str, tuple[int, ...]]
+
+
+def same(dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    return dtype, dtype
+
+
+def floating(dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    return inexact(dtype), inexact(dtype)
+
+
+def boolean(dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    return dtype, torch.bool
+
+
+def magnitude(dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    return dtype, real_part(dtype)
+
+
+def elementwise_type(dtype: torch.dtype, operands: Sequence[Argument]) -> Any:
+    tensors = [x for x in operands if is_tensor(x)]
+    if not tensors:
+        return NotImplemented
+    shape = broadcast_shapes(*[x.shape for x in tensors])
+    return TensorType(dtype, shape, layouts.elementwise_strides(shape, tensors), layouts.device_of(tensors))
+
+
+def pointwise_type(*ops: Any, arity: int = 1, promotion: Promotion = same) -> None:
+    """Give ops the type rule of an elementwise function of their first `arity` arguments."""
+    type_rule(*ops)(lambda *args: elementwise_type(promotion(result_type(*args[:arity]))[1], args[:arity]))
+    error_rule(*ops)(on_numbers)
+
+
+def pointwise(
+    *ops: Any,
+    arity: int = 1,
+    promotion: Promotion = same,
+    widen: bool = True,
+    unrounded: Unrounded | None = None,
+    free: int = 0,
+) -> Callable[[R], R]:
+    """Define a type rule and a decomposition by a formula on Terms and constants.
+
+    Unless `widen` is off, the formula sees 16-bit floats as float32, and bools as int32. As in eager, operands are
+    rounded to 16 bits first, and the arguments past `arity` are not, unless `unrounded` lists the device.
+    The formula must hold for every value of its first `free` arguments (default: `arity`). Eager may refuse some values
+    of the others or treat them apart, so torch runs the op where one of those is known only at run time.
+    """
+
+    def register(formula: R) -> R:
+        pointwise_type(*ops, arity=arity, promotion=promotion)
+
+        @lowering(*ops)
+        def _(*args: Argument) -> Any:
+            tensors = [x for x in args[:arity] if is_tensor(x)]
+            common, result = promotion(result_type(*args[:arity]))
+            working = (torch.int32 if common is torch.bool else widened(common)) if widen else common
+            if on_numbers(*args[free or arity :]):
+                return NotImplemented
+            device = layouts.device_of(tensors)
+            listed = (unrounded or {}).get(device.type)
+            kept = range(arity, len(args)) if listed is None else [at for at in listed if _is_scalar(args[at])]
+            numbers = [(at, x) for at, x in enumerate(args) if _is_operand(x) and not is_tensor(x)]
+            if not tensors or not all(fits(x, working if listed and at in kept else common) for at, x in numbers):
+                return NotImplemented
+            operands = [_lifted(x, working if at in kept else common, working, device) for at, x in enumerate(args)]
+            value = formula(*operands)
+            if value is NotImplemented:
+                return value
+            return broadcast(value.into(result), broadcast_shapes(*[x.shape for x in tensors]))
+
+        return formula
+
+    return register
+
+
+def derivative(*ops: Any, compares: bool = False) -> Callable[..., Any]:
+    """Define a gradient rule by one formula `(grad, out, *args)` for each argument that has a gradient.
+
+    An op that `compares` with a number sees it rounded to the result's dtype.
+    """
+
+    def register(*partials: Rule | None) -> Any:
+        @gradient(*ops)
+        def _(grad: Value, out: Value, *args: Argument) -> Any:
+            dtype = widened(out.dtype)
+            lifted = [_lifted(x, out.dtype if compares else dtype, dtype, out.device) for x in (grad, out, *args)]
+            grads: list[Value | None] = [None] * len(args)
+            for position, (partial, x) in enumerate(zip(partials, args, strict=False)):
+                if partial and needs_gradient(x):
+                    result = partial(*lifted)
+                    if result is NotImplemented:
+                        return result
+                    grads[position] = grad if result is lifted[0] else broadcast(result.value, out.shape)
+            return tuple(grads)
+
+        return partials[0]
+
+    return register
+
+
+def _is_operand(argument: Argument) -> bool:
+    return argument is not None and type(argument) is not str
+
+
+def _is_scalar(argument: Argument) -> bool:
+    return not is_tensor(argument) or (argument.ndim == 0 and argument.device.type == "cpu")
+
+
+def _lifted(argument: Argument, rounded: torch.dtype, working: torch.dtype, device: torch.device) -> Operand:
+    if not _is_operand(argument):
+        return argument
+    if is_constant(argument):
+        return operand(_rounded(argument, rounded) if rounded in HALVES else argument, working, device)
+    lifted = operand(argument, rounded, device)
+    return lifted if rounded is working else Term(lifted.value, working)
+
+
+@functools.lru_cache(maxsize=256)
+def _round_nonzero(number: float, dtype: torch.dtype) -> float:
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu").item()
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    return number and _round_nonzero(number, dtype)

@@ -12,9 +12,8 @@ from sferic.ir.definitions import error_rule, gradient, type_rule
 from sferic.ir.facts import at_least, less
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import lowering, named
-from sferic.ir.ops.layouts import formatted, like, placed
+from sferic.ir.ops.layouts import Shape, ceil_div, formatted, like, placed, require
 from sferic.ir.ops.promotion import HALVES, dtype_of, fits, is_constant, is_tensor, kind_of
-from sferic.ir.ops.shapes import Shape, ceil_div, require
 from sferic.ir.ops.terms import Term, broadcast, cast, filled, positions
 from sferic.ir.raising import on_numbers
 from sferic.ir.sizes import Size

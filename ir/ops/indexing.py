@@ -12,12 +12,12 @@ from sferic.ir.facts import at_least, equal, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import lowering, named
-from sferic.ir.ops.layouts import fresh
-from sferic.ir.ops.shapes import (
+from sferic.ir.ops.layouts import (
     Shape,
     agreed,
     axis_of,
     broadcast_shapes,
+    fresh,
     padded,
     product,
     replaced,

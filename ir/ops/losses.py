@@ -10,13 +10,11 @@ from sferic.ir.definitions import Rule, gradient, type_rule
 from sferic.ir.facts import known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.activations import sigmoid
-from sferic.ir.ops.arithmetic import clamp
 from sferic.ir.ops.defining import composite, lowering, named
-from sferic.ir.ops.functions import sign
-from sferic.ir.ops.layouts import fresh
+from sferic.ir.ops.elementwise import clamp, sign
+from sferic.ir.ops.layouts import agreed, along, fresh, replaced
 from sferic.ir.ops.normalization import below_peak
 from sferic.ir.ops.promotion import result_type
-from sferic.ir.ops.shapes import agreed, along, replaced
 from sferic.ir.ops.terms import Term, needs_gradient, positions, reshape, term, unsqueezed, where
 from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType

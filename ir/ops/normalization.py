@@ -17,9 +17,9 @@ from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import composite, lowering, named
+from sferic.ir.ops.layouts import Shape, agreed, along, axes_of, reduced, require
 from sferic.ir.ops.promotion import HALVES, widened
 from sferic.ir.ops.reductions import moments
-from sferic.ir.ops.shapes import Shape, agreed, along, axes_of, reduced, require
 from sferic.ir.ops.terms import Term, broadcast, cast, count, needs_gradient, operand, reshape, term, where
 from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType, dense_strides

@@ -18,8 +18,7 @@ from sferic.ir.facts import equal
 from sferic.ir.graph import Effect
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
-from sferic.ir.ops.promotion import is_constant, is_tensor, result_type
-from sferic.ir.ops.shapes import (
+from sferic.ir.ops.layouts import (
     Shape,
     agreed,
     broadcast_shapes,
@@ -30,6 +29,7 @@ from sferic.ir.ops.shapes import (
     require,
     require_unrefuted,
 )
+from sferic.ir.ops.promotion import is_constant, is_tensor, result_type
 from sferic.ir.ops.terms import Term, broadcast, filled, narrow, needs_gradient, positions, where
 from sferic.ir.raising import on_indices
 from sferic.ir.sizes import Dim, Size

@@ -20,7 +20,7 @@ from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import lowering, named
 from sferic.ir.ops.factories import made, made_like
-from sferic.ir.ops.shapes import broadcast_shapes
+from sferic.ir.ops.layouts import broadcast_shapes
 from sferic.ir.ops.terms import Term, broadcast, term
 from sferic.ir.raising import never, on_numbers
 from sferic.ir.types import ObjectType

@@ -1,4 +1,4 @@
-"""Ops that reduce or scan along axes."""
+"""Ops that combine the elements along an axis: reductions, scans, sorts and Fourier transforms."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from sferic.ir.definitions import Rule, error_rule, gradient, type_rule
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import composite, lowering, named
-from sferic.ir.ops.layouts import fresh
+from sferic.ir.ops.layouts import axes_of, axis_of, broadcast_shapes, fresh, reduced, replaced, require
 from sferic.ir.ops.promotion import accumulated, inexact, is_constant, real_part, result_type
-from sferic.ir.ops.shapes import axes_of, broadcast_shapes, reduced, require
 from sferic.ir.ops.terms import Term, broadcast, cast, count, positions, reshape, term, where
 from sferic.ir.raising import never, on_sizes
+from sferic.ir.sizes import Dim
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Argument, Value
 
@@ -412,3 +412,20 @@ def _(x: Value) -> ScalarType:
 
 
 type_rule(aten.is_nonzero, aten.equal, aten.allclose)(lambda *_: ScalarType(bool))
+
+
+# Fourier transforms along one axis.
+
+
+def _define_transform(names: str, length: Any, is_real: bool = False) -> None:
+    @type_rule(*named(names))
+    def _(x: Value, points: Dim | None, dim: int, norm: Argument) -> TensorType:
+        axis, dtype = axis_of(dim, x.ndim), real_part(inexact(x.dtype))
+        return fresh(
+            x, replaced(x.shape, axis, length(x.shape[axis], points)), dtype if is_real else dtype.to_complex()
+        )
+
+
+_define_transform("fft_fft fft_ifft", lambda size, points: size if points is None else points)
+_define_transform("fft_rfft fft_ihfft", lambda size, points: (size if points is None else points) // 2 + 1)
+_define_transform("fft_irfft fft_hfft", lambda size, points: 2 * (size - 1) if points is None else points, True)

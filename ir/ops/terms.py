@@ -9,8 +9,8 @@ import torch
 
 from sferic.ir.facts import known_equal
 from sferic.ir.operators import prims
+from sferic.ir.ops.layouts import along, padded, product
 from sferic.ir.ops.promotion import is_constant, is_tensor, widened
-from sferic.ir.ops.shapes import along, padded, product
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Argument, Value
 

@@ -12,19 +12,22 @@ from sferic.ir.definitions import R, error_rule, gradient, type_rule, view_rule
 from sferic.ir.facts import at_least, equal, less
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import named, rearrangement
-from sferic.ir.ops.layouts import has_view, lies_as, viewed
-from sferic.ir.ops.shapes import (
+from sferic.ir.ops.layouts import (
     Shape,
     along,
     axis_of,
     broadcast_shapes,
     ceil_div,
+    has_view,
+    lies_as,
     padded,
     product,
     replaced,
     require,
     require_broadcast,
+    viewed,
 )
+from sferic.ir.ops.promotion import real_part
 from sferic.ir.ops.terms import broadcast, filled, narrow, permute, reshape, transposed, unsqueezed
 from sferic.ir.raising import on_sizes
 from sferic.ir.sizes import Dim, Size
@@ -259,3 +262,19 @@ type_rule(aten.as_strided)(lambda x, shape, strides, offset: viewed(x, shape, st
 @type_rule(aten.view.dtype)
 def _(x: Value, dtype: torch.dtype) -> Any:
     return TensorType(dtype, x.shape, x.strides, x.device) if dtype.itemsize == x.dtype.itemsize else NotImplemented
+
+
+@type_rule(aten.real, aten.imag)
+def _(x: Value) -> TensorType:
+    width = 2 if x.dtype.is_complex else 1
+    return TensorType(real_part(x.dtype), x.shape, tuple(width * stride for stride in x.strides), x.device)
+
+
+@type_rule(aten.view_as_real)
+def _(x: Value) -> TensorType:
+    return TensorType(x.dtype.to_real(), (*x.shape, 2), (*(2 * stride for stride in x.strides), 1), x.device)
+
+
+@type_rule(aten.view_as_complex)
+def _(x: Value) -> TensorType:
+    return TensorType(x.dtype.to_complex(), x.shape[:-1], tuple(stride // 2 for stride in x.strides[:-1]), x.device)

@@ -14,7 +14,7 @@ from sferic.ir.operators import aten
 from sferic.ir.ops import layouts
 from sferic.ir.ops.copies import repeated
 from sferic.ir.ops.defining import lowering, named
-from sferic.ir.ops.shapes import Shape, agreed, ceil_div, padded, require
+from sferic.ir.ops.layouts import Shape, agreed, ceil_div, padded, require
 from sferic.ir.ops.terms import needs_gradient, reshape, term
 from sferic.ir.raising import on_sizes
 from sferic.ir.sizes import Dim, Size

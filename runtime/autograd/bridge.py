@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from sferic.ir.autograd.functions import Context, Custom, Outcome
 from sferic.ir.autograd.pieces import Wiring
 from sferic.ir.graph import Graph, Region
-from sferic.ir.memory.layout import grafted
+from sferic.ir.ops.memory import grafted
 from sferic.ir.private.autograd import has_saved_tensor_hooks, set_grad_enabled
 from sferic.runtime.autograd.compiled import CompiledPiece
 from sferic.runtime.autograd.replay import Replay, modified_in_place

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sferic.ir.autograd.markers import make_placeholder
 from sferic.ir.autograd.pieces import Wiring
-from sferic.ir.memory.layout import grafted
+from sferic.ir.ops.memory import grafted
 from sferic.ir.private import dynamo
 from sferic.ir.private.autograd import (
     any_autocast,

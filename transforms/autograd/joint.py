@@ -17,8 +17,8 @@ from sferic.ir.definitions import Rule, is_built_in
 from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node, bindings
-from sferic.ir.memory import conform
 from sferic.ir.operators import aten, prims
+from sferic.ir.ops.memory import conform
 from sferic.ir.ops.promotion import HALVES
 from sferic.ir.rewriting import expand, replace_inputs
 from sferic.ir.values import Value, values_in

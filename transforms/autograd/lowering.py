@@ -14,8 +14,8 @@ from sferic.ir.builder import Builder, as_computed
 from sferic.ir.definitions import Rule, decomposition, gradient, is_built_in, training_form
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node, Region
-from sferic.ir.memory import apply, own
 from sferic.ir.operators import Op, aten, prims
+from sferic.ir.ops.memory import apply, own
 from sferic.ir.raising import may_raise
 from sferic.ir.rewriting import eliminate_dead_code, expand, inline, replace_inputs
 from sferic.ir.types import ObjectType

@@ -12,10 +12,11 @@ from sferic.ir.autograd.saves import Shared
 from sferic.ir.builder import Builder, strongest_effect
 from sferic.ir.definitions import Rule
 from sferic.ir.graph import Graph, Node, Region
-from sferic.ir.memory import own, storages
 from sferic.ir.operators import scalar
+from sferic.ir.ops.memory import own
 from sferic.ir.rewriting import rewrite
 from sferic.ir.sizes import symbol, symbols_of
+from sferic.ir.storage import storages
 from sferic.ir.values import Value, symbols_in
 from sferic.transforms.autograd.extraction import Extractor
 from sferic.transforms.autograd.joint import build_joint

@@ -11,8 +11,8 @@ from sferic.ir.autograd import recall
 from sferic.ir.autograd.replays import detour, divert, restore, saving
 from sferic.ir.builder import Builder, as_computed
 from sferic.ir.graph import Graph, Node
-from sferic.ir.memory import conform, graft, own
 from sferic.ir.operators import Op, aten, prims
+from sferic.ir.ops.memory import conform, graft, own
 from sferic.ir.types import TensorType, Type
 from sferic.ir.values import Argument, Value, map_values
 from sferic.transforms.autograd.joint import Backward, Step

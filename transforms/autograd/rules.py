@@ -11,8 +11,8 @@ from sferic.ir.builder import normalize
 from sferic.ir.definitions import Rule
 from sferic.ir.errors import Undecided
 from sferic.ir.graph import Node
-from sferic.ir.memory import own, unversioned
 from sferic.ir.operators import Op, active_builder, aten
+from sferic.ir.ops.memory import own, unversioned
 from sferic.ir.ops.terms import sum_to, term
 from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType

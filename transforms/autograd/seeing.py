@@ -15,8 +15,8 @@ from sferic.ir.autograd.saves import RESULT, Saved, Shared
 from sferic.ir.builder import Builder, as_computed
 from sferic.ir.errors import IRError, Undecided
 from sferic.ir.graph import Node
-from sferic.ir.memory import follow, view
 from sferic.ir.operators import active_builder, prims
+from sferic.ir.ops.memory import follow, view
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.values import Value, symbols_in
 from sferic.transforms.autograd.costs import is_light, is_reduction

@@ -14,8 +14,8 @@ from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
 from sferic.ir.inference import writes_of
-from sferic.ir.memory import Path, own, paths_of, unversioned
 from sferic.ir.operators import Op, aten
+from sferic.ir.ops.memory import Path, own, paths_of, unversioned
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.values import Value, values_in
 

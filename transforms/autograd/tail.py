@@ -11,9 +11,10 @@ from sferic.ir.autograd.pieces import needed_nodes
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph, Node
 from sferic.ir.inference import as_output, passes_gradient
-from sferic.ir.memory import storages, unversioned
 from sferic.ir.operators import aten, prims
+from sferic.ir.ops.memory import unversioned
 from sferic.ir.rewriting import replace_inputs
+from sferic.ir.storage import storages
 from sferic.ir.values import Value
 from sferic.transforms.autograd.rules import unchecked
 from sferic.transforms.write_back import TAIL_EXECUTOR

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from sferic.ir.graph import Graph, Node
-from sferic.ir.memory import own, storages
+from sferic.ir.ops.memory import own
+from sferic.ir.storage import storages
 from sferic.ir.values import Value
 
 

@@ -12,8 +12,8 @@ from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Node
 from sferic.ir.inference import as_output
-from sferic.ir.memory import unversioned
 from sferic.ir.operators import aten
+from sferic.ir.ops.memory import unversioned
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.values import Value, values_in
 from sferic.transforms.autograd.views import bases_of

@@ -9,8 +9,7 @@ from sferic.executors.cpu.library.sources import LANES, PANEL, has_wide_vectors,
 from sferic.executors.cpu.native import Routine, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
-from sferic.ir.ops.layouts import expanded_strides
-from sferic.ir.ops.shapes import broadcasts_plainly
+from sferic.ir.ops.layouts import broadcasts_plainly, expanded_strides
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value
 

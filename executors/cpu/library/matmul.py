@@ -6,7 +6,7 @@ from sferic.executors.cpu.library.sources import has_wide_vectors, routine, unit
 from sferic.executors.cpu.native import Routine, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
-from sferic.ir.ops.shapes import broadcasts_plainly, padded
+from sferic.ir.ops.layouts import broadcasts_plainly, padded
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import typical
 from sferic.ir.values import Value

@@ -7,10 +7,10 @@ from attrs import evolve, frozen
 
 from sferic.ir.analysis import users
 from sferic.ir.graph import Graph, Node
-from sferic.ir.memory.lifetimes import SLACK_BYTES, Lifetimes, typical_bytes
 from sferic.ir.ops.layouts import expanded_strides, reshaped_strides
 from sferic.ir.outline import wrap
 from sferic.ir.sizes import Dim
+from sferic.ir.storage import SLACK_BYTES, Lifetimes, typical_bytes
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 

@@ -9,7 +9,7 @@ import torch
 
 from sferic.frontends.bytecode.tensors.rules import give_up, performs
 from sferic.frontends.recording import Recorder
-from sferic.ir.memory import unversioned
+from sferic.ir.ops.memory import unversioned
 from sferic.ir.private.torch_functions import TensorBase
 
 OUTSIDE: Any = object()  # the attribute belongs to the outside object, not to the tensor's place in the graph

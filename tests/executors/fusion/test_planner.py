@@ -8,9 +8,9 @@ from attrs import evolve
 
 from sferic.executors.fusion import FusingExecutor, Limits, lower, materialization
 from sferic.executors.fusion.loop_ir import Checked, Load, Reduce
+from sferic.ir import storage
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Region
-from sferic.ir.memory import lifetimes
 from sferic.ir.operators import aten, prims
 from sferic.ir.reference import evaluate
 from sferic.ir.sizes import symbol
@@ -245,8 +245,8 @@ def test_a_plan_that_saves_memory_still_fuses_what_is_next_to_each_other():
 @pytest.mark.parametrize("seed", range(100, 160))
 def test_random_programs_keep_their_meaning(seed, is_frugal, monkeypatch):
     if is_frugal:
-        monkeypatch.setattr(lifetimes.Lifetimes, "far_exceeds", lambda *_: True)
-        for module in (lifetimes, materialization):
+        monkeypatch.setattr(storage.Lifetimes, "far_exceeds", lambda *_: True)
+        for module in (storage, materialization):
             monkeypatch.setattr(module, "FEW_BYTES", 16)
     program = Program(seed, length=30)
     inputs = program.draw()

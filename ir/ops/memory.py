@@ -1,0 +1,318 @@
+"""Ops by which a graph with no writes speaks of memory: who owns it, how it is laid out, and what is written."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from attrs import evolve
+from torch import Tensor
+
+from sferic.ir.builder import Builder
+from sferic.ir.definitions import alias_rule, decomposition, error_rule, gradient, implementation, type_rule
+from sferic.ir.graph import Effect, Node
+from sferic.ir.inference import call_overload, flatten_results
+from sferic.ir.operators import Op, prims
+from sferic.ir.raising import always, on_numbers
+from sferic.ir.rewriting import expand
+from sferic.ir.sizes import Dim
+from sferic.ir.types import TensorType
+from sferic.ir.values import Value
+
+# Views, and writes through them.
+
+# A step is an op's name and its arguments after the first. If the op gives several views, an index follows.
+Step: TypeAlias = tuple[Any, ...]
+Path: TypeAlias = tuple[Step, ...]
+
+update = Op("memory.update")
+"""`update(root, value, path)`: a copy of root in which the view at `path` holds `value`."""
+
+update_ = Op("memory.update_")
+"""`update`, written into root. Only re-inplacing makes it."""
+
+view = Op("memory.view")
+"""`view(root, path)`: the view at `path`, cut from root's real memory, as `as_strided` needs."""
+
+_PLAIN = frozenset({"prims.slice", "prims.permute", "prims.reshape"})
+_PRIMITIVE = _PLAIN | {"prims.broadcast"}
+
+
+def is_plain(path: Path) -> bool:
+    """Whether the path picks the same elements in any layout, and each at most once."""
+    return all(step[0] in _PLAIN for step in path)
+
+
+def paths_of(node: Node) -> list[Path]:
+    """The path from a view node's first argument to each of its outputs, in primitive steps where it has them."""
+    name = node.op.name
+    several = isinstance(node.op, Op) and not node.op.is_own and "List" in node.op.schema.returns[0]
+    whole: list[Path] = [((name, node.args[1:], *[at] * several),) for at in range(len(node.outputs))]
+    if name in _PRIMITIVE:
+        return whole
+    with Builder() as scratch:
+        scratch.reserve((*node.inputs, *node.outputs))
+        results = expand(node)
+    known: dict[Value, Path] = {node.args[0]: ()}
+    for part in scratch.nodes:
+        if part.aliases and isinstance(part.args[0], Value) and part.args[0] in known:
+            known.update(zip(part.outputs, [known[part.args[0]] + path for path in paths_of(part)], strict=True))
+    if results is None or not all(result in known for result in results):
+        return whole
+    return [known[result] for result in results]
+
+
+def follow(root: Value, path: Path) -> Value:
+    """Emit the views along a path."""
+    for name, args, *index in path:
+        result = Op(name)(root, *args)
+        root = result[index[0]] if index else result
+    return root
+
+
+def relaid(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """A copy of x with exactly these strides."""
+    result = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
+    fill(result, x)
+    return result
+
+
+def fill(target: Tensor, value: Tensor) -> None:
+    """As `copy_`, but a broadcast axis of the target is written once."""
+    if 0 in target.stride():
+        first = tuple(slice(1 if stride == 0 else None) for stride in target.stride())
+        target, value = target[first], value[first]
+    target.copy_(value)
+
+
+@functools.cache
+def _runner(name: str) -> Callable[..., Any]:
+    op = Op(name)
+    return implementation.find(op) or (lambda *args: call_overload(op, args))
+
+
+def views_along(root: Tensor, path: Path) -> list[Tensor]:
+    """The root, then each view along the path."""
+    views = [root]
+    for name, args, *index in path:
+        result = _runner(name)(views[-1], *args)
+        views.append(result[index[0]] if index else result)
+    return views
+
+
+@implementation(update_)
+def update_in_place(root: Tensor, value: Tensor, path: Path) -> Tensor:
+    views = views_along(root, path)
+    if views[-1].data_ptr() != value.data_ptr() or not value.numel():  # else the value was made right there
+        views[-1].copy_(value)
+    for at in reversed(range(len(path))):
+        # In another layout than eager's, a reshape may have had to copy.
+        if path[at][0] == "prims.reshape" and views[at + 1].data_ptr() != views[at].data_ptr():
+            views[at].copy_(views[at + 1].view(views[at].shape))
+    return root
+
+
+@implementation(update)
+def _update(root: Tensor, value: Tensor, path: Path) -> Tensor:
+    return update_in_place(root.clone() if is_plain(path) else relaid(root, root.stride()), value, path)
+
+
+@type_rule(update, update_)
+def _(root: Value, value: Value, path: Path) -> TensorType:
+    kind = root.tensor
+    if kind.is_dense or not is_plain(path):
+        return kind
+    return evolve(kind, strides=TensorType.dense(kind.dtype, kind.shape, order=kind.order).strides)
+
+
+@gradient(update)
+def _(grad: Value, out: Value, root: Value, value: Value, path: Path) -> Any:
+    if not is_plain(path):
+        return NotImplemented
+    zeros = prims.full(value.shape, 0, value.dtype, value.device)
+    return update(grad, zeros, path) if path else zeros, follow(grad, path), None
+
+
+error_rule(view)(lambda root, path: on_numbers(path))
+
+
+@implementation(view)
+def _view(root: Tensor, path: Path) -> Tensor:
+    return views_along(root, path)[-1]
+
+
+@alias_rule(view, update_)
+def _(*args: Any) -> int:
+    return 0
+
+
+# Ops that keep a tensor's numbers, and settle where they lie or where their gradient goes.
+
+own = Op("memory.own")
+"""`own(x, strides)`: x's numbers in that layout, in memory that nobody else holds. It is never merged or folded."""
+
+conform = Op("memory.conform")
+"""`conform(x, strides)`: x itself if it has that layout, and otherwise a copy that has."""
+
+graft = Op("memory.graft")
+"""`graft(value, history)`: value's numbers, whose gradient goes to `history`."""
+
+_READ_LAYOUT = frozenset({"aten.view.dtype", "aten.view_as_complex.default", "memory.apply", view.name})
+
+
+def depends_on_layout(node: Node) -> bool:
+    """Whether the node needs its arguments laid out as in eager.
+
+    Random ops draw in memory order, and a custom kernel may count on the strides that it has always been given.
+    """
+    op = node.op
+    if not isinstance(op, Op):
+        return False
+    if op.name == update.name:
+        return not is_plain(node.args[2])
+    return node.effect is Effect.RANDOM or op.name in _READ_LAYOUT or not (op.name.startswith("aten.") or op.is_own)
+
+
+@type_rule(own, conform)
+def _(x: Value, strides: tuple[Dim, ...]) -> TensorType:
+    return evolve(x.tensor, strides=strides)
+
+
+@gradient(own, conform)
+def _(grad: Value, out: Value, x: Value, strides: tuple[Dim, ...]) -> Value:
+    return grad
+
+
+implementation(own)(relaid)
+
+
+@implementation(conform)
+def _conform(x: Tensor, strides: Sequence[int]) -> Tensor:
+    return x if x.stride() == strides else relaid(x, strides)
+
+
+@alias_rule(conform, graft)
+def _(*args: Any) -> int:
+    return 0
+
+
+@type_rule(graft)
+def _(value: Value, history: Value) -> TensorType:
+    return value.tensor
+
+
+@decomposition(graft)
+def _(value: Value, history: Value) -> Value:
+    return value
+
+
+@gradient(graft)
+def _(grad: Value, out: Value, value: Value, history: Value) -> tuple[None, Value]:
+    return None, grad
+
+
+class _Graft(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, history: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
+@implementation(graft)
+def grafted(value: Tensor, history: Tensor) -> Tensor:
+    return _Graft.apply(value, history) if history.requires_grad and torch.is_grad_enabled() else value
+
+
+# Writes that have no out-of-place form.
+
+apply = Op("memory.apply")
+"""`apply(name, writes, kept, *args)`: runs an op on private copies of the arguments at the positions `writes`.
+
+It gives the op's results at the positions `kept`, and then those copies.
+"""
+
+apply_ = Op("memory.apply_")
+"""`apply`, without the copies. Only re-inplacing makes it."""
+
+overlay = Op("memory.overlay")
+"""`overlay(old, new, mine, theirs)`: what input `mine`, holding `old`, holds once input `theirs` is given `new`."""
+
+written = Op("memory.written")
+"""`written(tensors)`: tells autograd that a kernel wrote to these tensors behind torch's back."""
+
+unversioned = Op("memory.unversioned")
+"""`unversioned(x)`: x's memory, in a tensor whose writes autograd doesn't count."""
+
+_WIDEST_ELEMENT = 16
+
+error_rule(apply, apply_)(always)
+
+
+@implementation(apply)
+def _apply(name: str, writes: Sequence[int], kept: Sequence[int], *args: Any) -> tuple[Any, ...]:
+    private = [_copied(argument) if at in writes else argument for at, argument in enumerate(args)]
+    return _apply_in_place(name, writes, kept, *private)
+
+
+@implementation(apply_)
+def _apply_in_place(name: str, writes: Sequence[int], kept: Sequence[int], *args: Any) -> tuple[Any, ...]:
+    op = Op(name)
+    results = flatten_results(call_overload(op, args))
+    if op.namespace == "c10d":
+        # A collective may still be writing when it returns, and whoever reads the results doesn't know.
+        for result in results:
+            if hasattr(result, "wait"):
+                result.wait()
+    targets = [target for target in flatten_results([args[at] for at in writes]) if target is not None]
+    return (*[results[at] for at in kept], *targets)
+
+
+def _copied(argument: Any) -> Any:
+    if isinstance(argument, tuple | list):
+        return [_copied(item) for item in argument]
+    return None if argument is None else relaid(argument, argument.stride())
+
+
+@implementation(overlay)
+def _overlay(old: Tensor, new: Tensor, mine: Tensor, theirs: Tensor) -> Tensor:
+    if not (mine.numel() and theirs.numel()):
+        return old.detach().clone()
+    start = min(mine.data_ptr(), theirs.data_ptr()) // _WIDEST_ELEMENT * _WIDEST_ELEMENT
+    blocks = (max(_end(mine), _end(theirs)) - start) // _WIDEST_ELEMENT + 1
+    memory = torch.empty(blocks * _WIDEST_ELEMENT, dtype=torch.uint8, device=mine.device)
+    places = [
+        memory.view(x.dtype).as_strided(x.shape, x.stride(), (x.data_ptr() - start) // x.itemsize)
+        for x in (mine, theirs)
+    ]
+    fill(places[0], old.detach())
+    fill(places[1], new.detach())
+    return places[0].clone()
+
+
+def _end(x: Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr() + (last + 1) * x.itemsize
+
+
+type_rule(unversioned)(lambda x: x.type)
+
+
+@implementation(unversioned)
+def _unversioned(x: Tensor) -> Tensor:
+    return x.data
+
+
+@alias_rule(unversioned)
+def _(x: Any) -> int:
+    return 0
+
+
+@implementation(written)
+def _written(tensors: Sequence[Tensor]) -> None:
+    torch.autograd.graph.increment_version(tensors)
