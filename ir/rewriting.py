@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -132,26 +132,46 @@ def fitted_arguments(node: Node) -> tuple[Argument, ...]:
     )
 
 
-def eliminate_dead_code(graph: Graph, raises: Callable[[Node], bool] | None = None) -> Graph:
-    """Drop the nodes that feed neither an output, an effect, nor a size that one of those uses.
+def eliminate_dead_code(
+    graph: Graph, raises: Callable[[Node], bool] | None = None, *, only: Callable[[Node], bool] | None = None
+) -> Graph:
+    """Drop the nodes that no output, effect or assumption depends on.
 
-    Such a node that `raises` becomes a check, which no later pass drops.
+    An unused node for which `raises` is true stays, and becomes a check. `only` limits which nodes may be dropped.
+    """
+    nodes = list(graph.nodes)
+
+    def stays(position: int) -> bool:
+        node = nodes[position]
+        if node.has_effect or (only and not only(node)):
+            return True
+        if raises and raises(node):
+            nodes[position] = evolve(node, effect=Effect.CHECK)
+            return True
+        return False
+
+    assumed = {name for fact in graph.assumptions for name in symbols_of(fact.size)}
+    live = live_nodes(graph, graph.outputs, stays, assumed)
+    return evolve(graph, nodes=tuple([nodes[position] for position in sorted(live)]))
+
+
+def live_nodes(
+    graph: Graph, values: Iterable[Value], stays: Callable[[int], bool] | None = None, symbols: Iterable[str] = ()
+) -> set[int]:
+    """The positions of the nodes that `values` and `symbols` depend on.
+
+    `stays` is asked about each remaining position, last first. A node that it keeps brings its dependencies along.
     """
     bound_at = binders(graph)
-    wanted = {bound_at.get(name) for fact in graph.assumptions for name in symbols_of(fact.size)}
-    live = set(graph.outputs)
-    kept = []
+    wanted, live = set(values), {bound_at[name] for name in symbols if name in bound_at}
     for position in reversed(range(len(graph.nodes))):
         node = graph.nodes[position]
-        if live.isdisjoint(node.outputs) and not node.has_effect and position not in wanted:
-            if not (raises and raises(node)):
-                continue
-            node = evolve(node, effect=Effect.CHECK)
-        live.update(node.inputs)
-        kept.append(node)
-        if bound_at:
-            wanted.update(map(bound_at.get, node.symbols))
-    return evolve(graph, nodes=tuple(reversed(kept)))
+        if position in live or not wanted.isdisjoint(node.outputs) or (stays and stays(position)):
+            live.add(position)
+            wanted.update(node.inputs)
+            if bound_at:
+                live.update(bound_at[name] for name in node.symbols if name in bound_at)
+    return live
 
 
 def as_tuple(result: Value | Sequence[Value]) -> tuple[Value, ...]:

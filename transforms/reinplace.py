@@ -29,7 +29,7 @@ from sferic.ir.ops.memory import (
 )
 from sferic.ir.private.schemas import overloads_of
 from sferic.ir.raising import misses
-from sferic.ir.rewriting import replace_inputs
+from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
 from sferic.ir.storage import shared_arguments, storages, written_inputs
 from sferic.ir.values import Value
 from sferic.transforms.pin import owned_already
@@ -158,9 +158,8 @@ class _Reuse:
         if finished := [value for value in finished if value not in self.uncounted]:
             nodes.append(Node(written, (tuple(finished),), (), writes=(0,), executor="torch"))
         outputs = tuple([replaced.get(value, value) for value in self.graph.outputs])
-        read = {*outputs, *(value for node in nodes for value in node.inputs)}
-        nodes = [node for node in nodes if node.op.name not in _SAME_TENSOR or node.output in read]
-        return evolve(self.graph, nodes=tuple(nodes), outputs=outputs)
+        graph = evolve(self.graph, nodes=tuple(nodes), outputs=outputs)
+        return eliminate_dead_code(graph, only=lambda node: node.op.name in _SAME_TENSOR)
 
     def in_place(self, position: int, node: Node) -> Node:
         chosen: dict[int, int] = {}
