@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import torch
 
 import sferic
-from sferic.registry import discovery
+from sferic import registry
 from sferic.runtime import cache
 
 
 def list_executors() -> None:
-    entries = discovery.installed()
+    entries = registry.installed()
     width = max(len(entry.name) for entry in entries)
     print("Executors, highest priority first:")
     for entry in entries:

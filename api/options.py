@@ -8,8 +8,9 @@ from typing import Any
 
 from attrs import field, fields, frozen
 
+from sferic import registry
 from sferic.ir.errors import SfericError, SfericWarning
-from sferic.registry import Executor, discovery
+from sferic.registry import Executor
 
 FRONTENDS = ("bytecode", "fx")
 
@@ -20,7 +21,7 @@ class OptionError(SfericError, ValueError, TypeError):
 
 @frozen
 class Options:
-    executors: tuple[discovery.Entry, ...] | None = None
+    executors: tuple[registry.Candidate, ...] | None = None
     frontend: str = "bytecode"
     transforms: tuple[Any, ...] = ()
     cuda_graphs: bool = False
@@ -41,7 +42,7 @@ class Options:
                 raise OptionError(f"{name} can't be {value!r}. It can be: {', '.join(map(repr, choices))}")
         settings = dict(given)
         if given.get("executors") is not None:
-            settings["executors"] = tuple(map(discovery.find, _listed("executors", given["executors"])))
+            settings["executors"] = tuple(map(registry.find, _listed("executors", given["executors"])))
         settings["transforms"] = _listed("transforms", given.get("transforms", ()))
         check_transforms(settings["transforms"])
         options = Options(**settings)
@@ -51,10 +52,10 @@ class Options:
 
     def choose_executors(self) -> list[Executor]:
         """The available executors, in order. Each one that is missed gets one complaint."""
-        executors, complaints = discovery.choose(self.executors)
+        executors, complaints = registry.choose(self.executors)
         for entry, reason in complaints:
             # A broken plugin that nobody asked for stops nobody, not even under `strict=True`.
-            options = self if self.executors is not None or entry.fault is None else Options()
+            options = self if self.executors is not None or entry.load_error is None else Options()
             told = _told_by_default if self.executors is None else self._told
             if options.strict or (entry.origin, reason) not in told:
                 told.add((entry.origin, reason))
@@ -90,6 +91,6 @@ def _listed(name: str, value: object) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def _name_or_object(entry: discovery.Entry) -> object:
-    is_installed = entry.name in discovery.names() and discovery.find(entry.name).executor is entry.executor
+def _name_or_object(entry: registry.Candidate) -> object:
+    is_installed = entry.name in registry.names() and registry.find(entry.name).executor is entry.executor
     return entry.name if is_installed else entry.executor

@@ -16,8 +16,8 @@ import torch
 from attrs import frozen
 
 import sferic
+from sferic import registry
 from sferic.ir.graph import Graph, Node, Region
-from sferic.registry import discovery
 from sferic.testing.cases import CASES, Case, Draw
 
 __all__ = ["CASES", "Case", "Draw", "Outcome", "check"]
@@ -51,7 +51,7 @@ def check(executor: Any, case: Case | str, device: str | torch.device = "cpu") -
             _compare(got, want, case.exact, f"{what} of call {turn + 1}")
         graph = sferic.graphs(compiled)["reinplace"]
         assert sferic.stats(compiled).hits == turn, f"call {turn + 1} was not served by the first compiled code"
-    name = discovery.find(executor).name
+    name = registry.find(executor).name
     nodes = list(_computing(graph))
     return Outcome(tuple(n for n in nodes if n.executor == name), tuple(n for n in nodes if n.executor != name))
 

@@ -21,7 +21,7 @@ from torch.autograd import DeviceType
 
 import sferic
 from benchmarks.gpu.workloads import WORKLOADS, Setting
-from sferic.registry import discovery
+from sferic import registry
 
 MARK = "finding: "
 TOLERANCE = 0.06  # of a norm: eager rounds to bfloat16 after every op, and compilers need not
@@ -36,7 +36,7 @@ def ours(is_kernel: bool, rehearsal: bool) -> dict[str, Compiler]:
 
         executors = {"triton": on_host("triton")}
     else:
-        executors = {name: name for name in ("triton", "cupy", "nvfuser") if not discovery.find(name).unavailable()}
+        executors = {name: name for name in ("triton", "cupy", "nvfuser") if not registry.find(name).unavailable()}
     found = {f"sferic {name}": {"executors": [executor]} for name, executor in executors.items()}
     if not is_kernel:
         found = dict(list(found.items())[:1])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sferic
-from sferic.registry import discovery
+from sferic import registry
 
 ROOT = Path(__file__).parents[2]
 USE_THE_PLUGIN = """
@@ -55,10 +55,10 @@ def install(tmp_path, monkeypatch):
         (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1\n")
         (record / "entry_points.txt").write_text(f"[sferic.executors]\n{name} = {package}:executor\n")
         monkeypatch.syspath_prepend(tmp_path)
-        discovery._entry_points.cache_clear()
+        registry._entry_points.cache_clear()
 
     yield install
-    discovery._entry_points.cache_clear()
+    registry._entry_points.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from sferic.registry import discovery
+from sferic import registry
 from tests.support import standin
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -34,5 +34,5 @@ def executor(name):
     """The executor of this name for `DEVICE`. Skips the test if there is none."""
     if DEVICE == "cpu":
         return on_host(name) or pytest.skip(f"the library of {name} is not installed")
-    entry = discovery.find(name)
+    entry = registry.find(name)
     return pytest.skip(reason) if (reason := entry.unavailable()) else entry.executor
