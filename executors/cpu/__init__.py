@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sferic.executors.cpu import library, native
 from sferic.executors.cpu.operations import is_by_lane
 from sferic.executors.cpu.renderer import render
-from sferic.executors.cpu.statements import Input, Output
+from sferic.executors.cpu.statements import InputSlot, OutputSlot
 from sferic.executors.fusion import FusingExecutor, Limits, kernel_name, lower
 from sferic.executors.fusion.primitives import name_of
 from sferic.ir.graph import Graph, Node
@@ -52,18 +52,18 @@ def _slower_than_torch(node: Node) -> str | None:
     return None
 
 
-def routine(node: Node) -> native.Routine:
+def routine(node: Node) -> native.CCall:
     """The C function of a fusion, with this node's arguments."""
     rendering = render(lower(node))
     arguments = tuple(
         node.args[slot.position]
-        if isinstance(slot, Input)
+        if isinstance(slot, InputSlot)
         else node.outputs[slot.position]
-        if isinstance(slot, Output)
+        if isinstance(slot, OutputSlot)
         else slot
         for slot in rendering.slots
     )
-    return native.Routine(kernel_name(node), rendering.source, arguments, rendering.flags, rendering.threaded)
+    return native.CCall(kernel_name(node), rendering.source, arguments, rendering.flags, rendering.threaded)
 
 
 executor = CpuExecutor()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import attrs
 import torch
 
-from sferic.executors.fusion.loop_ir import Constant
+from sferic.executors.fusion.loop_ir import Immediate
 
 
 @attrs.frozen
@@ -78,7 +78,7 @@ COMBINING = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 
 @attrs.frozen
-class Term:
+class CValue:
     """A value in C: a name or a constant."""
 
     text: str
@@ -107,22 +107,22 @@ class Term:
         return f"{self.text}[lane]" if self.is_vector else self.text
 
 
-def constant(step: Constant) -> Term:
+def constant(step: Immediate) -> CValue:
     value = step.value
     if isinstance(value, float) and not math.isfinite(value):
         text = "QUIET_NAN" if math.isnan(value) else "INF" if value > 0 else "-INF"
     else:
         text = "INT64_MIN" if value == -(2**63) else repr(value if isinstance(value, float) else int(value))
-    return Term(f"({TYPES[step.dtype].held}){text}", step.dtype)
+    return CValue(f"({TYPES[step.dtype].held}){text}", step.dtype)
 
 
-def identity(op: str, dtype: torch.dtype) -> Term:
+def identity(op: str, dtype: torch.dtype) -> CValue:
     """What a reduction starts from."""
     if op == "sum":
-        return constant(Constant(dtype, "0"))
+        return constant(Immediate(dtype, "0"))
     if dtype.is_floating_point:
-        return constant(Constant(dtype, "-inf" if op == "amax" else "inf"))
-    return constant(Constant(dtype, str(torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max)))
+        return constant(Immediate(dtype, "-inf" if op == "amax" else "inf"))
+    return constant(Immediate(dtype, str(torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max)))
 
 
 def scalar_expression(op: str, operands: Sequence[str], dtype: torch.dtype) -> str:
@@ -133,7 +133,7 @@ def scalar_expression(op: str, operands: Sequence[str], dtype: torch.dtype) -> s
     return template.format(*operands, f="f" if dtype == torch.float32 else "")
 
 
-def vector_expression(op: str, operands: Sequence[Term]) -> str | None:
+def vector_expression(op: str, operands: Sequence[CValue]) -> str | None:
     """The operation with a vector as its result, or None if it must be done lane by lane."""
     held = operands[-1].held
     if op in _OPERATORS:  # C spreads a scalar operand by itself
@@ -148,7 +148,7 @@ def is_by_lane(op: str, dtype: torch.dtype) -> bool:
     return op in SCALAR and op not in _OPERATORS and op not in VECTOR[TYPES[dtype].held]
 
 
-def cast_expression(operand: Term, dtype: torch.dtype) -> str:
+def cast_expression(operand: CValue, dtype: torch.dtype) -> str:
     held = TYPES[dtype].held
     if dtype == torch.bool:
         return (
@@ -162,7 +162,7 @@ def cast_expression(operand: Term, dtype: torch.dtype) -> str:
     return text if operand.held == held else f"CONVERT({text}, v{held})"
 
 
-def fitted(expression: str, result: Term) -> str:
+def fitted(expression: str, result: CValue) -> str:
     """The expression, rounded or wrapped as the result's dtype would."""
     kind = TYPES[result.dtype]
     if not kind.is_narrow:

@@ -13,7 +13,7 @@ import torch
 
 from sferic.executors.cpu import operations
 from sferic.executors.cpu.native import Scratch
-from sferic.executors.cpu.operations import COMBINING, Term
+from sferic.executors.cpu.operations import COMBINING, CValue
 from sferic.executors.cpu.schedule import (
     WIDEST,
     Schedule,
@@ -25,7 +25,7 @@ from sferic.executors.cpu.schedule import (
     targets,
     turns_of,
 )
-from sferic.executors.cpu.statements import Body, Signature, Slot
+from sferic.executors.cpu.statements import ArgumentSlot, CFunctionBody, CSignature
 from sferic.executors.fusion.loop_ir import Load, LoopKernel
 from sferic.ir.sizes import Dim, maximum, minimum
 
@@ -38,9 +38,9 @@ _ENTRY = "int kernel(const word *a)"
 
 
 @attrs.frozen
-class Rendering:
+class RenderedKernel:
     source: str
-    slots: tuple[Slot, ...]  # what `a[1:]` must hold
+    slots: tuple[ArgumentSlot, ...]  # what `a[1:]` must hold
     threaded: bool
     flags: tuple[str, ...]
 
@@ -58,32 +58,32 @@ class _Counter(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def render(kernel: LoopKernel) -> Rendering:
+def render(kernel: LoopKernel) -> RenderedKernel:
     return _Renderer(kernel).render()
 
 
 class _Renderer:
     def __init__(self, kernel: LoopKernel) -> None:
         self.kernel, self.plan = kernel, schedule(kernel)
-        self.signature = Signature(kernel)
-        self.body = Body(kernel, self.plan.vector, self.signature)
-        self.gatherings = {at: Gathering(at, kernel, self.plan, self.signature) for at in self.plan.gathered}
+        self.signature = CSignature(kernel)
+        self.body = CFunctionBody(kernel, self.plan.vector, self.signature)
+        self.split_reductions = {at: _SplitReduction(at, kernel, self.plan, self.signature) for at in self.plan.split}
         self.counters = [self._counter(axis) for axis in self.plan.tasks]
         self.turns = turns_of(kernel, self.plan.loops, self.plan.vector)
         self.threaded = self.plan.threads != 0
         self.is_large = not isinstance(self.plan.threads, int) or self.plan.threads >= LARGE
 
-    def render(self) -> Rendering:
+    def render(self) -> RenderedKernel:
         self._write_work()
         work = self._end_function(_WORK)
         self._write_entry()
         entry = self._end_function(_ENTRY)
         source = f'#include "kernels.h"\n\n{work}\n{entry}'
         flags = QUICK_BUILD * (not self.is_large) + ("-DWIDE",) * is_wide(self.kernel, self.plan.vector)
-        return Rendering(source, tuple(self.signature.slots), self.threaded, flags)
+        return RenderedKernel(source, tuple(self.signature.slots), self.threaded, flags)
 
     def _end_function(self, header: str) -> str:
-        lines, self.body = self.body.scopes[0].lines, Body(self.kernel, self.plan.vector, self.signature)
+        lines, self.body = self.body.scopes[0].lines, CFunctionBody(self.kernel, self.plan.vector, self.signature)
         declarations = self.signature.declarations(set(re.findall(r"\w+", " ".join(lines))))
         return "\n  ".join([f"{header} {{", *declarations, "int error = 0;", *lines, "return error;"]) + "\n}\n"
 
@@ -101,8 +101,8 @@ class _Renderer:
             place = " / ".join(["first", *(inner.turns for inner in self.counters[depth + 1 :])])
             place += f" % {counter.turns}" if depth else ""
             body.write(f"i64 {counter.name} = {place}{'' if counter.step == '1' else f' * {counter.step}'};")
-        for gathering in self.gatherings.values():
-            gathering.begin_chunk(body)
+        for split in self.split_reductions.values():
+            split.begin_chunk(body)
         with body.block("for (i64 task = first; task < last; task++)", set(plan.tasks) - set(plan.loops)):
             for number, sweep in enumerate(plan.sweeps):
                 self._sweep(sweep, f"turn{number}", [at for earlier in plan.sweeps[:number] for at in earlier.kept])
@@ -112,19 +112,21 @@ class _Renderer:
                 body.write(f"if (({name} += {step}) < {limit}) continue;", f"{name} = 0;")
 
     def _write_entry(self) -> None:
-        body, signature, gatherings = self.body, self.signature, list(self.gatherings.values())
+        body, signature, split_reductions = self.body, self.signature, list(self.split_reductions.values())
         body.write(f"const i64 tasks = {' * '.join(counter.turns for counter in self.counters) or 1};")
-        if not self.threaded and not gatherings:
+        if not self.threaded and not split_reductions:
             body.write("if (tasks) error = work(a, 0, tasks, 0, 0);")
             return
         threads = f"most(least(a[0].i, {signature.setting('threads', self.plan.threads)}), 1)" if self.threaded else "1"
-        chunk = signature.setting("chunk", gatherings[0].chunk_size) if gatherings else "pieces(tasks, threads)"
+        chunk = (
+            signature.setting("chunk", split_reductions[0].chunk_size) if split_reductions else "pieces(tasks, threads)"
+        )
         body.write(f"const int threads = {threads};", f"error = share(work, a, tasks, {chunk}, threads);")
-        if gatherings:
+        if split_reductions:
             body.write(f"const i64 chunks = pieces(tasks, {chunk});")
-            with self._loops(gatherings[0].columns):
-                for gathering in gatherings:
-                    gathering.finish(body)
+            with self._loops(split_reductions[0].columns):
+                for split in split_reductions:
+                    split.finish(body)
                 self._stores(self.plan.final_stores)
 
     @contextmanager
@@ -150,7 +152,7 @@ class _Renderer:
     def _sweep(self, sweep: Sweep, turn: str, known: Sequence[int]) -> None:
         """`turn` counts the runs of the innermost loop, and `known` are the steps that earlier sweeps have kept."""
         body = self.body
-        by_column = [at for at in sweep.reductions if at in self.gatherings and self.gatherings[at].columns]
+        by_column = [at for at in sweep.reductions if at in self.split_reductions and self.split_reductions[at].columns]
         local = {at: self._vector(f"so_far{at}", at) for at in sweep.reductions if at not in by_column}
         long_sums = [at for at in local if self._is_long_sum(at)]
         counts_turns = bool(long_sums or known or sweep.kept)
@@ -159,14 +161,14 @@ class _Renderer:
         body.write(*(f"vf64 total{at} = {{0}};" for at in long_sums), *[f"i64 {turn} = 0;"] * counts_turns)
 
         with self._loops(self.plan.loops, self.plan.block, peeled=self.is_large and sweep.is_light):
-            if sweep.fetches and self.threaded:
-                self._fetch_ahead()
+            if sweep.prefetches and self.threaded:
+                self._prefetch()
             for at in known:
                 body.define(at, f"{self._kept(at)}[{turn}]", is_vector=True)
             body.compute((*targets(self.kernel, sweep), *sweep.kept))
             body.write(*(f"{self._kept(at)}[{turn}] = {body.term(at).vector};" for at in sweep.kept))
             for at in by_column:
-                self.gatherings[at].add(body, body.term(self.kernel.reduction(at).operand))
+                self.split_reductions[at].add(body, body.term(self.kernel.reduction(at).operand))
             for at, so_far in local.items():
                 self._accumulate(at, so_far)
             self._stores(sweep.stores)
@@ -182,7 +184,7 @@ class _Renderer:
                 body.write(f"if ({turn} >= SUM_RUN) {so_far.text} = {flushed};")
             self._conclude(at, so_far.text)
 
-    def _fetch_ahead(self) -> None:
+    def _prefetch(self) -> None:
         """Ask for the memory that comes next, so that it arrives while this sweep computes."""
         plan, body = self.plan, self.body
         row = plan.tasks[-1] if plan.tasks and (len(plan.sweeps) > 1 or plan.block) else plan.vector
@@ -192,7 +194,7 @@ class _Renderer:
             ahead = AHEAD // access.dtype.itemsize if stride is None else body.stride(row, stride)
             body.write(f"__builtin_prefetch({body.address(pointer, access.index)} + {ahead});")
 
-    def _accumulate(self, at: int, so_far: Term) -> None:
+    def _accumulate(self, at: int, so_far: CValue) -> None:
         step = self.kernel.reduction(at)
         value = self.body.term(step.operand).vector
         if self.plan.vector in step.axes and self.body.count != "LANES":
@@ -201,11 +203,11 @@ class _Renderer:
 
     def _conclude(self, at: int, lanes: str) -> None:
         step = self.kernel.reduction(at)
-        result = Term(f"v{at}", step.dtype, self.plan.vector not in step.axes)
+        result = CValue(f"v{at}", step.dtype, self.plan.vector not in step.axes)
         value = lanes if result.is_vector else f"fold_{COMBINING[step.op]}_{result.held}({lanes})"
         self.body.define(at, operations.fitted(value, result), result.is_vector)
-        if at in self.gatherings:
-            self.gatherings[at].add(self.body, result)
+        if at in self.split_reductions:
+            self.split_reductions[at].add(self.body, result)
 
     def _is_long_sum(self, at: int) -> bool:
         step = self.kernel.reduction(at)
@@ -218,10 +220,10 @@ class _Renderer:
         rows = self.signature.scratch(("kept", at), like.held, Scratch(count * like.held_bytes, per_thread=True))
         return f"(({like.c_type} *)({rows} + thread * {self.signature.number('row', count)}))"
 
-    def _vector(self, name: str, at: int) -> Term:
-        return Term(name, self.kernel.steps[at].dtype, is_vector=True)
+    def _vector(self, name: str, at: int) -> CValue:
+        return CValue(name, self.kernel.steps[at].dtype, is_vector=True)
 
-    def _identity(self, at: int) -> Term:
+    def _identity(self, at: int) -> CValue:
         step = self.kernel.reduction(at)
         return operations.identity(step.op, step.dtype)
 
@@ -231,10 +233,10 @@ TOTAL_CHUNKS = 64
 COLUMN_CHUNKS, FEWEST_ROWS, MOST_ROWS = 16, 16, 32
 
 
-class Gathering:
+class _SplitReduction:
     """The reduction at one step."""
 
-    def __init__(self, at: int, kernel: LoopKernel, plan: Schedule, signature: Signature) -> None:
+    def __init__(self, at: int, kernel: LoopKernel, plan: Schedule, signature: CSignature) -> None:
         self._at, self._step, self._kernel, self._plan, self._signature = (
             at,
             kernel.reduction(at),
@@ -245,8 +247,8 @@ class Gathering:
         left = (axis for axis in range(len(kernel.sizes)) if axis not in self._step.axes)
         self.columns = sorted(left, key=lambda axis: axis == plan.vector)
         is_float_sum = self._step.op == "sum" and self._step.dtype.is_floating_point
-        self._total = Term(f"total{at}", torch.float64 if is_float_sum else self._step.dtype, bool(self.columns))
-        self._part = Term(f"part{at}", self._step.dtype if self.columns else self._total.dtype, bool(self.columns))
+        self._total = CValue(f"total{at}", torch.float64 if is_float_sum else self._step.dtype, bool(self.columns))
+        self._part = CValue(f"part{at}", self._step.dtype if self.columns else self._total.dtype, bool(self.columns))
         self._elements = turns_of(kernel, self.columns, plan.vector) * WIDEST if self.columns else 1
 
     @property
@@ -257,19 +259,19 @@ class Gathering:
         rows = minimum(maximum(size_of(self._kernel, self._step.axes) // COLUMN_CHUNKS, FEWEST_ROWS), MOST_ROWS)
         return maximum(rows * size_of(self._kernel, set(self.columns) & set(self._plan.tasks)), 1)
 
-    def begin_chunk(self, body: Body) -> None:
+    def begin_chunk(self, body: CFunctionBody) -> None:
         part, count = self._part, self._count()
         body.write(f"{part.c_type} *{part.text} = {self._partials()} + chunk * {count};")
         body.write(f"for (i64 k = 0; k < {count}; k++) {part.text}[k] = {self._start(part)};")
 
-    def add(self, body: Body, value: Term) -> None:
+    def add(self, body: CFunctionBody, value: CValue) -> None:
         """Take in a vector of columns, or a task's share of a total."""
         place = f"{self._part.text}[{self._column()}]"
         body.write(f"{place} = {self._combined(place, value.vector if self.columns else value.text, self._part)};")
 
-    def finish(self, body: Body) -> None:
+    def finish(self, body: CFunctionBody) -> None:
         """Define the step from the chunks' results, at the column where `body` stands."""
-        total, result = self._total, Term(f"v{self._at}", self._step.dtype, bool(self.columns))
+        total, result = self._total, CValue(f"v{self._at}", self._step.dtype, bool(self.columns))
         part, value = f"{self._partials()}[c * {self._count()} + {self._column()}]", total.text
         if self.columns:
             part, value = f"CONVERT({part}, {total.c_type})", f"CONVERT({value}, {result.c_type})"
@@ -277,11 +279,11 @@ class Gathering:
         body.write(f"for (i64 c = 0; c < chunks; c++) {total.text} = {self._combined(total.text, part, total)};")
         body.define(self._at, operations.fitted(value, result), result.is_vector)
 
-    def _start(self, like: Term) -> str:
+    def _start(self, like: CValue) -> str:
         start = operations.identity(self._step.op, like.dtype)
         return start.vector if like.is_vector else start.text
 
-    def _combined(self, a: str, b: str, like: Term) -> str:
+    def _combined(self, a: str, b: str, like: CValue) -> str:
         op = COMBINING[self._step.op]
         return f"{op}_{like.held}({a}, {b})" if like.is_vector else operations.scalar_expression(op, [a, b], like.dtype)
 

@@ -2,7 +2,7 @@
 
 The work is a list of tasks. A task is one row, with all its sweeps; or a vector's worth of rows, where rows lie side by
 side in memory; or, where no reduction is needed at once, a block of the vector axis. A reduction across tasks is
-gathered for each chunk of tasks, and the chunks are combined at the end.
+split for each chunk of tasks, and the chunks are combined at the end.
 """
 
 from __future__ import annotations
@@ -13,7 +13,17 @@ from collections.abc import Iterable
 import attrs
 
 from sferic.executors.cpu.native import constant
-from sferic.executors.fusion.loop_ir import Apply, Load, LoopKernel, Position, Reduce, Store, depths, operands, varies
+from sferic.executors.fusion.loop_ir import (
+    Elementwise,
+    IndexValue,
+    Load,
+    LoopKernel,
+    Reduce,
+    Store,
+    depths,
+    operands,
+    varies,
+)
 from sferic.executors.fusion.primitives import ELEMENTWISE
 from sferic.ir.sizes import Dim
 from sferic.ir.types import typical
@@ -36,7 +46,7 @@ class Sweep:
     reductions: tuple[int, ...]
     stores: tuple[int, ...]
     kept: tuple[int, ...] = ()  # steps whose values later sweeps read back
-    fetches: bool = False  # it does the most arithmetic, and so asks for memory ahead of time
+    prefetches: bool = False  # it does the most arithmetic, and so asks for memory ahead of time
     is_light: bool = False
 
 
@@ -48,7 +58,7 @@ class Schedule:
     block: int | None  # how much of the vector axis a task has, if that axis is in both
     sweeps: tuple[Sweep, ...]
     row_stores: tuple[int, ...]  # done once in each task
-    gathered: tuple[int, ...]  # the reductions across tasks
+    split: tuple[int, ...]  # the reductions across tasks
     final_stores: tuple[int, ...]  # those that wait for them
     threads: Dim  # how many the work can pay for
 
@@ -56,18 +66,18 @@ class Schedule:
 def schedule(kernel: LoopKernel) -> Schedule:
     axes, depth = range(len(kernel.sizes)), depths(kernel)
     reductions = {at: step for at, step in enumerate(kernel.steps) if isinstance(step, Reduce)}
-    gathered = [at for at, step in reductions.items() if step.axes != kernel.reduced]
-    vector = _vector_axis(kernel, sorted(kernel.reduced) if gathered else axes)
-    if not gathered and _is_better_gathered(kernel, vector, depth):
-        gathered = list(reductions)
-    if len(gathered) < len(reductions):
+    split = [at for at, step in reductions.items() if step.axes != kernel.reduced]
+    vector = _vector_axis(kernel, sorted(kernel.reduced) if split else axes)
+    if not split and _is_better_split(kernel, vector, depth):
+        split = list(reductions)
+    if len(split) < len(reductions):
         tasks, block = [axis for axis in axes if axis not in kernel.reduced], None
         loops = sorted(kernel.reduced, key=lambda axis: (axis == vector, axis))
     else:
-        tasks, block = _blocks(kernel, vector, whole_rows=bool(gathered) and vector not in kernel.reduced)
+        tasks, block = _blocks(kernel, vector, whole_rows=bool(split) and vector not in kernel.reduced)
         loops = [vector]
 
-    waits = set(gathered)
+    waits = set(split)
     for at, step in enumerate(kernel.steps):
         if not waits.isdisjoint(operands(step)):
             waits.add(at)
@@ -78,13 +88,13 @@ def schedule(kernel: LoopKernel) -> Schedule:
         Sweep(tuple(at for at in reductions if depth[at] == turn + 1), tuple(n for n in swept if swept[n] == turn))
         for turn in range(max(depth) + 1)
     ]
-    sweeps = _keeping(kernel, [sweep for sweep in sweeps if sweep.reductions or sweep.stores], loops[-1], vector)
+    sweeps = _with_kept_values(
+        kernel, [sweep for sweep in sweeps if sweep.reductions or sweep.stores], loops[-1], vector
+    )
     costs = [_cost(kernel, at) for at, along in enumerate(varies(kernel)) if vector in along]
     threads = size_of(kernel, axes) * (1 + sum(costs) + ACCESS_COST * len(swept)) // WORK_PER_THREAD
     rows = tuple(number for number in stores if number not in swept)
-    return Schedule(
-        vector, tuple(tasks), tuple(loops), block, tuple(sweeps), rows, tuple(gathered), tuple(final), threads
-    )
+    return Schedule(vector, tuple(tasks), tuple(loops), block, tuple(sweeps), rows, tuple(split), tuple(final), threads)
 
 
 def size_of(kernel: LoopKernel, axes: Iterable[int]) -> Dim:
@@ -106,10 +116,10 @@ def _vector_axis(kernel: LoopKernel, choices: Iterable[int]) -> int:
     return long[-1] if long and typical(kernel.sizes[last]) < SHORTEST_VECTOR else last
 
 
-def _is_better_gathered(kernel: LoopKernel, vector: int, depth: list[int]) -> bool:
+def _is_better_split(kernel: LoopKernel, vector: int, depth: list[int]) -> bool:
     """Whether the reductions are totals or long column sums that take one sweep, which then follows memory."""
-    fed_back = any(depth[store.value] and not store.index.axes.isdisjoint(kernel.reduced) for store in kernel.stores)
-    if fed_back or max(depth) != 1 or kernel.reduced != set(range(len(kernel.reduced))):
+    is_reused = any(depth[store.value] and not store.index.axes.isdisjoint(kernel.reduced) for store in kernel.stores)
+    if is_reused or max(depth) != 1 or kernel.reduced != set(range(len(kernel.reduced))):
         return False
     length = typical(size_of(kernel, kernel.reduced))
     if len(kernel.reduced) == len(kernel.sizes):
@@ -135,10 +145,10 @@ def _blocks(kernel: LoopKernel, vector: int, whole_rows: bool) -> tuple[list[int
 
 def _cost(kernel: LoopKernel, at: int) -> int:
     step = kernel.steps[at]
-    return ELEMENTWISE[step.op] if isinstance(step, Apply) else ACCESS_COST if isinstance(step, Load) else 1
+    return ELEMENTWISE[step.op] if isinstance(step, Elementwise) else ACCESS_COST if isinstance(step, Load) else 1
 
 
-def _keeping(kernel: LoopKernel, sweeps: list[Sweep], innermost: int, vector: int) -> list[Sweep]:
+def _with_kept_values(kernel: LoopKernel, sweeps: list[Sweep], innermost: int, vector: int) -> list[Sweep]:
     """Have each sweep keep the costly values that it computes and that a later one would compute again."""
     along = varies(kernel)
     inner = [innermost in axes and vector in axes for axes in along]
@@ -178,9 +188,9 @@ def _keeping(kernel: LoopKernel, sweeps: list[Sweep], innermost: int, vector: in
 def is_wide(kernel: LoopKernel, vector: int) -> bool:
     """Whether vectors of 64-bit lanes are computed with, and not just stored, cast or made of positions."""
     along = varies(kernel)
-    used = (step for step in kernel.steps if not (isinstance(step, Apply) and step.op == "cast"))
+    used = (step for step in kernel.steps if not (isinstance(step, Elementwise) and step.op == "cast"))
     return any(
-        vector in along[at] and kernel.steps[at].dtype.itemsize == 8 and not isinstance(kernel.steps[at], Position)
+        vector in along[at] and kernel.steps[at].dtype.itemsize == 8 and not isinstance(kernel.steps[at], IndexValue)
         for step in used
         for at in operands(step)
     )

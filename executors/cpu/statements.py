@@ -14,41 +14,41 @@ import torch
 
 from sferic.executors.cpu import operations
 from sferic.executors.cpu.native import Scratch
-from sferic.executors.cpu.operations import TYPES, Term
+from sferic.executors.cpu.operations import TYPES, CValue
 from sferic.executors.cpu.schedule import WIDEST
-from sferic.executors.fusion.indices import Atom, Axis, Index, Lookup, exact_quotient
+from sferic.executors.fusion.indices import Atom, Axis, Index, Indirect, exact_quotient
 from sferic.executors.fusion.loop_ir import (
-    Apply,
-    Argument,
-    Below,
-    Checked,
-    Constant,
+    CheckedIndex,
+    Elementwise,
+    Immediate,
+    IndexBelow,
+    IndexValue,
     Load,
     LoopKernel,
-    Position,
+    ScalarArgument,
     operands,
 )
 from sferic.ir.sizes import Dim
 
 
 @attrs.frozen
-class Input:
+class InputSlot:
     """The fusion's argument at this position."""
 
     position: int
 
 
 @attrs.frozen
-class Output:
+class OutputSlot:
     position: int
 
 
-Slot = Input | Output | Scratch | Dim | float
+ArgumentSlot = InputSlot | OutputSlot | Scratch | Dim | float
 
 
-class Signature:
+class CSignature:
     def __init__(self, kernel: LoopKernel) -> None:
-        self.slots: list[Slot] = []
+        self.slots: list[ArgumentSlot] = []
         self._kernel = kernel
         self._names: dict[object, str] = {}
         self._declarations: dict[str, str] = {}
@@ -57,14 +57,14 @@ class Signature:
         parameter = self._kernel.parameters[position]
         kind = TYPES[parameter.dtype]
         if parameter.is_tensor:
-            return self._declare(Input(position), Input(position), "in", f"const {kind.stored} *", "p")
+            return self._declare(InputSlot(position), InputSlot(position), "in", f"const {kind.stored} *", "p")
         return self._declare(
-            Input(position), Input(position), "x", f"const {kind.held} ", "f" if kind.held == "f64" else "i"
+            InputSlot(position), InputSlot(position), "x", f"const {kind.held} ", "f" if kind.held == "f64" else "i"
         )
 
     def output(self, position: int) -> str:
         stored = TYPES[self._kernel.stores[position].dtype].stored
-        return self._declare(Output(position), Output(position), "out", f"{stored} *", "p")
+        return self._declare(OutputSlot(position), OutputSlot(position), "out", f"{stored} *", "p")
 
     def extent(self, axis: int) -> str:
         return self.number(f"size{axis}_", self._kernel.sizes[axis])
@@ -77,12 +77,12 @@ class Signature:
         """A number that is never built in."""
         return self._declare((role, value), value, role, "const i64 ", "i")
 
-    def constant(self, step: Constant) -> Term:
+    def constant(self, step: Immediate) -> CValue:
         value = step.value
         is_count_or_epsilon = isinstance(value, float) and ((value > 2 and value.is_integer()) or 0 < value < 1e-4)
         if not is_count_or_epsilon:
             return operations.constant(step)
-        return Term(self._declare(step, value, "constant", f"const {TYPES[step.dtype].held} ", "f"), step.dtype)
+        return CValue(self._declare(step, value, "constant", f"const {TYPES[step.dtype].held} ", "f"), step.dtype)
 
     def scratch(self, key: object, element: str, scratch: Scratch) -> str:
         return self._declare(key, scratch, "scratch", f"{element} *", "p")
@@ -91,7 +91,7 @@ class Signature:
         """The lines that define those of `words` that are arguments."""
         return [line for name, line in self._declarations.items() if name in words]
 
-    def _declare(self, key: object, slot: Slot, stem: str, c_type: str, member: str) -> str:
+    def _declare(self, key: object, slot: ArgumentSlot, stem: str, c_type: str, member: str) -> str:
         if key not in self._names:
             self.slots.append(slot)
             name = self._names[key] = f"{stem}{len(self.slots)}"
@@ -103,18 +103,18 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 @attrs.define
-class Scope:
+class _CBlock:
     axes: frozenset[int]
     lines: list[str] = attrs.Factory(list)
-    terms: dict[int, Term] = attrs.Factory(dict)
+    terms: dict[int, CValue] = attrs.Factory(dict)
 
 
-class Body:
+class CFunctionBody:
     """The statements of one C function. Axis 3 is the variable `i3`, and step 5 is `v5`."""
 
-    def __init__(self, kernel: LoopKernel, vector: int, signature: Signature) -> None:
+    def __init__(self, kernel: LoopKernel, vector: int, signature: CSignature) -> None:
         self.kernel, self.vector, self.signature = kernel, vector, signature
-        self.scopes = [Scope(frozenset())]
+        self.scopes = [_CBlock(frozenset())]
         # How many lanes hold elements. All but the last vector of a row are full.
         self.count = "LANES" if is_multiple(kernel.sizes[vector]) else "count"
 
@@ -124,7 +124,7 @@ class Body:
     @contextmanager
     def block(self, header: str, axes: Iterable[int]) -> Iterator[None]:
         """A loop over `axes`. It is written when it closes, so what is hoisted out of it comes first."""
-        self.scopes.append(Scope(frozenset(axes)))
+        self.scopes.append(_CBlock(frozenset(axes)))
         if self.vector in self.scopes[-1].axes and self.count == "count":
             self.write(f"const int count = least({self.signature.extent(self.vector)} - i{self.vector}, LANES);")
         yield
@@ -133,7 +133,7 @@ class Body:
     @contextmanager
     def peeled_loop(self, start: str, stop: str) -> Iterator[None]:
         """The loop over the vector axis, written twice: for the full vectors, and for what is left."""
-        self.scopes.append(Scope(frozenset([self.vector])))
+        self.scopes.append(_CBlock(frozenset([self.vector])))
         yield
         name, lines = f"i{self.vector}", self.scopes.pop().lines
         full = f"for (i64 {name} = {start}; {name} <= {stop} - LANES; {name} += LANES)"
@@ -146,7 +146,7 @@ class Body:
 
     def define(self, at: int, expression: str, is_vector: bool) -> None:
         """Give a step its value in the innermost scope."""
-        term = self.scopes[-1].terms[at] = Term(f"v{at}", self.kernel.steps[at].dtype, is_vector)
+        term = self.scopes[-1].terms[at] = CValue(f"v{at}", self.kernel.steps[at].dtype, is_vector)
         self.write(f"const {term.c_type} {term.text} = {expression};")
 
     def compute(self, wanted: Iterable[int]) -> None:
@@ -160,7 +160,7 @@ class Body:
         for at in sorted(missing):
             self._write_step(at)
 
-    def term(self, at: int) -> Term:
+    def term(self, at: int) -> CValue:
         return next(scope.terms[at] for scope in self.scopes if at in scope.terms)
 
     def store(self, number: int) -> None:
@@ -196,7 +196,7 @@ class Body:
     def _atom(self, atom: Atom, by_lane: bool) -> str:
         if isinstance(atom, Axis):
             return f"(i{atom.number} + lane)" if by_lane and atom.number == self.vector else f"i{atom.number}"
-        if isinstance(atom, Lookup):
+        if isinstance(atom, Indirect):
             return self.term(atom.step).lane
         # A constant divisor is built in, and so becomes a product. A symbolic one is zero only if nothing is read.
         divisor, size = (
@@ -210,28 +210,28 @@ class Body:
 
     def _write_step(self, at: int) -> None:
         step = self.kernel.steps[at]
-        axes = step.index.axes if isinstance(step, Load | Position | Below) else frozenset()
+        axes = step.index.axes if isinstance(step, Load | IndexValue | IndexBelow) else frozenset()
         levels = [level for level, scope in enumerate(self.scopes) if not axes.isdisjoint(scope.axes)]
         scope = self.scopes[max([*levels, *(self._level(operand) or 0 for operand in operands(step))], default=0)]
-        if isinstance(step, Constant):
+        if isinstance(step, Immediate):
             scope.terms[at] = self.signature.constant(step)
             return
         is_vector = self.vector in axes or any(self.term(operand).is_vector for operand in operands(step))
-        result = Term(
-            f"v{at}", step.dtype, is_vector and not (isinstance(step, Below) and self._splits_no_vector(step))
+        result = CValue(
+            f"v{at}", step.dtype, is_vector and not (isinstance(step, IndexBelow) and self._splits_no_vector(step))
         )
         match step:
-            case Argument():
+            case ScalarArgument():
                 lines = _definition(result, self.signature.input(step.parameter))
-            case Position():
+            case IndexValue():
                 lines = self._position(step, result)
-            case Below():
+            case IndexBelow():
                 lines = self._below(step, result)
             case Load():
                 lines = self._load(step, result)
-            case Checked():
+            case CheckedIndex():
                 lines = self._checked(step, result)
-            case Apply():
+            case Elementwise():
                 lines = self._apply(step, result)
             case _:
                 raise AssertionError("a reduction is defined by the sweep that makes it")
@@ -242,13 +242,13 @@ class Body:
         """How far an index moves from one lane to the next, if that is constant."""
         return None if any(self.term(at).is_vector for at in index.lookups) else index.stride(self.vector)
 
-    def _splits_no_vector(self, step: Below) -> bool:
+    def _splits_no_vector(self, step: IndexBelow) -> bool:
         others = [
             stride for atom, stride in step.index.terms if not isinstance(atom, Axis) or atom.number != self.vector
         ]
         return self._lane_stride(step.index) == 1 and all(map(is_multiple, (step.limit - step.index.offset, *others)))
 
-    def _position(self, step: Position, result: Term) -> list[str]:
+    def _position(self, step: IndexValue, result: CValue) -> list[str]:
         if not result.is_vector:
             return _definition(result, self.index(step.index))
         stride = self._lane_stride(step.index)
@@ -258,7 +258,7 @@ class Body:
             result, f"CONVERT(LANE_NUMBERS, vi64) * {self.stride(self.vector, stride)} + ({self.index(step.index)})"
         )
 
-    def _below(self, step: Below, result: Term) -> list[str]:
+    def _below(self, step: IndexBelow, result: CValue) -> list[str]:
         limit = self.signature.number("limit", step.limit)
         if not result.is_vector:
             return _definition(result, f"{self.index(step.index)} < {limit}")
@@ -266,7 +266,7 @@ class Body:
             return _definition(result, f"first_lanes({limit} - ({self.index(step.index)}))")
         return self._by_lane(result, f"-({self.index(step.index, by_lane=True)} < {limit})")
 
-    def _load(self, step: Load, result: Term) -> list[str]:
+    def _load(self, step: Load, result: CValue) -> list[str]:
         kind, pointer = TYPES[step.dtype], self.signature.input(step.parameter)
         guard = None if step.guard is None else self.term(step.guard)
         stride, is_masked = self._lane_stride(step.index), guard is not None and guard.is_vector
@@ -286,7 +286,7 @@ class Body:
             expression = f"load_{kind.name}({address}, {self.stride(self.vector, stride)}, {self.count})"
         return _definition(result, f"{guard.text} ? {expression} : ({result.c_type}){{0}}" if guard else expression)
 
-    def _load_by_lane(self, step: Load, result: Term, guard: Term | None) -> list[str]:
+    def _load_by_lane(self, step: Load, result: CValue, guard: CValue | None) -> list[str]:
         kind, lanes = TYPES[step.dtype], f"{result.text}_lanes"
         element = f"{self.signature.input(step.parameter)}[{self.index(step.index, by_lane=True)}]"
         return [
@@ -295,9 +295,9 @@ class Body:
             *_definition(result, f"load_{kind.name}({lanes}, 1, LANES)"),
         ]
 
-    def _checked(self, step: Checked, result: Term) -> list[str]:
+    def _checked(self, step: CheckedIndex, result: CValue) -> list[str]:
         index, inside = self.term(step.operand), f"{result.text}_inside"
-        guard = Term("1", torch.bool) if step.guard is None else self.term(step.guard)
+        guard = CValue("1", torch.bool) if step.guard is None else self.term(step.guard)
         size = self.signature.number("bound", step.size)
         if result.is_vector:
             test = f"le_i64((vi64){{0}}, {index.vector}) & lt_i64({index.vector}, splat_i64({size}))"
@@ -306,10 +306,10 @@ class Body:
         else:
             test = f"0 <= {index.text} && {index.text} < {size}"
             failed, value = f"!{inside} && {guard.text}", f"{inside} ? {index.text} : 0"
-        tested = _definition(Term(inside, torch.bool, result.is_vector), test)
+        tested = _definition(CValue(inside, torch.bool, result.is_vector), test)
         return [*tested, f"if ({failed}) error = INDEX_OUT_OF_RANGE;", *_definition(result, value)]
 
-    def _apply(self, step: Apply, result: Term) -> list[str]:
+    def _apply(self, step: Elementwise, result: CValue) -> list[str]:
         terms = [self.term(operand) for operand in step.operands]
         if step.op == "cast":
             return _definition(result, operations.fitted(operations.cast_expression(terms[0], step.dtype), result))
@@ -321,23 +321,23 @@ class Body:
             return self._by_lane(result, scalar)
         return _definition(result, operations.fitted(expression, result))
 
-    def _as_lane_numbers(self, step: Apply, terms: list[Term]) -> list[Term]:
+    def _as_lane_numbers(self, step: Elementwise, terms: list[CValue]) -> list[CValue]:
         """A position along the vector is compared with a scalar in 32 bits, at a fraction of the cost."""
         for side, operand in enumerate(step.operands):
             position, other = self.kernel.steps[operand], terms[1 - side]
-            if isinstance(position, Position) and not other.is_vector and self._lane_stride(position.index) == 1:
+            if isinstance(position, IndexValue) and not other.is_vector and self._lane_stride(position.index) == 1:
                 texts = ["LANE_NUMBERS", f"as_lane({other.text}, {self.index(position.index)})"]
-                return [Term(text, torch.int32, is_vector=True) for text in (texts[side], texts[1 - side])]
+                return [CValue(text, torch.int32, is_vector=True) for text in (texts[side], texts[1 - side])]
         return terms
 
-    def _by_lane(self, result: Term, expression: str) -> list[str]:
+    def _by_lane(self, result: CValue, expression: str) -> list[str]:
         return [
             f"{result.c_type} {result.text} = {{0}};",
             f"EACH_LANE({self.count}) {result.text}[lane] = {expression};",
         ]
 
 
-def _definition(result: Term, expression: str) -> list[str]:
+def _definition(result: CValue, expression: str) -> list[str]:
     return [f"const {result.c_type} {result.text} = {expression};"]
 
 

@@ -14,7 +14,7 @@ import torch
 from sferic.executors.cupy.writer import CudaWriter
 from sferic.executors.gpu import GpuExecutor, Launch, missing
 from sferic.executors.gpu.tiling import WARP
-from sferic.executors.gpu.writer import Source
+from sferic.executors.gpu.writer import KernelSource
 from sferic.ir.errors import SfericError
 from sferic.ir.private.cuda import raw_stream
 from sferic.runtime import cache
@@ -33,7 +33,7 @@ class CupyExecutor(GpuExecutor, built_in=True):
     def unavailable(self) -> str | None:
         return missing("cupy", "cupy")
 
-    def compile(self, source: Source, capability: int) -> bytes:
+    def compile(self, source: KernelSource, capability: int) -> bytes:
         from cupy.cuda import nvrtc
 
         key = cache.key(source.text, header(), *OPTIONS, str(capability), str(nvrtc.getVersion()))
@@ -43,7 +43,7 @@ class CupyExecutor(GpuExecutor, built_in=True):
             cache.store("cubin", key, ".cubin", cubin)
         return cubin
 
-    def load(self, source: Source, binary: Any, device: torch.device) -> Launch:
+    def load(self, source: KernelSource, binary: Any, device: torch.device) -> Launch:
         from cupy.cuda import driver, runtime
 
         with torch.cuda.device(device.index):
@@ -67,7 +67,7 @@ def header() -> str:
     return resources.files(__name__).joinpath("tiles.cuh").read_text()
 
 
-def build_cubin(source: Source, capability: int, *options: str) -> tuple[bytes, str]:
+def build_cubin(source: KernelSource, capability: int, *options: str) -> tuple[bytes, str]:
     """The cubin, and what the compiler said."""
     from cupy.cuda import nvrtc
 
@@ -82,7 +82,7 @@ def build_cubin(source: Source, capability: int, *options: str) -> tuple[bytes, 
         nvrtc.destroyProgram(program)
 
 
-def pack(source: Source, values: Sequence[int | float]) -> ctypes.Array[ctypes.c_uint64]:
+def pack(source: KernelSource, values: Sequence[int | float]) -> ctypes.Array[ctypes.c_uint64]:
     """Arguments as the driver takes them: a pointer to each value. The values follow, 8 little-endian bytes apiece."""
     count = len(values)
     words = (ctypes.c_uint64 * (2 * count))()

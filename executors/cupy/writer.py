@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from sferic.executors.fusion.indices import Axis, Index
-from sferic.executors.fusion.loop_ir import Below, Load, Position, Store
-from sferic.executors.gpu.stages import Stage, operands
+from sferic.executors.fusion.loop_ir import IndexBelow, IndexValue, Load, Store
+from sferic.executors.gpu.stages import LaunchStage, operands
 from sferic.executors.gpu.tiling import VECTOR, WARP, Tile
-from sferic.executors.gpu.writer import COMBINERS, HALVES, Parameter, Var, Writer, span_of
+from sferic.executors.gpu.writer import COMBINERS, HALVES, KernelWriter, LaunchParameter, TileValue, span_of
 
 TYPES = {
     torch.bool: "bool",
@@ -62,12 +62,12 @@ FOR_INTEGERS = {**_WRAPPING, "abs": "{0} < 0 ? -({t}){0} : {0}"}
 _COUNTERS = {"x": "i", "r": "j"}
 
 
-class CudaWriter(Writer):
+class CudaWriter(KernelWriter):
     """A tile is dealt out to the threads in vectors along its inner group. Each holds its share in arrays."""
 
     quotient = "/"
 
-    def __init__(self, stage: Stage, tile: Tile) -> None:
+    def __init__(self, stage: LaunchStage, tile: Tile) -> None:
         super().__init__(stage, tile)
         self.inner, self.outer = ("r", "x") if stage.inner in stage.columns else ("x", "r")
         self.lengths = {"x": tile.rows, "r": tile.columns}
@@ -83,15 +83,15 @@ class CudaWriter(Writer):
         self.lanes = {self.inner: lanes, self.outer: self.threads // lanes}
         self.counts = {group: self.lengths[group] // self.lanes[group] for group in "xr"}
 
-    def define(self, dtype: torch.dtype, span: str, text: str) -> Var:
+    def define(self, dtype: torch.dtype, span: str, text: str) -> TileValue:
         variable, declaration = self._declare(dtype, span)
         self.line(f"{declaration}; {self._each(span)}{variable.text} = {text};" if span else f"{declaration} = {text};")
         return variable
 
-    def assign(self, target: Var, value: Var) -> None:
+    def assign(self, target: TileValue, value: TileValue) -> None:
         self.line(f"{self._each(target.span)}{target.text} = {value.text};")
 
-    def literal(self, number: float, dtype: torch.dtype) -> Var:
+    def literal(self, number: float, dtype: torch.dtype) -> TileValue:
         if not dtype.is_floating_point:
             return self.define(dtype, "", f"{int(number) % 2**64}ull" if abs(number) >= 2**31 else str(int(number)))
         special = (
@@ -108,25 +108,25 @@ class CudaWriter(Writer):
             return FOR_INTEGERS[op].replace("{t}", "unsigned long long" if dtype == torch.int64 else "unsigned")
         return OPS[op]
 
-    def cast(self, value: Var, dtype: torch.dtype) -> str:
+    def cast(self, value: TileValue, dtype: torch.dtype) -> str:
         if value.dtype in HALVES:
             return f"widen({value.text})"
         return f"to_{TYPES[dtype]}({value.text})" if dtype in HALVES else f"({TYPES[dtype]}){value.text}"
 
-    def spread(self, value: Var, span: str = "xr") -> Var:
+    def spread(self, value: TileValue, span: str = "xr") -> TileValue:
         return self.define(value.dtype, span, value.text)
 
-    def widen(self, index: Var, span: str) -> str:
+    def widen(self, index: TileValue, span: str) -> str:
         return index.text
 
-    def index_value(self, index: Var) -> Var:
+    def index_value(self, index: TileValue) -> TileValue:
         return self.define(index.dtype, index.span, index.text)
 
-    def first_position(self, group: str) -> Var:
+    def first_position(self, group: str) -> TileValue:
         return self._position(group, self._start(group))
 
     @contextlib.contextmanager
-    def loop(self, group: str, extent: str) -> Iterator[Var]:
+    def loop(self, group: str, extent: str) -> Iterator[TileValue]:
         start, axis = f"{group}_start", self._grid_axis(group)
         step = f"gridDim.{axis} * {self.lengths[group]}" if axis else self.lengths[group]
         self.line('_Pragma("unroll 1")')
@@ -138,10 +138,10 @@ class CudaWriter(Writer):
         self.indent -= 1
         self.line("}")
 
-    def part(self) -> Var:
-        return Var(f"({TYPES[self.index_type]})blockIdx.y", self.index_type)
+    def part(self) -> TileValue:
+        return TileValue(f"({TYPES[self.index_type]})blockIdx.y", self.index_type)
 
-    def load(self, tensor: Var, index: Var, mask: Var | None, step: Load) -> Var:
+    def load(self, tensor: TileValue, index: TileValue, mask: TileValue | None, step: Load) -> TileValue:
         span = span_of([index, mask])
         variable, declaration = self._declare(tensor.dtype, span)
         width, helper = 1, "load"
@@ -154,7 +154,9 @@ class CudaWriter(Writer):
         self.line(f"{declaration}; {self._each(span, width)}{call};")
         return variable
 
-    def store(self, tensor: Var, index: Var, value: Var, mask: Var | None, store: Store | None) -> None:
+    def store(
+        self, tensor: TileValue, index: TileValue, value: TileValue, mask: TileValue | None, store: Store | None
+    ) -> None:
         span = index.span
         width = self.width if self.inner in span and (store is None or self._is_contiguous(store.index)) else 1
         value = value if value.span == span else self.spread(value, span)
@@ -164,7 +166,7 @@ class CudaWriter(Writer):
         wanted = " & ".join(f"({condition})" for condition in conditions) or "true"
         self.line(f"{self._each(span, width)}store<{width}>({tensor.text} + ({index.text}), &{value.text}, {wanted});")
 
-    def reduce(self, op: str, value: Var) -> Var:
+    def reduce(self, op: str, value: TileValue) -> TileValue:
         combiner = f"{COMBINERS[op]}()"
         result = self.define(value.dtype, "x", value.text.replace("[j]", "[0]"))
         self.line(f"{self._each('xr')}if (j) {result.text} = {combiner}({result.text}, {value.text});")
@@ -172,22 +174,22 @@ class CudaWriter(Writer):
         self.line(f"{self._each('x')}{result.text} = across<{shape}>({result.text}, {combiner});")
         return result
 
-    def require(self, condition: Var) -> None:
+    def require(self, condition: TileValue) -> None:
         self.line(f'{self._each(condition.span)}assert({condition.text} && "index out of range");')
 
     def barrier(self) -> None:
         self.line("__syncthreads();")
 
-    def finish(self, name: str, parameters: Sequence[Parameter]) -> str:
+    def finish(self, name: str, parameters: Sequence[LaunchParameter]) -> str:
         declared = ", ".join(f"{TYPES[p.dtype]}{'*' * p.is_tensor} {p.name}" for p in parameters)
         head = f'extern "C" __global__ void __launch_bounds__({self.threads}) {name}({declared}) {{'
         return "\n".join(['#include "tiles.cuh"', "", head, *self.lines, "}", ""])
 
     # The threads' shares.
 
-    def _declare(self, dtype: torch.dtype, span: str) -> tuple[Var, str]:
+    def _declare(self, dtype: torch.dtype, span: str) -> tuple[TileValue, str]:
         name, groups = self.fresh_name(), [group for group in (self.outer, self.inner) if group in span]
-        variable = Var(name + "".join(f"[{_COUNTERS[group]}]" for group in groups), dtype, span)
+        variable = TileValue(name + "".join(f"[{_COUNTERS[group]}]" for group in groups), dtype, span)
         return variable, f"{TYPES[dtype]} {name}" + "".join(f"[{self.counts[group]}]" for group in groups)
 
     def _each(self, span: str, width: int = 1) -> str:
@@ -202,13 +204,13 @@ class CudaWriter(Writer):
         return f"(int)(threadIdx.x {'%' if group == self.inner else '/'} {self.lanes[self.inner]})"
 
     def _grid_axis(self, group: str) -> str | None:
-        return "x" if group == "x" else "y" if self.stage.parted else None
+        return "x" if group == "x" else "y" if self.stage.is_split else None
 
     def _start(self, group: str) -> str:
         axis = self._grid_axis(group)
         return f"({TYPES[self.index_type]})blockIdx.{axis} * {self.lengths[group]}" if axis else "0"
 
-    def _position(self, group: str, start: str) -> Var:
+    def _position(self, group: str, start: str) -> TileValue:
         k, lanes, width = _COUNTERS[group], self.lanes[group], self.width if group == self.inner else 1
         offset = f"{k} * {lanes} + {self._lane(group)}"
         if width > 1:
@@ -236,9 +238,9 @@ class CudaWriter(Writer):
         """Whether a step has one value throughout each vector."""
         for at in self.stage.needed([root]):
             step = self.stage.steps[at]
-            if not isinstance(step, Load | Position | Below) or self.stage.inner not in step.index.axes:
+            if not isinstance(step, Load | IndexValue | IndexBelow) or self.stage.inner not in step.index.axes:
                 continue
-            crosses_between_vectors = isinstance(step, Below) and self.tile.divides(self.width, step.limit)
+            crosses_between_vectors = isinstance(step, IndexBelow) and self.tile.divides(self.width, step.limit)
             if operands(step) or not (crosses_between_vectors and self._is_contiguous(step.index)):
                 return False
         return True

@@ -14,82 +14,97 @@ from collections.abc import Iterable
 import attrs
 
 from sferic.executors.fusion import primitives
-from sferic.executors.fusion.indices import Index, Lookup, Pattern, Point, Space, flatten, pattern_of
-from sferic.executors.fusion.materialization import SMALL, Roots
-from sferic.executors.fusion.primitives import Limits, name_of, reduced_dims, swept, tensors_of
+from sferic.executors.fusion.indices import (
+    Index,
+    Indirect,
+    IterationDomain,
+    Point,
+    ReductionShape,
+    flatten,
+    reduction_shape,
+)
+from sferic.executors.fusion.materialization import SMALL, Materialization
+from sferic.executors.fusion.primitives import Limits, iterated_tensor, name_of, reduced_dims, tensors_of
 from sferic.ir.graph import Node
 from sferic.ir.sizes import Dim
 from sferic.ir.types import typical
 from sferic.ir.values import Value
 
 SIBLINGS_TRIED = 4  # of the groups that read a tensor, only the latest few are offered its next reader
-FULL: Pattern = ()
+FULL: ReductionShape = ()
 
 
 @attrs.define(eq=False)
-class Unit:
+class ScheduledItem:
     """Something that runs: a group, or a node that doesn't fuse."""
 
-    place: float
-    sources: set[Unit] = attrs.Factory(set)
-    consumers: set[Unit] = attrs.Factory(set)
+    position: float
+    sources: set[ScheduledItem] = attrs.Factory(set)
+    consumers: set[ScheduledItem] = attrs.Factory(set)
 
-    def read_from(self, source: Unit) -> None:
+    def read_from(self, source: ScheduledItem) -> None:
         self.sources.add(source)
         source.consumers.add(self)
 
 
 @attrs.define(eq=False, kw_only=True)
-class Group(Unit):
+class FusionGroup(ScheduledItem):
     """Roots that are computed in one sweep, or a few, over the same points.
 
-    Each member has a level: FULL if it has an element for each point, or else the pattern of the reduction whose
+    Each member has a level: FULL if it has an element for each point, or else the reduction of the reduction whose
     result it has the size of.
     """
 
-    members: dict[Value, Pattern]
-    model: Value  # a tensor with an element for each point
+    members: dict[Value, ReductionShape]
+    reference: Value  # a tensor with an element for each point
     leaves: set[Value]
     nodes: int
-    patterns: set[Pattern]
-    fed_back: set[Pattern] = attrs.Factory(set)  # the reductions whose results are used at each point
+    reductions: set[ReductionShape]
+    reused: set[ReductionShape] = attrs.Factory(set)  # the reductions whose results are used at each point
 
 
 class Grouper:
     """Groups the roots of a stretch of graph in which nothing is written to."""
 
-    def __init__(self, producers: dict[Value, Node], roots: Roots, limits: Limits) -> None:
-        self.units: dict[Value, Unit] = {}  # who makes each root, and each output of another node
+    def __init__(self, producers: dict[Value, Node], roots: Materialization, limits: Limits) -> None:
+        self.items: dict[Value, ScheduledItem] = {}  # who makes each root, and each output of another node
         self._producers, self._trees, self._roots, self._limits = producers, roots.trees, roots.roots, limits
         self._readers: dict[Value, list[Value]] = defaultdict(list)
 
-    def add(self, root: Value, place: int, floor: Unit | None, fence: Unit | None, scalars: Iterable[Value]) -> None:
-        """Give a root a group, which will stand after `floor` and after the makers of `scalars`.
+    def add(
+        self,
+        root: Value,
+        position: int,
+        definer: ScheduledItem | None,
+        fence: ScheduledItem | None,
+        scalars: Iterable[Value],
+    ) -> None:
+        """Give a root a group, which will stand after `definer` and after the makers of `scalars`.
 
         It joins no group that stands before `fence`.
         """
         node, tree = self._producers[root], self._trees[root]
-        level = pattern_of(swept(node).shape, reduced_dims(node)) if reduced_dims(node) else FULL
-        group = Group(
-            place=place, members={root: level}, model=swept(node), leaves=set(tree.leaves), nodes=tree.nodes,
-            patterns={level} - {FULL},
+        level = reduction_shape(iterated_tensor(node).shape, reduced_dims(node)) if reduced_dims(node) else FULL
+        group = FusionGroup(
+            position=position, members={root: level}, reference=iterated_tensor(node), leaves=set(tree.leaves),
+            nodes=tree.nodes, reductions={level} - {FULL},
         )  # fmt: skip
-        for source in (floor, *map(self.units.get, (*tree.leaves, *scalars))):
+        for source in (definer, *map(self.items.get, (*tree.leaves, *scalars))):
             if source is not None:
                 group.read_from(source)
-        self.units[root] = group
-        count = _count(group.model)
+        self.items[root] = group
+        count = _count(group.reference)
         large = [leaf for leaf in tree.leaves if 2 * _count(leaf) >= count or count <= SMALL]
         siblings = [reader for leaf in large for reader in self._readers[leaf][-SIBLINGS_TRIED:]]
-        units = dict.fromkeys(map(self.units.get, (*tree.leaves, *reversed(siblings))))
-        earliest = -math.inf if fence is None else fence.place
-        candidates = [unit for unit in units if isinstance(unit, Group) and unit.place >= earliest]
-        for candidate in sorted(candidates, key=lambda other: (-_count(other.model), not other.patterns)):
-            group = self._merge(root, group, candidate, place) or group
+        items = dict.fromkeys(map(self.items.get, (*tree.leaves, *reversed(siblings))))
+        earliest = -math.inf if fence is None else fence.position
+        candidates = [item for item in items if isinstance(item, FusionGroup) and item.position >= earliest]
+        for candidate in sorted(candidates, key=lambda other: (-_count(other.reference), not other.reductions)):
+            group = self._merge(root, group, candidate, position) or group
         for leaf in large:
             self._readers[leaf].append(root)
 
-    def _merge(self, root: Value, own: Group, other: Group, latest: int) -> Group | None:
+    def _merge(self, root: Value, own: FusionGroup, other: FusionGroup, latest: int) -> FusionGroup | None:
         """Move `own`, the group that has the newest root, into `other`, if they can be one kernel."""
         limits, pair = self._limits, {own, other}
         leaves = (own.leaves | other.leaves).difference(own.members, other.members)
@@ -99,25 +114,27 @@ class Grouper:
         earlier = (member for member in own.members if member is not root)
         if any(leaf in other.members for member in earlier for leaf in self._trees[member].leaves):
             return None
-        after = max((unit.place for unit in (own.sources | other.sources) - pair), default=-1)
-        before = min((unit.place for unit in (own.consumers | other.consumers) - pair), default=math.inf)
-        place = latest if latest < before else other.place if after < other.place < before else (after + before) / 2
-        level = self._level(root, own, other) if after < place < before else None
-        fed_back = None if level is None else self._reductions_read(root, level, other)
-        if level is None or fed_back is None:
+        after = max((item.position for item in (own.sources | other.sources) - pair), default=-1)
+        before = min((item.position for item in (own.consumers | other.consumers) - pair), default=math.inf)
+        position = (
+            latest if latest < before else other.position if after < other.position < before else (after + before) / 2
+        )
+        level = self._level(root, own, other) if after < position < before else None
+        reused = None if level is None else self._reductions_read(root, level, other)
+        if level is None or reused is None:
             return None
-        patterns, fed_back = own.patterns | other.patterns, fed_back | own.fed_back | other.fed_back
-        if not self._can_share(patterns, fed_back, other.model if other.patterns else own.model):
+        reductions, reused = own.reductions | other.reductions, reused | own.reused | other.reused
+        if not self._can_share(reductions, reused, other.reference if other.reductions else own.reference):
             return None
-        if len(patterns) > 1 and not self._sums_columns(own.members | other.members):
+        if len(reductions) > 1 and not self._sums_columns(own.members | other.members):
             return None
 
-        if own.patterns and not other.patterns:
-            other.model = own.model
+        if own.reductions and not other.reductions:
+            other.reference = own.reference
         other.members |= own.members | {root: level}
-        other.place, other.leaves, other.patterns, other.fed_back = place, leaves, patterns, fed_back
+        other.position, other.leaves, other.reductions, other.reused = position, leaves, reductions, reused
         other.nodes += own.nodes
-        self.units.update(dict.fromkeys(own.members, other))
+        self.items.update(dict.fromkeys(own.members, other))
         for source in own.sources:
             source.consumers.remove(own)
             if source is not other:
@@ -127,31 +144,31 @@ class Grouper:
             consumer.read_from(other)
         return other
 
-    def _level(self, root: Value, own: Group, other: Group) -> Pattern | None:
+    def _level(self, root: Value, own: FusionGroup, other: FusionGroup) -> ReductionShape | None:
         """The level that the root would have in the merged group, or None if their points don't match."""
         read = [leaf for leaf in self._trees[root].leaves if leaf in other.members]
-        if own.model.tensor.numel == other.model.tensor.numel:
-            return own.members[root] if read or _layout(own.model) == _layout(other.model) else None
-        if len(own.members) > 1 or own.patterns:
+        if own.reference.tensor.numel == other.reference.tensor.numel:
+            return own.members[root] if read or _layout(own.reference) == _layout(other.reference) else None
+        if len(own.members) > 1 or own.reductions:
             return None
         return next((other.members[leaf] for leaf in read if leaf.tensor.numel == root.tensor.numel), None)
 
-    def _reductions_read(self, root: Value, level: Pattern, group: Group) -> set[Pattern] | None:
+    def _reductions_read(self, root: Value, level: ReductionShape, group: FusionGroup) -> set[ReductionShape] | None:
         """The reductions whose results the root needs at each point; None if it reads the group at other points."""
         node = self._producers[root]
         fills = level == FULL or bool(reduced_dims(node))
-        space: Space | None = Space.of(swept(node).shape)
-        places: dict[Pattern, Index] = {}
-        for pattern in group.patterns if fills else ():
-            space = space and space.fitted(pattern)
-        if space is None:
+        domain: IterationDomain | None = IterationDomain.of(iterated_tensor(node).shape)
+        flat_indices: dict[ReductionShape, Index] = {}
+        for reduction in group.reductions if fills else ():
+            domain = domain and domain.split_at(reduction)
+        if domain is None:
             return None
-        places[FULL if fills else level] = space.place
-        for pattern in group.patterns if fills else ():
-            places[pattern] = space.without(space.reduced(pattern) or frozenset()).place
+        flat_indices[FULL if fills else level] = domain.flat_index
+        for reduction in group.reductions if fills else ():
+            flat_indices[reduction] = domain.without(domain.reduced(reduction) or frozenset()).flat_index
 
         levels = set()
-        pending = self._operands(node, space.point(swept(node).shape))
+        pending = self._operands(node, domain.point(iterated_tensor(node).shape))
         seen = set()
         while pending:
             value, point = read = pending.pop()
@@ -159,7 +176,7 @@ class Grouper:
                 continue
             seen.add(read)
             if value in group.members:
-                if flatten(point, value.shape) != places.get(group.members[value]):
+                if flatten(point, value.shape) != flat_indices.get(group.members[value]):
                     return None
                 levels.add(group.members[value])
             elif value not in self._roots and not group.members.keys().isdisjoint(self._trees[value].leaves):
@@ -172,35 +189,35 @@ class Grouper:
             return [(part, inside) for part, inside, _ in primitives.parts_of(node, point)]
         if name_of(node) == "take":
             source, dim, index = node.args
-            taken = primitives.taken_point(node, point, Index.of(Lookup(0, source.shape[dim])))
+            taken = primitives.taken_point(node, point, Index.of(Indirect(0, source.shape[dim])))
             return [(source, taken), (index, primitives.broadcast_point(point, index.shape))]
         return [(operand, primitives.operand_point(node, operand, point)) for operand in tensors_of(node)]
 
-    def _can_share(self, patterns: set[Pattern], fed_back: set[Pattern], model: Value) -> bool:
-        """Whether one kernel can do these reductions of tensors laid out as `model` is."""
-        if any(self._must_split(pattern, model) for pattern in fed_back):
+    def _can_share(self, reductions: set[ReductionShape], reused: set[ReductionShape], reference: Value) -> bool:
+        """Whether one kernel can do these reductions of tensors laid out as `reference` is."""
+        if any(self._must_split(reduction, reference) for reduction in reused):
             return False
-        if len(patterns) <= 1:
+        if len(reductions) <= 1:
             return True
-        sizes = [size for size, _ in next(iter(patterns))]
-        if len(sizes) != 2 or not model.tensor.is_contiguous:
+        sizes = [size for size, _ in next(iter(reductions))]
+        if len(sizes) != 2 or not reference.tensor.is_contiguous:
             return False
         rows, columns = ((sizes[0], False), (sizes[1], True)), ((sizes[0], True), (sizes[1], False))
         longest = self._limits.crosswise_row
         fits = longest is None or (isinstance(sizes[1], int) and sizes[1] <= longest)
-        return fits and patterns == {rows, columns} and columns not in fed_back
+        return fits and reductions == {rows, columns} and columns not in reused
 
-    def _sums_columns(self, members: dict[Value, Pattern]) -> bool:
+    def _sums_columns(self, members: dict[Value, ReductionShape]) -> bool:
         """Whether all that is reduced down the columns is summed."""
         nodes = (self._producers[member] for member, level in members.items() if level and level[0][1])
         return all(name_of(node) == "sum" for node in nodes if reduced_dims(node))
 
-    def _must_split(self, pattern: Pattern, model: Value) -> bool:
-        length = math.prod(typical(size) for size, reduced in pattern if reduced)
-        rows = _count(model) // length
-        space = Space.of(model.shape)
-        order = [dim for dim in model.tensor.order if model.shape[dim] != 1]
-        if sorted(order).index(order[-1]) not in (space.reduced(pattern) or range(len(order))):
+    def _must_split(self, reduction: ReductionShape, reference: Value) -> bool:
+        length = math.prod(typical(size) for size, reduced in reduction if reduced)
+        rows = _count(reference) // length
+        domain = IterationDomain.of(reference.shape)
+        order = [dim for dim in reference.tensor.order if reference.shape[dim] != 1]
+        if sorted(order).index(order[-1]) not in (domain.reduced(reduction) or range(len(order))):
             length, rows = length * 16, rows // 16  # neighbouring rows share cache lines, so they are swept together
         return length > self._limits.longest_row and rows < self._limits.fewest_rows
 

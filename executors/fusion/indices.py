@@ -20,7 +20,7 @@ class Axis:
 
 
 @attrs.frozen
-class Lookup:
+class Indirect:
     """The value of a `Checked` step: an index that comes from data."""
 
     step: int
@@ -28,7 +28,7 @@ class Lookup:
 
 
 @attrs.frozen(cache_hash=True)
-class Digit:
+class DivMod:
     """`index // divisor % size`: what is left of a reshape that no choice of axes makes linear."""
 
     index: Index
@@ -36,7 +36,7 @@ class Digit:
     size: Dim
 
 
-Atom = Axis | Lookup | Digit  # each lies in [0, size)
+Atom = Axis | Indirect | DivMod  # each lies in [0, size)
 
 
 @attrs.frozen(cache_hash=True)
@@ -57,7 +57,7 @@ class Index:
         """Every atom, with those inside digits."""
         for atom, _ in self.terms:
             yield atom
-            if isinstance(atom, Digit):
+            if isinstance(atom, DivMod):
                 yield from atom.index.atoms()
 
     @property
@@ -66,13 +66,13 @@ class Index:
 
     @property
     def lookups(self) -> tuple[int, ...]:
-        return tuple(atom.step for atom in self.atoms() if isinstance(atom, Lookup))
+        return tuple(atom.step for atom in self.atoms() if isinstance(atom, Indirect))
 
     def stride(self, axis: int) -> Dim | None:
         """How far the index moves with one step along `axis`, lookups aside; None if that is not constant."""
         found: Dim = 0
         for atom, stride in self.terms:
-            if isinstance(atom, Digit) and axis in atom.index.axes:
+            if isinstance(atom, DivMod) and axis in atom.index.axes:
                 return None
             if isinstance(atom, Axis) and atom.number == axis:
                 found = stride
@@ -94,7 +94,7 @@ def combine(indices: Iterable[Index], strides: Iterable[Dim], offset: Dim = 0) -
         offset += index.offset * scale
         for atom, stride in index.terms:
             terms[atom] = terms.get(atom, 0) + stride * scale
-    for low in [atom for atom in terms if isinstance(atom, Digit)]:
+    for low in [atom for atom in terms if isinstance(atom, DivMod)]:
         rejoined = _rejoin(low, terms) if low in terms else None
         if rejoined is not None:
             index, stride = rejoined
@@ -102,13 +102,13 @@ def combine(indices: Iterable[Index], strides: Iterable[Dim], offset: Dim = 0) -
     return Index(tuple(sorted((term for term in terms.items() if term[1] != 0), key=_rank)), offset)
 
 
-def _rejoin(low: Digit, terms: dict[Atom, Dim]) -> tuple[Index, Dim] | None:
-    """If `terms` has `low` and the digit next above it, each at its own weight, take them out and return their sum."""
+def _rejoin(low: DivMod, terms: dict[Atom, Dim]) -> tuple[Index, Dim] | None:
+    """Undo a split: if `terms` has `low`, as `i % n`, and also `i // n * n`, take both out and return `i`."""
     for high, stride in terms.items():
-        adjacent = isinstance(high, Digit) and high.index == low.index and high.divisor == low.divisor * low.size
+        adjacent = isinstance(high, DivMod) and high.index == low.index and high.divisor == low.divisor * low.size
         if adjacent and stride == terms[low] * low.size:
             del terms[high]
-            return _digit(low.index, low.divisor, low.size * high.size), terms.pop(low)
+            return _div_mod(low.index, low.divisor, low.size * high.size), terms.pop(low)
     return None
 
 
@@ -116,7 +116,7 @@ def _rank(term: tuple[Atom, Dim]) -> tuple[int, int | str]:
     atom = term[0]
     if isinstance(atom, Axis):
         return 0, atom.number
-    return (1, atom.step) if isinstance(atom, Lookup) else (2, repr(atom))
+    return (1, atom.step) if isinstance(atom, Indirect) else (2, repr(atom))
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
@@ -147,7 +147,7 @@ def unflatten(index: Index, shape: Sequence[Dim]) -> Point:
         elif parts is not None:
             index, point[dim] = parts
         else:
-            point[dim] = _digit(index, divisor, shape[dim])
+            point[dim] = _div_mod(index, divisor, shape[dim])
             divisor *= shape[dim]
     return tuple(point)
 
@@ -199,20 +199,20 @@ def _separate(index: Index, divisor: Dim) -> tuple[Index, Index]:
     return Index(tuple(high), whole), Index(tuple(low), index.offset - whole * divisor)
 
 
-def _digit(index: Index, divisor: Dim, size: Dim) -> Index:
+def _div_mod(index: Index, divisor: Dim, size: Dim) -> Index:
     """`index // divisor % size`, as simply as it can be said."""
     if divisor == 1 and (parts := _divide(index, size)) is not None:
         return parts[1]
-    return Index.of(Digit(index, divisor, size))
+    return Index.of(DivMod(index, divisor, size))
 
 
-def cuts(index: Index) -> Iterator[tuple[int, Dim]]:
-    """Ways to split an axis in two that may rid `index` of a digit: the axis, and the size of its inner part."""
-    for digit in index.atoms():
-        if not isinstance(digit, Digit):
+def _axis_splits(index: Index) -> Iterator[tuple[int, Dim]]:
+    """Ways to split an axis in two that may rid `index` of a div_mod: the axis, and the size of its inner part."""
+    for div_mod in index.atoms():
+        if not isinstance(div_mod, DivMod):
             continue
-        for boundary in (digit.divisor, digit.divisor * digit.size):
-            for atom, stride in digit.index.terms:
+        for boundary in (div_mod.divisor, div_mod.divisor * div_mod.size):
+            for atom, stride in div_mod.index.terms:
                 inner = exact_quotient(boundary, stride)
                 if not isinstance(atom, Axis) or inner is None or inner in (1, atom.size):
                     continue
@@ -221,10 +221,10 @@ def cuts(index: Index) -> Iterator[tuple[int, Dim]]:
 
 
 # A shape as a reduction sees it: runs of neighbouring dimensions, each with its size and whether it is reduced.
-Pattern = tuple[tuple[Dim, bool], ...]
+ReductionShape = tuple[tuple[Dim, bool], ...]
 
 
-def pattern_of(shape: tuple[Dim, ...], dims: Set[int]) -> Pattern:
+def reduction_shape(shape: tuple[Dim, ...], dims: Set[int]) -> ReductionShape:
     runs: list[tuple[Dim, bool]] = []
     for dim, size in enumerate(shape):
         if size != 1:
@@ -234,60 +234,62 @@ def pattern_of(shape: tuple[Dim, ...], dims: Set[int]) -> Pattern:
 
 
 @attrs.frozen
-class Space:
+class IterationDomain:
     """A row-major shape, each of whose dimensions is one axis or is cut into several.
 
-    A tensor with as many elements as the space lies in it in row-major order, whatever its own shape. So does a
+    A tensor with as many elements as the domain lies in it in row-major order, whatever its own shape. So does a
     reduction's result, in the axes that the reduction keeps.
     """
 
     axes: tuple[Axis, ...]
 
     @staticmethod
-    def of(sizes: Iterable[Dim]) -> Space:
-        return Space(tuple(Axis(number, size) for number, size in enumerate(size for size in sizes if size != 1)))
+    def of(sizes: Iterable[Dim]) -> IterationDomain:
+        return IterationDomain(
+            tuple(Axis(number, size) for number, size in enumerate(size for size in sizes if size != 1))
+        )
 
     @property
     def sizes(self) -> tuple[Dim, ...]:
         return tuple(axis.size for axis in self.axes)
 
     def point(self, shape: tuple[Dim, ...]) -> Point:
-        """The element of a tensor that fills the space."""
+        """The element of a tensor that fills the domain."""
         return _point(self, shape)
 
-    def reduced(self, pattern: Pattern) -> frozenset[int] | None:
-        """The axes that a pattern reduces. None if an axis lies across one of its borders."""
-        point = self.point(tuple(size for size, _ in pattern))
-        if any(isinstance(atom, Digit) for index in point for atom, _ in index.terms):
+    def reduced(self, reduction: ReductionShape) -> frozenset[int] | None:
+        """The axes that a reduction reduces. None if an axis lies across one of its borders."""
+        point = self.point(tuple(size for size, _ in reduction))
+        if any(isinstance(atom, DivMod) for index in point for atom, _ in index.terms):
             return None
-        return frozenset().union(*(index.axes for index, (_, reduced) in zip(point, pattern, strict=True) if reduced))
+        return frozenset().union(*(index.axes for index, (_, reduced) in zip(point, reduction, strict=True) if reduced))
 
-    def without(self, reduced: Set[int]) -> Space:
-        return Space(tuple(axis for axis in self.axes if axis.number not in reduced))
+    def without(self, reduced: Set[int]) -> IterationDomain:
+        return IterationDomain(tuple(axis for axis in self.axes if axis.number not in reduced))
 
     @property
-    def place(self) -> Index:
+    def flat_index(self) -> Index:
         """The row-major place of the point."""
         return flatten([Index.of(axis) for axis in self.axes], self.sizes)
 
-    def cut_for(self, indices: Iterable[Index]) -> Space | None:
-        """A finer space in which these indices have fewer digits, if there is one."""
-        inner = dict(cut for index in indices for cut in cuts(index))
+    def split_for(self, indices: Iterable[Index]) -> IterationDomain | None:
+        """A finer domain in which these indices have fewer digits, if there is one."""
+        inner = dict(cut for index in indices for cut in _axis_splits(index))
         if not inner:
             return None
         sizes: list[Dim] = []
         for axis in self.axes:
             sizes += [axis.size // inner[axis.number], inner[axis.number]] if axis.number in inner else [axis.size]
-        return Space.of(sizes)
+        return IterationDomain.of(sizes)
 
-    def fitted(self, pattern: Pattern) -> Space | None:
-        """The space with cuts at all the borders of a pattern, if they can be made."""
-        space: Space | None = self
-        while space is not None and space.reduced(pattern) is None:
-            space = space.cut_for(space.point(tuple(size for size, _ in pattern)))
-        return space
+    def split_at(self, reduction: ReductionShape) -> IterationDomain | None:
+        """The domain with _axis_splits at all the borders of a reduction, if they can be made."""
+        domain: IterationDomain | None = self
+        while domain is not None and domain.reduced(reduction) is None:
+            domain = domain.split_for(domain.point(tuple(size for size, _ in reduction)))
+        return domain
 
 
 @functools.lru_cache(maxsize=1024)
-def _point(space: Space, shape: tuple[Dim, ...]) -> Point:
-    return reshaped(tuple(Index.of(axis) for axis in space.axes), space.sizes, shape)
+def _point(domain: IterationDomain, shape: tuple[Dim, ...]) -> Point:
+    return reshaped(tuple(Index.of(axis) for axis in domain.axes), domain.sizes, shape)

@@ -23,7 +23,7 @@ from sferic.ir.values import Value
 
 
 @attrs.frozen
-class Constant:
+class Immediate:
     """A number. `text` is its `repr`, which tells 0.0 from -0.0 and makes NaN equal to itself."""
 
     dtype: torch.dtype
@@ -37,7 +37,7 @@ class Constant:
 
 
 @attrs.frozen
-class Argument:
+class ScalarArgument:
     """The scalar passed as `parameters[parameter]`: a float64, an int64 or a bool."""
 
     dtype: torch.dtype
@@ -45,7 +45,7 @@ class Argument:
 
 
 @attrs.frozen
-class Position:
+class IndexValue:
     """The value of an index, as a number. An index with no terms is a plain size."""
 
     index: Index
@@ -53,7 +53,7 @@ class Position:
 
 
 @attrs.frozen
-class Below:
+class IndexBelow:
     """Whether `index < limit`. It tells the parts of a concatenation apart."""
 
     index: Index
@@ -75,7 +75,7 @@ class Load:
 
 
 @attrs.frozen
-class Apply:
+class Elementwise:
     """An elementwise primitive (`"add"`, `"where"`, `"cast"`, ...) whose result has `dtype`.
 
     Operands share one dtype, but for the condition of `where`. Logic on bools is `bit_and`, `bit_or`, `bit_xor` and
@@ -88,7 +88,7 @@ class Apply:
 
 
 @attrs.frozen
-class Checked:
+class CheckedIndex:
     """The int64 `operand` if it lies in `[0, size)`. If not it is 0, and the kernel must report an error, unless
     `guard` is false. `size` is at least 1, so what is read through the result is always in range.
     """
@@ -109,7 +109,7 @@ class Reduce:
     axes: frozenset[int]
 
 
-Step = Constant | Argument | Position | Below | Load | Apply | Checked | Reduce
+LoopStep = Immediate | ScalarArgument | IndexValue | IndexBelow | Load | Elementwise | CheckedIndex | Reduce
 
 
 @attrs.frozen
@@ -122,7 +122,7 @@ class Store:
 
 
 @attrs.frozen
-class Parameter:
+class KernelParameter:
     """What stands at one position of a fusion's arguments."""
 
     dtype: torch.dtype
@@ -145,8 +145,8 @@ class LoopKernel:
 
     sizes: tuple[Dim, ...]
     reduced: frozenset[int]
-    parameters: tuple[Parameter, ...]
-    steps: tuple[Step, ...]
+    parameters: tuple[KernelParameter, ...]
+    steps: tuple[LoopStep, ...]
     stores: tuple[Store, ...]
 
     def reduction(self, at: int) -> Reduce:
@@ -156,21 +156,21 @@ class LoopKernel:
 
     @property
     def checks_indices(self) -> bool:
-        return any(isinstance(step, Checked) for step in self.steps)
+        return any(isinstance(step, CheckedIndex) for step in self.steps)
 
 
-def operands(step: Step) -> tuple[int, ...]:
+def operands(step: LoopStep) -> tuple[int, ...]:
     """The steps that `step` needs, with its guard and the lookups in its index."""
     match step:
-        case Apply():
+        case Elementwise():
             return step.operands
         case Reduce():
             return (step.operand,)
-        case Checked():
+        case CheckedIndex():
             return (step.operand,) if step.guard is None else (step.operand, step.guard)
         case Load():
             return step.index.lookups if step.guard is None else (*step.index.lookups, step.guard)
-        case Position() | Below():
+        case IndexValue() | IndexBelow():
             return step.index.lookups
     return ()
 
@@ -179,7 +179,7 @@ def varies(kernel: LoopKernel) -> list[frozenset[int]]:
     """For each step, the axes along which its value can change."""
     found: list[frozenset[int]] = []
     for step in kernel.steps:
-        axes = step.index.axes if isinstance(step, Load | Position | Below) else frozenset()
+        axes = step.index.axes if isinstance(step, Load | IndexValue | IndexBelow) else frozenset()
         axes = axes.union(*(found[operand] for operand in operands(step)))
         found.append(axes - step.axes if isinstance(step, Reduce) else axes)
     return found
@@ -202,16 +202,16 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
-class StepList:
+class LoopBuilder:
     def __init__(self, parameters: Mapping[Value, int]) -> None:
         self._parameters = parameters
-        self._steps: list[Step] = []
-        self._places: dict[Step, int] = {}
+        self._steps: list[LoopStep] = []
+        self._places: dict[LoopStep, int] = {}
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[LoopStep]:
         return iter(self._steps)
 
-    def add(self, step: Step) -> int:
+    def add(self, step: LoopStep) -> int:
         place = self._places.setdefault(step, len(self._steps))
         if place == len(self._steps):
             self._steps.append(step)
@@ -222,15 +222,15 @@ class StepList:
         dtype = widened(dtype)
         if isinstance(number, Value):
             assert isinstance(number.type, ScalarType)
-            return self.cast(self.add(Argument(SCALAR_DTYPES[number.type.kind], self._parameters[number])), dtype)
+            return self.cast(self.add(ScalarArgument(SCALAR_DTYPES[number.type.kind], self._parameters[number])), dtype)
         if isinstance(number, Size):
-            return self.cast(self.add(Position(Index(offset=number))), dtype)
+            return self.cast(self.add(IndexValue(Index(offset=number))), dtype)
         if dtype == torch.bool:
-            return self.add(Constant(dtype, repr(bool(number))))
+            return self.add(Immediate(dtype, repr(bool(number))))
         if dtype.is_floating_point:
-            return self.add(Constant(dtype, repr(float(number))))
+            return self.add(Immediate(dtype, repr(float(number))))
         limits = torch.iinfo(dtype)
-        return self.add(Constant(dtype, repr((int(number) - limits.min) % 2**limits.bits + limits.min)))
+        return self.add(Immediate(dtype, repr((int(number) - limits.min) % 2**limits.bits + limits.min)))
 
     def cast(self, step: int, dtype: torch.dtype) -> int:
         """Half-precision floats are cast to and from float32 only, as in eager."""
@@ -238,7 +238,7 @@ class StepList:
             return step
         for wanted in (widened(self._steps[step].dtype), widened(dtype), dtype):
             if self._steps[step].dtype != wanted:
-                step = self.add(Apply(wanted, "cast", (step,)))
+                step = self.add(Elementwise(wanted, "cast", (step,)))
         return step
 
     def apply(self, op: str, operands: Sequence[int], dtype: torch.dtype) -> int:
@@ -249,7 +249,7 @@ class StepList:
             if op not in ("where", "invert", "bit_and", "bit_or", "bit_xor"):
                 operands = [self.cast(step, torch.int32) for step in operands]
                 computed = torch.bool if op in ("eq", "lt", "le", "gt", "ge") else torch.int32
-        return self.cast(self.add(Apply(computed, op, tuple(operands))), dtype)
+        return self.cast(self.add(Elementwise(computed, op, tuple(operands))), dtype)
 
     def reduce(self, step: Reduce) -> int:
         computed = torch.int32 if step.dtype == torch.bool else widened(step.dtype)
@@ -263,7 +263,7 @@ class StepList:
         return on in needed
 
     def both(self, guard: int | None, condition: int) -> int:
-        return condition if guard is None else self.add(Apply(torch.bool, "bit_and", (guard, condition)))
+        return condition if guard is None else self.add(Elementwise(torch.bool, "bit_and", (guard, condition)))
 
 
 def overwritable(node: Node, kernel: LoopKernel) -> tuple[tuple[int, int], ...]:

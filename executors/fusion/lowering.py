@@ -12,21 +12,32 @@ import torch
 from attrs import evolve
 
 from sferic.executors.fusion import primitives
-from sferic.executors.fusion.indices import Atom, Axis, Digit, Index, Lookup, Pattern, Point, Space, combine, pattern_of
+from sferic.executors.fusion.indices import (
+    Atom,
+    Axis,
+    DivMod,
+    Index,
+    Indirect,
+    IterationDomain,
+    Point,
+    ReductionShape,
+    combine,
+    reduction_shape,
+)
 from sferic.executors.fusion.loop_ir import (
     SCALAR_DTYPES,
-    Below,
-    Checked,
+    CheckedIndex,
+    IndexBelow,
+    IndexValue,
+    KernelParameter,
     Load,
+    LoopBuilder,
     LoopKernel,
-    Parameter,
-    Position,
+    LoopStep,
     Reduce,
-    Step,
-    StepList,
     Store,
 )
-from sferic.executors.fusion.primitives import ELEMENTWISE, name_of, reduced_dims, swept, tensors_of
+from sferic.executors.fusion.primitives import ELEMENTWISE, iterated_tensor, name_of, reduced_dims, tensors_of
 from sferic.ir.facts import assuming, known_at_least
 from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.sizes import Dim, Size
@@ -39,7 +50,7 @@ Computation = Generator[Request, int, int]
 
 
 @attrs.frozen
-class _Shape:
+class _RegionKey:
     """A region's graph, compared by its ops and types but not by its names."""
 
     key: Hashable
@@ -54,53 +65,57 @@ def lower(node: Node) -> LoopKernel:
     numbers = {value: f"%{number}" for number, value in enumerate(values)}
     ops = tuple((inner.op.name, argument_key(map_values(inner.args, numbers.__getitem__))) for inner in graph.nodes)
     key = (tuple(value.type for value in values), ops, tuple(map(numbers.get, graph.outputs)), graph.assumptions)
-    return _lower(_Shape(key, graph))
+    return _lower(_RegionKey(key, graph))
 
 
 @functools.lru_cache(maxsize=1024)
-def _lower(shape: _Shape) -> LoopKernel:
-    graph = shape.graph
+def _lower(region: _RegionKey) -> LoopKernel:
+    graph = region.graph
     reductions = [node for node in graph.nodes if reduced_dims(node)]
     # Of crosswise reductions, those along the rows lead.
-    leader = max(reductions, key=lambda node: _pattern(node)[-1][1], default=None)
-    model = swept(leader) if leader else max(graph.outputs, key=lambda value: (typical(value.tensor.numel), value.ndim))
+    leader = max(reductions, key=lambda node: _reduction_shape_of(node)[-1][1], default=None)
+    reference = (
+        iterated_tensor(leader)
+        if leader
+        else max(graph.outputs, key=lambda value: (typical(value.tensor.numel), value.ndim))
+    )
     with assuming(graph.assumptions):
-        space = Space.of(model.shape)
+        domain = IterationDomain.of(reference.shape)
         while True:
-            lowering = _Lowering(graph, space)
+            lowering = _Lowering(graph, domain)
             stores = tuple(
-                lowering.store(value, fills=value.tensor.numel == model.tensor.numel) for value in graph.outputs
+                lowering.store(value, fills=value.tensor.numel == reference.tensor.numel) for value in graph.outputs
             )
             indices = [step.index for step in (*lowering.steps, *stores) if hasattr(step, "index")]
-            finer = space.cut_for(indices)
+            finer = domain.split_for(indices)
             if finer is None:
                 break
-            space = finer
+            domain = finer
         reduced = lowering.axes_of(leader) if leader else frozenset()
         parameters = tuple(map(_parameter, graph.inputs))
-        return arrange(LoopKernel(space.sizes or (1,), reduced, parameters, tuple(lowering.steps), stores))
+        return _ordered_and_merged(LoopKernel(domain.sizes or (1,), reduced, parameters, tuple(lowering.steps), stores))
 
 
-def _pattern(reduction: Node) -> Pattern:
-    return pattern_of(swept(reduction).shape, reduced_dims(reduction))
+def _reduction_shape_of(reduction: Node) -> ReductionShape:
+    return reduction_shape(iterated_tensor(reduction).shape, reduced_dims(reduction))
 
 
-def _parameter(value: Value) -> Parameter:
+def _parameter(value: Value) -> KernelParameter:
     if not isinstance(value.type, ScalarType):
-        return Parameter(value.dtype, is_tensor=True)
+        return KernelParameter(value.dtype, is_tensor=True)
     size = value.type.size
     symbol = size.text if isinstance(size, Size) and size.is_symbol else None
-    return Parameter(SCALAR_DTYPES[value.type.kind], is_tensor=False, symbol=symbol)
+    return KernelParameter(SCALAR_DTYPES[value.type.kind], is_tensor=False, symbol=symbol)
 
 
 class _Lowering:
     """Works back from the stores, asking each value for the one element that is needed of it."""
 
-    def __init__(self, graph: Graph, space: Space) -> None:
-        self.space = space
+    def __init__(self, graph: Graph, domain: IterationDomain) -> None:
+        self.domain = domain
         self.parameters = {value: number for number, value in enumerate(graph.inputs)}
         self.producers = {node.output: node for node in graph.nodes}
-        self.steps = StepList(self.parameters)
+        self.steps = LoopBuilder(self.parameters)
         self.known: dict[Request, int] = {}
         self.reductions: dict[Value, list[Node]] = {}  # the nearest ones that each value is computed from
         for node in graph.nodes:
@@ -108,13 +123,13 @@ class _Lowering:
             self.reductions[node.output] = [node] if reduced_dims(node) else list(dict.fromkeys(behind))
 
     def axes_of(self, reduction: Node) -> frozenset[int]:
-        axes = self.space.reduced(_pattern(reduction))
+        axes = self.domain.reduced(_reduction_shape_of(reduction))
         assert axes is not None, "the planner joins only reductions with equal borders"
         return axes
 
     def store(self, value: Value, fills: bool) -> Store:
-        space = self.space if fills else self.space.without(self.axes_of(self.reductions[value][0]))
-        point = space.point(value.shape)
+        domain = self.domain if fills else self.domain.without(self.axes_of(self.reductions[value][0]))
+        point = domain.point(value.shape)
         return Store(value.dtype, combine(point, value.strides), self._run((value, point, None)))
 
     def _run(self, request: Request) -> int:
@@ -141,14 +156,14 @@ class _Lowering:
         name = name_of(node)
         if reduced_dims(node):
             # The planner has seen to it that a reduction is read only in its own row.
-            term = yield node.args[0], self.space.point(node.args[0].shape), None
+            term = yield node.args[0], self.domain.point(node.args[0].shape), None
             return self.steps.reduce(Reduce(value.dtype, name, term, self.axes_of(node)))
         if name == "cat":
             return (yield from self._cat(node, point, guard))
         if name == "take":
             return (yield from self._take(node, point, guard))
         if name == "iota":
-            return self.steps.cast(self.steps.add(Position(point[0])), value.dtype)
+            return self.steps.cast(self.steps.add(IndexValue(point[0])), value.dtype)
         if name == "full":
             return self.steps.cast(self.steps.number(node.args[1], value.dtype), value.dtype)
         steps = {}
@@ -172,7 +187,7 @@ class _Lowering:
                 result = yield part, inside, guard
                 break
             if not known_at_least(index.offset, end):
-                here = self.steps.add(Below(index, end))
+                here = self.steps.add(IndexBelow(index, end))
                 choices.append((here, (yield part, inside, self.steps.both(guard, here))))
                 guard = self.steps.both(guard, self.steps.apply("invert", [here], torch.bool))
         for here, step in reversed(choices):
@@ -182,8 +197,8 @@ class _Lowering:
     def _take(self, node: Node, point: Point, guard: int | None) -> Computation:
         source, dim, index = node.args
         wanted = yield index, primitives.broadcast_point(point, index.shape), guard
-        checked = self.steps.add(Checked(self.steps.cast(wanted, torch.int64), source.shape[dim], guard))
-        found = Index(((Lookup(checked, source.shape[dim]), 1),))
+        checked = self.steps.add(CheckedIndex(self.steps.cast(wanted, torch.int64), source.shape[dim], guard))
+        found = Index(((Indirect(checked, source.shape[dim]), 1),))
         result = yield source, primitives.taken_point(node, point, found), guard
         if self.steps.depends(result, checked):
             return result
@@ -204,12 +219,12 @@ def _is_inside(point: Point, tensor: Value) -> bool:
     return all(
         known_at_least(index.offset, 0)
         and known_at_least(size - 1, index.largest)
-        and not any(isinstance(atom, Digit) for atom, _ in index.terms)
+        and not any(isinstance(atom, DivMod) for atom, _ in index.terms)
         for index, size in zip(point, tensor.shape, strict=True)
     )
 
 
-def arrange(kernel: LoopKernel) -> LoopKernel:
+def _ordered_and_merged(kernel: LoopKernel) -> LoopKernel:
     strides = [_strides(index) for index in _linear_parts(kernel)]
     runs: list[list[int]] = []
     for axis in _memory_order(kernel):
@@ -226,8 +241,8 @@ def arrange(kernel: LoopKernel) -> LoopKernel:
     def rename_axes(axes: frozenset[int]) -> frozenset[int]:
         return frozenset(renamed[axis].number for axis in axes if axis in renamed)
 
-    def rename_step(step: Step) -> Step:
-        if isinstance(step, Load | Position | Below):
+    def rename_step(step: LoopStep) -> LoopStep:
+        if isinstance(step, Load | IndexValue | IndexBelow):
             return evolve(step, index=_rename(step.index, renamed))
         return evolve(step, axes=rename_axes(step.axes)) if isinstance(step, Reduce) else step
 
@@ -261,7 +276,7 @@ def _linear_parts(kernel: LoopKernel) -> Iterator[Index]:
         index = getattr(item, "index", None)
         if index is not None:
             yield index
-            yield from (atom.index for atom in index.atoms() if isinstance(atom, Digit))
+            yield from (atom.index for atom in index.atoms() if isinstance(atom, DivMod))
 
 
 def _strides(index: Index) -> dict[int | None, Dim]:
@@ -271,7 +286,7 @@ def _strides(index: Index) -> dict[int | None, Dim]:
 def _rename(index: Index, renamed: Mapping[int, Axis]) -> Index:
     terms: list[tuple[Atom, Dim]] = []
     for atom, stride in index.terms:
-        if isinstance(atom, Digit):
+        if isinstance(atom, DivMod):
             terms.append((evolve(atom, index=_rename(atom.index, renamed)), stride))
         elif not isinstance(atom, Axis):
             terms.append((atom, stride))

@@ -12,9 +12,9 @@ from sferic.executors.fusion.primitives import (
     VIEWS,
     Limits,
     is_view,
+    iterated_tensor,
     name_of,
     reduced_dims,
-    swept,
     tensors_of,
 )
 from sferic.ir.facts import known_at_least
@@ -29,7 +29,7 @@ LONG_LOOP = 16  # from this length on, what an inner loop doesn't change costs n
 
 
 @attrs.frozen
-class Tree:
+class ExpressionTree:
     """A value with all that is computed in place for it."""
 
     leaves: tuple[Value, ...]  # roots, and tensors from outside
@@ -39,20 +39,22 @@ class Tree:
 
 
 @attrs.frozen
-class Roots:
-    trees: dict[Value, Tree]  # of every value that a fusible node makes, and something reads
+class Materialization:
+    trees: dict[Value, ExpressionTree]  # of every value that a fusible node makes, and something reads
     roots: frozenset[Value]
     views: frozenset[Value]  # needed outside, where they stay views
 
 
-def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits, lifetimes: Lifetimes | None) -> Roots:
+def choose_roots(
+    nodes: Sequence[Node], needed: Set[Value], limits: Limits, lifetimes: Lifetimes | None
+) -> Materialization:
     """Sort the values of the fusible `nodes`, of which `needed` are read by something else.
 
     With `lifetimes`, a value is put off only if its operands then take little more memory than it would.
     """
     roots, views, reads = _demand(nodes, needed)
     producers = {node.output: node for node in nodes if node.output in reads}
-    trees: dict[Value, Tree] = {}
+    trees: dict[Value, ExpressionTree] = {}
     for value, node in producers.items():
         tree = _grow(node, trees, roots)
         for operand in sorted(tensors_of(node), key=lambda x: -trees[x].nodes if x in trees else 0):
@@ -67,17 +69,17 @@ def choose_roots(nodes: Sequence[Node], needed: Set[Value], limits: Limits, life
             roots.add(value)
     for value, node in producers.items():  # a value may have been cut after some of its readers had taken it in
         trees[value] = _grow(node, trees, roots)
-    return Roots(trees, frozenset(roots), frozenset(views))
+    return Materialization(trees, frozenset(roots), frozenset(views))
 
 
 def _is_read_in_part(operand: Value, node: Node) -> bool:
     if name_of(node) in ("slice", "take") and operand == node.args[0]:
         return True
-    count = swept(node).tensor.numel
+    count = iterated_tensor(node).tensor.numel
     return operand.tensor.numel != count and not known_at_least(count, 1)  # it may be broadcast to nothing
 
 
-def _cut(value: Value, producers: dict[Value, Node], trees: dict[Value, Tree], roots: set[Value]) -> None:
+def _cut(value: Value, producers: dict[Value, Node], trees: dict[Value, ExpressionTree], roots: set[Value]) -> None:
     """Make a root of the value, or of what it is a view of, unless that is in memory already."""
     views = []
     while value in producers and value not in roots and name_of(producers[value]) in VIEWS:
@@ -89,14 +91,14 @@ def _cut(value: Value, producers: dict[Value, Node], trees: dict[Value, Tree], r
         trees[view.output] = _grow(view, trees, roots)
 
 
-def _is_worth_keeping(node: Node, tree: Tree, reads: float) -> bool:
+def _is_worth_keeping(node: Node, tree: ExpressionTree, reads: float) -> bool:
     is_repeated = reads > _count(node.output)
     if name_of(node) == "copy":  # it is made for its layout
         return is_repeated or _spreads_over_short_axis(node)
     return is_repeated and name_of(node) not in VIEWS and not _is_cheap(node.output, tree)
 
 
-def _holds_more_than_itself(value: Value, tree: Tree, lifetimes: Lifetimes) -> bool:
+def _holds_more_than_itself(value: Value, tree: ExpressionTree, lifetimes: Lifetimes) -> bool:
     if lifetimes.storage(value) != value:  # a view holds its base either way
         return False
     held = {lifetimes.storage(leaf) for leaf in tree.leaves if lifetimes.end(leaf) < lifetimes.end(value)}
@@ -126,7 +128,7 @@ def _reads(node: Node, operand: Value, own_reads: float) -> float:
     name = name_of(node)
     if name == "cat":
         return _count(operand)
-    result = swept(node)
+    result = iterated_tensor(node)
     if name in VIEWS and name != "broadcast":
         return own_reads
     if operand.shape != result.shape and name != "take" and _is_invariant(operand, result):
@@ -147,7 +149,7 @@ def _is_invariant(operand: Value, result: Value) -> bool:
     return length >= LONG_LOOP
 
 
-def _grow(node: Node, trees: dict[Value, Tree], roots: Set[Value]) -> Tree:
+def _grow(node: Node, trees: dict[Value, ExpressionTree], roots: Set[Value]) -> ExpressionTree:
     leaves: dict[Value, None] = {}
     nodes, cost, checks = 1, ELEMENTWISE.get(name_of(node), 0), name_of(node) == "take"
     for operand in dict.fromkeys(tensors_of(node)):
@@ -157,10 +159,10 @@ def _grow(node: Node, trees: dict[Value, Tree], roots: Set[Value]) -> Tree:
             nodes, cost, checks = nodes + tree.nodes, cost + tree.cost, checks or tree.checks_indices
         else:
             leaves[operand] = None
-    return Tree(tuple(leaves), nodes, cost, checks)
+    return ExpressionTree(tuple(leaves), nodes, cost, checks)
 
 
-def _is_cheap(value: Value, tree: Tree) -> bool:
+def _is_cheap(value: Value, tree: ExpressionTree) -> bool:
     """Whether computing a value takes little work, and little more memory traffic than reading it would."""
     count = _count(value)
     traffic = sum(min(_count(leaf), count) * leaf.dtype.itemsize for leaf in tree.leaves)

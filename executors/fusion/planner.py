@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 
 from attrs import evolve
 
-from sferic.executors.fusion.grouping import Group, Grouper, Unit
+from sferic.executors.fusion.grouping import FusionGroup, Grouper, ScheduledItem
 from sferic.executors.fusion.loop_ir import overwritable
 from sferic.executors.fusion.lowering import lower
-from sferic.executors.fusion.materialization import Roots, choose_roots
+from sferic.executors.fusion.materialization import Materialization, choose_roots
 from sferic.executors.fusion.primitives import ELEMENTWISE, FUSIBLE, Limits, name_of, tensors_of
 from sferic.ir.analysis import binders, users
 from sferic.ir.builder import Builder
@@ -29,12 +29,12 @@ def fuse(graph: Graph, executor: str, limits: Limits) -> Graph:
     by one would, the graph is planned again, with only the fusions that keep nothing waiting.
     """
     with assuming(graph.assumptions):
-        graph = pick_early(graph, executor)
+        graph = _hoist_takes(graph, executor)
         fused = _plan(graph, executor, limits, None)
         before, after = Lifetimes(graph), Lifetimes(fused)
         if after.far_exceeds(before):
-            frugal = _plan(graph, executor, limits, before)
-            return frugal if after.far_exceeds(Lifetimes(frugal)) else fused
+            cautious = _plan(graph, executor, limits, before)
+            return cautious if after.far_exceeds(Lifetimes(cautious)) else fused
     return fused
 
 
@@ -42,7 +42,7 @@ def _plan(graph: Graph, executor: str, limits: Limits, lifetimes: Lifetimes | No
     """`lifetimes` are given if none may be lengthened."""
     result: list[Node] = []
     read_at, binding = users(graph), set(binders(graph).values())
-    for start, stop in _stretches(graph.nodes):
+    for start, stop in _sections(graph.nodes):
         nodes = graph.nodes[start:stop]
         fusible = {at for at, node in enumerate(nodes) if node.executor == executor and name_of(node) in FUSIBLE}
         if not fusible:
@@ -50,12 +50,12 @@ def _plan(graph: Graph, executor: str, limits: Limits, lifetimes: Lifetimes | No
             continue
         made = (nodes[at].output for at in fusible)
         needed = {value for value in made if any(at - start not in fusible for at in read_at[value])}
-        floors = {at for at, node in enumerate(nodes) if node.effect == Effect.CHECK or start + at in binding}
-        result += _Stretch(nodes, fusible, needed, limits, graph.assumptions, lifetimes).plan(floors - fusible)
+        definers = {at for at, node in enumerate(nodes) if node.effect == Effect.CHECK or start + at in binding}
+        result += _SectionPlanner(nodes, fusible, needed, limits, graph.assumptions, lifetimes).plan(definers - fusible)
     return evolve(graph, nodes=tuple(result))
 
 
-def _stretches(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
+def _sections(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
     """Split the nodes so that each barrier stands alone."""
     start = 0
     for at, node in enumerate(nodes):
@@ -65,7 +65,7 @@ def _stretches(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
     yield start, len(nodes)
 
 
-class _Stretch:
+class _SectionPlanner:
     def __init__(
         self,
         nodes: Sequence[Node],
@@ -78,46 +78,46 @@ class _Stretch:
         self.nodes, self.fusible, self.needed, self.limits, self.facts = nodes, fusible, needed, limits, facts
         self.positions = {nodes[at].output: at for at in sorted(fusible)}
         self.producers = {value: nodes[at] for value, at in self.positions.items()}
-        self.roots: Roots = choose_roots(list(self.producers.values()), needed, limits, lifetimes)
-        self.is_frugal = lifetimes is not None
+        self.roots: Materialization = choose_roots(list(self.producers.values()), needed, limits, lifetimes)
+        self.saves_memory = lifetimes is not None
 
-    def plan(self, floors: Set[int]) -> list[Node]:
-        """The stretch's new nodes. Nothing moves above the nodes at `floors`, which later sizes may rely on."""
+    def plan(self, definers: Set[int]) -> list[Node]:
+        """The stretch's new nodes. Nothing moves above the nodes at `definers`, which later sizes may rely on."""
         grouper = Grouper(self.producers, self.roots, self.limits)
-        units, others = grouper.units, {}
-        floor = fence = None
+        items, others = grouper.items, {}
+        definer = fence = None
         for at, node in enumerate(self.nodes):
             if at not in self.fusible:
-                unit = Unit(at)
+                item = ScheduledItem(at)
                 for value in map(self._base, node.inputs):
-                    if value in units:
-                        unit.read_from(units[value])
-                units.update(dict.fromkeys(node.outputs, unit))
-                others[unit] = node
-                floor = unit if at in floors else floor
-                fence = unit if self._is_fence((*node.inputs, *node.outputs)) else fence
+                    if value in items:
+                        item.read_from(items[value])
+                items.update(dict.fromkeys(node.outputs, item))
+                others[item] = node
+                definer = item if at in definers else definer
+                fence = item if self._is_fence((*node.inputs, *node.outputs)) else fence
             elif node.output in self.roots.roots:
                 scalars = [
                     value for inner in self._tree([node.output]) for value in inner.inputs if not value.is_tensor
                 ]
-                grouper.add(node.output, at, floor, fence, scalars)
+                grouper.add(node.output, at, definer, fence, scalars)
                 if self._is_fence((node.output, *self.roots.trees[node.output].leaves)):
-                    fence = units[node.output]
+                    fence = items[node.output]
 
-        groups = dict.fromkeys(unit for unit in units.values() if isinstance(unit, Group))
+        groups = dict.fromkeys(item for item in items.values() if isinstance(item, FusionGroup))
         stored = {leaf for group in groups for leaf in group.leaves} | set(map(self._base, self.needed))
         waiting = set(self.roots.views)
         planned: list[Node] = []
-        for unit in sorted((*others, *groups), key=lambda unit: unit.place):
-            if not isinstance(unit, Group):
-                planned += (*self._views(others[unit].inputs, waiting), others[unit])
-            elif not stored.isdisjoint(unit.members):
-                planned.append(self._region(unit.members, stored))
+        for item in sorted((*others, *groups), key=lambda item: item.position):
+            if not isinstance(item, FusionGroup):
+                planned += (*self._views(others[item].inputs, waiting), others[item])
+            elif not stored.isdisjoint(item.members):
+                planned.append(self._region(item.members, stored))
         return planned + self._views(list(waiting), waiting)
 
     def _is_fence(self, touched: Iterable[Value]) -> bool:
         """Whether work on these values must keep its turn, since moving other work across it could hold memory."""
-        return self.is_frugal and any(map(is_large, touched))
+        return self.saves_memory and any(map(is_large, touched))
 
     def _base(self, value: Value) -> Value:
         while value in self.roots.views:
@@ -155,12 +155,12 @@ class _Stretch:
         return evolve(node, op=evolve(node.op, options=(("may_overwrite", pairs),))) if pairs else node
 
 
-FEW = 4  # a `take` is moved if its source is this many times larger than its result
-FARTHEST = 16  # the most ops that it passes
+_TAKE_RATIO = 4  # a `take` is moved if its source is this many times larger than its result
+_MOST_OPS_CROSSED = 16  # the most ops that it passes
 
 
-def pick_early(graph: Graph, executor: str) -> Graph:
-    if not any(_picks_few(node, executor) for node in graph.nodes):
+def _hoist_takes(graph: Graph, executor: str) -> Graph:
+    if not any(_takes_few(node, executor) for node in graph.nodes):
         return graph
     elementwise: dict[Value, tuple[int, Node]] = {}
     with Builder.like(graph) as builder:
@@ -169,20 +169,20 @@ def pick_early(graph: Graph, executor: str) -> Graph:
                 elementwise.clear()
             if node.executor == executor and name_of(node) in ELEMENTWISE:
                 elementwise[node.output] = position, node
-            if not (_picks_few(node, executor) and node.args[0] in elementwise):
+            if not (_takes_few(node, executor) and node.args[0] in elementwise):
                 builder.append(node)
                 continue
             start, builder.source = len(builder.nodes), node.source
-            _emit_picked(node, _passed(node, elementwise))
+            _emit_hoisted(node, _producers_to_cross(node, elementwise))
             builder.nodes[-1] = evolve(builder.nodes[-1], outputs=node.outputs)
             builder.nodes[start:] = [evolve(new, executor=executor) for new in builder.nodes[start:]]
     return builder.finish(graph.outputs)
 
 
-def _picks_few(node: Node, executor: str) -> bool:
+def _takes_few(node: Node, executor: str) -> bool:
     if node.executor != executor or name_of(node) != "take" or node.args[0].shape[node.args[1]] == 1:
         return False
-    return FEW * typical(node.output.tensor.numel) <= typical(node.args[0].tensor.numel)
+    return _TAKE_RATIO * typical(node.output.tensor.numel) <= typical(node.args[0].tensor.numel)
 
 
 def _varies(value: Value, take: Node) -> bool:
@@ -191,29 +191,34 @@ def _varies(value: Value, take: Node) -> bool:
     return value.ndim >= -dim and value.shape[dim] != 1
 
 
-def _passed(take: Node, elementwise: dict[Value, tuple[int, Node]]) -> list[Node]:
+def _producers_to_cross(take: Node, elementwise: dict[Value, tuple[int, Node]]) -> list[Node]:
     """The nearest producers of the source, in order."""
     values = [take.args[0]]
     for value in values:
         for operand in tensors_of(elementwise[value][1]):
-            if operand in elementwise and operand not in values and _varies(operand, take) and len(values) < FARTHEST:
+            if (
+                operand in elementwise
+                and operand not in values
+                and _varies(operand, take)
+                and len(values) < _MOST_OPS_CROSSED
+            ):
                 values.append(operand)
     return [node for _, node in sorted(elementwise[value] for value in values)]
 
 
-def _emit_picked(take: Node, producers: list[Node]) -> None:
+def _emit_hoisted(take: Node, producers: list[Node]) -> None:
     _, dim, index = take.args
-    picked: dict[Value, Value] = {}
+    taken: dict[Value, Value] = {}
 
-    def pick(value: Value) -> Value:
-        if value.is_tensor and value not in picked and _varies(value, take):
+    def take_from(value: Value) -> Value:
+        if value.is_tensor and value not in taken and _varies(value, take):
             ranked = (
                 value
                 if value.ndim == index.ndim
                 else prims.reshape(value, (1,) * (index.ndim - value.ndim) + value.shape)
             )
-            picked[value] = prims.take(ranked, dim, index)
-        return picked.get(value, value)
+            taken[value] = prims.take(ranked, dim, index)
+        return taken.get(value, value)
 
     for node in producers:
-        picked[node.output] = getattr(prims, name_of(node))(*map_values(node.args, pick))
+        taken[node.output] = getattr(prims, name_of(node))(*map_values(node.args, take_from))

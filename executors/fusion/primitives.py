@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from sferic.executors.fusion.indices import Axis, Digit, Index, Point, combine, reshaped
+from sferic.executors.fusion.indices import Axis, DivMod, Index, Point, combine, reshaped
 from sferic.ir.graph import Node
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value
@@ -42,13 +42,13 @@ def reduced_dims(node: Node) -> frozenset[int]:
     return frozenset(dim for dim, (before, after) in enumerate(pairs) if before != after)
 
 
-def swept(node: Node) -> Value:
+def iterated_tensor(node: Node) -> Value:
     """The tensor whose every element is visited to compute the node."""
     operand: Value = node.args[0] if reduced_dims(node) else node.output
     return operand
 
 
-def whole(shape: tuple[Dim, ...]) -> Point:
+def identity_point(shape: tuple[Dim, ...]) -> Point:
     """The point that runs over a shape with one axis for each dimension."""
     return tuple(Index.of(Axis(dim, size)) for dim, size in enumerate(shape))
 
@@ -103,8 +103,8 @@ def is_view(node: Node) -> bool:
     source, result = node.args[0].tensor, node.output.tensor
     if source.is_contiguous or not result.is_dense:
         return True
-    offset = combine(reshaped(whole(result.shape), result.shape, source.shape), source.strides)
-    return not any(isinstance(atom, Digit) for atom, _ in offset.terms)
+    offset = combine(reshaped(identity_point(result.shape), result.shape, source.shape), source.strides)
+    return not any(isinstance(atom, DivMod) for atom, _ in offset.terms)
 
 
 @attrs.frozen

@@ -15,9 +15,9 @@ import torch
 from attrs import evolve, frozen
 
 from sferic.executors.fusion import FusingExecutor, Limits, lower
-from sferic.executors.gpu.stages import Stage
+from sferic.executors.gpu.stages import LaunchStage
 from sferic.executors.gpu.tiling import LONGEST_CROSSWISE, Hardware, Tile, Tiling, alternatives, choose, fastest
-from sferic.executors.gpu.writer import Source, Writer
+from sferic.executors.gpu.writer import KernelSource, KernelWriter
 from sferic.ir.graph import Node
 from sferic.ir.kernel import Kernel
 from sferic.ir.sizes import Dim, evaluate, symbol
@@ -46,22 +46,22 @@ class GpuExecutor(FusingExecutor, abc.ABC):
     device_type = "cuda"
     capture_safe = True
     limits = Limits(inputs=24, outputs=12, fewest_rows=128, crosswise_row=LONGEST_CROSSWISE)
-    writer: Callable[[Stage, Tile], Writer]
+    writer: Callable[[LaunchStage, Tile], KernelWriter]
 
     def __init__(self, name: str | None = None, *, priority: int | None = None, tune: bool = False) -> None:
         super().__init__(name, priority=priority)
         self.tune = tune
-        self._sources: dict[tuple[Stage, Tile], Source] = {}
-        self._binaries: dict[tuple[Source, int], Any] = {}
-        self._launches: dict[tuple[Source, torch.device], Launch] = {}
+        self._sources: dict[tuple[LaunchStage, Tile], KernelSource] = {}
+        self._binaries: dict[tuple[KernelSource, int], Any] = {}
+        self._launches: dict[tuple[KernelSource, torch.device], Launch] = {}
         self._lock = threading.Lock()
 
     @abc.abstractmethod
-    def compile(self, source: Source, capability: int) -> Any:
+    def compile(self, source: KernelSource, capability: int) -> Any:
         """Build a binary for sm_`capability`. This needs no GPU, and is called from several threads at once."""
 
     @abc.abstractmethod
-    def load(self, source: Source, binary: Any, device: torch.device) -> Launch:
+    def load(self, source: KernelSource, binary: Any, device: torch.device) -> Launch:
         """Load a binary on a device, and give the function that launches it on torch's current stream."""
 
     def hardware(self, device: torch.device) -> Hardware:
@@ -77,8 +77,8 @@ class GpuExecutor(FusingExecutor, abc.ABC):
     def build(self, nodes: Sequence[Node]) -> list[Kernel | Exception]:
         """Equal nodes share a launcher. It is built and loaded now for typical sizes, and later for others."""
         keys: list[Hashable] = [(lower(n), n.aliases, *(output.type for output in n.outputs)) for n in nodes]
-        launchers = {key: Launcher(self, node) for key, node in dict(zip(keys, nodes, strict=True)).items()}
-        sources: dict[Hashable, list[Source]] = {}
+        launchers = {key: _Launcher(self, node) for key, node in dict(zip(keys, nodes, strict=True)).items()}
+        sources: dict[Hashable, list[KernelSource]] = {}
         kernels: dict[Hashable, Kernel | Exception] = {}
         for key, launcher in launchers.items():
             try:
@@ -105,17 +105,17 @@ class GpuExecutor(FusingExecutor, abc.ABC):
                 kernels[key] = Kernel(launcher, stages[0].name.removeprefix("sferic_"), text, loads_late=True)
         return [kernels[key] for key in keys]
 
-    def source(self, stage: Stage, tile: Tile) -> Source:
+    def source(self, stage: LaunchStage, tile: Tile) -> KernelSource:
         if (stage, tile) not in self._sources:
             self._sources[stage, tile] = self.writer(stage, tile).write()
         return self._sources[stage, tile]
 
-    def binary(self, source: Source, capability: int) -> Any:
+    def binary(self, source: KernelSource, capability: int) -> Any:
         if (source, capability) not in self._binaries:
             self._binaries[source, capability] = self.compile(source, capability)
         return self._binaries[source, capability]
 
-    def launch(self, source: Source, device: torch.device) -> Launch:
+    def launch(self, source: KernelSource, device: torch.device) -> Launch:
         with self._lock:
             if (source, device) not in self._launches:
                 binary = self.binary(source, self.hardware(device).capability)
@@ -128,13 +128,13 @@ class GpuExecutor(FusingExecutor, abc.ABC):
 
 # Takes the grid, and a value for each of the source's parameters: an address, an int or a float.
 Launch: TypeAlias = Callable[[tuple[int, int], Sequence[int | float]], None]
-Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+_Allocation: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 MOST_PLANS = 512
 
 
 @frozen
-class Call:
+class _BoundLaunch:
     """One launch for given sizes."""
 
     launch: Launch
@@ -147,14 +147,14 @@ class Call:
 
 
 @frozen
-class Plan:
+class _LaunchPlan:
     """All that follows from a call's sizes and alignment. `layouts` are the outputs', then the scratch tensors'."""
 
-    layouts: tuple[Layout, ...]
-    calls: tuple[Call, ...]
+    layouts: tuple[_Allocation, ...]
+    calls: tuple[_BoundLaunch, ...]
 
 
-class Launcher:
+class _Launcher:
     """The callable of a fusion node."""
 
     def __init__(self, executor: GpuExecutor, node: Node) -> None:
@@ -168,9 +168,9 @@ class Launcher:
         self._symbols = {parameter.symbol: at for at, parameter in parameters if parameter.symbol}
         self._tensors = [at for at, parameter in parameters if parameter.is_tensor]
         self._numbers = [(at, float if p.dtype.is_floating_point else int) for at, p in parameters if not p.is_tensor]
-        self._plans: dict[tuple[int, ...], Plan] = {}
+        self._plans: dict[tuple[int, ...], _LaunchPlan] = {}
 
-    def typical_sources(self) -> list[Source]:
+    def typical_sources(self) -> list[KernelSource]:
         tiling = self._tiling({name: typical(symbol(name)) for name in self._symbols}, aligned=True)
         return list(map(self.executor.source, tiling.work.stages, tiling.tiles))
 
@@ -192,7 +192,7 @@ class Launcher:
             call(values)
         return tuple(tensors[: len(self._types)])
 
-    def _allocate(self, layout: Layout) -> torch.Tensor:
+    def _allocate(self, layout: _Allocation) -> torch.Tensor:
         return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device=self.device)
 
     def _tiling(self, sizes: Mapping[str, int], aligned: bool) -> Tiling:
@@ -202,7 +202,7 @@ class Launcher:
             tiling, tiles=tuple(evolve(tile, aligned=aligned, overwrites=overwrites) for tile in tiling.tiles)
         )
 
-    def _plan(self, key: tuple[int, ...], values: Sequence[Any]) -> Plan:
+    def _plan(self, key: tuple[int, ...], values: Sequence[Any]) -> _LaunchPlan:
         tiling = self._tiling(dict(zip(self._symbols, key[1:], strict=True)), aligned=bool(key[0]))
 
         def real(dims: Sequence[Dim]) -> tuple[int, ...]:
@@ -223,16 +223,16 @@ class Launcher:
             stages = [(stage, self._tuned(tiling, stage, tile, trial)) for stage, tile in stages]
         if len(self._plans) >= MOST_PLANS:
             self._plans.clear()
-        plan = self._plans[key] = Plan(tuple(layouts), tuple(self._call(tiling, *pair) for pair in stages))
+        plan = self._plans[key] = _LaunchPlan(tuple(layouts), tuple(self._call(tiling, *pair) for pair in stages))
         return plan
 
-    def _call(self, tiling: Tiling, stage: Stage, tile: Tile) -> Call:
+    def _call(self, tiling: Tiling, stage: LaunchStage, tile: Tile) -> _BoundLaunch:
         source = self.executor.source(stage, tile)
         slots = tuple(parameter.slot for parameter in source.parameters if parameter.slot is not None)
         dims = tuple(evaluate(parameter.dim, tiling.sizes) for parameter in source.parameters[len(slots) :])
-        return Call(self.executor.launch(source, self.device), tiling.grid(stage, tile), slots, dims)
+        return _BoundLaunch(self.executor.launch(source, self.device), tiling.grid(stage, tile), slots, dims)
 
-    def _tuned(self, tiling: Tiling, stage: Stage, tile: Tile, values: Sequence[Any]) -> Tile:
+    def _tuned(self, tiling: Tiling, stage: LaunchStage, tile: Tile, values: Sequence[Any]) -> Tile:
         def run(tile: Tile) -> None:
             self._call(tiling, stage, tile)(values)
 

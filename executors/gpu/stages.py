@@ -11,7 +11,7 @@ from torch import dtype as DType
 
 from sferic.executors.fusion import loop_ir
 from sferic.executors.fusion.indices import Axis, Index, flatten
-from sferic.executors.fusion.loop_ir import Apply, Below, Load, LoopKernel, Position, Reduce, Store
+from sferic.executors.fusion.loop_ir import Elementwise, IndexBelow, IndexValue, Load, LoopKernel, Reduce, Store
 from sferic.ir.sizes import Dim, symbol
 from sferic.ir.types import typical
 
@@ -20,7 +20,7 @@ PARTS = symbol("z0")
 
 
 @frozen
-class Exponentials:
+class OnlineExpSum:
     """The sum of `exp(operand - shift)`, found in the same sweep as `peak`, the `amax` of `operand`."""
 
     dtype: DType
@@ -29,11 +29,11 @@ class Exponentials:
     shift: int
 
 
-Step = loop_ir.Step | Exponentials
+StageStep = loop_ir.LoopStep | OnlineExpSum
 
 
 @frozen(cache_hash=True)
-class Stage:
+class LaunchStage:
     """One launch. The axes `rows` are flattened and dealt out to the blocks, each of which sweeps over the `columns`.
 
     Every reduction is over the columns. Tensors are named by slot: the kernel's arguments, its outputs, then scratch.
@@ -42,9 +42,9 @@ class Stage:
     sizes: tuple[Dim, ...]
     rows: tuple[int, ...]
     columns: tuple[int, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[StageStep, ...]
     stores: tuple[tuple[int, Store], ...]
-    parted: bool = False  # several blocks share the columns of a row, and each has its own place on the axis of parts
+    is_split: bool = False  # several blocks share the columns of a row, and each has its own place on the axis of parts
     crosswise: tuple[tuple[int, int], ...] = ()  # (slot, step): a partial sum over the rows, for each column
 
     def extent(self, axes: Iterable[int]) -> Dim:
@@ -73,9 +73,9 @@ class Stage:
         found: dict[int, frozenset[int]] = {}
         for at in self.live:
             step = self.steps[at]
-            axes = step.index.axes if isinstance(step, Load | Position | Below) else frozenset()
+            axes = step.index.axes if isinstance(step, Load | IndexValue | IndexBelow) else frozenset()
             axes = axes.union(*(found[operand] for operand in operands(step)))
-            found[at] = axes.difference(self.columns) if isinstance(step, Reduce | Exponentials) else axes
+            found[at] = axes.difference(self.columns) if isinstance(step, Reduce | OnlineExpSum) else axes
         return found
 
     @functools.cached_property
@@ -108,24 +108,24 @@ class Stage:
 
 
 @frozen
-class Work:
+class StagedKernel:
     """Stages that run in order, and the dtype and length of each scratch tensor between them."""
 
-    stages: tuple[Stage, ...]
+    stages: tuple[LaunchStage, ...]
     scratch: tuple[tuple[DType, Dim], ...] = ()
 
 
-def operands(step: Step) -> tuple[int, ...]:
-    return (step.operand, step.peak, step.shift) if isinstance(step, Exponentials) else loop_ir.operands(step)
+def operands(step: StageStep) -> tuple[int, ...]:
+    return (step.operand, step.peak, step.shift) if isinstance(step, OnlineExpSum) else loop_ir.operands(step)
 
 
 @functools.lru_cache(maxsize=1024)
-def whole(kernel: LoopKernel) -> Work:
+def unsplit(kernel: LoopKernel) -> StagedKernel:
     """The kernel with each row in one block. Sums over the rows, if it has any, are finished by a second stage."""
     stage = _plain(kernel)
     across = [at for at in stage.live if isinstance(step := stage.steps[at], Reduce) and step.axes != kernel.reduced]
     if not across:
-        return Work((stage if stage.columns else _tiled(stage),))
+        return StagedKernel((stage if stage.columns else _tiled(stage),))
     slots = {at: _first_scratch(kernel) + k for k, at in enumerate(across)}
     later = tuple(item for item in stage.stores if not slots.keys().isdisjoint(stage.needed([item[1].value])))
     first = evolve(
@@ -134,11 +134,11 @@ def whole(kernel: LoopKernel) -> Work:
         crosswise=tuple((slot, operands(stage.steps[at])[0]) for at, slot in slots.items()),
     )
     scratch = tuple((stage.steps[at].dtype, PARTS * stage.extent(stage.columns)) for at in across)
-    return Work((first, _finish(evolve(stage, rows=stage.columns), slots, later)), scratch)
+    return StagedKernel((first, _finish(evolve(stage, rows=stage.columns), slots, later)), scratch)
 
 
 @functools.lru_cache(maxsize=1024)
-def split(kernel: LoopKernel) -> Work | None:
+def split(kernel: LoopKernel) -> StagedKernel | None:
     """The kernel with each row shared among blocks: for each sweep, a stage of partial results and one that joins them.
 
     None if a last sweep would be needed to store something. No atomics are used, so every run gives the same bits.
@@ -149,7 +149,7 @@ def split(kernel: LoopKernel) -> Work | None:
     if not sweeps or any(stage.depths[store.value] == sweeps for _, store in wide):
         return None
     narrow = tuple(item for item in stage.stores if item not in wide)
-    stages: list[Stage] = []
+    stages: list[LaunchStage] = []
     scratch: list[tuple[DType, Dim]] = []
     steps = list(stage.steps)
 
@@ -162,16 +162,16 @@ def split(kernel: LoopKernel) -> Work | None:
         results = [at for at in stage.live if isinstance(steps[at], Reduce) and stage.depths[at] == depth]
         partial = reserve(results, (len(kernel.sizes), *stage.rows))
         totals = narrow if depth == sweeps else reserve(results, stage.rows)
-        stages.append(evolve(stage, steps=tuple(steps), stores=partial + (wide * (depth == sweeps)), parted=True))
+        stages.append(evolve(stage, steps=tuple(steps), stores=partial + (wide * (depth == sweeps)), is_split=True))
         stages.append(_finish(stages[-1], {store.value: slot for slot, store in partial}, totals))
         if depth < sweeps:
             for slot, store in totals:
                 steps[store.value] = Load(store.dtype, slot, store.index)
-    return Work(tuple(stages), tuple(scratch))
+    return StagedKernel(tuple(stages), tuple(scratch))
 
 
 @functools.lru_cache(maxsize=1024)
-def online(stage: Stage) -> Stage:
+def with_online_softmax(stage: LaunchStage) -> LaunchStage:
     """Save a sweep over long rows: find a softmax's denominator with its maximum, rescaling as that grows."""
     steps = list(stage.steps)
     peaks = {step.operand: at for at in stage.live if isinstance(step := steps[at], Reduce) and step.op == "amax"}
@@ -181,33 +181,33 @@ def online(stage: Stage) -> Stage:
                 value, shift = _operands_of(stage.steps[shifted[0]], "sub") or (-1, -1)
                 peak = peaks.get(value, at)
                 if peak < at and not stage.is_wide(stage.varies[shift]) and stage.depths[shift] == stage.depths[peak]:
-                    steps[at] = Exponentials(dtype, value, peaks.pop(value), shift)
+                    steps[at] = OnlineExpSum(dtype, value, peaks.pop(value), shift)
     return evolve(stage, steps=tuple(steps))
 
 
-def _operands_of(step: Step, op: str) -> tuple[int, ...] | None:
-    return step.operands if isinstance(step, Apply) and step.op == op else None
+def _operands_of(step: StageStep, op: str) -> tuple[int, ...] | None:
+    return step.operands if isinstance(step, Elementwise) and step.op == op else None
 
 
-def _plain(kernel: LoopKernel) -> Stage:
+def _plain(kernel: LoopKernel) -> LaunchStage:
     reduced = kernel.reduced if any(isinstance(step, Reduce) for step in kernel.steps) else frozenset()
     rows = tuple(axis for axis in range(len(kernel.sizes)) if axis not in reduced)
     stores = tuple(enumerate(kernel.stores, len(kernel.parameters)))
-    return Stage((*kernel.sizes, PARTS), rows, tuple(sorted(reduced)), kernel.steps, stores)
+    return LaunchStage((*kernel.sizes, PARTS), rows, tuple(sorted(reduced)), kernel.steps, stores)
 
 
-def _tiled(stage: Stage) -> Stage:
+def _tiled(stage: LaunchStage) -> LaunchStage:
     """If an elementwise stage transposes, cut it into square tiles, so that both sides touch whole cache lines."""
     if stage.reduces or len(stage.rows) < 2 or typical(stage.sizes[stage.rows[-1]]) < 16:
         return stage
     for access in stage.accesses:
         along = [axis for axis in stage.rows if access.index.stride(axis) == 1 and typical(stage.sizes[axis]) >= 16]
         if along and access.index.stride(stage.rows[-1]) not in (0, 1):
-            return evolve(stage, rows=stage.rows[: along[0] + 1], columns=stage.rows[along[0] + 1 :], parted=True)
+            return evolve(stage, rows=stage.rows[: along[0] + 1], columns=stage.rows[along[0] + 1 :], is_split=True)
     return stage
 
 
-def _finish(stage: Stage, partial: dict[int, int], stores: tuple[tuple[int, Store], ...]) -> Stage:
+def _finish(stage: LaunchStage, partial: dict[int, int], stores: tuple[tuple[int, Store], ...]) -> LaunchStage:
     """The stage that joins partial results, given the slot of each reduction's, and goes on to `stores`."""
     parts = len(stage.sizes) - 1
     steps = list(stage.steps)
@@ -216,10 +216,10 @@ def _finish(stage: Stage, partial: dict[int, int], stores: tuple[tuple[int, Stor
         assert isinstance(step, Reduce)
         steps[at] = Reduce(step.dtype, step.op, len(steps), frozenset({parts}))
         steps.append(Load(step.dtype, slot, _dense(stage, (parts, *stage.rows))))
-    return Stage(stage.sizes, stage.rows, (parts,), tuple(steps), stores)
+    return LaunchStage(stage.sizes, stage.rows, (parts,), tuple(steps), stores)
 
 
-def _dense(stage: Stage, axes: Sequence[int]) -> Index:
+def _dense(stage: LaunchStage, axes: Sequence[int]) -> Index:
     return flatten([Index.of(Axis(axis, stage.sizes[axis])) for axis in axes], [stage.sizes[axis] for axis in axes])
 
 
@@ -227,5 +227,5 @@ def _first_scratch(kernel: LoopKernel) -> int:
     return len(kernel.parameters) + len(kernel.stores)
 
 
-def _is_scratch_load(step: Step, parts: int) -> bool:
+def _is_scratch_load(step: StageStep, parts: int) -> bool:
     return isinstance(step, Load) and parts in step.index.axes

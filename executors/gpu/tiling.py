@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from attrs import evolve, frozen
 
-from sferic.executors.fusion.indices import Digit, Index
-from sferic.executors.fusion.loop_ir import Apply, Below, Checked, Load, LoopKernel, Position, Reduce
+from sferic.executors.fusion.indices import DivMod, Index
+from sferic.executors.fusion.loop_ir import CheckedIndex, Elementwise, IndexBelow, IndexValue, Load, LoopKernel, Reduce
 from sferic.executors.fusion.primitives import ELEMENTWISE
-from sferic.executors.gpu.stages import PARTS, Stage, Work, online, operands, split, whole
+from sferic.executors.gpu.stages import PARTS, LaunchStage, StagedKernel, operands, split, unsplit, with_online_softmax
 from sferic.ir.sizes import Dim, Size, evaluate
 from sferic.runtime import cache
 
@@ -53,19 +53,19 @@ class Tile:
 class Tiling:
     """A kernel's stages with a tile for each. `sizes` gives the value of every symbol, that of `PARTS` too."""
 
-    work: Work
+    work: StagedKernel
     tiles: tuple[Tile, ...]
     sizes: Mapping[str, int]
 
-    def grid(self, stage: Stage, tile: Tile) -> tuple[int, int]:
+    def grid(self, stage: LaunchStage, tile: Tile) -> tuple[int, int]:
         parts = self.sizes[PARTS.text]
         if stage.crosswise:
             return parts // tile.rows, 1
-        return _ceil_div(evaluate(stage.extent(stage.rows), self.sizes), tile.rows), parts if stage.parted else 1
+        return _ceil_div(evaluate(stage.extent(stage.rows), self.sizes), tile.rows), parts if stage.is_split else 1
 
 
 def choose(kernel: LoopKernel, sizes: Mapping[str, int], hardware: Hardware) -> Tiling:
-    work = whole(kernel)
+    work = unsplit(kernel)
     stage = work.stages[0]
     rows, columns = (evaluate(stage.extent(axes), sizes) for axes in (stage.rows, stage.columns))
     enough = BLOCKS * hardware.processors
@@ -74,7 +74,7 @@ def choose(kernel: LoopKernel, sizes: Mapping[str, int], hardware: Hardware) -> 
     if stage.crosswise:
         # Each block leaves a row of partial sums, so there are only as many as can run at once.
         parts = max(1, min(_ceil_div(rows, tile.rows), hardware.processors * MOST_WARPS // tile.warps)) * tile.rows
-    elif stage.parted:
+    elif stage.is_split:
         parts = max(1, min(_ceil_div(columns, tile.columns), 65535))
     elif tile.looped and rows and (shared := split(kernel)) is not None:
         tile = _tile(shared.stages[0], sizes)
@@ -82,12 +82,14 @@ def choose(kernel: LoopKernel, sizes: Mapping[str, int], hardware: Hardware) -> 
         work = shared if parts > 1 else work
     sizes = {**sizes, PARTS.text: parts}
     tiles = [_tile(stage, sizes) for stage in work.stages]
-    stages = tuple(online(stage) if tile.looped else stage for stage, tile in zip(work.stages, tiles, strict=True))
+    stages = tuple(
+        with_online_softmax(stage) if tile.looped else stage for stage, tile in zip(work.stages, tiles, strict=True)
+    )
     described = tuple(_describe(stage, tile, sizes) for stage, tile in zip(stages, tiles, strict=True))
-    return Tiling(Work(stages, work.scratch), described, sizes)
+    return Tiling(StagedKernel(stages, work.scratch), described, sizes)
 
 
-def alternatives(stage: Stage, tile: Tile) -> list[Tile]:
+def alternatives(stage: LaunchStage, tile: Tile) -> list[Tile]:
     """The tile, then its neighbours that are worth timing."""
     scales: list[tuple[float, float, float]] = [(1, 1, 2), (1, 1, 0.5)]
     if not stage.crosswise:
@@ -101,7 +103,7 @@ def alternatives(stage: Stage, tile: Tile) -> list[Tile]:
     return found
 
 
-def _tile(stage: Stage, sizes: Mapping[str, int]) -> Tile:
+def _tile(stage: LaunchStage, sizes: Mapping[str, int]) -> Tile:
     # Of symbolic sizes, only a reduced row's length counts, and only its power of two: so few need a new kernel.
     most_rows, most_columns = (_cover(stage.extent(axes)) for axes in (stage.rows, stage.columns))
     per_thread = max(VECTOR, min(32, _cover(REGISTERS // _pressure(stage) + 1) // 2))
@@ -109,17 +111,19 @@ def _tile(stage: Stage, sizes: Mapping[str, int]) -> Tile:
     usual = min(per_thread, VECTOR if len(stage.live) > 64 else 2 * VECTOR)
     if not stage.columns:
         # With many library functions a kernel doesn't wait for memory, and a whole vector would spill.
-        calls = sum(isinstance(step, Apply) and ELEMENTWISE[step.op] >= ELEMENTWISE["exp"] for step in stage.steps)
+        calls = sum(
+            isinstance(step, Elementwise) and ELEMENTWISE[step.op] >= ELEMENTWISE["exp"] for step in stage.steps
+        )
         usual = VECTOR if calls < MANY_CALLS else 2
         return _fitted(min(most_rows, 4 * WARP * usual), 1, usual, looped=False)
     if not stage.reduces and not stage.crosswise:
         return _fitted(min(most_rows, 64), min(most_columns, 64), usual, looped=True)
     if stage.inner in stage.rows:
-        rows = min(most_rows, 128 if stage.parted else 32)
+        rows = min(most_rows, 128 if stage.is_split else 32)
         return _fitted(rows, min(most_columns, 4 * WARP * usual // rows), usual, looped=True)
     length = evaluate(stage.extent(stage.columns), sizes)
     columns = _cover(length) if isinstance(stage.extent(stage.columns), int) else max(_cover(length), 64)
-    if stage.crosswise or (not stage.parted and 0 < length <= MOST_WARPS * WARP * per_thread):
+    if stage.crosswise or (not stage.is_split and 0 < length <= MOST_WARPS * WARP * per_thread):
         rows = min(most_rows, max(1, 4 * WARP * usual // columns))
         return _fitted(rows, columns, usual, looped=False)
     return _fitted(1, min(columns, 8 * WARP * usual), usual, looped=True)
@@ -131,7 +135,7 @@ def _fitted(rows: int, columns: int, per_thread: int, looped: bool) -> Tile:
 
 
 @functools.lru_cache(maxsize=1024)
-def _pressure(stage: Stage) -> int:
+def _pressure(stage: LaunchStage) -> int:
     """How many registers each element of a tile needs at once, if nothing is read twice."""
     order = sorted(stage.live, key=lambda at: stage.depths[at] - isinstance(stage.steps[at], Reduce))
     last_read = {operand: at for at in order for operand in operands(stage.steps[at])}
@@ -146,7 +150,7 @@ def _pressure(stage: Stage) -> int:
     return most + len(stage.crosswise)
 
 
-def _describe(stage: Stage, tile: Tile, sizes: Mapping[str, int]) -> Tile:
+def _describe(stage: LaunchStage, tile: Tile, sizes: Mapping[str, int]) -> Tile:
     bounds, aligning = _dims(stage)
     # The last block counts past the end, by one tile for each part.
     slack = (tile.rows + tile.columns) * 4 * sizes[PARTS.text]
@@ -156,14 +160,14 @@ def _describe(stage: Stage, tile: Tile, sizes: Mapping[str, int]) -> Tile:
 
 
 @functools.lru_cache(maxsize=1024)
-def _dims(stage: Stage) -> tuple[set[Dim], set[Dim]]:
+def _dims(stage: LaunchStage) -> tuple[set[Dim], set[Dim]]:
     """What bounds the stage's integers, and the symbolic sizes and strides that decide whether it can use vectors."""
     steps = [stage.steps[at] for at in stage.live]
-    indices = [step.index for step in steps if isinstance(step, Load | Position | Below)]
+    indices = [step.index for step in steps if isinstance(step, Load | IndexValue | IndexBelow)]
     indices += [store.index for _, store in stage.stores]
-    limits = [step.limit for step in steps if isinstance(step, Below)]
+    limits = [step.limit for step in steps if isinstance(step, IndexBelow)]
     bounds = {stage.extent(stage.rows), stage.extent(stage.columns), *limits}
-    bounds.update(step.size for step in steps if isinstance(step, Checked))
+    bounds.update(step.size for step in steps if isinstance(step, CheckedIndex))
     bounds.update(dim for index in indices for inner in _nested(index) for dim in (inner.offset, inner.largest))
     if stage.crosswise:
         bounds.add(PARTS * stage.extent(stage.columns))
@@ -171,16 +175,16 @@ def _dims(stage: Stage) -> tuple[set[Dim], set[Dim]]:
     if stage.inner is not None:
         group = stage.rows if stage.inner in stage.rows else stage.columns
         aligning.update(stage.extent(group[start:]) for start in range(len(group)))
-        for step in (*stage.accesses, *(step for step in steps if isinstance(step, Below))):
+        for step in (*stage.accesses, *(step for step in steps if isinstance(step, IndexBelow))):
             if step.index.stride(stage.inner) == 1:
                 aligning.update((step.index.offset, *(stride for _, stride in step.index.terms)))
-                aligning.update([step.limit] if isinstance(step, Below) else [])
+                aligning.update([step.limit] if isinstance(step, IndexBelow) else [])
     return bounds, {dim for dim in aligning if isinstance(dim, Size) and dim != PARTS}
 
 
 def _nested(index: Index) -> Iterator[Index]:
     yield index
-    yield from (atom.index for atom in index.atoms() if isinstance(atom, Digit))
+    yield from (atom.index for atom in index.atoms() if isinstance(atom, DivMod))
 
 
 def _cover(dim: Dim) -> int:

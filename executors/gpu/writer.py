@@ -11,9 +11,19 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from attrs import frozen
 
-from sferic.executors.fusion.indices import Axis, Index, Lookup
-from sferic.executors.fusion.loop_ir import Apply, Argument, Below, Checked, Constant, Load, Position, Reduce, Store
-from sferic.executors.gpu.stages import Exponentials, Stage
+from sferic.executors.fusion.indices import Axis, Index, Indirect
+from sferic.executors.fusion.loop_ir import (
+    CheckedIndex,
+    Elementwise,
+    Immediate,
+    IndexBelow,
+    IndexValue,
+    Load,
+    Reduce,
+    ScalarArgument,
+    Store,
+)
+from sferic.executors.gpu.stages import LaunchStage, OnlineExpSum
 from sferic.executors.gpu.tiling import Tile
 from sferic.ir.sizes import Dim
 
@@ -23,7 +33,7 @@ _JUMPS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "trunc"
 
 
 @frozen
-class Var:
+class TileValue:
     """A tile in registers. `span` has "x" if it differs from row to row, and "r" if from column to column."""
 
     text: str
@@ -32,7 +42,7 @@ class Var:
 
 
 @frozen
-class Parameter:
+class LaunchParameter:
     """One of a launch's values: the tensor or scalar in a slot, or else a symbolic size that the host works out."""
 
     name: str
@@ -43,34 +53,34 @@ class Parameter:
 
 
 @frozen
-class Source:
+class KernelSource:
     name: str
     text: str
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[LaunchParameter, ...]
     tile: Tile
 
 
-def span_of(operands: Iterable[Var | None]) -> str:
+def span_of(operands: Iterable[TileValue | None]) -> str:
     letters = "".join(operand.span for operand in operands if operand)
     return "x" * ("x" in letters) + "r" * ("r" in letters)
 
 
-class Writer(abc.ABC):
+class KernelWriter(abc.ABC):
     """Decides what is computed where. Subclasses give the text of the dozen operations at the end."""
 
-    def __init__(self, stage: Stage, tile: Tile) -> None:
+    def __init__(self, stage: LaunchStage, tile: Tile) -> None:
         self.stage, self.tile = stage, tile
         self.index_type = torch.int64 if tile.long_indices else torch.int32
         self.groups = {"x": stage.rows, "r": stage.columns}
         self.lines: list[str] = []
         self.indent = 1
-        self.parameters: dict[object, Parameter] = {}
-        self.values: dict[int, Var] = {}  # by step
-        self.places: dict[object, Var] = {}  # positions and masks, each computed once in a scope
+        self.parameters: dict[object, LaunchParameter] = {}
+        self.values: dict[int, TileValue] = {}  # by step
+        self.places: dict[object, TileValue] = {}  # positions and masks, each computed once in a scope
         self._names = itertools.count()
         self._approximate = _approximable(stage)
 
-    def write(self) -> Source:
+    def write(self) -> KernelSource:
         stage = self.stage
         wide = [item for item in stage.stores if stage.is_wide(item[1].index.axes) or self._only_tiles()]
         sweeps = [stage.depths[store.value] + 1 for _, store in wide] + [
@@ -87,24 +97,26 @@ class Writer(abc.ABC):
         for slot, at in stage.crosswise:
             row, column = self.first_position("x"), self.first_position("r")
             length = self.size(stage.extent(stage.columns))
-            address = Var(f"{row.text} * {length} + {column.text}", self.index_type, "xr")
+            address = TileValue(f"{row.text} * {length} + {column.text}", self.index_type, "xr")
             mask = self.define(torch.bool, "r", f"{column.text} < {length}")
             self.store(self._tensor(slot, totals[at].dtype), address, totals[at], mask, None)
         ops = [
-            step.op for at in stage.live if isinstance(step := stage.steps[at], Apply | Reduce) and step.op != "cast"
+            step.op
+            for at in stage.live
+            if isinstance(step := stage.steps[at], Elementwise | Reduce) and step.op != "cast"
         ]
         name = "_".join(["sferic", *list(dict.fromkeys(ops))[:6]])
         parameters = tuple(sorted(self.parameters.values(), key=lambda p: (not p.is_tensor, p.slot is None, p.slot)))
-        return Source(name, self.finish(name, parameters), parameters, self.tile)
+        return KernelSource(name, self.finish(name, parameters), parameters, self.tile)
 
     def _only_tiles(self) -> bool:
-        return self.stage.parted and not self.stage.reduces
+        return self.stage.is_split and not self.stage.reduces
 
-    def _sweep(self, depth: int, stores: Sequence[tuple[int, Store]], totals: dict[int, Var]) -> None:
+    def _sweep(self, depth: int, stores: Sequence[tuple[int, Store]], totals: dict[int, TileValue]) -> None:
         """One pass over the columns, then all that its reductions make known about each row."""
         stage = self.stage
         known = [at for at in stage.live if stage.depths[at] == depth + 1 and not stage.is_wide(stage.varies[at])]
-        sums = {at: step for at in known if isinstance(step := stage.steps[at], Exponentials)}
+        sums = {at: step for at in known if isinstance(step := stage.steps[at], OnlineExpSum)}
         peaks = {step.peak: self.filled(-math.inf, step.dtype, "x") for step in sums.values()}
         plain = {at: step for at in known if isinstance(step := stage.steps[at], Reduce) and at not in peaks}
         running = {at: self.filled(0, step.dtype, "xr") for at, step in sums.items()}
@@ -131,7 +143,7 @@ class Writer(abc.ABC):
             self.values[at] = self.apply("mul", self.reduce("sum", running[at]), self.apply("exp", gap))
         self._compute(known)
 
-    def _add_exponentials(self, at: int, value: Var, peak: Var, total: Var) -> None:
+    def _add_exponentials(self, at: int, value: TileValue, peak: TileValue, total: TileValue) -> None:
         """Keep `total` at the sum of `exp(value - peak)`, while `peak` grows."""
         value = self._masked(value, "r", -math.inf)
         before = self._finite(peak)
@@ -141,12 +153,12 @@ class Writer(abc.ABC):
         term = self.apply("fast_exp" if at in self._approximate else "exp", self.apply("sub", value, after))
         self.assign(total, self.apply("add", rescaled, term))
 
-    def _finite(self, value: Var) -> Var:
+    def _finite(self, value: TileValue) -> TileValue:
         most = torch.finfo(value.dtype).max
         floor = self.apply("maximum", value, self.constant(-most, value.dtype))
         return self.apply("minimum", floor, self.constant(most, value.dtype))
 
-    def _masked(self, value: Var, group: str, fill: float) -> Var:
+    def _masked(self, value: TileValue, group: str, fill: float) -> TileValue:
         """The value over the whole tile, with `fill` past the end of the rows or columns."""
         mask = self._mask(group)
         if mask is not None:
@@ -157,53 +169,55 @@ class Writer(abc.ABC):
         for at in self.stage.needed(roots, self.values):
             self.values[at] = self._step(at)
 
-    def _step(self, at: int) -> Var:
+    def _step(self, at: int) -> TileValue:
         match step := self.stage.steps[at]:
-            case Constant():
+            case Immediate():
                 return self.constant(step.value, step.dtype)
-            case Argument():
+            case ScalarArgument():
                 dtype = torch.float64 if step.dtype.is_floating_point else torch.int64
-                name = self._parameter(step.parameter, Parameter(f"n{step.parameter}", dtype, step.parameter))
-                return self.convert(Var(name, dtype), step.dtype)
-            case Position():
+                name = self._parameter(step.parameter, LaunchParameter(f"n{step.parameter}", dtype, step.parameter))
+                return self.convert(TileValue(name, dtype), step.dtype)
+            case IndexValue():
                 return self.convert(self.index_value(self._index(step.index)), step.dtype)
-            case Below():
+            case IndexBelow():
                 index = self.index_value(self._index(step.index))
                 return self.define(torch.bool, index.span, f"{index.text} < {self.size(step.limit)}")
             case Load():
                 index, guard = self._index(step.index), self._guard(step.guard)
                 mask = self._mask(span_of([index, guard]), guard)
                 return self.load(self._tensor(step.parameter, step.dtype), index, mask, step)
-            case Checked():
+            case CheckedIndex():
                 return self._checked(step)
-            case Apply(torch.float32, "cast", (operand,)) if (unrounded := self._before_rounding(operand)) is not None:
+            case Elementwise(torch.float32, "cast", (operand,)) if (
+                unrounded := self._before_rounding(operand)
+            ) is not None:
                 return self.apply("round_to_bfloat16", unrounded)
-            case Apply(op="cast"):
+            case Elementwise(op="cast"):
                 return self.convert(self.values[step.operands[0]], step.dtype)
-            case Apply():
+            case Elementwise():
                 op = f"fast_{step.op}" if at in self._approximate else step.op
                 return self.apply(op, *(self.values[operand] for operand in step.operands))
         raise AssertionError(f"{step} is read before its sweep")
 
-    def _before_rounding(self, at: int) -> Var | None:
+    def _before_rounding(self, at: int) -> TileValue | None:
         """The float32 that a step narrows to bfloat16.
 
         To give eager's numbers, every op on bfloat16 rounds its result. Narrowing and widening again would be the
         slowest instructions of most kernels, but one conversion that fills the low half with zeros does both.
         """
         match self.stage.steps[at]:
-            case Apply(torch.bfloat16, "cast", (operand,)) if self.values[operand].dtype == torch.float32:
+            case Elementwise(torch.bfloat16, "cast", (operand,)) if self.values[operand].dtype == torch.float32:
                 return self.values[operand]
         return None
 
-    def _checked(self, step: Checked) -> Var:
+    def _checked(self, step: CheckedIndex) -> TileValue:
         index, guard = self.values[step.operand], self._guard(step.guard)
         valid = self.define(torch.bool, index.span, f"({index.text} >= 0) & ({index.text} < {self.size(step.size)})")
         matters = self._mask(span_of([index, guard]), guard)
         self.require(valid if matters is None else self.apply("bit_or", valid, self.apply("invert", matters)))
         return self.apply("where", valid, index, self.constant(0, index.dtype))
 
-    def _guard(self, guard: int | None) -> Var | None:
+    def _guard(self, guard: int | None) -> TileValue | None:
         return None if guard is None else self.values[guard]
 
     def _store_all(self, stores: Sequence[tuple[int, Store]], span: str) -> None:
@@ -215,7 +229,7 @@ class Writer(abc.ABC):
             places = [self._place(g, at, at + 1) for g, at in absent if self.stage.sizes[self.groups[g][at]] != 1]
             firsts = [self.define(torch.bool, place.span, f"{place.text} == 0") for place in places]
             index = self._index(store.index)
-            index = Var(self.widen(index, span), index.dtype, span)
+            index = TileValue(self.widen(index, span), index.dtype, span)
             value = self.convert(self.values[store.value], store.dtype)
             self.store(self._tensor(slot, store.dtype), index, value, self._mask(span, *firsts), store)
 
@@ -234,7 +248,7 @@ class Writer(abc.ABC):
             yield
         self.values, self.places = outside
 
-    def _place(self, group: str, start: int, stop: int) -> Var:
+    def _place(self, group: str, start: int, stop: int) -> TileValue:
         """The position within a run of a group's axes, taken together."""
         axes, place = self.groups[group], self.places[group]
         if (start, stop) == (0, len(axes)):
@@ -250,10 +264,10 @@ class Writer(abc.ABC):
         text = text if divisor == 1 else f"{text} {self.quotient} {self.size(divisor)}"
         return f"{text} % {self.size(size)}" if wraps else text
 
-    def _index(self, index: Index) -> Var:
+    def _index(self, index: Index) -> TileValue:
         """An index as an expression. Axes that it walks through as one are not taken apart."""
         strides = {atom.number: stride for atom, stride in index.terms if isinstance(atom, Axis)}
-        terms: list[tuple[Var, Dim]] = []
+        terms: list[tuple[TileValue, Dim]] = []
         for group, axes in self.groups.items():
             start = 0
             for stop, axis in enumerate(axes, 1):
@@ -263,7 +277,7 @@ class Writer(abc.ABC):
                     start = stop
         terms += [(self.part(), stride) for stride in strides.values()]  # only the axis of parts is left
         for atom, stride in index.terms:
-            if isinstance(atom, Lookup):
+            if isinstance(atom, Indirect):
                 terms.append((self.convert(self.values[atom.step], self.index_type), stride))
             elif not isinstance(atom, Axis):
                 inner = self.index_value(self._index(atom.index))
@@ -272,9 +286,9 @@ class Writer(abc.ABC):
         texts = [term.text if stride == 1 else f"{term.text} * {self.size(stride)}" for term, stride in terms]
         if index.offset != 0 or not texts:
             texts.append(self.size(index.offset))
-        return Var(" + ".join(texts), self.index_type, span_of(term for term, _ in terms))
+        return TileValue(" + ".join(texts), self.index_type, span_of(term for term, _ in terms))
 
-    def _mask(self, span: str, *conditions: Var | None) -> Var | None:
+    def _mask(self, span: str, *conditions: TileValue | None) -> TileValue | None:
         """Where a tile of this span lies inside the stage, and the conditions hold. None for everywhere."""
         masks = [condition for condition in conditions if condition]
         for group in span:
@@ -284,19 +298,19 @@ class Writer(abc.ABC):
                     text = f"{self.places[group].text} < {self.size(extent)}"
                     self.places[group, "mask"] = self.define(torch.bool, group, text)
                 masks.append(self.places[group, "mask"])
-        return Var(" & ".join(mask.text for mask in masks), torch.bool, span_of(masks)) if masks else None
+        return TileValue(" & ".join(mask.text for mask in masks), torch.bool, span_of(masks)) if masks else None
 
     # For subclasses.
 
     def size(self, dim: Dim) -> str:
         if isinstance(dim, int):
             return str(dim)
-        return self._parameter(dim, Parameter(f"d{len(self.parameters)}", self.index_type, dim=dim))
+        return self._parameter(dim, LaunchParameter(f"d{len(self.parameters)}", self.index_type, dim=dim))
 
-    def _tensor(self, slot: int, dtype: torch.dtype) -> Var:
-        return Var(self._parameter(slot, Parameter(f"t{slot}", dtype, slot, is_tensor=True)), dtype)
+    def _tensor(self, slot: int, dtype: torch.dtype) -> TileValue:
+        return TileValue(self._parameter(slot, LaunchParameter(f"t{slot}", dtype, slot, is_tensor=True)), dtype)
 
-    def _parameter(self, key: object, parameter: Parameter) -> str:
+    def _parameter(self, key: object, parameter: LaunchParameter) -> str:
         return self.parameters.setdefault(key, parameter).name
 
     def line(self, text: str) -> None:
@@ -305,12 +319,12 @@ class Writer(abc.ABC):
     def fresh_name(self) -> str:
         return f"v{next(self._names)}"
 
-    def apply(self, op: str, *operands: Var) -> Var:
+    def apply(self, op: str, *operands: TileValue) -> TileValue:
         dtype = torch.bool if op in ("eq", "ne", "lt", "le", "gt", "ge") else operands[-1].dtype
         text = self.template(op, operands[-1].dtype).format(*(operand.text for operand in operands))
         return self.define(dtype, span_of(operands), text)
 
-    def convert(self, value: Var, dtype: torch.dtype) -> Var:
+    def convert(self, value: TileValue, dtype: torch.dtype) -> TileValue:
         """A cast, by the same steps as eager's: halves go through float32, and floats to small ints through int64."""
         if value.dtype == dtype:
             return value
@@ -320,70 +334,72 @@ class Writer(abc.ABC):
             value = self.convert(value, torch.int64)
         return self.define(dtype, value.span, self.cast(value, dtype))
 
-    def constant(self, number: float, dtype: torch.dtype) -> Var:
+    def constant(self, number: float, dtype: torch.dtype) -> TileValue:
         return self.convert(self.literal(number, torch.float32 if dtype in HALVES else dtype), dtype)
 
-    def filled(self, number: float, dtype: torch.dtype, span: str) -> Var:
+    def filled(self, number: float, dtype: torch.dtype, span: str) -> TileValue:
         """A variable that may be assigned to."""
         return self.spread(self.constant(number, dtype), span)
 
     quotient: str  # the operator that divides integers that aren't negative
 
     @abc.abstractmethod
-    def define(self, dtype: torch.dtype, span: str, text: str) -> Var: ...
+    def define(self, dtype: torch.dtype, span: str, text: str) -> TileValue: ...
 
     @abc.abstractmethod
-    def assign(self, target: Var, value: Var) -> None: ...
+    def assign(self, target: TileValue, value: TileValue) -> None: ...
 
     @abc.abstractmethod
-    def literal(self, number: float, dtype: torch.dtype) -> Var: ...
+    def literal(self, number: float, dtype: torch.dtype) -> TileValue: ...
 
     @abc.abstractmethod
     def template(self, op: str, dtype: torch.dtype) -> str:
         """The format of a primitive on operands of `dtype`. "fast_exp" and "fast_div" may be a few ulps off."""
 
     @abc.abstractmethod
-    def cast(self, value: Var, dtype: torch.dtype) -> str: ...
+    def cast(self, value: TileValue, dtype: torch.dtype) -> str: ...
 
     @abc.abstractmethod
-    def spread(self, value: Var, span: str = "xr") -> Var:
+    def spread(self, value: TileValue, span: str = "xr") -> TileValue:
         """A new variable that repeats `value` over `span`."""
 
     @abc.abstractmethod
-    def widen(self, index: Var, span: str) -> str:
+    def widen(self, index: TileValue, span: str) -> str:
         """The text of an index, fit for an access over `span`."""
 
     @abc.abstractmethod
-    def index_value(self, index: Var) -> Var: ...
+    def index_value(self, index: TileValue) -> TileValue: ...
 
     @abc.abstractmethod
-    def first_position(self, group: str) -> Var:
+    def first_position(self, group: str) -> TileValue:
         """The rows ("x") or columns ("r") of this block's first tile."""
 
     @abc.abstractmethod
-    def loop(self, group: str, extent: str) -> contextlib.AbstractContextManager[Var]:
+    def loop(self, group: str, extent: str) -> contextlib.AbstractContextManager[TileValue]:
         """A loop over this block's tiles. Blocks that share rows or columns take them in turn."""
 
     @abc.abstractmethod
-    def part(self) -> Var: ...
+    def part(self) -> TileValue: ...
 
     @abc.abstractmethod
-    def load(self, tensor: Var, index: Var, mask: Var | None, step: Load) -> Var: ...
+    def load(self, tensor: TileValue, index: TileValue, mask: TileValue | None, step: Load) -> TileValue: ...
 
     @abc.abstractmethod
-    def store(self, tensor: Var, index: Var, value: Var, mask: Var | None, store: Store | None) -> None: ...
+    def store(
+        self, tensor: TileValue, index: TileValue, value: TileValue, mask: TileValue | None, store: Store | None
+    ) -> None: ...
 
     @abc.abstractmethod
-    def reduce(self, op: str, value: Var) -> Var: ...
+    def reduce(self, op: str, value: TileValue) -> TileValue: ...
 
     @abc.abstractmethod
-    def require(self, condition: Var) -> None: ...
+    def require(self, condition: TileValue) -> None: ...
 
     @abc.abstractmethod
     def barrier(self) -> None: ...
 
     @abc.abstractmethod
-    def finish(self, name: str, parameters: Sequence[Parameter]) -> str: ...
+    def finish(self, name: str, parameters: Sequence[LaunchParameter]) -> str: ...
 
 
 def _identity(op: str, dtype: torch.dtype) -> float:
@@ -394,7 +410,7 @@ def _identity(op: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max
 
 
-def _approximable(stage: Stage) -> set[int]:
+def _approximable(stage: LaunchStage) -> set[int]:
     """The exponentials and divisions that may use the hardware's approximations, which cost a fifth as much.
 
     These are the float32 ones of a kernel on 16-bit floats, unless their few ulps could flip a comparison or a
@@ -409,7 +425,9 @@ def _approximable(stage: Stage) -> set[int]:
     steps = {at: stage.steps[at] for at in stage.live}
     sensitive = [s.value for _, s in stage.stores if s.dtype not in HALVES and is_full_size(s.index.axes)]
     sensitive += [
-        at for at, s in steps.items() if isinstance(s, Apply) and (s.op in _JUMPS or not s.dtype.is_floating_point)
+        at
+        for at, s in steps.items()
+        if isinstance(s, Elementwise) and (s.op in _JUMPS or not s.dtype.is_floating_point)
     ]
     exact = set(stage.needed(sensitive))
     # A quotient of bfloat16s is never so near a tie that it would round otherwise. One of float16s can be.
@@ -417,6 +435,6 @@ def _approximable(stage: Stage) -> set[int]:
     return {
         at
         for at, step in steps.items()
-        if isinstance(step, Exponentials) or (isinstance(step, Apply) and step.op in ops)
+        if isinstance(step, OnlineExpSum) or (isinstance(step, Elementwise) and step.op in ops)
         if step.dtype == torch.float32 and at not in exact
     }

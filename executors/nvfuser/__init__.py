@@ -54,21 +54,21 @@ class NvFuserExecutor(FusingExecutor, built_in=True):
         keys = [(lower(node), *(value.type for value in (*node.inputs, *node.outputs))) for node in nodes]
         for key, node in dict(zip(keys, nodes, strict=True)).items():
             try:
-                fusion = Fusion(self, node)
+                fusion = NvFuserKernel(self, node)
                 built[key] = Kernel(fusion, "fusion", str(fusion.definition), loads_late=True)
                 fusion.compile()
             except Exception as error:
                 built[key] = error
         return [built[key] for key in keys]
 
-    def execute(self, fusion: Fusion, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+    def execute(self, fusion: NvFuserKernel, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
         """Launch on torch's current stream, after compiling if the inputs are of a new kind."""
         # Without contraction `x * s - max(x * s)` is 0 at the maximum, as it must be, or large scores overflow.
         outputs: list[torch.Tensor] = fusion.definition.execute(inputs, device=fusion.device, _disable_options=["fma"])
         return outputs
 
 
-class Fusion:
+class NvFuserKernel:
     """The callable of a fusion node."""
 
     def __init__(self, executor: NvFuserExecutor, node: Node) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from sferic.executors.gpu import GpuExecutor, Launch, missing
 from sferic.executors.gpu.tiling import VECTOR, WARP
-from sferic.executors.gpu.writer import Source
+from sferic.executors.gpu.writer import KernelSource
 from sferic.executors.triton.writer import TritonWriter, signature
 from sferic.ir.definitions import Rule
 from sferic.ir.facts import known_at_least
@@ -41,7 +41,7 @@ class TritonExecutor(GpuExecutor, built_in=True):
     def gradient(self, node: Node) -> Rule | None:
         return _cross_entropy_gradient if _is_plain_cross_entropy(node) else super().gradient(node)
 
-    def compile(self, source: Source, capability: int) -> Any:
+    def compile(self, source: KernelSource, capability: int) -> Any:
         import triton
         from triton.backends.compiler import GPUTarget
 
@@ -62,7 +62,7 @@ class TritonExecutor(GpuExecutor, built_in=True):
         tree = triton.compiler.ASTSource(define(source)[source.name], signature(source.parameters), {}, hints)
         return triton.compile(tree, target=GPUTarget("cuda", capability, WARP), options=options)
 
-    def load(self, source: Source, binary: Any, device: torch.device) -> Launch:
+    def load(self, source: KernelSource, binary: Any, device: torch.device) -> Launch:
         # A compiled kernel binds itself to the device that is current when it is first given a grid.
         kernel = binary if device.index == 0 else self.compile(source, binary.metadata.target.arch)
         with torch.cuda.device(device.index):
@@ -76,7 +76,7 @@ class TritonExecutor(GpuExecutor, built_in=True):
         return launch
 
 
-def define(source: Source) -> dict[str, Any]:
+def define(source: KernelSource) -> dict[str, Any]:
     """Run the source as a module. Triton reads its text back through `inspect`, so `linecache` must have it."""
     file = f"<{source.name} {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = (len(source.text), None, source.text.splitlines(keepends=True), file)

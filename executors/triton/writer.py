@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from sferic.executors.fusion.loop_ir import Load, Store
-from sferic.executors.gpu.stages import Stage
+from sferic.executors.gpu.stages import LaunchStage
 from sferic.executors.gpu.tiling import Tile
-from sferic.executors.gpu.writer import COMBINERS, Parameter, Var, Writer, span_of
+from sferic.executors.gpu.writer import COMBINERS, KernelWriter, LaunchParameter, TileValue, span_of
 
 # A dtype's name in a kernel, and in its signature. A bool is a byte in memory.
 TYPES = {
@@ -64,28 +64,28 @@ FOR_DTYPE = {
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 
 
-def signature(parameters: Sequence[Parameter]) -> dict[str, str]:
+def signature(parameters: Sequence[LaunchParameter]) -> dict[str, str]:
     return {parameter.name: "*" * parameter.is_tensor + TYPES[parameter.dtype][1] for parameter in parameters}
 
 
-class TritonWriter(Writer):
+class TritonWriter(KernelWriter):
     """Tiles are Triton's blocks: rows along the first dimension, and columns, if any, along the second."""
 
     quotient = "//"
 
-    def __init__(self, stage: Stage, tile: Tile) -> None:
+    def __init__(self, stage: LaunchStage, tile: Tile) -> None:
         super().__init__(stage, tile)
         self.combiners: dict[str, str] = {}
 
-    def define(self, dtype: torch.dtype, span: str, text: str) -> Var:
+    def define(self, dtype: torch.dtype, span: str, text: str) -> TileValue:
         name = self.fresh_name()
         self.line(f"{name} = {text}")
-        return Var(name, dtype, span)
+        return TileValue(name, dtype, span)
 
-    def assign(self, target: Var, value: Var) -> None:
+    def assign(self, target: TileValue, value: TileValue) -> None:
         self.line(f"{target.text} = {value.text}")
 
-    def literal(self, number: float, dtype: torch.dtype) -> Var:
+    def literal(self, number: float, dtype: torch.dtype) -> TileValue:
         text = repr(float(number) if dtype.is_floating_point else int(number))
         if dtype.is_floating_point and number == 0 and math.copysign(1, number) < 0:
             return self.apply("neg", self.literal(0.0, dtype))  # Triton makes every zero constant positive
@@ -96,25 +96,25 @@ class TritonWriter(Writer):
     def template(self, op: str, dtype: torch.dtype) -> str:
         return FOR_DTYPE.get((op, dtype)) or OPS[op]
 
-    def cast(self, value: Var, dtype: torch.dtype) -> str:
+    def cast(self, value: TileValue, dtype: torch.dtype) -> str:
         return f"{value.text} != 0" if dtype == torch.bool else f"{value.text}.to({TYPES[dtype][0]})"
 
-    def spread(self, value: Var, span: str = "xr") -> Var:
+    def spread(self, value: TileValue, span: str = "xr") -> TileValue:
         shape = [self.tile.rows, self.tile.columns if "r" in span else 1]
         return self.define(value.dtype, span, f"tl.broadcast_to({value.text}, {shape})")
 
-    def widen(self, index: Var, span: str) -> str:
+    def widen(self, index: TileValue, span: str) -> str:
         return index.text + "".join(f" + 0 * {self.places[group].text}" for group in span if group not in index.span)
 
-    def index_value(self, index: Var) -> Var:
+    def index_value(self, index: TileValue) -> TileValue:
         text = index.text if index.span else f"tl.full([], 0, {TYPES[index.dtype][0]}) + {index.text}"
         return self.define(index.dtype, index.span, text)
 
-    def first_position(self, group: str) -> Var:
+    def first_position(self, group: str) -> TileValue:
         return self._position(group, self._start(group))
 
     @contextlib.contextmanager
-    def loop(self, group: str, extent: str) -> Iterator[Var]:
+    def loop(self, group: str, extent: str) -> Iterator[TileValue]:
         grid_axis, length = self._grid_axis(group), self._length(group)
         step = str(length) if grid_axis is None else f"tl.num_programs({grid_axis}) * {length}"
         self.line(f"for {group}_start in range({self._start(group) or 0}, {extent}, {step}):")
@@ -122,30 +122,32 @@ class TritonWriter(Writer):
         yield self._position(group, f"{group}_start")
         self.indent -= 1
 
-    def part(self) -> Var:
-        return Var(self._program(1), self.index_type)
+    def part(self) -> TileValue:
+        return TileValue(self._program(1), self.index_type)
 
-    def load(self, tensor: Var, index: Var, mask: Var | None, step: Load) -> Var:
+    def load(self, tensor: TileValue, index: TileValue, mask: TileValue | None, step: Load) -> TileValue:
         span = span_of([index, mask])
         text = f"tl.load({tensor.text} + ({self.widen(index, span)}){f', {mask.text}' if mask else ''})"
         return self.define(tensor.dtype, span, f"{text} != 0" if tensor.dtype == torch.bool else text)
 
-    def store(self, tensor: Var, index: Var, value: Var, mask: Var | None, store: Store | None) -> None:
+    def store(
+        self, tensor: TileValue, index: TileValue, value: TileValue, mask: TileValue | None, store: Store | None
+    ) -> None:
         text = f"{value.text}.to(tl.int8)" if tensor.dtype == torch.bool else value.text
         self.line(f"tl.store({tensor.text} + ({index.text}), {text}{f', {mask.text}' if mask else ''})")
 
-    def reduce(self, op: str, value: Var) -> Var:
+    def reduce(self, op: str, value: TileValue) -> TileValue:
         combiner = COMBINERS[op]  # `tl.max` drops NaN, and `tl.sum` widens small integers
         self.combiners[combiner] = f"@triton.jit\ndef {combiner}(a, b):\n    return {OPS[combiner].format('a', 'b')}\n"
         return self.define(value.dtype, "x", f"tl.reduce({value.text}, 1, {combiner}, keep_dims=True)")
 
-    def require(self, condition: Var) -> None:
+    def require(self, condition: TileValue) -> None:
         self.line(f'tl.device_assert({condition.text}, "index out of range")')
 
     def barrier(self) -> None:
         self.line("tl.debug_barrier()")
 
-    def finish(self, name: str, parameters: Sequence[Parameter]) -> str:
+    def finish(self, name: str, parameters: Sequence[LaunchParameter]) -> str:
         head = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in parameters)}):\n"
         return "\n\n".join([HEADER, *self.combiners.values(), head + "\n".join(self.lines) + "\n"])
 
@@ -153,7 +155,7 @@ class TritonWriter(Writer):
         return self.tile.rows if group == "x" else self.tile.columns
 
     def _grid_axis(self, group: str) -> int | None:
-        return 0 if group == "x" else 1 if self.stage.parted else None
+        return 0 if group == "x" else 1 if self.stage.is_split else None
 
     def _program(self, grid_axis: int) -> str:
         return f"tl.program_id({grid_axis})" + ".to(tl.int64)" * self.tile.long_indices
@@ -162,7 +164,7 @@ class TritonWriter(Writer):
         grid_axis = self._grid_axis(group)
         return None if grid_axis is None else f"{self._program(grid_axis)} * {self._length(group)}"
 
-    def _position(self, group: str, start: str | None) -> Var:
+    def _position(self, group: str, start: str | None) -> TileValue:
         text = f"tl.arange(0, {self._length(group)})" + ".to(tl.int64)" * self.tile.long_indices
         text += "" if not self.stage.columns else "[:, None]" if group == "x" else "[None, :]"
         return self.define(self.index_type, group, f"{start} + {text}" if start else text)

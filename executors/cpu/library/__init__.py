@@ -9,7 +9,7 @@ from attrs import evolve
 from sferic.executors.cpu import native
 from sferic.executors.cpu.library import attention, convolution, matmul
 from sferic.executors.cpu.library.layout import carry_channels_last
-from sferic.executors.cpu.native import Lowering, Routine
+from sferic.executors.cpu.native import CCall, Lowering
 from sferic.executors.cpu.native.runs import EXECUTOR
 from sferic.ir.builder import Builder
 from sferic.ir.facts import assuming
@@ -25,12 +25,12 @@ __all__ = ["build", "covers", "declines", "fuse", "prepare"]
 
 _KIND = "library"
 # Rewritten before claiming, so that each part goes to whichever executor is best for it.
-_OPENERS: dict[str, Callable[[Node], Any]] = {
+_EXPANSIONS: dict[str, Callable[[Node], Any]] = {
     "aten._native_multi_head_attention.default": expand,
     "aten._transformer_encoder_layer_fwd.default": expand,
     "aten.conv2d.padding": convolution.with_numeric_padding,
 }
-_RULES: dict[str, Callable[[Node], Routine | str]] = {
+_RULES: dict[str, Callable[[Node], CCall | str]] = {
     **dict.fromkeys(matmul.OPS, matmul.lower),
     **dict.fromkeys(attention.OPS, attention.lower),
     **dict.fromkeys(convolution.POOLS, convolution.lower_pool),
@@ -43,7 +43,7 @@ _RULES: dict[str, Callable[[Node], Routine | str]] = {
 def prepare(graph: Graph) -> Graph:
     """Open compound ops, make convolutions channels-last, and claim each together with its epilogue."""
     if any(map(_is_compound, graph.nodes)):
-        graph = rewrite(graph, lambda node: _OPENERS[node.op.name](node) if _is_compound(node) else None)
+        graph = rewrite(graph, lambda node: _EXPANSIONS[node.op.name](node) if _is_compound(node) else None)
     with assuming(graph.assumptions):
         if not (found := _convolutions(graph)):
             return graph
@@ -97,7 +97,7 @@ def build(nodes: Sequence[Node], lower_fusion: Lowering) -> list[Kernel | Except
 
 
 def _is_compound(node: Node) -> bool:
-    return node.op.name in _OPENERS and not (node.executor or _unfit_tensors(node))
+    return node.op.name in _EXPANSIONS and not (node.executor or _unfit_tensors(node))
 
 
 def _convolutions(graph: Graph) -> list[int]:
@@ -105,7 +105,7 @@ def _convolutions(graph: Graph) -> list[int]:
         at
         for at, node in enumerate(graph.nodes)
         if node.op.name in convolution.CONVOLUTIONS
-        and not (node.executor or _unfit_tensors(node) or convolution.objection(node))
+        and not (node.executor or _unfit_tensors(node) or convolution.declines(node))
     ]
 
 
@@ -123,7 +123,7 @@ def _wrapped(nodes: list[Node], graph: Graph) -> Node:
     return evolve(wrap(_KIND, nodes, nodes[-1].outputs, graph.assumptions, EXECUTOR), aliases=())
 
 
-def _lower(node: Node) -> Routine:
+def _lower(node: Node) -> CCall:
     assert isinstance(node.op, Region)
     inner = node.op.graph
     outer = dict(zip(inner.inputs, node.args, strict=True))

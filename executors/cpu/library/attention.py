@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sferic.executors.cpu.library.sources import LANES, PANEL, has_wide_vectors, routine, unit
-from sferic.executors.cpu.native import Routine, Scratch, constant
+from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.ops.layouts import broadcasts_plainly, expanded_strides
@@ -23,7 +23,7 @@ _FEW_QUERIES = 4
 _MASK_KINDS = {torch.bool: constant("attention.h", "BOOL_MASK"), torch.float32: constant("attention.h", "FLOAT_MASK")}
 
 
-def lower(node: Node) -> Routine | str:
+def lower(node: Node) -> CCall | str:
     """The kernel for one of OPS, or why torch's library should run it."""
     query, key, value, mask, scale = map(node.argument, ("query", "key", "value", "attn_mask", "scale"))
     if node.argument("dropout_p") != 0:

@@ -7,7 +7,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from sferic.executors.cpu.library.sources import LANES, PANEL, has_wide_vectors, routine, unit
-from sferic.executors.cpu.native import Routine, Scratch, constant
+from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.analysis import users
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Graph, Node
@@ -51,7 +51,7 @@ def with_numeric_padding(node: Node) -> Any:
     return aten.conv2d.default(x, weight, bias, stride, [total // 2 for total in totals], dilation, groups)
 
 
-def objection(node: Node) -> str | None:
+def declines(node: Node) -> str | None:
     """Why torch's library should run one of CONVOLUTIONS, whatever the layout of its images."""
     x, weight, bias = node.args[:3]
     if x.ndim != 4 or (node.op.packet == "aten.convolution" and node.argument("transposed")):
@@ -95,9 +95,9 @@ def _suits_winograd(node: Node) -> bool:
     return min(filters, channels) >= _WINOGRAD_CHANNELS and typical(_tiles(node.output)) >= _WINOGRAD_TILES
 
 
-def lower_convolution(node: Node, epilogue: Epilogue, out: Value) -> Routine | str:
+def lower_convolution(node: Node, epilogue: Epilogue, out: Value) -> CCall | str:
     """The kernel for one of CONVOLUTIONS and the ops after it, which end in `out`."""
-    if reason := objection(node):
+    if reason := declines(node):
         return reason
     if not is_channels_last(out):
         return "the result is not channels-last"
@@ -131,7 +131,7 @@ def lower_convolution(node: Node, epilogue: Epilogue, out: Value) -> Routine | s
     return routine("winograd", unit("panels"), unit("convolution"), shares_filters, *scratch, *words)
 
 
-def lower_pool(node: Node) -> Routine | str:
+def lower_pool(node: Node) -> CCall | str:
     """The kernel for one of POOLS, or why torch should run it."""
     x, size = node.args[:2]
     if not (is_channels_last(node.output) and x.strides[1] == 1):

@@ -3,7 +3,7 @@
 from typing import Any, TypeAlias
 
 from sferic.executors.cpu.library.sources import has_wide_vectors, routine, unit
-from sferic.executors.cpu.native import Routine, Scratch, constant
+from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.ops.layouts import broadcasts_plainly, padded
@@ -18,11 +18,11 @@ _FEW_ROWS = 8
 _LONGEST_LONE_SUM = 4096
 
 # The size of an axis, then its stride in a, b, the addend and the result.
-Axis: TypeAlias = tuple[Dim, ...]
-_ABSENT: Axis = (1, 0, 0, 0, 0)
+_MatmulAxis: TypeAlias = tuple[Dim, ...]
+_ABSENT: _MatmulAxis = (1, 0, 0, 0, 0)
 
 
-def lower(node: Node) -> Routine | str:
+def lower(node: Node) -> CCall | str:
     """The kernel for one of OPS, or why torch's library should run it."""
     name, out = node.op.packet, node.output
     if name in ("aten.addmm", "aten.baddbmm"):
@@ -46,7 +46,7 @@ def lower(node: Node) -> Routine | str:
     if name == "aten.linear":
         b_depth, b_column = b_column, b_depth
     strides = ((*a_strides, 0), (*b_strides, 0, b_column), _strides(addend, rank), _strides(out, rank))
-    axes: list[Axis] = list(zip(out.shape, *strides, strict=True))
+    axes: list[_MatmulAxis] = list(zip(out.shape, *strides, strict=True))
     *batch, rows, columns = axes
     if columns[4] not in (0, 1):  # the result is stored transposed, so compute b^T a^T
         *batch, columns, rows = [(size, of_b, of_a, *rest) for size, of_a, of_b, *rest in (*batch, rows, columns)]
@@ -82,7 +82,7 @@ def _strides(x: Value | None, rank: int) -> tuple[Dim, ...]:
     return tuple(0 if size == 1 else stride for size, stride in zip(padded(x.shape, rank), strides, strict=True))
 
 
-def _merged(batch: list[Axis], rows: Axis) -> tuple[list[Axis], Axis]:
+def _merged(batch: list[_MatmulAxis], rows: _MatmulAxis) -> tuple[list[_MatmulAxis], _MatmulAxis]:
     """Join the axes that follow each other in every operand. Those that share one `b` can join the rows."""
     merged = [rows]
     for axis in reversed(batch):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from sferic.executors.cpu.native import Routine, Unit, constant
+from sferic.executors.cpu.native import CCall, TranslationUnit, constant
 
 # Scratch memory is sized for the widest processor.
 LANES = constant("abi.h", "MOST_LANES")
@@ -17,14 +17,14 @@ _FLAGS = ("-O1", "-fexpensive-optimizations", "-falign-loops=32", "-ffp-contract
 
 
 @functools.cache
-def unit(name: str) -> Unit:
-    return Unit((Path(__file__).parent / f"{name}.c").read_text(), _FLAGS)
+def unit(name: str) -> TranslationUnit:
+    return TranslationUnit((Path(__file__).parent / f"{name}.c").read_text(), _FLAGS)
 
 
-def routine(name: str, *arguments: object) -> Routine:
+def routine(name: str, *arguments: object) -> CCall:
     """A call of the kernel in `name`.c. An absent tensor is passed as a null pointer."""
     words = tuple(0 if argument is None else argument for argument in arguments)
-    return Routine(name, unit(name).source, words, unit(name).flags)  # type: ignore[arg-type]
+    return CCall(name, unit(name).source, words, unit(name).flags)  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -36,7 +36,7 @@ class BuildError(SfericError):
 
 
 @frozen(cache_hash=True)
-class Unit:
+class TranslationUnit:
     """A translation unit that defines `int kernel(const word *)`."""
 
     source: str
@@ -69,7 +69,7 @@ DIALECTS = (
 
 
 @define
-class Compiler:
+class CCompiler:
     """A compiler command, with what this process has learnt by running it."""
 
     words: tuple[str, ...]
@@ -86,7 +86,7 @@ class Compiler:
         return [*program, *_FLAGS, *includes, str(source), "-o", str(output), *dialect.flags, *flags, *options]
 
 
-def find_compiler() -> Compiler | None:
+def find_compiler() -> CCompiler | None:
     """`CC` if it is set, else the first of cc, gcc and clang on the path."""
     return _find(os.environ.get("CC", "").strip(), os.environ.get("PATH"))
 
@@ -127,7 +127,7 @@ def cpu_description() -> str:
 
 
 @cache
-def _find(chosen: str, path: str | None) -> Compiler | None:
+def _find(chosen: str, path: str | None) -> CCompiler | None:
     try:
         candidates = [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
     except ValueError:
@@ -139,7 +139,7 @@ def _find(chosen: str, path: str | None) -> Compiler | None:
             stamps = [_stamp(file) for word in words if (file := shutil.which(word, path=path))]
             headers = [file.read_bytes() for folder in _HEADER_FOLDERS for file in sorted(folder.glob("*.h"))]
             flags = [*_FLAGS, *(flag for dialect in DIALECTS for flag in dialect.flags)]
-            return Compiler(words, key(*words, *stamps, *flags, cpu_description(), *headers))
+            return CCompiler(words, key(*words, *stamps, *flags, cpu_description(), *headers))
     return None
 
 
@@ -152,10 +152,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def compile_all(compiler: Compiler, dialect: Dialect, units: Iterable[Unit]) -> dict[Unit, bytes | BuildError]:
+def compile_all(
+    compiler: CCompiler, dialect: Dialect, units: Iterable[TranslationUnit]
+) -> dict[TranslationUnit, bytes | BuildError]:
     """Each unit's library. One compiler runs on each core, and however this ends, none of them is left running."""
     longest_first = sorted(units, key=lambda unit: -len(unit.source))
-    batch = _Batch(compiler, dialect)
+    batch = _CompileBatch(compiler, dialect)
     with ExitStack() as stack:
         try:
             workers = stack.enter_context(futures.ThreadPoolExecutor(cores()))
@@ -166,15 +168,15 @@ def compile_all(compiler: Compiler, dialect: Dialect, units: Iterable[Unit]) -> 
         return dict(zip(longest_first, libraries, strict=True))
 
 
-class _Batch:
+class _CompileBatch:
     """Runs of a compiler that end together."""
 
-    def __init__(self, compiler: Compiler, dialect: Dialect) -> None:
+    def __init__(self, compiler: CCompiler, dialect: Dialect) -> None:
         self._compiler, self._dialect = compiler, dialect
         self._started: list[subprocess.Popen[bytes]] = []
         self._is_stopped = False
 
-    def compile(self, unit: Unit) -> bytes | BuildError:
+    def compile(self, unit: TranslationUnit) -> bytes | BuildError:
         if self._is_stopped or self._compiler.fault:
             return BuildError(self._compiler.fault)
         try:
@@ -188,7 +190,7 @@ class _Batch:
         for process in self._started:
             _kill(process)
 
-    def _compile_in(self, folder: Path, unit: Unit) -> bytes | BuildError:
+    def _compile_in(self, folder: Path, unit: TranslationUnit) -> bytes | BuildError:
         compiler, limit = self._compiler, _time_limit()
         name, source, library = f"the C compiler {compiler.words[0]}", folder / "kernel.c", folder / "kernel.so"
         source.write_text(unit.source, encoding="utf-8")

@@ -11,10 +11,19 @@ from types import CodeType
 from typing import Any
 
 from sferic.executors.cpu.native import loader
-from sferic.executors.cpu.native.compiler import Unit, constant
-from sferic.executors.cpu.native.loader import Function, address
+from sferic.executors.cpu.native.compiler import TranslationUnit, constant
+from sferic.executors.cpu.native.loader import CFunction, address
 from sferic.executors.cpu.native.memory import POOLED_BYTES, pool
-from sferic.executors.cpu.native.plan import THREADS, Lowering, Plan, Scratch, Slot, Spot, Step, plan
+from sferic.executors.cpu.native.plan import (
+    THREADS,
+    ArenaLocation,
+    ArenaSlot,
+    Lowering,
+    PlannedCall,
+    RunPlan,
+    Scratch,
+    plan,
+)
 from sferic.executors.cpu.native.runs import span
 from sferic.ir.graph import Node, bindings
 from sferic.ir.kernel import Kernel
@@ -25,9 +34,9 @@ from sferic.ir.values import Literal, Value
 from sferic.runtime import threads
 
 Launch = Callable[..., tuple[Any, ...]]
-Terms = tuple[str, str, int]  # two Python expressions and a constant, whose sum is an argument
+_Addends = tuple[str, str, int]  # two Python expressions and a constant, whose sum is an argument
 
-_RUNNER = Unit((Path(__file__).parent / "runner.c").read_text(), ("-O1",))
+_RUNNER = TranslationUnit((Path(__file__).parent / "runner.c").read_text(), ("-O1",))
 _ERRORS: dict[int, Callable[[], Exception]] = {
     constant("abi.h", "INDEX_OUT_OF_RANGE"): lambda: IndexError("index out of range"),
     constant("abi.h", "DIVISION_BY_ZERO"): lambda: RuntimeError("ZeroDivisionError"),
@@ -39,43 +48,43 @@ def build(nodes: Sequence[Node], lower: Lowering) -> list[Kernel | Exception]:
     """A kernel for each node, or the reason why there is none. All the C is built at once."""
     threads.warn_if_lost()
     plans = [_plan_or_error(node, lower) for node in nodes]
-    loaded = loader.load([unit for laid_out in plans if isinstance(laid_out, Plan) for unit in _units(laid_out)])
+    loaded = loader.load([unit for laid_out in plans if isinstance(laid_out, RunPlan) for unit in _units(laid_out)])
     errors = {unit: found for unit, found in loaded.items() if isinstance(found, Exception)}
     functions = {unit: found for unit, found in loaded.items() if not isinstance(found, Exception)}
 
-    def kernel(laid_out: Plan) -> Kernel | Exception:
+    def kernel(laid_out: RunPlan) -> Kernel | Exception:
         for unit in _units(laid_out):
             if unit in errors:
                 return errors[unit]
         routines = [step.routine for step in laid_out.steps]
         name = routines[0].name if len(routines) == 1 else f"run_of_{len(routines)}"
         source = "\n".join(dict.fromkeys(routine.source for routine in routines))
-        return Kernel(_Writer(laid_out, functions).finish(), name, source)
+        return Kernel(_LauncherWriter(laid_out, functions).finish(), name, source)
 
-    return [kernel(laid_out) if isinstance(laid_out, Plan) else laid_out for laid_out in plans]
+    return [kernel(laid_out) if isinstance(laid_out, RunPlan) else laid_out for laid_out in plans]
 
 
-def _plan_or_error(node: Node, lower: Lowering) -> Plan | Exception:
+def _plan_or_error(node: Node, lower: Lowering) -> RunPlan | Exception:
     try:
         return plan(node, lower)
     except Exception as error:  # the registry reports it, and offers the node to the next executor
         return error
 
 
-def _units(plan: Plan) -> list[Unit]:
+def _units(plan: RunPlan) -> list[TranslationUnit]:
     units = [unit for step in plan.steps for unit in step.routine.units]
     return [*units, _RUNNER] if len(plan.steps) > 1 else units
 
 
-class _Writer:
+class _LauncherWriter:
     """No name of the user's reaches the text: values are numbered, and objects are passed through `scope`."""
 
-    def __init__(self, plan: Plan, functions: Mapping[Unit, Function]) -> None:
+    def __init__(self, plan: RunPlan, functions: Mapping[TranslationUnit, CFunction]) -> None:
         self.plan, self.functions = plan, functions
         self.lines: list[str] = []
         self.names = {value: f"a{at}" for at, value in enumerate(plan.parameters) if type(value) is Value}
         self.floats = {name for value, name in self.names.items() if value.type == ScalarType(float)}
-        self.starts: dict[Slot, str] = {}
+        self.starts: dict[ArenaSlot, str] = {}
         self.kept: list[object] = []  # what C is given the address of
         self.scope: dict[str, Any] = {"empty": empty_strided, "pool": pool, "epoch_ends": pool.epoch_ends}
         self.scope |= {"errors": _ERRORS, "threads": threads, "kept": self.kept}
@@ -132,17 +141,17 @@ class _Writer:
             end = f"end{number}"
         self.lines += [f"arena = pool.borrow({end})", "base = arena.address"]
 
-    def _call(self, unit: Unit, words: list[str]) -> None:
+    def _call(self, unit: TranslationUnit, words: list[str]) -> None:
         """One bytes object is the quickest argument that ctypes takes."""
         layout = struct.Struct("".join("d" if word in self.floats else "q" for word in words))
         self.scope |= {"pack": layout.pack, "kernel": self.functions[unit]}
         self.lines.append(f"status = kernel(pack({', '.join(words)}))")
 
-    def _for_kernel(self, step: Step) -> tuple[Unit, list[str]]:
+    def _for_kernel(self, step: PlannedCall) -> tuple[TranslationUnit, list[str]]:
         sums = [" + ".join(str(term) for term in terms if term not in (_ZERO, 0)) for terms in self._terms(step)]
         return step.routine.unit, [text or _ZERO for text in sums]
 
-    def _for_runner(self) -> tuple[Unit, list[str]]:
+    def _for_runner(self) -> tuple[TranslationUnit, list[str]]:
         """Each distinct expression is computed once, and the table of runner.c says where it goes."""
         positions = {_ZERO: 0, "table": 1, "count": 2}
         table = array("q")
@@ -157,7 +166,7 @@ class _Writer:
         self.scope |= {"table": table.buffer_info()[0], "count": len(self.plan.steps)}
         return _RUNNER, list(positions)
 
-    def _terms(self, step: Step) -> list[Terms]:
+    def _terms(self, step: PlannedCall) -> list[_Addends]:
         found = [(THREADS.text if step.routine.threaded else _ZERO, _ZERO, 0)]
         for position, argument in enumerate(step.routine.arguments):
             if type(argument) is Scratch:
@@ -168,18 +177,22 @@ class _Writer:
                 found.append(_plus(_ZERO, self._constant(argument)))
         return found
 
-    def _pointer(self, value: Value) -> Terms:
+    def _pointer(self, value: Value) -> _Addends:
         place = self.plan.places[value]
         offset = place.offset * value.dtype.itemsize
         if place.root in self.plan.spots:
             return self._in_arena(self.plan.spots[place.root], offset)
         return _plus(f"{self.names[place.root]}.data_ptr()", offset)
 
-    def _in_arena(self, spot: Spot, offset: Dim) -> Terms:
-        return _plus(f"base + {self.starts[spot]}", offset) if isinstance(spot, Slot) else _plus("base", offset + spot)
+    def _in_arena(self, spot: ArenaLocation, offset: Dim) -> _Addends:
+        return (
+            _plus(f"base + {self.starts[spot]}", offset)
+            if isinstance(spot, ArenaSlot)
+            else _plus("base", offset + spot)
+        )
 
     def _constant(self, argument: Any) -> Dim:
-        if type(argument) is Unit:
+        if type(argument) is TranslationUnit:
             return address(self.functions[argument])
         if type(argument) is Literal:
             self.kept.append(data := ctypes.create_string_buffer(argument.data))
@@ -195,7 +208,7 @@ class _Writer:
         return f"{root}.as_strided({value.shape}, {place.strides}, {root}.storage_offset() + {place.offset})"
 
 
-def _plus(expression: str, offset: Dim) -> Terms:
+def _plus(expression: str, offset: Dim) -> _Addends:
     return (expression, _ZERO, int(offset)) if isinstance(offset, int) else (expression, str(offset), 0)
 
 

@@ -16,8 +16,8 @@ from contextlib import suppress
 from sferic.executors.cpu.native.compiler import (
     DIALECTS,
     BuildError,
-    Compiler,
-    Unit,
+    CCompiler,
+    TranslationUnit,
     compile_all,
     cores,
     find_compiler,
@@ -26,11 +26,11 @@ from sferic.executors.cpu.native.compiler import (
 from sferic.ir.errors import SfericWarning
 from sferic.runtime import cache
 
-Function = Callable[[bytes], int]
+CFunction = Callable[[bytes], int]
 
 _log = logging.getLogger("sferic")
 _libraries: dict[str, ctypes.CDLL] = {}
-_loaded: dict[str, Function] = {}
+_loaded: dict[str, CFunction] = {}
 _lock = threading.RLock()  # threads that need the same kernel wait for one build
 
 _BUNDLE_SIZE = 8
@@ -39,7 +39,7 @@ _BUNDLE_SIZE = 8
 _SMALL = re.compile(r'(#include "\w+\.h"\n)((?:\n|[ }].*\n|//.*\n|(?:static|int) .*\(.*\{.*\n)*+)')
 _FUNCTION_NAME = re.compile(r"^(?:static|int) [^(]*?(\w+)\(", re.MULTILINE)
 
-_PROBE = Unit("""#include "abi.h"
+_PROBE = TranslationUnit("""#include "abi.h"
 int kernel(const word *a) {
   #pragma omp parallel num_threads(a[0].i)
   ((int *)a[1].p)[omp_get_thread_num()] = 1;
@@ -56,7 +56,7 @@ _PT_LOAD, _PF_W, _SHT_NULL, _SHT_NOBITS, _SHF_EXECINSTR = 1, 2, 0, 8, 4
 _TABLES = (5, 6, 11, 0x6FFFFFF6)  # SHT_HASH, SHT_DYNAMIC, SHT_DYNSYM and SHT_GNU_HASH
 
 
-def load(units: Iterable[Unit]) -> dict[Unit, Function | BuildError]:
+def load(units: Iterable[TranslationUnit]) -> dict[TranslationUnit, CFunction | BuildError]:
     """The function of each unit, or the reason why it could not be built. A build that fails is tried once more."""
     compiler = find_compiler()
     if compiler is None:
@@ -71,19 +71,21 @@ def load(units: Iterable[Unit]) -> dict[Unit, Function | BuildError]:
     return results
 
 
-def address(function: Function) -> int:
+def address(function: CFunction) -> int:
     """Where a loaded function is, for C to call it."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
-def _load_or_build(compiler: Compiler, units: Iterable[Unit]) -> dict[Unit, Function | BuildError]:
+def _load_or_build(
+    compiler: CCompiler, units: Iterable[TranslationUnit]
+) -> dict[TranslationUnit, CFunction | BuildError]:
     keys = {unit: _key(compiler, unit) for unit in dict.fromkeys(units)}
     missing = {unit: key for unit, key in keys.items() if key not in _loaded and not _load_cached(key)}
     errors = _build(compiler, missing) if missing else {}
     return {unit: errors.get(unit) or _loaded[key] for unit, key in keys.items()}
 
 
-def _key(compiler: Compiler, unit: Unit) -> str:
+def _key(compiler: CCompiler, unit: TranslationUnit) -> str:
     """It covers the dialect, so a process reaches a build without OpenMP only by finding that it has none either."""
     return cache.key(compiler.identity, repr(compiler.dialect), unit.source, *unit.flags)
 
@@ -102,7 +104,7 @@ def _load_cached(key: str) -> bool:
     return False
 
 
-def _build(compiler: Compiler, keys: Mapping[Unit, str]) -> dict[Unit, BuildError]:
+def _build(compiler: CCompiler, keys: Mapping[TranslationUnit, str]) -> dict[TranslationUnit, BuildError]:
     start = time.perf_counter()
     bundles = _bundled(keys)
     members = {unit for bundle in bundles.values() for unit in bundle}
@@ -115,7 +117,9 @@ def _build(compiler: Compiler, keys: Mapping[Unit, str]) -> dict[Unit, BuildErro
     return errors
 
 
-def _install(compiler: Compiler, unit: Unit, image: bytes | BuildError, members: list[str]) -> BuildError | None:
+def _install(
+    compiler: CCompiler, unit: TranslationUnit, image: bytes | BuildError, members: list[str]
+) -> BuildError | None:
     """Load and cache what was built, or say why not. `members` are the keys of the units in a bundle."""
     if isinstance(image, BuildError):
         return image
@@ -175,7 +179,7 @@ def _has_hole(contents: bytes) -> bool:
     return (bool(contents) and not any(contents[:64])) or bytes(256) in contents
 
 
-def _choose_dialect(compiler: Compiler, first_error: BuildError) -> None:
+def _choose_dialect(compiler: CCompiler, first_error: BuildError) -> None:
     """Find out whether a failure lies with a kernel, with our options, or with the compiler."""
     for dialect in DIALECTS:
         image = compile_all(compiler, dialect, [_PROBE])[_PROBE]
@@ -195,9 +199,9 @@ def _symbol(key: str) -> str:
     return f"kernel_{key}"
 
 
-def _bundled(keys: Mapping[Unit, str]) -> dict[Unit, list[Unit]]:
+def _bundled(keys: Mapping[TranslationUnit, str]) -> dict[TranslationUnit, list[TranslationUnit]]:
     """Units that each stand for several. Starting the compiler and reading the headers is half of a small build."""
-    families: dict[tuple[str, tuple[str, ...]], list[Unit]] = {}
+    families: dict[tuple[str, tuple[str, ...]], list[TranslationUnit]] = {}
     for unit in keys:
         if match := _SMALL.fullmatch(unit.source + "\n"):
             families.setdefault((match[1], unit.flags), []).append(unit)
@@ -207,7 +211,7 @@ def _bundled(keys: Mapping[Unit, str]) -> dict[Unit, list[Unit]]:
         for members in (units[start::count] for start in range(count)):
             if len(members) > 1:
                 parts = [_renamed(unit.source.removeprefix(include), keys[unit]) for unit in members]
-                bundles[Unit(include + "".join(parts), flags)] = members
+                bundles[TranslationUnit(include + "".join(parts), flags)] = members
     return bundles
 
 

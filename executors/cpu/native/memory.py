@@ -74,7 +74,7 @@ class Arena(_Buffer):
         return not self.lock.locked()
 
 
-class _Block(_Buffer):
+class _OutputBlock(_Buffer):
     """The storage of an output, with what it was like when it was handed out."""
 
     def __init__(self, size: int) -> None:
@@ -95,7 +95,7 @@ class _Block(_Buffer):
         return storage.data_ptr() == self.address and storage.nbytes() == self.size and storage.resizable()
 
 
-class Pool:
+class MemoryPool:
     """Whoever finds the lock held does without it, since a signal handler or a finalizer may be on the same thread."""
 
     def __init__(self) -> None:
@@ -108,7 +108,7 @@ class Pool:
         self._peak = self._epoch = 0
         self._buffers: dict[_Buffer, None] = {}
         self._arenas: tuple[Arena, ...] = ()
-        self._blocks: dict[int, list[_Block]] = {}
+        self._blocks: dict[int, list[_OutputBlock]] = {}
         self._demands: dict[int, _Demand] = {}
         self._timer = threading.Thread()
 
@@ -140,9 +140,9 @@ class Pool:
         if size > MOST_BYTES or self.lock.locked():
             return empty_strided(shape, strides, dtype)
         with self.lock:
-            block = next(filter(_Block.is_reusable, self._blocks.get(size, ())), None)
+            block = next(filter(_OutputBlock.is_reusable, self._blocks.get(size, ())), None)
             if block is None:
-                self._admit(block := _Block(size))
+                self._admit(block := _OutputBlock(size))
             block.used = self._epoch
             return empty_strided((0,), (1,), dtype).set_(block.storage, 0, shape, strides)
 
@@ -154,7 +154,7 @@ class Pool:
                 for buffer in [old for old in self._buffers if self._epoch - old.used > old.demand.stay]:
                     buffer.demand.expired = buffer.used
                     self._forget(buffer)
-                    if isinstance(buffer, _Block) and buffer.is_reusable():
+                    if isinstance(buffer, _OutputBlock) and buffer.is_reusable():
                         buffer.advise("MADV_DONTNEED")  # or the C allocator might keep the pages
                 self._peak = min(self._peak, self.kept_bytes)
 
@@ -162,7 +162,7 @@ class Pool:
         """Give everything back."""
         self.age(_LONGEST_STAY + 1)
 
-    def _admit(self, buffer: Arena | _Block) -> None:
+    def _admit(self, buffer: Arena | _OutputBlock) -> None:
         """Make room for a new buffer, whose pages are still untouched, and keep it if that may pay."""
         is_worth_keeping = buffer.size <= LARGE_BYTES or buffer.size in self._demands
         buffer.demand, buffer.used = self._note_miss(buffer.size), self._epoch
@@ -203,7 +203,7 @@ class Pool:
 
     def _forget(self, buffer: _Buffer) -> None:
         self._buffers.pop(buffer, None)
-        if isinstance(buffer, _Block):
+        if isinstance(buffer, _OutputBlock):
             self._blocks[buffer.size].remove(buffer)
             if not self._blocks[buffer.size]:
                 del self._blocks[buffer.size]
@@ -216,7 +216,7 @@ class Pool:
             self.age()
 
 
-pool = Pool()
+pool = MemoryPool()
 atexit.register(lambda: pool.lock.acquire(timeout=1))  # the timer must not be inside torch when Python ends
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pool.reset)

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from attrs import define, field, frozen
 
-from sferic.executors.cpu.native.compiler import Unit
-from sferic.executors.cpu.native.runs import Place, place_of_view, place_of_whole, places_of_results, span
+from sferic.executors.cpu.native.compiler import TranslationUnit
+from sferic.executors.cpu.native.runs import Placement, place_of_view, place_of_whole, places_of_results, span
 from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.sizes import Dim, Size, substitute, symbol
 from sferic.ir.types import typical
@@ -27,34 +27,34 @@ class Scratch:
 
 
 @frozen(eq=False)
-class Routine:
+class CCall:
     """A call of `int kernel(const word *a)`. a[0] is the thread count, unless `threaded` is off; `arguments` follow.
 
-    A tensor is passed as the address of its first element, and has exactly its type's strides. A Unit is passed as
-    the address of its `kernel` symbol, so that code which several kernels share is built once.
+    A tensor is passed as the address of its first element, and has exactly its type's strides. A TranslationUnit is
+    passed as the address of its `kernel` symbol, so that code which several kernels share is built once.
     """
 
     name: str
     source: str
-    arguments: tuple[Value | Literal | Dim | float | Scratch | Unit, ...]
+    arguments: tuple[Value | Literal | Dim | float | Scratch | TranslationUnit, ...]
     flags: tuple[str, ...] = ()
     threaded: bool = True
 
     @property
-    def unit(self) -> Unit:
-        return Unit(self.source, self.flags)
+    def unit(self) -> TranslationUnit:
+        return TranslationUnit(self.source, self.flags)
 
     @property
-    def units(self) -> list[Unit]:
+    def units(self) -> list[TranslationUnit]:
         """All that must be loaded before the call."""
-        return [self.unit, *(argument for argument in self.arguments if type(argument) is Unit)]
+        return [self.unit, *(argument for argument in self.arguments if type(argument) is TranslationUnit)]
 
 
-Lowering: TypeAlias = Callable[[Node], Routine]
+Lowering: TypeAlias = Callable[[Node], CCall]
 
 
 @define(eq=False)
-class Slot:
+class ArenaSlot:
     """A stretch of the arena, as long as the largest of the symbolic sizes that use it in turn."""
 
     sizes: set[Size] = field(factory=set)
@@ -65,10 +65,10 @@ class Slot:
         return f"(max(0, {', '.join(sorted(map(str, self.sizes)))}) + {_ALIGNMENT - 1} & -{_ALIGNMENT})"
 
 
-Spot = int | Slot  # a fixed offset, or a slot
+ArenaLocation = int | ArenaSlot  # a fixed offset, or a slot
 
 
-class Layout:
+class ArenaLayout:
     """Places intermediates in one arena, so that those which are never alive together share memory.
 
     A fixed size takes the first gap that fits it. Slots for symbolic sizes follow, measured on each call.
@@ -76,15 +76,15 @@ class Layout:
 
     def __init__(self) -> None:
         self.fixed_bytes = 0
-        self.slots: list[Slot] = []
+        self.slots: list[ArenaSlot] = []
         self._taken: list[tuple[int, int]] = []  # (start, end), in order
-        self._free: list[Slot] = []
+        self._free: list[ArenaSlot] = []
 
-    def take(self, size: Dim) -> Spot:
+    def take(self, size: Dim) -> ArenaLocation:
         return self._take_slot(size) if isinstance(size, Size) else self._take_gap(max(size, 1))
 
-    def release(self, spot: Spot) -> None:
-        if isinstance(spot, Slot):
+    def release(self, spot: ArenaLocation) -> None:
+        if isinstance(spot, ArenaSlot):
             self._free.append(spot)
         else:
             del self._taken[bisect.bisect_left(self._taken, (spot, 0))]
@@ -99,7 +99,7 @@ class Layout:
         self.fixed_bytes = max(self.fixed_bytes, start + size)
         return start
 
-    def _take_slot(self, size: Size) -> Slot:
+    def _take_slot(self, size: Size) -> ArenaSlot:
         """The nearest free slot in size. Of equals, the one freed last, which is likeliest to be in the cache."""
         wanted = max(typical(substitute(size, {THREADS.text: 4})), _ALIGNMENT)
         fitting = [slot for slot in reversed(self._free) if slot.typical_size <= _WORST_FIT * wanted]
@@ -107,7 +107,7 @@ class Layout:
             slot = min(fitting, key=lambda slot: abs(slot.typical_size - wanted))
             self._free.remove(slot)
         else:
-            slot = Slot()
+            slot = ArenaSlot()
             self.slots.append(slot)
         slot.sizes.add(size)
         slot.typical_size = max(slot.typical_size, wanted)
@@ -115,25 +115,25 @@ class Layout:
 
 
 @frozen
-class Step:
-    routine: Routine
-    scratch: dict[int, Spot]  # by position among the routine's arguments
+class PlannedCall:
+    routine: CCall
+    scratch: dict[int, ArenaLocation]  # by position among the routine's arguments
 
 
 @frozen
-class Plan:
+class RunPlan:
     """`places` covers every tensor. Each root is a parameter, or lies in the arena (`spots`), or is `returned`."""
 
     parameters: tuple[Argument, ...]
     outputs: tuple[Value, ...]
-    steps: list[Step]
-    places: dict[Value, Place]
-    layout: Layout
-    spots: dict[Value, Spot]
+    steps: list[PlannedCall]
+    places: dict[Value, Placement]
+    layout: ArenaLayout
+    spots: dict[Value, ArenaLocation]
     returned: list[Value]
 
 
-def plan(node: Node, lower: Lowering) -> Plan:
+def plan(node: Node, lower: Lowering) -> RunPlan:
     """The plan of a run, or of one kernel as a run of its own."""
     if isinstance(node.op, Region) and node.op.kind == "run":
         graph = node.op.graph
@@ -151,8 +151,8 @@ def plan(node: Node, lower: Lowering) -> Plan:
     }
 
     inside = set(fresh) - escaping
-    layout, steps, spots = Layout(), [], {}
-    ending: dict[int, list[Spot]] = {}
+    layout, steps, spots = ArenaLayout(), [], {}
+    ending: dict[int, list[ArenaLocation]] = {}
     for at, kernel in enumerate(kernels):
         routine = lower(kernel)
         for value in filter(inside.__contains__, kernel.outputs):
@@ -163,13 +163,15 @@ def plan(node: Node, lower: Lowering) -> Plan:
             for position, wanted in enumerate(routine.arguments)
             if type(wanted) is Scratch
         }
-        steps.append(Step(routine, scratch))
+        steps.append(PlannedCall(routine, scratch))
         for spot in (*scratch.values(), *ending.pop(at, ())):
             layout.release(spot)
-    return Plan(parameters, graph.outputs, steps, places, layout, spots, [root for root in fresh if root in escaping])
+    return RunPlan(
+        parameters, graph.outputs, steps, places, layout, spots, [root for root in fresh if root in escaping]
+    )
 
 
-def _places(graph: Graph) -> dict[Value, Place]:
+def _places(graph: Graph) -> dict[Value, Placement]:
     places = {value: place_of_whole(value) for value in graph.inputs if value.is_tensor}
     for node in graph.nodes:
         if isinstance(node.op, Region):

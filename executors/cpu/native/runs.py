@@ -19,7 +19,7 @@ VIEWS = ("prims.broadcast", "prims.reshape", "prims.permute", "prims.slice")
 
 
 @frozen
-class Place:
+class Placement:
     """Where a tensor lies in another, so that a view is just an offset. The numbers count elements of `root`."""
 
     root: Value
@@ -27,11 +27,11 @@ class Place:
     strides: tuple[Dim, ...]
 
 
-def place_of_whole(value: Value) -> Place:
-    return Place(value, 0, value.strides)
+def place_of_whole(value: Value) -> Placement:
+    return Placement(value, 0, value.strides)
 
 
-def place_of_view(node: Node, base: Place) -> Place | None:
+def place_of_view(node: Node, base: Placement) -> Placement | None:
     """The place of the output of one of VIEWS, whose operand is at `base`. None if it needs a copy."""
     x, offset, strides = node.args[0], base.offset, base.strides
     match node.op.name:
@@ -47,10 +47,10 @@ def place_of_view(node: Node, base: Place) -> Place | None:
             if (reshaped := reshaped_strides(x.shape, strides, node.output.shape)) is None:
                 return None
             strides = reshaped
-    return Place(base.root, offset, strides)
+    return Placement(base.root, offset, strides)
 
 
-def places_of_results(kernel: Node, places: Mapping[Value, Place]) -> dict[Value, Place]:
+def places_of_results(kernel: Node, places: Mapping[Value, Placement]) -> dict[Value, Placement]:
     """A kernel's outputs are fresh, or else overwrite an argument."""
     aliases = kernel.aliases or (None,) * len(kernel.outputs)
     return {
@@ -67,10 +67,10 @@ def span(kind: TensorType) -> Dim:
     return (last + 1) * kind.dtype.itemsize
 
 
-OutsideViews = dict[Value, tuple[Node, Place]]
+OutsideViews = dict[Value, tuple[Node, Placement]]
 
 
-class _Run:
+class _RunBuilder:
     """A run as it grows. `views` are the views so far that stand outside any run.
 
     A run holds all its inputs until it ends. So it is cut once it holds much that would have been freed: a backward
@@ -80,7 +80,7 @@ class _Run:
     def __init__(self, views: OutsideViews, lifetimes: Lifetimes, graph_inputs: Set[Value]) -> None:
         self.views, self.lifetimes, self.graph_inputs = views, lifetimes, graph_inputs
         self.members: dict[Value | int, Node] = {}  # in order; a view is keyed by its output, so that it joins once
-        self.made: dict[Value, Place] = {}
+        self.made: dict[Value, Placement] = {}
         self.is_closed = False
         self._held: set[Value] = set()  # the storages that it reads from outside
         self._spent_bytes = 0
@@ -128,7 +128,7 @@ class _Run:
             return False
         return not node.is_barrier and self.made.keys().isdisjoint(node.inputs)
 
-    def _place(self, value: Value) -> Place:
+    def _place(self, value: Value) -> Placement:
         if value in self.made:
             return self.made[value]
         if value in self.views and value.tensor.has_strides(self.views[value][1].strides):
@@ -149,10 +149,10 @@ def form_runs(graph: Graph) -> Graph:
     last_read = {value: max(positions, default=-1) for value, positions in users(graph).items()}
     views: OutsideViews = {}
     nodes: list[Node] = []
-    new_run = functools.partial(_Run, views, Lifetimes(graph), set(graph.inputs))
+    new_run = functools.partial(_RunBuilder, views, Lifetimes(graph), set(graph.inputs))
     run = new_run()
 
-    def close(position: int) -> _Run:
+    def close(position: int) -> _RunBuilder:
         members = list(run.members.values())
         if len(members) > 1:
             outputs = [value for value in run.made if last_read[value] >= position]

@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from sferic.executors.cpu.native.memory import Pool
+from sferic.executors.cpu.native.memory import MemoryPool
 
 
 @pytest.fixture
@@ -19,5 +19,5 @@ def poisoned_arenas(monkeypatch):
     def give_back(_, arena):
         assert arena.beyond.isnan().all(), "a kernel wrote past its scratch memory"
 
-    monkeypatch.setattr(Pool, "borrow", borrow)
-    monkeypatch.setattr(Pool, "give_back", give_back)
+    monkeypatch.setattr(MemoryPool, "borrow", borrow)
+    monkeypatch.setattr(MemoryPool, "give_back", give_back)

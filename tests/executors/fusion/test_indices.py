@@ -7,8 +7,8 @@ import random
 import pytest
 import torch
 
-from sferic.executors.fusion.indices import Axis, Digit, Index, Space, combine, flatten, reshaped
-from sferic.executors.fusion.primitives import whole
+from sferic.executors.fusion.indices import Axis, DivMod, Index, IterationDomain, combine, flatten, reshaped
+from sferic.executors.fusion.primitives import identity_point
 from sferic.ir.sizes import symbol
 
 
@@ -20,7 +20,7 @@ def value(index, at):
 
 
 def has_digits(point):
-    return any(isinstance(atom, Digit) for index in point for atom in index.atoms())
+    return any(isinstance(atom, DivMod) for index in point for atom in index.atoms())
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -35,21 +35,21 @@ def test_chains_of_reshapes_and_permutes_find_the_right_element(seed):
     base, middle, last = shape(), shape(), shape()
     dims = rng.sample(range(len(middle)), len(middle))
     permuted = torch.arange(72).reshape(middle).permute(dims)
-    point = reshaped(whole(last), last, tuple(permuted.shape))
+    point = reshaped(identity_point(last), last, tuple(permuted.shape))
     offset = flatten(reshaped(tuple(point[dims.index(dim)] for dim in range(len(dims))), middle, base), base)
     found = [value(offset, at) for at in itertools.product(*map(range, last))]
     assert found == permuted.flatten().tolist()
 
 
 def test_a_reshape_of_contiguous_memory_is_linear():
-    point = reshaped(whole((10, 6)), (10, 6), (4, 15))
+    point = reshaped(identity_point((10, 6)), (10, 6), (4, 15))
     assert has_digits(point)
     assert combine(point, (15, 1)) == Index(((Axis(0, 10), 6), (Axis(1, 6), 1)))
 
 
 def test_a_cut_rids_a_symbolic_reshape_of_its_digits():
     shape = (symbol("s0"), 4, symbol("s1"))
-    space = Space.of([4 * symbol("s0") * symbol("s1")])
+    space = IterationDomain.of([4 * symbol("s0") * symbol("s1")])
     while finer := space.cut_for(space.point(shape)):
         space = finer
     assert space.sizes == shape

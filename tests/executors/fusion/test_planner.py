@@ -7,7 +7,7 @@ import torch
 from attrs import evolve
 
 from sferic.executors.fusion import FusingExecutor, Limits, lower, materialization
-from sferic.executors.fusion.loop_ir import Checked, Load, Reduce
+from sferic.executors.fusion.loop_ir import CheckedIndex, Load, Reduce
 from sferic.ir import storage
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Region
@@ -118,7 +118,7 @@ def test_a_picked_element_is_computed_again_and_checked():
     (node,) = graph.nodes
     assert inside(node).count("tanh") == 2
     assert [value.shape for value in node.outputs] == [(8, 1)]
-    assert [step.size for step in lower(node).steps if isinstance(step, Checked)] == [50]
+    assert [step.size for step in lower(node).steps if isinstance(step, CheckedIndex)] == [50]
 
 
 def test_a_kernel_that_can_fail_overwrites_nothing():

@@ -56,8 +56,8 @@ def headline(model):
     with pytest.warns(sferic.SfericWarning, match="nvfuser") if is_missing else contextlib.nullcontext([]) as caught:
         compiled = sferic.compile(model, executors=[nvfuser, triton], cuda_graphs=True)
         yield compiled
-    told = [str(warning.message) for warning in caught if warning.category is sferic.SfericWarning]
-    assert len(told) == bool(is_missing), told
+    messages = [str(warning.message) for warning in caught if warning.category is sferic.SfericWarning]
+    assert len(messages) == bool(is_missing), messages
     assert not sferic.stats(compiled).fallbacks
     stages = sferic.graphs(compiled)
     assert any(node.executor in ("nvfuser", "triton") for name in stages for node in stages[name].walk())

@@ -10,7 +10,7 @@ import sferic.testing
 from benchmarks.workloads import capped_cross_entropy
 from sferic.executors import gpu
 from sferic.executors.gpu import tiling
-from sferic.executors.gpu.stages import Exponentials
+from sferic.executors.gpu.stages import OnlineExpSum
 from sferic.executors.triton import TritonExecutor
 from sferic.testing import Draw
 from tests.support.gpu.cases import ALL_CASES
@@ -33,19 +33,19 @@ def stages_of(name):
 
 
 SHAPES = {
-    "square_tiles": lambda stage, tile: stage.parted and not stage.reduces,
+    "square_tiles": lambda stage, tile: stage.is_split and not stage.reduces,
     "row_over_many_warps": lambda stage, tile: stage.reduces and not tile.looped and tile.warps > 1,
-    "looped_softmax": lambda stage, tile: any(isinstance(step, Exponentials) for step in stage.steps),
+    "looped_softmax": lambda stage, tile: any(isinstance(step, OnlineExpSum) for step in stage.steps),
     "looped_norm_in_place": lambda stage, tile: tile.looped and tile.overwrites,
-    "looped_columns": lambda stage, tile: tile.looped and stage.inner in stage.rows and not stage.parted,
-    "split_rows": lambda stage, tile: stage.parted and stage.inner in stage.columns,
-    "split_total": lambda stage, tile: stage.parted and not stage.rows,
-    "split_columns": lambda stage, tile: stage.parted and stage.inner in stage.rows,
-    "split_channels": lambda stage, tile: stage.parted and len(stage.columns) == 2,
+    "looped_columns": lambda stage, tile: tile.looped and stage.inner in stage.rows and not stage.is_split,
+    "split_rows": lambda stage, tile: stage.is_split and stage.inner in stage.columns,
+    "split_total": lambda stage, tile: stage.is_split and not stage.rows,
+    "split_columns": lambda stage, tile: stage.is_split and stage.inner in stage.rows,
+    "split_channels": lambda stage, tile: stage.is_split and len(stage.columns) == 2,
     "crosswise": lambda stage, tile: bool(stage.crosswise),
     "vectors_off_alignment": lambda stage, tile: not tile.aligned,
     "symbolic_row_outgrows_registers": lambda stage, tile: tile.looped,
-    "symbolic_columns_get_split": lambda stage, tile: stage.parted,
+    "symbolic_columns_get_split": lambda stage, tile: stage.is_split,
 }
 
 

@@ -16,7 +16,7 @@ import torch
 
 import sferic
 from sferic.executors.cpu.library.sources import unit
-from sferic.executors.cpu.native import BuildError, Unit, loader, unavailable
+from sferic.executors.cpu.native import BuildError, TranslationUnit, loader, unavailable
 from sferic.executors.cpu.native import compiler as compilers
 from sferic.frontends.recording import trace
 from sferic.ir.errors import SfericError, SfericWarning
@@ -70,7 +70,7 @@ def install(tmp_path, monkeypatch):
 
 
 def returning(number):
-    return Unit(f'#include "abi.h"\nint kernel(const word *a) {{ return {number}; }}')
+    return TranslationUnit(f'#include "abi.h"\nint kernel(const word *a) {{ return {number}; }}')
 
 
 def run(source):
@@ -197,7 +197,7 @@ def test_one_bad_kernel_spoils_no_other(install, monkeypatch):
 @pytest.mark.parametrize("lack", ['case "$*" in *-fopenmp*) exit 1;; esac', 'set -- "$@" -fno-openmp'])
 def test_a_build_without_openmp_serves_only_processes_that_lack_it_and_say_so(install, monkeypatch, lack):
     script = install(f'[ -e "$0.mended" ] || {{ {lack}; }}; exec {REAL} "$@"')
-    has_openmp = Unit('#include "abi.h"\nint kernel() {\n#ifdef _OPENMP\nreturn 1;\n#endif\nreturn 0; }')
+    has_openmp = TranslationUnit('#include "abi.h"\nint kernel() {\n#ifdef _OPENMP\nreturn 1;\n#endif\nreturn 0; }')
     for _ in range(2):
         as_a_new_process(monkeypatch)
         with pytest.warns(SfericWarning, match="no OpenMP"):

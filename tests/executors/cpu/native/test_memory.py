@@ -11,16 +11,16 @@ from torch import nn, randn
 
 import sferic
 from sferic.executors.cpu.native import memory as settings
-from sferic.executors.cpu.native.memory import EPOCH_LAUNCHES, LARGE_BYTES, POOLED_BYTES, SPARE_BYTES, Pool, pool
+from sferic.executors.cpu.native.memory import EPOCH_LAUNCHES, LARGE_BYTES, POOLED_BYTES, SPARE_BYTES, MemoryPool, pool
 from tests.support.cpu_kernels import assert_matches, checked
 
 MB = 1 << 20
-AGE_BY_THE_CLOCK = Pool._age_by_the_clock
+AGE_BY_THE_CLOCK = MemoryPool._age_by_the_clock
 
 
 @pytest.fixture(autouse=True)
 def _empty_pool_and_no_timer(monkeypatch):
-    monkeypatch.setattr(Pool, "_age_by_the_clock", lambda _: None)
+    monkeypatch.setattr(MemoryPool, "_age_by_the_clock", lambda _: None)
     gc.collect()  # the end of an earlier test's function would empty the pool
     pool.reset()
 
@@ -42,7 +42,7 @@ def test_an_output_that_was_dropped_is_reused():
              torch.utils.dlpack.to_dlpack]
 )  # fmt: skip
 def test_memory_that_is_still_held_is_not_reused(hold):
-    memory = Pool()
+    memory = MemoryPool()
     tensor = take(memory)
     address, held = tensor.data_ptr(), hold(tensor)
     del tensor
@@ -59,7 +59,7 @@ def test_memory_that_is_still_held_is_not_reused(hold):
     ],
 )
 def test_a_storage_that_its_owner_changed_is_not_reused(change):
-    memory = Pool()
+    memory = MemoryPool()
     change(take(memory))
     storage = take(memory).untyped_storage()
     assert storage.resizable() and not storage.is_shared() and storage.nbytes() == POOLED_BYTES
@@ -87,14 +87,14 @@ either = pytest.mark.parametrize("use", [use_arena, take])
 
 
 def test_the_pool_stays_near_what_is_in_use():
-    memory = Pool()
+    memory = MemoryPool()
     for step in range(200):
         take(memory, MB + 64 * step)
     assert MB < memory.kept_bytes < 3 * MB
 
 
 def test_arenas_and_blocks_share_one_budget():
-    memory = Pool()
+    memory = MemoryPool()
     for size in 2 * [160 * MB]:
         use_arena(memory, size)
     for size in 2 * [150 * MB]:
@@ -104,7 +104,7 @@ def test_arenas_and_blocks_share_one_budget():
 
 @either
 def test_a_large_buffer_is_kept_only_from_its_second_use(use):
-    memory = Pool()
+    memory = MemoryPool()
     use(memory, 2 * LARGE_BYTES)
     assert memory.kept_bytes == 0
     use(memory, 2 * LARGE_BYTES)
@@ -113,7 +113,7 @@ def test_a_large_buffer_is_kept_only_from_its_second_use(use):
 
 @either
 def test_small_uses_do_not_keep_a_large_buffer(use):
-    memory = Pool()
+    memory = MemoryPool()
     use(memory, 16 * MB)
     for _ in range(4):
         use(memory, MB)
@@ -123,8 +123,8 @@ def test_small_uses_do_not_keep_a_large_buffer(use):
 
 @pytest.mark.parametrize("period", [1, 10, 100])
 def test_a_step_of_any_length_comes_to_allocate_nothing(period, monkeypatch):
-    memory, misses, admit = Pool(), [], Pool._admit
-    monkeypatch.setattr(Pool, "_admit", lambda self, buffer: misses.append(buffer.size) or admit(self, buffer))
+    memory, misses, admit = MemoryPool(), [], MemoryPool._admit
+    monkeypatch.setattr(MemoryPool, "_admit", lambda self, buffer: misses.append(buffer.size) or admit(self, buffer))
     for _ in range(4):
         misses.clear()
         saved = []
@@ -137,7 +137,7 @@ def test_a_step_of_any_length_comes_to_allocate_nothing(period, monkeypatch):
 
 
 def test_the_arenas_of_a_burst_of_threads_go():
-    memory = Pool()
+    memory = MemoryPool()
     for arena in [memory.borrow(4 * MB) for _ in range(8)]:
         memory.give_back(arena)
     assert memory.kept_bytes == 32 * MB
@@ -148,16 +148,16 @@ def test_the_arenas_of_a_burst_of_threads_go():
 
 
 def test_an_output_that_outlives_its_place_in_the_pool_is_untouched():
-    memory = Pool()
+    memory = MemoryPool()
     held = take(memory, 8 * MB).fill_(3)
     memory.release()
     assert memory.kept_bytes == 0 and (held == 3).all()
 
 
 def test_a_quiet_process_shrinks(monkeypatch):
-    monkeypatch.setattr(Pool, "_age_by_the_clock", AGE_BY_THE_CLOCK)
+    monkeypatch.setattr(MemoryPool, "_age_by_the_clock", AGE_BY_THE_CLOCK)
     monkeypatch.setattr(settings, "EPOCH_SECONDS", 0.01)
-    memory, others = Pool(), set(threading.enumerate())
+    memory, others = MemoryPool(), set(threading.enumerate())
     held = [take(memory, 24 * MB) for _ in range(2)]
     for thread in set(threading.enumerate()) - others:
         thread.join(60)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import randn
 
 from sferic.executors.cpu.native import loader
-from sferic.executors.cpu.native.plan import Routine, plan
+from sferic.executors.cpu.native.plan import CCall, plan
 from tests.support.cpu_kernels import assert_matches, assert_near, checked, compiled, final_graph, renewed
 
 
@@ -48,7 +48,7 @@ def test_the_arena_does_not_grow_with_depth():
     def arena_bytes(depth):
         fast = checked(lambda x, weight: layers(x, weight, depth), randn(2, 8), randn(16, 8))
         (run,) = [node for node in final_graph(fast).nodes if node.op.name == "region.run"]
-        return plan(run, lambda _: Routine("", "", ())).layout.fixed_bytes
+        return plan(run, lambda _: CCall("", "", ())).layout.fixed_bytes
 
     assert 0 < arena_bytes(12) == arena_bytes(4)
 
