@@ -10,12 +10,12 @@ import torch
 
 from sferic import executors, ir, transforms
 from sferic.explanation import explain, show
+from sferic.frontends._torch import mark_static
 from sferic.frontends.builder import GraphBuilder
 from sferic.frontends.fx import to_graph_module
 from sferic.function import CompiledFunction
 from sferic.ir.errors import SfericError, SfericWarning
 from sferic.ir.graph import Graph
-from sferic.ir.private.static import mark_static
 from sferic.module import compile_module
 from sferic.options import Options
 from sferic.registry import Executor, Kernel

@@ -11,11 +11,18 @@ import torch
 from attrs import evolve
 from torch import fx
 
+from sferic.frontends._torch import (
+    INPUT_CHECKER,
+    dynamo_errors,
+    flatten_arguments,
+    graph_break,
+    is_generated_forward,
+    with_own_code,
+)
 from sferic.frontends.fx.walking import run_graph
 from sferic.function import record_calls
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Source
-from sferic.ir.private import fx as private
 from sferic.module import compile_module
 from sferic.options import OptionError, Options
 from sferic.report import Event, Report
@@ -44,14 +51,14 @@ def backend(
 
 def compile_fx_program(program: fx.GraphModule | torch.export.ExportedProgram, options: Options) -> torch.nn.Module:
     module: Any = program.module() if isinstance(program, torch.export.ExportedProgram) else program
-    if not private.is_generated_forward(type(module).forward):
+    if not is_generated_forward(type(module).forward):
         _ = module.code  # a lazy GraphModule writes its forward now
     return compile_module(module, evolve(options, frontend="fx"))
 
 
 def compile_with_fx(function: Callable[..., Any], options: Options, report: Report) -> Callable[..., Any]:
     """The `forward` of a GraphModule has its graph already. Dynamo makes the graphs of any other function."""
-    make = _from_own_graph if private.is_generated_forward(function) else _through_dynamo
+    make = _from_own_graph if is_generated_forward(function) else _through_dynamo
     return make(function, options, report)
 
 
@@ -75,8 +82,8 @@ def _from_own_graph(forward: Callable[..., Any], options: Options, report: Repor
             bound = signature.bind(module, *args, **kwargs)
             bound.apply_defaults()
             args = tuple(bound.arguments.values())[1:]
-        inputs = private.flatten_arguments(module, args)
-        if (check := getattr(module, private.INPUT_CHECKER, None)) is not None:
+        inputs = flatten_arguments(module, args)
+        if (check := getattr(module, INPUT_CHECKER, None)) is not None:
             check(*inputs)
         return module.graph.process_outputs(run(module, inputs))
 
@@ -98,21 +105,21 @@ def _through_dynamo(function: Callable[..., Any], options: Options, report: Repo
             )
 
     def compile_graph(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
-        if cause := private.graph_break(module):
+        if cause := graph_break(module):
             where = Source(cause[1][-1].filename, cause[1][-1].lineno) if cause[1] else None
             tell(f"Dynamo breaks the graph ({cause[0].splitlines()[0]})", "The parts are compiled one by one", where)
         return _compile_graph(module, options, graphs)
 
     @functools.cache
     def traced() -> Callable[..., Any]:
-        entry = private.with_own_code(function)
+        entry = with_own_code(function)
         return torch.compile(entry, backend=compile_graph, dynamic=options.dynamic, fullgraph=options.strict)
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
         before = graphs.stats()
         try:
             result = traced()(*args, **kwargs)
-        except private.dynamo_errors() as error:
+        except dynamo_errors() as error:
             raise SfericError(f"{report.name} can't be compiled: {error}") from error
         report.last = graphs.last
         if graphs.calls == before.calls or graphs.fallbacks > before.fallbacks:

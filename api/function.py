@@ -15,12 +15,19 @@ from torch.compiler import is_dynamo_compiling
 
 from sferic import pickling
 from sferic.dispatch import Dispatcher
+from sferic.frontends._torch import (
+    DYNAMO_ORIGINAL,
+    bind_method,
+    call_without_dynamo,
+    dynamo_frame_callback,
+    run_at_trace_time,
+    set_dynamo_original,
+    wants_whole_graph,
+)
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.intercepts import intercept
 from sferic.frontends.guards.entry import Failure
-from sferic.ir import private
-from sferic.ir.private import dynamo
-from sferic.ir.private.dynamo import frame_callback
+from sferic.ir._torch import missing_names, skip_dynamo, skip_dynamo_recursively
 from sferic.options import Options
 from sferic.report import Report
 from sferic.runtime.autograd import checkpoint_log
@@ -35,7 +42,7 @@ class CompiledFunction(functools.partial[Any]):
     It derives from `partial` because that passes a call on without a Python frame.
     """
 
-    __slots__ = ("_options", "_target", dynamo.UNWRAPPED)
+    __slots__ = ("_options", "_target", DYNAMO_ORIGINAL)
     _options: Options
     _target: Callable[..., Any]
 
@@ -45,7 +52,7 @@ class CompiledFunction(functools.partial[Any]):
         self.__dict__ = vars(front) | {"__wrapped__": target} if isinstance(front, MethodType) else vars(front)
         self.__module__, self.__doc__ = front.__module__, front.__doc__
         self._target, self._options = target, options
-        dynamo.unwraps_to(self, front)
+        set_dynamo_original(self, front)
         return self
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -76,9 +83,9 @@ class _Descriptor(CompiledFunction):
 
     __slots__ = ()
 
-    @dynamo.skipped_with_callees
+    @skip_dynamo_recursively
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else dynamo.bind(self.func, instance)
+        return self if instance is None else bind_method(self.func, instance)
 
 
 def _binds(target: object) -> bool:
@@ -91,7 +98,7 @@ def compile_callable(function: Callable[..., Any], options: Options, report: Rep
     if isinstance(function, MethodType):
         return MethodType(compile_callable(function.__func__, options, report), function.__self__)
     report = report or Report(str(getattr(function, "__qualname__", type(function).__name__)))
-    if options.frontend == "fx" and not private.missing:
+    if options.frontend == "fx" and not missing_names:
         from sferic.backend import compile_with_fx
 
         compiled = outside_dynamo(compile_with_fx(function, options, report), function, report.name)
@@ -106,12 +113,12 @@ def compile_callable(function: Callable[..., Any], options: Options, report: Rep
 def record_calls(function: Callable[..., Any], options: Options, report: Report) -> Callable[..., Any]:
     """Compile with the bytecode frontend."""
     dispatcher = Dispatcher(function, options, report)
-    if private.missing:
+    if missing_names:
         return lambda *args, **kwargs: dispatcher(*args, **kwargs)
 
-    @dynamo.skipped
+    @skip_dynamo
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or frame_callback():
+        if is_dynamo_compiling() or dynamo_frame_callback():
             return _under_dynamo(this(), function, report.name, args, kwargs)
         if is_grad_enabled() and (log := checkpoint_log(dispatcher)) is not None:
             return dispatcher.serve_in_checkpoint(log, args, kwargs)
@@ -129,23 +136,23 @@ def record_calls(function: Callable[..., Any], options: Options, report: Report)
 def outside_dynamo(call: Callable[..., Any], eager: Callable[..., Any], name: str) -> Callable[..., Any]:
     """`call`, for callers that may have switched Dynamo on."""
 
-    @dynamo.skipped
+    @skip_dynamo
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or frame_callback():
+        if is_dynamo_compiling() or dynamo_frame_callback():
             return _under_dynamo(call, eager, name, args, kwargs)
         return call(*args, **kwargs)
 
     return compiled
 
 
-@dynamo.skipped
+@skip_dynamo
 def _under_dynamo(call: Any, eager: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return eager(*args, **kwargs) if _is_left_to_dynamo(name) else dynamo.call_without_dynamo(call, args, kwargs)
+    return eager(*args, **kwargs) if _is_left_to_dynamo(name) else call_without_dynamo(call, args, kwargs)
 
 
-@dynamo.run_at_trace_time
+@run_at_trace_time
 def _is_left_to_dynamo(name: str) -> bool:
-    if is_left := dynamo.wants_whole_graph():
+    if is_left := wants_whole_graph():
         problem = f"{name} is called by a function under torch.compile(fullgraph=True), which allows no graph break"
         Options().complain(problem, "Dynamo compiles it in Sferic's place")
     return is_left

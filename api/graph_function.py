@@ -11,12 +11,12 @@ import torch
 from attrs import evolve
 
 from sferic import pickling
-from sferic.ir import private, sizes
+from sferic.frontends._torch import READ_BY_PASSES, call_without_dynamo, dynamo_frame_callback
+from sferic.ir import sizes
+from sferic.ir._torch import missing_names, skip_dynamo, why_unusable
 from sferic.ir.errors import Miss, SfericError
 from sferic.ir.graph import Graph, Region
 from sferic.ir.inference import as_output, passes_gradient
-from sferic.ir.private import dynamo
-from sferic.ir.private.switches import READ_BY_PASSES
 from sferic.ir.reference import Environment, evaluate
 from sferic.ir.rewriting import inline, replace_inputs, rewrite
 from sferic.ir.specialize import specialize
@@ -50,17 +50,17 @@ class GraphFunction:
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduce(self.graph, self.options)
 
-    @dynamo.skipped
+    @skip_dynamo
     def __call__(self, *args: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or (not private.missing and dynamo.frame_callback()):
-            return dynamo.call_without_dynamo(self, args, {})
+        if torch.compiler.is_dynamo_compiling() or (not missing_names and dynamo_frame_callback()):
+            return call_without_dynamo(self, args, {})
         environment = self._check(args)
         tracked = tuple(isinstance(arg, torch.Tensor) and arg.requires_grad and torch.is_grad_enabled() for arg in args)
         laid_out = [
             conform(arg, environment.read(value.strides)) if value.is_tensor else arg
             for value, arg in zip(self.graph.inputs, args, strict=True)
         ]
-        obstacle = private.why_unusable() or self._doubt(tuple(environment.symbols.items()))
+        obstacle = why_unusable() or self._doubt(tuple(environment.symbols.items()))
         if any(args[at] is not laid_out[at] for at in self._overlapping):
             obstacle = "an input's elements are distinct, but its type's strides have them share memory"
         elif self._writes and not obstacle:

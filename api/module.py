@@ -14,8 +14,9 @@ from torch.fx import GraphModule
 from torch.nn import Module
 
 from sferic import pickling
+from sferic.frontends._torch import bind_method
 from sferic.function import compile_callable
-from sferic.ir.private import dynamo
+from sferic.ir._torch import skip_dynamo, skip_dynamo_recursively
 from sferic.options import Options
 from sferic.report import Report
 
@@ -67,7 +68,7 @@ class _Quiet:
     def __init_subclass__(cls) -> None:
         for member in vars(cls).values():
             if type(function := getattr(member, "fget", member)) is FunctionType:
-                dynamo.skipped_with_callees(function)
+                skip_dynamo_recursively(function)
 
 
 class Proxy(_Quiet):
@@ -119,7 +120,7 @@ def empty_shell() -> Any:
     return _allocate(_layout(Module))
 
 
-@dynamo.skipped_with_callees
+@skip_dynamo_recursively
 def follow(proxy: Any) -> bool:
     """Catch up with an original whose class or `__dict__` was replaced, as parametrizing and sharding do."""
     original, bases = proxy.__sferic_original__, type(proxy).__bases__
@@ -212,7 +213,7 @@ def _served_by(indirect: Callable[..., Any], eager: Callable[..., Any]) -> Calla
 
 
 (_SERVED,) = (constant for constant in _served_by.__code__.co_consts if type(constant) is CodeType)
-dynamo.skipped(_served_by(len, len))
+skip_dynamo(_served_by(len, len))
 
 
 class _Forward:
@@ -221,17 +222,17 @@ class _Forward:
     What it gives is bound to the original, so the user's code sees its own `self`. It is a method where eager's is.
     """
 
-    @dynamo.skipped_with_callees
+    @skip_dynamo_recursively
     def __get__(self, module: Any, owner: Any = None) -> Any:
         if module is None:
             return real_class(owner).forward
         original, programs = module.__sferic_original__, module.__sferic_state__
         if "forward" not in original.__dict__ and type(original).forward is programs.plain:
-            return dynamo.bind(programs.direct, original)
+            return bind_method(programs.direct, original)
         follow(module)
         eager = original.forward
         if isinstance(eager, MethodType):
-            return dynamo.bind(_served_by(programs.indirect, eager.__func__), eager.__self__)
+            return bind_method(_served_by(programs.indirect, eager.__func__), eager.__self__)
         return _served_by(programs.indirect, eager)
 
     def __set__(self, module: Any, forward: Any) -> None:

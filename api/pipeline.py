@@ -19,7 +19,6 @@ from sferic.ir.builder import Builder
 from sferic.ir.errors import IRError, is_interruption
 from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.ops.memory import own
-from sferic.ir.private.profiler import named_range
 from sferic.ir.reference import evaluate
 from sferic.ir.verifier import verify
 from sferic.options import Options
@@ -27,6 +26,7 @@ from sferic.registry import Executor, Kernel
 from sferic.registry.building import build_kernels, replaceable
 from sferic.registry.claiming import Claimer, Decision
 from sferic.registry.executor import ExecutorError
+from sferic.runtime._torch import named_range
 from sferic.runtime.autograd.bridge import Bridge, Generate
 from sferic.runtime.modes import under_modes
 from sferic.runtime.program import Convention, generate

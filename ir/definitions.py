@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
+from sferic.ir._torch import torch_name
 from sferic.ir.operators import Op, Packet
-from sferic.ir.private.schemas import torch_name
 
 __all__ = ["decomposition", "effect_rule", "gradient", "implementation", "training_form", "type_rule"]
 

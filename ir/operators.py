@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
+from sferic.ir._torch import Schema, find_overload, overload_name, schema_of
 from sferic.ir.errors import IRError
-from sferic.ir.private.schemas import Schema, find_overload, overload_name, schema_of
 
 if TYPE_CHECKING:
     from sferic.ir.builder import Builder

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from sferic.ir._torch import REQUIRED, overloads_of, takes_numbers_as_tensors
 from sferic.ir.errors import IRError
 from sferic.ir.operators import Op
-from sferic.ir.private.schemas import REQUIRED, overloads_of, takes_numbers_as_tensors
 from sferic.ir.sizes import Size
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Argument, Value

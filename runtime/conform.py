@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sferic.ir._torch import storage_of
 from sferic.ir.errors import CheckFailed, SfericError
 from sferic.ir.graph import Effect, Node
 from sferic.ir.inference import flatten_results
 from sferic.ir.operators import Op
-from sferic.ir.private.recording import storage_of
 from sferic.ir.text.printer import format_type
 from sferic.ir.types import PLAIN_TENSORS, TensorType
 from sferic.ir.values import Value

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from attrs import evolve
 
+from sferic.ir._torch import lowers_precision
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import prims
-from sferic.ir.private.switches import lowers_precision
 from sferic.ir.reference import run_node
 from sferic.ir.storage import storages
 from sferic.ir.types import ScalarType, TensorType

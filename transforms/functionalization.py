@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from attrs import evolve
 
+from sferic.ir._torch import overloads_of
 from sferic.ir.autograd.saves import saves_of_applied, saves_of_item
 from sferic.ir.builder import Builder, as_computed
 from sferic.ir.definitions import type_rule
@@ -19,7 +20,6 @@ from sferic.ir.inference import writes_of
 from sferic.ir.operators import Op, active_builder, aten, prims
 from sferic.ir.ops.memory import apply, depends_on_layout, own, unversioned, update
 from sferic.ir.overloads import bind, choose
-from sferic.ir.private.schemas import overloads_of
 from sferic.ir.rewriting import as_tuple, inline, rewrite
 from sferic.ir.storage import written_inputs
 from sferic.ir.values import Argument, Value, map_values, values_in

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from attrs import evolve
 
+from sferic.ir._torch import overloads_of
 from sferic.ir.analysis import dependencies, producers, users
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming
@@ -27,7 +28,6 @@ from sferic.ir.ops.memory import (
     update_,
     written,
 )
-from sferic.ir.private.schemas import overloads_of
 from sferic.ir.raising import misses
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
 from sferic.ir.storage import shared_arguments, storages, written_inputs

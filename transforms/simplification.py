@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import torch
 from attrs import evolve
 
+from sferic.ir._torch import restricts_attention
 from sferic.ir.analysis import tracks_gradients
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import prims
 from sferic.ir.ops.memory import paths_of
-from sferic.ir.private.switches import restricts_attention
 from sferic.ir.raising import may_raise
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
 from sferic.ir.storage import Lifetimes, is_large

@@ -21,7 +21,7 @@ from sferic.frontends import bytecode
 from sferic.frontends.bytecode import Refusal
 from sferic.frontends.bytecode.tensors import unsupported_state
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure
-from sferic.ir import private
+from sferic.ir._torch import why_unusable
 from sferic.ir.errors import SfericError, is_interruption
 from sferic.ir.graph import Source
 from sferic.options import Options
@@ -136,7 +136,7 @@ class Dispatcher:
         if not bytecode.has_stack_room():
             return "it is called too near to Python's recursion limit"
         try:
-            return private.why_unusable() or unsupported_state()
+            return why_unusable() or unsupported_state()
         except AttributeError as error:
             return f"torch lacks a name that Sferic relies on ({error})"
 

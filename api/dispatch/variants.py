@@ -7,12 +7,12 @@ from typing import Any
 from attrs import evolve
 
 from sferic import pipeline
+from sferic.frontends._torch import READ_BY_PASSES
 from sferic.frontends.bytecode import Capture, Refusal
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure, make_entry
 from sferic.frontends.guards.paths import CallResult
 from sferic.ir.errors import Miss
-from sferic.ir.private.switches import READ_BY_PASSES
 from sferic.options import Options
 from sferic.report import Event, Report
 

@@ -16,8 +16,8 @@ from sferic.executors.gpu import GpuExecutor, Launch, missing
 from sferic.executors.gpu.tiling import WARP
 from sferic.executors.gpu.writer import KernelSource
 from sferic.ir.errors import SfericError
-from sferic.ir.private.cuda import raw_stream
 from sferic.runtime import cache
+from sferic.runtime._torch import raw_stream
 
 __all__ = ["CupyExecutor", "executor"]
 

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
+from sferic.ir._torch import REQUIRED
 from sferic.ir.definitions import implementation
 from sferic.ir.errors import IRError
 from sferic.ir.graph import Node, Region
 from sferic.ir.inference import flatten_results
 from sferic.ir.operators import Op
-from sferic.ir.private.schemas import REQUIRED, boxed_call
 from sferic.ir.reference import evaluate
 from sferic.ir.values import argument_key
 from sferic.registry import Executor, Kernel
+from sferic.runtime._torch import boxed_call
 
 __all__ = ["executor"]
 

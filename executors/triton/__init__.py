@@ -21,9 +21,9 @@ from sferic.ir.graph import Node
 from sferic.ir.ops.losses import MEAN, NONE
 from sferic.ir.ops.normalization import below_peak
 from sferic.ir.ops.terms import Term, positions, term, unsqueezed, where
-from sferic.ir.private.cuda import raw_stream
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value
+from sferic.runtime._torch import raw_stream
 
 __all__ = ["TritonExecutor", "executor"]
 

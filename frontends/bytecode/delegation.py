@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.nn import Module
 
+from sferic.frontends._torch import MODULE_CALL, MODULE_INNER_CALL
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.sites import is_library
-from sferic.ir.private.interpreter import MODULE_CALL, MODULE_INNER_CALL
 
 _MODULE_CALL_CODES = (MODULE_CALL.__code__, MODULE_INNER_CALL.__code__)
 

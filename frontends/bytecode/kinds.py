@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from sferic.frontends._torch import OPERATOR_TYPES
 from sferic.frontends.guards.paths import Marker
-from sferic.ir.private.interpreter import OPERATOR_TYPES
 
 T = TypeVar("T")
 

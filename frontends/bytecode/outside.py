@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from sferic.frontends._torch import is_static
 from sferic.frontends.bytecode.deferred import Found, Later, Text, current, read_field
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, kind_of, parts
 from sferic.frontends.bytecode.tensors import TorchRecorder, is_symbolic
@@ -25,7 +26,6 @@ from sferic.frontends.guards.paths import (
     describe,
     last_step,
 )
-from sferic.ir.private.static import is_static
 
 
 class Policy(Protocol):

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import fx
 
+from sferic.frontends._torch import INPUT_CHECKER, example_of, higher_order_name
 from sferic.frontends.bytecode.intercepts import intercept
 from sferic.frontends.guards.paths import AccessPath, Constant, Item
 from sferic.ir.graph import Source
-from sferic.ir.private.fx import INPUT_CHECKER, example_of, higher_order_name
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from attrs import frozen
 
+from sferic.frontends._torch import IMPLIED_BY_TENSOR_CHECKER, tensor_checker
 from sferic.frontends.guards.boundary import (
     Boundary,
     EpilogueCall,
@@ -30,7 +31,6 @@ from sferic.frontends.guards.boundary import (
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, CallResult, Constant, Item, describe
 from sferic.ir.errors import Miss, is_interruption
 from sferic.ir.graph import bindings
-from sferic.ir.private.interpreter import IMPLIED_BY_TENSOR_CHECKER, tensor_checker
 from sferic.ir.sizes import Size
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Value

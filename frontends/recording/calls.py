@@ -9,7 +9,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from sferic.frontends.recording.traits import Arguments, Traits
-from sferic.ir.private.recording import storage_of, version_of
+from sferic.ir._torch import storage_of, version_of
 
 
 class ObservedCall:

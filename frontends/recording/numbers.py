@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from sferic.frontends._torch import NumberNode
 from sferic.frontends.recording.symbols import Symbols
 from sferic.ir.facts import Condition
-from sferic.ir.private.recording import NumberNode
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.values import Argument, Value
 

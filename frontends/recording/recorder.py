@@ -19,6 +19,7 @@ from sferic.frontends.recording.overlaps import guard_overlaps
 from sferic.frontends.recording.results import require_plain, result_types, specialize_symbols
 from sferic.frontends.recording.tracker import ValueTracker
 from sferic.frontends.recording.traits import Arguments, Traits, autocast_device, kernel_that_casts, traits_of, was_cast
+from sferic.ir._torch import COMPOSITE, Interceptor, any_autocast, run_kernel, without_autocast
 from sferic.ir.autograd.casts import cached_cast, from_cache, is_cached
 from sferic.ir.autograd.saves import Saved, observe_saves
 from sferic.ir.definitions import decomposition, gradient
@@ -26,13 +27,6 @@ from sferic.ir.graph import Effect, Node, Source
 from sferic.ir.inference import call_overload, effect_of, flatten_results, meta_arguments, out_of_place
 from sferic.ir.operators import Op, aten, prims
 from sferic.ir.overloads import bind
-from sferic.ir.private.recording import (
-    COMPOSITE,
-    Interceptor,
-    any_autocast,
-    run_kernel,
-    without_autocast,
-)
 from sferic.ir.raising import may_raise
 from sferic.ir.sizes import Size
 from sferic.ir.specialize import substitute_arguments

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from attrs import evolve
 
+from sferic.frontends._torch import is_zero_tensor
 from sferic.frontends.recording.building import Unrecordable
 from sferic.frontends.recording.symbols import Symbols
 from sferic.frontends.recording.traits import Arguments, Traits
@@ -19,7 +20,6 @@ from sferic.ir.facts import at_least, consulting, equal
 from sferic.ir.inference import flatten_results, out_of_place
 from sferic.ir.operators import Op
 from sferic.ir.ops.promotion import INTEGERS
-from sferic.ir.private.recording import is_zero_tensor
 from sferic.ir.sizes import Dim, Size, symbol
 from sferic.ir.specialize import substitute_arguments
 from sferic.ir.types import PLAIN_TENSORS, TensorType, Type, dense_strides

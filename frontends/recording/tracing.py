@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from attrs import frozen
 
+from sferic.frontends._torch import leaves_of
 from sferic.frontends.recording.recorder import Recorder
 from sferic.ir.graph import Graph
-from sferic.ir.private.recording import leaves_of
 
 
 @frozen(eq=False)

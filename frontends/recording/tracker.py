@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from attrs import evolve
 
+from sferic.frontends._torch import NumberNode, identity_of, is_own_leaf
 from sferic.frontends.recording.building import RecordingBuilder, Unrecordable
 from sferic.frontends.recording.numbers import (
     SYMBOLIC,
@@ -26,7 +27,6 @@ from sferic.ir.builder import Builder
 from sferic.ir.facts import Condition
 from sferic.ir.graph import Effect, Graph, Node, Source
 from sferic.ir.operators import Op, aten
-from sferic.ir.private.recording import NumberNode, identity_of, is_own_leaf
 from sferic.ir.sizes import Size
 from sferic.ir.typecheck import checking_assumptions
 from sferic.ir.types import ObjectType, ScalarType, TensorType, Type

@@ -10,9 +10,9 @@ import torch
 from attrs import frozen
 
 from sferic.frontends.recording.building import Unrecordable
+from sferic.ir._torch import COMPOSITE, Interceptor, backend_key, has_kernel, run_kernel
 from sferic.ir.inference import flatten_results, writes_of
 from sferic.ir.operators import Op
-from sferic.ir.private.recording import COMPOSITE, Interceptor, backend_key, has_kernel, run_kernel
 from sferic.ir.values import Argument, Value
 
 Arguments = tuple[Argument, ...]

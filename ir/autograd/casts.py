@@ -8,9 +8,9 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
+from sferic.ir._torch import base_of, set_grad_enabled
 from sferic.ir.definitions import gradient, implementation, type_rule
 from sferic.ir.operators import Op
-from sferic.ir.private.autograd import base_of, set_grad_enabled
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 

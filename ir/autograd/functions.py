@@ -9,9 +9,9 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
+from sferic.ir._torch import skip_dynamo_recursively
 from sferic.ir.definitions import implementation
 from sferic.ir.operators import Op
-from sferic.ir.private import dynamo
 
 custom = Op("autograd.custom")
 """`custom(inputs, results, differentiable, saved, materialize)` gives the tensors among `results`, then a Context.
@@ -71,7 +71,7 @@ class Custom(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @dynamo.skipped_with_callees
+    @skip_dynamo_recursively
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         return None, *call_backward(ctx.context, ctx.saved_tensors, ctx.needs_input_grad[1:], grads)
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sferic.ir._torch import will_run
 from sferic.ir.autograd.tapes import without_gradient
 from sferic.ir.definitions import implementation
 from sferic.ir.operators import Op
-from sferic.ir.private.autograd import will_run
 
 restore = Op("autograd.restore")
 """`restore(result, numbers, is_saved)` puts numbers into a result, and if `is_saved` into what its op has saved."""

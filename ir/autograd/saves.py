@@ -13,12 +13,11 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
+from sferic.ir._torch import base_of, saves_number, storage_of
 from sferic.ir.graph import Node
 from sferic.ir.inference import call_overload, flatten_results
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import Path
-from sferic.ir.private.autograd import base_of, saves_number
-from sferic.ir.private.recording import storage_of
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 

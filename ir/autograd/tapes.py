@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils.weak import TensorWeakRef
 
+from sferic.ir._torch import history_of
 from sferic.ir.autograd.markers import make_placeholder
 from sferic.ir.definitions import implementation
 from sferic.ir.inference import call_overload, flatten_results
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import grafted
-from sferic.ir.private.autograd import history_of
 
 tape = Op("autograd.tape")
 """`tape(name, tracked, *args)` gives the named op's outputs, then a Tape. `tracked` has a flag for each tensor."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir._torch import chosen_kernel, cudnn_masked_score, has_narrow_attention
 from sferic.ir.definitions import error_rule, gradient, training_form, type_rule
 from sferic.ir.facts import equal, known_at_least
 from sferic.ir.operators import aten, prims, scalar
@@ -28,8 +29,6 @@ from sferic.ir.ops.terms import (
     term,
     transposed,
 )
-from sferic.ir.private.attention import chosen_kernel, cudnn_masked_score
-from sferic.ir.private.switches import has_narrow_attention
 from sferic.ir.raising import never
 from sferic.ir.sizes import evaluate
 from sferic.ir.types import CPU, NoneType, ScalarType, TensorType, typical

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from sferic.ir._torch import process_group
 from sferic.ir.definitions import effect_rule, implementation, type_rule
 from sferic.ir.graph import Effect
 from sferic.ir.operators import Op
-from sferic.ir.private.torch_functions import process_group
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 

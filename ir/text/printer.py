@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from sferic.ir._torch import REQUIRED
 from sferic.ir.graph import Graph, Node, Region
 from sferic.ir.operators import Op
-from sferic.ir.private.schemas import REQUIRED
 from sferic.ir.types import CPU, ObjectType, ScalarType, TensorType, Type, dense_strides
 from sferic.ir.values import Argument, Literal, Value, argument_key
 

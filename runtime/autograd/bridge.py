@@ -6,11 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from sferic.ir._torch import set_grad_enabled
 from sferic.ir.autograd.functions import Context, Custom, Outcome
 from sferic.ir.autograd.pieces import Wiring
 from sferic.ir.graph import Graph, Region
 from sferic.ir.ops.memory import grafted
-from sferic.ir.private.autograd import has_saved_tensor_hooks, set_grad_enabled
+from sferic.runtime._torch import has_saved_tensor_hooks
 from sferic.runtime.autograd.compiled import CompiledPiece
 from sferic.runtime.autograd.replay import Replay, modified_in_place
 from sferic.runtime.autograd.tapes import attach_tape

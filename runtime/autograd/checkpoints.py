@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from sferic.ir.private.autograd import active_checkpoint
+from sferic.runtime._torch import active_checkpoint
 
 _logs: weakref.WeakKeyDictionary[Any, dict[int, list[Any]]] = weakref.WeakKeyDictionary()
 _cursors: weakref.WeakKeyDictionary[Any, dict[int, Iterator[Any]]] = weakref.WeakKeyDictionary()

@@ -9,22 +9,24 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
+from sferic.ir._torch import (
+    any_autocast,
+    history_of,
+    runs_every_node,
+    skip_dynamo_recursively,
+    version_of,
+    will_run,
+    without_autocast,
+)
 from sferic.ir.autograd.markers import make_placeholder
 from sferic.ir.autograd.pieces import Wiring
 from sferic.ir.ops.memory import grafted
-from sferic.ir.private import dynamo
-from sferic.ir.private.autograd import (
-    any_autocast,
+from sferic.runtime._torch import (
     has_saved_tensor_hooks,
-    history_of,
     is_plain,
     release_saved_tensors,
     retains_graph,
-    runs_every_node,
     unchecked_saved_tensors,
-    version,
-    will_run,
-    without_autocast,
 )
 from sferic.runtime.autograd.replay import Replay, already_freed, modified_in_place
 
@@ -65,7 +67,7 @@ class Compiled(torch.autograd.Function):
         return results
 
     @staticmethod
-    @dynamo.skipped_with_callees
+    @skip_dynamo_recursively
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         given = [grad for grad in grads if grad is not None]
         if not given:
@@ -115,7 +117,7 @@ class _Call:
         self.kept: Sequence[Tensor] | None = None  # the saved tensors, once torch has let go of them
         self.spent = 0  # as bits, the edges whose way has been freed
         first = len(wiring.others) + len(wiring.saved)
-        self.versions = {at: version(tensor) for at, tensor in enumerate(shared, start=first)}
+        self.versions = {at: version_of(tensor) for at, tensor in enumerate(shared, start=first)}
         # Kernels trust sizes, which `tensor.data = other` can change.
         self.swappable = [(first + at, _type_of(shared[at])) for at, entry in enumerate(wiring.shared) if entry[1]]
         for at, (slot, is_itself, writes) in enumerate(wiring.held, start=first + len(shared)):
@@ -123,7 +125,7 @@ class _Call:
             self.held.append(tensor if is_itself else tensor.detach())
             self.swappable.append((at, _type_of(tensor)))
             if writes is not None and not self.has_hooks:
-                self.versions[at] = version(tensor) + writes
+                self.versions[at] = version_of(tensor) + writes
 
     def unpack(self, ctx: Any) -> list[Any]:
         """The backward's inputs. Raises, and frees, as the ops would that eager runs in this pass."""
@@ -139,7 +141,7 @@ class _Call:
         modified = set()
         if self.held or not is_checked:
             first = len(inputs) - len(self.held) if is_checked else 0
-            modified = {at for at, old in self.versions.items() if at >= first and version(inputs[at]) != old}
+            modified = {at for at, old in self.versions.items() if at >= first and version_of(inputs[at]) != old}
         if modified or self.spent or (replay.overwrites and not self.has_hooks):
             self._require_intact(_wanted_edges(ctx, replay), modified)
         if replay.saves and not retains_graph():
@@ -167,7 +169,7 @@ class _Call:
             if any(not saver.edges & self.spent for saver in replay.savers):
                 # A result's history is this node, which must not hold itself.
                 self.kept = [tensor.detach() if tensor.grad_fn is ctx else tensor for tensor in tensors]
-                self.versions = {at: _MODIFIED if at in modified else version(inputs[at]) for at in self.versions}
+                self.versions = {at: _MODIFIED if at in modified else version_of(inputs[at]) for at in self.versions}
                 return
         ctx.call = None
 

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sferic.ir._torch import without_autocast
 from sferic.ir.autograd.replays import detour, saving
 from sferic.ir.graph import Effect, Graph
-from sferic.ir.private.autograd import has_saved_tensor_hooks, without_autocast, without_transforms
 from sferic.ir.reference import evaluate
 from sferic.ir.types import CPU
 from sferic.ir.values import Value
+from sferic.runtime._torch import has_saved_tensor_hooks, without_transforms
 from sferic.runtime.misses import default_generator, restore_random_state, save_random_state
 
 # The gradients of these are matrix products, which autocast narrows.

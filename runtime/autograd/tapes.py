@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from sferic.ir._torch import history_of, skip_dynamo_recursively
 from sferic.ir.autograd.tapes import Tape, pull_back
-from sferic.ir.private import dynamo
-from sferic.ir.private.autograd import history_of, is_lazy, retains_graph
+from sferic.runtime._torch import is_lazy, retains_graph
 
 
 def attach_tape(
@@ -35,7 +35,7 @@ class Taped(torch.autograd.Function):
         return results
 
     @staticmethod
-    @dynamo.skipped_with_callees
+    @skip_dynamo_recursively
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         tape = ctx.tape
         if not torch.is_grad_enabled():

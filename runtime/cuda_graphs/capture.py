@@ -14,9 +14,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from sferic.ir.private.autograd import version
-from sferic.ir.private.cuda import copy_all, holders, raw_stream, release_blas_workspaces, storage_at
-from sferic.ir.private.switches import cuda_settings
+from sferic.ir._torch import version_of
+from sferic.runtime._torch import copy_all, cuda_settings, holders, raw_stream, release_blas_workspaces, storage_at
 
 _BATCHED = (torch.float32, torch.bfloat16, torch.float16, torch.int64)  # one launch copies many tensors of these
 ALIGNMENT = 16  # bytes: kernels and libraries choose their loads by it
@@ -41,11 +40,11 @@ class Capture:
 
         self._in_place = [at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor) and at not in copied]
         in_place = {_memory(args[at]): at for at in self._in_place}
-        versions = {at: version(args[at]) for at in in_place.values()}
+        versions = {at: version_of(args[at]) for at in in_place.values()}
         self._graph, outputs = record(arguments)
         pool.graph = pool.graph or self._graph
         # A position for each write that autograd counted. The recording has counted those of the first replay.
-        self._writes = [at for at, old in versions.items() for _ in range(version(args[at]) - old)]
+        self._writes = [at for at, old in versions.items() for _ in range(version_of(args[at]) - old)]
         self._is_counted = True
         self._outputs: list[Any] = [None if isinstance(output, torch.Tensor) else output for output in outputs]
         self._views: list[tuple[int, int, torch.dtype, torch.Size, tuple[int, ...], int]] = []

@@ -27,11 +27,11 @@ from sferic.executors.cpu.native.plan import (
 from sferic.executors.cpu.native.runs import span
 from sferic.ir.graph import Node, bindings
 from sferic.ir.kernel import Kernel
-from sferic.ir.private.storages import empty_strided
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import ScalarType
 from sferic.ir.values import Literal, Value
 from sferic.runtime import threads
+from sferic.runtime._torch import empty_strided
 
 Launch = Callable[..., tuple[Any, ...]]
 _Addends = tuple[str, str, int]  # two Python expressions and a constant, whose sum is an argument

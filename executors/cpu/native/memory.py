@@ -17,7 +17,7 @@ from contextlib import suppress
 import torch
 from attrs import define
 
-from sferic.ir.private.storages import empty_strided, references
+from sferic.runtime._torch import empty_strided, references
 
 POOLED_BYTES = 128 << 10  # the C allocator itself reuses smaller blocks
 LARGE_BYTES = 32 << 20  # a larger buffer is kept only if its size has been asked for before

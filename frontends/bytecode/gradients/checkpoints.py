@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+from sferic.frontends._torch import checkpoint_decorators, leaves_of
 from sferic.frontends.bytecode.calls import natively
 from sferic.frontends.bytecode.deferred import current
 from sferic.frontends.bytecode.gradients.functions import apply_function
 from sferic.frontends.bytecode.intercepts import DECLINE, intercept
+from sferic.ir._torch import runs_every_node
 from sferic.ir.autograd import begin_checkpoint, end_checkpoint
 from sferic.ir.graph import Effect
-from sferic.ir.private.autograd import checkpoint_decorators, runs_every_node
-from sferic.ir.private.recording import leaves_of
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from sferic.frontends._torch import is_untracked_view
 from sferic.frontends.recording import Unrecordable
-from sferic.ir.private.autograd import base_of, is_untracked_view
+from sferic.ir._torch import base_of
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.outside import Outside

@@ -8,39 +8,48 @@ from typing import TYPE_CHECKING, Any
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
+from sferic.frontends._torch import (
+    DYNAMO_ORIGINAL,
+    GLOBAL_MODULE_HOOKS,
+    HIDDEN_FROM_DYNAMO,
+    MODULE_CALL,
+    MODULE_HOOKS,
+    MODULE_INNER_CALL,
+    MODULE_MEMBERS,
+    is_dynamo_wrapper,
+)
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Constant, Item
-from sferic.ir.private import interpreter as private
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
 
 
-@intercept(private.MODULE_CALL)
+@intercept(MODULE_CALL)
 def _call_module(vm: Interpreter, module: Module, /, *args: Any, **kwargs: Any) -> Any:
     own, containers = attributes.namespace(vm, module), vm.containers
     if Module not in vm.state:
-        for hooks in private.GLOBAL_MODULE_HOOKS:
+        for hooks in GLOBAL_MODULE_HOOKS:
             vm.outside.register(Constant(hooks, "the global module hooks"), hooks)
         vm.state[Module] = True
-    if not all(map(containers.is_empty, private.GLOBAL_MODULE_HOOKS)):
+    if not all(map(containers.is_empty, GLOBAL_MODULE_HOOKS)):
         return DECLINE
-    name = private.MODULE_INNER_CALL.__name__
+    name = MODULE_INNER_CALL.__name__
     inner_call = attributes.lookup(vm, type(module), name)
     vm.outside.pin(inner_call)
-    if inner_call is not private.MODULE_INNER_CALL or containers.get(own, name) is not MISSING:
+    if inner_call is not MODULE_INNER_CALL or containers.get(own, name) is not MISSING:
         return DECLINE
-    if not all(containers.holds_empty(own, name) for name in private.MODULE_HOOKS):
+    if not all(containers.holds_empty(own, name) for name in MODULE_HOOKS):
         return DECLINE
     return calls.start(vm, attributes.get(vm, module, "forward"), args, kwargs)
 
 
 def _find_member(vm: Interpreter, module: Module, name: str) -> Any:
     own = attributes.namespace(vm, module)
-    for group in private.MODULE_MEMBERS:
+    for group in MODULE_MEMBERS:
         members = vm.containers.get(own, group)
         if not isinstance(members, dict):
             break
@@ -71,15 +80,15 @@ def _number_hook(vm: Interpreter, handle: Any, hooks: Any, /, **options: Any) ->
     return DECLINE
 
 
-@intercept(private.HIDDEN_FROM_DYNAMO, told=True)
+@intercept(HIDDEN_FROM_DYNAMO, told=True)
 def _see_through(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What was hidden from `torch.compile`, or compiled by it, is still an ordinary function."""
     if vm.recorder.handler(wrapper, args):
         return DECLINE
-    name = private.DYNAMO_ORIGINAL if private.is_dynamo_wrapper(wrapper) else "__wrapped__"
+    name = DYNAMO_ORIGINAL if is_dynamo_wrapper(wrapper) else "__wrapped__"
     return calls.start(vm, vm.getattr(wrapper, name), args, kwargs)
 
 
 @family
 def _dynamo_wrappers(function: Any) -> Any:
-    return _see_through if type(function) is FunctionType and private.is_dynamo_wrapper(function) else None
+    return _see_through if type(function) is FunctionType and is_dynamo_wrapper(function) else None

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sferic.frontends._torch import TensorBase
 from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members
 from sferic.frontends.guards.paths import CallResult, Constant
 from sferic.ir.graph import Effect
 from sferic.ir.operators import Op, aten
 from sferic.ir.ops import streams
-from sferic.ir.private.torch_functions import TensorBase
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter

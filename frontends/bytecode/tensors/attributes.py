@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from sferic.frontends._torch import TensorBase
 from sferic.frontends.bytecode.tensors.rules import give_up, performs
 from sferic.frontends.recording import Recorder
 from sferic.ir.ops.memory import unversioned
-from sferic.ir.private.torch_functions import TensorBase
 
 OUTSIDE: Any = object()  # the attribute belongs to the outside object, not to the tensor's place in the graph
 

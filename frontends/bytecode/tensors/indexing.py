@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
+from sferic.frontends._torch import TensorBase
 from sferic.frontends.bytecode.tensors.literals import construct, leaves
 from sferic.frontends.bytecode.tensors.rules import give_up, performs, performs_on_tensors
 from sferic.frontends.recording import Recorder, concrete, is_symbolic
-from sferic.ir.private.torch_functions import TensorBase
 
 aten = torch.ops.aten
 

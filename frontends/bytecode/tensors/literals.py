@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from sferic.frontends._torch import TensorBase
 from sferic.frontends.bytecode.tensors.rules import give_up, performs
 from sferic.frontends.recording import Recorder, concrete, is_symbolic
 from sferic.ir.operators import aten
-from sferic.ir.private.torch_functions import TensorBase
 
 _DATA_KEYWORDS = ("data", "obj")
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from sferic.frontends._torch import GROUP_BY_TYPE, INFER_SIZE, MESHGRID, TensorBase
 from sferic.frontends.bytecode.tensors.rules import natively, performs, performs_on_tensors, pinned
 from sferic.frontends.recording import Recorder
-from sferic.ir.private.torch_functions import GROUP_BY_TYPE, INFER_SIZE, MESHGRID, TensorBase, existing
+from sferic.ir._torch import existing
 
 aten = torch.ops.aten
 

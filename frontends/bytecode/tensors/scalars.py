@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from attrs import evolve
 
+from sferic.frontends._torch import TensorBase
 from sferic.frontends.bytecode.tensors.rules import give_up, natively, performs, performs_on_numbers, refused
 from sferic.frontends.recording import Recorder, concrete, is_symbolic
 from sferic.frontends.recording.numbers import calculate, from_size
-from sferic.ir.private.torch_functions import TensorBase, existing
+from sferic.ir._torch import existing
 from sferic.ir.sizes import maximum, minimum
 
 MOST_LISTED = 1024  # each element of a `tolist` takes two nodes

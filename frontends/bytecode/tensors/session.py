@@ -9,6 +9,16 @@ from typing import Any, Self
 
 import torch
 
+from sferic.frontends._torch import (
+    CONSTANT,
+    LEGACY_TENSOR_TYPE,
+    OPERATOR_MODULES,
+    OPERATOR_TYPES,
+    UNOBSERVABLE,
+    UNRECORDABLE,
+    TensorBase,
+    dynamo_bookkeeping,
+)
 from sferic.frontends.bytecode.intercepts import intercept
 from sferic.frontends.bytecode.tensors import attributes, collectives, indexing, literals, metadata, randomness, scalars
 from sferic.frontends.bytecode.tensors.rules import (
@@ -23,10 +33,9 @@ from sferic.frontends.bytecode.tensors.rules import (
 )
 from sferic.frontends.bytecode.tensors.state import GlobalState, looks_like_getter, read_state
 from sferic.frontends.recording import Recorder, is_symbolic
+from sferic.ir._torch import existing
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op
-from sferic.ir.private import torch_functions as private
-from sferic.ir.private.torch_functions import TensorBase, existing
 
 _RULE_MODULES = (collectives, indexing, literals, metadata, randomness, scalars)  # imported for their rules
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
@@ -36,13 +45,13 @@ _VALUE_TYPES = (torch.device, torch.dtype, torch.finfo, torch.iinfo)
 # Most of torch's bindings only choose an overload and call the dispatcher.
 _BINDINGS = frozenset(
     id(member)
-    for module in private.OPERATOR_MODULES
+    for module in OPERATOR_MODULES
     for name in dir(module)
     if type(member := getattr(module, name)) is types.BuiltinFunctionType and not name.startswith("__")
 )
 
-performs(torch.Size, *_VALUE_TYPES, *private.CONSTANT)(natively)
-performs(*private.UNOBSERVABLE)(unrecorded)
+performs(torch.Size, *_VALUE_TYPES, *CONSTANT)(natively)
+performs(*UNOBSERVABLE)(unrecorded)
 performs(
     *existing(torch.autograd.profiler.record_function, "__enter__ __exit__"),
     *existing(torch.cuda, "is_available device_count"),
@@ -53,7 +62,7 @@ performs(
     *existing(torch, "autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache"),
 )(unrecorded)
 performs(
-    *private.UNRECORDABLE,
+    *UNRECORDABLE,
     *existing(TensorBase, "numpy data_ptr const_data_ptr untyped_storage storage_offset is_set_to is_pinned"),
     *existing(TensorBase, "apply_ map_ map2_ as_subclass is_inference record_stream retain_grad"),
     *existing(torch.Tensor, "backward register_hook register_post_accumulate_grad_hook __array__ __repr__"),
@@ -70,7 +79,7 @@ class TorchRecorder(Recorder):
     state: GlobalState
 
     def __enter__(self) -> Self:
-        intercept(*private.dynamo_bookkeeping())(lambda *_: None)  # here, since Dynamo may be imported at any time
+        intercept(*dynamo_bookkeeping())(lambda *_: None)  # here, since Dynamo may be imported at any time
         self.state = GlobalState()
         return super().__enter__()
 
@@ -151,9 +160,9 @@ def _classify(function: Any, args: Sequence[Any]) -> Rule | None:
     kind = type(function)
     if kind is types.FunctionType:
         return None
-    if id(function) in _BINDINGS or issubclass(kind, private.OPERATOR_TYPES):
+    if id(function) in _BINDINGS or issubclass(kind, OPERATOR_TYPES):
         return natively
-    if kind is private.LEGACY_TENSOR_TYPE:
+    if kind is LEGACY_TENSOR_TYPE:
         return literals.legacy_constructor
     if kind in _UNBOUND:
         home = function.__objclass__

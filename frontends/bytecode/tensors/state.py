@@ -9,13 +9,32 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from attrs import evolve
 
+from sferic.frontends._torch import (
+    AMBIENT,
+    ATTENTION_ORDER_SETTER,
+    COUNT_DISPATCH_MODES,
+    DEVICE_GETTERS,
+    DEVICE_PROPERTIES,
+    DEVICE_SETTERS,
+    GRAD_SWITCH,
+    HAS_TORCH_FUNCTION,
+    SET_EVAL_FRAME,
+    TensorBase,
+    active_transform,
+    default_devices,
+)
 from sferic.frontends.bytecode.tensors.rules import give_up, performs, refused, unrecorded
 from sferic.frontends.recording import Recorder
+from sferic.ir._torch import (
+    ATTENTION,
+    ATTENTION_ORDER_GETTER,
+    ATTENTION_SWITCHES,
+    any_autocast,
+    attention_order,
+    existing,
+    is_deterministic,
+)
 from sferic.ir.graph import Graph, Node
-from sferic.ir.private import switches
-from sferic.ir.private import torch_functions as private
-from sferic.ir.private.recording import any_autocast
-from sferic.ir.private.torch_functions import existing
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.tensors.session import TorchRecorder
@@ -29,9 +48,9 @@ _ANY_GPU = torch.device("cuda")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _SWITCHES = dict(
     [
-        private.GRAD_SWITCH,
-        *private.ATTENTION_SWITCHES,
-        (switches.ATTENTION_ORDER_SETTER, switches.attention_order),
+        GRAD_SWITCH,
+        *ATTENTION_SWITCHES,
+        (ATTENTION_ORDER_SETTER, attention_order),
         (torch.set_autocast_enabled, torch.is_autocast_enabled),
         (torch.set_autocast_dtype, torch.get_autocast_dtype),
     ]
@@ -40,11 +59,11 @@ _SWITCHES = dict(
 
 def unsupported_state() -> str | None:
     """Why no call can be recorded at present, if so."""
-    if private.COUNT_DISPATCH_MODES() > Recorder.is_listening():
+    if COUNT_DISPATCH_MODES() > Recorder.is_listening():
         return "a dispatch mode is active"
-    if None in private.default_devices():
+    if None in default_devices():
         return "a torch function mode is active"
-    transform = private.active_transform()
+    transform = active_transform()
     return transform and f"{transform} is active"
 
 
@@ -54,14 +73,14 @@ class GlobalState:
     def __init__(self) -> None:
         self.at_entry: dict[Getter, Any] = {}
         self.switched: dict[Getter, Callable[..., Any]] = {}
-        for getter, args in private.AMBIENT:
+        for getter, args in AMBIENT:
             self.read(getter, args)
-        self.read(switches.is_deterministic, ())  # it makes some ops raise
+        self.read(is_deterministic, ())  # it makes some ops raise
         self.has_left_device = False  # the call has made another GPU the current one
         # A recording that is open around this one takes its mode off meanwhile, and isn't there on later calls.
-        self.at_entry[private.COUNT_DISPATCH_MODES, ()] = 0
+        self.at_entry[COUNT_DISPATCH_MODES, ()] = 0
         self.inference = torch.is_inference_mode_enabled()
-        self.has_default_device = bool(private.default_devices()) and self.read(private.default_devices, ())
+        self.has_default_device = bool(default_devices()) and self.read(default_devices, ())
         self.autocast: tuple[str, ...] = ()
         if any_autocast():
             self.autocast = tuple(kind for kind in _AUTOCAST_DEVICES if self.read(torch.is_autocast_enabled, (kind,)))
@@ -76,14 +95,14 @@ class GlobalState:
 
     def first_device(self) -> int:
         """The GPU that was current when the call began."""
-        self.read(switches.DEVICE_GETTERS[0], ())
-        return int(self.at_entry[switches.DEVICE_GETTERS[0], ()])
+        self.read(DEVICE_GETTERS[0], ())
+        return int(self.at_entry[DEVICE_GETTERS[0], ()])
 
     def bind(self, graph: Graph) -> Graph:
         """Guard the switches that a finished graph depends on, though the call never asked for them."""
         if any(part in name for name in {node.op.name for node in graph.nodes} for part in _ATTENDING):
             # Not before the op has run: torch settles the order of its kernels the first time that it chooses one.
-            for getter in switches.ATTENTION:
+            for getter in ATTENTION:
                 self.read(getter, ())
         values = (*graph.inputs, *(output for node in graph.nodes for output in node.outputs))
         if not any(value.is_tensor and value.device.type == "cuda" for value in values):
@@ -138,18 +157,18 @@ def _switch(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any
     recorder.state.switched[key] = function
     function(*args)
     # The node wouldn't say which kernels the caller allows, so the chosen one is recorded in its place.
-    restricted = any(_SWITCHES.get(setter) in switches.ATTENTION for setter, _ in recorder.state.changes())
+    restricted = any(_SWITCHES.get(setter) in ATTENTION for setter, _ in recorder.state.changes())
     recorder.divided = frozenset([_ATTENTION] if restricted else [])
     return None
 
 
-@performs(switches.ATTENTION_ORDER_GETTER)
+@performs(ATTENTION_ORDER_GETTER)
 def _attention_order(recorder: TorchRecorder, function: Any, /) -> list[int]:
-    return list(recorder.state.read(switches.attention_order, ()))
+    return list(recorder.state.read(attention_order, ()))
 
 
 @performs(
-    *switches.DEVICE_GETTERS,
+    *DEVICE_GETTERS,
     *existing(torch.cuda, "current_device is_bf16_supported get_device_capability get_device_properties"),
 )
 def _about_device(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -158,17 +177,17 @@ def _about_device(recorder: TorchRecorder, function: Any, /, *args: Any, **kwarg
     return unrecorded(recorder, function, *recorder.specialize(args), **kwargs)
 
 
-performs(*switches.DEVICE_PROPERTIES)(unrecorded)
+performs(*DEVICE_PROPERTIES)(unrecorded)
 
 
-@performs(*switches.DEVICE_SETTERS)
+@performs(*DEVICE_SETTERS)
 def _set_device(recorder: TorchRecorder, function: Any, index: Any, /) -> Any:
     """Each op of torch's runs on its tensors' GPU, whichever is current, so no node is needed."""
     if not torch.cuda.is_available():
         return refused(recorder, function, index)
     state = recorder.state
     first = state.first_device()
-    state.switched[switches.DEVICE_GETTERS[0], ()] = torch.cuda.set_device
+    state.switched[DEVICE_GETTERS[0], ()] = torch.cuda.set_device
     result = function(recorder.specialize(index))
     state.has_left_device |= torch.cuda.current_device() != first
     return result
@@ -185,7 +204,7 @@ def _autocast_cache(recorder: TorchRecorder, function: Any, /, *enabled: bool) -
     return None
 
 
-@performs(*existing(private.TensorBase, "to type half bfloat16"))
+@performs(*existing(TensorBase, "to type half bfloat16"))
 def _cast(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     recorder.casts_by_name = True
     try:
@@ -194,7 +213,7 @@ def _cast(recorder: TorchRecorder, function: Any, /, *args: Any, **kwargs: Any) 
         recorder.casts_by_name = False
 
 
-@performs(*private.HAS_TORCH_FUNCTION)
+@performs(*HAS_TORCH_FUNCTION)
 def _has_torch_function(recorder: TorchRecorder, function: Any, /, *args: Any) -> bool:
     # The mode that sets a default device only fills in an argument, which it does again for the C++ binding.
     return bool(function(*args)) and not recorder.state.has_default_device
@@ -206,7 +225,7 @@ def _has_fast_path(recorder: TorchRecorder, function: Any, /) -> bool:
     return bool(recorder.state.read(function, ())) and not recorder.state.has_default_device
 
 
-@performs(*private.SET_EVAL_FRAME)
+@performs(*SET_EVAL_FRAME)
 def _set_eval_frame(recorder: TorchRecorder, function: Any, callback: Any, /) -> Any:
     """`torch.compiler.disable` turns Dynamo off, which changes nothing here."""
     if callback is None or callback is False:

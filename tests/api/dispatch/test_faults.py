@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,6 @@ from sferic.dispatch import variants
 from sferic.frontends.bytecode import capture, frames, recipes
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.recording import recorder
-from sferic.ir import private
 from tests.support.twins import assert_same, compiled, served
 
 Key = enum.Enum("Key", {"IMAGE": "image", "MEAN": "mean"}, type=str)
@@ -254,7 +254,7 @@ def test_private_names_that_torch_has_dropped():
 
 
 def test_no_private_name_is_read_at_import_without_a_check():
-    for path in Path(private.__file__).parent.glob("*.py"):
+    for path in (Path(import_module(f"sferic.{layer}._torch").__file__) for layer in ("ir", "frontends", "runtime")):
         statements = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.Assign | ast.AnnAssign)]
         reads = {ast.unparse(node) for top in statements for node in ast.walk(top) if isinstance(node, ast.Attribute)}
         assert not [read for read in reads - {"torch._C"} if re.match(r"(torch|_C)\b.*\._[^_]", read)], path

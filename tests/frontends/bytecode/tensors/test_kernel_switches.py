@@ -170,7 +170,7 @@ def with_lowest_value(q, k, v, mask, *args, **kwargs):
 def test_cudnn_gets_the_mask_that_eager_gives_it(dtype, monkeypatch):
     if dtype is torch.float16:  # as in the versions of torch that keep infinity from cuDNN
         monkeypatch.setattr(F, "scaled_dot_product_attention", with_lowest_value)
-    monkeypatch.setattr("sferic.ir.private.attention._masked_scores", {})
+    monkeypatch.setattr("sferic.ir._torch._masked_scores", {})
     q, mask = randn(1, 2, 16, 64, dtype=dtype, requires_grad=True), randn(1, 1, 16, 16) > 0
     whole = torch.ops.aten.scaled_dot_product_attention
     fast = sferic.compile(lambda q, mask: whole(q, q, q, mask), executors=["torch"], strict=True)

@@ -1,0 +1,418 @@
+"""The private torch names that capturing a call needs. See `ir/_torch.py` for how they are looked up."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from sferic.ir._torch import (
+    ATTENTION,
+    EVAL_FRAME,
+    F,
+    existing,
+    missing_names,
+    private,
+    skip_dynamo,
+    skip_dynamo_recursively,
+)
+
+_C: Any = torch._C  # some names are looked up only when called, since a build without CUDA lacks them
+
+
+# --- Tensors
+
+
+T = TypeVar("T", bound=torch.Tensor)
+
+
+TensorBase: Any = private("torch._C:TensorBase")
+LEGACY_TENSOR_TYPE: type = type(torch.FloatTensor)
+leaves_of: Callable[[Any], list[Any]] = private("torch.utils._pytree:tree_leaves")
+
+_creation_meta = private("torch._C:_autograd._get_creation_meta")
+
+# Sharing torch's own mark means that a library which marks its caches for `torch.compile` has marked them for us.
+_MARK = "_dynamo_static_input_type"
+
+
+def mark_static(tensor: T) -> T:
+    """Say that the same tensor will be passed again and again, as a preallocated cache is. Returns the tensor.
+
+    A CUDA graph then reads and writes it where it lies, and never copies it. Parameters and buffers need no mark.
+    Mark a tensor before the first call that uses it. If it moves after all, the graph is captured again.
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"mark_static takes a tensor, not {type(tensor).__name__}")
+    vars(tensor).setdefault(_MARK, "unguarded")
+    return tensor
+
+
+def is_static(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or getattr(tensor, _MARK, None) is not None
+
+
+def identity_of(thing: object) -> int:
+    """As `id`, but the same for all wrappers of one generator: the dispatcher makes a new one for each op."""
+    return int(thing._cdata) if type(thing) is torch.Generator else id(thing)  # type: ignore[attr-defined]
+
+
+def is_own_leaf(tensor: torch.Tensor) -> bool:
+    """Unlike a view that was made with grad mode off, which passes for a leaf that requires grad if its base does."""
+    return not (tensor._base is not None and tensor._base.requires_grad) and tensor.is_leaf
+
+
+def is_untracked_view(tensor: Tensor) -> bool:
+    """Whether the tensor is a view that was taken with grad mode off."""
+    return tensor._base is not None and _creation_meta(tensor).name in ("NO_GRAD_MODE", "INFERENCE_MODE")
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def checkpoint_decorators() -> list[Any]:
+    """What `checkpoint` calls as `(function, args, kwargs, **options)` when it is a decorator, if it can be one."""
+    from torch.utils import checkpoint
+
+    return [checkpoint._checkpoint_impl] if hasattr(checkpoint, "_checkpoint_impl") else []
+
+
+# --- Modules
+
+
+MODULE_CALL = private("torch.nn:Module._wrapped_call_impl")
+MODULE_INNER_CALL = private("torch.nn:Module._call_impl")  # `Module.compile` only puts an equivalent in its place
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_MODULE_HOOKS = tuple(private(f"torch.nn.modules.module:_global{name}") for name in MODULE_HOOKS)
+
+
+# --- Torch's callables, grouped by how a recording treats them
+
+_functorch = private("torch._C:_functorch")
+
+OPERATOR_TYPES = (private("torch._ops:OpOverload"), private("torch._ops:OpOverloadPacket"))
+OPERATOR_MODULES = [private(f"torch._C:_{name}") for name in ("VariableFunctions", "nn", "linalg", "special", "fft")]
+
+HAS_TORCH_FUNCTION = existing(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic")
+MESHGRID = private("torch._C:_VariableFunctions.meshgrid")
+INFER_SIZE = private("torch._C:_infer_size")
+GROUP_BY_TYPE = private("torch._C:_group_tensors_by_device_and_dtype")
+SET_EVAL_FRAME = existing(private("torch._C:_dynamo.eval_frame"), "set_eval_frame")
+
+# The result follows from the arguments' guarded types, or never changes in a process.
+CONSTANT = [
+    private("torch._ops:_Ops.__getattr__"),
+    private("torch._ops:_OpNamespace.__getattr__"),
+    private("torch._ops:OpOverloadPacket.__getattr__"),
+    private("torch._C:_nn._parse_to"),
+    *existing(_C, "_is_autocast_available _get_privateuse1_backend_name _get_accelerator"),
+    *existing(_functorch, "is_batchedtensor is_legacy_batchedtensor is_functorch_wrapped_tensor"),
+    *existing(
+        private("torch._C:_functorch"),
+        "is_gradtrackingtensor peek_interpreter_stack maybe_current_level unwrap_if_dead",
+    ),
+    *existing(torch, "_is_functional_tensor _is_zerotensor _use_cudnn_rnn_flatten_weight"),
+]
+
+# What these do shows in no result, so later calls leave them out.
+UNOBSERVABLE = [
+    *existing(_C, "_log_api_usage_once"),
+    # An exported graph's assertions, whose arguments are guarded or checked already.
+    *(op.default for op in existing(torch.ops.aten, "_assert_tensor_metadata _assert_scalar")),
+    *(op.default for op in existing(torch.ops.aten, "sym_constrain_range sym_constrain_range_for_size")),
+    *existing(torch.optim.Optimizer, "_cuda_graph_capture_health_check _accelerator_graph_capture_health_check"),
+]
+
+UNRECORDABLE = [
+    *existing(TensorBase, "_is_view _make_subclass _make_wrapper_subclass _use_count _view_func _view_func_unsafe"),
+    *existing(torch, "_from_blob"),
+]
+
+
+# --- Torch's global state
+
+_DeviceContext = private("torch.utils._device:DeviceContext")
+_function_modes = private("torch.overrides:_get_current_function_mode_stack")
+
+# Each setter, with the getter that takes all its arguments but the last.
+GRAD_SWITCH = (private("torch._C:_set_grad_enabled"), torch.is_grad_enabled)
+
+ATTENTION_ORDER_SETTER = private("torch._C:_set_sdp_priority_order")
+# The current GPU. A build without CUDA lacks the first names; with it, the accelerator is CUDA.
+DEVICE_GETTERS = existing(_C, "_cuda_getDevice") and existing(_C, "_cuda_getDevice _accelerator_getDeviceIndex")
+DEVICE_SETTERS = DEVICE_GETTERS and existing(
+    _C,
+    """
+    _cuda_setDevice _cuda_exchangeDevice _cuda_maybeExchangeDevice
+    _accelerator_setDeviceIndex _accelerator_exchangeDevice _accelerator_maybeExchangeDevice
+    """,
+)
+DEVICE_PROPERTIES = [
+    member.fget
+    for owner in existing(_C, "_CudaDeviceProperties")
+    for member in vars(owner).values()
+    if isinstance(member, property)
+]
+
+# A program is right only where these are as they were when it was built.
+READ_BY_PASSES: list[Callable[[], Any]] = [*ATTENTION, torch.get_default_dtype]
+
+# What any graph may depend on, whether or not the function asks.
+AMBIENT: list[tuple[Callable[..., Any], tuple[Any, ...]]] = [
+    (torch.is_grad_enabled, ()),
+    (torch.is_inference_mode_enabled, ()),
+    (torch.get_default_dtype, ()),
+    (private("torch._C:_is_any_autocast_enabled"), ()),
+    (private("torch._C:_len_torch_dispatch_stack"), ()),
+    (private("torch._C:_len_torch_function_stack"), ()),
+    (private("torch._C:_are_functorch_transforms_active"), ()),
+    (private("torch._C:_is_tracing"), ()),
+    (getattr, (forward_ad, "_current_level")),
+]
+COUNT_DISPATCH_MODES: Callable[[], int] = private("torch._C:_len_torch_dispatch_stack")
+
+
+def default_devices() -> tuple[torch.device | None, ...]:
+    """For each active function mode, the default device that it sets, or None if it is of another kind."""
+    modes = _function_modes()
+    return tuple(mode.device if type(mode) is _DeviceContext else None for mode in modes)
+
+
+def active_transform() -> str | None:
+    """The name of whatever is watching or rewriting ops already."""
+    if _C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "forward-mode autograd"
+    return "torch.jit.trace" if _C._is_tracing() else None
+
+
+# --- Guards on tensors
+
+
+_TensorGuards = private("torch._C:_dynamo.guards.TensorGuards")
+
+# These show in the thread's dispatch keys, which a `tensor_checker` compares.
+IMPLIED_BY_TENSOR_CHECKER = (
+    torch.is_inference_mode_enabled,
+    private("torch._C:_len_torch_dispatch_stack"),
+    private("torch._C:_are_functorch_transforms_active"),
+    private("torch._C:_is_tracing"),
+)
+
+
+def tensor_checker(
+    examples: Sequence[torch.Tensor], shapes: list[list[int | None]], strides: list[list[int | None]]
+) -> Callable[..., bool]:
+    """A C function that tells whether its arguments are distinct tensors like the examples. None stands for any size.
+
+    It compares the class, dtype, device, `requires_grad` and dispatch keys too, and never imports Dynamo.
+    """
+    checker = _TensorGuards(*examples, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
+    check: Callable[..., bool] = checker.check
+    return check
+
+
+# --- Symbolic numbers inside C++
+
+
+class NumberNode:
+    """What C++ sees inside a `torch.SymInt` or `torch.SymFloat`. Whatever it asks about the number specializes it."""
+
+    def __init__(self, number: Any, hint: Any, specialize: Callable[[], Any]) -> None:
+        self.number = number
+        self.hint = hint
+        self.specialize = specialize
+
+    @staticmethod
+    def wrap_int(value: Any) -> NumberNode:
+        return NumberNode(value, value, lambda: value)
+
+    wrap_float = wrap_bool = wrap_int
+
+    def is_int(self) -> bool:
+        return type(self.hint) is int
+
+    def is_float(self) -> bool:
+        return type(self.hint) is float
+
+    def is_bool(self) -> bool:
+        return type(self.hint) is bool
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def has_hint(self) -> bool:
+        return True
+
+    def maybe_as_int(self) -> None:
+        return None
+
+    def clone(self) -> NumberNode:
+        return self
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name in _QUESTIONS:
+            return lambda *_: self.specialize()
+        if name in ("str", "_graph_repr"):
+            return lambda: str(self.hint)
+        if name not in _ARITHMETIC:
+            raise AttributeError(name)
+        return lambda *others: self.wrap_int(
+            _ARITHMETIC[name](self.specialize(), *(other.specialize() for other in others))
+        )
+
+
+_QUESTIONS = frozenset([
+    "int_", "bool_", "guard_int", "guard_float", "guard_bool", "guard_or_false", "guard_or_true",
+    "guard_size_oblivious", "expect_true", "statically_known_true",
+])  # fmt: skip
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg", "eq", "ne", "lt", "le", "gt", "ge")
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in _OPERATORS},
+    "int_floordiv": operator.floordiv,
+    "int_truediv": operator.truediv,
+    "float_truediv": operator.truediv,
+    "sym_min": min,
+    "sym_max": max,
+    "sym_and": operator.and_,
+    "sym_or": operator.or_,
+    "sym_not": operator.not_,
+    "sym_float": float,
+}
+
+
+# --- FX graphs and export
+
+
+_HigherOrderOperator = private("torch._ops:HigherOrderOperator")
+_flatten_by_spec = private("torch.fx._pytree:tree_flatten_spec")
+
+INPUT_CHECKER = "_guards_fn"  # the submodule with which an exported program checks its inputs
+
+
+def is_generated_forward(function: Any) -> bool:
+    """Whether FX wrote this function, as the `forward` of a GraphModule."""
+    return getattr(function, "__name__", "") == "forward" and "fx_pytree" in getattr(function, "__globals__", ())
+
+
+def higher_order_name(target: object) -> str | None:
+    return target.name() if isinstance(target, _HigherOrderOperator) else None
+
+
+def flatten_arguments(module: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
+    """The placeholders' values, from those of `forward`'s parameters."""
+    info = getattr(module.graph._codegen, "pytree_info", None)
+    if info is None:
+        return list(arguments)
+    spec = info.in_spec
+    parts = spec.children() if spec.type is tuple else []
+    if [part.type for part in parts] != [tuple, dict]:
+        return list(_flatten_by_spec(list(arguments), spec))
+    count = parts[0].num_children
+    keywords = dict(zip(parts[1].context, arguments[count:], strict=True))
+    return list(_flatten_by_spec((list(arguments[:count]), keywords), spec))
+
+
+def example_of(node: torch.fx.Node) -> Any:
+    """The fake tensor or symbolic number that Dynamo or export has noted for a node."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def graph_break(module: torch.fx.GraphModule) -> tuple[str, Sequence[Any]] | None:
+    """Why Dynamo ended this graph before the function's end, and the user's frames at that point."""
+    cause: Any = getattr(module, "compile_subgraph_reason", None)
+    return (str(cause.reason), cause.user_stack) if cause is not None and cause.graph_break else None
+
+
+# --- Living beside Dynamo. Only `dynamo_errors` imports it.
+
+
+# True while Dynamo is offered each new frame of this thread.
+dynamo_frame_callback: Callable[[], object] = private(f"{EVAL_FRAME}.get_eval_frame_callback")
+_set_frame_callback = private(f"{EVAL_FRAME}.set_eval_frame")
+_count_frames = getattr(private(EVAL_FRAME), "set_fullgraph_compiled_frame_count", None)
+
+# The wrappers that hide a function from Dynamo. The first keeps it in `__wrapped__`, Dynamo's own in this attribute.
+_hide = private("torch:_disable_dynamo")
+HIDDEN_FROM_DYNAMO: CodeType = (_hide if missing_names else _hide(len)).__code__
+
+DYNAMO_ORIGINAL = "_torchdynamo_orig_callable"
+
+
+def is_dynamo_wrapper(function: Any) -> bool:
+    return DYNAMO_ORIGINAL in function.__dict__ and function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+
+
+def set_dynamo_original(wrapper: Any, function: Callable[..., Any]) -> None:
+    """Have `torch.compile(wrapper)` take the function in its place."""
+    setattr(wrapper, DYNAMO_ORIGINAL, function)
+    wrapper._torchdynamo_wrapper_id = id(wrapper)
+
+
+def dynamo_bookkeeping() -> list[Any]:
+    """The function with which Dynamo, once it has run, has `Module.__init__` note each new module in its tables."""
+    tracker = getattr(sys.modules.get("torch._dynamo.mutation_guard"), "GenerationTracker", None)
+    return [method.__func__ for method in existing(tracker, "tag")]
+
+
+def run_at_trace_time(function: F) -> F:
+    """Dynamo calls this function, and takes its result for a constant."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return skip_dynamo_recursively(function)
+
+
+def wants_whole_graph() -> bool:
+    """Whether Dynamo is tracing in this thread, and would raise an error at a graph break."""
+    local = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    translator = getattr(local, "current_tx", None)
+    return bool(getattr(translator, "one_graph", False) or getattr(translator, "error_on_graph_break", False))
+
+
+@skip_dynamo
+def call_without_dynamo(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo breaks its graph at this call."""
+    callback = _set_frame_callback(None)
+    try:
+        # `fullgraph=True` raises if no frame was compiled. A negative count means that nobody is counting.
+        if _count_frames and (count := _count_frames(-1)) >= 0:
+            _count_frames(count + 1)
+        return function(*args, **kwargs)
+    finally:
+        _set_frame_callback(callback)
+
+
+vars(call_without_dynamo).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="Sferic has compiled it")
+
+
+@skip_dynamo
+def bind_method(function: Callable[..., Any], instance: object) -> Any:
+    """A method, or what stands for one while Dynamo traces, since not every Dynamo can make one."""
+    return functools.partial(function, instance) if is_dynamo_compiling() else MethodType(function, instance)
+
+
+def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
+    """What Dynamo raises for code that it can't trace, and around an error of its backend."""
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.BackendCompilerFailed
+
+
+def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps variants, and counts them against its limit, by code object: this gives one that nobody shares."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    entry.__code__ = entry.__code__.replace()
+    return entry

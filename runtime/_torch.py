@@ -1,0 +1,143 @@
+"""The private torch names that running a program needs. See `ir/_torch.py` for how they are looked up."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sferic.ir._torch import ATTENTION, existing, find_overload, private
+
+_C: Any = torch._C  # some names are looked up only when called, since a build without CUDA lacks them
+
+
+# --- Autograd
+
+
+# Of the backward pass that is running: whether it has `retain_graph` set, and whether it has no `inputs`.
+retains_graph: Callable[[], bool] = private("torch._C:_autograd._get_current_graph_task_keep_graph")
+
+without_transforms: Callable[[], Any] = private("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+# Given True: the innermost (pack, unpack) hooks on saved tensors, or None.
+saved_tensor_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
+_has_storage = private("torch._C:_has_storage")
+_set_versions = private("torch._C:_autograd._unsafe_set_version_counter")
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's numbers are simply what its memory holds: it is not sparse, batched, lazy or a subclass."""
+    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
+        return False
+    return _has_storage(tensor) and not is_lazy(tensor)
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    if not tensor.is_inference():
+        _set_versions((tensor,), (version,))
+
+
+def has_saved_tensor_hooks() -> bool:
+    return saved_tensor_hooks(True) is not None
+
+
+def unchecked_saved_tensors(ctx: Any) -> list[Tensor]:
+    """What a node has saved without hooks, whether or not it has been written to."""
+    return [saved.data for saved in ctx._raw_saved_tensors]
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Drop a node's saved tensors before its backward returns, unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
+def active_checkpoint() -> tuple[object, object | None] | None:
+    """The innermost non-reentrant checkpoint that collects saved tensors now, and its recomputation if this is one."""
+    hooks = saved_tensor_hooks(True)
+    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    pack = getattr(hooks[0], "__wrapped__", hooks[0])
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), pack
+    return (cells["frame"].cell_contents, None) if "frame" in cells else None
+
+
+# --- Calling ops, and profiling them
+
+
+profiler_state: Any = torch.autograd.profiler
+PROFILER_IS_ON = "_is_profiler_enabled"  # an attribute of `profiler_state`
+private(f"torch.autograd.profiler:{PROFILER_IS_ON}")
+named_range: Any = private("torch._C:_profiler._RecordFunctionFast")
+
+
+def boxed_call(name: str) -> Any:
+    """The C++ entry of an overload, without the Python frame around it."""
+    overload: Any = find_overload(name)
+    return overload._op if type(overload) is torch._ops.OpOverload else overload
+
+
+# --- Memory
+
+
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+
+# An uninitialised CPU tensor, made without the dispatcher. The binding is native: it does not import Dynamo.
+empty_strided: Allocator = private("torch._C:_dynamo.guards._empty_strided_cpu")
+
+
+def references(storage: torch.UntypedStorage) -> tuple[int, int]:
+    """How many hold the storage in C++ (tensors do) and in Python."""
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+def holders(storage: torch.UntypedStorage) -> int:
+    """How many tensors, views and saved variables keep this memory alive."""
+    return int(_C._storage_Use_Count(storage._cdata))
+
+
+def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """A storage over memory that it doesn't own."""
+    storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(address, device, size)
+    return storage
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """`target.copy_(source)` for each pair; in one launch, where they share a dtype and are dense."""
+    torch._foreach_copy_(targets, sources)
+
+
+# --- CUDA
+
+
+def raw_stream(device: int) -> int:
+    """The handle of torch's current stream, without the microseconds that a `torch.cuda.Stream` costs."""
+    return int(_C._cuda_getCurrentRawStream(device))
+
+
+def release_blas_workspaces() -> None:
+    _C._cuda_clearCublasWorkspaces()
+
+
+_READ_BY_CUDA_KERNELS = ATTENTION + existing(
+    _C,
+    """
+    _get_cudnn_enabled _get_cudnn_benchmark _get_cudnn_deterministic _get_blas_preferred_backend
+    _get_cublas_allow_fp16_reduced_precision_reduction _get_cublas_allow_bf16_reduced_precision_reduction
+    _get_cublas_allow_fp16_accumulation _get_deterministic_fill_uninitialized_memory
+    """,
+)
+_PRECISE_OPS = ("matmul", "conv", "rnn")
+
+
+def cuda_settings() -> Hashable:
+    """All that torch's CUDA ops consult as they launch, and that a replay of those launches would ignore."""
+    precisions = [_C._get_fp32_precision_getter("cuda", op) for op in _PRECISE_OPS]
+    return *precisions, *[getter() for getter in _READ_BY_CUDA_KERNELS]
