@@ -1,4 +1,8 @@
-"""What each tensor of the captured graph holds right now, as writes go by."""
+"""The table of aliases with which functionalization turns reads and writes of shared memory into pure ops.
+
+Each captured tensor is a root, which owns a storage, or is made from one by a path of views. A write gives the root a
+new value. The other views of that root are then out of date, and each is made again when it is next read.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +22,12 @@ from sferic.ir.values import Value
 
 @define(eq=False)
 class Storage:
-    """One block of eager's memory."""
+    """One block of memory in the captured program."""
 
-    input: Value | None = None
+    input: Value | None = None  # the graph input that lies in it
     version: int = 0  # goes up whenever the numbers change
     written: bool = False
-    counted: bool = False  # whether a write advanced the version counter
+    bumps_version: bool = False  # whether a write advanced torch's version counter
     saved: bool = False  # whether an op that may save it for backward has read it
     tracked: bool = False  # whether autograd saw a write
     overlaps: list[Alias] = field(factory=list)  # the other inputs that lie in this memory
@@ -31,18 +35,18 @@ class Storage:
 
 @define(eq=False)
 class Alias:
-    """A tensor, as a storage and the way from its root. `value` holds its numbers at the storage's `version`.
+    """A captured tensor, and how it is made from its parent.
 
-    A root or a detached tensor has no `cut`. It is a base: it has a gradient history of its own, which views share.
+    A root or a detached tensor has no `view_node`. It is a *base*: it has its own autograd history, which views share.
     """
 
     storage: Storage
-    recorded: Value
-    value: Value
+    recorded: Value  # the tensor in the captured graph
+    value: Value  # its contents in the functional graph, as of `version`
     parent: Alias | None = None
-    cut: Node | None = None
+    view_node: Node | None = None
     version: int = 0
-    history: Value | None = None
+    history: Value | None = None  # for a detached base that was written to, the value that its gradient flows into
     made_at: int = 0  # the storage's version when the tensor was made
     is_data: bool = False  # a `.data`: detached, and with a version counter of its own
 
@@ -55,11 +59,11 @@ class Alias:
 
     @property
     def is_strided(self) -> bool:
-        return self.cut is not None and self.cut.op.packet == "aten.as_strided"
+        return self.view_node is not None and self.view_node.op.packet == "aten.as_strided"
 
 
-class Memory:
-    """Reads and writes of captured values, emitted as pure ops."""
+class AliasTable:
+    """Emits the pure ops that read and write captured values."""
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
@@ -79,9 +83,11 @@ class Memory:
         alias = self.aliases[recorded] = Alias(Storage(), recorded, value)
         return alias
 
-    def derive(self, recorded: Value, value: Value, parent: Alias, cut: Node | None) -> Alias:
+    def derive(self, recorded: Value, value: Value, parent: Alias, view_node: Node | None) -> Alias:
         version = parent.storage.version
-        alias = self.aliases[recorded] = Alias(parent.storage, recorded, value, parent, cut, version, made_at=version)
+        alias = self.aliases[recorded] = Alias(
+            parent.storage, recorded, value, parent, view_node, version, made_at=version
+        )
         return alias
 
     def read(self, value: Value) -> Value:
@@ -97,14 +103,14 @@ class Memory:
                     break
                 stale.append(member)
             for member in reversed(stale):
-                member.value, member.version = self.cut_again(member), version
+                member.value, member.version = self.regenerate(member), version
         return alias.value
 
-    def cut_again(self, alias: Alias) -> Value:
-        """The alias's numbers, from a parent that is up to date."""
+    def regenerate(self, alias: Alias) -> Value:
+        """Make the alias again from its parent, which must be up to date."""
         assert alias.parent is not None
         source = alias.parent.value
-        if alias.cut is None:
+        if alias.view_node is None:
             return self._with_history(self.untracked(source), alias.history)
         if alias.is_strided:
             return self._strided(alias)
@@ -117,10 +123,10 @@ class Memory:
         return self.replay(alias, self.in_eager_layout(source, alias.parent.recorded))
 
     def replay(self, alias: Alias, source: Value) -> Value:
-        """The op that made a view, applied to another source."""
-        node = alias.cut
+        """Apply the op that made a view to another source."""
+        node = alias.view_node
         assert node is not None
-        kinds = [evolve(output.tensor, requires_grad=_inherits(output, source)) for output in node.outputs]
+        kinds = [evolve(output.tensor, requires_grad=_requires_grad_from(output, source)) for output in node.outputs]
         outputs = tuple([self.builder.value(kind, alias.recorded.name) for kind in kinds])
         self.builder.append(evolve(node, args=(source, *node.args[1:]), outputs=outputs))
         return outputs[node.outputs.index(alias.recorded)]
@@ -135,8 +141,8 @@ class Memory:
             self._untracked[value] = aten.detach.default(value)
         return self._untracked.get(value, value)
 
-    def write(self, alias: Alias, value: Value, counted: bool = True) -> None:
-        """Give an alias new numbers. Autograd sees the write as far up as the nearest base, and no further."""
+    def write(self, alias: Alias, value: Value, bumps_version: bool = True) -> None:
+        """Give an alias new contents. Autograd sees the write up to the nearest base, as in eager."""
         storage = alias.storage
         self._require_writable(alias)
         self.current(alias)
@@ -145,74 +151,76 @@ class Memory:
         while member is not None:
             base, path = self._from_base(member)
             if bases:
-                value = self._put(base, self.untracked(base.value), self.untracked(value), path)
+                value = self._write_into(base, self.untracked(base.value), self.untracked(value), path)
                 value = self._with_history(value, base.value if base.value.requires_grad else None)
             else:
-                value = self._put(base, base.value, value, path)
+                value = self._write_into(base, base.value, value, path)
                 storage.tracked |= value.requires_grad and base.parent is None
             bases.append((base, value))
             member = base.parent
         storage.version += 1
         storage.written = True
-        storage.counted |= counted and not any(base.is_data for base, _ in bases)
+        storage.bumps_version |= bumps_version and not any(base.is_data for base, _ in bases)
         for base, new in bases:
             base.value, base.version, base.history = new, storage.version, new if new.requires_grad else None
         for other in storage.overlaps:
-            self._show_through(other, storage, value)
+            self._update_overlapping(other, storage, value)
 
     def is_same_view(self, left: Alias, right: Alias) -> bool:
         return left.storage is right.storage and self._from_base(left) == self._from_base(right)
 
     def _from_base(self, alias: Alias) -> tuple[Alias, Path]:
         path: Path = ()
-        while alias.cut is not None and alias.parent is not None:
+        while alias.view_node is not None and alias.parent is not None:
             alias, path = alias.parent, self._path(alias) + path
         return alias, path
 
     def _require_writable(self, alias: Alias) -> None:
         storage, chain = alias.storage, list(alias.ancestry())
-        if any(member.recorded.tensor.overlaps_itself for member in chain if member is alias or member.cut is None):
+        if any(
+            member.recorded.tensor.overlaps_itself for member in chain if member is alias or member.view_node is None
+        ):
             self.refuse("a write to a tensor whose elements share memory")
         is_saved = storage.saved or any(other.storage.saved for other in storage.overlaps)
         if is_saved and any(member.is_data for member in chain):
             self.refuse("a write through `.data` to a tensor that backward may read")  # eager's would see the write
-        cuts = [member.is_strided for member in chain if member.cut is not None]
-        if any(cuts) and (storage.input is not None or not cuts[-1]):
+        strided = [member.is_strided for member in chain if member.view_node is not None]
+        if any(strided) and (storage.input is not None or not strided[-1]):
             self.refuse("a write through `as_strided` of an input or of a view")
 
-    def _put(self, base: Alias, root: Value, value: Value, path: Path) -> Value:
+    def _write_into(self, base: Alias, root: Value, value: Value, path: Path) -> Value:
         if not path:
             return value
         # An input keeps its `update`, which re-inplacing turns into a write of the view alone.
         if base.storage.input is None and all(name in ("prims.permute", "prims.reshape") for name, *_ in path):
-            return _undo(root, value, path)
+            return _invert_views(root, value, path)
         if not is_plain(path):
             root = self.in_eager_layout(root, base.recorded)
         return update(root, value, path)  # type: ignore[no-any-return]
 
     def _strided(self, alias: Alias) -> Value:
-        """`as_strided` may reach outside its argument, so it is cut from the root."""
+        """`as_strided` may reach outside its argument, so it is applied to the root."""
         *views, root = alias.ancestry()
         source = root.value
         if root.storage.input is None:
             source = own(source, root.recorded.strides)
         elif source is not root.storage.input:
             self.refuse("`as_strided` of an input that is written to")
-        if any(member.cut is None and member.history for member in views):
+        if any(member.view_node is None and member.history for member in views):
             self.refuse("`as_strided` of a detached tensor that needs gradients again")
-        tracked = all(member.cut is not None for member in views) and source.requires_grad
-        path = tuple(step for member in reversed(views) if member.cut is not None for step in self._path(member))
+        tracked = all(member.view_node is not None for member in views) and source.requires_grad
+        path = tuple(step for member in reversed(views) if member.view_node is not None for step in self._path(member))
         kind = evolve(alias.recorded.tensor, requires_grad=tracked)
         return self.builder.emit_typed(view, (source if tracked else self.untracked(source), path), (kind,)).output
 
-    def _show_through(self, other: Alias, storage: Storage, new: Value) -> None:
+    def _update_overlapping(self, other: Alias, storage: Storage, new: Value) -> None:
         """Let an input see a write to another one that overlaps it."""
         if storage.tracked:
             self.refuse("a write that needs gradients to an input that overlaps another")
         old = other.value
         args = (self.untracked(old), self.untracked(new), other.storage.input, storage.input)
         seen = self.builder.value(TensorType.dense(old.dtype, old.shape, old.device, old.tensor.order), old.name)
-        # As a check, it stays ahead of every write to an input, and out of whatever replays on copies of the inputs.
+        # It reads real addresses. As a check, it stays ahead of writes to inputs, and outside CUDA graphs.
         self.builder.append(Node(overlay, args, (seen,), self.builder.source, Effect.CHECK))
         other.storage.version += 1
         other.value = self._with_history(seen, old if old.requires_grad else None)
@@ -226,18 +234,18 @@ class Memory:
         return grafted
 
     def _path(self, alias: Alias) -> Path:
-        assert alias.cut is not None
+        assert alias.view_node is not None
         if alias.recorded not in self._paths:
-            self._paths.update(zip(alias.cut.outputs, paths_of(alias.cut), strict=True))
+            self._paths.update(zip(alias.view_node.outputs, paths_of(alias.view_node), strict=True))
         return self._paths[alias.recorded]
 
 
-def _inherits(output: Value, source: Value) -> bool:
+def _requires_grad_from(output: Value, source: Value) -> bool:
     return source.requires_grad and (output.dtype.is_floating_point or output.dtype.is_complex)
 
 
-def _undo(root: Value, value: Value, path: Path) -> Value:
-    """The whole root, from a view that only reorders or regroups it."""
+def _invert_views(root: Value, value: Value, path: Path) -> Value:
+    """The new root, from the new value of a view that only permutes and reshapes it."""
     shapes = [root.shape]
     for name, (argument,) in path[:-1]:
         shapes.append(argument if name == "prims.reshape" else tuple(shapes[-1][axis] for axis in argument))

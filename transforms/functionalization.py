@@ -23,7 +23,7 @@ from sferic.ir.overloads import bind, choose
 from sferic.ir.rewriting import as_tuple, inline, rewrite
 from sferic.ir.storage import written_inputs
 from sferic.ir.values import Argument, Value, map_values, values_in
-from sferic.transforms.aliases import Memory
+from sferic.transforms.aliases import AliasTable
 from sferic.transforms.write_back import emit_tail
 
 # A pure graph promises no layout, and these would fail on the wrong one.
@@ -81,7 +81,7 @@ class _Walk:
     def __init__(self, graph: Graph, overlaps: Collection[Sequence[int]]) -> None:
         self.graph = graph
         self.builder = Builder.like(graph)
-        self.memory = Memory(self.builder)
+        self.memory = AliasTable(self.builder)
         for value in graph.inputs:
             self.memory.alias(value).storage.input = value
         for group in overlaps:
@@ -139,7 +139,7 @@ class _Walk:
         node = self.refreshed(node)
         aliases = [memory.derive(output, output, parent, node) for output in node.outputs]
         if aliases[0].is_strided:
-            aliases[0].value = memory.cut_again(aliases[0])
+            aliases[0].value = memory.regenerate(aliases[0])
         else:
             self.builder.append(node)
 

@@ -1,4 +1,8 @@
-"""Pinning down, just before claiming, the copies and layouts that a pure graph has left open."""
+"""The `pin` pass, which fixes the layouts that a pure graph has left open.
+
+Elsewhere a type's strides are only a preference. But outputs must have eager's strides, and so must the arguments of
+an op whose result depends on them, such as `rand_like` or a custom op.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ __all__ = ["pin"]
 
 
 def pin(graph: Graph) -> Graph:
-    """Give eager's layout to the ops that depend on it, and show fusers each `own` that has to copy."""
+    """Give eager's layout to the ops that depend on it. An `own` that must copy becomes a fusible `copy`."""
     free, needless = owned_already(graph), _only_copied_again(graph)
     builder = Builder.like(graph)
     replaced: dict[Value, Value] = {}
@@ -47,7 +51,7 @@ def pin(graph: Graph) -> Graph:
 
 
 def owned_already(graph: Graph) -> set[Value]:
-    """The outputs of the `own` nodes that need no copy: each is the first to ask for all of some fresh memory."""
+    """The outputs of the `own` nodes that need no copy: each is the first to own all of a fresh tensor."""
     roots, made_by = storages(graph), producers(graph)
     taken: set[Value] = set()
     free = set()
@@ -67,7 +71,7 @@ def _covers(value: Value, root: Value) -> bool:
 
 
 def _only_copied_again(graph: Graph) -> set[Value]:
-    """The outputs of the `own` nodes that just pass one input's numbers on to the write of another."""
+    """The outputs of the `own` nodes that take an unchanged input, and are only copied into other inputs."""
     written = written_inputs(graph)
     if not written:
         return set()

@@ -1,6 +1,8 @@
-"""A user's own pass, with its place among the built-in ones."""
+"""Users' own passes: where each runs among the built-in ones, and the checks on what it returns."""
 
 from __future__ import annotations
+
+from typing import Literal
 
 from attrs import frozen
 
@@ -18,8 +20,10 @@ class TransformError(SfericError):
 
 @frozen
 class Placed:
-    side: str
-    anchor: str
+    """A user's pass and its place. Pickled modules name this class and its fields."""
+
+    side: Literal["before", "after"]
+    anchor: str  # the name of a built-in pass
     transform: Pass
 
     @property

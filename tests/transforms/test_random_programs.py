@@ -8,7 +8,7 @@ from attrs import evolve
 from sferic.executors.cpu import CpuExecutor
 from sferic.ir.rewriting import map_nested
 from sferic.transforms import pin, reinplace
-from sferic.transforms.aliases import Memory
+from sferic.transforms.aliases import AliasTable
 from tests.support.tensor_programs import FAMILIES, draw_program
 from tests.transforms.fuzz import check
 
@@ -27,7 +27,7 @@ def test_a_sample_matches_eager(family, executor, count):
 
 
 def stale_views(monkeypatch):
-    monkeypatch.setattr(Memory, "current", lambda self, alias: alias.value)
+    monkeypatch.setattr(AliasTable, "current", lambda self, alias: alias.value)
 
 
 def liveness_by_value(monkeypatch):
