@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from attrs import evolve
 
-from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.reference import evaluate, run_node
+from sferic.ir.regions import Region
 from sferic.registry import Kernel
 from sferic.runtime.misses import Mismatch, default_generator, restore_random_state, save_random_state
 from sferic.runtime.modes import Run, without_autocast

@@ -11,7 +11,8 @@ import torch
 from attrs import frozen
 
 from sferic.ir.errors import SfericError
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
+from sferic.ir.regions import PatternRegion, Region
 from sferic.ir.text.display import in_colour
 from sferic.ir.text.printer import format_graph
 from sferic.report import Event, Report, report_of
@@ -98,7 +99,7 @@ def _claims(program: Program) -> Iterator[str]:
         taken[decision.executor.name][decision.op + ("*" if decision.decomposition else "")] = None
     nodes = list(_units(program.stages["reinplace"]))
     for node in nodes:
-        if isinstance(node.op, Region) and node.op.kind == "pattern":
+        if isinstance(node.op, PatternRegion):
             taken[str(node.executor)][f"({' + '.join(str(inner.op) for inner in node.op.graph.nodes)})"] = None
     for executor, count in Counter(str(node.executor) for node in nodes).most_common():
         ops = ", ".join(taken[executor]) or "views and copies"
@@ -111,7 +112,7 @@ def _units(graph: Graph) -> Iterator[Node]:
     """The nodes that are each one call."""
     for node in graph.nodes:
         if node.executor is None and isinstance(node.op, Region):
-            yield from (unit for inner in node.op.graphs[node.op.first_compiled :] for unit in _units(inner))
+            yield from (unit for inner in node.op.compiled_graphs for unit in _units(inner))
         else:
             yield node
 

@@ -15,9 +15,10 @@ from sferic.frontends._torch import READ_BY_PASSES, call_without_dynamo, dynamo_
 from sferic.ir import sizes
 from sferic.ir._torch import missing_names, skip_dynamo, why_unusable
 from sferic.ir.errors import Miss, SfericError
-from sferic.ir.graph import Graph, Region
+from sferic.ir.graph import Graph
 from sferic.ir.inference import as_output, passes_gradient
 from sferic.ir.reference import Environment, evaluate
+from sferic.ir.regions import Region
 from sferic.ir.rewriting import inline, replace_inputs, rewrite
 from sferic.ir.specialize import specialize
 from sferic.ir.text.printer import format_type

@@ -17,9 +17,10 @@ from attrs import evolve, frozen
 from sferic.checking import check_first_call, checked_kernel
 from sferic.ir.builder import Builder
 from sferic.ir.errors import IRError, is_interruption
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
 from sferic.ir.ops.memory import own
 from sferic.ir.reference import evaluate
+from sferic.ir.regions import AutogradRegion, CudaGraphRegion, Region
 from sferic.ir.verifier import verify
 from sferic.options import Options
 from sferic.registry import Executor, Kernel
@@ -215,9 +216,9 @@ class Linker:
     def _region_kernel(self, node: Node) -> Kernel:
         region = node.op
         assert isinstance(region, Region)
-        if region.kind == "autograd":
+        if isinstance(region, AutogradRegion):
             return Kernel(build_region(node, self._nested), "autograd")
-        if region.kind == "cuda_graph":
+        if isinstance(region, CudaGraphRegion):
             from sferic.runtime.cuda_graphs import CapturedRegion
 
             return Kernel(CapturedRegion(node, self._nested(region.graph), self.options.complain), "cuda_graph")
@@ -228,8 +229,8 @@ def _claimed_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
     for node in nodes:
         if node.executor is not None:
             yield node
-        elif isinstance(node.op, Region) and node.op.kind in ("autograd", "cuda_graph"):
-            for inner in node.op.graphs[node.op.first_compiled :]:
+        elif isinstance(node.op, AutogradRegion | CudaGraphRegion):
+            for inner in node.op.compiled_graphs:
                 yield from _claimed_nodes(inner.nodes)
 
 
@@ -285,14 +286,14 @@ def _named(kernel: Kernel, node: Node) -> Kernel:
 
 
 def build_region(node: Node, generate: Generate) -> Callable[..., tuple[Any, ...]]:
-    assert isinstance(node.op, Region)
+    assert isinstance(node.op, AutogradRegion)
     return Bridge(node.op, generate)
 
 
 def _autograd_stages(name: str, graph: Graph) -> dict[str, Graph]:
     """The forward and backward graphs of a stage, each under a name of its own."""
-    regions = [node.op for node in graph.nodes if isinstance(node.op, Region) and node.op.kind == "autograd"]
-    nested = [inner for region in regions for inner in region.graphs[region.first_compiled :]]
+    regions = [node.op for node in graph.nodes if isinstance(node.op, AutogradRegion)]
+    nested = [inner for region in regions for inner in region.compiled_graphs]
     return {f"{name}.{inner.name}": inner for inner in nested if inner.name != "native"}
 
 

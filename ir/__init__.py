@@ -2,10 +2,11 @@
 
 from sferic.ir.definitions import decomposition, gradient, type_rule
 from sferic.ir.errors import IRError
-from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import Op, aten, prims
 from sferic.ir.patterns import replace_pattern
 from sferic.ir.reference import evaluate
+from sferic.ir.regions import Region
 from sferic.ir.rewriting import rewrite
 from sferic.ir.sizes import Size, symbol
 from sferic.ir.text.display import diff, to_dot

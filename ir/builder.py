@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from sferic.ir.facts import Condition
-from sferic.ir.graph import Effect, Graph, Node, Region, Source
+from sferic.ir.graph import Effect, Graph, Node, Source
 from sferic.ir.inference import aliases_of, effect_of, infer_types, writes_of
 from sferic.ir.operators import Op, Packet, active_builder, builders
 from sferic.ir.overloads import bind, choose
@@ -106,11 +106,6 @@ class Builder:
         outputs = tuple([self.value(kind, stem) for kind in types])
         aliases = aliases_of(op, args, len(outputs))
         return self.append(Node(op, args, outputs, self.source, effect_of(op, args), writes_of(op), aliases))
-
-    def emit_region(self, region: Region, args: Sequence[Argument]) -> tuple[Value, ...]:
-        outputs = tuple(self.value(as_computed(output.type), output.name) for output in region.graph.outputs)
-        self.append(Node(region, normalize(args), outputs, self.source, strongest_effect(region.graph.nodes)))
-        return outputs
 
     def finish(self, outputs: Iterable[Value]) -> Graph:
         return Graph(self.name, tuple(self.inputs), tuple(self.nodes), tuple(outputs), tuple(self.assumptions))

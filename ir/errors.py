@@ -49,3 +49,8 @@ def is_interruption(error: BaseException) -> bool:
         if frame.f_back and any(value is frame.f_back for value in (*values, *(rest if type(rest) is tuple else ()))):
             return True
     return False
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise IRError(message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from attrs import field, frozen
 
@@ -16,8 +16,9 @@ from sferic.ir.values import Argument, Value, argument_key, symbols_in, values_i
 
 if TYPE_CHECKING:
     from sferic.ir.autograd.saves import Saved
+    from sferic.ir.regions import Region
 
-__all__ = ["Effect", "Graph", "Node", "Region", "Source"]
+__all__ = ["Effect", "Graph", "Node", "Source"]
 
 
 class Effect(enum.IntEnum):
@@ -39,41 +40,6 @@ class Source:
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
-
-
-@frozen(unsafe_hash=False)
-class Region:
-    """An op made of closed graphs. The node's arguments and outputs are those of the first graph."""
-
-    kind: str
-    graphs: tuple[Graph, ...]
-    options: tuple[tuple[str, Argument], ...] = field(default=(), eq=argument_key)
-
-    @property
-    def graph(self) -> Graph:
-        return self.graphs[0]
-
-    @property
-    def first_compiled(self) -> int:
-        """Graphs before this position only say what the region means: no pass touches them."""
-        return int(1 + self.option("replays", 0)) if self.kind == "autograd" else 0
-
-    @property
-    def name(self) -> str:
-        return f"region.{self.kind}"
-
-    @property
-    def packet(self) -> str:
-        return self.name
-
-    def option(self, name: str, default: Any = None) -> Any:
-        return dict(self.options).get(name, default)
-
-    def __hash__(self) -> int:
-        return hash(self.graphs)
-
-    def __repr__(self) -> str:
-        return self.name
 
 
 @frozen(unsafe_hash=False, repr=False)
@@ -154,8 +120,8 @@ class Graph:
                 pending.pop()
                 continue
             yield node
-            if isinstance(node.op, Region):
-                pending += [iter(graph.nodes) for graph in reversed(node.op.graphs[node.op.first_compiled :])]
+            if not isinstance(node.op, Op):
+                pending += [iter(graph.nodes) for graph in reversed(node.op.compiled_graphs)]
 
     def __repr__(self) -> str:
         from sferic.ir.text.printer import format_graph

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from attrs import evolve
 
@@ -11,23 +12,19 @@ from sferic.ir.analysis import dependencies, users
 from sferic.ir.builder import strongest_effect
 from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition
-from sferic.ir.graph import Graph, Node, Region, bindings
+from sferic.ir.graph import Graph, Node, bindings
+from sferic.ir.regions import Region
 from sferic.ir.sizes import symbol, symbols_of
 from sferic.ir.types import ScalarType
 from sferic.ir.values import Argument, Value, symbols_in, values_in
 
-__all__ = ["outline", "wrap"]
+__all__ = ["extract", "outline", "wrap"]
 
 
-def wrap(
-    kind: str,
-    nodes: Sequence[Node],
-    outputs: Sequence[Value],
-    assumptions: Sequence[Condition] = (),
-    executor: str | None = None,
-    options: tuple[tuple[str, Argument], ...] = (),
-) -> Node:
-    """A region node that does what `nodes` do. It takes the values that they read, then their symbols, sorted."""
+def extract(
+    name: str, nodes: Sequence[Node], outputs: Sequence[Value], assumptions: Sequence[Condition] = ()
+) -> tuple[Graph, tuple[Argument, ...]]:
+    """A closed graph that does what `nodes` do, and its arguments: the values that they read, then their symbols."""
     defined = {output for node in nodes for output in node.outputs}
     read = [value for node in nodes for value in node.inputs] + list(outputs)
     inputs = tuple(dict.fromkeys(value for value in read if value not in defined))
@@ -41,23 +38,28 @@ def wrap(
     taken = {value.name for value in (*inputs, *defined)}
     scalars = tuple(Value(_unlike(size.text, taken), ScalarType(int, size)) for size in sizes)
     relevant = tuple(fact for fact in assumptions if symbols_of(fact.size) <= outside | inside)
-    graph = Graph(kind, inputs + scalars, tuple(nodes), tuple(outputs), relevant)
+    return Graph(name, inputs + scalars, tuple(nodes), tuple(outputs), relevant), inputs + sizes
+
+
+def wrap(
+    kind: type[Region],
+    nodes: Sequence[Node],
+    outputs: Sequence[Value],
+    assumptions: Sequence[Condition] = (),
+    executor: str | None = None,
+    **fields: Any,
+) -> Node:
+    """A region node that does what `nodes` do. `fields` are the region's, besides its graph."""
+    graph, args = extract(kind.kind, nodes, outputs, assumptions)
     writes, aliases = _memory_use(graph)
     source = next((node.source for node in reversed(nodes) if node.source), None)
-    region = Region(kind, (graph,), options)
-    return Node(region, inputs + sizes, graph.outputs, source, strongest_effect(nodes), writes, aliases, executor)
+    return Node(kind(graph, **fields), args, graph.outputs, source, strongest_effect(nodes), writes, aliases, executor)
 
 
-def outline(
-    graph: Graph,
-    groups: Sequence[Sequence[int]],
-    kind: str = "fusion",
-    executor: str | None = None,
-    finish: Callable[[Node], Node] | None = None,
-) -> Graph:
+def outline(graph: Graph, groups: Sequence[Sequence[int]], kind: type[Region]) -> Graph:
     """Replace each group of node positions by one region, which stands where its last member stood, if it can.
 
-    A region's outputs are the values that are read outside it. `finish` may amend each new node.
+    A region's outputs are the values that are read outside it.
     """
     leader = list(range(len(graph.nodes)))
     replacement = dict(enumerate(graph.nodes))
@@ -69,8 +71,7 @@ def outline(
         for position in members:
             leader[position] = last
             del replacement[position]
-        region = wrap(kind, nodes, outputs, graph.assumptions, executor)
-        replacement[last] = finish(region) if finish else region
+        replacement[last] = wrap(kind, nodes, outputs, graph.assumptions)
     waits: dict[int, set[int]] = {position: set() for position in replacement}
     for position, before in enumerate(dependencies(graph)):
         waits[leader[position]].update(leader[other] for other in before if leader[other] != leader[position])

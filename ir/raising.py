@@ -9,9 +9,10 @@ from sferic.ir.builder import Builder
 from sferic.ir.definitions import decomposition, error_rule, type_rule
 from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition, assuming
-from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.inference import out_of_place
 from sferic.ir.operators import Op
+from sferic.ir.regions import CudaGraphRegion, Region
 from sferic.ir.rewriting import fitted_arguments
 from sferic.ir.sizes import Size
 from sferic.ir.types import CPU, ScalarType
@@ -85,7 +86,7 @@ def has_unknown_results(node: Node, assumptions: tuple[Condition, ...] = ()) -> 
 def _may_raise(node: Node, asserts: bool = False) -> bool:
     op = node.op
     if isinstance(op, Region):  # a CUDA graph's replay runs no code that could raise
-        return op.kind != "cuda_graph" and any(_may_raise(part, asserts) for part in op.graph.nodes)
+        return not isinstance(op, CudaGraphRegion) and any(_may_raise(part, asserts) for part in op.graph.nodes)
     if op.namespace == "aten":
         op = out_of_place(op) or op
         if (parts := _parts(node, op)) is not None:

@@ -8,8 +8,9 @@ from typing import Any
 from sferic.ir import sizes
 from sferic.ir.definitions import implementation
 from sferic.ir.errors import IRError
-from sferic.ir.graph import Graph, Node, Region, bindings
+from sferic.ir.graph import Graph, Node, bindings
 from sferic.ir.inference import call_overload, flatten_results
+from sferic.ir.regions import Region
 from sferic.ir.values import Argument, Value
 
 __all__ = ["Environment", "evaluate", "run_node"]

@@ -13,8 +13,9 @@ from sferic.ir.builder import Builder, normalize
 from sferic.ir.definitions import Rule, decomposition
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import active_builder, prims, scalar
+from sferic.ir.regions import Region
 from sferic.ir.sizes import symbols_of
 from sferic.ir.types import ScalarType, TensorType, dense_strides
 from sferic.ir.values import Argument, Value, map_values
@@ -57,14 +58,11 @@ def replace_inputs(node: Node, replaced: Mapping[Value, Argument]) -> Node:
     return Node(node.op, args, node.outputs, node.source, *effects, node.executor, node.saves)
 
 
-def map_nested(graph: Graph, transform: Pass, kinds: Sequence[str] | None = None) -> Graph:
-    """Apply a pass to the graphs of the regions that stand directly in `graph` (default: of every kind)."""
+def map_nested(graph: Graph, transform: Pass, *kinds: type[Region]) -> Graph:
+    """Apply a pass to the compiled graphs of the regions of these kinds that stand directly in `graph`."""
 
     def visit(node: Node) -> Node:
-        if not isinstance(node.op, Region) or (kinds is not None and node.op.kind not in kinds):
-            return node
-        kept, compiled = node.op.graphs[: node.op.first_compiled], node.op.graphs[node.op.first_compiled :]
-        return evolve(node, op=evolve(node.op, graphs=(*kept, *map(transform, compiled))))
+        return evolve(node, op=node.op.map_graphs(transform)) if isinstance(node.op, kinds) else node
 
     return evolve(graph, nodes=tuple(map(visit, graph.nodes)))
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from attrs import evolve
 
 from sferic.ir.facts import Condition, follows
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
+from sferic.ir.regions import Region
 from sferic.ir.sizes import Dim, Size, substitute
 from sferic.ir.types import ScalarType, TensorType, Type
 from sferic.ir.values import Argument, Value
@@ -41,7 +42,7 @@ def specialize(graph: Graph, values: Mapping[str, Dim]) -> Graph:
     def visit(node: Node) -> Node:
         op = node.op
         if isinstance(op, Region):
-            op = evolve(op, graphs=tuple(specialize(inner, values) for inner in op.graphs))
+            op = op.map_graphs(lambda inner: specialize(inner, values), compiled_only=False)
         args, outputs = substitute_arguments(node.args, values), substitute_arguments(node.outputs, values)
         return evolve(node, op=op, args=args, outputs=outputs)
 

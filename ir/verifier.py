@@ -6,10 +6,11 @@ import torch
 
 from sferic.ir.builder import legal_name, strongest_effect
 from sferic.ir.definitions import implementation
-from sferic.ir.errors import IRError
+from sferic.ir.errors import IRError, require
 from sferic.ir.facts import Condition
-from sferic.ir.graph import Graph, Node, Region, bindings
+from sferic.ir.graph import Graph, Node, bindings
 from sferic.ir.operators import Op
+from sferic.ir.regions import Region, check_field_types
 from sferic.ir.sizes import Size, symbols_of
 from sferic.ir.types import ScalarType, TensorType, Type
 from sferic.ir.values import Argument, Literal, Value, values_in
@@ -41,7 +42,7 @@ def _verify_flat(graph: Graph) -> None:
             where = node
             scope.add(node)
         where = "its outputs"
-        _require(all(isinstance(output, Value) for output in graph.outputs), "an output is not a value")
+        require(all(isinstance(output, Value) for output in graph.outputs), "an output is not a value")
         scope.use(graph.outputs)
         where = "its assumptions"
         for fact in graph.assumptions:
@@ -66,29 +67,29 @@ class Scope:
             raise IRError(f"nothing binds {', '.join(sorted(unbound))}")
 
     def assume(self, fact: Condition) -> None:
-        _require(symbols_of(fact.size) <= self.bound, f"nothing binds the symbols of `{fact}`")
+        require(symbols_of(fact.size) <= self.bound, f"nothing binds the symbols of `{fact}`")
 
     def define(self, values: tuple[Value, ...]) -> None:
         bindings(values, self.bound)
         for value in values:
-            _require(value.name not in self.defined, f"{value} is defined twice")
-            _require(value.name == legal_name(value.name), f"{value.name!r} is not a legal name")
-            _require(value.type.symbols <= self.bound, f"nothing binds a symbol in the type of {value}")
+            require(value.name not in self.defined, f"{value} is defined twice")
+            require(value.name == legal_name(value.name), f"{value.name!r} is not a legal name")
+            require(value.type.symbols <= self.bound, f"nothing binds a symbol in the type of {value}")
             if isinstance(value.type, TensorType):
-                _require(len(value.shape) == len(value.strides), f"{value} needs one stride for each axis")
+                require(len(value.shape) == len(value.strides), f"{value} needs one stride for each axis")
                 valid = all(type(dim) is Size or (type(dim) is int and dim >= 0) for dim in value.shape + value.strides)
-                _require(valid, f"{value} has a size or stride that is neither a Size nor an int from 0 up")
+                require(valid, f"{value} has a size or stride that is neither a Size nor an int from 0 up")
             self.defined[value.name] = value
 
     def use(self, values: tuple[Value, ...]) -> None:
         for value in values:
-            _require(value.name in self.defined, f"{value} is used before it is defined")
-            _require(self.defined[value.name] == value, f"{value} is used with another type than it was defined with")
+            require(value.name in self.defined, f"{value} is used before it is defined")
+            require(self.defined[value.name] == value, f"{value} is used with another type than it was defined with")
 
 
 def require_known(op: Op) -> None:
     if op.is_own:
-        _require(implementation.find(op) is not None, f"there is no op called {op}")
+        require(implementation.find(op) is not None, f"there is no op called {op}")
         return
     try:
         op.schema  # noqa: B018
@@ -96,27 +97,22 @@ def require_known(op: Op) -> None:
         raise IRError(f"torch has no op called {op}. If it is a custom op, import its library first") from None
 
 
-def _require(condition: bool, message: str) -> None:
-    if not condition:
-        raise IRError(message)
-
-
 def _verify_node(node: Node) -> None:
     _verify_argument(node.args)
     for value in node.outputs:
-        _require(not (isinstance(value.type, TensorType) and value.type.static), f"{value} is static, but no input")
-    _require(len(node.aliases) in (0, len(node.outputs)), "`aliases` needs one entry for each output")
+        require(not (isinstance(value.type, TensorType) and value.type.static), f"{value} is static, but no input")
+    require(len(node.aliases) in (0, len(node.outputs)), "`aliases` needs one entry for each output")
     for position in (*node.writes, *node.aliases):
         if position is not None:
-            _require(0 <= position < len(node.args), f"there is no argument {position} to write to or alias")
-    _require(all(v.is_tensor for v in values_in(node.args[at] for at in node.writes)), "only tensors can be written to")
+            require(0 <= position < len(node.args), f"there is no argument {position} to write to or alias")
+    require(all(v.is_tensor for v in values_in(node.args[at] for at in node.writes)), "only tensors can be written to")
     if isinstance(node.op, Region):
         _verify_region(node, node.op)
         return
     require_known(node.op)
     if not node.op.is_own:
         count = len(node.op.schema.parameters)
-        _require(len(node.args) == count, f"{node.op} takes {count} arguments, not {len(node.args)}")
+        require(len(node.args) == count, f"{node.op} takes {count} arguments, not {len(node.args)}")
 
 
 def _verify_argument(argument: Argument) -> None:
@@ -124,23 +120,24 @@ def _verify_argument(argument: Argument) -> None:
         for item in argument:
             _verify_argument(item)
     else:
-        _require(type(argument) in _LEAVES, f"an argument can't be a {type(argument).__name__}")
+        require(type(argument) in _LEAVES, f"an argument can't be a {type(argument).__name__}")
 
 
 def _verify_region(node: Node, region: Region) -> None:
-    _require(bool(region.graphs), "a region needs a graph")
+    check_field_types(region)
+    region.verify(node)
     inner = region.graph
-    _require(len(node.args) == len(inner.inputs), "the arguments don't match the region's inputs")
-    _require(len(node.outputs) == len(inner.outputs), "the outputs don't match the region's")
-    _require(node.effect >= strongest_effect(inner.nodes), "the region hides an effect")
+    require(len(node.args) == len(inner.inputs), "the arguments don't match the region's inputs")
+    require(len(node.outputs) == len(inner.outputs), "the outputs don't match the region's")
+    require(node.effect >= strongest_effect(inner.nodes), "the region hides an effect")
     for outer, value in (*zip(node.args, inner.inputs, strict=True), *zip(node.outputs, inner.outputs, strict=True)):
         if isinstance(outer, Value):
-            _require(_agree(outer.type, value.type), f"{outer} and the region's {value} differ in type")
+            require(_agree(outer.type, value.type), f"{outer} and the region's {value} differ in type")
         else:
-            _require(not value.is_tensor, f"the region's {value} needs a tensor")
+            require(not value.is_tensor, f"the region's {value} needs a tensor")
     for outer, value in zip(node.args, inner.inputs, strict=True):
         if value.is_tensor and value.tensor.static:
-            _require(outer.tensor.static, f"the region's {value} is static, but {outer} is not")
+            require(outer.tensor.static, f"the region's {value} is static, but {outer} is not")
 
 
 def _agree(outer: Type, inner: Type) -> bool:

@@ -9,9 +9,10 @@ import torch
 from attrs import evolve
 
 from sferic.ir.errors import SfericError
-from sferic.ir.graph import Node, Region
+from sferic.ir.graph import Node
 from sferic.ir.kernel import Kernel
 from sferic.ir.ops.memory import relaid
+from sferic.ir.regions import FusionRegion, Region
 from sferic.ir.sizes import Size
 from sferic.ir.specialize import substitute_arguments, substitute_type
 from sferic.ir.text.printer import format_type
@@ -112,7 +113,7 @@ def _checked(kernel: Kernel, node: Node) -> Callable[[Sequence[Any]], Any]:
         sizes = _sizes_in(node.args + node.outputs, (*args, *results)) if is_symbolic else {}
         for output, actual in zip(node.outputs, results, strict=True):
             _require_type(substitute_type(output.type, sizes), actual)
-        if node.op.name == "region.fusion":  # the program takes a fusion's strides on trust
+        if isinstance(node.op, FusionRegion):  # the program takes a fusion's strides on trust
             return tuple(
                 actual if actual.stride() == strides else relaid(actual, strides)
                 for output, actual in zip(node.outputs, results, strict=True)

@@ -9,11 +9,12 @@ from attrs import evolve, frozen
 
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import Rule
-from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import active_builder
 from sferic.ir.outline import wrap
 from sferic.ir.patterns import Match, Pattern
 from sferic.ir.raising import may_raise
+from sferic.ir.regions import AutogradRegion, CudaGraphRegion, PatternRegion, Region
 from sferic.ir.rewriting import eliminate_dead_code, expand, inline, map_nested, replace_inputs, rewrite
 from sferic.ir.sizes import Size
 from sferic.ir.types import ObjectType, ScalarType, Type
@@ -97,8 +98,8 @@ class Claimer:
         return graph
 
     def _enter_regions(self, graph: Graph, step: Callable[[Claimer, Graph], Graph]) -> Graph:
-        graph = map_nested(graph, lambda inner: step(self, inner), ["autograd"])
-        return map_nested(graph, lambda inner: step(self._capture_safe, inner), ["cuda_graph"])
+        graph = map_nested(graph, lambda inner: step(self, inner), AutogradRegion)
+        return map_nested(graph, lambda inner: step(self._capture_safe, inner), CudaGraphRegion)
 
     @functools.cached_property
     def _capture_safe(self) -> Claimer:
@@ -191,8 +192,8 @@ def _wrap_matches(graph: Graph, matches: Sequence[Match], executor: str, claim: 
     nodes: dict[int, Node] = dict(enumerate(graph.nodes))
     for match in matches:
         members = [nodes.pop(position) for position in match.positions]
-        options = (("claim", claim), ("parameters", len(match.args)))
-        node = wrap("pattern", members, members[-1].outputs, graph.assumptions, executor, options)
+        outputs, count = members[-1].outputs, len(match.args)
+        node = wrap(PatternRegion, members, outputs, graph.assumptions, executor, claim=claim, parameters=count)
         assert isinstance(node.op, Region)
         inner = node.op.graph
         names = Builder.like(inner)
@@ -201,7 +202,7 @@ def _wrap_matches(graph: Graph, matches: Sequence[Match], executor: str, claim: 
             for at, arg in enumerate(match.args)
         ]
         rest = [(value, arg) for value, arg in zip(inner.inputs, node.args, strict=True) if value not in leading]
-        region = evolve(node.op, graphs=(evolve(inner, inputs=(*leading, *(value for value, _ in rest))),))
+        region = evolve(node.op, graph=evolve(inner, inputs=(*leading, *(value for value, _ in rest))))
         nodes[match.positions[-1]] = evolve(node, op=region, args=(*match.args, *(arg for _, arg in rest)), aliases=())
     return evolve(graph, nodes=tuple(nodes[position] for position in sorted(nodes))) if matches else graph
 

@@ -10,9 +10,10 @@ from attrs import frozen
 
 from sferic.ir.definitions import Rule, name_of
 from sferic.ir.errors import SfericError
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
 from sferic.ir.kernel import Kernel
 from sferic.ir.patterns import Pattern
+from sferic.ir.regions import PatternRegion, Region
 
 __all__ = ["Executor", "ExecutorError", "Kernel"]
 
@@ -111,8 +112,8 @@ class Executor:
 
     def _claims_on(self, node: Node) -> Iterator[Claim]:
         if isinstance(node.op, Region):
-            if node.op.kind == "pattern" and node.executor == self.name:
-                yield self.registered[node.op.option("claim")]
+            if isinstance(node.op, PatternRegion) and node.executor == self.name:
+                yield self.registered[node.op.claim]
         elif not node.writes:
             yield from (claim for claim in self.registered if claim.target in (node.op.name, node.op.packet))
 
@@ -124,9 +125,9 @@ class Executor:
         claim = self._claim_for(node)
         if claim is None:
             return SfericError(f"it has no kernel for {node.op}")
-        if not isinstance(node.op, Region):
+        if not isinstance(node.op, PatternRegion):
             return Kernel(claim.function, claim.name)
-        function, count = claim.function, node.op.option("parameters")
+        function, count = claim.function, node.op.parameters
         return Kernel(lambda *args: (function(*args[:count]),), claim.name)
 
 

@@ -14,9 +14,10 @@ from attrs import frozen
 
 from sferic.ir.analysis import users
 from sferic.ir.errors import Miss
-from sferic.ir.graph import Effect, Graph, Node, Region, bindings
+from sferic.ir.graph import Effect, Graph, Node, bindings
 from sferic.ir.kernel import Kernel
 from sferic.ir.raising import has_unknown_results, misses
+from sferic.ir.regions import PatternRegion, Region
 from sferic.ir.sizes import Size
 from sferic.ir.storage import storages
 from sferic.ir.types import NoneType, ObjectType
@@ -156,7 +157,7 @@ class _Writer:
 
     def call(self, node: Node, kernel: Kernel) -> list[str]:
         is_region = isinstance(node.op, Region)
-        is_fused = is_region and node.executor not in (None, "torch") and node.op.name != "region.pattern"
+        is_fused = is_region and node.executor not in (None, "torch") and not isinstance(node.op, PatternRegion)
         arguments = [self.conformed(node, at) if is_fused else self.render(arg) for at, arg in enumerate(node.args)]
         if kernel.arguments is not None:
             arguments = [_keyword(name, arguments[position]) for position, name in kernel.arguments]

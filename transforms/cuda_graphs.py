@@ -9,17 +9,15 @@ import torch
 from attrs import evolve
 
 from sferic.ir.analysis import dependencies, users
-from sferic.ir.autograd.pieces import Wiring
-from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.ops.streams import switch
 from sferic.ir.outline import outline
+from sferic.ir.regions import AutogradRegion, CudaGraphRegion, Region
 from sferic.ir.types import ObjectType, ScalarType
 from sferic.ir.values import Value, values_in
 
 __all__ = ["capture_cuda_graphs", "obstacles"]
-
-KIND = "cuda_graph"
 
 # Torch's tags miss these. Their kernels copy a status, a count or a range check back to the host.
 _WAITING = (
@@ -48,27 +46,26 @@ def obstacles(graph: Graph) -> Iterator[tuple[Node, str]]:
     """The nodes that work on CUDA tensors but stay outside every region, each with the reason."""
     static = _static_values(graph)
     for node in graph.nodes:
-        if isinstance(node.op, Region) and _is_training(node):
-            for inner in node.op.graphs[node.op.first_compiled :]:
+        if isinstance(node.op, AutogradRegion):
+            for inner in node.op.compiled_graphs:
                 yield from obstacles(inner)
-        elif node.op.name != f"region.{KIND}" and _launches(node) and (reason := _obstacle(node, static)):
+        elif not isinstance(node.op, CudaGraphRegion) and _launches(node) and (reason := _obstacle(node, static)):
             yield node, reason
 
 
 def _is_training(node: Node) -> bool:
-    return node.op.name == "region.autograd"
+    return isinstance(node.op, AutogradRegion)
 
 
 def _capture_training(node: Node) -> Node:
-    assert isinstance(node.op, Region)
-    uncompiled = node.op.graphs[: node.op.first_compiled]
-    forward, *backwards = node.op.graphs[node.op.first_compiled :]
+    assert isinstance(node.op, AutogradRegion)
+    forward = node.op.forward
     slots = forward.inputs + forward.outputs
-    pieces = [Wiring(*fields) for fields in node.op.option("pieces")]
+    pieces = node.op.pieces
     saved = {slots[slot] for piece in pieces if piece.kind == "compiled" for slot in piece.saved if slot is not None}
-    saved -= {slots[slot] for slot in node.op.option("outputs") if slot >= 0}
-    graphs = (*uncompiled, _capture(forward, saved), *map(_capture, backwards))
-    return evolve(node, op=evolve(node.op, graphs=graphs))
+    saved -= {slots[slot] for slot in node.op.outputs if slot >= 0}
+    backwards = tuple(map(_capture, node.op.backwards))
+    return evolve(node, op=evolve(node.op, forward=_capture(forward, saved), backwards=backwards))
 
 
 def _capture(graph: Graph, saved: Collection[Value] = ()) -> Graph:
@@ -86,12 +83,12 @@ def _capture(graph: Graph, saved: Collection[Value] = ()) -> Graph:
         if device is not None:
             groups[levels[-1], device].append(position)
     worthwhile = [group for group in groups.values() if any(_launches(graph.nodes[at]) for at in group)]
-    return _lend(outline(graph, worthwhile, KIND), saved)
+    return _lend(outline(graph, worthwhile, CudaGraphRegion), saved)
 
 
 def _lend(graph: Graph, saved: Collection[Value]) -> Graph:
     """Name the outputs that only backward and other regions see: those need not be copied out of a capture."""
-    inside = {at for at, node in enumerate(graph.nodes) if node.op.name == f"region.{KIND}"}
+    inside = {at for at, node in enumerate(graph.nodes) if isinstance(node.op, CudaGraphRegion)}
     read_at = users(graph)
     # A loan ends when its last reader has been launched, which on another stream is too early.
     has_one_stream = all(node.op != switch for node in graph.nodes)
@@ -103,8 +100,8 @@ def _lend(graph: Graph, saved: Collection[Value]) -> Graph:
     for at in inside:
         lent = tuple(k for k, output in enumerate(nodes[at].outputs) if stays_hidden(output))
         region = nodes[at].op
-        assert isinstance(region, Region)
-        nodes[at] = evolve(nodes[at], op=evolve(region, options=(("lent", lent),)))
+        assert isinstance(region, CudaGraphRegion)
+        nodes[at] = evolve(nodes[at], op=evolve(region, uncopied_outputs=lent))
     return evolve(graph, nodes=tuple(nodes))
 
 

@@ -9,6 +9,7 @@ from attrs import frozen
 
 from sferic.ir.definitions import Rule
 from sferic.ir.graph import Graph, Node
+from sferic.ir.regions import AutogradRegion, CudaGraphRegion
 from sferic.ir.rewriting import Pass, map_nested
 from sferic.transforms.autograd import differentiate, locate_saves, watch_outputs, without_stale_saves
 from sferic.transforms.cuda_graphs import capture_cuda_graphs
@@ -64,7 +65,7 @@ PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
 
 def _inside(transform: Pass, graph: Graph) -> Graph:
     """Apply a pass to the forward, backward and CUDA graphs nested in a graph, innermost first."""
-    return map_nested(graph, lambda inner: transform(_inside(transform, inner)), ("autograd", "cuda_graph"))
+    return map_nested(graph, lambda inner: transform(_inside(transform, inner)), AutogradRegion, CudaGraphRegion)
 
 
 def ordered_passes(context: Context, transforms: Sequence[Pass] = ()) -> list[tuple[str, Pass]]:

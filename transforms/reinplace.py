@@ -13,7 +13,7 @@ from sferic.ir._torch import overloads_of
 from sferic.ir.analysis import dependencies, producers, users
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import (
     Path,
@@ -29,6 +29,7 @@ from sferic.ir.ops.memory import (
     written,
 )
 from sferic.ir.raising import misses
+from sferic.ir.regions import FusionRegion, PatternRegion, Region
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
 from sferic.ir.storage import shared_arguments, storages, written_inputs
 from sferic.ir.values import Value
@@ -82,7 +83,7 @@ def _without_needless_copies(graph: Graph, outermost: bool) -> Graph:
         if node.op.name == conform.name and node.args[0] in exact and node.args[0].strides == node.args[1]:
             replaced[node.output] = node.args[0]
             continue
-        if node.op.name in ("region.fusion", "prims.copy", own.name, conform.name):
+        if isinstance(node.op, FusionRegion) or node.op.name in ("prims.copy", own.name, conform.name):
             exact.update(node.outputs)
         nodes.append(node)
     return evolve(graph, nodes=tuple(nodes), outputs=tuple([replaced.get(value, value) for value in graph.outputs]))
@@ -250,7 +251,7 @@ def _choices(node: Node) -> Iterator[tuple[int, int]]:
     """The (output, argument) pairs that could share memory, if the argument were dead."""
     op = node.op
     if isinstance(op, Region):
-        yield from op.option("may_overwrite", ())
+        yield from ((pair.output, pair.argument) for pair in op.may_overwrite) if isinstance(op, FusionRegion) else ()
     elif node.executor != "torch" or node.writes or node.aliases:
         return
     elif op.name == apply.name:
@@ -281,7 +282,7 @@ def _twin(op: Op) -> Op | None:
 def _may_save(node: Node) -> bool:
     """Whether the node's tensors may be kept for later: by autograd, a closed region, or work that is unfinished."""
     if isinstance(node.op, Region):
-        return node.op.kind not in ("fusion", "pattern")
+        return not isinstance(node.op, FusionRegion | PatternRegion)
     if node.op.name.startswith("autograd.") or (node.effect >= Effect.SYNC and node.op.name != apply.name):
         return True
     return any(output.requires_grad for output in node.outputs)
@@ -290,6 +291,6 @@ def _may_save(node: Node) -> bool:
 def _is_ours(node: Node) -> bool:
     """Whether nobody else holds the node's results. A custom kernel may hand out a buffer that it keeps."""
     if isinstance(node.op, Region):
-        return node.op.kind == "fusion"
+        return isinstance(node.op, FusionRegion)
     name = node.op.name
     return node.executor == "torch" and name.startswith(("aten.", "prims.", "memory.")) and name != "prims.constant"

@@ -14,10 +14,11 @@ from attrs import evolve
 
 from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
-from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.ops import streams
 from sferic.ir.ops.memory import conform, own
+from sferic.ir.regions import AutogradRegion, Region
 from sferic.ir.storage import storages
 from sferic.ir.types import CPU, dense_strides
 from sferic.ir.values import Value, map_values, values_in
@@ -88,7 +89,7 @@ def order_streams(graph: Graph, outermost: bool = True) -> Graph:
 
 def _waits_at_entry(graph: Graph) -> list[Node]:
     """Training may copy an input before anything else, so whatever the graph waits for is first waited for here."""
-    regions = [node.op for node in graph.nodes if isinstance(node.op, Region) and node.op.kind == "autograd"]
+    regions = [node.op for node in graph.nodes if isinstance(node.op, AutogradRegion)]
     nodes = [*graph.nodes, *(node for region in regions for node in region.graph.nodes)]
     waits = [(n.op, n.args) for n in nodes if n.op in (streams.synchronize, streams.wait_event, streams.wait_stream)]
     switches = [node.args for node in nodes if node.op == streams.switch]

@@ -17,7 +17,8 @@ from attrs import frozen
 
 import sferic
 from sferic import registry
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
+from sferic.ir.regions import Region
 from sferic.testing.cases import CASES, Case, Draw
 
 __all__ = ["CASES", "Case", "Draw", "Outcome", "check"]
@@ -97,7 +98,7 @@ def _expect_error(compiled: Callable[..., Any], inputs: Sequence[Any], error: ty
 def _computing(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         if isinstance(node.op, Region) and node.executor is None:
-            for inner in node.op.graphs[node.op.first_compiled :]:
+            for inner in node.op.compiled_graphs:
                 yield from _computing(inner)
         elif (
             node.op.name != "prims.constant"

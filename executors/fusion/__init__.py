@@ -9,7 +9,8 @@ from sferic.executors.fusion.loop_ir import SCALAR_DTYPES, LoopKernel
 from sferic.executors.fusion.lowering import lower, operand_dtypes
 from sferic.executors.fusion.primitives import ELEMENTWISE, FUSIBLE, REDUCTIONS, Limits, name_of, tensors_of
 from sferic.ir.facts import known_at_least
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
+from sferic.ir.regions import Region
 from sferic.ir.types import ScalarType
 from sferic.ir.values import Literal
 from sferic.registry.executor import Executor

@@ -17,6 +17,7 @@ import torch
 
 from sferic.executors.fusion.indices import Index
 from sferic.ir.graph import Node
+from sferic.ir.regions import Overwrite
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import ScalarType
 from sferic.ir.values import Value
@@ -266,7 +267,7 @@ class LoopBuilder:
         return condition if guard is None else self.add(Elementwise(torch.bool, "bit_and", (guard, condition)))
 
 
-def overwritable(node: Node, kernel: LoopKernel) -> tuple[tuple[int, int], ...]:
+def overwritable(node: Node, kernel: LoopKernel) -> tuple[Overwrite, ...]:
     """The (output, argument) pairs such that each element is read only at the point that writes it.
 
     The write must fall in the last sweep. A renderer then has only to do a point's loads before its stores. A kernel
@@ -289,5 +290,5 @@ def overwritable(node: Node, kernel: LoopKernel) -> tuple[tuple[int, int], ...]:
         for parameter in sorted({load.parameter for load in loads} - misread):
             read = node.args[parameter].tensor
             if (read.dtype, read.shape) == (output.dtype, output.shape) and read.has_strides(output.strides):
-                pairs.append((number, parameter))
+                pairs.append(Overwrite(number, parameter))
     return tuple(pairs)

@@ -39,7 +39,8 @@ from sferic.executors.fusion.loop_ir import (
 )
 from sferic.executors.fusion.primitives import ELEMENTWISE, iterated_tensor, name_of, reduced_dims, tensors_of
 from sferic.ir.facts import assuming, known_at_least
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
+from sferic.ir.regions import Region
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import ScalarType, typical
 from sferic.ir.values import Value, argument_key, map_values

@@ -14,9 +14,10 @@ from sferic.executors.fusion.primitives import ELEMENTWISE, FUSIBLE, Limits, nam
 from sferic.ir.analysis import binders, users
 from sferic.ir.builder import Builder
 from sferic.ir.facts import Condition, assuming
-from sferic.ir.graph import Effect, Graph, Node, Region
+from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import prims
 from sferic.ir.outline import wrap
+from sferic.ir.regions import FusionRegion
 from sferic.ir.storage import Lifetimes, is_large
 from sferic.ir.types import typical
 from sferic.ir.values import Value, map_values
@@ -149,10 +150,10 @@ class _SectionPlanner:
         nodes = self._tree(members)
         outputs = sorted((value for value in members if value in stored), key=self.positions.__getitem__)
         # A kernel's outputs are always fresh, even one that is a view inside it.
-        node = evolve(wrap("fusion", nodes, outputs, self.facts, nodes[-1].executor), aliases=())
-        assert isinstance(node.op, Region)
+        node = evolve(wrap(FusionRegion, nodes, outputs, self.facts, nodes[-1].executor), aliases=())
+        assert isinstance(node.op, FusionRegion)
         pairs = overwritable(node, lower(node)) if self.limits.overwrites else ()
-        return evolve(node, op=evolve(node.op, options=(("may_overwrite", pairs),))) if pairs else node
+        return evolve(node, op=evolve(node.op, may_overwrite=pairs)) if pairs else node
 
 
 _TAKE_RATIO = 4  # a `take` is moved if its source is this many times larger than its result

@@ -14,8 +14,9 @@ from sferic.executors.fusion.primitives import name_of, tensors_of
 from sferic.executors.gpu import missing
 from sferic.executors.nvfuser.translation import DTYPES, OPS, Translation
 from sferic.ir.facts import known_at_least
-from sferic.ir.graph import Node, Region
+from sferic.ir.graph import Node
 from sferic.ir.kernel import Kernel
+from sferic.ir.regions import Region
 from sferic.ir.sizes import Size, evaluate
 from sferic.ir.types import ScalarType, TensorType, typical
 

@@ -12,10 +12,11 @@ import torch
 from sferic.ir._torch import REQUIRED
 from sferic.ir.definitions import implementation
 from sferic.ir.errors import IRError
-from sferic.ir.graph import Node, Region
+from sferic.ir.graph import Node
 from sferic.ir.inference import flatten_results
 from sferic.ir.operators import Op
 from sferic.ir.reference import evaluate
+from sferic.ir.regions import Region
 from sferic.ir.values import argument_key
 from sferic.registry import Executor, Kernel
 from sferic.runtime._torch import boxed_call

@@ -12,9 +12,10 @@ from torch import fx
 
 from sferic.ir.definitions import implementation
 from sferic.ir.errors import IRError
-from sferic.ir.graph import Graph, Node, Region, bindings
+from sferic.ir.graph import Graph, Node, bindings
 from sferic.ir.inference import flatten_results
 from sferic.ir.operators import Op
+from sferic.ir.regions import Region
 from sferic.ir.sizes import Apply, Atom, Size
 from sferic.ir.values import Argument, Value
 

@@ -11,7 +11,7 @@ import graphlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 from attrs import frozen
 
@@ -38,29 +38,6 @@ class Piece:
     positions: tuple[int, ...]
     edges: tuple[Value | None, ...]
     results: tuple[Value | None, ...]
-
-
-class Wiring(NamedTuple):
-    """A piece, as an autograd region's options give it.
-
-    Values are numbered slots: the region's arguments, then the forward graph's outputs, then what the pieces make.
-    """
-
-    kind: Kind
-    target: int  # the piece's graph in the region, if it has one
-    edges: tuple[int | None, ...]
-    results: tuple[int | None, ...]
-    # A compiled piece's graphs take the next four, in this order.
-    others: tuple[int, ...] = ()  # numbers and objects; a custom node's context; a tape
-    saved: tuple[int, ...] = ()  # memory that only we can reach
-    # What eager saves and users can reach: (slot, not as an alias). A custom piece adds the edge or result that it is.
-    shared: tuple[tuple[Any, ...], ...] = ()
-    # The same, but out of sight of saved-tensor hooks, and with the writes to expect. None allows any number.
-    held: tuple[tuple[int, bool, int | None], ...] = ()
-    unreached: tuple[int, ...] = ()  # the positions of the edges that get no gradient
-    replay: int = 0  # a compiled piece's other graph
-    settings: tuple[Any, ...] = ()  # a custom node's `differentiable` and `materialize`; a tape's `returned`
-    is_overwritten: bool = False  # the function writes to what a custom node or a tape has saved
 
 
 def divide(graph: Graph) -> list[Piece]:

@@ -8,14 +8,15 @@ import os
 import sys
 from collections.abc import Iterator
 
-from sferic.ir.graph import Graph, Region
+from sferic.ir.graph import Graph
+from sferic.ir.regions import Region
 from sferic.ir.text.printer import format_type
 from sferic.ir.text.tokens import TOKEN
 from sferic.ir.values import Value
 
 __all__ = ["diff", "in_colour", "to_dot", "to_html"]
 
-_KEYWORDS = {"graph", "return", "assume", "by", "static", "grad", "strides", "writes", "aliases"}
+_KEYWORDS = {"format", "graph", "return", "assume", "by", "static", "grad", "strides", "writes", "aliases"}
 # Each kind's terminal colour, and a CSS one that reads on light and on dark pages.
 _COLOURS = {
     "comment": ("2", "#888888"),

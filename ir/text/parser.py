@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import enum
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+import attrs
 
 from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition
-from sferic.ir.graph import Effect, Graph, Node, Region, Source
+from sferic.ir.graph import Effect, Graph, Node, Source
 from sferic.ir.operators import Op
 from sferic.ir.overloads import bind
+from sferic.ir.regions import KINDS, Region, classes_in, make_record, region_by_name
+from sferic.ir.text.migration import migrate_op, migrate_region
+from sferic.ir.text.printer import FORMAT
 from sferic.ir.text.terms import parse_constant, parse_size, parse_string, parse_type
 from sferic.ir.text.tokens import ParseError, Token, Tokens
 from sferic.ir.typecheck import wrong_types
@@ -28,14 +35,24 @@ def parse(text: str) -> Graph:
     if not isinstance(text, str):
         raise TypeError(f"parse takes text, not a {type(text).__name__}")
     tokens = Tokens(text)
-    graph = _GraphParser(tokens).graph()
+    graph = _GraphParser(tokens, _format(tokens)).graph()
     tokens.take("the end of the text", "end")
     return graph
 
 
+def _format(tokens: Tokens) -> int:
+    if not tokens.accept("format"):
+        return 1
+    token = tokens.take("the format's number", "number")
+    if token.text not in map(str, range(1, FORMAT + 1)):
+        tokens.fail(f"this Sferic reads formats 1 to {FORMAT}, not {token.text[:40]}. Try a later release", token)
+    return int(token.text)
+
+
 class _GraphParser:
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: Tokens, text_format: int) -> None:
         self.tokens = tokens
+        self.format = text_format
         self.scope = Scope()
 
     def graph(self) -> Graph:
@@ -88,18 +105,14 @@ class _GraphParser:
             return self.tokens.listed("[", self.argument, "]")
         return self.value() if self.tokens.next.kind == "value" else parse_constant(self.tokens)
 
-    def arguments(self) -> tuple[tuple[Argument, ...], dict[str, Argument]]:
+    def arguments(self, named_value: Callable[[], Any]) -> tuple[tuple[Argument, ...], dict[str, Any]]:
         tokens = self.tokens
         positional: list[Argument] = []
-        named: dict[str, Argument] = {}
+        named: dict[str, Any] = {}
 
         def one() -> None:
             if tokens.after_next.text == "=":
-                name = tokens.take("an argument's name", "word")
-                tokens.expect("=")
-                if name.text in named:
-                    tokens.fail(f"{name.text} is given twice", name)
-                named[name.text] = self.argument()
+                self.add_named(named, named_value)
             elif named:
                 tokens.unexpected("a named argument")
             else:
@@ -107,6 +120,33 @@ class _GraphParser:
 
         tokens.listed("(", one, ")")
         return tuple(positional), named
+
+    def add_named(self, named: dict[str, Any], value: Callable[[], Any]) -> None:
+        name = self.tokens.take("an argument's name", "word")
+        self.tokens.expect("=")
+        if name.text in named:
+            self.tokens.fail(f"{name.text} is given twice", name)
+        named[name.text] = value()
+
+    def field(self, classes: dict[str, type]) -> Any:
+        """The value of a region's field. `classes` holds the records and enums that its kind mentions."""
+        tokens, token = self.tokens, self.tokens.next
+        if token.text == "graph" and classes:
+            return _GraphParser(tokens, self.format).graph()
+        if token.text == "[":
+            return tokens.listed("[", lambda: self.field(classes), "]")
+        name, _, member = token.text.partition(".")
+        found = classes.get(name, object)
+        if issubclass(found, enum.Enum) and member in found.__members__:
+            tokens.expect(token.text)
+            return found[member]
+        if not attrs.has(found):
+            return parse_constant(tokens)
+        tokens.expect(name)
+        values: dict[str, Any] = {}
+        tokens.listed("(", lambda: self.add_named(values, lambda: self.field(classes)), ")")
+        with self.blaming(token):
+            return make_record(found, values)
 
     def node(self) -> Node:
         tokens, start = self.tokens, self.tokens.next
@@ -117,23 +157,25 @@ class _GraphParser:
                 outputs.append(self.declaration())
             tokens.expect("=")
         name = tokens.take("an op, or 'return'", "word")
-        args, named = self.arguments()
+        kind = name.text.removeprefix("region.") if name.text.startswith("region.") else None
+        classes = {each.__name__: each for each in classes_in(KINDS[kind])} if kind in KINDS else {}
+        args, named = self.arguments(self.argument if kind is None else lambda: self.field(classes))
         effect = self.effect()
         writes = self.positions("writes", (int,))
         aliases = self.positions("aliases", (int, type(None)))
         executor = None
         if tokens.accept("by"):
             executor = parse_string(tokens) if tokens.next.kind == "string" else tokens.take("a name", "word").text
-        is_region = name.text.startswith("region.")
-        if is_region:
+        if kind is not None:
             tokens.expect("{")
         place = _SOURCE.fullmatch(tokens.previous.comment)
         op: Op | Region
-        if is_region:
-            op = Region(name.text.removeprefix("region."), self.nested_graphs(), tuple(named.items()))
-        else:
-            op = Op(f"{name.text}.default" if re.fullmatch(r"aten\.\w+", name.text) else name.text)
-            with self.blaming(name):
+        with self.blaming(name):
+            if kind is not None:
+                op = self.region(kind, named, classes)
+            else:
+                spelled, args = migrate_op(name.text, args) if self.format == 1 else (name.text, args)
+                op = Op(f"{spelled}.default" if re.fullmatch(r"aten\.\w+", spelled) else spelled)
                 require_known(op)
                 if op.is_own and named:
                     raise IRError(f"{op} takes its arguments by position")
@@ -160,12 +202,18 @@ class _GraphParser:
             self.tokens.fail(f"{keyword} lists positions of arguments", token)
         return items
 
-    def nested_graphs(self) -> tuple[Graph, ...]:
+    def region(self, kind: str, fields: dict[str, Any], classes: dict[str, type]) -> Region:
+        """The rest of a region, from after its opening brace."""
         graphs = []
         with self.tokens.nested():
             while not self.tokens.accept("}"):
-                graphs.append(_GraphParser(self.tokens).graph())
-        return tuple(graphs)
+                if self.tokens.after_next.text == "=":
+                    self.add_named(fields, lambda: self.field(classes))
+                else:
+                    graphs.append(_GraphParser(self.tokens, self.format).graph())
+        if self.format == 1:
+            kind, fields = migrate_region(kind, fields)
+        return region_by_name(kind, graphs, tuple(fields.items()))
 
     @contextmanager
     def blaming(self, token: Token) -> Iterator[None]:

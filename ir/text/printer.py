@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import base64
+import enum
 import json
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import attrs
 import torch
 
 from sferic.ir._torch import REQUIRED
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op
+from sferic.ir.regions import NamedRegion, Region, graphs_in, is_record
 from sferic.ir.types import CPU, ObjectType, ScalarType, TensorType, Type, dense_strides
 from sferic.ir.values import Argument, Literal, Value, argument_key
 
+FORMAT = 2
 Remark = Callable[[Node], str | None]
 
 SHORT_DTYPES = {
@@ -28,7 +33,9 @@ _WIDTH = 120
 
 def format_graph(graph: Graph, remark: Remark | None = None) -> str:
     """`remark` gives text to print as comments below a node."""
-    return "\n".join(_graph_lines(graph, remark))
+    # Text without a mark is of format 1, which a graph without regions also is.
+    mark = [f"format {FORMAT}"] if any(isinstance(node.op, Region) for node in graph.nodes) else []
+    return "\n".join([*mark, *_graph_lines(graph, remark)])
 
 
 def format_node(node: Node) -> str:
@@ -61,6 +68,11 @@ def format_argument(argument: Argument) -> str:
         return f"complex({argument.real!r}, {argument.imag!r})"
     if isinstance(argument, torch.device):
         return f"@{argument}"
+    if isinstance(argument, enum.Enum):
+        return f"{type(argument).__name__}.{argument.name}"
+    if is_record(argument):
+        fields = (f"{name}={format_argument(value)}" for name, value in _fields(argument))
+        return f"{type(argument).__name__}({', '.join(fields)})"
     return _format_literal(argument) if isinstance(argument, Literal) else repr(argument)
 
 
@@ -107,7 +119,7 @@ def _node_lines(node: Node, remark: Remark | None) -> Iterator[str]:
         comment = f"    # {file}:{node.source.line}"
     if isinstance(node.op, Region):
         yield f"{' '.join(words)} {{{comment}"
-        yield from (f"  {line}" for graph in node.op.graphs for line in _graph_lines(graph, remark))
+        yield from (f"  {line}" for line in _region_lines(node.op, remark))
         yield "}"
     else:
         yield " ".join(words) + comment
@@ -115,11 +127,48 @@ def _node_lines(node: Node, remark: Remark | None) -> Iterator[str]:
         yield from (f"#   {line}".rstrip() for line in text.splitlines())
 
 
+def _fields(record: Any) -> list[tuple[str, Any]]:
+    """The fields to print by name: those that aren't at their defaults."""
+    if isinstance(record, NamedRegion):
+        return list(record.options)
+    fields = [each for each in attrs.fields(type(record)) if each.name != "graph" or not isinstance(record, Region)]
+    return [(each.name, value) for each in fields if (value := getattr(record, each.name)) != each.default]
+
+
+def _has_graph(value: Any) -> bool:
+    return next(graphs_in(value), None) is not None
+
+
+def _region_lines(region: Region, remark: Remark | None) -> Iterator[str]:
+    """What stands between a region's braces: its graph, then the fields that hold other graphs."""
+    for graph in region.graphs if isinstance(region, NamedRegion) else [region.graph]:
+        yield from _graph_lines(graph, remark)
+    for name, value in _fields(region):
+        if _has_graph(value):
+            yield from _field_lines(f"{name}=", value, "", remark)
+
+
+def _field_lines(before: str, value: Any, after: str, remark: Remark | None) -> list[str]:
+    """A field's value, spread over several lines if it holds a graph."""
+    if isinstance(value, Graph):
+        lines = list(_graph_lines(value, remark))
+    elif not _has_graph(value):
+        lines = [format_argument(value)]
+    elif isinstance(value, tuple):
+        lines = ["[", *(f"  {line}" for item in value for line in _field_lines("", item, ",", remark)), "]"]
+    else:
+        inner = (line for name, item in _fields(value) for line in _field_lines(f"{name}=", item, ",", remark))
+        lines = [f"{type(value).__name__}(", *(f"  {line}" for line in inner), ")"]
+    lines[0] = before + lines[0]
+    lines[-1] += after
+    return lines
+
+
 def _arguments(node: Node) -> list[str]:
     """Arguments at their defaults are left out, and those after one are named."""
     if isinstance(node.op, Region):
-        options = [f"{name}={format_argument(value)}" for name, value in node.op.options]
-        return [*map(format_argument, node.args), *options]
+        fields = [f"{name}={format_argument(value)}" for name, value in _fields(node.op) if not _has_graph(value)]
+        return [*map(format_argument, node.args), *fields]
     if not _fits_schema(node.op, node.args):
         return list(map(format_argument, node.args))
     words = []

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from sferic.ir._torch import set_grad_enabled
 from sferic.ir.autograd.functions import Context, Custom, Outcome
-from sferic.ir.autograd.pieces import Wiring
-from sferic.ir.graph import Graph, Region
+from sferic.ir.graph import Graph
 from sferic.ir.ops.memory import grafted
+from sferic.ir.regions import AutogradRegion, Wiring
 from sferic.runtime._torch import has_saved_tensor_hooks
 from sferic.runtime.autograd.compiled import CompiledPiece
 from sferic.runtime.autograd.replay import Replay, modified_in_place
@@ -23,11 +23,11 @@ Attach = Callable[[list[Any]], Sequence[Any]]  # from the slots to a piece's res
 class Bridge:
     """The kernel of an autograd region. `generate(graph, boxed)` gives the function of a graph nested in it."""
 
-    def __init__(self, region: Region, generate: Generate) -> None:
-        self.forward = generate(region.graphs[region.first_compiled], False)
-        wirings = [Wiring(*fields) for fields in region.option("pieces")]
-        self.pieces = [(_attacher(wiring, region.graphs, generate), wiring.results) for wiring in wirings]
-        self.outputs: tuple[int, ...] = region.option("outputs")
+    def __init__(self, region: AutogradRegion, generate: Generate) -> None:
+        self.forward = generate(region.forward, False)
+        wirings, graphs = region.pieces, region.graphs
+        self.pieces = [(_attacher(wiring, graphs, generate), wiring.results) for wiring in wirings]
+        self.outputs = region.outputs
         self.spare = [None] * sum(slot is not None and slot < 0 for w in wirings for slot in w.results + w.others)
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:

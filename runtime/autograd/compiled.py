@@ -19,8 +19,8 @@ from sferic.ir._torch import (
     without_autocast,
 )
 from sferic.ir.autograd.markers import make_placeholder
-from sferic.ir.autograd.pieces import Wiring
 from sferic.ir.ops.memory import grafted
+from sferic.ir.regions import Wiring
 from sferic.runtime._torch import (
     has_saved_tensor_hooks,
     is_plain,

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from sferic.ir.errors import SfericError, SfericWarning
-from sferic.ir.graph import Effect, Node, Region
+from sferic.ir.graph import Effect, Node
+from sferic.ir.regions import CudaGraphRegion
 from sferic.ir.values import argument_key
 from sferic.runtime.cuda_graphs.capture import (
     ALIGNMENT,
@@ -39,7 +40,7 @@ class CapturedRegion:
     """
 
     def __init__(self, node: Node, run: Run, complain: Callable[[str, str], None] | None = None) -> None:
-        assert isinstance(node.op, Region)
+        assert isinstance(node.op, CudaGraphRegion)
         inputs = node.op.graph.inputs
         tensors = [value for inner in node.op.graph.nodes for value in (*inner.inputs, *inner.outputs)]
         self.device = next(value.device for value in tensors if value.is_tensor)
@@ -50,7 +51,7 @@ class CapturedRegion:
         self._complain = complain or _warn
         self._source = node.source
         self._draws = node.effect == Effect.RANDOM
-        self._lent = frozenset(node.op.option("lent", ()))
+        self._lent = frozenset(node.op.uncopied_outputs)
         self._scalars = [at for at, value in enumerate(inputs) if not value.is_tensor]
         self._static = [at for at, v in enumerate(inputs) if v.is_tensor and (v.tensor.static or at in node.writes)]
         self._ordinary = sorted(set(range(len(inputs))) - {*self._scalars, *self._static})

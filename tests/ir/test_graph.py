@@ -9,6 +9,7 @@ from attrs.exceptions import FrozenInstanceError
 from sferic.ir import IRError, TensorType, Value, aten, evaluate, parse, replace_pattern, rewrite, symbol, verify
 from sferic.ir.builder import Builder
 from sferic.ir.outline import outline
+from sferic.ir.regions import FusionRegion
 
 CHAIN = """
 graph chain(%x: f32[s0, 4], %w: f32[4] static) {
@@ -69,7 +70,7 @@ def test_rewrite_replaces_later_uses():
 
 
 def test_a_region_is_closed_and_keeps_static_marks():
-    graph = verify(outline(parse(CHAIN), [[1, 2]]))
+    graph = verify(outline(parse(CHAIN), [[1, 2]], FusionRegion))
     inner = graph.nodes[1].op.graph
     assert [value.name for value in inner.inputs] == ["a", "w", "s0"]
     assert inner.inputs[1].type.static
@@ -79,7 +80,7 @@ def test_a_region_is_closed_and_keeps_static_marks():
 
 def test_a_region_around_a_gap_is_refused():
     with pytest.raises(IRError, match="cycle"):
-        outline(parse(CHAIN), [[0, 2]])
+        outline(parse(CHAIN), [[0, 2]], FusionRegion)
 
 
 def test_a_pattern_matches_either_order_of_a_product():

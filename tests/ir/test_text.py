@@ -18,7 +18,7 @@ from sferic.ir.text.display import in_colour
 from sferic.ir.text.tokens import MAX_NESTING
 
 # Users store printed graphs, so this file must parse in every later release. Add to it; never change a line.
-TEXT = Path(__file__).with_name("every_form.sferic").read_text()
+TEXT = (Path(__file__).parent / "format_2" / "every_form.sferic").read_text()
 
 
 def test_every_form_reads_back_as_it_was_printed():

@@ -6,6 +6,7 @@ import pytest
 from attrs import evolve
 
 from sferic.executors.cpu import CpuExecutor
+from sferic.ir.regions import FusionRegion
 from sferic.ir.rewriting import map_nested
 from sferic.transforms import pin, reinplace
 from sferic.transforms.aliases import AliasTable
@@ -48,7 +49,7 @@ def swapped_subtraction(monkeypatch):
         return evolve(graph, nodes=tuple(nodes))
 
     fuse = CpuExecutor.fuse
-    monkeypatch.setattr(CpuExecutor, "fuse", lambda self, graph: map_nested(fuse(self, graph), spoiled, ["fusion"]))
+    monkeypatch.setattr(CpuExecutor, "fuse", lambda self, graph: map_nested(fuse(self, graph), spoiled, FusionRegion))
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,11 @@ from sferic.ir.autograd.saves import RESULT, Saved, Shared
 from sferic.ir.builder import Builder, as_computed
 from sferic.ir.definitions import Rule, decomposition, gradient, is_built_in, training_form
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops.memory import apply, own
 from sferic.ir.raising import may_raise
+from sferic.ir.regions import Region
 from sferic.ir.rewriting import eliminate_dead_code, expand, inline, replace_inputs
 from sferic.ir.types import ObjectType
 from sferic.ir.values import Value, argument_key, map_values

@@ -11,9 +11,10 @@ from sferic.ir.autograd.pieces import Piece, divide
 from sferic.ir.autograd.saves import Shared
 from sferic.ir.builder import Builder, strongest_effect
 from sferic.ir.definitions import Rule
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import scalar
 from sferic.ir.ops.memory import own
+from sferic.ir.regions import Region
 from sferic.ir.rewriting import rewrite
 from sferic.ir.sizes import symbol, symbols_of
 from sferic.ir.storage import storages
@@ -85,12 +86,7 @@ def _region(reference: Graph, tail: Graph, claims: Claims) -> Region:
     backwards = {at: extractor.backward(next(names), backward) for at, backward in joint.backwards.items()}
     wirer = Wirer(lowered, joint, extractor, backwards, tensor_of, write_backs(tail), returned)
     wirings = [wirer.wire(at, piece) for at, piece in enumerate(pieces)]
-    options = (
-        ("pieces", tuple(map(tuple, wirings))),
-        ("outputs", wirer.slots_of(graph.outputs)),
-        ("replays", len(backwards)),
-    )
-    return Region("autograd", (reference, *wirer.graphs()), options)
+    return wirer.region(reference, tuple(wirings), wirer.slots_of(graph.outputs))
 
 
 def _saved_and_returned(

@@ -9,13 +9,14 @@ from attrs import evolve
 
 from sferic.ir.autograd import placeholder
 from sferic.ir.autograd.markers import rebase
-from sferic.ir.autograd.pieces import Piece, Wiring, watched_outputs
+from sferic.ir.autograd.pieces import Piece, watched_outputs
 from sferic.ir.autograd.saves import Saved, Shared
 from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import scalar
-from sferic.ir.outline import wrap
+from sferic.ir.outline import extract
+from sferic.ir.regions import AutogradRegion, Wiring
 from sferic.ir.sizes import Dim, Size, symbol
 from sferic.ir.values import Value
 from sferic.transforms.autograd.extraction import BackwardGraphs, Extractor
@@ -71,13 +72,14 @@ class Wirer:
                 f"can't compile a write to an input that torch's own autograd then saves, at {node.source}"
             )
         wiring = Wiring(piece.kind, 0, self.slots_of(piece.edges), self.slots_of(piece.results))
-        wiring = wiring._replace(is_overwritten=any(saved.is_overwritten for saved in saves))
+        wiring = evolve(wiring, is_overwritten=any(saved.is_overwritten for saved in saves))
         if piece.kind == "tape":
             returned = tuple(item for item, result in enumerate(piece.results) if result in self.returned)
-            return wiring._replace(others=(self._plain(node.outputs[-1]),), settings=(returned,))
+            return evolve(wiring, others=(self._plain(node.outputs[-1]),), settings=(returned,))
         _, _, differentiable, values, materialize = node.args
         shared = {saved.item: self._saved_by_user(node, saved) for saved in saves}
-        return wiring._replace(
+        return evolve(
+            wiring,
             others=self._made(node.outputs[-1:]),
             shared=tuple(shared.get(item, (None, False, None, None)) for item in range(len(values))),
             settings=(differentiable, materialize),
@@ -115,17 +117,17 @@ class Wirer:
     def _native(self, piece: Piece, node: Node) -> Wiring:
         if node.op == rebase:  # for the pieces after this one, autograd has seen the write already
             self.write_backs[node.args[0]] = WriteBack()
-        native = wrap("native", [evolve(node, executor=TAIL_EXECUTOR)], node.outputs, self.lowered.graph.assumptions)
-        assert isinstance(native.op, Region)
-        self.natives.append(native.op.graph)
+        claimed = evolve(node, executor=TAIL_EXECUTOR)
+        graph, args = extract("native", [claimed], node.outputs, self.lowered.graph.assumptions)
+        self.natives.append(graph)
         target = 1 + 2 * len(self.backwards) + len(self.natives)
-        return Wiring(piece.kind, target, self.slots_of(native.args), self._made(node.outputs))
+        return Wiring(piece.kind, target, self.slots_of(args), self._made(node.outputs))
 
-    def graphs(self) -> list[Graph]:
-        """All but the reference."""
+    def region(self, reference: Graph, pieces: tuple[Wiring, ...], outputs: tuple[int, ...]) -> AutogradRegion:
         backwards = [simplify(each.graph, keep_errors=False) for each in self.backwards.values()]
         forward = self._with_copies(simplify(self.forward.finish(self.outputs)))
-        return [*(each.replay for each in self.backwards.values()), forward, *backwards, *self.natives]
+        replays = tuple(each.replay for each in self.backwards.values())
+        return AutogradRegion(reference, replays, forward, (*backwards, *self.natives), pieces, outputs)
 
     def _with_copies(self, forward: Graph) -> Graph:
         """Copy each private tensor that has come to lie where users can write. This follows the last simplification."""

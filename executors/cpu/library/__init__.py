@@ -13,17 +13,17 @@ from sferic.executors.cpu.native import CCall, Lowering
 from sferic.executors.cpu.native.runs import EXECUTOR
 from sferic.ir.builder import Builder
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
 from sferic.ir.kernel import Kernel
 from sferic.ir.operators import prims
 from sferic.ir.outline import wrap
+from sferic.ir.regions import LibraryRegion, Region
 from sferic.ir.rewriting import expand, replace_inputs, rewrite
 from sferic.ir.values import Argument, Value
 
 __all__ = ["build", "covers", "declines", "fuse", "prepare"]
 
 
-_KIND = "library"
 # Rewritten before claiming, so that each part goes to whichever executor is best for it.
 _EXPANSIONS: dict[str, Callable[[Node], Any]] = {
     "aten._native_multi_head_attention.default": expand,
@@ -83,7 +83,7 @@ def fuse(graph: Graph) -> Graph:
     with builder, assuming(graph.assumptions):
         for node in graph.nodes:
             builder.source = node.source
-            if isinstance(node.op, Region) and node.op.kind == _KIND:
+            if isinstance(node.op, LibraryRegion):
                 node = evolve(node, args=tuple(map(laid_out, node.args, node.op.graph.inputs)))
             elif node.executor == EXECUTOR and covers(node):
                 node = evolve(node, executor="torch") if declines(node) else _wrapped([node], graph)
@@ -93,7 +93,7 @@ def fuse(graph: Graph) -> Graph:
 
 def build(nodes: Sequence[Node], lower_fusion: Lowering) -> list[Kernel | Exception]:
     """Kernels for the library's regions, for fusions and for runs of both."""
-    return native.build(nodes, lambda node: _lower(node) if node.op.name == f"region.{_KIND}" else lower_fusion(node))
+    return native.build(nodes, lambda node: _lower(node) if isinstance(node.op, LibraryRegion) else lower_fusion(node))
 
 
 def _is_compound(node: Node) -> bool:
@@ -120,7 +120,7 @@ def _unfit_tensors(node: Node) -> str | None:
 
 
 def _wrapped(nodes: list[Node], graph: Graph) -> Node:
-    return evolve(wrap(_KIND, nodes, nodes[-1].outputs, graph.assumptions, EXECUTOR), aliases=())
+    return evolve(wrap(LibraryRegion, nodes, nodes[-1].outputs, graph.assumptions, EXECUTOR), aliases=())
 
 
 def _lower(node: Node) -> CCall:

@@ -8,7 +8,8 @@ from attrs import define, field, frozen
 
 from sferic.executors.cpu.native.compiler import TranslationUnit
 from sferic.executors.cpu.native.runs import Placement, place_of_view, place_of_whole, places_of_results, span
-from sferic.ir.graph import Graph, Node, Region
+from sferic.ir.graph import Graph, Node
+from sferic.ir.regions import Region, RunRegion
 from sferic.ir.sizes import Dim, Size, substitute, symbol
 from sferic.ir.types import typical
 from sferic.ir.values import Argument, Literal, Value
@@ -135,7 +136,7 @@ class RunPlan:
 
 def plan(node: Node, lower: Lowering) -> RunPlan:
     """The plan of a run, or of one kernel as a run of its own."""
-    if isinstance(node.op, Region) and node.op.kind == "run":
+    if isinstance(node.op, RunRegion):
         graph = node.op.graph
         parameters = tuple(
             inner if type(arg) is Value else arg for inner, arg in zip(graph.inputs, node.args, strict=True)

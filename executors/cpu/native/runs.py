@@ -9,6 +9,7 @@ from sferic.ir.analysis import users
 from sferic.ir.graph import Graph, Node
 from sferic.ir.ops.layouts import expanded_strides, reshaped_strides
 from sferic.ir.outline import wrap
+from sferic.ir.regions import RunRegion
 from sferic.ir.sizes import Dim
 from sferic.ir.storage import SLACK_BYTES, Lifetimes, typical_bytes
 from sferic.ir.types import TensorType
@@ -145,7 +146,7 @@ class _RunBuilder:
 
 
 def form_runs(graph: Graph) -> Graph:
-    """Replace each stretch of this executor's kernels by a Region("run")."""
+    """Replace each stretch of this executor's kernels by a RunRegion."""
     last_read = {value: max(positions, default=-1) for value, positions in users(graph).items()}
     views: OutsideViews = {}
     nodes: list[Node] = []
@@ -156,7 +157,7 @@ def form_runs(graph: Graph) -> Graph:
         members = list(run.members.values())
         if len(members) > 1:
             outputs = [value for value in run.made if last_read[value] >= position]
-            members = [wrap("run", members, outputs, graph.assumptions, EXECUTOR)]
+            members = [wrap(RunRegion, members, outputs, graph.assumptions, EXECUTOR)]
         nodes.extend(members)
         return new_run()
 

@@ -10,9 +10,9 @@ from sferic.executors.fusion import FusingExecutor, Limits, lower, materializati
 from sferic.executors.fusion.loop_ir import CheckedIndex, Load, Reduce
 from sferic.ir import storage
 from sferic.ir.builder import Builder
-from sferic.ir.graph import Region
 from sferic.ir.operators import aten, prims
 from sferic.ir.reference import evaluate
+from sferic.ir.regions import Region
 from sferic.ir.sizes import symbol
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.verifier import verify
@@ -124,7 +124,7 @@ def test_a_picked_element_is_computed_again_and_checked():
 def test_a_kernel_that_can_fail_overwrites_nothing():
     index = TensorType.dense(torch.int64, (6, 1))
     (node,) = planned(lambda x, table, rows: prims.add(x, prims.take(table, 0, rows)), (6, 4), (9, 4), index).nodes
-    assert node.op.option("may_overwrite") is None
+    assert node.op.may_overwrite == ()
 
 
 def test_a_long_chain_is_cut_into_bounded_kernels():
@@ -182,7 +182,7 @@ def test_equal_layers_give_one_kernel_with_merged_axes():
 )
 def test_an_input_is_overwritten_only_after_its_last_read(function, pairs):
     (node,) = planned(function, (6, 6), (6, 6)).nodes
-    assert node.op.option("may_overwrite", ()) == pairs
+    assert tuple((pair.output, pair.argument) for pair in node.op.may_overwrite) == pairs
 
 
 def branches(x, w):

@@ -1,0 +1,297 @@
+"""Regions: the ops that hold nested graphs, with one frozen class for each kind.
+
+To add a kind, subclass `Region` with `@frozen` and give it a `kind`. The printer, the parser, the verifier and the
+passes all work from its fields. A field holds a constant, an enum, a `Graph`, a frozen attrs record of such fields, or
+a tuple of any of these.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import attrs
+from attrs import field, frozen
+
+from sferic.ir.errors import IRError, require
+from sferic.ir.graph import Graph, Node
+from sferic.ir.operators import Op
+from sferic.ir.sizes import Size
+from sferic.ir.values import Argument, Literal, Value, argument_key
+
+T = typing.TypeVar("T")
+
+KINDS: dict[str, type[Region]] = {}
+
+# Field metadata for graphs that only say what a region means. Passes leave them alone, and no kernel is built for them.
+UNCOMPILED = {"compiled": False}
+
+
+class _RegionType(type):
+    if not typing.TYPE_CHECKING:  # a type checker would take this for the signature of every kind
+
+        def __call__(cls, *args, **kwargs):
+            return region_by_name(*args, **kwargs) if cls is Region else super().__call__(*args, **kwargs)
+
+
+@frozen
+class Region(metaclass=_RegionType):
+    """An op made of closed graphs. The node's arguments and outputs are those of `graph`, which says what it computes.
+
+    `Region(kind, graphs, options)` makes one by name, so that an executor needs no class for a kind of its own.
+    """
+
+    kind: ClassVar[str]
+    graph: Graph = field(repr=False)
+
+    def __init_subclass__(cls) -> None:
+        if isinstance(kind := vars(cls).get("kind"), str):
+            KINDS[kind] = cls
+
+    @property
+    def name(self) -> str:
+        return f"region.{self.kind}"
+
+    @property
+    def packet(self) -> str:
+        return self.name
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        """Every nested graph, in the order of the fields."""
+        return tuple(graphs_in(self))
+
+    @property
+    def compiled_graphs(self) -> tuple[Graph, ...]:
+        """The nested graphs that passes transform: all but those in `UNCOMPILED` fields."""
+        return tuple(graphs_in(self, compiled_only=True))
+
+    def map_graphs(self, transform: Callable[[Graph], Graph], compiled_only: bool = True) -> Self:
+        """The same region, with its nested graphs transformed."""
+        return typing.cast(Self, _map_graphs(self, transform, compiled_only))
+
+    def verify(self, node: Node) -> None:
+        """Raise an IRError if the fields don't fit the node. The verifier has checked their types already."""
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@frozen
+class Overwrite:
+    """An output that may be written into an argument's memory, if nothing reads the argument afterwards."""
+
+    output: int
+    argument: int
+
+
+@frozen
+class FusionRegion(Region):
+    """Primitives that run as one generated kernel."""
+
+    kind = "fusion"
+    may_overwrite: tuple[Overwrite, ...] = ()
+
+    def verify(self, node: Node) -> None:
+        for pair in self.may_overwrite:
+            require(0 <= pair.output < len(node.outputs), f"there is no output {pair.output}")
+            require(0 <= pair.argument < len(node.args), f"there is no argument {pair.argument} to overwrite")
+
+
+@frozen
+class PatternRegion(Region):
+    """Ops that match a pattern which an executor has registered a kernel for."""
+
+    kind = "pattern"
+    claim: int  # the pattern's position among the executor's claims
+    parameters: int  # how many of the node's arguments, from the first, the kernel takes
+
+    def verify(self, node: Node) -> None:
+        require(self.claim >= 0, f"there is no claim {self.claim}")
+        require(0 <= self.parameters <= len(node.args), f"the region doesn't have {self.parameters} arguments")
+
+
+@frozen
+class LibraryRegion(Region):
+    """One call of the CPU executor's library: a matmul, say, with the bias and activation that follow it."""
+
+    kind = "library"
+
+
+@frozen
+class RunRegion(Region):
+    """Consecutive CPU kernels, which run from one call into C."""
+
+    kind = "run"
+
+
+@frozen
+class CudaGraphRegion(Region):
+    """Kernels that are captured once and then replayed as a CUDA graph."""
+
+    kind = "cuda_graph"
+    # The outputs that only backward and other CUDA graphs read, which can stay in the capture's memory.
+    uncopied_outputs: tuple[int, ...] = ()
+
+    def verify(self, node: Node) -> None:
+        for position in self.uncopied_outputs:
+            require(0 <= position < len(node.outputs), f"there is no output {position}")
+
+
+@frozen
+class Wiring:
+    """A piece of an autograd region.
+
+    Values are numbered slots: the region's arguments, then the forward graph's outputs, then what the pieces make.
+    """
+
+    kind: typing.Literal["compiled", "custom", "tape", "view", "native"]
+    target: int  # the piece's graph in the region, if it has one
+    edges: tuple[int | None, ...]
+    results: tuple[int | None, ...]
+    # A compiled piece's graphs take the next four, in this order.
+    others: tuple[int, ...] = ()  # numbers and objects; a custom node's context; a tape
+    saved: tuple[int, ...] = ()  # memory that only we can reach
+    # What eager saves and users can reach: (slot, not as an alias). A custom piece adds the edge or result that it is.
+    shared: tuple[tuple[Any, ...], ...] = ()
+    # The same, but out of sight of saved-tensor hooks, and with the writes to expect. None allows any number.
+    held: tuple[tuple[int, bool, int | None], ...] = ()
+    unreached: tuple[int, ...] = ()  # the positions of the edges that get no gradient
+    replay: int = 0  # a compiled piece's other graph
+    settings: tuple[Any, ...] = ()  # a custom node's `differentiable` and `materialize`; a tape's `returned`
+    is_overwritten: bool = False  # the function writes to what a custom node or a tape has saved
+
+
+@frozen
+class AutogradRegion(Region):
+    """A differentiated graph: its forward, and its backward in pieces."""
+
+    kind = "autograd"
+    graph: Graph = field(repr=False, metadata=UNCOMPILED)
+    replays: tuple[Graph, ...] = field(metadata=UNCOMPILED)
+    forward: Graph
+    backwards: tuple[Graph, ...]
+    pieces: tuple[Wiring, ...]
+    outputs: tuple[int, ...]
+
+
+@frozen
+class NamedRegion(Region):
+    """A region of a kind that has no class, such as a plugin's. Sferic runs its `graph` and reads nothing else."""
+
+    kind: str  # type: ignore[misc]
+    other_graphs: tuple[Graph, ...] = ()
+    options: tuple[tuple[str, Argument], ...] = field(default=(), eq=argument_key)
+
+    def option(self, name: str, default: Any = None) -> Any:
+        return dict(self.options).get(name, default)
+
+
+def region_by_name(kind: str, graphs: Sequence[Graph], options: Sequence[tuple[str, Any]] = ()) -> Region:
+    """A region of the class that has this kind, with the options as its fields. Without such a class, a NamedRegion."""
+    require(bool(graphs), "a region needs a graph")
+    if kind not in KINDS:
+        return NamedRegion(graphs[0], kind, tuple(graphs[1:]), tuple(options))
+    require(len(graphs) == 1, f"region.{kind} has one graph that no field names, not {len(graphs)}")
+    return make_record(KINDS[kind], {**dict(options), "graph": graphs[0]})
+
+
+# Working from the fields.
+
+_LEAVES = (Graph, Literal, Op, Size, Value)
+
+
+def is_record(value: object) -> bool:
+    """Whether a value is a region, or a record in one of its fields. The IR's other attrs classes are leaves."""
+    return attrs.has(type(value)) and not isinstance(value, _LEAVES)
+
+
+def make_record(record: type[T], values: dict[str, Any]) -> T:
+    """`record(**values)`, with an IRError for a field that is unknown or missing."""
+    fields = attrs.fields_dict(typing.cast(Any, record))
+    for name in values:
+        require(name in fields, f"{record.__name__} has no field `{name}`")
+    for name, each in fields.items():
+        require(name in values or each.default is not attrs.NOTHING, f"{record.__name__} needs the field `{name}`")
+    return record(**values)
+
+
+def graphs_in(value: Any, compiled_only: bool = False) -> Iterator[Graph]:
+    if isinstance(value, Graph):
+        yield value
+    elif type(value) is tuple:
+        for item in value:
+            yield from graphs_in(item, compiled_only)
+    elif is_record(value):
+        for name in _graph_fields(value.__class__, compiled_only):
+            yield from graphs_in(getattr(value, name), compiled_only)
+
+
+def _map_graphs(value: Any, transform: Callable[[Graph], Graph], compiled_only: bool) -> Any:
+    if isinstance(value, Graph):
+        return transform(value)
+    if type(value) is tuple:
+        return tuple([_map_graphs(item, transform, compiled_only) for item in value])
+    if not is_record(value):
+        return value
+    names = _graph_fields(value.__class__, compiled_only)
+    return attrs.evolve(value, **{name: _map_graphs(getattr(value, name), transform, compiled_only) for name in names})
+
+
+@functools.cache
+def _graph_fields(record: type, compiled_only: bool) -> tuple[str, ...]:
+    """The names of the fields that may hold graphs, in the order in which the classes declare them."""
+    fields = attrs.fields_dict(record)
+    return tuple(
+        name
+        for name, hint in _field_types(record).items()
+        if Graph in classes_in(hint) and (fields[name].metadata != UNCOMPILED or not compiled_only)
+    )
+
+
+@functools.cache
+def _field_types(record: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(record)
+    return {each.name: hints[each.name] for each in attrs.fields(record)}
+
+
+@functools.cache
+def classes_in(hint: Any) -> frozenset[type]:
+    """The classes that a type mentions, in the fields of its records too."""
+    found: set[type] = set()
+    pending = [hint]
+    while pending:
+        current = pending.pop()
+        pending += typing.get_args(current)
+        if isinstance(current, type) and current not in found:
+            found.add(current)
+            if attrs.has(current) and not issubclass(current, _LEAVES):
+                pending += _field_types(current).values()
+    return frozenset(found)
+
+
+def check_field_types(record: Any) -> None:
+    """Raise an IRError unless each field holds what its annotation says."""
+    for name, hint in _field_types(record.__class__).items():
+        if not _has_type(getattr(record, name), hint):
+            expected = attrs.fields_dict(type(record))[name].type
+            raise IRError(f"the field `{name}` of {type(record).__name__} must be of type {expected}")
+
+
+def _has_type(value: Any, hint: Any) -> bool:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return any(_has_type(value, part) for part in parts)
+    if origin is typing.Literal:
+        return value in parts
+    if origin is tuple:
+        if type(value) is not tuple:
+            return False
+        parts = parts[:1] * len(value) if parts[-1] is ... else parts
+        return len(value) == len(parts) and all(map(_has_type, value, parts))
+    if type(value) is hint and is_record(value):
+        check_field_types(value)
+    return hint is Any or type(value) is hint

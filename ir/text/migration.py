@@ -1,0 +1,26 @@
+"""Reading text of format 1, which carries no version mark: each node is brought up to date as it is parsed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sferic.ir.regions import Overwrite
+from sferic.ir.values import Argument
+
+
+def migrate_region(kind: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The kind and the fields of a region, from the kind and the options that format 1 gave it."""
+    if kind == "autograd":
+        # Its pieces follow a protocol that no runtime speaks. They are kept as they are, and its first graph runs.
+        return "autograd_v1", options
+    if kind == "cuda_graph":
+        return kind, {"uncopied_outputs" if name == "lent" else name: value for name, value in options.items()}
+    if kind == "fusion" and type(pairs := options.get("may_overwrite")) is tuple:
+        records = (Overwrite(*pair) if type(pair) is tuple and len(pair) == 2 else pair for pair in pairs)
+        return kind, options | {"may_overwrite": tuple(records)}
+    return kind, options
+
+
+def migrate_op(name: str, args: tuple[Argument, ...]) -> tuple[str, tuple[Argument, ...]]:
+    """The name and the arguments of one of Sferic's own ops. Arguments that are up to date pass through unchanged."""
+    return name, args
