@@ -1,0 +1,67 @@
+"""Writing a Python function line by line, for the guards, the program and the kernel launchers."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import linecache
+import re
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+
+def compile_python(text: str, title: str) -> CodeType:
+    """Compile generated text so that tracebacks, debuggers and `inspect` can show its lines."""
+    filename = f"<{title} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    return compile(text, filename, "exec")
+
+
+class PythonEmitter:
+    """The lines of one function, and the globals that they use.
+
+    Users' objects and strings never enter the text: `constant` passes them as data, and `fresh` makes up names.
+    """
+
+    def __init__(self, **helpers: object) -> None:
+        self.lines: list[str] = []
+        self.globals: dict[str, Any] = helpers
+        self._indent = ""
+        self._serials = itertools.count()
+        self._constants: dict[int, str] = {}
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines) + "\n"
+
+    def line(self, *lines: str) -> None:
+        self.lines += [self._indent + line for line in lines]
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        """Write `header:`, and indent the lines that are written inside the `with`."""
+        self.line(f"{header}:")
+        outer, self._indent = self._indent, self._indent + "    "
+        yield
+        self._indent = outer
+
+    def fresh(self, hint: str) -> str:
+        """A new identifier that looks like `hint`, which may be any text."""
+        stem = re.sub("[^A-Za-z0-9]", "_", hint[-40:]).strip("_")
+        return f"{stem if stem[:1].isalpha() else 'v' + stem}_{next(self._serials)}"
+
+    def constant(self, value: object, hint: str = "constant") -> str:
+        """The name of a global that holds this very object."""
+        if id(value) not in self._constants:
+            name = self._constants[id(value)] = self.fresh(hint)
+            self.globals[name] = value
+        return self._constants[id(value)]
+
+    def define(self, title: str, compiler: Callable[[str, str], CodeType] = compile_python) -> FunctionType:
+        """The function that the lines define. Its globals don't hold it, so no cycle keeps them alive."""
+        defined: dict[str, FunctionType] = {}
+        exec(compiler(self.text, title), self.globals, defined)
+        (function,) = defined.values()
+        return function
