@@ -1,4 +1,4 @@
-"""Computing, once, the values that depend on no input."""
+"""Constant folding: computing at compile time the values that depend on no input."""
 
 from __future__ import annotations
 
@@ -22,23 +22,23 @@ LARGEST_CONSTANT = 8 << 20  # bytes
 LARGEST_TOTAL = 64 << 20
 
 # These are cheaper to make, inside a fused kernel, than to read.
-_SOURCES = frozenset({"prims.constant", "prims.full", "prims.iota"})
-# Torch may be allowed to run these in TF32 or bfloat16, and no longer be when the constant is read.
-_ROUGH = {
+_GENERATED = frozenset({"prims.constant", "prims.full", "prims.iota"})
+# Torch's settings can lower these to TF32 or bfloat16, and may change before the constant is read.
+_PRECISION_SETTINGS = {
     "matmul": re.compile(r"mm\b|matmul|linear\b|einsum|tensordot|attention|multi_dot|matrix_power"),
     "conv": re.compile(r"conv"),
     "rnn": re.compile(r"rnn|lstm|gru"),
 }
 
 
-class Constants:
+class ConstantFolder:
     """The values found to be constant so far, with their contents."""
 
     def __init__(self) -> None:
         self.known: dict[Value, Any] = {}
-        self._room = LARGEST_TOTAL
+        self._bytes_left = LARGEST_TOTAL
 
-    def learn(self, node: Node) -> None:
+    def fold(self, node: Node) -> None:
         """Run a pure node if its arguments are known and its results are small."""
         known = self.known
         if not all(value in known for value in node.inputs) or "empty" in node.op.name or node.symbols:
@@ -47,9 +47,9 @@ class Constants:
             return
         tensors = [output for output in node.outputs if output.is_tensor]
         size = 0 if node.aliases else sum(map(_bytes, tensors))
-        if size > min(LARGEST_CONSTANT, self._room) or any(tensor.device.type == "meta" for tensor in tensors):
+        if size > min(LARGEST_CONSTANT, self._bytes_left) or any(tensor.device.type == "meta" for tensor in tensors):
             return
-        kinds = [kind for kind, names in _ROUGH.items() if names.search(node.op.name)]
+        kinds = [kind for kind, names in _PRECISION_SETTINGS.items() if names.search(node.op.name)]
         if any(x.dtype is torch.float32 and lowers_precision(x.device, kind) for kind in kinds for x in tensors):
             return
         # An op that fails stays in the graph, and raises when it runs.
@@ -59,7 +59,7 @@ class Constants:
         ):
             results = dict(zip(node.outputs, run_node(node, map_values(node.args, known.__getitem__)), strict=True))
             if all((results[out].dtype, results[out].shape) == (out.dtype, out.shape) for out in tensors):
-                self._room -= size
+                self._bytes_left -= size
                 known.update(results)
 
     def embed(self, graph: Graph) -> Graph:
@@ -77,7 +77,7 @@ class Constants:
             if node.outputs and node.outputs[0] in known and all(map(_can_embed, wanted)):
                 for output in wanted:
                     is_exposed = roots.get(output, output) in exposed
-                    if node.op.name in _SOURCES and not node.inputs and not is_exposed:
+                    if node.op.name in _GENERATED and not node.inputs and not is_exposed:
                         backwards.append(node)
                     else:
                         backwards += reversed(_contents(builder, output, known[output], is_exposed, node))

@@ -1,4 +1,7 @@
-"""The `simplify` pass, which makes a pure graph smaller without changing one bit of its results."""
+"""The `simplify` pass, which makes a pure graph smaller without changing one bit of its results.
+
+One sweep applies the identities in `_RULES`, merges common subexpressions, and folds constants. Dead code goes last.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +20,18 @@ from sferic.ir.raising import may_raise
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
 from sferic.ir.storage import Lifetimes, is_large
 from sferic.ir.values import Value, argument_key
-from sferic.transforms.constant_folding import Constants
+from sferic.transforms.constant_folding import ConstantFolder
 
-# Ops whose results follow from their arguments alone. Nobody promises that of a custom op.
-_TRANSPARENT = ("aten.", "prims.", "scalar.", "memory.update", "memory.graft")
+# Ops whose results follow from their arguments alone. A custom op makes no such promise.
+_DETERMINISTIC = ("aten.", "prims.", "scalar.", "memory.update", "memory.graft")
+
 Producers: TypeAlias = Mapping[Value, Node]
-Rule: TypeAlias = Callable[[Node, Producers], Value | Node | None]
+Identity: TypeAlias = Callable[[Node, Producers], Value | Node | None]
 
-RESHAPES = frozenset(
+_RESHAPES = frozenset(
     {"prims.reshape", "aten.reshape", "aten.view", "aten.flatten", "aten.unflatten", "aten.squeeze", "aten.unsqueeze"}
 )
-BROADCASTS = frozenset({"prims.broadcast", "aten.expand", "aten.expand_as", "aten.broadcast_to"})
+_BROADCASTS = frozenset({"prims.broadcast", "aten.expand", "aten.expand_as", "aten.broadcast_to"})
 _PERMUTATIONS = frozenset({"prims.permute", "aten.permute", "aten.transpose", "aten.t"})
 _CASTS = frozenset({"prims.cast", "aten.to", "aten._to_copy", "aten.type_as"})
 _COPIES = ("prims.copy", "aten.clone", "aten.contiguous", "aten.alias", "aten.detach", "memory.graft")
@@ -38,13 +42,13 @@ _WIDER = {
     torch.float32: (torch.float64,),
     torch.int32: (torch.int64,),
 }
-ATTENTION = "aten.scaled_dot_product_attention.default"
+_ATTENTION = "aten.scaled_dot_product_attention.default"
 
 
 def simplify(graph: Graph, keep_errors: bool = True) -> Graph:
     """Simplify a pure graph. With `keep_errors`, an unused op that may raise stays, as a check.
 
-    A merged result lives until its last reader. If that takes much more memory, large ones are computed again instead.
+    A merged result stays alive until its last reader. If that raises peak memory much, large results aren't merged.
     """
     result, has_merged_large = _sweep(graph, keep_errors, may_merge_large=True)
     if has_merged_large and Lifetimes(result).far_exceeds(Lifetimes(graph)):
@@ -57,34 +61,36 @@ def _sweep(graph: Graph, keep_errors: bool, may_merge_large: bool) -> tuple[Grap
     replaced: dict[Value, Value] = {}
     producers: dict[Value, Node] = {}
     seen: dict[Hashable, Node] = {}
-    constants = Constants()
+    constants = ConstantFolder()
     nodes = []
     for node in graph.nodes:
         node = replace_inputs(node, replaced)
         name = node.op.name
-        if node.effect is Effect.SYNC:  # memory that a copy was still filling may hold other numbers now
+        if node.effect is Effect.SYNC:  # a non-blocking copy may have changed memory since
             seen.clear()
-        if name == ATTENTION and node.executor is None:
-            node = lighter_attention(node, producers, constants.known)
+        if name == _ATTENTION and node.executor is None:
+            node = _simplify_attention(node, producers, constants.known)
         elif name == "prims.check" and constants.known.get(node.args[0]) is True:
             continue
-        if node.saves:  # eager can go backward through each such op by itself. Their forwards are merged later
+        if node.saves:  # each needs its own backward, as in eager; the autograd pass merges their forwards
             producers.update(dict.fromkeys(node.outputs, node))
-        elif node.executor is None and not node.has_effect and name.startswith(_TRANSPARENT):
-            result = simpler(node, producers)
+        elif node.executor is None and not node.has_effect and name.startswith(_DETERMINISTIC):
+            result = _apply_identity(node, producers)
             if isinstance(result, Value):
                 replaced[node.output] = result
                 continue
             node = result or node
-            twin = seen.setdefault((node.op.name, argument_key(node.args)), node)
-            if twin is not node and all(a.type == b.type for a, b in zip(twin.outputs, node.outputs, strict=True)):
+            earlier = seen.setdefault((node.op.name, argument_key(node.args)), node)
+            if earlier is not node and all(
+                a.type == b.type for a, b in zip(earlier.outputs, node.outputs, strict=True)
+            ):
                 takes_memory = not node.aliases and any(map(is_large, node.outputs))
                 if may_merge_large or not takes_memory:
                     has_merged_large |= takes_memory
-                    replaced.update(zip(node.outputs, twin.outputs, strict=True))
+                    replaced.update(zip(node.outputs, earlier.outputs, strict=True))
                     continue
             producers.update(dict.fromkeys(node.outputs, node))
-            constants.learn(node)
+            constants.fold(node)
         nodes.append(node)
     graph = evolve(graph, nodes=tuple(nodes), outputs=tuple([replaced.get(value, value) for value in graph.outputs]))
 
@@ -96,7 +102,7 @@ def _sweep(graph: Graph, keep_errors: bool, may_merge_large: bool) -> tuple[Grap
 
 
 def without_gradients(graph: Graph) -> Graph:
-    """Such a graph runs with grad mode off, so its parameters are plain tensors, which need no `detach`."""
+    """Clear every `requires_grad` if no gradient can leave the graph, which then runs with grad mode off."""
     if tracks_gradients(graph):
         return graph
     plain = {
@@ -117,7 +123,10 @@ def without_gradients(graph: Graph) -> Graph:
     return evolve(graph, inputs=retyped(graph.inputs), nodes=tuple(nodes), outputs=retyped(graph.outputs))
 
 
-def simpler(node: Node, producers: Producers) -> Value | Node | None:
+# Identities. Each holds bit for bit, for NaN, infinity and signed zero too.
+
+
+def _apply_identity(node: Node, producers: Producers) -> Value | Node | None:
     """An earlier value that equals the node's output, or a cheaper node that defines it."""
     rule = _RULES.get(node.op.packet)
     if rule is None or len(node.outputs) != 1 or type(node.args[0]) is not Value or not node.args[0].is_tensor:
@@ -127,7 +136,7 @@ def simpler(node: Node, producers: Producers) -> Value | Node | None:
 
 
 def _can_stand_for(value: Value, output: Value) -> bool:
-    """A copy into another layout stays: whoever asked for it may well run faster for it."""
+    """Whether the types agree. Strides count, since the program may have changed the layout for speed."""
     have, want = value.tensor, output.tensor
     same = (have.dtype, have.shape, have.device) == (want.dtype, want.shape, want.device)
     return same and have.requires_grad == want.requires_grad and have.has_strides(want.strides)
@@ -137,42 +146,46 @@ def _operand(node: Node, producers: Producers) -> Value:
     return node.args[0]  # type: ignore[no-any-return]
 
 
-def _feeder(node: Node, producers: Producers, packets: frozenset[str]) -> Node | None:
-    feeder = producers.get(node.args[0])
-    return feeder if feeder is not None and feeder.op.packet in packets else None
+def _producer_among(node: Node, producers: Producers, packets: frozenset[str]) -> Node | None:
+    producer = producers.get(node.args[0])
+    return producer if producer is not None and producer.op.packet in packets else None
 
 
 def _reshape(node: Node, producers: Producers) -> Value | Node | None:
     x, output = node.args[0], node.output
-    feeder = _feeder(node, producers, RESHAPES)
-    if feeder is None or not feeder.aliases or not feeder.args[0].dtype == x.dtype == output.dtype:
+    producer = _producer_among(node, producers, _RESHAPES)
+    if producer is None or not producer.aliases or not producer.args[0].dtype == x.dtype == output.dtype:
         return _operand(node, producers)
-    if _can_stand_for(feeder.args[0], output):
-        return _operand(feeder, producers)
-    return Node(prims.reshape, (feeder.args[0], output.shape), node.outputs, node.source, aliases=(0,))
+    if _can_stand_for(producer.args[0], output):
+        return _operand(producer, producers)
+    return Node(prims.reshape, (producer.args[0], output.shape), node.outputs, node.source, aliases=(0,))
 
 
 def _permute(node: Node, producers: Producers) -> Value | None:
-    feeder = _feeder(node, producers, _PERMUTATIONS)
-    if feeder is None or not _can_stand_for(feeder.args[0], node.output):
+    producer = _producer_among(node, producers, _PERMUTATIONS)
+    if producer is None or not _can_stand_for(producer.args[0], node.output):
         return None
     axes = list(range(node.output.ndim))
-    for name, args, *_ in paths_of(feeder)[0] + paths_of(node)[0]:
+    for name, args, *_ in paths_of(producer)[0] + paths_of(node)[0]:
         if name != "prims.permute":
             return None
         axes = [axes[axis] for axis in args[0]]
-    return _operand(feeder, producers) if axes == sorted(axes) else None
+    return _operand(producer, producers) if axes == sorted(axes) else None
 
 
 def _cast(node: Node, producers: Producers) -> Value:
-    feeder = _feeder(node, producers, _CASTS)
+    producer = _producer_among(node, producers, _CASTS)
     # Gradients from other readers of the wide value are summed before they are rounded.
-    if feeder is not None and not node.output.requires_grad and node.args[0].dtype in _WIDER.get(node.output.dtype, ()):
-        return _operand(feeder, producers)
+    if (
+        producer is not None
+        and not node.output.requires_grad
+        and node.args[0].dtype in _WIDER.get(node.output.dtype, ())
+    ):
+        return _operand(producer, producers)
     return _operand(node, producers)
 
 
-def _neutral(number: int, floats: bool = True) -> Rule:
+def _neutral(number: int, floats: bool = True) -> Identity:
     def rule(node: Node, producers: Producers) -> Value | None:
         x, operand, *options = node.args
         if type(operand) not in (int, float) or repr(float(operand)) != repr(float(number)) or x.dtype.is_complex:
@@ -188,9 +201,9 @@ def _whole_update(node: Node, producers: Producers) -> Value | None:
     return None if path or root.requires_grad else value
 
 
-_RULES: dict[str, Rule] = {
-    **dict.fromkeys((*_COPIES, *_SLICES, *BROADCASTS), _operand),
-    **dict.fromkeys(RESHAPES, _reshape),
+_RULES: dict[str, Identity] = {
+    **dict.fromkeys((*_COPIES, *_SLICES, *_BROADCASTS), _operand),
+    **dict.fromkeys(_RESHAPES, _reshape),
     **dict.fromkeys(_PERMUTATIONS, _permute),
     **dict.fromkeys(_CASTS, _cast),
     **dict.fromkeys(("aten.mul", "aten.div", "aten.pow", "prims.mul", "prims.div", "prims.pow"), _neutral(1)),
@@ -200,13 +213,17 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def lighter_attention(node: Node, producers: Producers, known: Mapping[Value, Any]) -> Node:
+# Attention.
+
+
+def _simplify_attention(node: Node, producers: Producers, known: Mapping[Value, Any]) -> Node:
+    """Drop a constant mask that hides nothing, and pass grouped keys and values without repeating their heads."""
     query, key, value, mask, dropout, causal, scale, grouped = node.args
     on_cpu = query.device.type == "cpu"
     if not on_cpu and (dropout != 0 or restricts_attention()):
         return node  # other arguments may need another kernel, which draws other numbers or is turned off
     # A triangular mask stays: it lets a NaN among the later keys through, where `is_causal` would not.
-    if mask in known and causal is False and _is_open(known[mask]):
+    if mask in known and causal is False and _hides_nothing(known[mask]):
         mask = None
     # On a GPU only the flash kernels take groups; the others would leave the work to the slowest one.
     if query.ndim == 4 and (on_cpu or (mask is None and query.dtype.itemsize == 2)):
@@ -216,7 +233,7 @@ def lighter_attention(node: Node, producers: Producers, known: Mapping[Value, An
     return evolve(node, args=(query, key, value, mask, dropout, causal, scale, grouped))
 
 
-def _is_open(mask: torch.Tensor) -> bool:
+def _hides_nothing(mask: torch.Tensor) -> bool:
     for axis, stride in enumerate(mask.stride()[:-2]):
         if stride == 0:
             mask = mask.narrow(axis, 0, min(1, mask.shape[axis]))
@@ -224,14 +241,14 @@ def _is_open(mask: torch.Tensor) -> bool:
 
 
 def _unrepeated(heads: Value, producers: Producers) -> Value | None:
-    """The tensor whose heads, each repeated in place, make up this one."""
+    """The tensor that this one was made from by repeating each head, if there is one."""
     node = producers.get(heads)
     if node is None or heads.ndim != 4:
         return None
     if node.op.name == "aten.repeat_interleave.self_int" and node.args[2] in (1, -3):
         return node.args[0]  # type: ignore[no-any-return]
     chain = []
-    for packets in (RESHAPES, BROADCASTS, RESHAPES):
+    for packets in (_RESHAPES, _BROADCASTS, _RESHAPES):
         if node is None or node.op.packet not in packets or node.args[0].dtype != heads.dtype:
             return None
         chain.append(node.args[0])
