@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
+from attrs import evolve
 
 from sferic import executors, ir, transforms
 from sferic.explanation import explain, show
@@ -14,6 +15,7 @@ from sferic.frontends._torch import mark_static
 from sferic.frontends.builder import GraphBuilder
 from sferic.frontends.fx import to_graph_module
 from sferic.function import CompiledFunction
+from sferic.graph_function import GraphFunction
 from sferic.ir.errors import SfericError, SfericWarning
 from sferic.ir.graph import Graph
 from sferic.module import compile_module
@@ -82,13 +84,11 @@ def compile(
 
 def _compile(target: Any, options: Options) -> Any:
     if isinstance(target, Graph):
-        from sferic.graph_function import GraphFunction
-
         return GraphFunction(target, options)
-    if isinstance(target, torch.export.ExportedProgram | torch.fx.GraphModule):
-        from sferic.backend import compile_fx_program
-
-        return compile_fx_program(target, options)
+    if isinstance(target, torch.export.ExportedProgram):
+        target = target.module()
+    if isinstance(target, torch.fx.GraphModule):
+        options = evolve(options, frontend="fx")
     if isinstance(target, torch.nn.Module):
         return compile_module(target, options)
     if not callable(target):

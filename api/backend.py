@@ -8,24 +8,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from attrs import evolve
 from torch import fx
+from torch.compiler import is_dynamo_compiling
 
+from sferic.dispatch import call_under_dynamo, dispatching
 from sferic.frontends._torch import (
     INPUT_CHECKER,
     dynamo_errors,
+    dynamo_frame_callback,
     flatten_arguments,
     graph_break,
     is_generated_forward,
     with_own_code,
 )
 from sferic.frontends.fx.walking import run_graph
-from sferic.function import record_calls
+from sferic.ir._torch import skip_dynamo
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Source
-from sferic.module import compile_module
 from sferic.options import OptionError, Options
-from sferic.report import Event, Report
+from sferic.report import FallbackEvent, Report
 
 __all__ = ["backend"]
 
@@ -46,24 +47,24 @@ def backend(
     """The backend of `torch.compile(model, backend="sferic")`. Its `options` are those of `sferic.compile`."""
     if mode not in _MODES:
         raise OptionError(f"mode can't be {mode!r}. It can be: {', '.join(map(repr, _MODES))}")
-    return _compile_graph(module, Options.parse({**_MODES[mode], **(options or {})}), Report("graph"))
+    return _compile_graph(module, Report("graph", Options.parse({**_MODES[mode], **(options or {})})))
 
 
-def compile_fx_program(program: fx.GraphModule | torch.export.ExportedProgram, options: Options) -> torch.nn.Module:
-    module: Any = program.module() if isinstance(program, torch.export.ExportedProgram) else program
-    if not is_generated_forward(type(module).forward):
-        _ = module.code  # a lazy GraphModule writes its forward now
-    return compile_module(module, evolve(options, frontend="fx"))
-
-
-def compile_with_fx(function: Callable[..., Any], options: Options, report: Report) -> Callable[..., Any]:
+def compile_with_fx(function: Callable[..., Any], report: Report) -> Callable[..., Any]:
     """The `forward` of a GraphModule has its graph already. Dynamo makes the graphs of any other function."""
-    make = _from_own_graph if is_generated_forward(function) else _through_dynamo
-    return make(function, options, report)
+    call = (_from_own_graph if is_generated_forward(function) else _through_dynamo)(function, report)
+
+    @skip_dynamo
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or dynamo_frame_callback():
+            return call_under_dynamo(call, function, report.name, args, kwargs)
+        return call(*args, **kwargs)
+
+    return compiled
 
 
-def _compile_graph(module: fx.GraphModule, options: Options, report: Report) -> Callable[..., Any]:
-    run = record_calls(run_graph, options, report)
+def _compile_graph(module: fx.GraphModule, report: Report) -> Callable[..., Any]:
+    run = dispatching(run_graph, report)
 
     def compiled(*inputs: Any) -> Any:
         return run(module, list(inputs))
@@ -72,10 +73,10 @@ def _compile_graph(module: fx.GraphModule, options: Options, report: Report) -> 
     return compiled
 
 
-def _from_own_graph(forward: Callable[..., Any], options: Options, report: Report) -> Callable[..., Any]:
+def _from_own_graph(forward: Callable[..., Any], report: Report) -> Callable[..., Any]:
     signature = inspect.signature(forward)
     is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in signature.parameters.values())
-    run = record_calls(run_graph, options, report)
+    run = dispatching(run_graph, report)
 
     def compiled(module: fx.GraphModule, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) + 1 != len(signature.parameters) or not is_plain:
@@ -90,25 +91,17 @@ def _from_own_graph(forward: Callable[..., Any], options: Options, report: Repor
     return compiled
 
 
-def _through_dynamo(function: Callable[..., Any], options: Options, report: Report) -> Callable[..., Any]:
-    graphs = Report(
-        report.name, events=report.events
-    )  # counts the calls of each graph, where `report` counts whole ones
-    told: set[str] = set()
-
-    def tell(reason: str, remedy: str, where: Source | None = None) -> None:
-        if reason not in told or options.strict:
-            told.add(reason)
-            report.events.append(Event("fallback", report.calls, reason, where))
-            options.complain(
-                f"{report.name} can't be compiled whole{f' at {where}' if where else ''}: {reason}", remedy
-            )
+def _through_dynamo(function: Callable[..., Any], report: Report) -> Callable[..., Any]:
+    options, verdict = report.options, " can't be compiled whole"
+    parts = Report(report.name, options, events=report.events)  # counts the calls of each of Dynamo's graphs
 
     def compile_graph(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
         if cause := graph_break(module):
-            where = Source(cause[1][-1].filename, cause[1][-1].lineno) if cause[1] else None
-            tell(f"Dynamo breaks the graph ({cause[0].splitlines()[0]})", "The parts are compiled one by one", where)
-        return _compile_graph(module, options, graphs)
+            text, stack = cause
+            where = Source(stack[-1].filename, stack[-1].lineno) if stack else None
+            reason = f"Dynamo breaks the graph ({text.splitlines()[0]})"
+            report.warn_once(FallbackEvent(reason, where, "The parts are compiled one by one", verdict))
+        return _compile_graph(module, parts)
 
     @functools.cache
     def traced() -> Callable[..., Any]:
@@ -116,21 +109,15 @@ def _through_dynamo(function: Callable[..., Any], options: Options, report: Repo
         return torch.compile(entry, backend=compile_graph, dynamic=options.dynamic, fullgraph=options.strict)
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        before = graphs.stats()
+        before = parts.stats()
         try:
             result = traced()(*args, **kwargs)
         except dynamo_errors() as error:
             raise SfericError(f"{report.name} can't be compiled: {error}") from error
-        report.last = graphs.last
-        if graphs.calls == before.calls or graphs.fallbacks > before.fallbacks:
-            report.fallbacks += 1
-        elif graphs.traces > before.traces:
-            report.traces += 1
+        if parts.calls == before.calls:
+            report.record_fallback(FallbackEvent("Dynamo makes no graph of it", verdict=verdict))
         else:
-            report.hits += 1
-        if graphs.calls == before.calls:
-            report.last = None
-            tell("Dynamo makes no graph of it", "It runs eagerly")
+            report.record_parts(parts, before)
         return result
 
     return compiled

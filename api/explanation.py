@@ -5,7 +5,6 @@ from __future__ import annotations
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from attrs import frozen
@@ -15,10 +14,8 @@ from sferic.ir.graph import Graph, Node
 from sferic.ir.regions import PatternRegion, Region
 from sferic.ir.text.display import in_colour
 from sferic.ir.text.printer import format_graph
-from sferic.report import Event, Report, report_of
-
-if TYPE_CHECKING:
-    from sferic.pipeline import Program
+from sferic.pipeline import PROFILER_PREFIX, Program
+from sferic.report import FallbackEvent, Report, TraceEvent, report_of
 
 _LISTED = 12
 
@@ -47,7 +44,7 @@ def explain(compiled: object, *, profile: Callable[[], object] | None = None) ->
 
     report = report_of(compiled)
     sections = {"Run time by kernel": list(_run_times(profile))} if profile else {}
-    sections = {"Traces and fallbacks": [line for event in report.events for line in _event(event)]} | sections
+    sections = {"Traces and fallbacks": [line for event in report.events for line in _event(*event)]} | sections
     program = report.last_program()
     if program is not None:
         sections |= {
@@ -86,11 +83,13 @@ def show(target: object, stage: str | None = None, *, kernels: bool = False) -> 
     print(in_colour(format_graph(graph, lambda node: sources.get(id(node)))))
 
 
-def _event(event: Event) -> Iterator[str]:
-    place = f" at {event.source}" if event.source and str(event.source) not in event.reason else ""
-    yield f"call {event.call}: {'traced' if event.kind == 'trace' else 'fell back'}{place}: {event.reason}"
-    if event.program is not None:
-        yield from (f"  {note}" for note in event.program.notes)
+def _event(call: int, event: TraceEvent | FallbackEvent) -> Iterator[str]:
+    if isinstance(event, FallbackEvent):
+        place = f" at {event.where}" if event.where and str(event.where) not in event.reason else ""
+        yield f"call {call}: fell back{place}: {event.reason}"
+    else:
+        yield f"call {call}: traced: {event.reason}"
+        yield from (f"  {note}" for note in (event.program.notes if event.program else ()))
 
 
 def _claims(program: Program) -> Iterator[str]:
@@ -138,15 +137,15 @@ def _cuda_graphs(program: Program) -> Iterator[str]:
 
 
 def _compile_times(report: Report, program: Program) -> Iterator[str]:
-    recording = sum(event.seconds for event in report.events if event.program is program)
+    recording = sum(
+        event.seconds for _, event in report.events if type(event) is TraceEvent and event.program is program
+    )
     seconds = {"capture (the first call)": recording} | program.seconds
     yield from (f"{1e3 * spent:8.1f} ms  {stage}" for stage, spent in seconds.items())
     yield f"{1e3 * sum(seconds.values()):8.1f} ms  in all"
 
 
 def _run_times(call: Callable[[], object]) -> Iterator[str]:
-    from sferic.pipeline import PROFILER_PREFIX
-
     for _ in range(2):  # the first run links a program in which each kernel is called by itself
         with torch.profiler.profile() as profiler:
             call()

@@ -28,7 +28,7 @@ from sferic.ir.values import Value
 from sferic.ir.verifier import verify
 from sferic.options import Options
 from sferic.pipeline import Program, build
-from sferic.report import Event, Report
+from sferic.report import FallbackEvent, Report, TraceEvent
 from sferic.runtime.conform import conform
 
 
@@ -37,15 +37,14 @@ class GraphFunction:
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph = verify(graph)
-        self._opened = require_types(_opened(graph))
-        self._doubt = functools.lru_cache(maxsize=1024)(functools.partial(_doubt_at, self._opened))
+        self._flat = require_types(_inline_regions(graph))
+        self._why_unproven = functools.lru_cache(maxsize=1024)(functools.partial(_why_unproven, self._flat))
         self.options = options
         self.__name__ = graph.name
-        self.__sferic__ = Report(graph.name)
-        self._writes = any(node.writes for node in self._opened.nodes)
+        self.__sferic__ = Report(graph.name, options)
+        self._writes = any(node.writes for node in self._flat.nodes)
         self._overlapping = [at for at, v in enumerate(graph.inputs) if v.is_tensor and v.tensor.overlaps_itself]
         self._programs: dict[Hashable, Program] = {}
-        self._warned: set[str] = set()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,18 +60,18 @@ class GraphFunction:
             conform(arg, environment.read(value.strides)) if value.is_tensor else arg
             for value, arg in zip(self.graph.inputs, args, strict=True)
         ]
-        obstacle = why_unusable() or self._doubt(tuple(environment.symbols.items()))
+        reason = why_unusable() or self._why_unproven(tuple(environment.symbols.items()))
         if any(args[at] is not laid_out[at] for at in self._overlapping):
-            obstacle = "an input's elements are distinct, but its type's strides have them share memory"
-        elif self._writes and not obstacle:
-            obstacle = _obstacle_to_writing(args, laid_out, tracked)
-        if obstacle:
-            outputs = self._fall_back(obstacle, args)
+            reason = "an input's elements are distinct, but its type's strides have them share memory"
+        elif self._writes and not reason:
+            reason = _why_unsafe_to_write(args, laid_out, tracked)
+        if reason:
+            outputs = self._fall_back(reason, args)
         else:
             program = self._program(environment.symbols, tracked)
             try:
                 outputs = program.run(*laid_out)
-                self.__sferic__.hits += 1
+                self.__sferic__.record_hit()
             except Miss as miss:
                 outputs = self._fall_back(str(miss), args)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -105,27 +104,24 @@ class GraphFunction:
         report = self.__sferic__
         with self._lock:
             if key not in self._programs:
-                graph = _tracking(checking_assumptions(specialize(self._opened, small)), tracked)
+                graph = _with_requires_grad(checking_assumptions(specialize(self._flat, small)), tracked)
                 self._programs[key] = build(graph, self.options, autocast=autocast)
                 reason = "the first call" if not report.events else "sizes of 0 or 1, gradients or a switch changed"
-                report.events.append(Event("trace", report.calls + 1, reason, program=self._programs[key]))
+                report.events.append((report.calls + 1, TraceEvent(reason, program=self._programs[key])))
         report.last = self._programs[key]
         return report.last
 
-    def _fall_back(self, reason: str, args: Sequence[Any]) -> tuple[Any, ...]:
-        report = self.__sferic__
+    def _fall_back(self, reason: str, args: Sequence[Any]) -> Any:
         if self.options.strict:
             raise SfericError(f"{self.graph.name}: {reason}")
-        report.fallbacks, report.last = report.fallbacks + 1, None
-        outputs = evaluate(self.graph, *args)  # an op's own error comes first
-        if reason not in self._warned:
-            self._warned.add(reason)
-            report.events.append(Event("fallback", report.calls, reason))
-            self.options.complain(f"{self.graph.name}: {reason}", "It runs op by op")
-        return outputs
+        event = FallbackEvent(reason, remedy="It runs op by op", verdict="")
+        return self.__sferic__.run_fallback(functools.partial(evaluate, self.graph, *args), event)
 
 
-def _doubt_at(graph: Graph, symbols: tuple[tuple[str, int], ...]) -> str | None:
+pickling.recompile.register(Graph, GraphFunction)
+
+
+def _why_unproven(graph: Graph, symbols: tuple[tuple[str, int], ...]) -> str | None:
     """Nobody has recorded this graph, so its types are proved for each set of sizes that it meets."""
     if any(size < 0 and name[0] in "su" for name, size in symbols):
         return f"a size is negative in {dict(symbols)}"
@@ -147,7 +143,7 @@ def _wrong_input(graph: Graph, value: Value, arg: Any, detail: str = "") -> Sfer
     return SfericError(f"{graph.name}: {value} must be {format_type(value.type)}{detail}, not {given}")
 
 
-def _obstacle_to_writing(args: Sequence[Any], laid_out: Sequence[Any], tracked: Sequence[bool]) -> str | None:
+def _why_unsafe_to_write(args: Sequence[Any], laid_out: Sequence[Any], tracked: Sequence[bool]) -> str | None:
     """A graph's aliasing holds only for the inputs that its types describe."""
     if any(arg is not copy for arg, copy in zip(args, laid_out, strict=True)):
         return "the graph writes in place, and an input has other strides than its type"
@@ -157,7 +153,7 @@ def _obstacle_to_writing(args: Sequence[Any], laid_out: Sequence[Any], tracked: 
     return "the graph writes in place, and an input needs gradients" if any(tracked) else None
 
 
-def _tracking(graph: Graph, tracked: Sequence[bool]) -> Graph:
+def _with_requires_grad(graph: Graph, tracked: Sequence[bool]) -> Graph:
     """The graph with nothing claimed, requiring gradients from just these inputs on."""
     retyped = {
         value: evolve(value, type=evolve(value.tensor, requires_grad=flag))
@@ -174,5 +170,5 @@ def _tracking(graph: Graph, tracked: Sequence[bool]) -> Graph:
     return Graph(graph.name, inputs, tuple(nodes), outputs, graph.assumptions)
 
 
-def _opened(graph: Graph) -> Graph:
-    return rewrite(graph, lambda n: inline(_opened(n.op.graph), n.args) if isinstance(n.op, Region) else None)
+def _inline_regions(graph: Graph) -> Graph:
+    return rewrite(graph, lambda n: inline(_inline_regions(n.op.graph), n.args) if isinstance(n.op, Region) else None)

@@ -181,7 +181,9 @@ def _metaclass(real: type) -> type:
 def compile_module(module: Module, options: Options, shell: Module | None = None) -> Module:
     """The original stays eager. Hooks on the module itself run eagerly, around the compiled forward."""
     original = real_module(module)
-    kind = _CompiledGraph if isinstance(original, GraphModule) else _Compiled
+    kind = _CompiledModule
+    if isinstance(original, GraphModule):
+        kind, _ = _CompiledGraphModule, original.code  # a lazy GraphModule writes its forward now
     compiled: Module = make_proxy(kind, original, _Programs(type(original), options), shell)
     return compiled
 
@@ -191,14 +193,14 @@ class _Programs:
 
     def __init__(self, cls: type[Module], options: Options) -> None:
         self.options = options
-        self.report = Report(cls.__name__)
-        self.indirect = compile_callable(_call_forward, options, self.report)
+        self.report = Report(cls.__name__, options)
+        self.indirect = compile_callable(_call_forward, self.report)
         self.take_forward(cls)
 
     def take_forward(self, cls: type[Module]) -> None:
         plain = inspect.getattr_static(cls, "forward")
         self.plain = plain if type(plain) is FunctionType else None
-        self.direct = self.plain and compile_callable(self.plain, self.options, self.report)
+        self.direct = self.plain and compile_callable(self.plain, self.report)
 
 
 def _call_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -251,7 +253,7 @@ class _Forward:
         object.__delattr__(module.__sferic_original__, "forward")
 
 
-class _Compiled(Proxy):
+class _CompiledModule(Proxy):
     __slots__ = ()
     forward = _Forward()
 
@@ -271,7 +273,7 @@ class _Compiled(Proxy):
         return pickling.reduce(self.__sferic_original__, self.__sferic_state__.options)
 
 
-class _CompiledGraph(_Compiled):
+class _CompiledGraphModule(_CompiledModule):
     __slots__ = ()
 
     def recompile(self) -> Any:
@@ -279,6 +281,9 @@ class _CompiledGraph(_Compiled):
         code = self.__sferic_original__.recompile()
         self.__sferic_state__.take_forward(type(self.__sferic_original__))
         return code
+
+
+pickling.recompile.register(Module, compile_module)
 
 
 # Pickles of format 1 refer to the next two functions by name.

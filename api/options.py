@@ -11,6 +11,7 @@ from attrs import field, fields, frozen
 from sferic import registry
 from sferic.ir.errors import SfericError, SfericWarning
 from sferic.registry import Executor
+from sferic.transforms.order import check_transforms
 
 FRONTENDS = ("bytecode", "fx")
 
@@ -28,12 +29,10 @@ class Options:
     dynamic: bool | None = None
     strict: bool = False
     check: bool = False
-    _told: set[tuple[str, str]] = field(factory=set, init=False, eq=False, repr=False)
+    _warned: set[tuple[str, str]] = field(factory=set, init=False, eq=False, repr=False)
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> Options:
-        from sferic.transforms.order import check_transforms
-
         for name, value in given.items():
             if name not in _NAMES:
                 raise OptionError(f"there is no option {name!r}. The options are: {', '.join(_NAMES)}")
@@ -51,18 +50,18 @@ class Options:
         return options
 
     def choose_executors(self) -> list[Executor]:
-        """The available executors, in order. Each one that is missed gets one complaint."""
-        executors, complaints = registry.choose(self.executors)
-        for entry, reason in complaints:
+        """The available executors, in order. Each one that was wanted and is unavailable gets one warning."""
+        executors, unavailable = registry.choose(self.executors)
+        for entry, reason in unavailable:
             # A broken plugin that nobody asked for stops nobody, not even under `strict=True`.
             options = self if self.executors is not None or entry.load_error is None else Options()
-            told = _told_by_default if self.executors is None else self._told
-            if options.strict or (entry.origin, reason) not in told:
-                told.add((entry.origin, reason))
-                options.complain(f"executor {entry.name!r} is unavailable: {reason}", "It is skipped")
+            warned = _warned_by_default if self.executors is None else self._warned
+            if options.strict or (entry.origin, reason) not in warned:
+                warned.add((entry.origin, reason))
+                options.warn_or_raise(f"executor {entry.name!r} is unavailable: {reason}", "It is skipped")
         return executors
 
-    def complain(self, problem: str, remedy: str) -> None:
+    def warn_or_raise(self, problem: str, remedy: str) -> None:
         """Warn of a slower path, or refuse it under `strict=True`."""
         if self.strict:
             raise SfericError(problem)
@@ -77,7 +76,7 @@ class Options:
 
 
 _NAMES = [option.name for option in fields(Options) if option.init]
-_told_by_default: set[tuple[str, str]] = set()
+_warned_by_default: set[tuple[str, str]] = set()
 _BOOLEANS = (True, False)
 _CHOICES: dict[str, tuple[object, ...]] = {
     "frontend": FRONTENDS, "dynamic": (None, *_BOOLEANS),

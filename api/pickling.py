@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -19,10 +20,14 @@ def reduce(target: object, options: Options) -> tuple[Any, ...]:
 
 def load(version: int, target: Any, keywords: dict[str, Any]) -> Any:
     """Pickles refer to this function by name, so its name and module never change."""
-    from sferic import compile
-
     check_format(version)
-    return compile(target, **keywords)
+    return recompile(target, Options.parse(keywords))
+
+
+@functools.singledispatch
+def recompile(target: Any, options: Options) -> Any:
+    """Each kind of compiled object that uses `reduce` registers here, for the class of its target."""
+    raise NotImplementedError
 
 
 def check_format(version: int) -> None:

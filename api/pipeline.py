@@ -132,13 +132,13 @@ class Failures:
     def __init__(self, options: Options) -> None:
         self.notes: list[str] = []
         self._options = options
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     def report(self, error: ExecutorError) -> None:
         _log.debug("%s", error, exc_info=error)
-        if error.executor.name not in self._told:
-            self._options.complain(str(error), "The next executors take that work")
-            self._told.add(error.executor.name)
+        if error.executor.name not in self._warned:
+            self._options.warn_or_raise(str(error), "The next executors take that work")
+            self._warned.add(error.executor.name)
         if str(error) not in self.notes:
             self.notes.append(str(error))
 
@@ -221,7 +221,7 @@ class Linker:
         if isinstance(region, CudaGraphRegion):
             from sferic.runtime.cuda_graphs import CapturedRegion
 
-            return Kernel(CapturedRegion(node, self._nested(region.graph), self.options.complain), "cuda_graph")
+            return Kernel(CapturedRegion(node, self._nested(region.graph), self.options.warn_or_raise), "cuda_graph")
         return Kernel(functools.partial(evaluate, region.graph), region.kind)
 
 

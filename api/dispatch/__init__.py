@@ -1,94 +1,122 @@
-"""Serve the calls that no compiled variant takes."""
+"""Deciding how each call of a compiled function is served: by a compiled variant, by a new trace, or eagerly."""
 
 from __future__ import annotations
 
 import logging
-import os
-import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from types import FunctionType, MethodType
-from typing import Any
+from types import CodeType, FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from attrs import evolve
+from torch.compiler import is_dynamo_compiling
 
 from sferic.dispatch.dynamic import DynamicPolicy
-from sferic.dispatch.variants import Variant
+from sferic.dispatch.variants import (
+    Args,
+    Compiled,
+    Kwargs,
+    Recorded,
+    Refused,
+    Unbuildable,
+    Uncompiled,
+    Variant,
+    VariantGuards,
+    VariantTable,
+)
 from sferic.frontends import bytecode
-from sferic.frontends.bytecode import Refusal
+from sferic.frontends._torch import (
+    call_without_dynamo,
+    dynamo_frame_callback,
+    run_at_trace_time,
+    wants_whole_graph,
+)
+from sferic.frontends.bytecode import Refusal, calls
+from sferic.frontends.bytecode.intercepts import intercept
 from sferic.frontends.bytecode.tensors import unsupported_state
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure
-from sferic.ir._torch import why_unusable
+from sferic.ir._torch import missing_names, skip_dynamo, why_unusable
 from sferic.ir.errors import SfericError, is_interruption
 from sferic.ir.graph import Source
 from sferic.options import Options
 from sferic.registry.executor import ExecutorError
-from sferic.report import Event, Report
+from sferic.report import FallbackEvent, Report, TraceEvent
+from sferic.runtime._torch import saved_tensor_hooks
+from sferic.runtime.autograd import checkpoint_log
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
 
 MAX_VARIANTS = 32
-MAX_FAULTS = 3  # of our own, after which no more traces are tried
-MAX_DELEGATIONS = 10  # levels of children that are compiled under a fallback, since each takes more stack than eager
-MAX_MISSES = 2  # past that limit, the variants that one call may run in part before it runs eagerly
-RETRIES = (32, 1024)  # a refusal may depend on data, so after this many eager calls it is tried again
-PATIENCE = 30.0  # seconds to wait for another thread's trace, which could itself be waiting for this thread
+MAX_MISSES = 2  # past that limit, how many variants one call may run in part before it runs eagerly
+MAX_FAULTS = 3  # errors of Sferic's own, after which a function is traced no more
+MAX_DELEGATIONS = 10  # levels of child modules that are compiled under a fallback; each takes more stack than eager
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-Entries = tuple[EntryCall, ...]
-Served = tuple[Any, EntryCall | None]  # a result, and the entry that gave it
+Entries: TypeAlias = tuple[EntryCall, ...]
+Served: TypeAlias = tuple[Any, EntryCall | None]  # a result, and the entry that gave it
 
 _log = logging.getLogger("sferic")
-_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+def dispatching(function: Callable[..., Any], report: Report) -> Callable[..., Any]:
+    """A Python function that stands for `function`. It tries the first variant itself, so that a hit costs least."""
+    dispatcher = Dispatcher(function, report)
+    table = dispatcher.table
+    if missing_names:
+        return lambda *args, **kwargs: dispatcher(*args, **kwargs)
+
+    @skip_dynamo
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or dynamo_frame_callback():
+            return call_under_dynamo(this(), function, report.name, args, kwargs)
+        if saved_tensor_hooks(True) and torch.is_grad_enabled() and (log := checkpoint_log(dispatcher)) is not None:
+            return dispatcher.serve_in_checkpoint(log, args, kwargs)
+        entries = table.entries
+        if not entries:
+            return dispatcher.serve(args, kwargs, entries, [])[0]
+        result = entries[0](args, kwargs)
+        return dispatcher.serve(args, kwargs, entries, [result])[0] if type(result) is Failure else result
+
+    this = weakref.ref(compiled)  # a cycle would keep the programs until the collector runs
+    vars(compiled).update(__sferic__=report, __wrapped__=function)
+    return compiled
 
 
 class Dispatcher:
-    def __init__(
-        self, function: Callable[..., Any], options: Options, report: Report, parent: Dispatcher | None = None
-    ):
+    """Serves the calls of one function. Read it from `serve`."""
+
+    def __init__(self, function: Callable[..., Any], report: Report, depth: int = 0) -> None:
         self.function = function
-        self.options = options
         self.report = report
-        self.policy = DynamicPolicy(options.dynamic)
-        # Both are replaced whole, never changed, so that calls need no lock. The newest variant is first.
-        self.entries: Entries = ()  # of the variants that have a program
-        self.variants: tuple[Variant, ...] = ()
-        self.attempts = 0
+        self.options = report.options
+        self.table = VariantTable()
+        self.policy = DynamicPolicy(self.options.dynamic)
+        self.traces = 0  # that count towards MAX_VARIANTS
         self.faults: list[Refusal] = []
-        self.told: set[Any] = parent.told if parent else set()
-        self.depth: int = parent.depth + 1 if parent else 0
-        self.children: dict[int, tuple[weakref.ref[Any], Dispatcher]] = {}
-        self.lock = threading.RLock()
-        _dispatchers.add(self)
+        self.depth = depth  # how many modules above this one have fallen back
+        self.children: dict[int, tuple[weakref.ref[Any], Dispatcher]] = {}  # by the id of their module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.serve(args, kwargs, self.entries, [])[0]
+        return self.serve(args, kwargs, self.table.entries, [])[0]
 
     def serve(self, args: Args, kwargs: Kwargs, entries: Entries, failures: list[Failure]) -> Served:
-        """Go on from the entries that have given these failures."""
+        """Try the compiled variants in turn. `failures` holds the answers of the first few, if they have been tried."""
         for entry in entries[len(failures) :]:
             result = entry(args, kwargs)
             if type(result) is not Failure:
-                if any(failure.progress == MISSED for failure in failures):
-                    self._promote(entry)
+                if any(failure.progress == MISSED for failure in failures):  # those ran in part, which is costly
+                    self.table.promote(entry)
                 return result, entry
             failures.append(result)
-        return self._miss(args, kwargs, entries, failures)
-
-    def _promote(self, entry: EntryCall) -> None:
-        """A variant that misses on data has run in part, so the one that fitted last is tried first."""
-        if self.lock.acquire(blocking=False):
-            try:
-                self._publish(sorted(self.variants, key=lambda variant: variant.call is not entry))
-            finally:
-                self.lock.release()
+        return self._serve_uncompiled(args, kwargs, entries, failures)
 
     def serve_in_checkpoint(self, log: list[Any] | Iterator[Any], args: Args, kwargs: Kwargs) -> Any:
         """A checkpoint recomputes a call, and needs it to save the same tensors, so it must go the same way."""
         if isinstance(log, list):
-            result, entry = self.serve(args, kwargs, self.entries, [])
+            result, entry = self.serve(args, kwargs, self.table.entries, [])
             log.append(entry)
             return result
         entry = next(log, None)
@@ -96,55 +124,43 @@ class Dispatcher:
             return result
         return self.function(*args, **kwargs)
 
-    def _miss(self, args: Args, kwargs: Kwargs, tried: Entries, failures: list[Failure]) -> Served:
-        """Serve a call that every program has turned down."""
+    def _serve_uncompiled(self, args: Args, kwargs: Kwargs, tried: Entries, failures: list[Failure]) -> Served:
+        """No compiled variant takes the call: build one that fits, trace, or fall back."""
         for failure in failures:
             if failure.error is not None:
-                return self._after_error(failure.error, args, kwargs), None
+                return self._repeat_after_op_error(failure.error, args, kwargs), None
         missed = [entry for entry, failure in zip(tried, failures, strict=True) if failure.progress == MISSED]
-        if reason := self._obstacle():
+        if reason := _why_nothing_can_be_traced():
             return self._fall_back(Refusal(reason, None, calls_modules=False), args, kwargs), None
-        variants, waiting = self.variants, None
-        for variant in variants:
-            if variant.program is None and waiting is None:
-                objection = variant.objection(args, kwargs)
-                waiting = None if objection else variant
-                failures += [objection] if objection else []
-        if waiting and waiting.refusal and waiting.calls not in RETRIES:
-            waiting.calls += 1
-            return self._fall_back(waiting.refusal, args, kwargs), None
+        table = self.table
+        variants = table.variants
+        variant = _first_to_fit(variants, args, kwargs, failures)
         nearest = max(failures, key=lambda failure: failure.progress, default=None)
-        if len(self.faults) >= MAX_FAULTS and not (waiting and waiting.graph):
-            return self._fall_back(self.faults[0], args, kwargs), None
-        if self.attempts >= MAX_VARIANTS and not (waiting and waiting.graph):
-            return self._over_the_limit(nearest, missed, args, kwargs), None
-        lock = self.lock
-        is_held = lock.acquire(timeout=PATIENCE)
-        try:
-            if waiting and waiting.graph:
-                self.build(waiting)
-            elif self.entries is tried and self.variants is variants:  # or another thread has traced meanwhile
-                return self._trace(args, kwargs, nearest, waiting), None
-        finally:
-            if is_held:
-                lock.release()
-        return self.serve(args, kwargs, self.entries, [])
+        match variant:
+            case Recorded():
+                with table:
+                    self._build(variant)
+            case Unbuildable():
+                return self._fall_back(variant.refusal, args, kwargs), None
+            case Refused(is_due_for_retry=False):
+                variant.calls += 1
+                return self._fall_back(variant.refusal, args, kwargs), None
+            case _ if len(self.faults) >= MAX_FAULTS:
+                return self._fall_back(self.faults[0], args, kwargs), None
+            case _ if self.traces >= MAX_VARIANTS:
+                return self._fall_back_past_limit(nearest, missed, args, kwargs), None
+            case _:
+                with table:
+                    if table.entries is tried and table.variants is variants:  # or another thread has just traced
+                        return self._trace(args, kwargs, nearest, variant), None
+        return self.serve(args, kwargs, table.entries, [])
 
-    def _obstacle(self) -> str | None:
-        if bytecode.VERSION not in bytecode.KNOWN_VERSIONS:
-            return "the interpreter doesn't know Python {}.{}".format(*bytecode.VERSION)
-        if not bytecode.has_stack_room():
-            return "it is called too near to Python's recursion limit"
-        try:
-            return why_unusable() or unsupported_state()
-        except AttributeError as error:
-            return f"torch lacks a name that Sferic relies on ({error})"
-
-    def _trace(self, args: Args, kwargs: Kwargs, failure: Failure | None, retried: Variant | None) -> Any:
+    def _trace(self, args: Args, kwargs: Kwargs, nearest: Failure | None, retried: Refused | None) -> Any:
+        """Run the call in the interpreter, and keep what that records. Hold the table's lock."""
         report, grad_enabled, start = self.report, torch.is_grad_enabled(), time.perf_counter()
-        cause = str(failure) if failure else "no variant has been kept" if report.calls else "the first call"
-        _log.info("tracing %s: %s", report.name, cause)
-        self.policy.foresee(args, kwargs)
+        reason = str(nearest) if nearest else "no variant has been kept" if report.calls else "the first call"
+        _log.info("tracing %s: %s", report.name, reason)
+        self.policy.predict_changes(args, kwargs)
         if retried:
             retried.calls += 1
         try:
@@ -152,143 +168,171 @@ class Dispatcher:
         except bytecode.Repeatable as error:
             captured, raised = None, str(error)
         except BaseException:
-            report.traces += 1
+            report.record_failed_trace()
             raise
         if captured is None:
-            return self._repeat(raised, args, kwargs)
-        seconds = time.perf_counter() - start
+            return self._repeat_after_trace_error(raised, args, kwargs)
+        event = TraceEvent(reason, time.perf_counter() - start)
         try:
-            variant = Variant(captured, self.options, report, grad_enabled)
+            guards = VariantGuards(captured, report)
         except Exception as error:
             if is_interruption(error):
                 raise
             _log.debug("writing the guards of %s failed", report.name, exc_info=error)
-            self._count_fault(f"its guards can't be written ({bytecode.summary(error)})")
+            self._record_fault(f"its guards can't be written ({bytecode.summary(error)})")
             return captured.result
-        # A call that changes what its own guards read, as lazy set-up does, may never come again: build on demand.
-        will_recur = variant.objection(args, kwargs) is None
-        refusal = captured.refusal if will_recur or not captured.is_doubt else None
-        self.attempts += not retried
-        if captured.graph or (refusal and not refusal.transient and not retried):
-            self._publish([variant, *(other for other in self.variants if other is not retried)])
-        if captured.graph and (will_recur or self.options.strict or self.options.check):
-            self.build(variant)
-            refusal = variant.refusal
+        # A call that changes what its own guards read, as lazy set-up does, may never come again.
+        will_recur = guards.failure(args, kwargs) is None
+        self.traces += not retried
+        refusal, build_later = captured.refusal if will_recur or not captured.is_doubt else None, None
+        if captured.graph:
+            recorded = Recorded.of(guards, captured.graph, captured.boundary, event, grad_enabled)
+            self.table.add(recorded, instead_of=retried)
+            if will_recur or self.options.strict or self.options.check:
+                refusal = self._build(recorded)
+            build_later = partial(_build_for_display, weakref.ref(self), weakref.ref(recorded))
+        elif refusal and not refusal.transient and not retried:
+            self.table.add(Refused(guards, refusal))
         if refusal:
-            self._count_fallback(refusal if will_recur else evolve(refusal, transient=True))
+            self._record_fallback(refusal if will_recur else evolve(refusal, transient=True))
         else:
-            report.traces += 1
-            report.last = variant.program
-            report.build_last = partial(_build_last, weakref.ref(self), weakref.ref(variant), report.calls)
-            report.events.append(variant.note(Event("trace", report.calls, cause, None, seconds, variant.program)))
+            report.record_trace(event, build_later)
         return captured.result
 
-    def _repeat(self, raised: str, args: Args, kwargs: Kwargs) -> Any:
-        """Let Python raise the error itself, with real frames for a debugger. If it doesn't, the fault was ours."""
-        self.report.traces += 1
-        result = self.function(*args, **kwargs)
-        self.report.traces -= 1
-        self._count_fault(f"the interpreter raised an error that Python doesn't ({raised})")
-        return result
-
-    def _count_fault(self, reason: str) -> None:
-        """No guards tell which calls would meet the fault again. All of a function's faults share one warning."""
-        self.faults.append(Refusal(reason, None, calls_modules=False))
-        self._count_fallback(self.faults[0])
-
-    def build(self, variant: Variant) -> None:
+    def _build(self, variant: Recorded) -> Refusal | None:
+        """Put a compiled variant in its place, or give the reason why there can be none. Hold the table's lock."""
         try:
-            if variant.graph and not variant.program:
-                variant.build()
+            if variant in self.table.variants:  # or another thread has just built it
+                self.table.replace(variant, variant.build(self.options))
+            return None
         except Exception as error:
             for link in (error, error.__cause__):  # passes and executors put their own errors around it
                 if link and is_interruption(link):
                     raise link from None
             if self.options.strict and isinstance(error, SfericError):
-                self._publish([other for other in self.variants if other is not variant])
+                self.table.remove(variant)
                 raise
             _log.debug("compiling %s failed", self.report.name, exc_info=error)
-            variant.graph = None
-            variant.refusal = Refusal(f"its graph can't be compiled ({bytecode.summary(error)})", None)
-            variant.calls = max(RETRIES) + 1
-        self._publish(self.variants)
+            refusal = Refusal(f"its graph can't be compiled ({bytecode.summary(error)})", None)
+            self.table.replace(variant, Unbuildable(variant.guards, refusal))
+            return refusal
 
-    def _publish(self, variants: Sequence[Variant]) -> None:
-        self.variants = tuple(variants)
-        self.entries = tuple(variant.call for variant in variants if variant.call)
-
-    def _after_error(self, error: Exception, args: Args, kwargs: Kwargs) -> Any:
-        """An op raised. Eager raises it at the user's own line, or lets the user's handler have it."""
+    def _repeat_after_trace_error(self, raised: str, args: Args, kwargs: Kwargs) -> Any:
+        """Let Python raise the error itself, with real frames for a debugger. If it doesn't, the fault was ours."""
         try:
             result = self.function(*args, **kwargs)
         except BaseException:
-            self.report.fallbacks += 1
+            self.report.record_failed_trace()
             raise
-        culprit = "" if isinstance(error, ExecutorError) else f"an op raised {type(error).__name__}: "
-        self._count_fallback(Refusal(f"{culprit}{error}", None, transient=True), key=type(error))
+        self._record_fault(f"the interpreter raised an error that Python doesn't ({raised})")
         return result
 
-    def _over_the_limit(self, failure: Failure | None, missed: list[EntryCall], args: Args, kwargs: Kwargs) -> Any:
+    def _repeat_after_op_error(self, error: Exception, args: Args, kwargs: Kwargs) -> Any:
+        """An op of a program raised. Eager raises that at the user's own line, or lets the user's handler have it."""
+        culprit = "" if isinstance(error, ExecutorError) else f"an op raised {type(error).__name__}: "
+        event = self._event(Refusal(f"{culprit}{error}", None, transient=True))
+        return self.report.run_fallback(partial(self.function, *args, **kwargs), event, key=type(error))
+
+    def _fall_back_past_limit(
+        self, nearest: Failure | None, missed: list[EntryCall], args: Args, kwargs: Kwargs
+    ) -> Any:
         if wasteful := missed[MAX_MISSES:]:
-            self._publish([variant for variant in self.variants if variant.call not in wasteful])
-        reason = f"it has been traced {MAX_VARIANTS} times, the limit, and {failure or 'its state keeps changing'}"
-        self._count_fallback(Refusal(reason, None), key=MAX_VARIANTS)
+            self.table.evict(wasteful)
+        reason = f"it has been traced {MAX_VARIANTS} times, the limit, and {nearest or 'its state keeps changing'}"
+        self._record_fallback(Refusal(reason, None), key=MAX_VARIANTS)
         return self.function(*args, **kwargs)
 
     def _fall_back(self, refusal: Refusal, args: Args, kwargs: Kwargs) -> Any:
-        self._count_fallback(refusal)
+        """Run the function eagerly, but compile the modules that it calls."""
+        self._record_fallback(refusal)
         if not refusal.calls_modules or self.depth >= MAX_DELEGATIONS:
             return self.function(*args, **kwargs)
         function, inner = (args[0], args[1:]) if self.function is _call_module else (self.function, args)
-        result, refusal.calls_modules = bytecode.run_delegating(
-            function, inner, kwargs, refusal.codes, self._compiled_call
-        )
+        result, refusal.calls_modules = bytecode.run_delegating(function, inner, kwargs, refusal.codes, self._child)
         return result
 
-    def _count_fallback(self, refusal: Refusal, key: object = None) -> None:
-        report = self.report
-        report.fallbacks += 1
-        report.last = None
-        key = key or (refusal.reason, refusal.where)
-        if key not in self.told or self.options.strict:
-            self.told.add(key)
-            where = refusal.where or _definition(self.function)
-            report.events.append(Event("fallback", report.calls, refusal.reason, where))
-            problem = f"{report.name} can't be compiled{f' at {where}' if where else ''}: {refusal.reason}"
-            self.options.complain(problem, "This call runs eagerly" if refusal.transient else "It runs eagerly")
-
-    def _compiled_call(self, module: torch.nn.Module) -> Callable[..., Any]:
-        """Each child has its own variants, since layers that look alike differ in what they read."""
-        key = id(module)
-        if key not in self.children:
-            children = self.children
-            child = Dispatcher(_call_module, self.options, Report(type(module).__name__), self)
+    def _child(self, module: torch.nn.Module) -> Callable[..., Any]:
+        """Each child module has its own variants, since layers that look alike differ in what they read."""
+        key, children = id(module), self.children
+        if key not in children:
+            report = Report(type(module).__name__, self.options, warned=self.report.warned)
+            child = Dispatcher(_call_module, report, self.depth + 1)
             children[key] = weakref.ref(module, lambda _: children.pop(key, None)), child
-        return MethodType(self.children[key][1], module)
+        return MethodType(children[key][1], module)
+
+    def _record_fault(self, reason: str) -> None:
+        """No guards tell which calls would meet the fault again. All of a function's faults share one warning."""
+        self.faults.append(Refusal(reason, None, calls_modules=False))
+        self._record_fallback(self.faults[0])
+
+    def _record_fallback(self, refusal: Refusal, key: Hashable = None) -> None:
+        self.report.record_fallback(self._event(refusal), key or (refusal.reason, refusal.where))
+
+    def _event(self, refusal: Refusal) -> FallbackEvent:
+        where, function = refusal.where, self.function
+        if not where and isinstance(function, FunctionType):
+            where = Source(function.__code__.co_filename, function.__code__.co_firstlineno)
+        return FallbackEvent(
+            refusal.reason, where, "This call runs eagerly" if refusal.transient else "It runs eagerly"
+        )
 
 
-def _build_last(owner: weakref.ref[Dispatcher], traced: weakref.ref[Variant], call: int) -> None:
-    """Build the last call's program for someone to see. Strong references from the report would make a cycle."""
-    dispatcher, variant = owner(), traced()
-    if dispatcher and variant and dispatcher.report.calls == call:
-        with dispatcher.lock:
-            dispatcher.build(variant)
-        dispatcher.report.last = variant.program
+def _first_to_fit(
+    variants: tuple[Variant, ...], args: Args, kwargs: Kwargs, failures: list[Failure]
+) -> Uncompiled | None:
+    """The first variant with no program whose guards the call passes. The guards that it fails join `failures`."""
+    for variant in variants:
+        if not isinstance(variant, Compiled):
+            if (failure := variant.guards.failure(args, kwargs)) is None:
+                return variant
+            failures.append(failure)
+    return None
+
+
+def _why_nothing_can_be_traced() -> str | None:
+    if bytecode.VERSION not in bytecode.KNOWN_VERSIONS:
+        return "the interpreter doesn't know Python {}.{}".format(*bytecode.VERSION)
+    if not bytecode.has_stack_room():
+        return "it is called too near to Python's recursion limit"
+    try:
+        return why_unusable() or unsupported_state()
+    except AttributeError as error:
+        return f"torch lacks a name that Sferic relies on ({error})"
+
+
+def _build_for_display(owner: weakref.ref[Dispatcher], recorded: weakref.ref[Recorded]) -> None:
+    """The references are weak because the report holds this function, and the dispatcher holds the report."""
+    if (dispatcher := owner()) and (variant := recorded()):
+        with dispatcher.table:
+            dispatcher._build(variant)
 
 
 def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
 
 
-def _definition(function: Any) -> Source | None:
-    is_python = isinstance(function, FunctionType)
-    return Source(function.__code__.co_filename, function.__code__.co_firstlineno) if is_python else None
+# Calls that come from code which is itself being compiled, by Dynamo or by Sferic.
 
 
-def _renew_locks() -> None:
-    for dispatcher in _dispatchers:
-        dispatcher.lock = threading.RLock()
+@skip_dynamo
+def call_under_dynamo(compiled: Any, eager: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+    return eager(*args, **kwargs) if _is_left_to_dynamo(name) else call_without_dynamo(compiled, args, kwargs)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+@run_at_trace_time
+def _is_left_to_dynamo(name: str) -> bool:
+    if is_left := wants_whole_graph():
+        problem = f"{name} is called by a function under torch.compile(fullgraph=True), which allows no graph break"
+        Options().warn_or_raise(problem, "Dynamo compiles it in Sferic's place")
+    return is_left
+
+
+@intercept(*(constant for constant in dispatching.__code__.co_consts if type(constant) is CodeType), told=True)
+def _inline(vm: Interpreter, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A compiled function that another calls becomes part of the caller's graph, which then serves it too."""
+    report = vm.getattr(compiled, "__sferic__")
+    if report is vm.owner:  # a module's forward that wraps its earlier self is still one call
+        vm.outside.pin(report)
+    else:
+        vm.defer(Report.record_hit, report, counted=False)
+    return calls.start(vm, vm.getattr(compiled, "__wrapped__"), args, kwargs)

@@ -60,7 +60,7 @@ class DynamicPolicy:
                 self.strides.setdefault((path, rank), set()).add(axis)
         return before
 
-    def foresee(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def predict_changes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Before a trace, spread each change of size to the tensors that are likely to change next.
 
         Those are the tensors of the same name in other objects, and then those with an axis of the size of theirs.

@@ -1,76 +1,179 @@
-"""One way to serve the calls that pass a set of guards: by a program, or eagerly."""
+"""The variants of a function. Each trace leaves one: a set of guards, and a way to serve the calls that pass them."""
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeAlias
 
-from attrs import evolve
+from attrs import define, frozen
 
 from sferic import pipeline
-from sferic.frontends._torch import READ_BY_PASSES
+from sferic.frontends._torch import (
+    READ_BY_PASSES,
+)
 from sferic.frontends.bytecode import Capture, Refusal
-from sferic.frontends.guards.boundary import GuardKind
+from sferic.frontends.guards.boundary import Boundary, GuardKind
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure, make_entry
 from sferic.frontends.guards.paths import CallResult
 from sferic.ir.errors import Miss
+from sferic.ir.graph import Graph
 from sferic.options import Options
-from sferic.report import Event, Report
+from sferic.report import Report, TraceEvent
+
+RETRIES = (32, 1024)  # a refusal may depend on data, so after this many eager calls the function is traced again
+LOCK_TIMEOUT = 30.0  # seconds to wait for another thread's trace, which could itself be waiting for this thread
+
+Args: TypeAlias = tuple[Any, ...]
+Kwargs: TypeAlias = dict[str, Any]
 
 
-class _Probe(Miss):
-    """Stops an entry once its guards have passed."""
+class VariantGuards:
+    """The guards of one trace, as generated code that can be run alone or linked to a program."""
 
-    def __init__(self) -> None:
-        super().__init__(Exception())
+    def __init__(self, captured: Capture, report: Report) -> None:
+        inputs = captured.graph.inputs if captured.graph else ()
+        self.entry = make_entry(captured.boundary, inputs, captured.examples, report)
+        self._alone = self.entry.linked(_stop_after_guards, None)
+
+    def failure(self, args: Args, kwargs: Kwargs) -> Failure | None:
+        """The guard that a call fails, if any."""
+        failure: Failure = self._alone(args, kwargs)
+        return None if failure.progress == MISSED else failure
 
 
-def _stop(*_: object) -> None:
-    raise _Probe
+def _stop_after_guards(*_: object) -> None:
+    raise Miss(Exception())
 
 
-class Variant:
-    """It has a graph, which is built into a program when it is needed, or a refusal."""
+@frozen(eq=False)
+class Compiled:
+    """A program serves its calls."""
 
-    def __init__(self, captured: Capture, options: Options, report: Report, grad_enabled: bool) -> None:
-        self.graph = captured.graph
-        self.refusal: Refusal | None = captured.refusal
-        self.program: pipeline.Program | None = None
-        self.call: EntryCall | None = None  # once there is a program
-        self.calls = 0  # that it has sent to eager
-        boundary = captured.boundary
-        self.entry = make_entry(boundary, self.graph.inputs if self.graph else (), captured.examples, report)
-        self._probe = self.entry.linked(_stop, None)
-        self._switches = {
+    call: EntryCall  # runs the guards, the program and the effects
+
+
+@frozen(eq=False)
+class Recorded:
+    """Its graph waits to be built. If the traced call changed what the guards read, no call may ever need that."""
+
+    guards: VariantGuards
+    graph: Graph
+    event: TraceEvent
+    grad_enabled: bool
+    overlaps: Sequence[Sequence[int]]
+    autocast: Sequence[str]
+    switches: dict[Callable[[], Any], Any]  # torch's global settings that passes read, as they were in the trace
+
+    @staticmethod
+    def of(guards: VariantGuards, graph: Graph, boundary: Boundary, event: TraceEvent, grad_enabled: bool) -> Recorded:
+        switches = {
             guard.path.function: guard.expected
             for guard in boundary.guards
             if guard.kind is GuardKind.EQUALS
             and type(guard.path) is CallResult
             and guard.path.function in READ_BY_PASSES
         }
-        self._report = report
-        self._event: Event | None = None
-        self._settings = options, boundary.overlaps, grad_enabled, boundary.autocast
+        return Recorded(guards, graph, event, grad_enabled, boundary.overlaps, boundary.autocast, switches)
 
-    def objection(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Failure | None:
-        """The guard that a call fails, if any."""
-        failure: Failure = self._probe(args, kwargs)
-        return None if failure.progress == MISSED else failure
+    def build(self, options: Options) -> Compiled | Recorded:
+        """While a switch differs from the trace's, the passes would build the wrong program, so it stays as it is."""
+        if any(getter() != value for getter, value in self.switches.items()):
+            return self
+        program = pipeline.build(self.graph, options, self.overlaps, self.grad_enabled, self.autocast)
+        self.event.program = program
+        return Compiled(self.guards.entry.linked(program.run, program))
 
-    def note(self, event: Event) -> Event:
-        """Remember the event of its trace, which a later build completes."""
-        self._event = event
-        return event
 
-    def build(self) -> None:
-        """Build it, unless torch's switches have changed since the trace. Then that waits for a call that fits."""
-        assert self.graph is not None
-        if any(getter() != value for getter, value in self._switches.items()):
-            return
-        options, overlaps, grad_enabled, autocast = self._settings
-        program = pipeline.build(self.graph, options, overlaps, grad_enabled=grad_enabled, autocast=autocast)
-        self.call = self.entry.linked(program.run, program)
-        self.program = program
-        events = self._report.events
-        for position, event in enumerate(list(events)):
-            if event is self._event:
-                events[position] = evolve(event, program=program)
+@define(eq=False)
+class Refused:
+    """The interpreter couldn't record such a call, so they run eagerly, with a new attempt at each of `RETRIES`."""
+
+    guards: VariantGuards
+    refusal: Refusal
+    calls: int = 0
+
+    @property
+    def is_due_for_retry(self) -> bool:
+        return self.calls in RETRIES
+
+
+@frozen(eq=False)
+class Unbuildable:
+    """Building its graph failed, and would fail again, so its calls run eagerly for good."""
+
+    guards: VariantGuards
+    refusal: Refusal
+
+
+Uncompiled: TypeAlias = Recorded | Refused | Unbuildable
+Variant: TypeAlias = Compiled | Uncompiled
+
+
+class VariantTable:
+    """A function's variants, in the order in which they are tried. Add, replace and remove under `with table:`.
+
+    Both tuples are replaced whole, so a call reads them without that lock.
+    """
+
+    def __init__(self) -> None:
+        self.variants: tuple[Variant, ...] = ()
+        self.entries: tuple[EntryCall, ...] = ()  # the `call` of each compiled variant
+        self._lock = threading.RLock()
+        _tables.add(self)
+
+    def __enter__(self) -> None:
+        self._lock.acquire(timeout=LOCK_TIMEOUT)
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the wait timed out, or the process has forked since
+            self._lock.release()
+
+    def add(self, variant: Variant, instead_of: Variant | None = None) -> None:
+        self._set([variant, *(other for other in self.variants if other is not instead_of)])
+
+    def replace(self, old: Variant, new: Variant) -> None:
+        self._set(new if variant is old else variant for variant in self.variants)
+
+    def remove(self, variant: Variant) -> None:
+        self._set(other for other in self.variants if other is not variant)
+
+    def evict(self, entries: Collection[EntryCall]) -> None:
+        """Drop these compiled variants."""
+        self._update_unless_busy(lambda: [variant for variant in self.variants if not _is_among(variant, entries)])
+
+    def promote(self, entry: EntryCall) -> None:
+        """Have this compiled variant tried first."""
+        self._update_unless_busy(lambda: sorted(self.variants, key=lambda variant: not _is_among(variant, [entry])))
+
+    def _update_unless_busy(self, variants: Callable[[], list[Variant]]) -> None:
+        """For a change that only saves time, and so isn't worth waiting for another thread's trace."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._set(variants())
+            finally:
+                self._lock.release()
+
+    def _set(self, variants: Iterable[Variant]) -> None:
+        self.variants = tuple(variants)
+        self.entries = tuple(variant.call for variant in self.variants if isinstance(variant, Compiled))
+
+
+def _is_among(variant: Variant, entries: Collection[EntryCall]) -> bool:
+    return isinstance(variant, Compiled) and variant.call in entries
+
+
+_tables: weakref.WeakSet[VariantTable] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A forked child lacks the threads that held them."""
+    for table in _tables:
+        table._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
