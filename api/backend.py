@@ -21,7 +21,7 @@ from sferic.frontends._torch import (
     is_generated_forward,
     with_own_code,
 )
-from sferic.frontends.fx.walking import run_graph
+from sferic.frontends.fx.importing import run_graph
 from sferic.ir._torch import skip_dynamo
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Source

@@ -62,9 +62,8 @@ class Recorder(ValueTracker):
         discover: Callable[[Any], None],
         locate: Callable[[], Source | None] = nowhere,
         catching: Callable[[], bool] = bool,
-        whole: bool = True,
     ) -> None:
-        super().__init__(discover, locate, whole)
+        super().__init__(discover, locate)
         self.catching = catching
         self.autocast_cache = True  # as the user has set it; it is off meanwhile, because a cached cast leaves no op
         self.is_in_autocast = False  # the caller's
@@ -115,7 +114,7 @@ class Recorder(ValueTracker):
 
     def _resume(self) -> None:
         if not self._stopped:
-            self._interceptor = Interceptor(self._handle, self.whole)
+            self._interceptor = Interceptor(self._handle)
             self._interceptor.__enter__()
 
     def _suspend(self) -> bool:
@@ -177,7 +176,7 @@ class Recorder(ValueTracker):
 
     def _run(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         traits = traits_of(overload)
-        device = autocast_device(args) if self.whole and any_autocast() else None
+        device = autocast_device(args) if any_autocast() else None
         cast = device is not None and was_cast(overload, device)
         if device is not None and overload is torch.ops.aten.to.dtype and self._keeps_cast(*args[:2]):
             return self._cached_cast(*args[:2])
@@ -236,7 +235,7 @@ class Recorder(ValueTracker):
     def _in_parts(self, overload: Any, kernel: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Record the ops that a kernel calls. It reads the real sizes, so they are specialized."""
         self.specialize([*args, *kwargs.values()])
-        with Interceptor(self._handle, self.whole):
+        with Interceptor(self._handle):
             return run_kernel(overload, kernel, concrete(args), concrete(kwargs))
 
     def _before(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ObservedCall | None:
@@ -249,8 +248,8 @@ class Recorder(ValueTracker):
         real = bind(traits.op, args, kwargs)
         if traits.sized_by_floats:
             real = map_numbers(real, lambda number: number.specialize() if type(number) is SymbolicFloat else number)
-        tracking = self.whole and torch.is_grad_enabled()
-        return ObservedCall(traits, real, self.argument(real, detach=self.whole and not tracking), tracking)
+        tracking = torch.is_grad_enabled()
+        return ObservedCall(traits, real, self.argument(real, detach=not tracking), tracking)
 
     def _literal(self, tensor: torch.Tensor) -> None:
         """A tensor that torch has just filled from Python data."""
@@ -305,7 +304,7 @@ class Recorder(ValueTracker):
             self.writes_inference_input |= any(t.is_inference() for at, t in call.tensors if at in writes)
         if is_late:
             self._require_no_miss(self.builder.nodes[-1])
-        detached = self.whole and not call.tracking
+        detached = not call.tracking
         for item, output in zip(results, outputs, strict=True):
             if isinstance(item, torch.Tensor):
                 # A tensor that was detached for the op keeps the value that requires grad.
@@ -354,7 +353,7 @@ class Recorder(ValueTracker):
         view = out_of_place(traits.op)
         if view is None or not any(at is not None for at in view.schema.aliases):
             raise Unrecordable(f"{traits.op} changes a tensor's memory")
-        if tensor.requires_grad and self.whole and not call.tracking:
+        if tensor.requires_grad and not call.tracking:
             raise Unrecordable(f"{traits.op} changes a tensor that requires grad, with grad mode off")
         types = result_types(self.symbols, traits_of(view.overload), call.args, [self._type_of(tensor, call.tracking)])
         self.bind(tensor, self.builder.add(view, call.args, types, aliases=(0,))[0])

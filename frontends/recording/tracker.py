@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import Any
 
 import torch
-from attrs import evolve
 
 from sferic.frontends._torch import NumberNode, identity_of, is_own_leaf
 from sferic.frontends.recording.building import RecordingBuilder, Unrecordable
@@ -57,9 +56,8 @@ class ValueTracker:
     `discover` is shown each tensor or generator of unknown origin, and may declare it as an input.
     """
 
-    def __init__(self, discover: Callable[[Any], None], locate: Callable[[], Source | None], whole: bool) -> None:
+    def __init__(self, discover: Callable[[Any], None], locate: Callable[[], Source | None]) -> None:
         self.discover = discover
-        self.whole = whole
         self.builder = RecordingBuilder(locate)
         self.symbols = Symbols(self.builder)
         self.conditions: tuple[Condition, ...] = ()  # for the caller to guard, once finished
@@ -175,7 +173,7 @@ class ValueTracker:
             value = self._tensors.get(tensor)
         if value is None:
             raise Unrecordable("a tensor of unknown origin is used")
-        if self.whole and tensor.requires_grad and not value.requires_grad and is_own_leaf(tensor):
+        if tensor.requires_grad and not value.requires_grad and is_own_leaf(tensor):
             # No op says that a tensor was made to require grad.
             if self.is_input(tensor):
                 raise Unrecordable("an input is made to require grad")
@@ -210,8 +208,8 @@ class ValueTracker:
                 self.specialize(item)
         return map_numbers(thing, lambda number: number.specialize())
 
-    def output(self, thing: Any, snapshot: bool = False) -> int:
-        """Make a tensor or symbolic number an output, and give its position. A `snapshot` ignores later writes."""
+    def output(self, thing: Any) -> int:
+        """Make a tensor or symbolic number an output, and give its position."""
         value = self.value(thing)
         if value is None:
             return 0
@@ -219,9 +217,6 @@ class ValueTracker:
             if value not in self._size_outputs:
                 self._size_outputs[value] = self.builder.compute("int", (value,), int, value)
             value = self._size_outputs[value]
-        elif snapshot and value.is_tensor:
-            kind = evolve(TensorType.dense(value.dtype, value.shape, value.device), requires_grad=value.requires_grad)
-            (value,) = self.builder.add(aten.clone.default, (value, torch.contiguous_format), [kind])
         return self._outputs.setdefault(value, len(self._outputs))
 
     def append(

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import sferic
 from sferic.executors.cpu.library.sources import has_wide_vectors
-from sferic.frontends.recording import record
+from tests.support.recording import record
 
 library_marks = [
     pytest.mark.skipif(not has_wide_vectors(), reason="torch's libraries keep most of these ops on this processor"),

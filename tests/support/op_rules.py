@@ -4,7 +4,6 @@ import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from sferic.frontends.recording import record
 from sferic.ir import Op, TensorType, verify
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import type_rule
@@ -13,6 +12,7 @@ from sferic.ir.reference import Environment, run_node
 from sferic.ir.rewriting import expand, rewrite
 from sferic.options import Options
 from sferic.pipeline import build
+from tests.support.recording import record
 
 
 def tensors_in(result):

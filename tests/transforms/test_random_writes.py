@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from sferic.frontends.recording import record
 from sferic.ir import evaluate
 from sferic.ir.errors import CheckFailed, SfericError
 from tests.support.differential import assert_same, observe
 from tests.support.lowering import lowered
+from tests.support.recording import record
 from tests.support.tensor_programs import draw_program
 
 

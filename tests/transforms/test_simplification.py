@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import sferic
-from sferic.frontends.recording import record, trace
 from sferic.ir import evaluate
 from sferic.transforms import constant_folding
 from tests.support.lowering import op_names, simplified
+from tests.support.recording import record, trace
 
 EDGES = torch.tensor([[0.0, -0.0, float("nan")], [float("inf"), 1.00001, -3.0]])
 

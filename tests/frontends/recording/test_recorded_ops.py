@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +12,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from sferic.frontends.recording import Recorder, Unrecordable, record, trace
+from sferic.frontends.recording import Recorder, Unrecordable
 from sferic.ir import Effect, evaluate, verify
 from sferic.ir.errors import CheckFailed
+from tests.support.recording import record, trace
 
 
 def packets(graph):
@@ -44,11 +46,11 @@ def test_composite_ops_arrive_whole_and_gradients_are_eagers():
 
 def test_recording_imports_neither_dynamo_nor_sympy():
     program = (
-        "import sys, torch; from sferic.frontends.recording import record; "
+        "import sys, torch; from tests.support.recording import record; "
         "record(torch.nn.Linear(3, 3), torch.ones(4, 3), dynamic={0: [0]}); "
         "sys.exit('torch._dynamo' in sys.modules or 'sympy' in sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[3]).returncode == 0
 
 
 def test_an_op_that_returns_its_argument_leaves_no_node():
@@ -237,15 +239,15 @@ def test_tensors_are_held_weakly():
         gc.enable()
 
 
-def test_backward_formulas_are_recorded_inside_another_recording():
-    def gradient(x, upstream):
-        return torch.autograd.grad(F.gelu(x).tanh(), x, upstream)
+def test_a_recording_inside_another_keeps_its_ops_to_itself():
+    def function(x, y):
+        return (F.gelu(x).tanh() * y,)
 
     inner = []
     x = torch.randn(3, requires_grad=True)
-    outer = trace(lambda y: inner.append(record(gradient, x, y, whole=False)) or y.cos(), torch.randn(3))
+    outer = trace(lambda y: inner.append(record(function, x, y)) or y.cos(), torch.randn(3))
     assert packets(outer) == ["cos"]
-    assert {"tanh_backward", "gelu_backward"} <= set(packets(inner[0].graph))
-    x, upstream = torch.randn(3, requires_grad=True), torch.randn(3)
+    assert packets(inner[0].graph) == ["gelu", "tanh", "mul"]
+    x, y = torch.randn(3, requires_grad=True), torch.randn(3)
     assert len(inner[0].inputs) == 2
-    assert_close(evaluate(inner[0].graph, x, upstream), gradient(x, upstream))
+    assert_close(evaluate(inner[0].graph, x, y), function(x, y))

@@ -11,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from sferic.frontends.recording import Recorder, concrete, is_symbolic, python_type, record
+from sferic.frontends.recording import Recorder, concrete, is_symbolic, python_type
 from sferic.ir import evaluate, verify
 from sferic.ir.definitions import type_rule
 from sferic.ir.errors import CheckFailed
 from sferic.ir.reference import Environment
+from tests.support.recording import record
 
 
 def shapes(graph):

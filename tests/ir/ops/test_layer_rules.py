@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sferic.frontends.recording import record
 from tests.support.op_rules import (
     assert_values,
     check_gradients,
@@ -16,6 +15,7 @@ from tests.support.op_rules import (
     seeded,
     tensors_in,
 )
+from tests.support.recording import record
 
 MASK = -math.inf
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sferic.frontends.recording import record
 from sferic.options import Options
 from sferic.pipeline import build
 from tests.support.op_rules import decomposed, differentiated, run_typed, uses_torchs_formula
+from tests.support.recording import record
 
 INF, NAN = math.inf, math.nan
 TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-11, torch.bfloat16: 2e-2, torch.float16: 3e-3}

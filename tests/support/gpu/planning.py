@@ -3,10 +3,10 @@
 import torch
 
 import sferic
-from sferic.frontends.recording import trace
 from sferic.options import Options
 from sferic.pipeline import build
 from tests.support.gpu import OnHost
+from tests.support.recording import trace
 
 
 def planner(kind, device_type="cpu"):

@@ -18,10 +18,10 @@ import sferic
 from sferic.executors.cpu.library.sources import unit
 from sferic.executors.cpu.native import BuildError, TranslationUnit, loader, unavailable
 from sferic.executors.cpu.native import compiler as compilers
-from sferic.frontends.recording import trace
 from sferic.ir.errors import SfericError, SfericWarning
 from sferic.runtime import cache, threads
 from tests.support.cpu_kernels import assert_matches, checked
+from tests.support.recording import trace
 
 REAL = shlex.join(compilers.find_compiler().words)
 HANGS = 'sleep 600 & echo $! > "$0.pid"; mv "$0.pid" "$0.child"; wait'

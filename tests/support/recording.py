@@ -24,7 +24,6 @@ def record(
     function: Callable[..., Any],
     *tensors: torch.Tensor,
     dynamic: Mapping[int, Sequence[int]] | None = None,
-    whole: bool = True,
 ) -> Recording:
     """Run `function(*tensors)` once. The outputs are the tensors in its result, and those it closes over are inputs.
 
@@ -39,7 +38,7 @@ def record(
         else:
             recorder.add_object(thing, "generator")
 
-    recorder = Recorder(discover, whole=whole)
+    recorder = Recorder(discover)
     with recorder:
         for position, tensor in enumerate(tensors):
             if not recorder.knows(tensor):
