@@ -1,4 +1,9 @@
-"""The built-in executors. Each imports without its library: `from sferic.executors import nvfuser, triton`."""
+"""The built-in executors. Each imports without its library: `from sferic.executors import nvfuser, triton`.
+
+Each package defines its executor class in `__init__.py`, and the instance as `executor`. `torch/` runs any op, and is
+the shortest to read. `fusion/` is the fusion planner that the others share, and `gpu/` is what `triton/` and `cupy/`
+share.
+"""
 
 import importlib
 from types import ModuleType

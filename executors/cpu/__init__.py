@@ -1,4 +1,13 @@
-"""The `cpu` executor: fused kernels in plain C, with vector instructions and threads."""
+"""The `cpu` executor: fused kernels in plain C, with vector instructions and threads.
+
+A fusion's loop IR becomes C through these files:
+
+- `schedule.py` chooses the loop order, the vectorized axis and the work of each thread.
+- `renderer.py` writes the loops, `statements.py` the statements inside them, and `operations.py` each expression.
+- `kernels.h` and the headers that it includes hold the vector types and math functions.
+
+`library/` has fixed C kernels for matmul, attention and convolution. `native/` compiles, loads and calls both kinds.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +50,7 @@ class CpuExecutor(FusingExecutor, built_in=True):
         return native.form_runs(graph)
 
     def build(self, nodes: Sequence[Node]) -> Sequence[Kernel | Exception]:
-        return library.build(nodes, routine)
+        return library.build(nodes, fusion_call)
 
 
 def _slower_than_torch(node: Node) -> str | None:
@@ -52,7 +61,7 @@ def _slower_than_torch(node: Node) -> str | None:
     return None
 
 
-def routine(node: Node) -> native.CCall:
+def fusion_call(node: Node) -> native.CCall:
     """The C function of a fusion, with this node's arguments."""
     rendering = render(lower(node))
     arguments = tuple(

@@ -163,7 +163,7 @@ def cast_expression(operand: CValue, dtype: torch.dtype) -> str:
 
 
 def fitted(expression: str, result: CValue) -> str:
-    """The expression, rounded or wrapped as the result's dtype would."""
+    """The expression, rounded or wrapped to the result's dtype if that is narrower than a register's lane."""
     kind = TYPES[result.dtype]
     if not kind.is_narrow:
         return expression

@@ -20,10 +20,10 @@ from sferic.executors.cpu.schedule import (
     Sweep,
     is_wide,
     schedule,
+    sequential_accesses,
     size_of,
-    streams,
     targets,
-    turns_of,
+    trip_count,
 )
 from sferic.executors.cpu.statements import ArgumentSlot, CFunctionBody, CSignature
 from sferic.executors.fusion.loop_ir import Load, LoopKernel
@@ -33,6 +33,9 @@ LONG_SUM = 16  # past this many of the widest vectors, a sum is flushed into a w
 AHEAD = 2048  # bytes by which memory is fetched ahead, where there is no next row to fetch
 LARGE = 100  # threads' worth of work, from which a kernel's last few percent matter more than its build
 QUICK_BUILD = ("-O1", "-fexpensive-optimizations")  # the second keeps gcc's `vzeroupper`
+TOTAL_CHUNKS = 64
+# Columns are summed in about this many chunks. Short chunks would cost memory, and long ones accuracy.
+COLUMN_CHUNKS, FEWEST_ROWS, MOST_ROWS = 16, 16, 32
 _WORK = "static APART int work(const word *a, i64 first, i64 last, i64 chunk, int thread)"
 _ENTRY = "int kernel(const word *a)"
 
@@ -46,7 +49,7 @@ class RenderedKernel:
 
 
 class _Counter(NamedTuple):
-    """A variable that tells tasks apart."""
+    """A loop variable of the task loop."""
 
     name: str
     limit: str
@@ -69,7 +72,7 @@ class _Renderer:
         self.body = CFunctionBody(kernel, self.plan.vector, self.signature)
         self.split_reductions = {at: _SplitReduction(at, kernel, self.plan, self.signature) for at in self.plan.split}
         self.counters = [self._counter(axis) for axis in self.plan.tasks]
-        self.turns = turns_of(kernel, self.plan.loops, self.plan.vector)
+        self.turns = trip_count(kernel, self.plan.loops, self.plan.vector)
         self.threaded = self.plan.threads != 0
         self.is_large = not isinstance(self.plan.threads, int) or self.plan.threads >= LARGE
 
@@ -107,7 +110,7 @@ class _Renderer:
             for number, sweep in enumerate(plan.sweeps):
                 self._sweep(sweep, f"turn{number}", [at for earlier in plan.sweeps[:number] for at in earlier.kept])
             self._stores(plan.row_stores)
-            # An odometer, since a division would cost as much as a short row.
+            # The counters carry as an odometer does, since a division would cost as much as a short row.
             for name, limit, step in reversed(self.counters):
                 body.write(f"if (({name} += {step}) < {limit}) continue;", f"{name} = 0;")
 
@@ -188,7 +191,7 @@ class _Renderer:
         """Ask for the memory that comes next, so that it arrives while this sweep computes."""
         plan, body = self.plan, self.body
         row = plan.tasks[-1] if plan.tasks and (len(plan.sweeps) > 1 or plan.block) else plan.vector
-        for position, access in streams(self.kernel, plan.vector):
+        for position, access in sequential_accesses(self.kernel, plan.vector):
             pointer = self.signature.input(position) if isinstance(access, Load) else self.signature.output(position)
             stride = None if row == plan.vector else access.index.stride(row)
             ahead = AHEAD // access.dtype.itemsize if stride is None else body.stride(row, stride)
@@ -228,28 +231,22 @@ class _Renderer:
         return operations.identity(step.op, step.dtype)
 
 
-TOTAL_CHUNKS = 64
-# Columns are summed in about this many chunks. Short chunks would cost memory, and long ones accuracy.
-COLUMN_CHUNKS, FEWEST_ROWS, MOST_ROWS = 16, 16, 32
-
-
 class _SplitReduction:
-    """The reduction at one step."""
+    """Writes a reduction that runs across tasks: a total, or a sum down columns.
+
+    Each chunk of tasks has one partial result, or a padded row of vectors with one for each column. Chunks depend on
+    sizes alone and are combined in order, so the result is the same on any number of threads.
+    """
 
     def __init__(self, at: int, kernel: LoopKernel, plan: Schedule, signature: CSignature) -> None:
-        self._at, self._step, self._kernel, self._plan, self._signature = (
-            at,
-            kernel.reduction(at),
-            kernel,
-            plan,
-            signature,
-        )
+        self._at, self._step = at, kernel.reduction(at)
+        self._kernel, self._plan, self._signature = kernel, plan, signature
         left = (axis for axis in range(len(kernel.sizes)) if axis not in self._step.axes)
         self.columns = sorted(left, key=lambda axis: axis == plan.vector)
         is_float_sum = self._step.op == "sum" and self._step.dtype.is_floating_point
         self._total = CValue(f"total{at}", torch.float64 if is_float_sum else self._step.dtype, bool(self.columns))
         self._part = CValue(f"part{at}", self._step.dtype if self.columns else self._total.dtype, bool(self.columns))
-        self._elements = turns_of(kernel, self.columns, plan.vector) * WIDEST if self.columns else 1
+        self._elements = trip_count(kernel, self.columns, plan.vector) * WIDEST if self.columns else 1
 
     @property
     def chunk_size(self) -> Dim:
@@ -305,7 +302,7 @@ class _SplitReduction:
         if not self.columns:
             return "0"
         *others, vector = self.columns
-        place, weight = f"i{vector}", turns_of(self._kernel, [vector], vector) * WIDEST
+        place, weight = f"i{vector}", trip_count(self._kernel, [vector], vector) * WIDEST
         for axis in reversed(others):
             place += f" + i{axis} * {self._signature.number(f'column{axis}_', weight)}"
             weight *= self._kernel.sizes[axis]

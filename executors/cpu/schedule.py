@@ -1,8 +1,12 @@
-"""Choosing a kernel's loops on a CPU: which axis fills the vectors, what threads share out, and what is kept per row.
+"""Scheduling a kernel on a CPU: which axis is vectorized, what threads share out, and what is kept between sweeps.
 
-The work is a list of tasks. A task is one row, with all its sweeps; or a vector's worth of rows, where rows lie side by
-side in memory; or, where no reduction is needed at once, a block of the vector axis. A reduction across tasks is
-split for each chunk of tasks, and the chunks are combined at the end.
+The work is a list of tasks, which threads take in chunks. A task is one of:
+
+- a row, with all its sweeps (passes over the reduced axes);
+- one vector of rows, where neighbouring rows are adjacent in memory;
+- a block of the vectorized axis, where no reduction's result is needed within the task.
+
+A reduction across tasks is split: each chunk gives a partial result, and those are combined at the end.
 """
 
 from __future__ import annotations
@@ -30,7 +34,7 @@ from sferic.ir.types import typical
 
 WIDEST = constant("abi.h", "MOST_LANES")
 BLOCK = 2048  # elements of the vector axis in one task
-TILE = 128  # the same where some tensor is transposed, so that the lines of a tile stay in the first cache
+TILE = 128  # the same where some tensor is transposed, so that the lines of a tile stay in the L1 cache
 COLLIDING_STRIDE = 256  # lines this many elements apart fall into a few sets of that cache
 SHORTEST_VECTOR = 4
 ACCESS_COST = 4  # of a load or store, in simple instructions
@@ -46,7 +50,7 @@ class Sweep:
     reductions: tuple[int, ...]
     stores: tuple[int, ...]
     kept: tuple[int, ...] = ()  # steps whose values later sweeps read back
-    prefetches: bool = False  # it does the most arithmetic, and so asks for memory ahead of time
+    prefetches: bool = False  # it does the most arithmetic, and so can hide the wait for later memory
     is_light: bool = False
 
 
@@ -58,9 +62,9 @@ class Schedule:
     block: int | None  # how much of the vector axis a task has, if that axis is in both
     sweeps: tuple[Sweep, ...]
     row_stores: tuple[int, ...]  # done once in each task
-    split: tuple[int, ...]  # the reductions across tasks
+    split: tuple[int, ...]  # the split reductions, which run across tasks
     final_stores: tuple[int, ...]  # those that wait for them
-    threads: Dim  # how many the work can pay for
+    threads: Dim  # the most that are worth starting
 
 
 def schedule(kernel: LoopKernel) -> Schedule:
@@ -101,7 +105,7 @@ def size_of(kernel: LoopKernel, axes: Iterable[int]) -> Dim:
     return math.prod(kernel.sizes[axis] for axis in axes)
 
 
-def turns_of(kernel: LoopKernel, axes: Iterable[int], vector: int) -> Dim:
+def trip_count(kernel: LoopKernel, axes: Iterable[int], vector: int) -> Dim:
     """How often the body of loops over these axes runs, with the widest vectors."""
     turns: Dim = 1
     for axis in axes:
@@ -128,6 +132,7 @@ def _is_better_split(kernel: LoopKernel, vector: int, depth: list[int]) -> bool:
 
 
 def _blocks(kernel: LoopKernel, vector: int, whole_rows: bool) -> tuple[list[int], int | None]:
+    """The task axes and block length of a kernel that needs no reduction within a task."""
     others = [axis for axis in range(len(kernel.sizes)) if axis != vector]
     size = kernel.sizes[vector]
     if whole_rows:
@@ -196,14 +201,16 @@ def is_wide(kernel: LoopKernel, vector: int) -> bool:
     )
 
 
-def streams(kernel: LoopKernel, vector: int) -> list[tuple[int, Load | Store]]:
-    """The position of each input or output that is gone through once and in order, with one of its accesses."""
+def sequential_accesses(kernel: LoopKernel, vector: int) -> list[tuple[int, Load | Store]]:
+    """The position of each input or output that is accessed once and sequentially, with one of its accesses."""
     loads = {step.parameter: step for step in reversed(kernel.steps) if isinstance(step, Load)}
     accesses: list[tuple[int, Load | Store]] = [*loads.items(), *enumerate(kernel.stores)]
     return [
         (position, access)
         for position, access in accesses
-        if access.index.stride(vector) == 1 and len(access.index.axes) == len(kernel.sizes) and not access.index.lookups
+        if access.index.stride(vector) == 1
+        and len(access.index.axes) == len(kernel.sizes)
+        and not access.index.indirect_steps
     ]
 
 

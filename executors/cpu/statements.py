@@ -1,8 +1,4 @@
-"""The arguments of a generated C function.
-
-Sizes and strides are arguments too, and so are the constants that tend to differ from layer to layer. That costs a
-kernel next to nothing, and lets layers of different widths share one build.
-"""
+"""Writing a kernel's steps as C statements, each hoisted to the outermost loop where it can stand."""
 
 from __future__ import annotations
 
@@ -30,6 +26,8 @@ from sferic.executors.fusion.loop_ir import (
 )
 from sferic.ir.sizes import Dim
 
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
 
 @attrs.frozen
 class InputSlot:
@@ -40,6 +38,8 @@ class InputSlot:
 
 @attrs.frozen
 class OutputSlot:
+    """The fusion's output at this position."""
+
     position: int
 
 
@@ -47,6 +47,12 @@ ArgumentSlot = InputSlot | OutputSlot | Scratch | Dim | float
 
 
 class CSignature:
+    """The arguments of a generated C function, collected as its statements ask for them.
+
+    Sizes and strides are arguments too, and so are the constants that tend to differ from layer to layer. That costs a
+    kernel next to nothing, and lets layers of different widths share one build.
+    """
+
     def __init__(self, kernel: LoopKernel) -> None:
         self.slots: list[ArgumentSlot] = []
         self._kernel = kernel
@@ -70,11 +76,11 @@ class CSignature:
         return self.number(f"size{axis}_", self._kernel.sizes[axis])
 
     def number(self, role: str, value: Dim) -> str:
-        """Equal numbers share a name only within a role, so that no coincidence of sizes shows in the source."""
+        """Equal numbers share a name only within a role, so the source is the same whether or not sizes coincide."""
         return str(value) if value in (0, 1) else self.setting(role, value)
 
     def setting(self, role: str, value: Dim) -> str:
-        """A number that is never built in."""
+        """A number that is passed as an argument even if it is 0 or 1."""
         return self._declare((role, value), value, role, "const i64 ", "i")
 
     def constant(self, step: Immediate) -> CValue:
@@ -99,9 +105,6 @@ class CSignature:
         return self._names[key]
 
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-
-
 @attrs.define
 class _CBlock:
     axes: frozenset[int]
@@ -116,7 +119,7 @@ class CFunctionBody:
         self.kernel, self.vector, self.signature = kernel, vector, signature
         self.scopes = [_CBlock(frozenset())]
         # How many lanes hold elements. All but the last vector of a row are full.
-        self.count = "LANES" if is_multiple(kernel.sizes[vector]) else "count"
+        self.count = "LANES" if _fills_vectors(kernel.sizes[vector]) else "count"
 
     def write(self, *lines: str) -> None:
         self.scopes[-1].lines += lines
@@ -240,13 +243,15 @@ class CFunctionBody:
 
     def _lane_stride(self, index: Index) -> Dim | None:
         """How far an index moves from one lane to the next, if that is constant."""
-        return None if any(self.term(at).is_vector for at in index.lookups) else index.stride(self.vector)
+        return None if any(self.term(at).is_vector for at in index.indirect_steps) else index.stride(self.vector)
 
     def _splits_no_vector(self, step: IndexBelow) -> bool:
         others = [
             stride for atom, stride in step.index.terms if not isinstance(atom, Axis) or atom.number != self.vector
         ]
-        return self._lane_stride(step.index) == 1 and all(map(is_multiple, (step.limit - step.index.offset, *others)))
+        return self._lane_stride(step.index) == 1 and all(
+            map(_fills_vectors, (step.limit - step.index.offset, *others))
+        )
 
     def _position(self, step: IndexValue, result: CValue) -> list[str]:
         if not result.is_vector:
@@ -341,6 +346,6 @@ def _definition(result: CValue, expression: str) -> list[str]:
     return [f"const {result.c_type} {result.text} = {expression};"]
 
 
-def is_multiple(size: Dim) -> bool:
+def _fills_vectors(size: Dim) -> bool:
     """Whether a size is a whole number of vectors on every processor."""
     return exact_quotient(size, WIDEST) is not None

@@ -1,4 +1,4 @@
-"""The spelling of a stage in CUDA C."""
+"""Writing a stage in CUDA C."""
 
 from __future__ import annotations
 
@@ -231,7 +231,7 @@ class CudaWriter(KernelWriter):
         return self._stride(index) == 0
 
     def _stride(self, index: Index) -> object:
-        is_regular = self.stage.inner is not None and all(map(self._is_uniform, index.lookups))
+        is_regular = self.stage.inner is not None and all(map(self._is_uniform, index.indirect_steps))
         return index.stride(self.stage.inner or 0) if is_regular else None
 
     def _is_uniform(self, root: int) -> bool:

@@ -1,4 +1,18 @@
-"""The fusion planner and the loop-level form of a kernel, which all fusing executors share."""
+"""`FusingExecutor`, the base of the executors that run many primitives as one kernel.
+
+Planning decides which primitives share a kernel:
+
+- `primitives.py`: the primitives that can fuse, their costs, and an executor's `Limits`.
+- `materialization.py`: which values are computed once (roots), and which are inlined into each reader.
+- `grouping.py`: which roots share a kernel, and the topological order of the kernels.
+- `planner.py`: the pass that runs those two, and wraps each group in a fusion region.
+
+Lowering turns one region into what the C, Triton and CUDA C renderers read:
+
+- `indices.py`: the iteration domain (a kernel's loop axes), and index expressions over it.
+- `loop_ir.py`: the loop IR, `LoopKernel`: loads, arithmetic, reductions and stores at each point of the domain.
+- `lowering.py`: `lower`, from a region to its loop IR.
+"""
 
 from __future__ import annotations
 
@@ -48,12 +62,12 @@ class FusingExecutor(Executor):
             return "an operand is neither a tensor of the graph nor a real number"
         if node.output.tensor.numel == 0:
             return "the result is empty"
-        return self._unfit_operands(node)
+        return self._declines_operands(node)
 
     def fuse(self, graph: Graph) -> Graph:
         return planner.fuse(graph, self.name, self.limits)
 
-    def _unfit_operands(self, node: Node) -> str | None:
+    def _declines_operands(self, node: Node) -> str | None:
         name = name_of(node)
         if name == "cat" and len(node.args[0]) > self.limits.parts:
             return f"it joins at most {self.limits.parts} tensors"
@@ -73,8 +87,8 @@ class FusingExecutor(Executor):
 
 
 def kernel_name(node: Node) -> str:
-    """A name for profiles, from a fusion's most telling ops: `fused_amax_exp_sum`."""
+    """A name for profiles, from a fusion's reductions and costly ops: `fused_amax_exp_sum`."""
     assert isinstance(node.op, Region)
     names = list(dict.fromkeys(map(name_of, node.op.graph.nodes)))
-    telling = [name for name in names if name in (*REDUCTIONS, "cat", "take") or ELEMENTWISE.get(name, 0) > 10]
-    return "_".join(["fused", *(telling or [name for name in names if name in ELEMENTWISE] or names)[:4]])
+    notable = [name for name in names if name in (*REDUCTIONS, "cat", "take") or ELEMENTWISE.get(name, 0) > 10]
+    return "_".join(["fused", *(notable or [name for name in names if name in ELEMENTWISE] or names)[:4]])

@@ -1,8 +1,9 @@
-"""Gathering roots into groups, each of which becomes one kernel.
+"""Merging roots (materialized values) into fusion groups, each of which becomes one kernel.
 
-Roots are taken in order, and each joins the groups that it reads from, or that read what it reads. Every group and
-every other node has a place on a line, after all that it reads; a merge that leaves no such place is refused. So
-there is never a cycle, and no search for one.
+Roots are visited in graph order. Each tries to join the groups that it reads from (vertical fusion), and those that
+read what it reads (horizontal fusion). Every group and unfused node has a `position` in a topological order. A merge is
+allowed only if some position lies after all the producers of both groups and before all their consumers. So no merge
+can make a cycle, and none needs a search for one.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from sferic.executors.fusion.indices import (
     reduction_shape,
 )
 from sferic.executors.fusion.materialization import SMALL, Materialization
-from sferic.executors.fusion.primitives import Limits, iterated_tensor, name_of, reduced_dims, tensors_of
+from sferic.executors.fusion.primitives import Limits, iterated_tensor, name_of, numel_hint, reduced_dims, tensors_of
 from sferic.ir.graph import Node
 from sferic.ir.sizes import Dim
 from sferic.ir.types import typical
@@ -36,7 +37,7 @@ FULL: ReductionShape = ()
 
 @attrs.define(eq=False)
 class ScheduledItem:
-    """Something that runs: a group, or a node that doesn't fuse."""
+    """A vertex of the dependency graph: a fusion group, or a node that doesn't fuse."""
 
     position: float
     sources: set[ScheduledItem] = attrs.Factory(set)
@@ -49,10 +50,10 @@ class ScheduledItem:
 
 @attrs.define(eq=False, kw_only=True)
 class FusionGroup(ScheduledItem):
-    """Roots that are computed in one sweep, or a few, over the same points.
+    """Roots that are computed over one iteration domain.
 
-    Each member has a level: FULL if it has an element for each point, or else the reduction of the reduction whose
-    result it has the size of.
+    `members` gives each root's level. It is FULL if the root has an element for each point of the domain. Otherwise the
+    root is as large as the result of a reduction, and its level is that reduction's shape.
     """
 
     members: dict[Value, ReductionShape]
@@ -64,10 +65,10 @@ class FusionGroup(ScheduledItem):
 
 
 class Grouper:
-    """Groups the roots of a stretch of graph in which nothing is written to."""
+    """Groups the roots of a section of the graph that has no writes or effects."""
 
     def __init__(self, producers: dict[Value, Node], roots: Materialization, limits: Limits) -> None:
-        self.items: dict[Value, ScheduledItem] = {}  # who makes each root, and each output of another node
+        self.items: dict[Value, ScheduledItem] = {}  # the producer of each root, and of each unfused value
         self._producers, self._trees, self._roots, self._limits = producers, roots.trees, roots.roots, limits
         self._readers: dict[Value, list[Value]] = defaultdict(list)
 
@@ -79,9 +80,9 @@ class Grouper:
         fence: ScheduledItem | None,
         scalars: Iterable[Value],
     ) -> None:
-        """Give a root a group, which will stand after `definer` and after the makers of `scalars`.
+        """Put a root in a group, ordered after `definer` and after the producers of `scalars`.
 
-        It joins no group that stands before `fence`.
+        It joins no group that is ordered before `fence`.
         """
         node, tree = self._producers[root], self._trees[root]
         level = reduction_shape(iterated_tensor(node).shape, reduced_dims(node)) if reduced_dims(node) else FULL
@@ -93,13 +94,13 @@ class Grouper:
             if source is not None:
                 group.read_from(source)
         self.items[root] = group
-        count = _count(group.reference)
-        large = [leaf for leaf in tree.leaves if 2 * _count(leaf) >= count or count <= SMALL]
+        count = numel_hint(group.reference)
+        large = [leaf for leaf in tree.leaves if 2 * numel_hint(leaf) >= count or count <= SMALL]
         siblings = [reader for leaf in large for reader in self._readers[leaf][-SIBLINGS_TRIED:]]
         items = dict.fromkeys(map(self.items.get, (*tree.leaves, *reversed(siblings))))
         earliest = -math.inf if fence is None else fence.position
         candidates = [item for item in items if isinstance(item, FusionGroup) and item.position >= earliest]
-        for candidate in sorted(candidates, key=lambda other: (-_count(other.reference), not other.reductions)):
+        for candidate in sorted(candidates, key=lambda other: (-numel_hint(other.reference), not other.reductions)):
             group = self._merge(root, group, candidate, position) or group
         for leaf in large:
             self._readers[leaf].append(root)
@@ -148,13 +149,18 @@ class Grouper:
         """The level that the root would have in the merged group, or None if their points don't match."""
         read = [leaf for leaf in self._trees[root].leaves if leaf in other.members]
         if own.reference.tensor.numel == other.reference.tensor.numel:
-            return own.members[root] if read or _layout(own.reference) == _layout(other.reference) else None
+            return (
+                own.members[root] if read or _merged_layout(own.reference) == _merged_layout(other.reference) else None
+            )
         if len(own.members) > 1 or own.reductions:
             return None
         return next((other.members[leaf] for leaf in read if leaf.tensor.numel == root.tensor.numel), None)
 
     def _reductions_read(self, root: Value, level: ReductionShape, group: FusionGroup) -> set[ReductionShape] | None:
-        """The reductions whose results the root needs at each point; None if it reads the group at other points."""
+        """The reductions of the group whose results the root uses at each point.
+
+        None if the root reads a member at another point or row than its own, which one kernel can't do.
+        """
         node = self._producers[root]
         fills = level == FULL or bool(reduced_dims(node))
         domain: IterationDomain | None = IterationDomain.of(iterated_tensor(node).shape)
@@ -185,6 +191,7 @@ class Grouper:
 
     @staticmethod
     def _operands(node: Node, point: Point) -> list[tuple[Value, Point]]:
+        """Each operand of a node, with the element of it that the result needs at `point`."""
         if name_of(node) == "cat":
             return [(part, inside) for part, inside, _ in primitives.parts_of(node, point)]
         if name_of(node) == "take":
@@ -213,8 +220,9 @@ class Grouper:
         return all(name_of(node) == "sum" for node in nodes if reduced_dims(node))
 
     def _must_split(self, reduction: ReductionShape, reference: Value) -> bool:
+        """Whether the rows are so few and so long that threads must share each one."""
         length = math.prod(typical(size) for size, reduced in reduction if reduced)
-        rows = _count(reference) // length
+        rows = numel_hint(reference) // length
         domain = IterationDomain.of(reference.shape)
         order = [dim for dim in reference.tensor.order if reference.shape[dim] != 1]
         if sorted(order).index(order[-1]) not in (domain.reduced(reduction) or range(len(order))):
@@ -222,11 +230,7 @@ class Grouper:
         return length > self._limits.longest_row and rows < self._limits.fewest_rows
 
 
-def _count(value: Value) -> int:
-    return typical(value.tensor.numel)
-
-
-def _layout(value: Value) -> list[tuple[Dim, Dim]]:
+def _merged_layout(value: Value) -> list[tuple[Dim, Dim]]:
     """Sizes and strides, with neighbouring dimensions merged where they can be."""
     runs: list[tuple[Dim, Dim]] = []
     for size, stride in zip(value.shape, value.strides, strict=True):

@@ -1,4 +1,8 @@
-"""Integer expressions over a kernel's axes, which turn views into arithmetic."""
+"""Index expressions over a kernel's iteration domain, which turn views into arithmetic.
+
+The iteration domain is the set of loop axes. In a kernel over `(i, j)`, a contiguous `[m, n]` tensor is read at the
+index `i * n + j`, and the transpose of an `[n, m]` one at `i + j * m`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from sferic.ir.sizes import Dim
 
 @attrs.frozen
 class Axis:
-    """The position along one axis of a kernel."""
+    """The loop variable of one axis of the iteration domain."""
 
     number: int
     size: Dim
@@ -21,7 +25,7 @@ class Axis:
 
 @attrs.frozen
 class Indirect:
-    """The value of a `Checked` step: an index that comes from data."""
+    """An index that comes from data: the value of a `CheckedIndex` step."""
 
     step: int
     size: Dim
@@ -29,7 +33,7 @@ class Indirect:
 
 @attrs.frozen(cache_hash=True)
 class DivMod:
-    """`index // divisor % size`: what is left of a reshape that no choice of axes makes linear."""
+    """`index // divisor % size`, for a reshape that no choice of axes makes linear."""
 
     index: Index
     divisor: Dim
@@ -54,7 +58,7 @@ class Index:
         return Index(self.terms, self.offset + amount)
 
     def atoms(self) -> Iterator[Atom]:
-        """Every atom, with those inside digits."""
+        """Every atom, including those inside a DivMod."""
         for atom, _ in self.terms:
             yield atom
             if isinstance(atom, DivMod):
@@ -65,11 +69,11 @@ class Index:
         return frozenset(atom.number for atom in self.atoms() if isinstance(atom, Axis))
 
     @property
-    def lookups(self) -> tuple[int, ...]:
+    def indirect_steps(self) -> tuple[int, ...]:
         return tuple(atom.step for atom in self.atoms() if isinstance(atom, Indirect))
 
     def stride(self, axis: int) -> Dim | None:
-        """How far the index moves with one step along `axis`, lookups aside; None if that is not constant."""
+        """How far the index moves with one step along `axis`, indirect terms aside; None if not constant."""
         found: Dim = 0
         for atom, stride in self.terms:
             if isinstance(atom, DivMod) and axis in atom.index.axes:
@@ -80,7 +84,7 @@ class Index:
 
     @property
     def largest(self) -> Dim:
-        """A bound from above. Strides are never negative, so `offset` is the bound from below."""
+        """An upper bound. Strides are never negative, so `offset` is the lower bound."""
         return sum((stride * (atom.size - 1) for atom, stride in self.terms), self.offset)
 
 
@@ -128,7 +132,7 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
 
 
 def flatten(point: Sequence[Index], shape: Sequence[Dim]) -> Index:
-    """The place of an element in row-major order."""
+    """An element's flat index in row-major order."""
     strides: list[Dim] = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * shape[dim]
@@ -136,7 +140,7 @@ def flatten(point: Sequence[Index], shape: Sequence[Dim]) -> Index:
 
 
 def unflatten(index: Index, shape: Sequence[Dim]) -> Point:
-    """The element that has the place `index` in row-major order."""
+    """The element whose flat index in row-major order is `index`."""
     point = [Index()] * len(shape)
     dims = [dim for dim, size in enumerate(shape) if size != 1]
     divisor: Dim = 1
@@ -200,14 +204,14 @@ def _separate(index: Index, divisor: Dim) -> tuple[Index, Index]:
 
 
 def _div_mod(index: Index, divisor: Dim, size: Dim) -> Index:
-    """`index // divisor % size`, as simply as it can be said."""
+    """`index // divisor % size`, simplified."""
     if divisor == 1 and (parts := _divide(index, size)) is not None:
         return parts[1]
     return Index.of(DivMod(index, divisor, size))
 
 
 def _axis_splits(index: Index) -> Iterator[tuple[int, Dim]]:
-    """Ways to split an axis in two that may rid `index` of a div_mod: the axis, and the size of its inner part."""
+    """Ways to split an axis in two that may rid `index` of a DivMod: the axis, and the size of its inner part."""
     for div_mod in index.atoms():
         if not isinstance(div_mod, DivMod):
             continue
@@ -221,6 +225,7 @@ def _axis_splits(index: Index) -> Iterator[tuple[int, Dim]]:
 
 
 # A shape as a reduction sees it: runs of neighbouring dimensions, each with its size and whether it is reduced.
+# Summing the last dimension of [2, 3, 4] gives ((6, False), (4, True)).
 ReductionShape = tuple[tuple[Dim, bool], ...]
 
 
@@ -235,10 +240,11 @@ def reduction_shape(shape: tuple[Dim, ...], dims: Set[int]) -> ReductionShape:
 
 @attrs.frozen
 class IterationDomain:
-    """A row-major shape, each of whose dimensions is one axis or is cut into several.
+    """The axes that a kernel loops over: a row-major shape, each of whose dimensions is one axis or is split into
+    several.
 
-    A tensor with as many elements as the domain lies in it in row-major order, whatever its own shape. So does a
-    reduction's result, in the axes that the reduction keeps.
+    A tensor with as many elements as the domain maps onto it in row-major order, whatever its own shape. So does a
+    reduction's result, onto the axes that the reduction keeps.
     """
 
     axes: tuple[Axis, ...]
@@ -254,11 +260,11 @@ class IterationDomain:
         return tuple(axis.size for axis in self.axes)
 
     def point(self, shape: tuple[Dim, ...]) -> Point:
-        """The element of a tensor that fills the domain."""
+        """The current element of a tensor that has as many elements as the domain."""
         return _point(self, shape)
 
     def reduced(self, reduction: ReductionShape) -> frozenset[int] | None:
-        """The axes that a reduction reduces. None if an axis lies across one of its borders."""
+        """The axes that are reduced. None if an axis spans both reduced and kept dimensions."""
         point = self.point(tuple(size for size, _ in reduction))
         if any(isinstance(atom, DivMod) for index in point for atom, _ in index.terms):
             return None
@@ -269,11 +275,11 @@ class IterationDomain:
 
     @property
     def flat_index(self) -> Index:
-        """The row-major place of the point."""
+        """The current point's flat index in row-major order."""
         return flatten([Index.of(axis) for axis in self.axes], self.sizes)
 
     def split_for(self, indices: Iterable[Index]) -> IterationDomain | None:
-        """A finer domain in which these indices have fewer digits, if there is one."""
+        """A domain with split axes in which these indices have fewer DivMods, if there is one."""
         inner = dict(cut for index in indices for cut in _axis_splits(index))
         if not inner:
             return None
@@ -283,7 +289,7 @@ class IterationDomain:
         return IterationDomain.of(sizes)
 
     def split_at(self, reduction: ReductionShape) -> IterationDomain | None:
-        """The domain with _axis_splits at all the borders of a reduction, if they can be made."""
+        """The domain split so that each axis is wholly reduced or wholly kept, if that is possible."""
         domain: IterationDomain | None = self
         while domain is not None and domain.reduced(reduction) is None:
             domain = domain.split_for(domain.point(tuple(size for size, _ in reduction)))

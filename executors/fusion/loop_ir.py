@@ -1,8 +1,15 @@
-"""The loop-level form of a kernel, which every renderer reads.
+"""The loop IR: the form of a fused kernel that every renderer reads.
 
-A kernel is one flat list of steps, run at each point of a box of axes. Steps name each other by their place in the
-list. There are no loops, tiles or vectors here: a renderer chooses them from `varies` and `depths`. Equal work on
-equal types gives an equal, hashable `LoopKernel`, whatever its tensors are called.
+A kernel is a flat list of SSA instructions, called steps, that runs at each point of the iteration domain. A step
+refers to another by its position in the list. `(x * 2).sum(1)` on a [4, 8] tensor is:
+
+    sizes (4, 8), reduced {1}
+    0: Load(x, i0 * 8 + i1)   1: Immediate(2.0)   2: Elementwise(mul, 0, 1)   3: Reduce(sum, 2)
+    Store(i0, value 3)
+
+There are no loops, tiles or vectors here: a renderer chooses them from `varies` and `depths`. A sweep is one pass over
+the reduced axes. Softmax takes three: for the maximum, the sum and the result. The same ops on the same types give an
+equal, hashable `LoopKernel`, whatever its tensors are called.
 
 Only loads, stores and casts touch float16 and bfloat16; all arithmetic on them is done in float32.
 """
@@ -21,6 +28,9 @@ from sferic.ir.regions import Overwrite
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import ScalarType
 from sferic.ir.values import Value
+
+SCALAR_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_LOGIC = {"add": "bit_or", "maximum": "bit_or", "mul": "bit_and", "minimum": "bit_and", "ne": "bit_xor"}
 
 
 @attrs.frozen
@@ -47,7 +57,7 @@ class ScalarArgument:
 
 @attrs.frozen
 class IndexValue:
-    """The value of an index, as a number. An index with no terms is a plain size."""
+    """The value of an index expression, as a number. An index with no terms is a plain size."""
 
     index: Index
     dtype: torch.dtype = torch.int64
@@ -90,8 +100,10 @@ class Elementwise:
 
 @attrs.frozen
 class CheckedIndex:
-    """The int64 `operand` if it lies in `[0, size)`. If not it is 0, and the kernel must report an error, unless
-    `guard` is false. `size` is at least 1, so what is read through the result is always in range.
+    """A bounds check: the int64 `operand` if it lies in `[0, size)`, and otherwise 0.
+
+    If it is out of range while `guard` is true or absent, the kernel must report an error. `size` is at least 1, so a
+    load through the result is always in range.
     """
 
     operand: int
@@ -124,7 +136,7 @@ class Store:
 
 @attrs.frozen
 class KernelParameter:
-    """What stands at one position of a fusion's arguments."""
+    """One of a fusion's arguments."""
 
     dtype: torch.dtype
     is_tensor: bool
@@ -135,13 +147,13 @@ class KernelParameter:
 class LoopKernel:
     """One kernel.
 
-    `sizes` has the extent of each axis, in the order of memory: most accesses are contiguous along the last. There is
-    at least one axis, and an axis of a symbolic size may be empty. Every symbol used is among `parameters`, which
-    match the fusion's arguments one to one, as `stores` match its outputs.
+    `sizes` has the extent of each axis, in memory order: most accesses are contiguous along the last. There is at least
+    one axis, and an axis of a symbolic size may be empty. Every symbol used is among `parameters`, which match the
+    fusion's arguments one to one, as `stores` match its outputs.
 
-    Every `Reduce` is over the axes `reduced`, and later steps may use its result at any point. Only for an executor
-    whose `Limits.crosswise_row` allows it may a sum be over all the other axes instead. Then `reduced` are the last
-    axes, and what is computed from such a sum varies along no axis outside them.
+    Every `Reduce` is over the axes `reduced`, and later steps may use its result at any point. The exception is a
+    crosswise kernel (see `Limits.crosswise_row`), in which a sum may be over all the other axes instead. Then `reduced`
+    are the last axes, and what is computed from such a sum varies only along them.
     """
 
     sizes: tuple[Dim, ...]
@@ -161,7 +173,7 @@ class LoopKernel:
 
 
 def operands(step: LoopStep) -> tuple[int, ...]:
-    """The steps that `step` needs, with its guard and the lookups in its index."""
+    """The steps that `step` needs, including its guard and the indirect terms of its index."""
     match step:
         case Elementwise():
             return step.operands
@@ -170,9 +182,9 @@ def operands(step: LoopStep) -> tuple[int, ...]:
         case CheckedIndex():
             return (step.operand,) if step.guard is None else (step.operand, step.guard)
         case Load():
-            return step.index.lookups if step.guard is None else (*step.index.lookups, step.guard)
+            return step.index.indirect_steps if step.guard is None else (*step.index.indirect_steps, step.guard)
         case IndexValue() | IndexBelow():
-            return step.index.lookups
+            return step.index.indirect_steps
     return ()
 
 
@@ -195,83 +207,12 @@ def depths(kernel: LoopKernel) -> list[int]:
     return found
 
 
-SCALAR_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_LOGIC = {"add": "bit_or", "maximum": "bit_or", "mul": "bit_and", "minimum": "bit_and", "ne": "bit_xor"}
-
-
-def widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-
-
-class LoopBuilder:
-    def __init__(self, parameters: Mapping[Value, int]) -> None:
-        self._parameters = parameters
-        self._steps: list[LoopStep] = []
-        self._places: dict[LoopStep, int] = {}
-
-    def __iter__(self) -> Iterator[LoopStep]:
-        return iter(self._steps)
-
-    def add(self, step: LoopStep) -> int:
-        place = self._places.setdefault(step, len(self._steps))
-        if place == len(self._steps):
-            self._steps.append(step)
-        return place
-
-    def number(self, number: Any, dtype: torch.dtype) -> int:
-        """A number, size or scalar value, as an operand beside tensors of `dtype`."""
-        dtype = widened(dtype)
-        if isinstance(number, Value):
-            assert isinstance(number.type, ScalarType)
-            return self.cast(self.add(ScalarArgument(SCALAR_DTYPES[number.type.kind], self._parameters[number])), dtype)
-        if isinstance(number, Size):
-            return self.cast(self.add(IndexValue(Index(offset=number))), dtype)
-        if dtype == torch.bool:
-            return self.add(Immediate(dtype, repr(bool(number))))
-        if dtype.is_floating_point:
-            return self.add(Immediate(dtype, repr(float(number))))
-        limits = torch.iinfo(dtype)
-        return self.add(Immediate(dtype, repr((int(number) - limits.min) % 2**limits.bits + limits.min)))
-
-    def cast(self, step: int, dtype: torch.dtype) -> int:
-        """Half-precision floats are cast to and from float32 only, as in eager."""
-        if self._steps[step].dtype == dtype:
-            return step
-        for wanted in (widened(self._steps[step].dtype), widened(dtype), dtype):
-            if self._steps[step].dtype != wanted:
-                step = self.add(Elementwise(wanted, "cast", (step,)))
-        return step
-
-    def apply(self, op: str, operands: Sequence[int], dtype: torch.dtype) -> int:
-        operands = [self.cast(step, widened(self._steps[step].dtype)) for step in operands]
-        computed = widened(dtype)
-        if self._steps[operands[-1]].dtype == torch.bool:
-            op = _LOGIC.get(op, op)
-            if op not in ("where", "invert", "bit_and", "bit_or", "bit_xor"):
-                operands = [self.cast(step, torch.int32) for step in operands]
-                computed = torch.bool if op in ("eq", "lt", "le", "gt", "ge") else torch.int32
-        return self.cast(self.add(Elementwise(computed, op, tuple(operands))), dtype)
-
-    def reduce(self, step: Reduce) -> int:
-        computed = torch.int32 if step.dtype == torch.bool else widened(step.dtype)
-        return self.cast(self.add(Reduce(computed, step.op, self.cast(step.operand, computed), step.axes)), step.dtype)
-
-    def depends(self, step: int, on: int) -> bool:
-        needed = {step}
-        for place in range(step, on, -1):
-            if place in needed:
-                needed.update(operands(self._steps[place]))
-        return on in needed
-
-    def both(self, guard: int | None, condition: int) -> int:
-        return condition if guard is None else self.add(Elementwise(torch.bool, "bit_and", (guard, condition)))
-
-
 def overwritable(node: Node, kernel: LoopKernel) -> tuple[Overwrite, ...]:
-    """The (output, argument) pairs such that each element is read only at the point that writes it.
+    """The (output, argument) pairs for which the output may be written into the argument's memory.
 
-    The write must fall in the last sweep. A renderer then has only to do a point's loads before its stores. A kernel
-    that can fail overwrites nothing, since eager raises before it writes.
+    Each element must be read only at the point that writes it, and the write must fall in the last sweep. A renderer
+    then has only to do a point's loads before its stores. A kernel that can fail overwrites nothing, since eager raises
+    before it writes.
     """
     if kernel.checks_indices:
         return ()
@@ -292,3 +233,74 @@ def overwritable(node: Node, kernel: LoopKernel) -> tuple[Overwrite, ...]:
             if (read.dtype, read.shape) == (output.dtype, output.shape) and read.has_strides(output.strides):
                 pairs.append(Overwrite(number, parameter))
     return tuple(pairs)
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+class LoopBuilder:
+    """Builds a list of steps. It merges equal ones, and casts operands to the dtypes that renderers compute in."""
+
+    def __init__(self, parameters: Mapping[Value, int]) -> None:
+        self._parameters = parameters
+        self._steps: list[LoopStep] = []
+        self._positions: dict[LoopStep, int] = {}
+
+    def __iter__(self) -> Iterator[LoopStep]:
+        return iter(self._steps)
+
+    def add(self, step: LoopStep) -> int:
+        position = self._positions.setdefault(step, len(self._steps))
+        if position == len(self._steps):
+            self._steps.append(step)
+        return position
+
+    def number(self, number: Any, dtype: torch.dtype) -> int:
+        """A number, size or scalar value, as an operand beside tensors of `dtype`."""
+        dtype = _widened(dtype)
+        if isinstance(number, Value):
+            assert isinstance(number.type, ScalarType)
+            return self.cast(self.add(ScalarArgument(SCALAR_DTYPES[number.type.kind], self._parameters[number])), dtype)
+        if isinstance(number, Size):
+            return self.cast(self.add(IndexValue(Index(offset=number))), dtype)
+        if dtype == torch.bool:
+            return self.add(Immediate(dtype, repr(bool(number))))
+        if dtype.is_floating_point:
+            return self.add(Immediate(dtype, repr(float(number))))
+        limits = torch.iinfo(dtype)
+        return self.add(Immediate(dtype, repr((int(number) - limits.min) % 2**limits.bits + limits.min)))
+
+    def cast(self, step: int, dtype: torch.dtype) -> int:
+        """Half-precision floats are cast to and from float32 only, as in eager."""
+        if self._steps[step].dtype == dtype:
+            return step
+        for wanted in (_widened(self._steps[step].dtype), _widened(dtype), dtype):
+            if self._steps[step].dtype != wanted:
+                step = self.add(Elementwise(wanted, "cast", (step,)))
+        return step
+
+    def apply(self, op: str, operands: Sequence[int], dtype: torch.dtype) -> int:
+        operands = [self.cast(step, _widened(self._steps[step].dtype)) for step in operands]
+        computed = _widened(dtype)
+        if self._steps[operands[-1]].dtype == torch.bool:
+            op = _LOGIC.get(op, op)
+            if op not in ("where", "invert", "bit_and", "bit_or", "bit_xor"):
+                operands = [self.cast(step, torch.int32) for step in operands]
+                computed = torch.bool if op in ("eq", "lt", "le", "gt", "ge") else torch.int32
+        return self.cast(self.add(Elementwise(computed, op, tuple(operands))), dtype)
+
+    def reduce(self, step: Reduce) -> int:
+        computed = torch.int32 if step.dtype == torch.bool else _widened(step.dtype)
+        return self.cast(self.add(Reduce(computed, step.op, self.cast(step.operand, computed), step.axes)), step.dtype)
+
+    def depends(self, step: int, on: int) -> bool:
+        """Whether `step` is computed from the step `on`."""
+        needed = {step}
+        for position in range(step, on, -1):
+            if position in needed:
+                needed.update(operands(self._steps[position]))
+        return on in needed
+
+    def both(self, guard: int | None, condition: int) -> int:
+        return condition if guard is None else self.add(Elementwise(torch.bool, "bit_and", (guard, condition)))

@@ -1,4 +1,4 @@
-"""Turning a fusion region into the loop-level form."""
+"""Lowering a fusion region to the loop IR."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def lower(node: Node) -> LoopKernel:
 def _lower(region: _RegionKey) -> LoopKernel:
     graph = region.graph
     reductions = [node for node in graph.nodes if reduced_dims(node)]
-    # Of crosswise reductions, those along the rows lead.
+    # In a crosswise kernel, a reduction along the rows decides the domain.
     leader = max(reductions, key=lambda node: _reduction_shape_of(node)[-1][1], default=None)
     reference = (
         iterated_tensor(leader)
@@ -134,7 +134,7 @@ class _Lowering:
         return Store(value.dtype, combine(point, value.strides), self._run((value, point, None)))
 
     def _run(self, request: Request) -> int:
-        """Serve a request and all that it leads to, with a stack of our own: a region can be deep."""
+        """Serve a request and all that it leads to. The stack is explicit, since a region can be very deep."""
         stack = [(request, self._compute(*request))]
         answer: Any = None
         while stack:
@@ -156,7 +156,7 @@ class _Lowering:
         node = self.producers[value]
         name = name_of(node)
         if reduced_dims(node):
-            # The planner has seen to it that a reduction is read only in its own row.
+            # The planner ensures that a reduction is read only in its own row.
             term = yield node.args[0], self.domain.point(node.args[0].shape), None
             return self.steps.reduce(Reduce(value.dtype, name, term, self.axes_of(node)))
         if name == "cat":
@@ -226,6 +226,7 @@ def _is_inside(point: Point, tensor: Value) -> bool:
 
 
 def _ordered_and_merged(kernel: LoopKernel) -> LoopKernel:
+    """Put the kernel's axes in memory order, and merge neighbours that every access walks through as one."""
     strides = [_strides(index) for index in _linear_parts(kernel)]
     runs: list[list[int]] = []
     for axis in _memory_order(kernel):
@@ -253,7 +254,7 @@ def _ordered_and_merged(kernel: LoopKernel) -> LoopKernel:
 
 
 def _memory_order(kernel: LoopKernel) -> list[int]:
-    """Each access votes on each pair of axes, with the weight of the bytes that it moves. A store counts double."""
+    """The axes, outermost first. Each access votes on each pair, weighted by its bytes; a store counts double."""
     accesses: list[Load | Store] = [*(step for step in kernel.steps if isinstance(step, Load)), *kernel.stores]
     votes = []
     for access in accesses:

@@ -1,4 +1,8 @@
-"""Choosing the roots: the values that are computed once. Every other value is computed wherever it is needed."""
+"""Choosing which values are materialized (computed once), and which are inlined (recomputed by each reader).
+
+A materialized value is called a root, since it is the root of the expression tree that is inlined into it. Roots are
+the reductions, what an unfused op reads, and costly values that are read more than once.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ from sferic.executors.fusion.primitives import (
     is_view,
     iterated_tensor,
     name_of,
+    numel_hint,
     reduced_dims,
     tensors_of,
 )
@@ -23,14 +28,14 @@ from sferic.ir.storage import FEW_BYTES, Lifetimes, most_bytes
 from sferic.ir.types import typical
 from sferic.ir.values import Value
 
-CHEAP = 6  # the cost up to which a value is computed again rather than kept
+CHEAP = 6  # the cost up to which a value is recomputed rather than materialized
 SMALL = 16384  # elements; a kernel of this size costs more to launch than to run
 LONG_LOOP = 16  # from this length on, what an inner loop doesn't change costs next to nothing
 
 
 @attrs.frozen
 class ExpressionTree:
-    """A value with all that is computed in place for it."""
+    """A value together with all that is inlined into it."""
 
     leaves: tuple[Value, ...]  # roots, and tensors from outside
     nodes: int  # counted again for each path to them
@@ -48,27 +53,27 @@ class Materialization:
 def choose_roots(
     nodes: Sequence[Node], needed: Set[Value], limits: Limits, lifetimes: Lifetimes | None
 ) -> Materialization:
-    """Sort the values of the fusible `nodes`, of which `needed` are read by something else.
+    """Choose the roots among the values of the fusible `nodes`. `needed` are the values that something else reads.
 
-    With `lifetimes`, a value is put off only if its operands then take little more memory than it would.
+    With `lifetimes`, a value is inlined only if keeping its operands alive takes little more memory than it would.
     """
     roots, views, reads = _demand(nodes, needed)
     producers = {node.output: node for node in nodes if node.output in reads}
     trees: dict[Value, ExpressionTree] = {}
     for value, node in producers.items():
-        tree = _grow(node, trees, roots)
+        tree = _tree_of(node, trees, roots)
         for operand in sorted(tensors_of(node), key=lambda x: -trees[x].nodes if x in trees else 0):
             is_full = tree.nodes > limits.nodes // 2 or len(tree.leaves) > limits.inputs // 2
             # Eager checks every index, not just those whose results are used.
             if is_full or (operand in trees and trees[operand].checks_indices and _is_read_in_part(operand, node)):
-                _cut(operand, producers, trees, roots)
-                tree = _grow(node, trees, roots)
+                _materialize(operand, producers, trees, roots)
+                tree = _tree_of(node, trees, roots)
         trees[value] = tree
-        is_costly_to_put_off = lifetimes is not None and _holds_more_than_itself(value, tree, lifetimes)
-        if reduced_dims(node) or _is_worth_keeping(node, tree, reads[value]) or is_costly_to_put_off:
+        inlining_holds_memory = lifetimes is not None and _inlining_holds_memory(value, tree, lifetimes)
+        if reduced_dims(node) or _is_worth_materializing(node, tree, reads[value]) or inlining_holds_memory:
             roots.add(value)
-    for value, node in producers.items():  # a value may have been cut after some of its readers had taken it in
-        trees[value] = _grow(node, trees, roots)
+    for value, node in producers.items():  # a value may have become a root after some readers had inlined it
+        trees[value] = _tree_of(node, trees, roots)
     return Materialization(trees, frozenset(roots), frozenset(views))
 
 
@@ -79,8 +84,10 @@ def _is_read_in_part(operand: Value, node: Node) -> bool:
     return operand.tensor.numel != count and not known_at_least(count, 1)  # it may be broadcast to nothing
 
 
-def _cut(value: Value, producers: dict[Value, Node], trees: dict[Value, ExpressionTree], roots: set[Value]) -> None:
-    """Make a root of the value, or of what it is a view of, unless that is in memory already."""
+def _materialize(
+    value: Value, producers: dict[Value, Node], trees: dict[Value, ExpressionTree], roots: set[Value]
+) -> None:
+    """Make a root of the value, or of the base that it is a view of, unless that is in memory already."""
     views = []
     while value in producers and value not in roots and name_of(producers[value]) in VIEWS:
         views.append(producers[value])
@@ -88,17 +95,18 @@ def _cut(value: Value, producers: dict[Value, Node], trees: dict[Value, Expressi
     if value in producers:
         roots.add(value)
     for view in reversed(views):
-        trees[view.output] = _grow(view, trees, roots)
+        trees[view.output] = _tree_of(view, trees, roots)
 
 
-def _is_worth_keeping(node: Node, tree: ExpressionTree, reads: float) -> bool:
-    is_repeated = reads > _count(node.output)
+def _is_worth_materializing(node: Node, tree: ExpressionTree, reads: float) -> bool:
+    is_repeated = reads > numel_hint(node.output)
     if name_of(node) == "copy":  # it is made for its layout
         return is_repeated or _spreads_over_short_axis(node)
     return is_repeated and name_of(node) not in VIEWS and not _is_cheap(node.output, tree)
 
 
-def _holds_more_than_itself(value: Value, tree: ExpressionTree, lifetimes: Lifetimes) -> bool:
+def _inlining_holds_memory(value: Value, tree: ExpressionTree, lifetimes: Lifetimes) -> bool:
+    """Whether the leaves that inlining the value would keep alive are much larger than the value."""
     if lifetimes.storage(value) != value:  # a view holds its base either way
         return False
     held = {lifetimes.storage(leaf) for leaf in tree.leaves if lifetimes.end(leaf) < lifetimes.end(value)}
@@ -106,7 +114,7 @@ def _holds_more_than_itself(value: Value, tree: ExpressionTree, lifetimes: Lifet
 
 
 def _demand(nodes: Sequence[Node], needed: Set[Value]) -> tuple[set[Value], set[Value], dict[Value, float]]:
-    """The values that must be in memory, the views of them that are needed, and how many elements of each are read."""
+    """The values that must be in memory, their views that are needed, and how many elements of each value are read."""
     needed, roots, views = set(needed), set(), set()
     reads: dict[Value, float] = defaultdict(float)
     for node in reversed(nodes):
@@ -120,22 +128,23 @@ def _demand(nodes: Sequence[Node], needed: Set[Value]) -> tuple[set[Value], set[
         elif value in needed:
             roots.add(value)
         for operand in dict.fromkeys(tensors_of(node)):
-            reads[operand] += _reads(node, operand, _count(value) if value in roots else reads[value])
+            reads[operand] += _elements_read(node, operand, numel_hint(value) if value in roots else reads[value])
     return roots, views, reads
 
 
-def _reads(node: Node, operand: Value, own_reads: float) -> float:
+def _elements_read(node: Node, operand: Value, own_reads: float) -> float:
+    """An estimate of how many elements of `operand` are read, if `own_reads` of the node's result are."""
     name = name_of(node)
     if name == "cat":
-        return _count(operand)
+        return numel_hint(operand)
     result = iterated_tensor(node)
     if name in VIEWS and name != "broadcast":
         return own_reads
     if operand.shape != result.shape and name != "take" and _is_invariant(operand, result):
-        return _count(operand) / 8
+        return numel_hint(operand) / 8
     if name == "broadcast":
         return own_reads
-    return _count(result) * min(own_reads / max(_count(node.output), 1), 1)
+    return numel_hint(result) * min(own_reads / max(numel_hint(node.output), 1), 1)
 
 
 def _is_invariant(operand: Value, result: Value) -> bool:
@@ -149,7 +158,7 @@ def _is_invariant(operand: Value, result: Value) -> bool:
     return length >= LONG_LOOP
 
 
-def _grow(node: Node, trees: dict[Value, ExpressionTree], roots: Set[Value]) -> ExpressionTree:
+def _tree_of(node: Node, trees: dict[Value, ExpressionTree], roots: Set[Value]) -> ExpressionTree:
     leaves: dict[Value, None] = {}
     nodes, cost, checks = 1, ELEMENTWISE.get(name_of(node), 0), name_of(node) == "take"
     for operand in dict.fromkeys(tensors_of(node)):
@@ -164,8 +173,8 @@ def _grow(node: Node, trees: dict[Value, ExpressionTree], roots: Set[Value]) -> 
 
 def _is_cheap(value: Value, tree: ExpressionTree) -> bool:
     """Whether computing a value takes little work, and little more memory traffic than reading it would."""
-    count = _count(value)
-    traffic = sum(min(_count(leaf), count) * leaf.dtype.itemsize for leaf in tree.leaves)
+    count = numel_hint(value)
+    traffic = sum(min(numel_hint(leaf), count) * leaf.dtype.itemsize for leaf in tree.leaves)
     return tree.cost <= CHEAP and (len(tree.leaves) == 1 or traffic <= 1.5 * count * max(value.dtype.itemsize, 4))
 
 
@@ -176,9 +185,5 @@ def _spreads_over_short_axis(copy: Node) -> bool:
         source.ndim > 0
         and source.strides[-1] == 0
         and typical(source.shape[-1]) < LONG_LOOP
-        and _count(source) <= SMALL
+        and numel_hint(source) <= SMALL
     )
-
-
-def _count(value: Value) -> int:
-    return typical(value.tensor.numel)

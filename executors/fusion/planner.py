@@ -10,7 +10,7 @@ from sferic.executors.fusion.grouping import FusionGroup, Grouper, ScheduledItem
 from sferic.executors.fusion.loop_ir import overwritable
 from sferic.executors.fusion.lowering import lower
 from sferic.executors.fusion.materialization import Materialization, choose_roots
-from sferic.executors.fusion.primitives import ELEMENTWISE, FUSIBLE, Limits, name_of, tensors_of
+from sferic.executors.fusion.primitives import ELEMENTWISE, FUSIBLE, Limits, name_of, numel_hint, tensors_of
 from sferic.ir.analysis import binders, users
 from sferic.ir.builder import Builder
 from sferic.ir.facts import Condition, assuming
@@ -19,15 +19,17 @@ from sferic.ir.operators import prims
 from sferic.ir.outline import wrap
 from sferic.ir.regions import FusionRegion
 from sferic.ir.storage import Lifetimes, is_large
-from sferic.ir.types import typical
 from sferic.ir.values import Value, map_values
+
+_TAKE_RATIO = 4  # a `take` is hoisted if its source is this many times larger than its result
+_MOST_OPS_CROSSED = 16
 
 
 def fuse(graph: Graph, executor: str, limits: Limits) -> Graph:
     """Fuse the primitives that `executor` has claimed. Views that other nodes need are handed to `torch`.
 
-    A kernel holds all its inputs until it runs. If that makes the peak of memory much higher than running the nodes one
-    by one would, the graph is planned again, with only the fusions that keep nothing waiting.
+    A kernel holds all its inputs until it runs. If that makes peak memory much higher than running the nodes one by one
+    would, the graph is planned again, with only the fusions that extend no large tensor's lifetime.
     """
     with assuming(graph.assumptions):
         graph = _hoist_takes(graph, executor)
@@ -40,7 +42,7 @@ def fuse(graph: Graph, executor: str, limits: Limits) -> Graph:
 
 
 def _plan(graph: Graph, executor: str, limits: Limits, lifetimes: Lifetimes | None) -> Graph:
-    """`lifetimes` are given if none may be lengthened."""
+    """With `lifetimes`, only the fusions that extend no large tensor's lifetime are made."""
     result: list[Node] = []
     read_at, binding = users(graph), set(binders(graph).values())
     for start, stop in _sections(graph.nodes):
@@ -57,7 +59,7 @@ def _plan(graph: Graph, executor: str, limits: Limits, lifetimes: Lifetimes | No
 
 
 def _sections(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
-    """Split the nodes so that each barrier stands alone."""
+    """Split the nodes at each barrier (a write or an effect), which no fusion crosses. A barrier stands alone."""
     start = 0
     for at, node in enumerate(nodes):
         if node.is_barrier:
@@ -67,6 +69,8 @@ def _sections(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
 
 
 class _SectionPlanner:
+    """Plans the nodes between two barriers. `fusible` are positions, and `needed` the values read by unfused nodes."""
+
     def __init__(
         self,
         nodes: Sequence[Node],
@@ -83,7 +87,11 @@ class _SectionPlanner:
         self.saves_memory = lifetimes is not None
 
     def plan(self, definers: Set[int]) -> list[Node]:
-        """The stretch's new nodes. Nothing moves above the nodes at `definers`, which later sizes may rely on."""
+        """The section's new nodes.
+
+        `definers` are the positions of checks and of nodes that define a symbol. Later sizes may rely on them, so
+        nothing moves above one.
+        """
         grouper = Grouper(self.producers, self.roots, self.limits)
         items, others = grouper.items, {}
         definer = fence = None
@@ -99,7 +107,10 @@ class _SectionPlanner:
                 fence = item if self._is_fence((*node.inputs, *node.outputs)) else fence
             elif node.output in self.roots.roots:
                 scalars = [
-                    value for inner in self._tree([node.output]) for value in inner.inputs if not value.is_tensor
+                    value
+                    for inner in self._inlined_nodes([node.output])
+                    for value in inner.inputs
+                    if not value.is_tensor
                 ]
                 grouper.add(node.output, at, definer, fence, scalars)
                 if self._is_fence((node.output, *self.roots.trees[node.output].leaves)):
@@ -117,7 +128,7 @@ class _SectionPlanner:
         return planned + self._views(list(waiting), waiting)
 
     def _is_fence(self, touched: Iterable[Value]) -> bool:
-        """Whether work on these values must keep its turn, since moving other work across it could hold memory."""
+        """Whether no fusion may move work across a use of these values, since that could raise peak memory."""
         return self.saves_memory and any(map(is_large, touched))
 
     def _base(self, value: Value) -> Value:
@@ -126,7 +137,7 @@ class _SectionPlanner:
         return value
 
     def _views(self, values: Iterable[Value], waiting: set[Value]) -> list[Node]:
-        """The nodes that make those of `values` that are views still waiting to be made."""
+        """The view nodes that make `values`, for those that are still `waiting` to be emitted."""
         positions = []
         for value in values:
             while value in waiting:
@@ -135,8 +146,8 @@ class _SectionPlanner:
                 value = self.producers[value].args[0]
         return [evolve(self.nodes[at], executor="torch") for at in sorted(positions)]
 
-    def _tree(self, roots: Iterable[Value]) -> list[Node]:
-        """The nodes of these roots and of all that is computed in place for them, in order."""
+    def _inlined_nodes(self, roots: Iterable[Value]) -> list[Node]:
+        """The nodes of these roots and of all that is inlined into them, in order."""
         pending = list(roots)
         found = set(pending)
         while pending:
@@ -147,7 +158,7 @@ class _SectionPlanner:
         return [self.nodes[at] for at in sorted(self.positions[value] for value in found)]
 
     def _region(self, members: Iterable[Value], stored: Set[Value]) -> Node:
-        nodes = self._tree(members)
+        nodes = self._inlined_nodes(members)
         outputs = sorted((value for value in members if value in stored), key=self.positions.__getitem__)
         # A kernel's outputs are always fresh, even one that is a view inside it.
         node = evolve(wrap(FusionRegion, nodes, outputs, self.facts, nodes[-1].executor), aliases=())
@@ -156,11 +167,8 @@ class _SectionPlanner:
         return evolve(node, op=evolve(node.op, may_overwrite=pairs)) if pairs else node
 
 
-_TAKE_RATIO = 4  # a `take` is moved if its source is this many times larger than its result
-_MOST_OPS_CROSSED = 16  # the most ops that it passes
-
-
 def _hoist_takes(graph: Graph, executor: str) -> Graph:
+    """Turn `take(f(x))` into `f(take(x))`, so that reading a few elements never materializes all of `f(x)`."""
     if not any(_takes_few(node, executor) for node in graph.nodes):
         return graph
     elementwise: dict[Value, tuple[int, Node]] = {}
@@ -183,7 +191,7 @@ def _hoist_takes(graph: Graph, executor: str) -> Graph:
 def _takes_few(node: Node, executor: str) -> bool:
     if node.executor != executor or name_of(node) != "take" or node.args[0].shape[node.args[1]] == 1:
         return False
-    return _TAKE_RATIO * typical(node.output.tensor.numel) <= typical(node.args[0].tensor.numel)
+    return _TAKE_RATIO * numel_hint(node.output) <= numel_hint(node.args[0])
 
 
 def _varies(value: Value, take: Node) -> bool:
@@ -193,7 +201,7 @@ def _varies(value: Value, take: Node) -> bool:
 
 
 def _producers_to_cross(take: Node, elementwise: dict[Value, tuple[int, Node]]) -> list[Node]:
-    """The nearest producers of the source, in order."""
+    """The nearest elementwise producers of the take's source, in order."""
     values = [take.args[0]]
     for value in values:
         for operand in tensors_of(elementwise[value][1]):

@@ -1,4 +1,4 @@
-"""The primitives that fuse, and which element of its operands each one reads."""
+"""What the planner knows about primitives: which fuse, how many to a kernel, and what elements each one reads."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import attrs
 from sferic.executors.fusion.indices import Axis, DivMod, Index, Point, combine, reshaped
 from sferic.ir.graph import Node
 from sferic.ir.sizes import Dim
+from sferic.ir.types import typical
 from sferic.ir.values import Value
 
 # Rough costs, in simple vector instructions.
@@ -25,6 +26,24 @@ REDUCTIONS = frozenset({"sum", "amax", "amin"})
 FUSIBLE = frozenset({*ELEMENTWISE, *VIEWS, *REDUCTIONS, "full", "iota", "copy", "cat", "take"})
 
 
+@attrs.frozen
+class Limits:
+    """What an executor tells the planner about the kernels that it can run well."""
+
+    nodes: int = 256  # primitives in one kernel
+    inputs: int = 40  # tensors that one kernel reads
+    outputs: int = 16
+    parts: int = 8  # operands of one concatenation
+    # Rows longer than `longest_row` and fewer than `fewest_rows` can't keep the threads busy. Their reduction is then
+    # not fused with its full-size consumers, so that a renderer can split each row among threads.
+    longest_row: int = 32768
+    fewest_rows: int = 16
+    # A crosswise kernel both reduces along rows and sums down columns, as a norm's backward does. This is the longest
+    # row that one may have. None allows any, even a symbolic one.
+    crosswise_row: int | None = 0
+    overwrites: bool = True  # whether a kernel can write an output over an input
+
+
 def name_of(node: Node) -> str:
     """A primitive's short name, such as "add". Any other op keeps its whole name."""
     return node.op.name.removeprefix("prims.")
@@ -32,6 +51,10 @@ def name_of(node: Node) -> str:
 
 def tensors_of(node: Node) -> list[Value]:
     return [value for value in node.inputs if value.is_tensor]
+
+
+def numel_hint(value: Value) -> int:
+    return typical(value.tensor.numel)
 
 
 def reduced_dims(node: Node) -> frozenset[int]:
@@ -49,7 +72,7 @@ def iterated_tensor(node: Node) -> Value:
 
 
 def identity_point(shape: tuple[Dim, ...]) -> Point:
-    """The point that runs over a shape with one axis for each dimension."""
+    """The point `(i0, i1, ...)`, which has one axis for each dimension of the shape."""
     return tuple(Index.of(Axis(dim, size)) for dim, size in enumerate(shape))
 
 
@@ -81,7 +104,7 @@ def operand_point(node: Node, operand: Value, point: Point) -> Point:
 
 
 def parts_of(node: Node, point: Point) -> Iterator[tuple[Value, Point, Dim]]:
-    """For each part of a `cat` that has elements: the part, `point` as seen from its start, and where it ends."""
+    """For each non-empty part of a `cat`: the part, `point` relative to the part's start, and the part's end."""
     parts, dim = node.args
     start: Dim = 0
     for part in parts:
@@ -105,18 +128,3 @@ def is_view(node: Node) -> bool:
         return True
     offset = combine(reshaped(identity_point(result.shape), result.shape, source.shape), source.strides)
     return not any(isinstance(atom, DivMod) for atom, _ in offset.terms)
-
-
-@attrs.frozen
-class Limits:
-    nodes: int = 256  # primitives in one kernel
-    inputs: int = 40  # tensors that one kernel reads
-    outputs: int = 16
-    parts: int = 8  # operands of one concatenation
-    # A reduction over more elements than `longest_row`, with fewer rows than `fewest_rows`, has no consumer of its
-    # input's size in its kernel. So it takes one sweep, which a renderer can split among threads.
-    longest_row: int = 32768
-    fewest_rows: int = 16
-    # The longest row whose reductions may share a kernel with sums down the columns. None: any, even a symbolic one.
-    crosswise_row: int | None = 0
-    overwrites: bool = True  # whether a kernel can write an output over an input

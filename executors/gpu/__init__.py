@@ -1,4 +1,9 @@
-"""What the Triton and CuPy executors share: all but the spelling of a kernel, and the calls into their libraries."""
+"""`GpuExecutor`, the base of the Triton and CuPy executors, which builds and launches their kernels.
+
+- `stages.py` cuts a kernel's loop IR into stages, each of which is one launch.
+- `tiling.py` chooses the stages and block shapes for real sizes.
+- `writer.py` writes a stage as operations on tiles. `triton/` and `cupy/` give only the syntax and the library calls.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +28,10 @@ from sferic.ir.kernel import Kernel
 from sferic.ir.sizes import Dim, evaluate, symbol
 from sferic.ir.types import typical
 
+# Takes the grid, and a value for each of the source's parameters: an address, an int or a float.
+Launch: TypeAlias = Callable[[tuple[int, int], Sequence[int | float]], None]
+_Allocation: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+MOST_PLANS = 512
 OLDEST_CAPABILITY = 80  # the first with instructions for bfloat16 and for a maximum that keeps NaN
 
 
@@ -126,16 +135,9 @@ class GpuExecutor(FusingExecutor, abc.ABC):
         return type(self), (self.name,), {"priority": self.priority, "tune": self.tune}
 
 
-# Takes the grid, and a value for each of the source's parameters: an address, an int or a float.
-Launch: TypeAlias = Callable[[tuple[int, int], Sequence[int | float]], None]
-_Allocation: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
-
-MOST_PLANS = 512
-
-
 @frozen
 class _BoundLaunch:
-    """One launch for given sizes."""
+    """One launch, with its grid and size arguments fixed."""
 
     launch: Launch
     grid: tuple[int, int]
@@ -148,7 +150,7 @@ class _BoundLaunch:
 
 @frozen
 class _LaunchPlan:
-    """All that follows from a call's sizes and alignment. `layouts` are the outputs', then the scratch tensors'."""
+    """What a call allocates and launches for given sizes and alignment. `layouts` has outputs, then scratch tensors."""
 
     layouts: tuple[_Allocation, ...]
     calls: tuple[_BoundLaunch, ...]

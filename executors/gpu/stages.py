@@ -1,4 +1,8 @@
-"""Cutting a loop kernel into stages, each of which is one launch over a grid of rows and columns."""
+"""Cutting a loop kernel into stages, each of which is one launch over a grid of rows and columns.
+
+Columns are the reduced axes, and rows the others. Most kernels are one stage. A reduction that several blocks share
+takes two: one stores partial results in a scratch tensor, and the next combines them.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ PARTS = symbol("z0")
 
 @frozen
 class OnlineExpSum:
-    """The sum of `exp(operand - shift)`, found in the same sweep as `peak`, the `amax` of `operand`."""
+    """Online softmax's denominator: the sum of `exp(operand - shift)`, found in one sweep with the maximum `peak`."""
 
     dtype: DType
     operand: int
@@ -102,7 +106,7 @@ class LaunchStage:
         own = [axis for axis in (*self.rows, *self.columns) if axis < len(self.sizes) - 1]
         return max(own or self.columns, default=None)
 
-    def is_wide(self, axes: frozenset[int]) -> bool:
+    def varies_by_column(self, axes: frozenset[int]) -> bool:
         """Whether what varies along `axes` must be computed inside a sweep."""
         return not axes.isdisjoint(self.columns)
 
@@ -145,7 +149,7 @@ def split(kernel: LoopKernel) -> StagedKernel | None:
     """
     stage = _plain(kernel)
     sweeps = max(stage.depths.values())
-    wide = tuple(item for item in stage.stores if stage.is_wide(item[1].index.axes))
+    wide = tuple(item for item in stage.stores if stage.varies_by_column(item[1].index.axes))
     if not sweeps or any(stage.depths[store.value] == sweeps for _, store in wide):
         return None
     narrow = tuple(item for item in stage.stores if item not in wide)
@@ -180,7 +184,11 @@ def with_online_softmax(stage: LaunchStage) -> LaunchStage:
             case Reduce(dtype, "sum", term) if (shifted := _operands_of(stage.steps[term], "exp")) is not None:
                 value, shift = _operands_of(stage.steps[shifted[0]], "sub") or (-1, -1)
                 peak = peaks.get(value, at)
-                if peak < at and not stage.is_wide(stage.varies[shift]) and stage.depths[shift] == stage.depths[peak]:
+                if (
+                    peak < at
+                    and not stage.varies_by_column(stage.varies[shift])
+                    and stage.depths[shift] == stage.depths[peak]
+                ):
                     steps[at] = OnlineExpSum(dtype, value, peaks.pop(value), shift)
     return evolve(stage, steps=tuple(steps))
 

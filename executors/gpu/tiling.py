@@ -1,4 +1,4 @@
-"""Choosing, for real sizes, how a kernel is cut into blocks."""
+"""Choosing, for real sizes, how a kernel is cut into blocks: by a heuristic, or by timing its alternatives."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ MOST_WARPS = 16  # more would leave a thread under 128 registers
 REGISTERS = 80  # of those 128, what values may fill; addresses and library functions need the rest
 BLOCKS = 8  # per multiprocessor: enough loads in flight to saturate memory
 LONGEST_CROSSWISE = 8192
+REPEATS = 9  # timings of each alternative
 MANY_CALLS = 8
 
 
@@ -103,10 +104,39 @@ def alternatives(stage: LaunchStage, tile: Tile) -> list[Tile]:
     return found
 
 
+def fastest(problem: str, runs: Sequence[Callable[[], None]], device: torch.device) -> int:
+    """The position of the quickest run. `problem` says all that the answer depends on."""
+    key = cache.key(problem)
+    known = cache.read("tuning", key, ".txt")
+    if known is not None and known.isdigit() and int(known) < len(runs):
+        runs[int(known)]()  # the next stage is timed on what this one writes
+        return int(known)
+    times = [milliseconds(run, device) for run in runs]
+    best = times.index(min(times))
+    cache.store("tuning", key, ".txt", str(best).encode())
+    return best
+
+
+def milliseconds(run: Callable[[], None], device: torch.device) -> float:
+    with torch.cuda.device(device):
+        run()
+        # Clearing this empties the L2 cache, and keeps the GPU busy while the host prepares the launch.
+        ballast = torch.empty(1 << 29, dtype=torch.uint8, device=device)
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPEATS)]
+        for start, end in events:
+            ballast.zero_()
+            start.record()
+            run()
+            end.record()
+        torch.cuda.synchronize()
+    return float(statistics.median(start.elapsed_time(end) for start, end in events))
+
+
 def _tile(stage: LaunchStage, sizes: Mapping[str, int]) -> Tile:
     # Of symbolic sizes, only a reduced row's length counts, and only its power of two: so few need a new kernel.
-    most_rows, most_columns = (_cover(stage.extent(axes)) for axes in (stage.rows, stage.columns))
-    per_thread = max(VECTOR, min(32, _cover(REGISTERS // _pressure(stage) + 1) // 2))
+    """The heuristic's tile for a stage."""
+    most_rows, most_columns = (_next_power_of_two(stage.extent(axes)) for axes in (stage.rows, stage.columns))
+    per_thread = max(VECTOR, min(32, _next_power_of_two(REGISTERS // _pressure(stage) + 1) // 2))
     # A long computation hides the wait for memory behind other warps, and needs its registers for itself.
     usual = min(per_thread, VECTOR if len(stage.live) > 64 else 2 * VECTOR)
     if not stage.columns:
@@ -122,7 +152,11 @@ def _tile(stage: LaunchStage, sizes: Mapping[str, int]) -> Tile:
         rows = min(most_rows, 128 if stage.is_split else 32)
         return _fitted(rows, min(most_columns, 4 * WARP * usual // rows), usual, looped=True)
     length = evaluate(stage.extent(stage.columns), sizes)
-    columns = _cover(length) if isinstance(stage.extent(stage.columns), int) else max(_cover(length), 64)
+    columns = (
+        _next_power_of_two(length)
+        if isinstance(stage.extent(stage.columns), int)
+        else max(_next_power_of_two(length), 64)
+    )
     if stage.crosswise or (not stage.is_split and 0 < length <= MOST_WARPS * WARP * per_thread):
         rows = min(most_rows, max(1, 4 * WARP * usual // columns))
         return _fitted(rows, columns, usual, looped=False)
@@ -136,7 +170,7 @@ def _fitted(rows: int, columns: int, per_thread: int, looped: bool) -> Tile:
 
 @functools.lru_cache(maxsize=1024)
 def _pressure(stage: LaunchStage) -> int:
-    """How many registers each element of a tile needs at once, if nothing is read twice."""
+    """Register pressure: how many registers each element of a tile needs at once, if nothing is read twice."""
     order = sorted(stage.live, key=lambda at: stage.depths[at] - isinstance(stage.steps[at], Reduce))
     last_read = {operand: at for at in order for operand in operands(stage.steps[at])}
     last_read.update((store.value, -1) for _, store in stage.stores)
@@ -144,13 +178,14 @@ def _pressure(stage: LaunchStage) -> int:
     most = 1
     for at in order:
         held = {other: words for other, words in held.items() if last_read.get(other) != at}
-        if stage.is_wide(stage.varies[at]):
+        if stage.varies_by_column(stage.varies[at]):
             held[at] = _ceil_div(stage.steps[at].dtype.itemsize, 4)
         most = max(most, sum(held.values()))
     return most + len(stage.crosswise)
 
 
 def _describe(stage: LaunchStage, tile: Tile, sizes: Mapping[str, int]) -> Tile:
+    """The tile, with the facts about these sizes that its source is specialized on."""
     bounds, aligning = _dims(stage)
     # The last block counts past the end, by one tile for each part.
     slack = (tile.rows + tile.columns) * 4 * sizes[PARTS.text]
@@ -187,41 +222,10 @@ def _nested(index: Index) -> Iterator[Index]:
     yield from (atom.index for atom in index.atoms() if isinstance(atom, DivMod))
 
 
-def _cover(dim: Dim) -> int:
+def _next_power_of_two(dim: Dim) -> int:
     """The least power of two that is at least `dim`; a large one if `dim` is symbolic."""
     return 1 << max(dim - 1, 0).bit_length() if isinstance(dim, int) else 1 << 30
 
 
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
-
-
-REPEATS = 9
-
-
-def fastest(problem: str, runs: Sequence[Callable[[], None]], device: torch.device) -> int:
-    """The position of the quickest run. `problem` says all that the answer depends on."""
-    key = cache.key(problem)
-    known = cache.read("tuning", key, ".txt")
-    if known is not None and known.isdigit() and int(known) < len(runs):
-        runs[int(known)]()  # the next stage is timed on what this one writes
-        return int(known)
-    times = [milliseconds(run, device) for run in runs]
-    best = times.index(min(times))
-    cache.store("tuning", key, ".txt", str(best).encode())
-    return best
-
-
-def milliseconds(run: Callable[[], None], device: torch.device) -> float:
-    with torch.cuda.device(device):
-        run()
-        # Clearing this empties the L2 cache, and keeps the GPU busy while the host prepares the launch.
-        ballast = torch.empty(1 << 29, dtype=torch.uint8, device=device)
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPEATS)]
-        for start, end in events:
-            ballast.zero_()
-            start.record()
-            run()
-            end.record()
-        torch.cuda.synchronize()
-    return float(statistics.median(start.elapsed_time(end) for start, end in events))

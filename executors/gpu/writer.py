@@ -1,4 +1,4 @@
-"""Writing a stage as operations on tiles, in whichever language a subclass spells them."""
+"""Writing a stage as operations on tiles, in the language that a subclass gives."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def span_of(operands: Iterable[TileValue | None]) -> str:
 
 
 class KernelWriter(abc.ABC):
-    """Decides what is computed where. Subclasses give the text of the dozen operations at the end."""
+    """Decides what is computed in which loop. Subclasses give the text of each operation, by the abstract methods."""
 
     def __init__(self, stage: LaunchStage, tile: Tile) -> None:
         self.stage, self.tile = stage, tile
@@ -76,20 +76,22 @@ class KernelWriter(abc.ABC):
         self.indent = 1
         self.parameters: dict[object, LaunchParameter] = {}
         self.values: dict[int, TileValue] = {}  # by step
-        self.places: dict[object, TileValue] = {}  # positions and masks, each computed once in a scope
+        self.positions: dict[object, TileValue] = {}  # positions and masks, each computed once in a scope
         self._names = itertools.count()
         self._approximate = _approximable(stage)
 
     def write(self) -> KernelSource:
         stage = self.stage
-        wide = [item for item in stage.stores if stage.is_wide(item[1].index.axes) or self._only_tiles()]
+        wide = [item for item in stage.stores if stage.varies_by_column(item[1].index.axes) or self._only_tiles()]
         sweeps = [stage.depths[store.value] + 1 for _, store in wide] + [
             stage.depths[at] + 1 for _, at in stage.crosswise
         ]
         last = max([*sweeps, *stage.depths.values()]) - 1
         totals = {at: self.filled(0, stage.steps[at].dtype, "xr") for _, at in stage.crosswise}
         with self._over("x", looped=bool(stage.crosswise)):
-            self._compute(at for at in stage.live if stage.depths[at] == 0 and not stage.is_wide(stage.varies[at]))
+            self._compute(
+                at for at in stage.live if stage.depths[at] == 0 and not stage.varies_by_column(stage.varies[at])
+            )
             for depth in range(last + 1):
                 # Stores wait for the last sweep, since one may overwrite what an earlier sweep reads.
                 self._sweep(depth, wide if depth == last else [], totals if depth == last else {})
@@ -115,7 +117,9 @@ class KernelWriter(abc.ABC):
     def _sweep(self, depth: int, stores: Sequence[tuple[int, Store]], totals: dict[int, TileValue]) -> None:
         """One pass over the columns, then all that its reductions make known about each row."""
         stage = self.stage
-        known = [at for at in stage.live if stage.depths[at] == depth + 1 and not stage.is_wide(stage.varies[at])]
+        known = [
+            at for at in stage.live if stage.depths[at] == depth + 1 and not stage.varies_by_column(stage.varies[at])
+        ]
         sums = {at: step for at in known if isinstance(step := stage.steps[at], OnlineExpSum)}
         peaks = {step.peak: self.filled(-math.inf, step.dtype, "x") for step in sums.values()}
         plain = {at: step for at in known if isinstance(step := stage.steps[at], Reduce) and at not in peaks}
@@ -226,8 +230,10 @@ class KernelWriter(abc.ABC):
         for slot, store in stores:
             # Of the points that share an element, the first one writes it.
             absent = [(g, at) for g in span for at, axis in enumerate(self.groups[g]) if axis not in store.index.axes]
-            places = [self._place(g, at, at + 1) for g, at in absent if self.stage.sizes[self.groups[g][at]] != 1]
-            firsts = [self.define(torch.bool, place.span, f"{place.text} == 0") for place in places]
+            positions = [
+                self._axes_position(g, at, at + 1) for g, at in absent if self.stage.sizes[self.groups[g][at]] != 1
+            ]
+            firsts = [self.define(torch.bool, position.span, f"{position.text} == 0") for position in positions]
             index = self._index(store.index)
             index = TileValue(self.widen(index, span), index.dtype, span)
             value = self.convert(self.values[store.value], store.dtype)
@@ -238,27 +244,27 @@ class KernelWriter(abc.ABC):
     @contextlib.contextmanager
     def _over(self, group: str, looped: bool) -> Iterator[None]:
         if not looped:
-            if group not in self.places:
-                self.places[group] = self.first_position(group)
+            if group not in self.positions:
+                self.positions[group] = self.first_position(group)
             yield
             return
-        outside = dict(self.values), dict(self.places)
+        outside = dict(self.values), dict(self.positions)
         with self.loop(group, self.size(self.stage.extent(self.groups[group]))) as position:
-            self.places[group] = position
+            self.positions[group] = position
             yield
-        self.values, self.places = outside
+        self.values, self.positions = outside
 
-    def _place(self, group: str, start: int, stop: int) -> TileValue:
+    def _axes_position(self, group: str, start: int, stop: int) -> TileValue:
         """The position within a run of a group's axes, taken together."""
-        axes, place = self.groups[group], self.places[group]
+        axes, position = self.groups[group], self.positions[group]
         if (start, stop) == (0, len(axes)):
-            return place
-        if (group, start, stop) not in self.places:
+            return position
+        if (group, start, stop) not in self.positions:
             text = self._digit(
-                place.text, self.stage.extent(axes[stop:]), self.stage.extent(axes[start:stop]), start > 0
+                position.text, self.stage.extent(axes[stop:]), self.stage.extent(axes[start:stop]), start > 0
             )
-            self.places[group, start, stop] = self.define(self.index_type, group, text)
-        return self.places[group, start, stop]
+            self.positions[group, start, stop] = self.define(self.index_type, group, text)
+        return self.positions[group, start, stop]
 
     def _digit(self, text: str, divisor: Dim, size: Dim, wraps: bool = True) -> str:
         text = text if divisor == 1 else f"{text} {self.quotient} {self.size(divisor)}"
@@ -273,7 +279,7 @@ class KernelWriter(abc.ABC):
             for stop, axis in enumerate(axes, 1):
                 stride = strides.pop(axis, 0)
                 if stop == len(axes) or stride != strides.get(axes[stop], 0) * self.stage.sizes[axes[stop]]:
-                    terms += [(self._place(group, start, stop), stride)] if stride != 0 else []
+                    terms += [(self._axes_position(group, start, stop), stride)] if stride != 0 else []
                     start = stop
         terms += [(self.part(), stride) for stride in strides.values()]  # only the axis of parts is left
         for atom, stride in index.terms:
@@ -294,10 +300,10 @@ class KernelWriter(abc.ABC):
         for group in span:
             extent = self.stage.extent(self.groups[group])
             if not (isinstance(extent, int) and extent % (self.tile.rows if group == "x" else self.tile.columns) == 0):
-                if (group, "mask") not in self.places:
-                    text = f"{self.places[group].text} < {self.size(extent)}"
-                    self.places[group, "mask"] = self.define(torch.bool, group, text)
-                masks.append(self.places[group, "mask"])
+                if (group, "mask") not in self.positions:
+                    text = f"{self.positions[group].text} < {self.size(extent)}"
+                    self.positions[group, "mask"] = self.define(torch.bool, group, text)
+                masks.append(self.positions[group, "mask"])
         return TileValue(" & ".join(mask.text for mask in masks), torch.bool, span_of(masks)) if masks else None
 
     # For subclasses.
@@ -418,7 +424,7 @@ def _approximable(stage: LaunchStage) -> set[int]:
     """
 
     def is_full_size(axes: frozenset[int]) -> bool:
-        return not stage.columns or stage.is_wide(axes)
+        return not stage.columns or stage.varies_by_column(axes)
 
     if not any(access.dtype in HALVES and is_full_size(access.index.axes) for access in stage.accesses):
         return set()

@@ -24,6 +24,20 @@ from sferic.runtime._torch import boxed_call
 __all__ = ["executor"]
 
 
+# A public _binding costs about half as much as `torch.ops`. These take their schema's arguments, under the same names.
+_PUBLIC = {
+    torch: """
+        abs add.Tensor addmm baddbmm bmm cat conv1d conv2d conv3d convolution cos div.Tensor embedding exp
+        gather index_select log matmul mm mul.Tensor neg relu rsqrt sigmoid sin sqrt stack sub.Tensor tanh where.self
+    """,
+    torch.Tensor: """
+        clone contiguous copy_ detach expand flatten.using_ints permute reshape select.int split.Tensor squeeze.dim
+        t transpose.int unbind.int unsqueeze view
+    """,
+    torch.nn.functional: "gelu linear scaled_dot_product_attention",
+}
+
+
 class TorchExecutor(Executor, built_in=True):
     name = "torch"
     priority = 0
@@ -65,28 +79,11 @@ def _own_kernel(op: Op) -> Kernel:
 
 @functools.cache
 def _torch_kernel(op: Op, passed: tuple[tuple[int, str | None], ...]) -> Kernel:
-    function = binding(op)
+    function = _binding(op)
     lists = sum(kind.startswith("List[") for kind in op.schema.returns)
     if lists and len(op.schema.returns) > 1:
         return Kernel(lambda *a, **k: flatten_results(function(*a, **k)), str(op), None, passed, returns_tuple=True)
     return Kernel(function, str(op), None, passed, returns_tuple=bool(lists))
-
-
-executor = TorchExecutor()
-
-
-# A public binding costs about half as much as `torch.ops`. These take their schema's arguments, under the same names.
-_PUBLIC = {
-    torch: """
-        abs add.Tensor addmm baddbmm bmm cat conv1d conv2d conv3d convolution cos div.Tensor embedding exp
-        gather index_select log matmul mm mul.Tensor neg relu rsqrt sigmoid sin sqrt stack sub.Tensor tanh where.self
-    """,
-    torch.Tensor: """
-        clone contiguous copy_ detach expand flatten.using_ints permute reshape select.int split.Tensor squeeze.dim
-        t transpose.int unbind.int unsqueeze view
-    """,
-    torch.nn.functional: "gelu linear scaled_dot_product_attention",
-}
 
 
 def _is_unpatched(function: Any, name: str) -> bool:
@@ -104,5 +101,9 @@ _BINDINGS: dict[str, Callable[..., Any]] = {
 }
 
 
-def binding(op: Op) -> Callable[..., Any]:
+def _binding(op: Op) -> Callable[..., Any]:
+    """The quickest Python function that runs the op."""
     return _BINDINGS.get(op.name) or boxed_call(op.name)
+
+
+executor = TorchExecutor()

@@ -1,4 +1,4 @@
-"""The spelling of a stage in Triton."""
+"""Writing a stage in Triton."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ class TritonWriter(KernelWriter):
         return self.define(value.dtype, span, f"tl.broadcast_to({value.text}, {shape})")
 
     def widen(self, index: TileValue, span: str) -> str:
-        return index.text + "".join(f" + 0 * {self.places[group].text}" for group in span if group not in index.span)
+        return index.text + "".join(f" + 0 * {self.positions[group].text}" for group in span if group not in index.span)
 
     def index_value(self, index: TileValue) -> TileValue:
         text = index.text if index.span else f"tl.full([], 0, {TYPES[index.dtype][0]}) + {index.text}"

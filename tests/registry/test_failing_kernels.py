@@ -86,8 +86,8 @@ def test_the_successor_writes_where_the_kernel_should_have(when):
 
 
 def test_one_kernel_of_a_merged_run_fails(monkeypatch):
-    routine = cpu.routine
-    monkeypatch.setattr(cpu, "routine", lambda node: 1 / 0 if has(node, "tanh") else routine(node))
+    fusion_call = cpu.fusion_call
+    monkeypatch.setattr(cpu, "fusion_call", lambda node: 1 / 0 if has(node, "tanh") else fusion_call(node))
     fast = sferic.compile(layers, executors=["cpu"])
     with pytest.warns(sferic.SfericWarning, match="'cpu' failed while building region.fusion") as caught:
         trains_as_eager(fast, (3, 3))

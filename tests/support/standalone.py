@@ -12,7 +12,7 @@ import torch
 
 from sferic import Kernel
 from sferic.executors import cpu
-from sferic.executors.cpu import routine
+from sferic.executors.cpu import fusion_call
 from sferic.executors.cpu.native import Scratch
 from sferic.executors.fusion import FusingExecutor
 from sferic.ir.sizes import Size, evaluate
@@ -54,17 +54,15 @@ class StandaloneExecutor(FusingExecutor):
         self.commands = {}
 
     def build(self, nodes):
-        return [Kernel(functools.partial(_run, self.command(routine(node)), node), "kernel") for node in nodes]
+        return [Kernel(functools.partial(_run, self.command(fusion_call(node)), node), "kernel") for node in nodes]
 
-    def command(self, routine):
-        source = routine.source
+    def command(self, call):
+        source = call.source
         if source not in self.commands:
             path = self.folder / f"kernel{len(self.commands)}.c"
             path.write_text(source)
             sources = [path, Path(__file__).with_suffix(".c")]
-            self.commands[source] = build_program(
-                self.name, sources, path.with_suffix(""), ["-fopenmp", *routine.flags]
-            )
+            self.commands[source] = build_program(self.name, sources, path.with_suffix(""), ["-fopenmp", *call.flags])
         return self.commands[source]
 
 
@@ -74,7 +72,7 @@ def _run(command, node, *args):
     for value, shared in zip(node.outputs, node.aliases or [None] * len(node.outputs), strict=True):
         shape, strides = ([evaluate(dim, symbols) for dim in dims] for dims in (value.shape, value.strides))
         actuals[value] = torch.empty_strided(shape, strides, dtype=value.dtype) if shared is None else args[shared]
-    arguments = routine(node).arguments
+    arguments = fusion_call(node).arguments
     message, buffers = [struct.pack("3q", len(arguments) + 1, -1, THREADS)], []
     for argument in arguments:
         if isinstance(argument, Scratch):

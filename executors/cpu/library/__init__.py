@@ -1,4 +1,12 @@
-"""Kernels written in C for what fusion can't express: matrix products, attention, convolution and pooling."""
+"""Fixed C kernels for what fusion can't express: matrix products, attention, convolution and pooling.
+
+This file is the library's part in each step of the `cpu` executor: `prepare`, `declines`, `fuse` and `build`.
+
+- `matmul.py`, `attention.py` and `convolution.py` each turn a node into a call of a C file, or say why torch should run
+  it.
+- `layout.py` makes convolutions channels-last.
+- `sources.py` reads the C files.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,7 +49,7 @@ _RULES: dict[str, Callable[[Node], CCall | str]] = {
 
 
 def prepare(graph: Graph) -> Graph:
-    """Open compound ops, make convolutions channels-last, and claim each together with its epilogue."""
+    """Expand compound ops, make convolutions channels-last, and claim each together with its epilogue."""
     if any(map(_is_compound, graph.nodes)):
         graph = rewrite(graph, lambda node: _EXPANSIONS[node.op.name](node) if _is_compound(node) else None)
     with assuming(graph.assumptions):
@@ -63,7 +71,7 @@ def covers(node: Node) -> bool:
 
 def declines(node: Node) -> str | None:
     """Why a node that the library covers is better left to torch."""
-    outcome = _unfit_tensors(node) or _RULES[node.op.name](node)
+    outcome = _declines_tensors(node) or _RULES[node.op.name](node)
     return outcome if isinstance(outcome, str) else None
 
 
@@ -97,7 +105,7 @@ def build(nodes: Sequence[Node], lower_fusion: Lowering) -> list[Kernel | Except
 
 
 def _is_compound(node: Node) -> bool:
-    return node.op.name in _EXPANSIONS and not (node.executor or _unfit_tensors(node))
+    return node.op.name in _EXPANSIONS and not (node.executor or _declines_tensors(node))
 
 
 def _convolutions(graph: Graph) -> list[int]:
@@ -105,11 +113,12 @@ def _convolutions(graph: Graph) -> list[int]:
         at
         for at, node in enumerate(graph.nodes)
         if node.op.name in convolution.CONVOLUTIONS
-        and not (node.executor or _unfit_tensors(node) or convolution.declines(node))
+        and not (node.executor or _declines_tensors(node) or convolution.declines(node))
     ]
 
 
-def _unfit_tensors(node: Node) -> str | None:
+def _declines_tensors(node: Node) -> str | None:
+    """Why a node's devices or dtypes rule the library out, if they do."""
     mask = node.argument("attn_mask") if node.op.name in attention.OPS else None
     for value in (*node.inputs, *node.outputs):
         if value.is_tensor and value.device.type != "cpu":

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sferic.executors.cpu.library.sources import LANES, PANEL, has_wide_vectors, routine, unit
+from sferic.executors.cpu.library.sources import LANES, PANEL, c_call, has_wide_vectors, unit
 from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
@@ -53,7 +53,7 @@ def lower(node: Node) -> CCall | str:
 
     is_few = isinstance(queries, int) and queries <= _FEW_QUERIES
     if is_few and logsumexp is None and all(x.strides[-1] == 1 for x in (query, key, value)):
-        return routine("attention_few", None, *_scratch((keys + 2 * LANES) // LANES * LANES), *words)
+        return c_call("attention_few", None, *_scratch((keys + 2 * LANES) // LANES * LANES), *words)
     if not has_wide_vectors():
         return "torch's library is tuned for this processor"
     # Backward subtracts forward's logsumexp from the scores, so both must round them alike: they go to one library.
@@ -62,10 +62,10 @@ def lower(node: Node) -> CCall | str:
         return "too few heads have keys of their own to keep the threads busy"
     blocks = 2 * _KEYS * PANEL + keys * LANES * (math.ceil(depth / LANES) + math.ceil(value_depth / LANES))
     if node.op.name != _BACKWARD:
-        return routine("attention", unit("panels"), *_scratch(blocks + (depth + value_depth) * PANEL), *words)
+        return c_call("attention", unit("panels"), *_scratch(blocks + (depth + value_depth) * PANEL), *words)
     words += [word for x in (node.argument("grad_out"), *node.outputs) for word in (x, *x.strides)]
     features = math.ceil(max(depth, value_depth) / PANEL) * PANEL
-    return routine("attention_backward", unit("panels"), *_scratch(blocks + 5 * features * PANEL), *words)
+    return c_call("attention_backward", unit("panels"), *_scratch(blocks + 5 * features * PANEL), *words)
 
 
 def _scratch(floats: Dim) -> tuple[Scratch, Dim]:

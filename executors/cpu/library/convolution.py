@@ -6,7 +6,7 @@ from typing import Any
 
 from attrs import evolve, frozen
 
-from sferic.executors.cpu.library.sources import LANES, PANEL, has_wide_vectors, routine, unit
+from sferic.executors.cpu.library.sources import LANES, PANEL, c_call, has_wide_vectors, unit
 from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.analysis import users
 from sferic.ir.facts import known_at_least
@@ -20,6 +20,7 @@ CONVOLUTIONS = ("aten.conv2d.default", "aten.convolution.default")
 POOLS = ("aten.max_pool2d.default",)
 CHANNELS_LAST = (0, 2, 3, 1)
 
+_CLAMPS = {"aten.relu.default": (0.0, math.inf), "aten.relu6.default": (0.0, 6.0)}
 _MAX_DEPTH = constant("convolution.c", "MAX_DEPTH")
 _POINTS, _CHANNELS = constant("winograd.c", "POINTS"), constant("winograd.c", "CHANNELS")
 _FEW_TILES, _MANY_TILES = constant("winograd.c", "FEW_TILES"), constant("winograd.c", "MANY_TILES")
@@ -29,7 +30,7 @@ _WINOGRAD_TILES = 24  # with fewer, so does transforming the filters
 
 @frozen
 class Epilogue:
-    """clamp(normalize(sum) + residual, low, high)"""
+    """What a kernel applies to each sum as it stores it: `clamp(normalize(sum) + residual, low, high)`."""
 
     normalization: tuple[Value | None, ...] = (None,) * 4  # mean, variance, gain, shift
     epsilon: float = 0.0
@@ -95,75 +96,6 @@ def _suits_winograd(node: Node) -> bool:
     return min(filters, channels) >= _WINOGRAD_CHANNELS and typical(_tiles(node.output)) >= _WINOGRAD_TILES
 
 
-def lower_convolution(node: Node, epilogue: Epilogue, out: Value) -> CCall | str:
-    """The kernel for one of CONVOLUTIONS and the ops after it, which end in `out`."""
-    if reason := declines(node):
-        return reason
-    if not is_channels_last(out):
-        return "the result is not channels-last"
-    x, weight, bias = node.args[:3]
-    down, across = _windows(node, weight.shape[2:], node.argument("stride"))
-    words = [*_images(x), *_images(weight), *_images(out), *down, *across]
-    words += [bias, *epilogue.normalization, epilogue.residual, epilogue.epsilon, epilogue.low, epilogue.high]
-
-    count, channels, height, width = x.shape
-    if _is_depthwise(node):
-        if x.strides[1] != 1:
-            return "the input is not channels-last"
-        # For each channel: its taps, and its share of a vector's epilogue, which is largest for the narrowest vectors.
-        floats = (weight.shape[2] * weight.shape[3] + 4) * (channels + LANES)
-        return routine("depthwise", unit("panels"), None, 0, Scratch(4 * floats), None, 0, *words)
-    is_read_in_place = down[2] == across[2] == 0 and (x.strides[1] == 1 or channels == 1)
-    shared = 0 if is_read_in_place else count * channels * (height + 2 * down[2]) * (width + 2 * across[2])
-    own = _MAX_DEPTH * PANEL
-    if not (_suits_winograd(node) and x.strides[1] == 1):
-        return routine("convolution", unit("panels"), None, 0, Scratch(4 * shared), Scratch(4 * own, True), own, *words)
-
-    filters, tiles = weight.shape[0], _tiles(out)
-    shares_filters = typical(tiles) > filters
-    if shares_filters:
-        transformed = math.ceil(filters / PANEL) * (channels * PANEL + 4 * LANES)
-        own = max(own, _POINTS * (_FEW_TILES * (channels + PANEL) + 2 * LANES))
-    else:
-        transformed = tiles * (channels + LANES) + LANES
-        own = max(own, _POINTS * ((_CHANNELS + _MANY_TILES) * PANEL + 2 * LANES))
-    scratch = Scratch(4 * maximum(shared, _POINTS * transformed)), Scratch(4 * own, True), own
-    return routine("winograd", unit("panels"), unit("convolution"), shares_filters, *scratch, *words)
-
-
-def lower_pool(node: Node) -> CCall | str:
-    """The kernel for one of POOLS, or why torch should run it."""
-    x, size = node.args[:2]
-    if not (is_channels_last(node.output) and x.strides[1] == 1):
-        return "the images are not channels-last"
-    if not (_has_sound_window(node) and all(known_at_least(each, 1) for each in x.shape)):
-        return "the images may be empty, or the window unsound"
-    if any(2 * padding > each for padding, each in zip(node.argument("padding") * 2, size * 2, strict=False)):
-        return "the padding is more than half of the window"
-    down, across = _windows(node, size, node.argument("stride") or size)
-    return routine("max_pool", *_images(x), *_images(node.output), *down, *across)
-
-
-def _tiles(out: Value) -> Dim:
-    return out.shape[0] * ((out.shape[2] + 1) // 2) * ((out.shape[3] + 1) // 2)
-
-
-def _windows(node: Node, size: Sequence[Dim], stride: Sequence[Dim]) -> list[list[Dim]]:
-    """Size, stride, padding and dilation along each axis. One number stands for both axes."""
-    settings = (size, stride, node.argument("padding"), node.argument("dilation"))
-    return [[setting[axis] for setting in settings] for axis in (0, -1)]
-
-
-def _images(x: Value) -> list[Any]:
-    """An axis of one element may have any stride, so a dense tensor gets the regular ones."""
-    is_regular = is_channels_last(x) or x.tensor.is_contiguous
-    strides = dense_strides(x.shape, CHANNELS_LAST if is_channels_last(x) else None) if is_regular else x.strides
-    return [x, *x.shape, strides[0], 1 if x.shape[1] == 1 else strides[1], *strides[2:]]
-
-
-_CLAMPS = {"aten.relu.default": (0.0, math.inf), "aten.relu6.default": (0.0, 6.0)}
-
-
 def epilogue_of(chain: Sequence[Node]) -> Epilogue | None:
     """What the nodes after the first do to its result, if a kernel can do it."""
     epilogue, x, stage = Epilogue(), chain[0].output, 0
@@ -193,7 +125,10 @@ def epilogue_of(chain: Sequence[Node]) -> Epilogue | None:
 
 
 def epilogue_chains(graph: Graph, starts: Sequence[int]) -> list[list[int]]:
-    """For each of these positions of CONVOLUTIONS, it and the positions of its epilogue. Later ones choose first."""
+    """For each convolution at `starts`, its position and those of the nodes that make its epilogue.
+
+    Where two convolutions feed one sum, the later one takes it.
+    """
     read_at = users(graph)
     barriers = [0]  # how many writes and effects come before each position
     for node in graph.nodes:
@@ -213,6 +148,72 @@ def epilogue_chains(graph: Graph, starts: Sequence[int]) -> list[list[int]]:
         taken.update(chain)
         found.append(chain)
     return found
+
+
+def lower_convolution(node: Node, epilogue: Epilogue, out: Value) -> CCall | str:
+    """The kernel for one of CONVOLUTIONS and the ops after it, which end in `out`."""
+    if reason := declines(node):
+        return reason
+    if not is_channels_last(out):
+        return "the result is not channels-last"
+    x, weight, bias = node.args[:3]
+    down, across = _windows(node, weight.shape[2:], node.argument("stride"))
+    words = [*_images(x), *_images(weight), *_images(out), *down, *across]
+    words += [bias, *epilogue.normalization, epilogue.residual, epilogue.epsilon, epilogue.low, epilogue.high]
+
+    count, channels, height, width = x.shape
+    if _is_depthwise(node):
+        if x.strides[1] != 1:
+            return "the input is not channels-last"
+        # For each channel: its taps, and its share of a vector's epilogue, which is largest for the narrowest vectors.
+        floats = (weight.shape[2] * weight.shape[3] + 4) * (channels + LANES)
+        return c_call("depthwise", unit("panels"), None, 0, Scratch(4 * floats), None, 0, *words)
+    is_read_in_place = down[2] == across[2] == 0 and (x.strides[1] == 1 or channels == 1)
+    shared = 0 if is_read_in_place else count * channels * (height + 2 * down[2]) * (width + 2 * across[2])
+    own = _MAX_DEPTH * PANEL
+    if not (_suits_winograd(node) and x.strides[1] == 1):
+        return c_call("convolution", unit("panels"), None, 0, Scratch(4 * shared), Scratch(4 * own, True), own, *words)
+
+    filters, tiles = weight.shape[0], _tiles(out)
+    shares_filters = typical(tiles) > filters
+    if shares_filters:
+        transformed = math.ceil(filters / PANEL) * (channels * PANEL + 4 * LANES)
+        own = max(own, _POINTS * (_FEW_TILES * (channels + PANEL) + 2 * LANES))
+    else:
+        transformed = tiles * (channels + LANES) + LANES
+        own = max(own, _POINTS * ((_CHANNELS + _MANY_TILES) * PANEL + 2 * LANES))
+    scratch = Scratch(4 * maximum(shared, _POINTS * transformed)), Scratch(4 * own, True), own
+    return c_call("winograd", unit("panels"), unit("convolution"), shares_filters, *scratch, *words)
+
+
+def lower_pool(node: Node) -> CCall | str:
+    """The kernel for one of POOLS, or why torch should run it."""
+    x, size = node.args[:2]
+    if not (is_channels_last(node.output) and x.strides[1] == 1):
+        return "the images are not channels-last"
+    if not (_has_sound_window(node) and all(known_at_least(each, 1) for each in x.shape)):
+        return "the images may be empty, or the window unsound"
+    if any(2 * padding > each for padding, each in zip(node.argument("padding") * 2, size * 2, strict=False)):
+        return "the padding is more than half of the window"
+    down, across = _windows(node, size, node.argument("stride") or size)
+    return c_call("max_pool", *_images(x), *_images(node.output), *down, *across)
+
+
+def _tiles(out: Value) -> Dim:
+    return out.shape[0] * ((out.shape[2] + 1) // 2) * ((out.shape[3] + 1) // 2)
+
+
+def _windows(node: Node, size: Sequence[Dim], stride: Sequence[Dim]) -> list[list[Dim]]:
+    """Size, stride, padding and dilation along each axis. One number stands for both axes."""
+    settings = (size, stride, node.argument("padding"), node.argument("dilation"))
+    return [[setting[axis] for setting in settings] for axis in (0, -1)]
+
+
+def _images(x: Value) -> list[Any]:
+    """An axis of one element may have any stride, so a dense tensor gets the regular ones."""
+    is_regular = is_channels_last(x) or x.tensor.is_contiguous
+    strides = dense_strides(x.shape, CHANNELS_LAST if is_channels_last(x) else None) if is_regular else x.strides
+    return [x, *x.shape, strides[0], 1 if x.shape[1] == 1 else strides[1], *strides[2:]]
 
 
 def _is_like(value: Value, x: Value) -> bool:

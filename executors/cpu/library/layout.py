@@ -1,4 +1,4 @@
-"""Carries the channels-last layout from each convolution through the ops that follow it."""
+"""Propagating the channels-last layout from each convolution through the ops that follow it."""
 
 from collections.abc import Set
 
@@ -22,12 +22,12 @@ _COPIES = ("aten.contiguous.default", "aten.clone.default")
 
 
 def carry_channels_last(graph: Graph, convolutions: Set[int]) -> Graph:
-    """Give the convolutions at these positions channels-last results, unless changing back would cost more.
+    """Give the convolutions at these positions channels-last results, unless converting back would cost more.
 
-    It does in a forward graph, whose activations are nearly all saved for backward.
+    It would in the forward graph of training, whose activations are nearly all saved for backward.
     """
     builder = Builder.like(graph)
-    moved: dict[Value, Value] = {}  # from a value to its twin in another layout
+    moved: dict[Value, Value] = {}  # from a value to its counterpart in another layout
     restored: dict[Value, Value] = {}
 
     def restore(value: Value) -> Value:

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from sferic.executors.cpu.library.sources import has_wide_vectors, routine, unit
+from sferic.executors.cpu.library.sources import c_call, has_wide_vectors, unit
 from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
@@ -67,11 +67,11 @@ def lower(node: Node) -> CCall | str:
     words += [addend, outer[3], inner[3], rows[3], 1, out, outer[4], inner[4], rows[4], 1]
     few = _FEW_ROWS if a_depth == 1 and 1 in (b_depth, columns[2]) else 0
     if few and isinstance(rows[0], int) and rows[0] <= few:
-        return routine("few_rows", *words)
+        return c_call("few_rows", *words)
     if not has_wide_vectors():
         return "torch's library is tuned for this processor"
     few_rows = unit("few_rows") if few and isinstance(rows[0], Size) else None
-    return routine("matmul", *words, unit("panels"), _SCRATCH, few_rows, few)
+    return c_call("matmul", *words, unit("panels"), _SCRATCH, few_rows, few)
 
 
 def _strides(x: Value | None, rank: int) -> tuple[Dim, ...]:

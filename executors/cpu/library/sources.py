@@ -1,4 +1,4 @@
-"""The library's C files, as units to build."""
+"""The library's C files, as translation units and calls of them."""
 
 import functools
 from pathlib import Path
@@ -21,7 +21,7 @@ def unit(name: str) -> TranslationUnit:
     return TranslationUnit((Path(__file__).parent / f"{name}.c").read_text(), _FLAGS)
 
 
-def routine(name: str, *arguments: object) -> CCall:
+def c_call(name: str, *arguments: object) -> CCall:
     """A call of the kernel in `name`.c. An absent tensor is passed as a null pointer."""
     words = tuple(0 if argument is None else argument for argument in arguments)
     return CCall(name, unit(name).source, words, unit(name).flags)  # type: ignore[arg-type]

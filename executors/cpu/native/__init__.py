@@ -1,4 +1,11 @@
-"""From C source to a running kernel: the compiler, launchers, runs and their memory."""
+"""From C source to a running kernel.
+
+- `runs.py` merges consecutive kernels into a run, which costs one call from Python to C.
+- `plan.py` lays out a run's intermediates in an arena, which is one buffer.
+- `compiler.py` runs the C compiler, and `loader.py` caches and loads what it builds.
+- `launcher.py` writes the Python function that calls a run. `abi.h` is the calling convention.
+- `memory.py` keeps arenas and output buffers between calls.
+"""
 
 from sferic.executors.cpu.native.compiler import BuildError, TranslationUnit, constant, unavailable
 from sferic.executors.cpu.native.launcher import build

@@ -56,9 +56,9 @@ def build(nodes: Sequence[Node], lower: Lowering) -> list[Kernel | Exception]:
         for unit in _units(laid_out):
             if unit in errors:
                 return errors[unit]
-        routines = [step.routine for step in laid_out.steps]
-        name = routines[0].name if len(routines) == 1 else f"run_of_{len(routines)}"
-        source = "\n".join(dict.fromkeys(routine.source for routine in routines))
+        calls = [step.call for step in laid_out.steps]
+        name = calls[0].name if len(calls) == 1 else f"run_of_{len(calls)}"
+        source = "\n".join(dict.fromkeys(call.source for call in calls))
         return Kernel(_LauncherWriter(laid_out, functions).finish(), name, source)
 
     return [kernel(laid_out) if isinstance(laid_out, RunPlan) else laid_out for laid_out in plans]
@@ -72,7 +72,7 @@ def _plan_or_error(node: Node, lower: Lowering) -> RunPlan | Exception:
 
 
 def _units(plan: RunPlan) -> list[TranslationUnit]:
-    units = [unit for step in plan.steps for unit in step.routine.units]
+    units = [unit for step in plan.steps for unit in step.call.units]
     return [*units, _RUNNER] if len(plan.steps) > 1 else units
 
 
@@ -96,7 +96,7 @@ class _LauncherWriter:
         has_arena = bool(plan.layout.fixed_bytes or plan.layout.slots)
         self.lines.append("if next(epoch_ends): pool.age()")
         self._bind_symbols()
-        if has_arena or any(step.routine.threaded for step in plan.steps):
+        if has_arena or any(step.call.threaded for step in plan.steps):
             self.lines.append(f"{THREADS} = threads.count()")
         for root in plan.returned:
             self._allocate(root)
@@ -149,7 +149,7 @@ class _LauncherWriter:
 
     def _for_kernel(self, step: PlannedCall) -> tuple[TranslationUnit, list[str]]:
         sums = [" + ".join(str(term) for term in terms if term not in (_ZERO, 0)) for terms in self._terms(step)]
-        return step.routine.unit, [text or _ZERO for text in sums]
+        return step.call.unit, [text or _ZERO for text in sums]
 
     def _for_runner(self) -> tuple[TranslationUnit, list[str]]:
         """Each distinct expression is computed once, and the table of runner.c says where it goes."""
@@ -157,7 +157,7 @@ class _LauncherWriter:
         table = array("q")
         for step in self.plan.steps:
             arguments = self._terms(step)
-            table.extend((address(self.functions[step.routine.unit]), len(arguments)))
+            table.extend((address(self.functions[step.call.unit]), len(arguments)))
             for first, second, offset in arguments:
                 table.append(positions.setdefault(first, len(positions)))
                 table.append(positions.setdefault(second, len(positions)))
@@ -167,8 +167,8 @@ class _LauncherWriter:
         return _RUNNER, list(positions)
 
     def _terms(self, step: PlannedCall) -> list[_Addends]:
-        found = [(THREADS.text if step.routine.threaded else _ZERO, _ZERO, 0)]
-        for position, argument in enumerate(step.routine.arguments):
+        found = [(THREADS.text if step.call.threaded else _ZERO, _ZERO, 0)]
+        for position, argument in enumerate(step.call.arguments):
             if type(argument) is Scratch:
                 found.append(self._in_arena(step.scratch[position], 0))
             elif type(argument) is Value:
@@ -178,17 +178,17 @@ class _LauncherWriter:
         return found
 
     def _pointer(self, value: Value) -> _Addends:
-        place = self.plan.places[value]
-        offset = place.offset * value.dtype.itemsize
-        if place.root in self.plan.spots:
-            return self._in_arena(self.plan.spots[place.root], offset)
-        return _plus(f"{self.names[place.root]}.data_ptr()", offset)
+        placement = self.plan.placements[value]
+        offset = placement.offset * value.dtype.itemsize
+        if placement.root in self.plan.locations:
+            return self._in_arena(self.plan.locations[placement.root], offset)
+        return _plus(f"{self.names[placement.root]}.data_ptr()", offset)
 
-    def _in_arena(self, spot: ArenaLocation, offset: Dim) -> _Addends:
+    def _in_arena(self, location: ArenaLocation, offset: Dim) -> _Addends:
         return (
-            _plus(f"base + {self.starts[spot]}", offset)
-            if isinstance(spot, ArenaSlot)
-            else _plus("base", offset + spot)
+            _plus(f"base + {self.starts[location]}", offset)
+            if isinstance(location, ArenaSlot)
+            else _plus("base", offset + location)
         )
 
     def _constant(self, argument: Any) -> Dim:
@@ -201,11 +201,15 @@ class _LauncherWriter:
         return bits
 
     def _result(self, value: Value) -> str:
-        place = self.plan.places[value]
-        root = self.names[place.root]
-        if value.shape == place.root.shape and place.offset == 0 and place.root.tensor.has_strides(place.strides):
+        placement = self.plan.placements[value]
+        root = self.names[placement.root]
+        if (
+            value.shape == placement.root.shape
+            and placement.offset == 0
+            and placement.root.tensor.has_strides(placement.strides)
+        ):
             return root
-        return f"{root}.as_strided({value.shape}, {place.strides}, {root}.storage_offset() + {place.offset})"
+        return f"{root}.as_strided({value.shape}, {placement.strides}, {root}.storage_offset() + {placement.offset})"
 
 
 def _plus(expression: str, offset: Dim) -> _Addends:

@@ -32,7 +32,7 @@ _HUGE_PAGE = 2 << 20
 
 @define
 class _Demand:
-    """What the pool has learnt of one size."""
+    """How long buffers of one size are kept, as learned from how often that size comes back."""
 
     stay: int = _SHORTEST_STAY  # for how many epochs an unused buffer is kept
     expired: int | None = None  # when a buffer that has since expired was last used
@@ -88,7 +88,7 @@ class _OutputBlock(_Buffer):
         return references(self.storage) == self._alone
 
     def is_reusable(self) -> bool:
-        """Its last owner may have resized it, moved it to shared memory, or lent it to NumPy."""
+        """Its last owner may have resized it, moved it to shared memory, or shared it with NumPy."""
         if not self.is_idle():
             return False
         storage = self.storage
@@ -96,7 +96,11 @@ class _OutputBlock(_Buffer):
 
 
 class MemoryPool:
-    """Whoever finds the lock held does without it, since a signal handler or a finalizer may be on the same thread."""
+    """The arenas and output blocks that are kept between calls.
+
+    A caller that finds the lock held does without the pool, since it may be a signal handler or a finalizer on the
+    thread that holds it.
+    """
 
     def __init__(self) -> None:
         self.epoch_ends = itertools.cycle([False] * (EPOCH_LAUNCHES - 1) + [True])  # each launch takes one

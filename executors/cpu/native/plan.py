@@ -7,7 +7,7 @@ from typing import TypeAlias
 from attrs import define, field, frozen
 
 from sferic.executors.cpu.native.compiler import TranslationUnit
-from sferic.executors.cpu.native.runs import Placement, place_of_view, place_of_whole, places_of_results, span
+from sferic.executors.cpu.native.runs import Placement, own_placement, result_placements, span, view_placement
 from sferic.ir.graph import Graph, Node
 from sferic.ir.regions import Region, RunRegion
 from sferic.ir.sizes import Dim, Size, substitute, symbol
@@ -56,7 +56,7 @@ Lowering: TypeAlias = Callable[[Node], CCall]
 
 @define(eq=False)
 class ArenaSlot:
-    """A stretch of the arena, as long as the largest of the symbolic sizes that use it in turn."""
+    """A part of the arena that tensors of symbolic size use in turn. It is as long as the largest of them."""
 
     sizes: set[Size] = field(factory=set)
     typical_size: int = 0
@@ -84,11 +84,11 @@ class ArenaLayout:
     def take(self, size: Dim) -> ArenaLocation:
         return self._take_slot(size) if isinstance(size, Size) else self._take_gap(max(size, 1))
 
-    def release(self, spot: ArenaLocation) -> None:
-        if isinstance(spot, ArenaSlot):
-            self._free.append(spot)
+    def release(self, location: ArenaLocation) -> None:
+        if isinstance(location, ArenaSlot):
+            self._free.append(location)
         else:
-            del self._taken[bisect.bisect_left(self._taken, (spot, 0))]
+            del self._taken[bisect.bisect_left(self._taken, (location, 0))]
 
     def _take_gap(self, size: int) -> int:
         size, start = size + -size % _ALIGNMENT, 0
@@ -117,20 +117,23 @@ class ArenaLayout:
 
 @frozen
 class PlannedCall:
-    routine: CCall
-    scratch: dict[int, ArenaLocation]  # by position among the routine's arguments
+    call: CCall
+    scratch: dict[int, ArenaLocation]  # by position among the call's arguments
 
 
 @frozen
 class RunPlan:
-    """`places` covers every tensor. Each root is a parameter, or lies in the arena (`spots`), or is `returned`."""
+    """A run's calls, and where its tensors lie.
+
+    `placements` covers every tensor. Each root is a parameter, or lies in the arena (`locations`), or is `returned`.
+    """
 
     parameters: tuple[Argument, ...]
     outputs: tuple[Value, ...]
     steps: list[PlannedCall]
-    places: dict[Value, Placement]
+    placements: dict[Value, Placement]
     layout: ArenaLayout
-    spots: dict[Value, ArenaLocation]
+    locations: dict[Value, ArenaLocation]
     returned: list[Value]
 
 
@@ -143,42 +146,45 @@ def plan(node: Node, lower: Lowering) -> RunPlan:
         )
     else:
         graph, parameters = Graph("kernel", node.inputs, (node,), node.outputs), node.args
-    places = _places(graph)
+    placements = _placements(graph)
     kernels = [member for member in graph.nodes if isinstance(member.op, Region)]
-    fresh = [value for kernel in kernels for value in kernel.outputs if places[value].root == value]
-    escaping = {places[value].root for value in graph.outputs}
+    fresh = [value for kernel in kernels for value in kernel.outputs if placements[value].root == value]
+    escaping = {placements[value].root for value in graph.outputs}
     last_use = {
-        places[v].root: at for at, kernel in enumerate(kernels) for v in kernel.inputs + kernel.outputs if v.is_tensor
+        placements[v].root: at
+        for at, kernel in enumerate(kernels)
+        for v in kernel.inputs + kernel.outputs
+        if v.is_tensor
     }
 
     inside = set(fresh) - escaping
-    layout, steps, spots = ArenaLayout(), [], {}
+    layout, steps, locations = ArenaLayout(), [], {}
     ending: dict[int, list[ArenaLocation]] = {}
     for at, kernel in enumerate(kernels):
-        routine = lower(kernel)
+        call = lower(kernel)
         for value in filter(inside.__contains__, kernel.outputs):
-            spots[value] = layout.take(span(value.tensor))
-            ending.setdefault(last_use[value], []).append(spots[value])
+            locations[value] = layout.take(span(value.tensor))
+            ending.setdefault(last_use[value], []).append(locations[value])
         scratch = {
             position: layout.take(wanted.nbytes * THREADS if wanted.per_thread else wanted.nbytes)
-            for position, wanted in enumerate(routine.arguments)
+            for position, wanted in enumerate(call.arguments)
             if type(wanted) is Scratch
         }
-        steps.append(PlannedCall(routine, scratch))
-        for spot in (*scratch.values(), *ending.pop(at, ())):
-            layout.release(spot)
+        steps.append(PlannedCall(call, scratch))
+        for location in (*scratch.values(), *ending.pop(at, ())):
+            layout.release(location)
     return RunPlan(
-        parameters, graph.outputs, steps, places, layout, spots, [root for root in fresh if root in escaping]
+        parameters, graph.outputs, steps, placements, layout, locations, [root for root in fresh if root in escaping]
     )
 
 
-def _places(graph: Graph) -> dict[Value, Placement]:
-    places = {value: place_of_whole(value) for value in graph.inputs if value.is_tensor}
+def _placements(graph: Graph) -> dict[Value, Placement]:
+    placements = {value: own_placement(value) for value in graph.inputs if value.is_tensor}
     for node in graph.nodes:
         if isinstance(node.op, Region):
-            places.update(places_of_results(node, places))
+            placements.update(result_placements(node, placements))
         else:
-            place = place_of_view(node, places[node.args[0]])
-            assert place is not None, "a run holds only the views that need no copy"
-            places[node.output] = place
-    return places
+            placement = view_placement(node, placements[node.args[0]])
+            assert placement is not None, "a run holds only the views that need no copy"
+            placements[node.output] = placement
+    return placements

@@ -10,6 +10,7 @@ from sferic.ir.graph import Graph, Node
 from sferic.ir.ops.layouts import expanded_strides, reshaped_strides
 from sferic.ir.outline import wrap
 from sferic.ir.regions import RunRegion
+from sferic.ir.rewriting import eliminate_dead_code
 from sferic.ir.sizes import Dim
 from sferic.ir.storage import SLACK_BYTES, Lifetimes, typical_bytes
 from sferic.ir.types import TensorType
@@ -21,19 +22,19 @@ VIEWS = ("prims.broadcast", "prims.reshape", "prims.permute", "prims.slice")
 
 @frozen
 class Placement:
-    """Where a tensor lies in another, so that a view is just an offset. The numbers count elements of `root`."""
+    """Where a tensor lies in the memory of `root`, so that a view is just an offset. The numbers count elements."""
 
     root: Value
     offset: Dim
     strides: tuple[Dim, ...]
 
 
-def place_of_whole(value: Value) -> Placement:
+def own_placement(value: Value) -> Placement:
     return Placement(value, 0, value.strides)
 
 
-def place_of_view(node: Node, base: Placement) -> Placement | None:
-    """The place of the output of one of VIEWS, whose operand is at `base`. None if it needs a copy."""
+def view_placement(node: Node, base: Placement) -> Placement | None:
+    """The placement of the output of one of VIEWS, whose operand is at `base`. None if it needs a copy."""
     x, offset, strides = node.args[0], base.offset, base.strides
     match node.op.name:
         case "prims.permute":
@@ -51,11 +52,11 @@ def place_of_view(node: Node, base: Placement) -> Placement | None:
     return Placement(base.root, offset, strides)
 
 
-def places_of_results(kernel: Node, places: Mapping[Value, Placement]) -> dict[Value, Placement]:
+def result_placements(kernel: Node, placements: Mapping[Value, Placement]) -> dict[Value, Placement]:
     """A kernel's outputs are fresh, or else overwrite an argument."""
     aliases = kernel.aliases or (None,) * len(kernel.outputs)
     return {
-        value: place_of_whole(value) if at is None else places[kernel.args[at]]
+        value: own_placement(value) if at is None else placements[kernel.args[at]]
         for value, at in zip(kernel.outputs, aliases, strict=True)
     }
 
@@ -74,8 +75,8 @@ OutsideViews = dict[Value, tuple[Node, Placement]]
 class _RunBuilder:
     """A run as it grows. `views` are the views so far that stand outside any run.
 
-    A run holds all its inputs until it ends. So it is cut once it holds much that would have been freed: a backward
-    pass would keep every saved tensor, and a loop all the results of the ops that were moved in front of the run.
+    A run holds all its inputs until it ends, so it is closed once it holds much that could have been freed. Otherwise a
+    backward pass would keep every saved tensor, and a loop all the results of the ops moved in front of the run.
     """
 
     def __init__(self, views: OutsideViews, lifetimes: Lifetimes, graph_inputs: Set[Value]) -> None:
@@ -88,23 +89,25 @@ class _RunBuilder:
         self._has_spent_symbolic = False
 
     def add_kernel(self, node: Node) -> bool:
-        places = {value: self._place(value) for value in node.inputs if value.is_tensor}
-        if not all(value.tensor.has_strides(place.strides) for value, place in places.items()):
+        placements = {value: self._place(value) for value in node.inputs if value.is_tensor}
+        if not all(value.tensor.has_strides(placement.strides) for value, placement in placements.items()):
             return False
         # A kernel that writes to a tensor from outside stands alone: the program must know just when that happens.
-        if any(places[node.args[at]].root not in self.made for at in node.writes):
+        if any(placements[node.args[at]].root not in self.made for at in node.writes):
             if self.members:
                 return False
             self.is_closed = True
         else:
-            for value, place in places.items():
-                if value not in self.made and place.root != value:
+            for value, placement in placements.items():
+                if value not in self.made and placement.root != value:
                     self._copy_views(value)
         self.members[id(node)] = node
         self._held.update(
-            self.lifetimes.storage(place.root) for place in places.values() if place.root not in self.made
+            self.lifetimes.storage(placement.root)
+            for placement in placements.values()
+            if placement.root not in self.made
         )
-        self.made.update(places_of_results(node, places))
+        self.made.update(result_placements(node, placements))
         return True
 
     def note_ends(self, node: Node, position: int) -> None:
@@ -118,10 +121,10 @@ class _RunBuilder:
     def add_view(self, node: Node) -> bool:
         if node.op.name not in VIEWS or len(node.inputs) != 1 or node.inputs[0] not in self.made:
             return False
-        place = place_of_view(node, self.made[node.inputs[0]])
-        if place is not None:
-            self.members[node.output], self.made[node.output] = node, place
-        return place is not None
+        placement = view_placement(node, self.made[node.inputs[0]])
+        if placement is not None:
+            self.members[node.output], self.made[node.output] = node, placement
+        return placement is not None
 
     def can_wait_for(self, node: Node) -> bool:
         """Whether `node` may run before this run instead of after it. A symbolic size may turn out to be huge."""
@@ -134,7 +137,7 @@ class _RunBuilder:
             return self.made[value]
         if value in self.views and value.tensor.has_strides(self.views[value][1].strides):
             return self.views[value][1]
-        return place_of_whole(value)
+        return own_placement(value)
 
     def _copy_views(self, value: Value) -> None:
         """The originals are dropped later, if nothing else needs them."""
@@ -175,7 +178,7 @@ def form_runs(graph: Graph) -> Graph:
         if run.is_closed:
             run = close(position + 1)
     close(len(graph.nodes))
-    return evolve(graph, nodes=_without_unused_views(nodes, graph.outputs))
+    return eliminate_dead_code(evolve(graph, nodes=tuple(nodes)), only=lambda node: node.op.name in VIEWS)
 
 
 def _note_view(node: Node, views: OutsideViews) -> None:
@@ -183,15 +186,6 @@ def _note_view(node: Node, views: OutsideViews) -> None:
     if node.op.name in VIEWS and len(node.inputs) == 1:
         (base,) = node.inputs
         if base in views or base.tensor.is_dense:
-            place = place_of_view(node, views[base][1] if base in views else place_of_whole(base))
-            if place is not None:
-                views[node.output] = node, place
-
-
-def _without_unused_views(nodes: list[Node], outputs: tuple[Value, ...]) -> tuple[Node, ...]:
-    live, kept = set(outputs), []
-    for node in reversed(nodes):
-        if node.op.name not in VIEWS or node.output in live:
-            live.update(node.inputs)
-            kept.append(node)
-    return tuple(reversed(kept))
+            placement = view_placement(node, views[base][1] if base in views else own_placement(base))
+            if placement is not None:
+                views[node.output] = node, placement

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import sferic
 import sferic.testing
 from sferic.executors import cpu
-from sferic.executors.cpu import routine
+from sferic.executors.cpu import fusion_call
 from sferic.testing import CASES, Case, check
 from tests.support.primitive_programs import check_program
 
@@ -85,7 +85,7 @@ def test_layers_of_other_widths_share_one_source():
     def source(rows, columns):
         case = Case(lambda x, b: F.gelu(x + b), lambda draw: (draw.normal(rows, columns), draw.normal(columns)))
         (node,) = check(cpu, case).claimed
-        return routine(node).source
+        return fusion_call(node).source
 
     assert source(200, 256) == source(150, 1024)
 

@@ -52,7 +52,7 @@ def test_a_kernel_workload_moves_its_large_tensors_128_bits_at_a_time(toolchain,
     sources = sources_of(executor, workload.target, *workload.args)
     stages = {source: stage for (stage, _), source in executor._sources.items()}
     for source, cubin in zip(sources, build_without_spills(build, sources), strict=True):
-        large = [a for a in stages[source].accesses if typical(a.index.largest) > 10**7 and not a.index.lookups]
+        large = [a for a in stages[source].accesses if typical(a.index.largest) > 10**7 and not a.index.indirect_steps]
         counts = collections.Counter(type(access).__name__ for access in large)
         vectors = source.tile.rows * source.tile.columns // (source.tile.warps * 32 * 8)
         assert cubin.loads.count(128) >= counts["Load"] * vectors, source.text

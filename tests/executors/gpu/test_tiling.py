@@ -89,7 +89,7 @@ def test_cross_entropy_reads_the_logits_once_each_way():
     sources_of(executor, capped_cross_entropy, logits, labels)
     accesses = [access for stage, _ in executor._sources for access in stage.accesses]
     full_size = [
-        access for access in accesses if access.index.largest == logits.numel() - 1 and not access.index.lookups
+        access for access in accesses if access.index.largest == logits.numel() - 1 and not access.index.indirect_steps
     ]
     assert sorted(type(access).__name__ for access in full_size) == ["Load", "Load", "Store", "Store"]
     assert all(max(stage.depths.values()) <= 1 for stage, tile in executor._sources if tile.looped)
