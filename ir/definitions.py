@@ -32,7 +32,7 @@ class RuleTable:
             if _loading.get():
                 _built_in[id(rule)] = rule
             else:
-                _load_built_in()  # so that a user's rule replaces ours, whichever is imported first
+                load_built_ins()  # so that a user's rule replaces ours, whichever is imported first
             for op in ops:
                 name = name_of(op)
                 if name is None:
@@ -45,7 +45,7 @@ class RuleTable:
     def find(self, op: object) -> Rule | None:
         if not isinstance(op, Op):
             return None
-        _load_built_in()
+        load_built_ins()
         rule = self.rules.get(op.name)
         if rule is None and op.packet in self.rules and not op.schema.is_out:
             return self.rules[op.packet]
@@ -73,7 +73,7 @@ def defining_built_ins() -> Iterator[None]:
 
 
 @functools.cache
-def _load_built_in() -> None:
+def load_built_ins() -> None:
     for module in ("sferic.ir.ops", "sferic.ir.autograd"):
         importlib.import_module(module)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 
+from sferic.ir import traits
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import overlay
@@ -39,7 +40,7 @@ def shared_arguments(node: Node) -> tuple[Value | None, ...]:
 @functools.cache
 def _may_return_argument(name: str) -> bool:
     op = Op(name)
-    return not op.is_own and (op.schema.aliases == (0,) or op.packet in ("aten._unsafe_view", "aten.type_as"))
+    return not op.is_own and (op.schema.aliases == (0,) or op in traits.may_return_argument)
 
 
 def storages(graph: Graph) -> dict[Value, Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from sferic.ir import traits
 from sferic.ir.definitions import gradient
 from sferic.ir.facts import known_at_least
 from sferic.ir.operators import aten, prims
@@ -181,3 +182,7 @@ def _(grad: Value, out: Value, x: Value, dim: int) -> Any:
     gate = sigmoid(control)
     parts = upstream * gate, (1.0 - gate) * gate * signal * upstream
     return prims.cat([part.value for part in parts], axis_of(dim, x.ndim))
+
+
+traits.cheap(aten.gelu)
+traits.transcendental(*named("sigmoid silu gelu mish softplus elu"))

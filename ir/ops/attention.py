@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir._torch import chosen_kernel, cudnn_masked_score, has_narrow_attention
 from sferic.ir.definitions import error_rule, gradient, training_form, type_rule
 from sferic.ir.facts import equal, known_at_least
@@ -48,6 +49,11 @@ _HEADS_INSIDE = (0, 2, 1, 3)
 for _op in (_ATTENTION, _CPU, _CPU_BACKWARD, _FLASH, _EFFICIENT, _CUDNN):
     draws_only_if_positive(_op, "dropout_p")
     error_rule(_op)(never)
+
+traits.attends("*attention*", "*_transformer_encoder_layer*")
+traits.follows_precision["matmul"]("*attention*")
+traits.autocasts_inside(aten._transformer_encoder_layer_fwd)
+traits.waits_for_device("aten._nested_tensor*")
 
 
 def _result(query: Value, value: Value, shape: Shape | None = None) -> TensorType:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from sferic.ir import traits
 from sferic.ir._torch import process_group
 from sferic.ir.definitions import effect_rule, implementation, type_rule
 from sferic.ir.graph import Effect
@@ -21,6 +22,10 @@ collective = Op("distributed.collective")
 """`collective(name, written, keywords, *values)` gives what the named function would write to `written`."""
 
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
+
+# Torch's own ops, which a program reaches if it calls a process group itself.
+traits.communicates("*c10d*.*.*")
+traits.receives("c10d.recv*")
 
 
 @implementation(collective)

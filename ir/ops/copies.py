@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir.definitions import alias_rule, decomposition, error_rule, gradient, type_rule, view_rule
 from sferic.ir.facts import at_least, less
 from sferic.ir.operators import aten, prims
@@ -72,6 +73,12 @@ def _define_conversion(op: Any, read: Callable[..., tuple[Any, ...]]) -> None:
 for _name, _read in _CONVERSIONS.items():
     _define_conversion(named(_name)[0], _read)
 
+traits.casts(aten.to, aten._to_copy, aten.type_as)
+traits.keeps_elements(aten.clone, aten.contiguous)
+traits.cheap(aten.to, aten._to_copy, aten.type_as, aten.contiguous)
+traits.may_return_argument(aten.type_as)
+traits.pins_memory(aten.pin_memory, aten._pin_memory)
+
 
 @type_rule(aten.contiguous)
 def contiguous_type(x: Value, memory_format: torch.memory_format) -> TensorType:
@@ -106,6 +113,7 @@ def _(x: Value, source: Value, non_blocking: bool) -> Any:
 # Joining.
 
 _CAT = named("cat.default concat.default concatenate.default")
+traits.cheap(aten.cat, aten.stack)
 
 
 def _joined(parts: tuple[Value, ...]) -> tuple[Value, ...]:
@@ -226,6 +234,7 @@ def repeated(x: Value, counts: Sequence[Dim], each: bool) -> Value:
 
 
 composite(aten.repeat, aten.tile)(lambda x, counts: repeated(x, padded(counts, x.ndim), each=False))
+traits.cheap(aten.repeat)
 
 
 @composite(aten.repeat_interleave.self_int)
@@ -264,6 +273,7 @@ def _triangle(keeps: Callable[[Term, Term], Term]) -> Callable[[Value, Dim], Any
 type_rule(aten.tril, aten.triu)(lambda x, diagonal: layouts.fresh(x, x.shape))
 lowering(aten.tril)(_triangle(lambda columns, limit: columns <= limit))
 lowering(aten.triu)(_triangle(lambda columns, limit: columns >= limit))
+traits.cheap(aten.tril, aten.triu)
 
 
 @composite(aten.diff)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sferic.ir import traits
 from sferic.ir.definitions import error_rule, gradient, type_rule
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import (
@@ -33,6 +34,9 @@ _SUBTRACT = named("sub subtract")
 _MULTIPLY = named("mul multiply")
 _DIVIDE = named("div.Tensor div.Scalar divide.Tensor divide.Scalar true_divide")
 _TERMS = {"cuda": (0, 1, 2)}
+
+traits.commutes(aten.add, aten.mul, prims.add, prims.mul)
+traits.cheap(aten.rsub)
 
 pointwise(aten.add, arity=2, free=3, unrounded=_TERMS)(lambda x, y, alpha: x + y * alpha)
 derivative(aten.add, prims.add)(lambda grad, *_: grad, lambda grad, out, x, y, alpha=1: grad * alpha)
@@ -161,9 +165,11 @@ def _by_exponent(grad: Term, out: Term, x: Operand, exponent: Term) -> Term:
 
 
 derivative(aten.pow, prims.pow)(_by_base, _by_exponent)
+traits.transcendental(aten.pow, prims.pow, when=lambda x, exponent, *_: exponent not in (2, 3))
 
 pointwise(aten.square, promotion=lambda dtype: (torch.int64 if dtype is torch.bool else dtype,) * 2)(lambda x: x * x)
 derivative(aten.square)(lambda grad, out, x: grad * (2.0 * x))
+traits.cheap(aten.square)
 
 # Comparisons and logic.
 
@@ -194,6 +200,7 @@ pointwise(aten.logical_not, promotion=_truth, widen=False)(lambda x: ~x)
 # Extremes.
 
 _MAXIMUM, _MINIMUM = named("maximum max.other"), named("minimum min.other")
+traits.commutes(aten.maximum, aten.minimum)
 
 
 def _share(grad: Term, loses: Term, x: Operand, y: Operand) -> Term:
@@ -252,6 +259,9 @@ derivative(aten.clamp_max.default, compares=True)(lambda grad, out, x, high: _in
 # Selection.
 
 _WHERE = named("where.self where.ScalarOther where.ScalarSelf where.Scalar")
+traits.cheap(aten.where, aten.masked_fill)
+traits.scatters(aten.masked_fill)
+traits.waits_for_device("aten.masked_fill.Tensor*")  # it reads its value on the host
 
 
 @type_rule(*_WHERE)
@@ -311,6 +321,10 @@ for _names, _slope in _SMOOTH.items():
     _name = _names.split()[0]
     pointwise(*named(_names), promotion=floating)(getattr(Term, _name))
     derivative(*named(_names), getattr(prims, _name))(_slope)
+
+traits.transcendental(*named("exp expm1 exp2 log log1p log2 log10 erf erfc"))
+traits.transcendental(*named("sin cos tan asin acos atan atan2 sinh cosh tanh"))
+traits.transcendental(prims.exp, prims.expm1, prims.log, prims.log1p, prims.erf, prims.sin, prims.cos, prims.tanh)
 
 pointwise(aten.log2, promotion=floating)(lambda x: _log_in_base(x, 2))
 pointwise(aten.log10, promotion=floating)(lambda x: _log_in_base(x, 10))
@@ -405,3 +419,13 @@ derivative(aten.nan_to_num)(lambda grad, out, x, *_: grad * (abs(x) < math.inf).
 pointwise_type(aten.complex, aten.polar, arity=2, promotion=lambda dtype: (dtype, dtype.to_complex()))
 pointwise_type(aten.angle, promotion=lambda dtype: (dtype, real_part(inexact(dtype))))
 pointwise_type(aten.conj_physical)
+
+
+# Lists of tensors, as optimizers pass them.
+
+_FOREACH = (
+    "abs add addcdiv addcmul clamp_max clamp_min copy cos div erf exp expm1 lerp log log1p maximum minimum mul neg pow "
+    "reciprocal rsqrt sigmoid sign sin sqrt sub tanh zero"
+)
+traits.maps_over_lists(*(f"aten._foreach_{name}{suffix}" for name in _FOREACH.split() for suffix in ("", "_")))
+traits.skips_version("aten._fused_*", "aten._amp_*")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir.definitions import error_rule, gradient, type_rule
 from sferic.ir.facts import at_least, less
 from sferic.ir.operators import aten, prims
@@ -68,6 +69,7 @@ type_rule(aten.new_empty)(_made_new)
 type_rule(aten.linspace.default)(lambda start, end, steps, *rest: _real_range((start, end), steps, *rest))
 error_rule(aten.empty, aten.empty_like, aten.new_empty, aten.linspace.default, aten.arange)(on_numbers)
 type_rule(aten.fill, aten.zero)(lambda x, *_: like(x))
+traits.cheap(*named("full zeros ones scalar_tensor"))
 
 
 def _real_range(ends: tuple[Argument, ...], steps: int, *options: Any) -> Any:
@@ -91,6 +93,9 @@ gradient(aten.fill, aten.zero)(lambda grad, out, x, *value: (filled(x, 0), grad)
 # Ranges.
 
 _ARANGE = named("arange.default arange.start arange.start_step")
+traits.cheap(aten.arange)
+traits.sized_by_floats(aten.arange, aten.range)
+traits.waits_for_device("aten.l*space.Tensor*", "aten.l*space.Scalar_Tensor*")  # linspace and logspace
 
 
 def _bounds(numbers: tuple[Argument, ...]) -> tuple[Argument, ...]:

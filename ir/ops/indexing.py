@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir.builder import fresh_size
 from sferic.ir.definitions import error_rule, gradient, type_rule
 from sferic.ir.facts import at_least, equal, known_at_least
@@ -48,6 +49,10 @@ def _take(x: Value, axis: int, index: Value) -> Value:
 
 
 # Along one axis.
+
+traits.has_sparse_gradient(aten.embedding.default, aten.gather.default, when=lambda *args: args[-1])
+traits.has_sparse_gradient(aten.embedding_bag.default, aten.embedding_bag.padding_idx, when=lambda *args: args[5])
+traits.waits_for_device("aten.embedding_renorm*", "aten.embedding_bag*", "aten._embedding_bag*")
 
 type_rule(aten.embedding)(lambda weight, index, *_: fresh(weight, (*index.shape, *weight.shape[1:])))
 
@@ -126,6 +131,14 @@ def _has_mask(indices: Indices) -> bool:
     return any(index is not None and index.dtype in _MASKS for index in indices)
 
 
+# Only a mask has to be counted first.
+traits.sized_by_data(aten.index.Tensor, when=lambda x, indices: _has_mask(indices))
+traits.waits_for_device(
+    *named("index index_put index_put_ _index_put_impl _index_put_impl_"),
+    when=lambda x, indices, *_: _has_mask(indices),
+)
+
+
 def _gathered(x: Value, axes: list[int]) -> tuple[list[int], list[int]]:
     """The other axes of `x` that come before and after those of the index. Scattered axes move to the front."""
     others = [axis for axis in range(x.ndim) if axis not in axes]
@@ -172,7 +185,9 @@ gradient(aten.index.Tensor, aten._unsafe_index.Tensor)(
 
 # Writes to a copy. They stay whole, so that they can be done in place later.
 
-
+traits.scatters(*named("index_add index_copy index_fill index_put index_reduce masked_scatter put"))
+traits.scatters(aten.scatter, aten.scatter_add, aten.scatter_reduce)
+traits.waits_for_device("aten.index_fill.int_Tensor*", aten.masked_scatter_backward)
 type_rule(*named("index_fill put slice_scatter select_scatter diagonal_scatter"))(lambda x, *_: layouts.like(x))
 
 
@@ -266,6 +281,13 @@ def _(grad: Value, out: Value, x: Value, mask: Value, source: Value) -> Any:
 
 
 # Searches. Where the data decides a size, it is a new symbol.
+
+traits.sized_by_data(*named("where.default nonzero nonzero_numpy argwhere masked_select bincount"))
+traits.sized_by_data(*named("_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive"))
+traits.sized_by_data(aten.one_hot, when=lambda x, classes, *_: classes == -1)
+traits.sized_by_data(aten.repeat_interleave.Tensor, aten.repeat_interleave.self_Tensor, when=lambda *a: a[-1] is None)
+traits.waits_for_device(aten.isin, aten.histc)
+traits.waits_for_device(aten.searchsorted, when=lambda *args: args[5] is not None)  # it checks a sorter's range
 
 
 @type_rule(aten.nonzero, aten.argwhere)

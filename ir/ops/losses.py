@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir.definitions import Rule, gradient, type_rule
 from sferic.ir.facts import known_at_least
 from sferic.ir.operators import aten, prims
@@ -36,6 +37,7 @@ def _reduce(losses: Term, reduction: int, dtype: torch.dtype) -> Value:
 # Over classes.
 
 _NLL = named("nll_loss_nd nll_loss nll_loss2d")
+traits.waits_for_device("aten.ctc_loss*", "aten._ctc_loss*")
 
 
 def _class_axis(x: Value) -> int:

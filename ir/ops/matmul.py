@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir.builder import fresh_size
 from sferic.ir.definitions import error_rule, gradient, type_rule
 from sferic.ir.facts import less
@@ -37,6 +38,8 @@ _PRODUCTS_AND_SUMS = named("addmm.default baddbmm.default addmv")
 
 error_rule(*_PRODUCTS, *_PRODUCTS_AND_SUMS, aten.linear)(never)
 error_rule(aten.einsum, aten.tensordot, aten.bilinear)(on_sizes)
+traits.multiplies_matrices(*named("linear matmul linalg_matmul mm bmm addmm baddbmm mv addmv dot einsum"))
+traits.follows_precision["matmul"]("*mm.*", "*matmul*", "*linear.*", "*einsum*", "*tensordot*", "*multi_dot*")
 
 
 @type_rule(*_PRODUCTS)
@@ -140,6 +143,17 @@ def _(left: Value, right: Value, offsets: Value | None, bias: Value | None, dtyp
     return fresh(left, (*groups, left.shape[-2], right.shape[-1]), dtype)
 
 
+# Linear algebra. Most of it reads a status from the GPU.
+
+traits.waits_for_device(
+    *("aten.linalg_*", "aten._linalg_*", "aten.cholesky*", "aten.lu_*", "aten.matrix_exp*"),
+    *named("inverse pinverse svd qr matrix_power triangular_solve"),
+)
+traits.waits_for_device(*named("linalg_vector_norm linalg_cross linalg_matmul linalg_vecdot"), when=False)
+traits.follows_precision["matmul"]("*matrix_power*")
+traits.sized_by_data(aten.linalg_lstsq)
+
+
 @type_rule(aten.linalg_lstsq)
 def _(left: Value, right: Value, cutoff: Argument, driver: str | None) -> Any:
     """Only the residuals have a size that depends on the data."""
@@ -207,6 +221,10 @@ def _(grad: Value, out: Value, equation: str, operands: tuple[Value, ...], path:
 
 _PADDED = named("lstm.input gru.input rnn_tanh.input rnn_relu.input")
 _PACKED = named("lstm.data gru.data rnn_tanh.data rnn_relu.data")
+
+traits.follows_precision["rnn"]("*rnn*", "*lstm*", "*gru*")
+traits.sized_by_data(aten._pack_padded_sequence, aten._pad_packed_sequence)
+traits.waits_for_device("aten._pack_padded*")
 
 for _op in _PADDED + _PACKED:
     draws_only_if_positive(_op, "dropout", "train")

@@ -10,6 +10,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
+from sferic.ir import traits
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import alias_rule, decomposition, error_rule, gradient, implementation, type_rule
 from sferic.ir.graph import Effect, Node
@@ -35,6 +36,12 @@ update_ = Op("memory.update_")
 
 view = Op("memory.view")
 """`view(root, path)`: the view at `path`, cut from root's real memory, as `as_strided` needs."""
+
+traits.mergeable(update, update_)
+traits.scatters(update)
+traits.reads_layout(view)
+traits.reads_layout(update, when=lambda root, value, path: not is_plain(path))
+traits.reads_address(view)
 
 _PLAIN = frozenset({"prims.slice", "prims.permute", "prims.reshape"})
 _PRIMITIVE = _PLAIN | {"prims.broadcast"}
@@ -159,7 +166,8 @@ conform = Op("memory.conform")
 graft = Op("memory.graft")
 """`graft(value, history)`: value's numbers, whose gradient goes to `history`."""
 
-_READ_LAYOUT = frozenset({"aten.view.dtype", "aten.view_as_complex.default", "memory.apply", view.name})
+traits.mergeable(graft)
+traits.keeps_elements(graft)
 
 
 def depends_on_layout(node: Node) -> bool:
@@ -170,9 +178,8 @@ def depends_on_layout(node: Node) -> bool:
     op = node.op
     if not isinstance(op, Op):
         return False
-    if op.name == update.name:
-        return not is_plain(node.args[2])
-    return node.effect is Effect.RANDOM or op.name in _READ_LAYOUT or not (op.name.startswith("aten.") or op.is_own)
+    is_custom = op.namespace != "aten" and not op.is_own
+    return is_custom or node.effect is Effect.RANDOM or traits.reads_layout.holds(op, node.args)
 
 
 @type_rule(own, conform)
@@ -252,6 +259,9 @@ unversioned = Op("memory.unversioned")
 _WIDEST_ELEMENT = 16
 
 error_rule(apply, apply_)(always)
+traits.reads_layout(apply)
+traits.reads_address(overlay)
+traits.detaches(unversioned)
 
 
 @implementation(apply)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir.definitions import gradient, type_rule
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
@@ -82,6 +83,11 @@ def _(grad: Value, out: Value, x: Value, dim: int, option: Any) -> Value:
 
 
 # What all the layers share.
+
+traits.ignores_autocast("aten.*_norm*.*")
+traits.updates_statistics("aten.*_norm*.*")
+traits.updates_statistics("aten.*backward*.*", "aten.*no_*.*", "aten.*functional*.*", when=False)
+traits.waits_for_device("aten._fused_moving_avg*")
 
 Mean = Callable[[Term], Term]
 

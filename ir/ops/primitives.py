@@ -1,7 +1,7 @@
 """The primitives: all that a fusing executor needs to know.
 
 Elementwise primitives broadcast but never promote. Any of their operands may be a number, which stands for a value of
-the tensors' dtype. Their gradients stand beside those of their ATen twins.
+the tensors' dtype. Their gradients stand beside those of the ATen ops that they match.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sferic.ir import traits
 from sferic.ir.definitions import alias_rule, effect_rule, error_rule, gradient, implementation, type_rule
 from sferic.ir.errors import CheckFailed, Undecided
 from sferic.ir.facts import equal
@@ -35,6 +36,8 @@ from sferic.ir.raising import on_indices
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Literal, Value
+
+traits.mergeable("prims.*", "aten.*")
 
 # Elementwise.
 
@@ -114,6 +117,8 @@ def _(condition: Value, chosen: Argument, otherwise: Argument) -> TensorType:
 
 
 implementation(prims.where)(torch.where)
+traits.cheap(*(getattr(prims, name) for name in UNARY + BINARY + COMPARISONS), prims.where, prims.cast)
+traits.casts(prims.cast)
 
 
 @type_rule(prims.cast)
@@ -132,6 +137,9 @@ def _(grad: Value, out: Value, x: Value, *_: Argument) -> Value:
 
 
 # Sources.
+
+traits.generates(prims.full, prims.iota, prims.constant)
+traits.cheap(prims.full, prims.iota, prims.constant)
 
 
 @type_rule(prims.full)
@@ -165,6 +173,11 @@ def constant(literal: Literal) -> Tensor:
 
 
 # Views. A reshape copies where the layout allows no view.
+
+traits.broadcasts(prims.broadcast)
+traits.reshapes(prims.reshape)
+traits.permutes(prims.permute)
+traits.slices(prims.slice)
 
 
 @alias_rule(prims.broadcast, prims.reshape, prims.permute, prims.slice)
@@ -238,6 +251,9 @@ def _(grad: Value, out: Value, x: Value, dim: int, start: Dim, length: Dim, step
 
 # Copies.
 
+traits.keeps_elements(prims.copy)
+traits.cheap(prims.copy, prims.cat)
+
 
 @type_rule(prims.copy)
 def _(x: Value, strides: Shape) -> TensorType:
@@ -303,6 +319,8 @@ def _(grad: Value, out: Value, x: Value, dim: int, index: Value) -> Any:
 
 
 # Reductions keep their axes, with size 1.
+
+traits.reduces(prims.sum, prims.amax, prims.amin)
 
 
 @type_rule(prims.sum, prims.amax, prims.amin)

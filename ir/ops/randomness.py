@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir.definitions import (
     alias_rule,
     effect_rule,
@@ -40,6 +41,7 @@ type_rule(aten.normal.Tensor_Tensor)(lambda mean, std, _: layouts.fresh(mean, br
 type_rule(aten.multinomial)(lambda x, samples, *_: layouts.fresh(x, (*x.shape[:-1], samples), torch.int64))
 error_rule(aten.rand, aten.randn, aten.rand_like, aten.randn_like)(never)
 error_rule(aten.randint, aten.randint_like.default, aten.randperm, aten.bernoulli.p)(on_numbers)
+traits.waits_for_device("aten.normal.Tensor_Tensor*", "aten.normal.float_Tensor*")  # they check the deviations
 
 # Making and seeding generators.
 
@@ -56,6 +58,7 @@ for _function, _op in GENERATOR_OPS.items():
 # Dropout.
 
 _DROPOUTS = named("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+traits.ignores_autocast("aten.*dropout*.*")
 
 
 def _drops(x: Value, rate: Argument, training: bool | None) -> bool:

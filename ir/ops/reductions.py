@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir.builder import fresh_size
 from sferic.ir.definitions import Rule, error_rule, gradient, type_rule
 from sferic.ir.facts import at_least, known_at_least
@@ -363,6 +364,7 @@ def _(x: Value, y: Value, order: Argument, epsilon: Argument, keepdim: bool) -> 
 
 error_rule(*named("cumsum cumprod logcumsumexp cummax cummin sort argsort"))(never)
 error_rule(aten.topk)(on_sizes)
+traits.waits_for_device(*named("mode quantile nanquantile cov corrcoef segment_reduce"), "aten._segment_reduce*")
 type_rule(aten.cumsum.default, aten.cumprod.default)(lambda x, dim, dtype: fresh(x, x.shape, _summed(x, dtype)))
 type_rule(aten.logcumsumexp.default)(lambda x, dim: fresh(x, x.shape))
 gradient(aten.cumsum.default)(lambda grad, out, x, dim, _: aten.flip(aten.cumsum(aten.flip(grad, [dim]), dim), [dim]))

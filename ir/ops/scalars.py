@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from sferic.ir import sizes
+from sferic.ir import sizes, traits
 from sferic.ir.definitions import error_rule, implementation, type_rule
 from sferic.ir.errors import CheckFailed
 from sferic.ir.operators import scalar
+from sferic.ir.ops.defining import named
 from sferic.ir.ops.promotion import is_constant, kind_of
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import NoneType, ScalarType
@@ -40,20 +41,9 @@ _FIXED_KINDS = {
 }  # fmt: skip
 # These have a result for any numbers.
 _TOTAL = {
-    *_FIXED_KINDS[bool],
-    "add",
-    "sub",
-    "mul",
-    "neg",
-    "abs",
-    "max",
-    "min",
-    "float",
-    "fabs",
-    "tanh",
-    "erf",
-    "copysign",
-}
+    *_FIXED_KINDS[bool], "add", "sub", "mul", "neg", "abs", "max", "min", "float", "fabs", "tanh", "erf", "copysign",
+}  # fmt: skip
+traits.mergeable("scalar.*")
 
 
 def _define(name: str, rule: Callable[..., ScalarType]) -> None:
@@ -130,3 +120,14 @@ def _() -> NoneType:
 @implementation(scalar.none)
 def none() -> None:
     """Lets a decomposition give an output that the op leaves undefined."""
+
+
+# Questions about a tensor's type.
+
+traits.reads_only_types(
+    *named(
+        "is_same_size result_type can_cast promote_types size stride numel dim sym_size sym_stride sym_numel "
+        "is_contiguous sym_is_contiguous is_floating_point is_complex is_signed is_conj is_neg dense_dim sparse_dim "
+        "_has_compatible_shallow_copy_type _use_cudnn_rnn_flatten_weight _use_cudnn_ctc_loss cudnn_is_acceptable"
+    )
+)

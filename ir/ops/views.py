@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir.definitions import R, error_rule, gradient, type_rule, view_rule
 from sferic.ir.facts import at_least, equal, less
 from sferic.ir.operators import aten, prims
@@ -38,8 +39,17 @@ _ENDLESS = 2**62  # an open-ended slice arrives with the largest int64 as its en
 
 rearrangement(*named("alias detach lift_fresh positive"))(lambda x: x)
 gradient(aten.detach)(lambda *_: None)
+traits.keeps_elements(aten.alias, aten.detach)
+traits.detaches(aten.detach.default)
+traits.changes_metadata(aten.set_, aten.set_data)
 
 # New shapes.
+
+traits.reshapes(*named("reshape view flatten unflatten squeeze unsqueeze"))
+traits.broadcasts(*named("expand expand_as broadcast_to"))
+traits.needs_viewable(*named("view.default _unsafe_view.default view_as.default"))
+traits.may_return_argument(aten._unsafe_view)
+traits.cheap(*named("reshape flatten _unsafe_view"))
 
 
 def _reshaping(*ops: Any) -> Callable[[R], R]:
@@ -124,6 +134,7 @@ def _(vectors: tuple[Value, ...], indexing: str = "ij") -> list[Value]:
 
 # New orders.
 
+traits.permutes(*named("permute transpose t"))
 rearrangement(aten.permute)(lambda x, dims: permute(x, [axis_of(dim, x.ndim) for dim in dims]))
 rearrangement(*named("t numpy_T"))(lambda x: permute(x, range(x.ndim)[::-1]))
 rearrangement(aten.mT)(lambda x: transposed(x) if x.ndim else x)
@@ -144,6 +155,10 @@ def _(x: Value, source: Any, destination: Any) -> Value:
 
 
 # Parts.
+
+traits.slices(aten.slice, aten.narrow)
+traits.sized_by_data(aten.narrow.Tensor, aten.tensor_split.tensor_indices_or_sections)
+traits.waits_for_device(aten.narrow.Tensor)
 
 
 def _clamped(index: Dim, size: Dim) -> Dim:
@@ -234,6 +249,8 @@ def _(grads: tuple[Value | None, ...], parts: tuple[Value, ...], x: Value, *args
 # Views that no primitive expresses.
 
 error_rule(*named("diagonal unfold as_strided view.dtype mH real imag view_as_real view_as_complex"))(on_sizes)
+traits.reads_layout(aten.view.dtype, aten.view_as_complex.default)
+traits.reads_address(aten.as_strided)
 
 
 @type_rule(aten.diagonal.default)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir.definitions import error_rule, gradient, training_form, type_rule
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten
@@ -39,6 +40,8 @@ def _slides(size: Dim, kernel: Dim, stride: Dim, padding: Dim, dilation: Dim, ce
 
 
 # Convolution.
+
+traits.follows_precision["conv"]("*conv*")
 
 
 class Convolution(NamedTuple):
