@@ -31,7 +31,7 @@ from sferic.runtime._torch import named_range
 from sferic.runtime.autograd.bridge import Bridge, Generate
 from sferic.runtime.modes import under_modes
 from sferic.runtime.program import Convention, generate
-from sferic.transforms.order import Context, ordered_passes
+from sferic.transforms.order import PassContext, ordered_passes
 from sferic.transforms.pin import pin
 from sferic.transforms.reinplace import reinplace
 
@@ -90,15 +90,7 @@ def _lower(
     graph: Graph, options: Options, overlaps: Sequence[Sequence[int]], executors: list[Executor], progress: Progress
 ) -> tuple[dict[str, Graph], Claimer]:
     claimer = Claimer(executors)
-    context = Context(
-        overlaps=tuple(map(tuple, overlaps)),
-        cuda_graphs=options.cuda_graphs,
-        claim_patterns=lambda graph: claimer.match_patterns(graph, with_gradient=True),
-        gradient=claimer.gradient,
-        decomposed=claimer.decomposes,
-        claim=claimer.claim,
-        finish=claimer.finish,
-    )
+    context = PassContext(claimer, overlaps, options.cuda_graphs)
     verifying = options.check or os.environ.get("SFERIC_VERIFY") == "1"
     stages = {"captured": verify(graph) if verifying else graph}
     for name, transform in ordered_passes(context, options.transforms):

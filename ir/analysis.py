@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from sferic.ir.graph import Effect, Graph, Node, bindings
+from sferic.ir.operators import Op
 from sferic.ir.values import Value
 
 __all__ = ["binders", "dependencies", "producers", "tracks_gradients", "users"]
@@ -63,4 +64,5 @@ def tracks_gradients(functional: Graph) -> bool:
     inputs = set(functional.inputs)
     if any(output.requires_grad and output not in inputs for output in functional.outputs):
         return True
-    return any(value.requires_grad for node in functional.nodes if node.writes for value in node.inputs)
+    writes = (node for node in functional.walk() if node.writes and isinstance(node.op, Op))
+    return any(value.requires_grad for node in writes for value in node.inputs)

@@ -102,6 +102,13 @@ class FusionRegion(Region):
 
 
 @frozen
+class WriteBackRegion(Region):
+    """The end of a functional graph, which copies new values into inputs and rebuilds the outputs that are views."""
+
+    kind = "write_back"
+
+
+@frozen
 class PatternRegion(Region):
     """Ops that match a pattern which an executor has registered a kernel for."""
 

@@ -25,7 +25,7 @@ from sferic.ir.rewriting import as_tuple, inline, rewrite
 from sferic.ir.storage import written_inputs
 from sferic.ir.values import Argument, Value, map_values, values_in
 from sferic.transforms.aliases import AliasTable
-from sferic.transforms.write_back import emit_tail
+from sferic.transforms.write_back import emit_write_back
 
 # A pure graph promises no layout, and these would fail on the wrong one.
 _STRICT_VIEWS = frozenset({"aten.view.default", "aten._unsafe_view.default", "aten.view_as.default"})
@@ -75,7 +75,7 @@ def functionalize(graph: Graph, overlaps: Collection[Sequence[int]] = ()) -> Gra
     with walk.builder, assuming(graph.assumptions):
         walk.protect_saved_inputs()
         walk.run()
-        return walk.builder.finish(emit_tail(walk.memory, graph))
+        return walk.builder.finish(emit_write_back(walk.memory, graph))
 
 
 class _Walk:

@@ -1,4 +1,8 @@
-"""The passes, in the order in which they run."""
+"""The passes, in the order in which they run.
+
+To add a step to a pass, call it in that pass's function below. To add a pass with a name of its own, write such a
+function and list it in `PASSES`.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,10 @@ from collections.abc import Callable, Sequence
 
 from attrs import frozen
 
-from sferic.ir.definitions import Rule
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph
 from sferic.ir.regions import AutogradRegion, CudaGraphRegion
 from sferic.ir.rewriting import Pass, map_nested
+from sferic.transforms import Claims
 from sferic.transforms.autograd import differentiate, locate_saves, watch_outputs, without_stale_saves
 from sferic.transforms.cuda_graphs import capture_cuda_graphs
 from sferic.transforms.functionalization import functionalize
@@ -19,47 +23,71 @@ from sferic.transforms.placement import Placed, after
 from sferic.transforms.reinplace import reinplace
 from sferic.transforms.simplification import simplify, without_gradients
 from sferic.transforms.streams import order_streams, own_early, protect_transfers
-
-__all__ = ["PASSES", "Context", "check_transforms", "ordered_passes"]
+from sferic.transforms.write_back import inline_write_back
 
 
 @frozen
-class Context:
-    """What the passes need from the layers that they can't import."""
+class PassContext:
+    """What the passes know about one compilation, besides its graph."""
 
-    overlaps: tuple[tuple[int, ...], ...]  # the groups of inputs that share memory
+    claims: Claims
+    overlaps: Sequence[Sequence[int]]  # groups of positions of inputs that share memory
     cuda_graphs: bool
-    claim_patterns: Pass  # wraps the patterns for which an executor brings its own gradient
-    gradient: Callable[[Node], Rule | None]
-    decomposed: Callable[[Node], bool]  # whether a node will be claimed in pieces
-    claim: Pass
-    finish: Pass
 
 
-def _functionalize(graph: Graph, context: Context) -> Graph:
-    return own_early(
-        functionalize(locate_saves(watch_outputs(protect_transfers(graph)), context.overlaps), context.overlaps)
-    )
+def _functionalize(graph: Graph, context: PassContext) -> Graph:
+    graph = protect_transfers(graph)
+    graph = watch_outputs(graph)
+    graph = locate_saves(graph, context.overlaps)
+    graph = functionalize(graph, context.overlaps)
+    return own_early(graph)
 
 
-def _reinplace(graph: Graph, context: Context) -> Graph:
-    graph = _inside(lambda inner: order_streams(reinplace(inner, outermost=False), outermost=False), graph)
-    return order_streams(reinplace(graph))
+def _simplify(graph: Graph, context: PassContext) -> Graph:
+    graph = without_gradients(graph)
+    return simplify(graph)
 
 
-def _autograd(graph: Graph, context: Context) -> Graph:
-    return differentiate(context.claim_patterns(graph), context.gradient, context.decomposed)
+def _autograd(graph: Graph, context: PassContext) -> Graph:
+    graph = context.claims.match_patterns(graph, with_gradient=True)
+    graph = differentiate(graph, context.claims.gradient, context.claims.decomposes)
+    return inline_write_back(graph)
 
 
-PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
+def _cuda_graphs(graph: Graph, context: PassContext) -> Graph:
+    return capture_cuda_graphs(graph)
+
+
+def _pin(graph: Graph, context: PassContext) -> Graph:
+    graph = _inside(pin, graph)
+    return pin(graph)
+
+
+def _claim(graph: Graph, context: PassContext) -> Graph:
+    return context.claims.claim(graph)
+
+
+def _reinplace(graph: Graph, context: PassContext) -> Graph:
+    graph = _inside(functools.partial(reinplace, outermost=False), graph)
+    graph = _inside(functools.partial(order_streams, outermost=False), graph)
+    graph = reinplace(graph)
+    return order_streams(graph)
+
+
+def _finish(graph: Graph, context: PassContext) -> Graph:
+    return context.claims.finish(graph)
+
+
+# The names are public: they are the stages of `sferic.graphs`, and the places for `before` and `after`.
+PASSES: dict[str, Callable[[Graph, PassContext], Graph]] = {
     "functionalize": _functionalize,
-    "simplify": lambda graph, _: simplify(without_gradients(graph), keep_errors=True),
+    "simplify": _simplify,
     "autograd": _autograd,
-    "cuda_graphs": lambda graph, _: capture_cuda_graphs(graph),
-    "pin": lambda graph, _: pin(_inside(pin, graph)),
-    "claim": lambda graph, context: context.claim(graph),
+    "cuda_graphs": _cuda_graphs,
+    "pin": _pin,
+    "claim": _claim,
     "reinplace": _reinplace,
-    "finish": lambda graph, context: context.finish(graph),
+    "finish": _finish,
 }
 
 
@@ -68,8 +96,8 @@ def _inside(transform: Pass, graph: Graph) -> Graph:
     return map_nested(graph, lambda inner: transform(_inside(transform, inner)), AutogradRegion, CudaGraphRegion)
 
 
-def ordered_passes(context: Context, transforms: Sequence[Pass] = ()) -> list[tuple[str, Pass]]:
-    """Every pass of one compilation, under a name of its own. Users' passes at one place keep their order."""
+def ordered_passes(context: PassContext, transforms: Sequence[Pass] = ()) -> list[tuple[str, Pass]]:
+    """The built-in passes and the user's, in order and with unique names. User passes at one place keep their order."""
     placed = [_placed(transform) for transform in transforms]
     passes: dict[str, Pass] = {}
 
@@ -80,18 +108,18 @@ def ordered_passes(context: Context, transforms: Sequence[Pass] = ()) -> list[tu
                 while name in passes or name in PASSES or name in ("captured", "build"):
                     count += 1
                     name = f"{transform.name}_{count}"
-                passes[name] = functools.partial(_everywhere, transform)
+                passes[name] = functools.partial(_run_user_pass, transform)
 
-    for name, run in PASSES.items():
+    for name in PASSES:
         add_placed("before", name)
         if name != "cuda_graphs" or context.cuda_graphs:
-            passes[name] = functools.partial(_with_context, run, context)
+            passes[name] = functools.partial(_run_built_in, name, context)
         add_placed("after", name)
     return list(passes.items())
 
 
 def check_transforms(transforms: Sequence[object]) -> None:
-    """Raise at once for what is no pass, or has no place."""
+    """Validate the `transforms` option."""
     for transform in transforms:
         function = transform.transform if isinstance(transform, Placed) else transform
         if not callable(function):
@@ -109,9 +137,9 @@ def _placed(transform: Pass) -> Placed:
     return transform if isinstance(transform, Placed) else after("simplify", transform)
 
 
-def _with_context(run: Callable[[Graph, Context], Graph], context: Context, graph: Graph) -> Graph:
-    return run(graph, context)
+def _run_built_in(name: str, context: PassContext, graph: Graph) -> Graph:
+    return PASSES[name](graph, context)
 
 
-def _everywhere(transform: Pass, graph: Graph) -> Graph:
+def _run_user_pass(transform: Pass, graph: Graph) -> Graph:
     return without_stale_saves(graph, transform(_inside(transform, graph)))

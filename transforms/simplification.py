@@ -17,7 +17,8 @@ from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import prims
 from sferic.ir.ops.memory import paths_of
 from sferic.ir.raising import may_raise
-from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
+from sferic.ir.regions import WriteBackRegion
+from sferic.ir.rewriting import eliminate_dead_code, map_nested, replace_inputs
 from sferic.ir.storage import Lifetimes, is_large
 from sferic.ir.values import Value, argument_key
 from sferic.transforms.constant_folding import ConstantFolder
@@ -103,8 +104,10 @@ def _sweep(graph: Graph, keep_errors: bool, may_merge_large: bool) -> tuple[Grap
 
 def without_gradients(graph: Graph) -> Graph:
     """Clear every `requires_grad` if no gradient can leave the graph, which then runs with grad mode off."""
-    if tracks_gradients(graph):
-        return graph
+    return graph if tracks_gradients(graph) else _clear_requires_grad(graph)
+
+
+def _clear_requires_grad(graph: Graph) -> Graph:
     plain = {
         value: Value(value.name, evolve(value.tensor, requires_grad=False))
         for value in (*graph.inputs, *(output for node in graph.nodes for output in node.outputs))
@@ -112,6 +115,7 @@ def without_gradients(graph: Graph) -> Graph:
     }
     if not plain:
         return graph
+    graph = map_nested(graph, _clear_requires_grad, WriteBackRegion)
 
     def retyped(values: tuple[Value, ...]) -> tuple[Value, ...]:
         return tuple([plain.get(value, value) for value in values])

@@ -22,7 +22,6 @@ from sferic.ir.regions import AutogradRegion, Region
 from sferic.ir.storage import storages
 from sferic.ir.types import CPU, dense_strides
 from sferic.ir.values import Value, map_values, values_in
-from sferic.transforms.write_back import TAIL_EXECUTOR
 
 __all__ = ["order_streams", "own_early", "protect_transfers"]
 
@@ -160,7 +159,7 @@ class _Ordering:
 
 
 def _node(op: Op | Region, *args: object) -> Node:
-    return Node(op, args, (), effect=Effect.SYNC, executor=TAIL_EXECUTOR)
+    return Node(op, args, (), effect=Effect.SYNC, executor="torch")
 
 
 def _on_gpu(values: tuple[Value, ...]) -> list[Value]:

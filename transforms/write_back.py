@@ -1,25 +1,27 @@
 """The write-back: the end of a functional graph, which gives the caller eager's side effects and aliasing.
 
 It copies new values into the inputs that the program wrote to, and rebuilds the outputs that are views. The nodes
-before it are the graph's *core*, which is pure.
+before it are the graph's *core*, which is pure. The write-back is one region until the autograd pass, so that rewrites
+of the core can't reach into it. Later passes see its nodes, since they merge its copies with the kernels before them.
 """
 
 from __future__ import annotations
 
 from attrs import evolve
 
+from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph
 from sferic.ir.operators import aten
 from sferic.ir.ops.memory import graft, own, unversioned
+from sferic.ir.outline import wrap
+from sferic.ir.regions import WriteBackRegion
+from sferic.ir.rewriting import replace_inputs
 from sferic.ir.values import Value
 from sferic.transforms.aliases import Alias, AliasTable, Storage
 
-# The tail's nodes are claimed from the start, which keeps every pass and every other executor away from them.
-TAIL_EXECUTOR = "torch"
 
-
-def emit_tail(table: AliasTable, graph: Graph) -> list[Value]:
-    """Emit an `own` for each storage that escapes, and then the tail. Gives the graph's outputs."""
+def emit_write_back(table: AliasTable, graph: Graph) -> list[Value]:
+    """Emit an `own` for each storage that escapes, and then the write-back. Gives the graph's outputs."""
     builder = table.builder
     builder.source = None
     inputs = [table.alias(value) for value in graph.inputs if value.is_tensor]
@@ -54,8 +56,46 @@ def emit_tail(table: AliasTable, graph: Graph) -> list[Value]:
         _rebuild(table, table.alias(output), rebuilt) if output.is_tensor else table.read(output)
         for output in graph.outputs
     ]
-    builder.nodes[start:] = [evolve(node, executor=TAIL_EXECUTOR) for node in builder.nodes[start:]]
+    if nodes := builder.nodes[start:]:
+        made = {output for node in nodes for output in node.outputs}
+        returned = [output for output in dict.fromkeys(outputs) if output in made]
+        # Only torch can give the caller real views, version counters and autograd history.
+        builder.nodes[start:] = [wrap(WriteBackRegion, nodes, returned, graph.assumptions, executor="torch")]
     return outputs
+
+
+def inline_write_back(graph: Graph) -> Graph:
+    """Replace the write-back region by its nodes, which stay claimed by the region's executor."""
+    if not any(isinstance(node.op, WriteBackRegion) for node in graph.nodes):
+        return graph
+    builder = Builder.like(graph)
+    for node in graph.nodes:
+        if not isinstance(node.op, WriteBackRegion):
+            builder.append(node)
+            continue
+        inner = node.op.graph
+        outer = dict(zip(inner.inputs + inner.outputs, node.args + node.outputs, strict=True))
+        for part in inner.nodes:
+            outer.update({value: builder.value(value.type, value.name) for value in part.outputs if value not in outer})
+            outputs = tuple([outer[value] for value in part.outputs])
+            builder.append(evolve(replace_inputs(part, outer), outputs=outputs, executor=node.executor))
+    return builder.finish(graph.outputs)
+
+
+def split_write_back(graph: Graph) -> tuple[Graph, Graph]:
+    """The core, and the write-back as a graph that takes the core's inputs followed by the core's outputs.
+
+    If a user's pass has put a node after the write-back, all counts as the core.
+    """
+    last = graph.nodes[-1].op if graph.nodes else None
+    graph = inline_write_back(graph)
+    start = len(graph.nodes) - (len(last.graph.nodes) if isinstance(last, WriteBackRegion) else 0)
+    nodes = graph.nodes[start:]
+    known = {*graph.inputs, *(output for node in nodes for output in node.outputs)}
+    needed = [*(value for node in nodes for value in node.inputs), *graph.outputs]
+    passed = tuple(dict.fromkeys(value for value in needed if value not in known))
+    core = evolve(graph, nodes=graph.nodes[:start], outputs=passed)
+    return core, Graph("write_back", graph.inputs + passed, nodes, graph.outputs)
 
 
 def _is_tracked(root: Alias) -> bool:
@@ -109,16 +149,3 @@ def _rebuild(table: AliasTable, alias: Alias, rebuilt: dict[Alias, Value]) -> Va
                 source = graft(source, member.history)
         rebuilt[member] = source
     return source
-
-
-def split_tail(graph: Graph) -> tuple[Graph, Graph]:
-    """The core, and a tail that takes the graph's inputs followed by the core's outputs. Use it before claiming."""
-    cut = len(graph.nodes)
-    while cut and graph.nodes[cut - 1].executor is not None:
-        cut -= 1
-    nodes = graph.nodes[cut:]
-    known = {*graph.inputs, *(output for node in nodes for output in node.outputs)}
-    needed = [*(value for node in nodes for value in node.inputs), *graph.outputs]
-    passed = tuple(dict.fromkeys(value for value in needed if value not in known))
-    core = evolve(graph, nodes=graph.nodes[:cut], outputs=passed)
-    return core, Graph("tail", graph.inputs + passed, nodes, graph.outputs)

@@ -7,6 +7,7 @@ from sferic.transforms.functionalization import functionalize
 from sferic.transforms.pin import pin
 from sferic.transforms.reinplace import reinplace
 from sferic.transforms.simplification import simplify, without_gradients
+from sferic.transforms.write_back import inline_write_back
 
 
 def claim_for_torch(graph):
@@ -15,11 +16,11 @@ def claim_for_torch(graph):
 
 
 def simplified(captured, overlaps=()):
-    return verify(simplify(without_gradients(verify(functionalize(captured, overlaps))), keep_errors=True))
+    return verify(simplify(without_gradients(verify(functionalize(captured, overlaps)))))
 
 
 def lowered(captured, overlaps=()):
-    return verify(reinplace(claim_for_torch(verify(pin(simplified(captured, overlaps))))))
+    return verify(reinplace(claim_for_torch(verify(pin(inline_write_back(simplified(captured, overlaps)))))))
 
 
 def op_names(graph):

@@ -27,6 +27,7 @@ def test_a_write_to_a_view_becomes_an_update_of_its_root():
     assert_expected_inline(
         run(functionalize, text),
         """\
+format 2
 graph f(%x: f32[4, 3], %y: f32[3]) {
   %before: f32[2, 3] = aten.slice.Tensor(%x, start=0, end=2) aliases[0]
   %row: f32[3] = aten.select.int(%x, 0, 1) aliases[0]
@@ -36,8 +37,13 @@ graph f(%x: f32[4, 3], %y: f32[3]) {
   %total: f32[] = aten.sum(%slice)
   %total_1: f32[] = memory.own(%total, [])
   %own: f32[4, 3] = memory.own(%update, [3, 1])
-  %copy: f32[4, 3] = aten.copy_(%x, %own) writes[0] aliases[0] by torch
-  %row_1: f32[3] = aten.select.int(%x, 0, 1) aliases[0] by torch
+  %row_1: f32[3] = region.write_back(%x, %own) writes[0] aliases[0] by torch {
+    graph write_back(%x: f32[4, 3], %own: f32[4, 3]) {
+      %copy: f32[4, 3] = aten.copy_(%x, %own) writes[0] aliases[0]
+      %row_1: f32[3] = aten.select.int(%x, 0, 1) aliases[0]
+      return %row_1
+    }
+  }
   return %total_1, %row_1
 }""",
     )
@@ -54,6 +60,7 @@ def test_an_untracked_write_keeps_the_history_of_a_parameter():
     assert_expected_inline(
         run(functionalize, text),
         """\
+format 2
 graph f(%w: f32[3] grad) {
   %own: f32[3] grad = memory.own(%w, [1])
   %detach: f32[3] = aten.detach(%own) aliases[0]
@@ -62,8 +69,13 @@ graph f(%w: f32[3] grad) {
   %y: f32[3] grad = aten.sin(%graft)
   %y_1: f32[3] grad = memory.own(%y, [1])
   %own_1: f32[3] = memory.own(%mul, [1])
-  %detach_1: f32[3] = aten.detach(%w) aliases[0] by torch
-  %copy: f32[3] = aten.copy_(%detach_1, %own_1) writes[0] aliases[0] by torch
+  region.write_back(%w, %own_1) writes[0] by torch {
+    graph write_back(%w: f32[3] grad, %own_1: f32[3]) {
+      %detach_1: f32[3] = aten.detach(%w) aliases[0]
+      %copy: f32[3] = aten.copy_(%detach_1, %own_1) writes[0] aliases[0]
+      return
+    }
+  }
   return %y_1
 }""",
     )
@@ -79,13 +91,19 @@ def test_overlapping_inputs_see_each_others_writes():
     assert_expected_inline(
         run(lambda graph: functionalize(graph, [(0, 1)]), text),
         """\
+format 2
 graph f(%a: f32[s0], %b: f32[s0]) {
   %neg: f32[s0] = aten.neg(%a)
   %b_1: f32[s0] = memory.overlay(%b, %neg, %b, %a) !check
   %y: f32[s0] = aten.mul.Tensor(%neg, %b_1)
   %y_1: f32[s0] = memory.own(%y, [1])
   %own: f32[s0] = memory.own(%neg, [1])
-  %copy: f32[s0] = aten.copy_(%a, %own) writes[0] aliases[0] by torch
+  region.write_back(%a, %own, s0) writes[0] by torch {
+    graph write_back(%a: f32[s0], %own: f32[s0], %s0: int(s0)) {
+      %copy: f32[s0] = aten.copy_(%a, %own) writes[0] aliases[0]
+      return
+    }
+  }
   return %y_1
 }""",
     )

@@ -25,7 +25,7 @@ from sferic.transforms.autograd.lowering import Claims, Lowered, lower
 from sferic.transforms.autograd.partition import partition
 from sferic.transforms.autograd.tail import take_watched, write_backs
 from sferic.transforms.autograd.wiring import Wirer
-from sferic.transforms.write_back import split_tail
+from sferic.transforms.write_back import split_write_back
 
 
 def differentiate(
@@ -34,7 +34,7 @@ def differentiate(
     decomposed: Callable[[Node], bool] = lambda node: True,
 ) -> Graph:
     """`gradient` gives the rule that a node's executor brings, and `decomposed` says if it takes the node in parts."""
-    core, tail = split_tail(graph)
+    core, tail = split_write_back(graph)
     if not any(output.requires_grad for output in core.outputs):
         return _without_checkpoints(graph)
     reference, rest = take_watched(_giving_sizes(core, tail), tail)

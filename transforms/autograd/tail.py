@@ -17,7 +17,6 @@ from sferic.ir.rewriting import replace_inputs
 from sferic.ir.storage import storages
 from sferic.ir.values import Value
 from sferic.transforms.autograd.rules import unchecked
-from sferic.transforms.write_back import TAIL_EXECUTOR
 
 
 class WriteBack(NamedTuple):
@@ -78,5 +77,5 @@ def _rebasing(core: Graph, tail: Graph, inputs: set[Value]) -> tuple[Graph, dict
                 kinds = [as_output(output.type, passes_gradient(node.op.packet)) for output in node.outputs]
                 now.update((old, Value(old.name, kind)) for old, kind in zip(node.outputs, kinds, strict=True))
             builder.append(evolve(node, outputs=tuple(now.get(output, output) for output in node.outputs)))
-    claimed = tuple(evolve(node, executor=TAIL_EXECUTOR) for node in builder.nodes)
+    claimed = tuple(evolve(node, executor="torch") for node in builder.nodes)
     return evolve(tail, nodes=claimed, outputs=tuple(now.get(output, output) for output in tail.outputs)), now

@@ -26,7 +26,6 @@ from sferic.transforms.autograd.rules import gradient_type, private_copy
 from sferic.transforms.autograd.tail import WriteBack
 from sferic.transforms.autograd.views import exposure
 from sferic.transforms.simplification import simplify
-from sferic.transforms.write_back import TAIL_EXECUTOR
 
 
 class Wirer:
@@ -117,7 +116,7 @@ class Wirer:
     def _native(self, piece: Piece, node: Node) -> Wiring:
         if node.op == rebase:  # for the pieces after this one, autograd has seen the write already
             self.write_backs[node.args[0]] = WriteBack()
-        claimed = evolve(node, executor=TAIL_EXECUTOR)
+        claimed = evolve(node, executor="torch")
         graph, args = extract("native", [claimed], node.outputs, self.lowered.graph.assumptions)
         self.natives.append(graph)
         target = 1 + 2 * len(self.backwards) + len(self.natives)
