@@ -13,18 +13,7 @@ from sferic.ir.facts import at_least, equal, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import lowering, named
-from sferic.ir.ops.layouts import (
-    Shape,
-    agreed,
-    axis_of,
-    broadcast_shapes,
-    fresh,
-    padded,
-    product,
-    replaced,
-    require,
-    require_broadcast,
-)
+from sferic.ir.ops.layouts import Shape, agreed, axis_of, broadcast_shapes, fresh, padded, product, replaced, require, require_broadcast
 from sferic.ir.ops.terms import Term, cast, filled, narrow, needs_gradient, permute, reshape, sum_to, where
 from sferic.ir.raising import on_indices, on_sizes
 from sferic.ir.sizes import Dim
@@ -292,12 +281,13 @@ traits.waits_for_device(aten.searchsorted, when=lambda *args: args[5] is not Non
 
 @type_rule(aten.nonzero, aten.argwhere)
 def _(x: Value) -> TensorType:
-    return fresh(x, (fresh_size(), x.ndim), torch.int64)
+    count = fresh_size()
+    return TensorType(torch.int64, (count, x.ndim), (1, count), x.device)  # each axis's indices lie together
 
 
 @type_rule(aten.where.default, aten.nonzero_numpy)
 def _(x: Value) -> tuple[TensorType, ...]:
-    return (TensorType(torch.int64, (fresh_size(),), (max(x.ndim, 1),), x.device),) * max(x.ndim, 1)
+    return (TensorType(torch.int64, (fresh_size(),), (1,), x.device),) * max(x.ndim, 1)
 
 
 type_rule(aten.masked_select)(lambda x, mask: fresh(x, (fresh_size(),)))

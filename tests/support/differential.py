@@ -100,7 +100,7 @@ def _assert_as_good(got, want, neighbours, precise, label):
     assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{label} is {got.dtype} {got.shape}"
     got, want = got.double(), want.double()
     moves = torch.stack([(other - want).abs().nan_to_num(0) for other in neighbours]).amax(0)
-    sizes = want[want.isfinite()].abs()
+    sizes = want[want.isfinite() & (want != 0)].abs()
     typical, largest = (sizes.median(), sizes.max()) if sizes.numel() else (0.0, 0.0)
     errors = (2 * (want - precise).abs().nan_to_num(0, 0).max()).clamp(max=0.1 * typical + 1e-5 * largest)
     allowed = 8 * moves + moves.median() + errors + 1e-5 * typical + torch.finfo(torch.float32).tiny

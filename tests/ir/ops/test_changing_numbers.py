@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import sferic
-from tests.support.outcomes import follow_eager
+from tests.support.eager import follow_eager, served
 
 TRACKED = pytest.param(True, marks=pytest.mark.slow)
 
@@ -152,3 +152,10 @@ def test_a_float_takes_special_values(name):
 
 def test_a_pinned_zero_keeps_its_sign():
     follow_eager(lambda x, f: x * math.copysign(1, f), [(torch.ones(2), f) for f in (1.0, 0.0, 0.0, -0.0, -0.0)])
+
+
+@pytest.mark.parametrize("search", [lambda x: x.nonzero() * 2, lambda x: torch.where(x)[1]])
+def test_a_search_that_first_found_one_element_has_eagers_strides(search):
+    fast = sferic.compile(search, executors=["torch"])
+    fast(torch.eye(1, 6).view(2, 3))
+    torch.testing.assert_close(served(fast, torch.ones(2, 3)), search(torch.ones(2, 3)), check_stride=True)
