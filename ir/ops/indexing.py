@@ -13,7 +13,18 @@ from sferic.ir.facts import at_least, equal, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import lowering, named
-from sferic.ir.ops.layouts import Shape, agreed, axis_of, broadcast_shapes, fresh, padded, product, replaced, require, require_broadcast
+from sferic.ir.ops.layouts import (
+    Shape,
+    agreed,
+    axis_of,
+    broadcast_shapes,
+    fresh,
+    padded,
+    product,
+    replaced,
+    require,
+    require_broadcast,
+)
 from sferic.ir.ops.terms import Term, cast, filled, narrow, needs_gradient, permute, reshape, sum_to, where
 from sferic.ir.raising import on_indices, on_sizes
 from sferic.ir.sizes import Dim

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sferic
-from tests.support.twins import compiled
+from tests.support.eager import without_kernels
 
 
 class Net(nn.Linear):
@@ -16,7 +16,7 @@ class Net(nn.Linear):
 
 def decorated():
     class Decorated(nn.Linear):
-        @compiled
+        @without_kernels
         def forward(self, x):
             return super().forward(x).tanh()
 
@@ -52,7 +52,7 @@ def test_wrapped_directly_it_is_served(form, fullgraph, graphs):
     eager = swish if form == "function" else Net(3, 3)
     if form == "rebound":
         eager.forward = swish
-    fast = compiled(eager)
+    fast = without_kernels(eager)
     target = getattr(fast, form) if form in ("__call__", "forward") else fast
     assert_matches(torch.compile(target, backend=graphs, fullgraph=fullgraph), eager)
     assert sferic.stats(fast).hits == 2 and not any(graphs.seen)
@@ -61,12 +61,12 @@ def test_wrapped_directly_it_is_served(form, fullgraph, graphs):
 @pytest.mark.parametrize("make", [lambda: swish, lambda: Net(3, 3), lambda: nn.Sequential(nn.Linear(3, 3))])
 def test_a_caller_breaks_its_graph_around_it(make, graphs):
     eager = make()
-    fast = compiled(eager)
+    fast = without_kernels(eager)
     assert_matches(torch.compile(lambda x: fast(x.sin()).cos(), backend=graphs), lambda x: eager(x.sin()).cos())
     assert sferic.stats(fast).hits == 2 and graphs.seen == [["sin"], ["cos"]]
 
 
-@pytest.mark.parametrize("make", [lambda: compiled(swish), lambda: compiled(Net(3, 3)), decorated])
+@pytest.mark.parametrize("make", [lambda: without_kernels(swish), lambda: without_kernels(Net(3, 3)), decorated])
 def test_a_caller_that_allows_no_break_takes_it_in_with_a_warning(make, graphs):
     fast = make()
     outer = torch.compile(lambda x: fast(x.sin()), backend=graphs, fullgraph=True)

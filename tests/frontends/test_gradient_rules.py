@@ -10,7 +10,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import sferic
-from tests.support.training import PLAIN, agree, backward_of_sum, gradients, leaf, saved_bytes, warmed
+from tests.support.eager import backward_of_sum, gradients
+from tests.support.training import PLAIN, agree, leaf, saved_bytes, warmed
 
 SETTINGS = {"strength": 1.0}
 

@@ -6,7 +6,7 @@ import torch
 import sferic
 from sferic.ir import IRError, Node, ParseError, TensorType, Value, aten, evaluate, parse
 from sferic.ir.graph import Graph
-from tests.support.outcomes import follow_eager
+from tests.support.eager import follow_eager
 
 LIBRARY = torch.library.Library("result_checks", "FRAGMENT")
 

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sferic
-from tests.support.training import PLAIN, agree, backward_of_sum, leaf, saved_bytes, warmed
+from tests.support.eager import backward_of_sum
+from tests.support.training import PLAIN, agree, leaf, saved_bytes, warmed
 
 
 @torch.library.custom_op("sferic_tests::gated", mutates_args=())

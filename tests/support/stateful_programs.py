@@ -8,7 +8,7 @@ import torch
 from hypothesis import strategies
 
 import sferic
-from tests.support.twins import assert_same, compiled
+from tests.support.eager import assert_same, without_kernels
 
 WORLD = """
 import collections, types, torch
@@ -125,7 +125,7 @@ def _state(world):
 def check(body, plan):
     """Run a program compiled in one world and eagerly in its twin, and give the number of calls that were hits."""
     got, want = _world(body), _world(body)
-    fast = compiled(got.program)
+    fast = without_kernels(got.program)
     for call in plan:
         results = []
         for world, function in ((got, fast), (want, want.program)):

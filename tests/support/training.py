@@ -1,11 +1,9 @@
-"""Comparing training with a compiled function against training with the plain one."""
-
-import copy
+"""What the tests of training share: compiled backwards, and what they save."""
 
 import torch
-from torch.testing import assert_close
 
 import sferic
+from tests.support.eager import assert_call_matches, backward_of_sum
 
 # The bridge and the pass mean the same whoever runs the ops, and building kernels for each small test is slow.
 PLAIN = {"executors": ["torch"], "strict": True}
@@ -15,31 +13,12 @@ def leaf(*shape):
     return torch.randn(*shape, requires_grad=True)
 
 
-def gradients(inputs):
-    tensors = [p for x in inputs for p in (x.parameters() if isinstance(x, torch.nn.Module) else [x])]
-    return [tensor.grad for tensor in tensors if isinstance(tensor, torch.Tensor) and tensor.is_leaf]
-
-
-def backward_of_sum(run, *inputs):
-    result = run(*inputs)
-    outputs = result if isinstance(result, tuple) else (result,)
-    sum(
-        (out * torch.linspace(1, 2, out.numel()).view(out.shape)).sum() for out in outputs if out.requires_grad
-    ).backward()
-    return result, [out.requires_grad for out in outputs]
-
-
 def agree(function, make_inputs, use=backward_of_sum, calls=3, tolerance=1e-4, **options):
-    """`use(run, *inputs)` must give the same result and gradients, on new values each time, from one random state."""
+    """`use(run, *inputs)` must match eager without an error, on new values each time, through a compiled backward."""
     compiled = sferic.compile(function, **(PLAIN | options))
-    for call in range(calls):
-        inputs = make_inputs()
-        seen = []
-        for run, own in ((function, copy.deepcopy(inputs)), (compiled, inputs)):
-            with torch.random.fork_rng():
-                torch.manual_seed(call)
-                seen.append((use(run, *own), gradients(own), torch.rand(())))
-        assert_close(seen[1], seen[0], rtol=tolerance, atol=tolerance)
+    for _ in range(calls):
+        error = assert_call_matches(function, compiled, *make_inputs(), use=use, tolerance=tolerance)
+        assert not error, error
     stats = sferic.stats(compiled)
     assert stats.hits and not stats.fallbacks, stats
     assert backward_graphs(compiled), "compiled, but with no backward graph"

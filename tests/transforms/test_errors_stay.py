@@ -11,7 +11,7 @@ from sferic.ir import Node, Op, aten
 from sferic.ir.builder import Builder
 from sferic.ir.raising import may_raise
 from sferic.ir.types import TensorType
-from tests.support.outcomes import follow_eager
+from tests.support.eager import follow_eager
 
 
 def labelled(tracked=False):

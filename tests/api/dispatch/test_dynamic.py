@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import sferic
-from tests.support.twins import assert_same, compiled
+from tests.support.eager import assert_same, without_kernels
 
 
 def scaled_tail(x, start, gain):
@@ -14,7 +14,7 @@ def scaled_tail(x, start, gain):
 
 @pytest.mark.parametrize(("dynamic", "traces"), [(None, 2), (True, 1), (False, 6)])
 def test_the_policy(dynamic, traces):
-    fast = compiled(scaled_tail, dynamic=dynamic, strict=True)
+    fast = without_kernels(scaled_tail, dynamic=dynamic, strict=True)
     for step in [*range(6), *range(6)]:
         args = torch.randn(9 + 2 * step), 2 + step, 0.5 + step
         assert_same(fast(*args), scaled_tail(*args))
@@ -22,7 +22,7 @@ def test_the_policy(dynamic, traces):
 
 
 def test_only_what_changes_is_symbolic():
-    fast = compiled(lambda x, shape: x.reshape(shape), strict=True)
+    fast = without_kernels(lambda x, shape: x.reshape(shape), strict=True)
     for rows in (2, 3, 4):
         assert fast(torch.ones(rows, 6), (rows, 2, 3)).shape == (rows, 2, 3)
     x = sferic.graphs(fast)["captured"].inputs[-1]
@@ -34,7 +34,7 @@ def test_sizes_zero_and_one_and_huge_ints_stay_right():
     def step(x, n):
         return x.squeeze(0), n * 2
 
-    fast = compiled(step, strict=True)
+    fast = without_kernels(step, strict=True)
     for rows, n in ((2, 1), (3, 2), (1, 3), (0, 4), (5, 2**70), (4, -7), (1, 0), (0, 9)):
         x = torch.randn(rows, 2)
         assert_same(fast(x, n), step(x, n))
@@ -42,7 +42,7 @@ def test_sizes_zero_and_one_and_huge_ints_stay_right():
 
 
 def test_a_stride_that_changes_by_itself():
-    fast = compiled(lambda x: x * 2, strict=True)
+    fast = without_kernels(lambda x: x * 2, strict=True)
     for length in range(3, 9):
         x = torch.randn(2, length)[:, -2:]
         assert_same(fast(x), x * 2)
@@ -71,7 +71,7 @@ def encoder_decoder():
 )
 def test_generation_takes_at_most_five_traces(build, settings):
     model = build().eval()
-    fast = compiled(model, strict=True)
+    fast = without_kernels(model, strict=True)
     for length in (5, 7, 11):
         ids, mask = torch.randint(3, 50, (2, length)), torch.ones(2, length, dtype=torch.long)
         mask[0, :2] = 0
@@ -89,7 +89,7 @@ def test_a_string_that_is_only_passed_on_needs_no_variant(capsys):
         seen.append(name + "!")
         return {"name": name, mode: x.sin() if mode == "sin" else x}
 
-    fast, got, want = compiled(step, strict=True), [], []
+    fast, got, want = without_kernels(step, strict=True), [], []
     for number in range(12):
         args = torch.randn(2), f"r{number}", ("sin", "none")[number % 2]
         assert_same((fast(*args, got), got, capsys.readouterr()), (step(*args, want), want, capsys.readouterr()))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import sferic
-from tests.support.twins import assert_same, compiled, served
+from tests.support.eager import assert_same, served, without_kernels
 
 CALLS = 0
 
@@ -41,7 +41,7 @@ def test_writes_of_every_kind():
         return step, thing
 
     (step, got), (eager, want), before = make(), make(), CALLS
-    fast = compiled(step, strict=True)
+    fast = without_kernels(step, strict=True)
     for _ in range(6):
         x = torch.randn(2)
         assert_same(fast(x), eager(x))
@@ -55,7 +55,7 @@ def test_a_swap_reads_before_it_writes():
     def swap(holder):
         holder.a, holder.b = holder.b, holder.a
 
-    fast, first, second = compiled(swap, strict=True), [], []
+    fast, first, second = without_kernels(swap, strict=True), [], []
     holder = types.SimpleNamespace(a=first, b=second)
     fast(holder)
     served(fast, holder)
@@ -67,7 +67,7 @@ def test_running_statistics_in_a_dict_turn_symbolic():
         for name, value in totals.items():
             totals[name] = value + x.sum().item()
 
-    fast, got, want = compiled(step, strict=True), {"a": 0.0, "b": 1.0}, {"a": 0.0, "b": 1.0}
+    fast, got, want = without_kernels(step, strict=True), {"a": 0.0, "b": 1.0}, {"a": 0.0, "b": 1.0}
     for _ in range(6):
         x = torch.randn(2)
         fast(got, x), step(want, x)
@@ -88,7 +88,7 @@ def test_results_are_new_on_each_call():
         y.note = "kept"
         return [], bump, y
 
-    fast = compiled(make, strict=True)
+    fast = without_kernels(make, strict=True)
     fast(torch.ones(1))
     first, second = served(fast, torch.ones(1)), served(fast, torch.full((1,), 5.0))
     assert first[0] is not second[0] and second[2].note == "kept"
@@ -107,7 +107,7 @@ def test_printing(capsys):
         sys.stdout.write("{} of {.shape}\n".format(step, y) + str(weight) + "\n")  # noqa: UP032
         print("oops", file=sys.stderr)
 
-    fast = compiled(report, strict=True)
+    fast = without_kernels(report, strict=True)
     for step in range(5):
         x = torch.randn(2 + step)
         report(x, step)
@@ -124,7 +124,7 @@ def test_logging_keeps_its_line_and_follows_the_level(caplog):
         logger.debug("hidden %s", x)
         logger.warning("sum %.2f", x.sum())
 
-    fast = compiled(step, strict=True)
+    fast = without_kernels(step, strict=True)
     for level in (logging.INFO, logging.DEBUG):
         caplog.set_level(level, logger.name)
         for _ in range(3):
@@ -148,7 +148,7 @@ def test_warnings_keep_their_line():
             helper()
         return x + 1
 
-    fast, seen = compiled(step, strict=True), []
+    fast, seen = without_kernels(step, strict=True), []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for function in (step, fast, fast, fast):
@@ -167,7 +167,7 @@ def test_context_variables():
         kept.set(x * scoped.get())
         scoped.reset(token)
 
-    fast = compiled(step, strict=True)
+    fast = without_kernels(step, strict=True)
     fast(torch.ones(1))
     served(fast, torch.full((1,), 4.0))
     assert (scoped.get(), kept.get().item()) == (0, 8)
@@ -180,7 +180,7 @@ def test_a_failed_check_leaves_no_trace(capsys):
         x += torch.rand(1)
         return x * 2 if x.sum() > 0 else x
 
-    fast, got_log, want_log = compiled(step, strict=True), [], []
+    fast, got_log, want_log = without_kernels(step, strict=True), [], []
     for sign in (5.0, -5.0, 5.0, -5.0, 5.0):
         got_x, want_x, state = torch.tensor([sign]), torch.tensor([sign]), torch.get_rng_state()
         got = fast(got_x, got_log), got_x, torch.rand(1), capsys.readouterr()
@@ -200,7 +200,7 @@ def test_hooks_that_the_function_adds(removes):
         return result, seen
 
     got, want = (nn.Sequential(nn.Tanh(), nn.Sigmoid()) for _ in range(2))
-    fast = compiled(features, strict=True)
+    fast = without_kernels(features, strict=True)
     for _ in range(4):
         x = torch.randn(2)
         assert_same(fast(got, x), features(want, x))
@@ -214,7 +214,7 @@ def test_a_trace_that_may_never_recur_is_built_on_demand():
         state["calls"] += 1
         return x + 1
 
-    fast = compiled(step, transforms=[lambda graph: built.append(graph) or graph])
+    fast = without_kernels(step, transforms=[lambda graph: built.append(graph) or graph])
     fast(torch.ones(1))
     assert not built
     assert "captured" in sferic.graphs(fast) and len(built) == 1
@@ -228,7 +228,7 @@ def test_lazy_state_is_made_once():
                 self.activation = nn.Tanh()
             return self.activation(x + self.table)
 
-    fast = compiled(Lazy(), strict=True)
+    fast = without_kernels(Lazy(), strict=True)
     first = fast(torch.zeros(3))
     fast(torch.ones(3))
     assert_same(served(fast, torch.zeros(3)), first)
@@ -244,7 +244,7 @@ def test_lazy_state_is_made_once():
 )
 def test_optimizer_steps_follow_a_schedule(make):
     runs = []
-    for wrap in (lambda step: step, lambda step: compiled(step, strict=True)):
+    for wrap in (lambda step: step, lambda step: without_kernels(step, strict=True)):
         torch.manual_seed(0)
         net = nn.Linear(3, 2)
         optimizer = make(net.parameters())

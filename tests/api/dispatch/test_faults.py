@@ -20,7 +20,7 @@ from sferic.dispatch import variants
 from sferic.frontends.bytecode import capture, frames, recipes
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.recording import recorder
-from tests.support.twins import assert_same, compiled, served
+from tests.support.eager import assert_same, served, without_kernels
 
 Key = enum.Enum("Key", {"IMAGE": "image", "MEAN": "mean"}, type=str)
 Axis = enum.IntEnum("Axis", {"ROWS": 0, "COLUMNS": 1})
@@ -66,7 +66,7 @@ def test_any_string_can_name_a_keyword_a_key_or_an_attribute(name):
 
 
 def test_a_keyword_keeps_its_class():
-    fast = compiled(lambda **batch: [*batch], strict=True)
+    fast = without_kernels(lambda **batch: [*batch], strict=True)
     for key in ("image", Key.IMAGE) * 2:
         assert fast(**{key: 1})[0] is key
     assert sferic.stats(fast).hits == 2
@@ -85,7 +85,7 @@ def test_subclasses_of_numbers_and_strings_reach_ops():
 
 def assert_falls_back_once(step, reason, calls=5):
     """`step(x, log)` may write to both."""
-    fast, got, want = compiled(step), (torch.zeros(2), []), (torch.zeros(2), [])
+    fast, got, want = without_kernels(step), (torch.zeros(2), []), (torch.zeros(2), [])
     with pytest.warns(sferic.SfericWarning, match=reason) as caught:
         for _ in range(calls):
             assert_same((fast(*got), got), (step(*want), want))
@@ -154,7 +154,7 @@ def test_a_result_that_is_nested_too_deeply():
         return link
 
     with pytest.warns(sferic.SfericWarning, match="nested"):
-        assert type(compiled(chain, dynamic=True)(torch.ones(2))[1][1][0]) is int
+        assert type(without_kernels(chain, dynamic=True)(torch.ones(2))[1][1][0]) is int
 
 
 def test_an_object_whose_class_cannot_be_hashed():
@@ -180,7 +180,7 @@ def test_an_error_of_the_programs_own_follows_its_effects_once():
 
     for read in (lambda: int("x"), lambda: [*map(int, ["x", "1"])], lambda: [int(row) for row in rows]):
         with pytest.raises(ValueError, match="'x'"):
-            compiled(step)(read)
+            without_kernels(step)(read)
     assert len(log) == 3 and [*rows] == ["2"]
 
 
@@ -196,7 +196,7 @@ def test_a_call_near_the_recursion_limit():
     def at_depth(frames):
         return at_depth(frames - 1) if frames else fast(torch.ones(2), log)
 
-    fast, log, room = compiled(lambda x, log: log.append(0) or x + 1), [], [0]
+    fast, log, room = without_kernels(lambda x, log: log.append(0) or x + 1), [], [0]
     deepest(room)
     with pytest.warns(sferic.SfericWarning, match="recursion limit"):
         assert_same(at_depth(room[0] - 40), torch.full((2,), 2.0))
@@ -219,7 +219,7 @@ def test_a_signal_handlers_exception_reaches_the_caller(stage):
         return x.clone()
 
     cached, armed = functools.lru_cache(0)(lambda: ring("guard")), []
-    fast = compiled(lambda x: cached() or op(x), transforms=[lambda graph: ring("build") or graph])
+    fast = without_kernels(lambda x: cached() or op(x), transforms=[lambda graph: ring("build") or graph])
     if stage in ("guard", "run"):
         fast(torch.ones(2))
     before = signal.signal(signal.SIGUSR1, handler)

@@ -18,12 +18,12 @@ from torch import nn
 from torch.nn import functional
 
 import sferic
-from tests.support.twins import assert_same, compiled, served
+from tests.support.eager import assert_same, served, without_kernels
 
 
 def assert_follows(function, change, make=lambda: torch.rand(3) + 1):
     """Compiled code serves it before, during and after a change that shows in its result."""
-    fast, results, same = compiled(function, strict=True), [], make()
+    fast, results, same = without_kernels(function, strict=True), [], make()
     for context in (contextlib.nullcontext(), change, contextlib.nullcontext()):
         with context:
             fast(make())
@@ -92,7 +92,7 @@ def test_replaced_indexing():
 
 
 def test_a_method_that_one_tensor_hides():
-    fast, x = compiled(lambda x: x.sin()), torch.ones(2)
+    fast, x = without_kernels(lambda x: x.sin()), torch.ones(2)
     fast(x)
     x.sin = x.cos
     fast(x)
@@ -100,7 +100,7 @@ def test_a_method_that_one_tensor_hides():
 
 
 def test_a_replaced_method_that_an_operator_of_torchs_calls():
-    fast, x = compiled(lambda x: 2 / x), torch.ones(2)
+    fast, x = without_kernels(lambda x: 2 / x), torch.ones(2)
     fast(x)
     with mock.patch.object(torch.Tensor, "reciprocal", other_way), warnings.catch_warnings(action="ignore"):
         assert_same(fast(x), 2 / x)
@@ -125,7 +125,7 @@ def test_the_decimal_context(number):
 
 
 def test_decimal_flags_are_raised_on_each_call():
-    fast = compiled(lambda: float(THIRD / 7))
+    fast = without_kernels(lambda: float(THIRD / 7))
     with decimal.localcontext() as context:
         fast()
         context.clear_flags()
@@ -177,7 +177,7 @@ def test_numpys_print_options():
 
 @pytest.mark.parametrize("function", [lambda: numpy.exp(-1e4), lambda: float(numpy.exp(numpy.full(2, -1e4))[0])])
 def test_numpys_error_state(function):
-    fast = compiled(function)
+    fast = without_kernels(function)
     fast()
     assert served(fast) == 0
     with numpy.errstate(under="raise"), pytest.raises(FloatingPointError):
@@ -185,7 +185,7 @@ def test_numpys_error_state(function):
 
 
 def test_the_limit_on_digits():
-    fast, before = compiled(lambda: len(str(10**700))), sys.get_int_max_str_digits()
+    fast, before = without_kernels(lambda: len(str(10**700))), sys.get_int_max_str_digits()
     fast()
     assert served(fast) == 701
     sys.set_int_max_str_digits(640)
@@ -214,7 +214,7 @@ def test_a_constant_whose_methods_read_state():
 
 def test_a_decimal_context_of_ones_own_is_no_constant():
     context = decimal.Context(prec=5)
-    fast = compiled(lambda: float(context.divide(1, 3)) + context.prec)
+    fast = without_kernels(lambda: float(context.divide(1, 3)) + context.prec)
     with warnings.catch_warnings(action="ignore", category=sferic.SfericWarning):
         for context.prec in (5, 5, 2, 2):
             assert fast() == float(context.divide(1, 3)) + context.prec

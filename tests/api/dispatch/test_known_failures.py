@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import sferic
-from tests.support.twins import assert_same, compiled, served
+from tests.support.eager import assert_same, served, without_kernels
 
 
 def test_a_parent_that_asks_isinstance_still_passes_the_embedding():
@@ -46,7 +46,7 @@ def test_a_model_output_comes_back_whole():
 
 def test_attention_asks_whether_a_tensor_is_nested():
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True).eval()
-    fast = compiled(layer, strict=True)
+    fast = without_kernels(layer, strict=True)
     for mode in (torch.no_grad, torch.enable_grad):
         with mode():
             fast(torch.randn(2, 3, 8))
@@ -92,7 +92,7 @@ def test_a_write_is_seen_through_an_argument_that_starts_to_overlap():
         target += 1
         return source * 2
 
-    fast = compiled(step, strict=True)
+    fast = without_kernels(step, strict=True)
     for start in (4, 4, 2, 2, 1, 4):
         got, want = torch.arange(8.0), torch.arange(8.0)
         assert_same((fast(got[:4], got[start : start + 4]), got), (step(want[:4], want[start : start + 4]), want))
@@ -107,7 +107,7 @@ def test_a_dataclass_that_is_also_a_mapping():
         def __post_init__(self):
             self["mean"] = self.mean
 
-    fast = compiled(lambda x: Scores(x.mean()), strict=True)
+    fast = without_kernels(lambda x: Scores(x.mean()), strict=True)
     fast(torch.ones(2, requires_grad=True))
     x = torch.randn(2, requires_grad=True)
     got = served(fast, x)
@@ -121,7 +121,7 @@ def test_caches_that_grow_or_are_written_in_place():
         fixed[position] = x
         return growing["keys"].sum(0) + fixed[: position + 1].mean(0)
 
-    fast = compiled(step, strict=True)
+    fast = without_kernels(step, strict=True)
     got, want = (({"keys": torch.zeros(2, 3)}, torch.zeros(9, 3)) for _ in range(2))
     for position in range(2, 8):
         x = torch.randn(3)
@@ -136,7 +136,7 @@ def test_a_while_loop_on_tensor_data():
             x, steps = x / 2, steps + 1
         return x, steps
 
-    fast = compiled(halve, strict=True)
+    fast = without_kernels(halve, strict=True)
     for peak in (3.0, 0.5, 7.0, 3.5, 0.1, 6.0):
         x = torch.tensor([peak, 0.0])
         assert_same(fast(x), halve(x))
@@ -148,7 +148,7 @@ def test_seeding_inside_the_function():
         torch.manual_seed(seed)
         return torch.rand(2)
 
-    fast = compiled(noise, strict=True)
+    fast = without_kernels(noise, strict=True)
     for seed in (1, 1, 2, 3, 1):
         assert_same((fast(seed), torch.rand(1)), (noise(seed), torch.rand(1)))
     assert sferic.stats(fast).hits == 3
@@ -156,6 +156,6 @@ def test_seeding_inside_the_function():
 
 def test_what_is_hidden_from_dynamo_is_compiled():
     hidden = torch.compiler.disable(lambda x: x.sin())
-    fast = compiled(lambda x: hidden(x) + 1, strict=True)
+    fast = without_kernels(lambda x: hidden(x) + 1, strict=True)
     fast(torch.ones(2))
     assert_same(served(fast, torch.zeros(2)), torch.ones(2))

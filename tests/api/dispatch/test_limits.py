@@ -22,7 +22,7 @@ from sferic import dispatch
 from sferic.frontends import bytecode
 from sferic.frontends.bytecode import interpreter
 from sferic.frontends.bytecode.protocols import operators
-from tests.support.twins import assert_same, compiled, served
+from tests.support.eager import assert_same, served, without_kernels
 
 X = torch.arange(3.0)
 
@@ -32,7 +32,7 @@ def unknown(number):
 
 
 def warnings_of(function, *calls):
-    fast = compiled(function)
+    fast = without_kernels(function)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for args in calls:
@@ -45,7 +45,7 @@ def test_an_unknown_call_warns_once_with_its_line():
     assert f"{__file__}:{unknown.__code__.co_firstlineno + 1}" in message and "c_int" in message
     assert sferic.stats(fast).fallbacks == 3
     with pytest.raises(sferic.SfericError, match="c_int"):
-        compiled(unknown, strict=True)(1)
+        without_kernels(unknown, strict=True)(1)
 
 
 def test_no_symbolic_number_survives_a_refusal():
@@ -57,7 +57,7 @@ def test_no_symbolic_number_survives_a_refusal():
         return [x.new_ones(size) * unknown(n) for size in (n, x.shape[0])], sizes
 
     with pytest.warns(sferic.SfericWarning):
-        got = compiled(step, dynamic=True)(X, 5)
+        got = without_kernels(step, dynamic=True)(X, 5)
     assert_same(got, step(X, 5))
     assert_same(*kept)
 
@@ -74,7 +74,7 @@ def test_no_symbolic_number_survives_a_refusal():
 )
 def test_other_refusals(function, reason):
     with pytest.warns(sferic.SfericWarning, match=reason):
-        assert compiled(function)() == function()
+        assert without_kernels(function)() == function()
 
 
 def test_a_generator_function_still_works():
@@ -82,7 +82,7 @@ def test_a_generator_function_still_works():
         yield x + 1
         yield x + 2
 
-    fast = compiled(numbers)
+    fast = without_kernels(numbers)
     with pytest.warns(sferic.SfericWarning, match="generator"):
         for _ in range(3):
             assert_same(list(fast(X)), [X + 1, X + 2])
@@ -90,7 +90,7 @@ def test_a_generator_function_still_works():
 
 def test_an_outside_iterator_advances_once_per_call():
     numbers = iter(range(9))
-    fast = compiled(lambda: next(numbers))
+    fast = without_kernels(lambda: next(numbers))
     with pytest.warns(sferic.SfericWarning, match="didn't make"):
         assert [fast(), fast(), fast()] == [0, 1, 2]
 
@@ -108,7 +108,7 @@ def test_a_lock_is_fine_for_set_up_but_not_on_every_call():
         with lock:
             return X + 1
 
-    fast = compiled(set_up_once, strict=True)
+    fast = without_kernels(set_up_once, strict=True)
     fast(), fast()
     assert_same(served(fast), X * 2)
     (message,), _ = warnings_of(always, (), ())
@@ -131,7 +131,7 @@ def test_the_children_of_a_refused_module_are_compiled():
             return self.inner(self.first(x) * unknown(2))
 
     net = Stubborn(Stubborn(Child(3, 3)))
-    fast = compiled(net)
+    fast = without_kernels(net)
     with pytest.warns(sferic.SfericWarning) as caught:
         for _ in range(4):
             fast(X)
@@ -150,7 +150,7 @@ def test_a_refusal_on_rare_data_is_tried_again():
     def step(x):
         return x * unknown(2) if x.sum() < 0 else x + 1
 
-    fast = compiled(step)
+    fast = without_kernels(step)
     with pytest.warns(sferic.SfericWarning):
         fast(-X)
         for _ in range(dispatch.variants.RETRIES[0] + 1):
@@ -202,7 +202,7 @@ def test_deep_recursion_and_long_loops(monkeypatch):
         (message,), _ = warnings_of(function, (600,), (600,))
         assert reason in message
     with pytest.raises(RecursionError):
-        compiled(endless)(0)
+        without_kernels(endless)(0)
 
 
 def test_an_unknown_python_runs_eagerly(monkeypatch):
@@ -225,7 +225,7 @@ def test_exceptions_keep_their_type_message_and_lines(has_effect):
             log.append(None)
         return [inner(x) for _ in range(1)]
 
-    fast = compiled(outer)
+    fast = without_kernels(outer)
     fast(X)
     for bad in (torch.ones(4), torch.ones(5), torch.ones(2)):
         seen = []
@@ -253,7 +253,7 @@ def test_an_ops_error_reaches_the_handler_on_a_later_call():
         except (IndexError, RuntimeError):
             return x * 0
 
-    fast, log = compiled(pick), []
+    fast, log = without_kernels(pick), []
     fast(X, torch.tensor([1]), log)
     with pytest.warns(sferic.SfericWarning, match="an op raised"):
         assert_same(fast(X, torch.tensor([7]), log), X * 0)
@@ -279,7 +279,7 @@ def test_ctrl_c_while_tracing(monkeypatch, after):
         if left[0] == 0:
             raise KeyboardInterrupt
 
-    fast = compiled(step)
+    fast = without_kernels(step)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(interpreter.Interpreter, "locate", interrupting)
         fast(X)
@@ -295,7 +295,7 @@ def test_ctrl_c_while_building():
             raise KeyboardInterrupt
         return graph
 
-    fast = compiled(lambda x: x + 1, transforms=[interrupt])
+    fast = without_kernels(lambda x: x + 1, transforms=[interrupt])
     with pytest.raises(KeyboardInterrupt):
         fast(X)
     assert_same(served(fast, X * 2), X * 2 + 1)
@@ -303,7 +303,7 @@ def test_ctrl_c_while_building():
 
 def test_eight_threads_share_the_first_trace():
     net, barrier = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), threading.Barrier(8)
-    fast = compiled(net, strict=True)
+    fast = without_kernels(net, strict=True)
 
     def work(seed):
         barrier.wait()
@@ -316,8 +316,8 @@ def test_eight_threads_share_the_first_trace():
 
 
 def test_nested_compiled_functions_become_one_graph():
-    inner = compiled(lambda x: x.sin())
-    outer = compiled(lambda x: inner(x) + 1, strict=True)
+    inner = without_kernels(lambda x: x.sin())
+    outer = without_kernels(lambda x: inner(x) + 1, strict=True)
     outer(X)
     assert_same(served(outer, X * 2), (X * 2).sin() + 1)
     assert sferic.stats(inner).traces == 0
@@ -325,7 +325,7 @@ def test_nested_compiled_functions_become_one_graph():
 
 def test_a_compiled_method_is_copied_with_its_object():
     net = nn.Linear(3, 1)
-    net.forward = compiled(net.forward)
+    net.forward = without_kernels(net.forward)
     net(X)
     twin = copy.deepcopy(net)
     twin.weight.data += 1
@@ -341,7 +341,7 @@ def test_a_dropped_model_is_freed_without_the_collector(refuses):
     gc.collect()
     gc.disable()
     try:
-        fast = compiled(Net(nn.Linear(3, 3)))
+        fast = without_kernels(Net(nn.Linear(3, 3)))
         watched = [weakref.ref(fast[0].weight)]
         with warnings.catch_warnings(action="ignore"):
             for _ in range(3):
@@ -354,7 +354,7 @@ def test_a_dropped_model_is_freed_without_the_collector(refuses):
 
 
 def test_memory_is_flat_over_ten_thousand_calls():
-    fast = compiled(lambda x, n: {"y": x * n if x[0] > 0 else x}, strict=True)
+    fast = without_kernels(lambda x, n: {"y": x * n if x[0] > 0 else x}, strict=True)
     inputs = (X + 1, X - 1)
     for n in range(2_500):  # enough to fill CPython's free lists, too
         fast(inputs[n % 2], n)

@@ -7,8 +7,8 @@ import pytest
 
 import sferic
 from sferic.frontends.bytecode import decoder, frames
+from tests.support.eager import assert_same, served, without_kernels
 from tests.support.programs import LANGUAGE, LIBRARY, library
-from tests.support.twins import assert_same, compiled, served
 
 # No function holds these: they belong to modules, to the prompt, or to CPython's own machinery.
 NOT_IN_FUNCTIONS = {
@@ -19,7 +19,7 @@ NOT_IN_FUNCTIONS = {
 @pytest.mark.parametrize("name", LANGUAGE)
 def test_language(name):
     program = LANGUAGE[name]
-    fast = compiled(program, strict=True)
+    fast = without_kernels(program, strict=True)
     assert_same(fast(), program())
     assert_same(served(fast), program())
 
@@ -40,7 +40,7 @@ def test_language_after_a_refusal(name):
 def test_library(name):
     program = LIBRARY[name]
     program(library.State())  # fills the caches of the standard library
-    fast = compiled(program, strict=True)
+    fast = without_kernels(program, strict=True)
     for calls in (3, 1):
         got_state, want_state = library.State(), library.State()
         for _ in range(calls):
@@ -61,7 +61,7 @@ def test_the_programs_reach_every_opcode(monkeypatch):
     frames.routine_of.cache_clear()
     try:
         for program in LANGUAGE.values():
-            compiled(program, strict=True)()
+            without_kernels(program, strict=True)()
     finally:
         frames.routine_of.cache_clear()
     seen = set()

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import sferic
-from tests.support.twins import assert_same, compiled, served
+from tests.support.eager import assert_same, served, without_kernels
 
 SCALE = 2
 X = torch.arange(3.0)
@@ -24,7 +24,7 @@ X = torch.arange(3.0)
 
 def follows(function, *changes):
     """After each change of the outside world, a traced call and a compiled one both give eager's result."""
-    fast = compiled(function, strict=True)
+    fast = without_kernels(function, strict=True)
     for change in (lambda: None, *changes):
         change()
         assert_same(fast(), function())
@@ -86,7 +86,7 @@ def test_classes_that_are_patched():
 
 @pytest.mark.parametrize("values", [(1, True, 1.0), (0.0, -0.0), ((1,), (1.0,)), (float("nan"), 1.5), ("a", b"a")])
 def test_equal_values_that_differ(values):
-    fast = compiled(lambda value: repr(value), dynamic=False, strict=True)
+    fast = without_kernels(lambda value: repr(value), dynamic=False, strict=True)
     for value in values:
         assert fast(value) == served(fast, value) == repr(value)
 
@@ -108,7 +108,7 @@ def test_containers():
 
 def test_guards_leave_a_defaultdict_alone():
     groups = collections.defaultdict(list, a=[1])
-    fast = compiled(lambda: groups["a"][0] if "a" in groups else None)
+    fast = without_kernels(lambda: groups["a"][0] if "a" in groups else None)
     assert fast() == served(fast) == 1
     del groups["a"]
     assert fast() is None and not groups
@@ -161,7 +161,7 @@ def test_the_state_of_the_process(monkeypatch):
 def test_numpy_is_never_frozen():
     table = numpy.arange(3.0)
     follows(lambda: X * table[1] * len(table), lambda: table.fill(7))
-    fast = compiled(lambda: X + torch.from_numpy(table * 2))
+    fast = without_kernels(lambda: X + torch.from_numpy(table * 2))
     with pytest.warns(sferic.SfericWarning):
         for value in range(3):
             table.fill(value)
@@ -188,7 +188,7 @@ def test_objects_that_come_to_be_one(function):
         def __init__(self):
             self.value, self.items, self.table, self.cell, self.known = 0, [], {}, types.CellType(0), {self}
 
-    fast = compiled(function, strict=True)
+    fast = without_kernels(function, strict=True)
     for is_one in (False, False, False, True, True, False):
         a, b, c, d = Thing(), Thing(), Thing(), Thing()
         assert_same(fast(a, a if is_one else b), function(c, c if is_one else d))
@@ -196,7 +196,7 @@ def test_objects_that_come_to_be_one(function):
 
 
 def test_a_new_closure_on_each_call_needs_one_trace():
-    fast = compiled(lambda function: function(), strict=True)
+    fast = without_kernels(lambda function: function(), strict=True)
     for _ in range(3):
         x = torch.randn(2)
         assert_same(fast(lambda: x + 1), x + 1)  # noqa: B023
@@ -240,7 +240,7 @@ def test_an_int_enum_works_as_a_number():
     ],
 )
 def test_random_numbers_follow_eagers_stream(draw):
-    fast = compiled(draw, strict=True)
+    fast = without_kernels(draw, strict=True)
     runs = []
     for function in (fast, draw):
         random.seed(1)
@@ -251,7 +251,7 @@ def test_random_numbers_follow_eagers_stream(draw):
 
 
 def test_the_clock_is_read_on_each_call():
-    fast = compiled(lambda: time.perf_counter_ns(), strict=True)
+    fast = without_kernels(lambda: time.perf_counter_ns(), strict=True)
     fast()
     before = time.perf_counter_ns()
     assert before <= served(fast) <= time.perf_counter_ns()
@@ -261,7 +261,7 @@ def test_an_input_that_comes_to_require_grad():
     def scale(x, weight):
         return x.mul_(weight) + 1
 
-    fast, weight = compiled(scale, strict=True), torch.full((3,), 2.0, requires_grad=True)
+    fast, weight = without_kernels(scale, strict=True), torch.full((3,), 2.0, requires_grad=True)
     fast(X.clone(), weight)
     assert_same(served(fast, X.clone(), weight), scale(X.clone(), weight))
 
@@ -269,7 +269,7 @@ def test_an_input_that_comes_to_require_grad():
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
 def test_torchs_modes(mode):
     weight = torch.eye(3, requires_grad=True)
-    fast = compiled(lambda x: x @ weight, strict=True)
+    fast = without_kernels(lambda x: x @ weight, strict=True)
     for context in (torch.enable_grad, mode, torch.enable_grad):
         with context():
             fast(weight.detach())
@@ -284,7 +284,7 @@ def test_torchs_modes(mode):
 def test_names_stay_data():
     name = "x') or print('injected') or ('\n"
     holder = types.SimpleNamespace(**{name: 1, "table": {name: 2}})
-    fast = compiled(lambda **named: (getattr(holder, name), holder.table[name], named[name] + 1), strict=True)
+    fast = without_kernels(lambda **named: (getattr(holder, name), holder.table[name], named[name] + 1), strict=True)
     fast(**{name: X})
     assert_same(served(fast, **{name: X}), (1, 2, X + 1))
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sferic
-from tests.support.capturing import agree, capture, falls_back, serves
+from tests.support.eager import assert_call_matches, falls_back, serves, without_kernels
 
 ENDS = st.none() | st.integers(-5, 5)
 ITEMS = st.one_of(
@@ -31,11 +31,11 @@ def test_any_index_at_any_size(index, value):
         x[index] = value
 
     function = read if value is None else write
-    compiled = capture(function, dynamic=True, strict=False)
+    compiled = without_kernels(function, dynamic=True)
     for shape in SHAPES:
         values = () if value is None else (torch.randn(value) if isinstance(value, tuple) else value,)
         with warnings.catch_warnings(action="error", category=sferic.SfericWarning):
-            agree(function, compiled, torch.randn(shape), *values)
+            assert_call_matches(function, compiled, torch.randn(shape), *values)
 
 
 def test_a_slice_that_covers_its_axis_is_still_a_slice():

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import sferic
-from tests.support.capturing import agree, capture, falls_back, serves
+from tests.support.eager import assert_call_matches, falls_back, serves, without_kernels
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_a_changing_float_is_an_input():
 
 def test_a_cumulative_average_needs_no_trace_for_each_momentum():
     want, got = torch.nn.BatchNorm1d(3, momentum=None), torch.nn.BatchNorm1d(3, momentum=None)
-    compiled = capture(got)
+    compiled = without_kernels(got)
     for _ in range(4):
         x = torch.randn(5, 3)
         torch.testing.assert_close((compiled(x), got.state_dict()), (want(x), want.state_dict()))
@@ -126,7 +126,7 @@ def test_a_float_that_decides_a_size_is_checked():
     "function", [lambda x: x.size(3), lambda x: len(x[0]), lambda x: list(x[0]), lambda x: x.item(), lambda x: int(x)]
 )
 def test_errors_are_eagers(function):
-    agree(function, capture(function, strict=False, dynamic=True), torch.ones(2))
+    assert_call_matches(function, without_kernels(function, dynamic=True), torch.ones(2))
 
 
 @pytest.mark.parametrize(
@@ -148,6 +148,6 @@ def test_a_fallback_leaves_no_symbolic_number_behind():
         length = len(x)
         return x.numpy().size, x.view(length, 1) * length, length
 
-    compiled = capture(function, dynamic=True, strict=False)
+    compiled = without_kernels(function, dynamic=True)
     with pytest.warns(sferic.SfericWarning):
-        agree(function, compiled, torch.randn(3))
+        assert_call_matches(function, compiled, torch.randn(3))

@@ -13,13 +13,13 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import sferic
-from tests.support.capturing import agree, capture, falls_back, serves
+from tests.support.eager import assert_call_matches, falls_back, serves, without_kernels
 
 
-def thrice(function, *args):
-    compiled = capture(function)
+def thrice(function, *args, tolerance=None):
+    compiled = without_kernels(function)
     for _ in range(3):
-        agree(function, compiled, *args)
+        assert_call_matches(function, compiled, *args, tolerance=tolerance)
     assert sferic.stats(compiled).hits == 2
     return compiled
 
@@ -67,7 +67,7 @@ def test_state_that_the_function_leaves_is_replayed():
         torch.set_grad_enabled(False)
         return x * 2
 
-    compiled = capture(function)
+    compiled = without_kernels(function)
     for _ in range(3):
         with torch.enable_grad():
             assert not compiled(torch.ones(1, requires_grad=True)).requires_grad and not torch.is_grad_enabled()
@@ -83,7 +83,8 @@ def test_contexts_inside_the_function():
         with torch.no_grad(), torch.enable_grad():
             return rough, frozen, x.sin()
 
-    thrice(function, torch.randn(2, 2, requires_grad=True))
+    x = torch.randint(-8, 9, (2, 2)) / 4  # bfloat16 holds their products
+    thrice(function, x.requires_grad_(), tolerance=2**-7)  # but it rounds the gradient
 
 
 def test_the_attention_kernel_that_the_function_chooses_is_kept():
@@ -96,7 +97,7 @@ def test_the_attention_kernel_that_the_function_chooses_is_kept():
 
 
 def test_a_dispatch_mode_sees_every_op():
-    compiled, x = capture(lambda x: x @ x, strict=False), torch.ones(4, 4)
+    compiled, x = without_kernels(lambda x: x @ x), torch.ones(4, 4)
     compiled(x)
     with FlopCounterMode(display=False) as counter, pytest.warns(sferic.SfericWarning, match="dispatch mode"):
         compiled(x)
@@ -118,7 +119,11 @@ def test_an_outside_generator_advances_once_even_when_a_check_fails():
         noise = torch.rand(2, generator=generator)
         return noise if x.sum() > 0 else -noise
 
-    compiled, ours, theirs = capture(function), torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
+    compiled, ours, theirs = (
+        without_kernels(function),
+        torch.Generator().manual_seed(1),
+        torch.Generator().manual_seed(1),
+    )
     for sign in (1.0, 1.0, -1.0, 1.0, -1.0):
         assert_close(compiled(torch.tensor(sign), ours), function(torch.tensor(sign), theirs))
     assert sferic.stats(compiled).hits == 3
@@ -130,7 +135,7 @@ def test_grad_and_data_of_outside_tensors():
             weight.data -= 0.5 * weight.grad
             weight.grad = None
 
-    compiled, want, got = capture(step), torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    compiled, want, got = without_kernels(step), torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     for call in range(6):
         for function, weight in ((step, want), (compiled, got)):
             if call % 3:
@@ -145,7 +150,7 @@ def test_a_write_through_data_advances_no_version():
         weight.data.clamp_(-0.5, 0.5)
         return (x * weight).sin().sum()
 
-    compiled, grads = capture(function), []
+    compiled, grads = without_kernels(function), []
     for run in (function, compiled):
         x, weight = torch.ones(3, requires_grad=True), torch.tensor([-1.0, 0.25, 1.0], requires_grad=True)
         (run(x, weight) + run(x, weight) + run(x, weight)).backward()
@@ -155,7 +160,7 @@ def test_a_write_through_data_advances_no_version():
 
 
 def test_an_argument_that_an_op_does_not_differentiate_gets_no_gradient():
-    compiled = capture(lambda x, target: F.hinge_embedding_loss(x, target))
+    compiled = without_kernels(lambda x, target: F.hinge_embedding_loss(x, target))
     for _ in range(2):
         x, target = torch.randn(3, requires_grad=True), torch.ones(3, requires_grad=True)
         compiled(x, target).backward()
@@ -178,7 +183,7 @@ def test_clipping_and_a_foreach_optimizer():
         nn.utils.clip_grad_norm_(net.parameters(), 0.1, foreach=True)
         optimizer.step()
 
-    want, compiled = nn.Linear(3, 2), capture(step)
+    want, compiled = nn.Linear(3, 2), without_kernels(step)
     got = copy.deepcopy(want)
     runs = [(f, net, torch.optim.Adam(net.parameters(), foreach=True)) for f, net in ((step, want), (compiled, got))]
     for _ in range(5):
@@ -217,7 +222,7 @@ def test_a_leaf_that_the_function_makes_and_keeps_to_itself(reentrant):
         hidden = hidden.sin() * torch.ones(2, requires_grad=True)
         return layer(hidden) if reentrant is None else checkpoint(layer, hidden, use_reentrant=reentrant)
 
-    compiled = capture(function)
+    compiled = without_kernels(function)
     for _ in range(3):
         x, grads = torch.randn(2), []
         for run in (function, compiled):
@@ -271,6 +276,21 @@ def test_collectives_are_nodes_in_their_order(lone_process):
         "all_gather_into_tensor",
         "broadcast",
     ]
+
+
+def test_a_collective_may_write_to_what_backward_reads(lone_process):
+    def function(x, weight):
+        y = x @ weight
+        dist.all_reduce(y)
+        return y.tanh()
+
+    def after_saving(x):
+        y = x.exp()
+        dist.all_reduce(y)
+        return y
+
+    serves(function, [tuple(torch.randn(2, 2, requires_grad=True) for _ in range(2)) for _ in range(3)], traces=1)
+    falls_back(after_saving, "a write through", torch.randn(2, requires_grad=True))
 
 
 def test_no_check_may_follow_a_collective(lone_process):
