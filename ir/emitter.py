@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import linecache
@@ -49,8 +50,7 @@ class PythonEmitter:
 
     def fresh(self, hint: str) -> str:
         """A new identifier that looks like `hint`, which may be any text."""
-        stem = re.sub("[^A-Za-z0-9]", "_", hint[-40:]).strip("_")
-        return f"{stem if stem[:1].isalpha() else 'v' + stem}_{next(self._serials)}"
+        return f"{_stem(hint)}_{next(self._serials)}"
 
     def constant(self, value: object, hint: str = "constant") -> str:
         """The name of a global that holds this very object."""
@@ -65,3 +65,9 @@ class PythonEmitter:
         exec(compiler(self.text, title), self.globals, defined)
         (function,) = defined.values()
         return function
+
+
+@functools.lru_cache(maxsize=256)
+def _stem(hint: str) -> str:
+    stem = re.sub("[^A-Za-z0-9]", "_", hint[-40:]).strip("_")
+    return stem if stem[:1].isalpha() else f"v{stem}"

@@ -122,7 +122,7 @@ def _finish(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tupl
     else:
         if len(graph.nodes) > MAX_NODES:
             vm.refuse(f"it runs more than {MAX_NODES:,} tensor ops")
-        elif len(vm.outside.guards) + len(whole.steps) > MAX_GUARDS:
+        elif len(vm.outside.guards) + len(whole.epilogue) > MAX_GUARDS:
             vm.refuse(f"it reads or writes more than {MAX_GUARDS:,} Python values")
         else:
             return whole, graph
@@ -156,7 +156,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
         overlaps=overlaps,
         tracks_gradients=tracked,
         autocast=tuple(recorder.autocast),
-        steps=tuple(recipes.steps),
+        epilogue=tuple(recipes.steps),
         result=operand,
     )
     return whole, graph

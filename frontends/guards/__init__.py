@@ -1,1 +1,5 @@
-"""Guards: when a recorded graph may stand in for a Python call, and the generated function that checks it."""
+"""Guards decide whether a later call may use a recorded graph.
+
+`paths.py` names the values that a call reads, `boundary.py` says what must hold of them and what follows the graph,
+and `entry.py` turns that into one Python function.
+"""

@@ -1,4 +1,7 @@
-"""The boundary of a captured call: all that lies between the Python world and a graph, as data."""
+"""What surrounds a recorded graph, as data: the guards before it, its inputs, and the epilogue after it.
+
+The epilogue is the list of calls that repeat the function's Python side effects and rebuild the objects that it made.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,11 @@ import torch
 from attrs import frozen
 
 from sferic.frontends.guards.paths import AccessPath, Constant, describe, show
+from sferic.ir.facts import Condition
 
 
 class GuardKind(Enum):
-    """What is asked of a path. Each value words the guard for people."""
+    """What a guard checks of the value at a path. Each member holds the wording that messages use."""
 
     IS = "{path} is {expected}"
     EQUALS = "{path} == {expected}"
@@ -28,7 +32,10 @@ class GuardKind(Enum):
 
 @frozen
 class Guard:
-    """`expected` is a path for SAME, a key or its path for HAS and LACKS, paths for DISTINCT, else a value."""
+    """One condition that a later call must meet.
+
+    `expected` is a path for SAME, a key or its path for HAS and LACKS, paths for DISTINCT, and otherwise a value.
+    """
 
     kind: GuardKind
     path: AccessPath
@@ -40,6 +47,75 @@ class Guard:
         else:
             expected = describe(self.expected) if isinstance(self.expected, AccessPath) else show(self.expected)
         return self.kind.value.format(path=describe(self.path) or "globals()", expected=expected)
+
+
+@frozen
+class GraphOutput:
+    """An output of the graph."""
+
+    position: int
+
+
+@frozen
+class EpilogueResult:
+    """What an earlier call of the epilogue returned."""
+
+    position: int
+
+
+Operand = AccessPath | GraphOutput | EpilogueResult
+
+
+@frozen
+class EpilogueCall:
+    """One call after the graph. Its paths give the values that they had when the compiled function was entered."""
+
+    function: Callable[..., Any]
+    args: tuple[Operand, ...]
+
+
+_NOTHING = Constant(None)
+
+
+@frozen
+class RandomStream:
+    """A random generator that the guards draw from. Its state is restored if the entry turns the call down."""
+
+    save: Callable[[], Any]
+    restore: Callable[[Any], Any]
+
+
+@frozen
+class Boundary:
+    """If the guards hold, the call is the same as: run the graph on the inputs, run the epilogue, return the result."""
+
+    positional: int  # how many positional arguments the call has
+    keywords: tuple[str, ...]
+    guards: tuple[Guard, ...]
+    streams: tuple[RandomStream, ...] = ()
+    inputs: tuple[AccessPath, ...] = ()
+    conditions: tuple[Condition, ...] = ()  # on the symbols in the inputs' types; each prints as Python
+    written: tuple[int, ...] = ()  # the inputs whose memory the graph writes to
+    overlaps: tuple[tuple[int, ...], ...] = ()  # groups of inputs that share memory with a written one
+    tracks_gradients: bool = False  # if so, inputs overlap as soon as they share a storage
+    autocast: tuple[str, ...] = ()  # the device types whose autocast is on at entry
+    epilogue: tuple[EpilogueCall, ...] = ()
+    result: Operand = _NOTHING
+
+
+# Epilogue calls that the entry writes as literals.
+
+
+def make_tuple(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
+def make_list(*items: Any) -> list[Any]:
+    return list(items)
+
+
+def make_dict(*keys_and_values: Any) -> dict[Any, Any]:
+    return dict(zip(keys_and_values[::2], keys_and_values[1::2], strict=True))
 
 
 def same_value(a: Any, b: Any) -> bool:
@@ -57,78 +133,12 @@ def same_value(a: Any, b: Any) -> bool:
     return bool(a != a and b != b)
 
 
-@frozen
-class GraphOutput:
-    """An output of the graph."""
-
-    position: int
-
-
-@frozen
-class EpilogueResult:
-    """What an earlier step returned."""
-
-    step: int
-
-
-Operand = AccessPath | GraphOutput | EpilogueResult
-
-
-@frozen
-class EpilogueCall:
-    """One call. Its paths stand for the values that they had when the compiled function was entered."""
-
-    function: Callable[..., Any]
-    args: tuple[Operand, ...]
-
-
-def make_tuple(*items: Any) -> tuple[Any, ...]:
-    return items
-
-
-def make_list(*items: Any) -> list[Any]:
-    return list(items)
-
-
-def make_dict(*keys_and_values: Any) -> dict[Any, Any]:
-    return dict(zip(keys_and_values[::2], keys_and_values[1::2], strict=True))
-
-
-_NOTHING = Constant(None)
-
-
-@frozen
-class RandomStream:
-    """A generator of random numbers that the guards draw from. It is put back if the call isn't served."""
-
-    save: Callable[[], Any]
-    restore: Callable[[Any], Any]
-
-
-@frozen
-class Boundary:
-    """If the guards hold, the call equals: run the graph on the inputs, take the steps, and return the result."""
-
-    positional: int
-    keywords: tuple[str, ...]
-    guards: tuple[Guard, ...]
-    streams: tuple[RandomStream, ...] = ()
-    inputs: tuple[AccessPath, ...] = ()
-    conditions: tuple[Any, ...] = ()  # on the symbols in the inputs' types; each prints as Python
-    written: tuple[int, ...] = ()  # the inputs whose memory the graph writes to
-    overlaps: tuple[tuple[int, ...], ...] = ()  # groups of inputs that share memory with a written one
-    tracks_gradients: bool = False  # if so, inputs overlap as soon as they share a storage
-    autocast: tuple[str, ...] = ()  # the device types whose autocast is on at entry
-    steps: tuple[EpilogueCall, ...] = ()
-    result: Operand = _NOTHING
-
-
 def overlap_groups(
     inputs: Sequence[object], written: Collection[int], whole_storages: bool = False
 ) -> tuple[tuple[int, ...], ...]:
-    """The groups of positions whose ranges of bytes meet, for each group that holds a written input.
+    """The groups of inputs, by position, that overlap in memory and include one that is written to.
 
-    With `whole_storages`, disjoint views of one tensor meet too: backward checks the version counter that they share.
+    With `whole_storages`, disjoint views of one tensor count too, since backward checks their shared version counter.
     """
     spans = sorted(
         (*_span(tensor, whole_storages), position)

@@ -1,4 +1,4 @@
-"""The generated Python that stands in for a call: guards, then the program, then effects and the result."""
+"""The entry of a variant: a generated function that checks the guards, runs the program, then runs the epilogue."""
 
 from __future__ import annotations
 
@@ -29,23 +29,24 @@ from sferic.frontends.guards.boundary import (
     same_value,
 )
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, CallResult, Constant, Item, describe
+from sferic.ir.emitter import PythonEmitter
 from sferic.ir.errors import Miss, is_interruption
 from sferic.ir.graph import bindings
 from sferic.ir.sizes import Size
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Value
 
-MISSED = 1 << 60  # the progress of a call that passed every guard, and was stopped by its data
+MISSED = 1 << 60  # the `progress` of a call that passed every guard, but whose program missed
 
 
 class Failure:
-    """What an entry returns in place of a result. It has changed nothing."""
+    """What an entry returns when it can't serve a call. The call has then changed nothing."""
 
     __slots__ = ("details", "error", "explain", "progress")
 
     def __init__(self, explain: Any, progress: int, details: tuple[Any, ...] = (), error: Exception | None = None):
-        self.explain: Callable[..., str] | object = explain  # worded only if someone asks
-        self.progress = progress  # how many guards had passed
+        self.explain: Callable[..., str] | object = explain  # a guard, or a function that words the reason
+        self.progress = progress  # the line of the guard that failed: higher means that more had passed
         self.details = details
         self.error = error  # what an op raised
 
@@ -56,49 +57,69 @@ class Failure:
             return "a guard failed"
 
 
-def explain_tensors(paths: Sequence[AccessPath], types: Sequence[TensorType], *tensors: Any) -> str:
-    for path, expected, tensor in zip(paths, types, tensors, strict=True):
-        if problem := _difference(expected, tensor):
-            return f"the guard `{describe(path)}{problem[0]} == {problem[1]}` failed: it is {problem[2]}"
-    if len({*map(id, tensors)}) < len(tensors):
-        return "the guard that the tensors are distinct failed: one is given twice"
-    return "the guard on the tensors' classes, and on torch's modes, failed"
+EntryCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
-def _difference(expected: TensorType, tensor: Any) -> tuple[str, object, object] | None:
-    if not isinstance(tensor, torch.Tensor):
-        return ".__class__", "Tensor", type(tensor).__name__
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        return ".layout", torch.strided, "nested" if tensor.is_nested else tensor.layout
-    for name in ("dtype", "device", "requires_grad", "ndim"):
-        if getattr(tensor, name) != getattr(expected, name):
-            return f".{name}", getattr(expected, name), getattr(tensor, name)
-    for name, wanted, found in (
-        (".shape", expected.shape, tensor.shape),
-        (".stride()", expected.strides, tensor.stride()),
-    ):
-        if any(type(a) is int and a != b for a, b in zip(wanted, found, strict=True)):
-            return name, f"({', '.join(map(str, wanted))})", tuple(found)
-    return None
+@frozen(eq=False)
+class EntryCode:
+    """An entry that has no program yet."""
+
+    code: CodeType
+    globals: dict[str, Any]
+    streams: tuple[RandomStream, ...]
+
+    def linked(self, run: Callable[..., Any], program: object) -> EntryCall:
+        """`call(args, kwargs)`, which gives the function's result or a `Failure`, and notes `program` in the report."""
+        call = FunctionType(self.code, self.globals | {"run": run, "program": program})
+        return _restoring_random_state(call, self.streams) if self.streams else call
 
 
-class Expressions:
-    """Each path is evaluated once, into a variable, so that paths with a common prefix share its cost."""
+def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[Any], report: object) -> EntryCode:
+    """`inputs` are the graph's, and `examples` their real values. Torch's modes must be those of the recorded call."""
+    emitter = _EntryEmitter(boundary)
+    emitter.write(inputs, examples)
+    emitter.globals.update(Failure=Failure, Miss=Miss, same=same_value, missed=_missed, report=report)
+    emitter.globals.update(raised=functools.partial(_raised, emitter.guard_at_line))
+    return EntryCode(emitter.define("sferic entry").__code__, emitter.globals, boundary.streams)
+
+
+def _raised(guard_at_line: dict[int, object], error: Exception) -> Failure:
+    """A path that can't be followed fails the next guard, which is the one that needs it."""
+    if is_interruption(error):
+        raise error
+    line = error.__traceback__.tb_lineno if error.__traceback__ else 0
+    at = min((at for at in guard_at_line if at >= line), default=max(guard_at_line))
+    return Failure(guard_at_line[at], at)
+
+
+def _missed(miss: Miss) -> Failure:
+    return Failure(str, MISSED, (str(miss),), miss.error)
+
+
+def _restoring_random_state(call: EntryCall, streams: Sequence[RandomStream]) -> EntryCall:
+    """The entry, made to undo the guards' random draws when it fails."""
+
+    def entry(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        states = [stream.save() for stream in streams]
+        result = call(args, kwargs)
+        if type(result) is Failure:
+            for stream, state in zip(streams, states, strict=True):
+                stream.restore(state)
+        return result
+
+    return entry
+
+
+class _PathEmitter(PythonEmitter):
+    """Writes access paths as Python. A path that is used twice goes into a variable, so it is evaluated once."""
 
     def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.globals: dict[str, Any] = {}
-        self.constants: dict[int, str] = {}
+        super().__init__()
         self.variables: dict[AccessPath, str] = {}
         self.shared: set[AccessPath] = set()  # the paths that are needed more than once
 
-    def constant(self, value: Any) -> str:
-        if value is None or type(value) is bool:
-            return repr(value)
-        if id(value) not in self.constants:
-            name = self.constants[id(value)] = f"c{len(self.constants)}"
-            self.globals[name] = value
-        return self.constants[id(value)]
+    def constant(self, value: object, hint: str = "c") -> str:
+        return repr(value) if value is None or type(value) is bool else super().constant(value, hint)
 
     def key(self, key: AccessPath | int | str) -> str:
         if type(key) is str or (type(key) is int and key.bit_length() < 64):
@@ -106,7 +127,7 @@ class Expressions:
         return self.constant(key) if isinstance(key, int | str) else self.value(key)  # an enum's `repr` is no literal
 
     def count(self, path: Any, seen: set[AccessPath]) -> None:
-        """Note one use of a path, ahead of writing."""
+        """Count one use of a path. All uses are counted before anything is written."""
         if type(path) not in (Attribute, Item, CallResult, CallArgument):
             return
         if path in seen:
@@ -121,7 +142,7 @@ class Expressions:
             self.count(part, seen)
 
     def value(self, path: AccessPath) -> str:
-        """An expression for a path, to be used once and at once."""
+        """An expression for a path, which the next line must use exactly once."""
         if isinstance(path, Constant):
             return self.constant(path.value)
         return self.variable(path) if path in self.shared or path in self.variables else self._spell(path)
@@ -132,8 +153,8 @@ class Expressions:
             return self.constant(path.value)
         if path not in self.variables:
             text = self._spell(path)
-            name = self.variables[path] = f"v{len(self.variables)}"
-            self.lines.append(f"{name} = {text}")
+            name = self.variables[path] = self.fresh("v")
+            self.line(f"{name} = {text}")
         return self.variables[path]
 
     def _spell(self, path: CallArgument | Attribute | Item | CallResult) -> str:
@@ -153,84 +174,26 @@ class Expressions:
         return f"{base}.{name}" if is_plain else f"getattr({base}, {self.constant(name)})"
 
 
-EntryCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-
-
-@frozen(eq=False)
-class EntryCode:
-    source: str
-    code: CodeType
-    globals: dict[str, Any]
-    streams: tuple[RandomStream, ...]
-
-    def linked(self, run: Callable[..., Any], program: object) -> EntryCall:
-        """`call(args, kwargs)`, which gives the function's result or a `Failure`, and notes `program` in the report."""
-        call = FunctionType(self.code, self.globals | {"run": run, "program": program})
-        return _restoring(call, self.streams) if self.streams else call
-
-
-def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[Any], report: object) -> EntryCode:
-    """`inputs` are the graph's, and `examples` values that they had in the modes that torch is in now."""
-    writer = _Writer(boundary)
-    text = writer.write(inputs, examples)
-    namespace = writer.globals
-    namespace.update(Failure=Failure, Miss=Miss, same=same_value, missed=_missed, report=report)
-    namespace.update(raised=functools.partial(_raised, writer.guard_at_line))
-    exec(compile(text, "<sferic entry>", "exec"), namespace)
-    return EntryCode(text, namespace.pop("entry").__code__, namespace, boundary.streams)
-
-
-def _raised(guard_at_line: dict[int, object], error: Exception) -> Failure:
-    """A path that is gone counts as a failed guard."""
-    if is_interruption(error):
-        raise error
-    line = error.__traceback__.tb_lineno if error.__traceback__ else 0
-    at = min((at for at in guard_at_line if at >= line), default=max(guard_at_line))
-    return Failure(guard_at_line[at], at)
-
-
-def _missed(miss: Miss) -> Failure:
-    return Failure(str, MISSED, (str(miss),), miss.error)
-
-
-def _restoring(call: EntryCall, streams: Sequence[RandomStream]) -> EntryCall:
-    def entry(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        states = [stream.save() for stream in streams]
-        result = call(args, kwargs)
-        if type(result) is Failure:
-            for stream, state in zip(streams, states, strict=True):
-                stream.restore(state)
-        return result
-
-    return entry
-
-
-def _as_at_entry(tensor: torch.Tensor, kind: TensorType) -> torch.Tensor:
-    """An input may have come to require grad during the call."""
-    if tensor.requires_grad == kind.requires_grad:
-        return tensor
-    if type(tensor) is torch.nn.Parameter:
-        return torch.nn.Parameter(tensor.detach(), kind.requires_grad)
-    return tensor.detach().requires_grad_(kind.requires_grad)
-
-
-def _overlaps_are(expected: tuple[tuple[int, ...], ...], written: frozenset[int], whole: bool, *inputs: Any) -> bool:
-    if not expected:
-        addresses = [tensor.untyped_storage().data_ptr() for tensor in inputs if isinstance(tensor, torch.Tensor)]
-        if len(set(addresses)) == len(addresses):
-            return True
-    return overlap_groups(inputs, written, whole) == expected
-
-
-class _Writer(Expressions):
-    _FIRST_LINE = 3  # of the guards, in the text
-
+class _EntryEmitter(_PathEmitter):
     def __init__(self, boundary: Boundary) -> None:
         super().__init__()
         self.boundary = boundary
         self.guard_at_line: dict[int, object] = {}
 
-    def write(self, inputs: Sequence[Value], examples: Sequence[Any]) -> str:
+    def write(self, inputs: Sequence[Value], examples: Sequence[Any]) -> None:
+        with self.block("def entry(args, kwargs)"):
+            with self.block("try"):
+                names = self.check_all(inputs, examples)
+            self.line("except Exception as error:", "    return raised(error)")
+            self.line("try:", f"    outputs = run({', '.join(names)})")
+            self.line("except Miss as miss:", "    return missed(miss)")
+            self.line("report.hits += 1", "report.last = program")
+            for position, call in enumerate(self.boundary.epilogue):
+                self.line(f"m{position} = {self.call(call)}")
+            self.line(f"return {self.operand(self.boundary.result)}")
+
+    def check_all(self, inputs: Sequence[Value], examples: Sequence[Any]) -> list[str]:
+        """Write the guards, and read all that the program and the epilogue need. Returns the inputs' variables."""
         boundary = self.boundary
         tensors = [
             (path, value.type, example)
@@ -238,7 +201,7 @@ class _Writer(Expressions):
             if isinstance(value.type, TensorType)
         ]
         guards = self.needed_guards({path for path, _, _ in tensors})
-        operands = [operand for step in boundary.steps for operand in step.args] + [boundary.result]
+        operands = [operand for call in boundary.epilogue for operand in call.args] + [boundary.result]
         kept = [
             *boundary.inputs,
             *(operand for operand in operands if not isinstance(operand, GraphOutput | EpilogueResult)),
@@ -254,24 +217,10 @@ class _Writer(Expressions):
         names = [self.variable(path) for path in kept][: len(inputs)]
         self.check_sizes(inputs, names)
         self.check_aliases(names)
-        body = [
-            "try:",
-            *(f"    {line}" for line in self.lines),
-            "except Exception as error:",
-            "    return raised(error)",
-            "try:",
-            f"    outputs = run({', '.join(names)})",
-            "except Miss as miss:",
-            "    return missed(miss)",
-            "report.hits += 1",
-            "report.last = program",
-            *(f"m{index} = {self.step(step)}" for index, step in enumerate(boundary.steps)),
-            f"return {self.operand(boundary.result)}",
-        ]
-        return "def entry(args, kwargs):\n" + "".join(f"    {line}\n" for line in body)
+        return names
 
     def needed_guards(self, tensors: set[AccessPath]) -> list[Guard]:
-        """Leave out what the check of the tensors covers."""
+        """The guards that `check_tensors` does not already imply."""
         return [
             guard
             for guard in self.boundary.guards
@@ -290,20 +239,21 @@ class _Writer(Expressions):
             self.count(path, seen)
 
     def require(self, violation: str, explanation: object, details: str = "") -> None:
-        line = len(self.lines) + self._FIRST_LINE
+        """Write a guard that fails if `violation` is true. A callable `explanation` is given the `details`."""
+        line = len(self.lines) + 1
         self.guard_at_line[line] = explanation if not callable(explanation) else "an input is there"
         if details:
-            self.lines.append(f"if {violation}: return Failure({self.constant(explanation)}, {line}, ({details},))")
+            self.line(f"if {violation}: return Failure({self.constant(explanation)}, {line}, ({details},))")
         else:
-            self.lines.append(f"if {violation}: return {self.constant(Failure(explanation, line))}")
+            self.line(f"if {violation}: return {self.constant(Failure(explanation, line))}")
 
     def check_signature(self) -> None:
         count, keywords = self.boundary.positional, self.boundary.keywords
         wanted = f"the call has {count} positional arguments, and the keywords ({', '.join(keywords)})"
         self.require(f"len(args) != {count} or {f'len(kwargs) != {len(keywords)}' if keywords else 'kwargs'}", wanted)
         if keywords:
-            self.lines.append(f"[{', '.join(f'k{at}' for at in range(len(keywords)))}] = kwargs")
-        # The function may keep a keyword, so a member of a string enum doesn't pass for its value.
+            self.line(f"[{', '.join(f'k{at}' for at in range(len(keywords)))}] = kwargs")
+        # The function may store a keyword's name, so a string enum's member must not match its plain value.
         for at, key in enumerate(keywords):
             name = self.constant(key)
             self.require(f"k{at} is not {name}" + f" and not same(k{at}, {name})" * (type(key) is str), wanted)
@@ -342,17 +292,17 @@ class _Writer(Expressions):
         ]
         names = ", ".join(map(self.variable, paths))
         check = self.constant(tensor_checker(list(map(_as_at_entry, examples, types)), shapes, strides))
-        self.require(f"not {check}({names})", functools.partial(explain_tensors, paths, types), names)
+        self.require(f"not {check}({names})", functools.partial(_explain_tensors, paths, types), names)
 
     def check_sizes(self, inputs: Sequence[Value], names: Sequence[str]) -> None:
-        """Bind each symbol where it first stands, then compare every other place where it does."""
+        """Read each symbol from the first size or stride that has it, then check all the others against it."""
         name_of = dict(zip(inputs, names, strict=True))
         label = {value: describe(path) for value, path in zip(inputs, self.boundary.inputs, strict=True)}
         legend: dict[str, str] = {}
         for symbol, value, part, axis in bindings(inputs, set()):
             suffix = {"value": "", "size": f".shape[{axis}]", "stride": f".stride()[{axis}]"}[part]
             legend[symbol] = label[value] + suffix
-            self.lines.append(f"{symbol} = {name_of[value]}{suffix}")
+            self.line(f"{symbol} = {name_of[value]}{suffix}")
             if part == "value":
                 self.require(f"not {-(2**62)} < {symbol} < {2**62}", f"abs({legend[symbol]}) < 2 ** 62")
             if symbol[0] in "su":
@@ -375,7 +325,7 @@ class _Writer(Expressions):
                         if type(dim) is Size and legend.get(str(dim)) != f"{label[value]}{suffix}[{axis}]"
                     ]
                     if axes:
-                        self.lines.append(f"dims = {name}{suffix}")
+                        self.line(f"dims = {name}{suffix}")
                     for axis in axes:
                         wanted = f"{label[value]}{suffix}[{axis}] == {readable(dims[axis])}"
                         self.require(f"dims[{axis}] != {dims[axis]}", wanted)
@@ -392,14 +342,59 @@ class _Writer(Expressions):
     def operand(self, operand: Operand) -> str:
         if isinstance(operand, GraphOutput):
             return f"outputs[{operand.position}]"
-        return f"m{operand.step}" if isinstance(operand, EpilogueResult) else self.variable(operand)
+        return f"m{operand.position}" if isinstance(operand, EpilogueResult) else self.variable(operand)
 
-    def step(self, step: EpilogueCall) -> str:
-        args = list(map(self.operand, step.args))
-        if step.function is make_tuple:
+    def call(self, call: EpilogueCall) -> str:
+        args = list(map(self.operand, call.args))
+        if call.function is make_tuple:
             return f"({''.join(f'{arg}, ' for arg in args)})"
-        if step.function is make_list:
+        if call.function is make_list:
             return f"[{', '.join(args)}]"
-        if step.function is make_dict:
+        if call.function is make_dict:
             return f"{{{', '.join(f'{key}: {value}' for key, value in zip(args[::2], args[1::2], strict=True))}}}"
-        return f"{self.constant(step.function)}({', '.join(args)})"
+        return f"{self.constant(call.function)}({', '.join(args)})"
+
+
+def _as_at_entry(tensor: torch.Tensor, kind: TensorType) -> torch.Tensor:
+    """The example with the `requires_grad` that it had when the call began, since the call may have set it."""
+    if tensor.requires_grad == kind.requires_grad:
+        return tensor
+    if type(tensor) is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor.detach(), kind.requires_grad)
+    return tensor.detach().requires_grad_(kind.requires_grad)
+
+
+def _overlaps_are(expected: tuple[tuple[int, ...], ...], written: frozenset[int], whole: bool, *inputs: Any) -> bool:
+    if not expected:
+        addresses = [tensor.untyped_storage().data_ptr() for tensor in inputs if isinstance(tensor, torch.Tensor)]
+        if len(set(addresses)) == len(addresses):
+            return True
+    return overlap_groups(inputs, written, whole) == expected
+
+
+def _explain_tensors(paths: Sequence[AccessPath], types: Sequence[TensorType], *tensors: Any) -> str:
+    for path, expected, tensor in zip(paths, types, tensors, strict=True):
+        if difference := _difference(expected, tensor):
+            attribute, wanted, found = difference
+            return f"the guard `{describe(path)}{attribute} == {wanted}` failed: it is {found}"
+    if len({*map(id, tensors)}) < len(tensors):
+        return "the guard that the tensors are distinct failed: one is given twice"
+    return "the guard on the tensors' classes, and on torch's modes, failed"
+
+
+def _difference(expected: TensorType, tensor: Any) -> tuple[str, object, object] | None:
+    """The first attribute that differs, with the expected and the actual value."""
+    if not isinstance(tensor, torch.Tensor):
+        return ".__class__", "Tensor", type(tensor).__name__
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return ".layout", torch.strided, "nested" if tensor.is_nested else tensor.layout
+    for name in ("dtype", "device", "requires_grad", "ndim"):
+        if getattr(tensor, name) != getattr(expected, name):
+            return f".{name}", getattr(expected, name), getattr(tensor, name)
+    for name, wanted, found in (
+        (".shape", expected.shape, tensor.shape),
+        (".stride()", expected.strides, tensor.stride()),
+    ):
+        if any(type(a) is int and a != b for a, b in zip(wanted, found, strict=True)):
+            return name, f"({', '.join(map(str, wanted))})", tuple(found)
+    return None

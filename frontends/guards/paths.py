@@ -1,4 +1,4 @@
-"""Access paths: how to find again, on a later call, a value that the function read from outside."""
+"""Access paths, such as `model.layers[0].weight`: how a later call finds a value that the recorded call read."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from attrs import field, frozen
 
 
 class Marker:
-    """A unique object that no program can hold."""
+    """A sentinel with a readable name, which no user's code ever sees."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -25,7 +25,7 @@ MISSING: Any = Marker("absent")
 
 @frozen(eq=False)
 class Constant:
-    """This very object. Two constants are equal only if they hold the same one."""
+    """A path that starts at a known object. Two are equal only if they hold the same object."""
 
     value: Any
     label: str | None = None
@@ -45,8 +45,8 @@ class CallArgument:
     label: str = field(eq=False)
 
 
-class _Step:
-    """One step from a base. Paths can be longer than Python's stack is deep, so they are compared in a loop."""
+class _Link:
+    """A path that extends another. Chains can outgrow Python's recursion limit, so they are compared in a loop."""
 
     __slots__ = ("_hash",)
     _hash: int
@@ -60,7 +60,7 @@ class _Step:
 
     def __eq__(self, other: Any) -> bool:
         this: Any = self
-        while this is not other and isinstance(this, _Step):
+        while this is not other and isinstance(this, _Link):
             if type(this) is not type(other) or this._hash != other._hash or last_step(this) != last_step(other):
                 return False
             this, other = this.base, other.base
@@ -68,20 +68,24 @@ class _Step:
 
 
 @frozen(eq=False)
-class Attribute(_Step):
+class Attribute(_Link):
+    """`base.name`"""
+
     base: AccessPath
     name: str
 
 
 @frozen(eq=False)
-class Item(_Step):
+class Item(_Link):
+    """`base[key]`"""
+
     base: AccessPath
     key: AccessPath | int | str
 
 
 @frozen(cache_hash=True)
 class CallResult:
-    """The result of calling a function again. `serial` tells apart calls that each give a new value."""
+    """`function(*args)`, which the guards call again. `serial` tells apart calls such as `random()`, which differ."""
 
     function: Callable[..., Any]
     args: tuple[AccessPath, ...]
@@ -90,7 +94,7 @@ class CallResult:
 
 AccessPath = Constant | CallArgument | Attribute | Item | CallResult
 
-# Steps that a reader of `model.layers.0.weight` doesn't expect to see.
+# Left out of descriptions, so that a path reads `model.layers.0.weight`.
 _NAMESPACES = ("__dict__", "_modules", "_parameters", "_buffers")
 
 
