@@ -47,10 +47,10 @@ def test_a_reshape_of_contiguous_memory_is_linear():
     assert combine(point, (15, 1)) == Index(((Axis(0, 10), 6), (Axis(1, 6), 1)))
 
 
-def test_a_cut_rids_a_symbolic_reshape_of_its_digits():
+def test_splitting_axes_makes_a_symbolic_reshape_linear():
     shape = (symbol("s0"), 4, symbol("s1"))
-    space = IterationDomain.of([4 * symbol("s0") * symbol("s1")])
-    while finer := space.cut_for(space.point(shape)):
-        space = finer
-    assert space.sizes == shape
-    assert not has_digits(space.point(shape))
+    domain = IterationDomain.of([4 * symbol("s0") * symbol("s1")])
+    while finer := domain.split_for(domain.point(shape)):
+        domain = finer
+    assert domain.sizes == shape
+    assert not has_digits(domain.point(shape))
