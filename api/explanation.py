@@ -12,7 +12,7 @@ from attrs import frozen
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Node
 from sferic.ir.regions import PatternRegion, Region
-from sferic.ir.text.display import in_colour
+from sferic.ir.text import in_colour
 from sferic.ir.text.printer import format_graph
 from sferic.pipeline import PROFILER_PREFIX, Program
 from sferic.report import FallbackEvent, Report, TraceEvent, report_of

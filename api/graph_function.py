@@ -19,13 +19,10 @@ from sferic.ir.graph import Graph
 from sferic.ir.inference import as_output, passes_gradient
 from sferic.ir.reference import Environment, evaluate
 from sferic.ir.regions import Region
-from sferic.ir.rewriting import inline, replace_inputs, rewrite
-from sferic.ir.specialize import specialize
-from sferic.ir.text.printer import format_type
-from sferic.ir.typecheck import checking_assumptions, require_types, unproven_type
-from sferic.ir.types import ScalarType, TensorType
+from sferic.ir.rewriting import check_assumptions, inline, replace_inputs, rewrite, specialize
+from sferic.ir.types import ScalarType, TensorType, format_type
 from sferic.ir.values import Value
-from sferic.ir.verifier import verify
+from sferic.ir.verifier import require_types, unproven_type, verify
 from sferic.options import Options
 from sferic.pipeline import Program, build
 from sferic.report import FallbackEvent, Report, TraceEvent
@@ -104,7 +101,7 @@ class GraphFunction:
         report = self.__sferic__
         with self._lock:
             if key not in self._programs:
-                graph = _with_requires_grad(checking_assumptions(specialize(self._flat, small)), tracked)
+                graph = _with_requires_grad(check_assumptions(specialize(self._flat, small)), tracked)
                 self._programs[key] = build(graph, self.options, autocast=autocast)
                 reason = "the first call" if not report.events else "sizes of 0 or 1, gradients or a switch changed"
                 report.events.append((report.calls + 1, TraceEvent(reason, program=self._programs[key])))

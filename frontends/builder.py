@@ -15,10 +15,9 @@ from sferic.ir.facts import Condition, consulting
 from sferic.ir.graph import Graph, Node, Source
 from sferic.ir.inference import call_overload, flatten_results, meta_arguments
 from sferic.ir.operators import Op, Packet, prims
+from sferic.ir.rewriting import substitute_arguments
 from sferic.ir.sizes import Dim, Size, symbols_of
-from sferic.ir.specialize import substitute_arguments
-from sferic.ir.text.printer import format_type
-from sferic.ir.types import ScalarType, TensorType, Type, dense_strides
+from sferic.ir.types import ScalarType, TensorType, Type, dense_strides, format_type
 from sferic.ir.values import Literal, Value, symbols_in
 from sferic.ir.verifier import verify
 

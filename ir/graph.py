@@ -1,4 +1,4 @@
-"""Nodes and graphs: flat, typed, immutable SSA."""
+"""Nodes and graphs: flat, typed, immutable SSA. Their `repr` is the printed form, which `ir/text` supplies."""
 
 from __future__ import annotations
 
@@ -92,11 +92,6 @@ class Node:
         assert isinstance(self.op, Op)
         return self.args[[parameter.name for parameter in self.op.schema.parameters].index(name)]
 
-    def __repr__(self) -> str:
-        from sferic.ir.text.printer import format_node
-
-        return format_node(self)
-
 
 @frozen(unsafe_hash=False, repr=False)
 class Graph:
@@ -123,18 +118,8 @@ class Graph:
             if not isinstance(node.op, Op):
                 pending += [iter(graph.nodes) for graph in reversed(node.op.compiled_graphs)]
 
-    def __repr__(self) -> str:
-        from sferic.ir.text.printer import format_graph
 
-        return format_graph(self)
-
-    def _repr_html_(self) -> str:
-        from sferic.ir.text.display import to_html
-
-        return to_html(self)
-
-
-def bare_symbols(values: Iterable[Value]) -> Iterator[tuple[str, Value, str, int]]:
+def _bare_symbols(values: Iterable[Value]) -> Iterator[tuple[str, Value, str, int]]:
     """Where a symbol can be read off a value: (symbol, value, "size" or "stride" or "value", axis)."""
     for value in values:
         kind = value.type
@@ -150,7 +135,7 @@ def bare_symbols(values: Iterable[Value]) -> Iterator[tuple[str, Value, str, int
 def bindings(values: Iterable[Value], bound: set[str]) -> list[tuple[str, Value, str, int]]:
     """The symbols that `values` bind for the first time, which are added to `bound`. A stride is the last resort."""
     found = []
-    for place in sorted(bare_symbols(values), key=lambda place: place[2] == "stride"):
+    for place in sorted(_bare_symbols(values), key=lambda place: place[2] == "stride"):
         if place[0] not in bound:
             bound.add(place[0])
             found.append(place)

@@ -11,11 +11,10 @@ import torch
 from attrs import evolve, frozen
 
 from sferic.ir.analysis import users
-from sferic.ir.builder import Builder, normalize
+from sferic.ir.builder import Builder, bind, normalize
 from sferic.ir.errors import IRError
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op, Packet
-from sferic.ir.overloads import bind
 from sferic.ir.rewriting import rewrite
 from sferic.ir.types import TensorType
 from sferic.ir.values import Argument, Value
@@ -34,7 +33,7 @@ class Match:
     positions: tuple[int, ...]
 
 
-class _Sketch(Builder):
+class _PatternBuilder(Builder):
     """Notes the calls that a pattern makes, without types."""
 
     def __init__(self) -> None:
@@ -51,10 +50,10 @@ class Pattern:
     """`Pattern(lambda x, y: aten.silu(x) * y)`. Arguments that it leaves out must be at their defaults."""
 
     def __init__(self, function: Callable[..., Value]) -> None:
-        with _Sketch() as sketch:
-            self._parameters = [sketch.input(_PLACEHOLDER, name) for name in inspect.signature(function).parameters]
+        with _PatternBuilder() as builder:
+            self._parameters = [builder.input(_PLACEHOLDER, name) for name in inspect.signature(function).parameters]
             self._result = function(*self._parameters)
-        self._calls = sketch.calls
+        self._calls = builder.calls
         if not isinstance(self._result, Value) or self._result not in self._calls:
             raise IRError("a pattern must return the result of an op")
 
@@ -92,10 +91,10 @@ class Pattern:
             yield from self._unify(rest, found | {wanted: actual}, graph, at)
         elif isinstance(actual, Value) and actual in at:
             node = graph.nodes[at[actual]]
-            for args in self._spellings(wanted, node):
+            for args in self._argument_orders(wanted, node):
                 yield from self._unify([(args, node.args), *rest], found | {wanted: actual}, graph, at)
 
-    def _spellings(self, step: Value, node: Node) -> Iterator[tuple[Argument, ...]]:
+    def _argument_orders(self, step: Value, node: Node) -> Iterator[tuple[Argument, ...]]:
         op, args, kwargs = self._calls[step]
         if op.name not in (node.op.name, node.op.packet) or node.has_effect or node.executor:
             return

@@ -1,30 +1,34 @@
-"""The helpers that keep a pass short: rewriting node by node, inlining, and dropping what is left unused."""
+"""Making one graph from another: the helpers that keep a pass short.
+
+They rewrite node by node, inline graphs and decompositions, drop dead code, replace symbols, and wrap nodes in regions.
+"""
 
 from __future__ import annotations
 
+import collections
+import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from attrs import evolve
 
-from sferic.ir.analysis import binders
-from sferic.ir.builder import Builder, normalize
+from sferic.ir.analysis import binders, dependencies, users
+from sferic.ir.builder import Builder, normalize, strongest_effect
 from sferic.ir.definitions import Rule, decomposition
 from sferic.ir.errors import IRError
-from sferic.ir.facts import assuming
-from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.facts import Condition, assuming, follows
+from sferic.ir.graph import Effect, Graph, Node, bindings
 from sferic.ir.operators import active_builder, prims, scalar
 from sferic.ir.regions import Region
-from sferic.ir.sizes import symbols_of
-from sferic.ir.types import ScalarType, TensorType, dense_strides
-from sferic.ir.values import Argument, Value, map_values
-
-__all__ = ["Pass", "eliminate_dead_code", "expand", "inline", "map_nested", "replace_inputs", "rewrite"]
+from sferic.ir.sizes import Dim, Size, substitute, symbol, symbols_of
+from sferic.ir.types import ScalarType, TensorType, Type, dense_strides
+from sferic.ir.values import Argument, Value, map_values, symbols_in, values_in
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 
 _FLOAT = ScalarType(float)
+_COMPARISONS = {"==": scalar.eq, "!=": scalar.ne, ">=": scalar.ge}
 
 
 def rewrite(graph: Graph, rule: Callable[[Node], Value | Sequence[Value] | None]) -> Graph:
@@ -56,15 +60,6 @@ def replace_inputs(node: Node, replaced: Mapping[Value, Argument]) -> Node:
     args = map_values(node.args, lambda value: replaced.get(value, value))
     effects = node.effect, node.writes, node.aliases
     return Node(node.op, args, node.outputs, node.source, *effects, node.executor, node.saves)
-
-
-def map_nested(graph: Graph, transform: Pass, *kinds: type[Region]) -> Graph:
-    """Apply a pass to the compiled graphs of the regions of these kinds that stand directly in `graph`."""
-
-    def visit(node: Node) -> Node:
-        return evolve(node, op=node.op.map_graphs(transform)) if isinstance(node.op, kinds) else node
-
-    return evolve(graph, nodes=tuple(map(visit, graph.nodes)))
 
 
 def inline(graph: Graph, args: Sequence[Argument], executor: str | None = None) -> tuple[Value, ...]:
@@ -204,3 +199,169 @@ def _can_take_layout(new: Value, old: Value, emitted: Sequence[Node]) -> bool:
         return False
     # A view's type was derived from the old strides.
     return producer.op.name.startswith("prims.") and not any(node.aliases and new in node.inputs for node in emitted)
+
+
+# Symbols.
+
+
+def check_assumptions(graph: Graph) -> Graph:
+    """Check each assumption about data as soon as its symbols are bound, before any kernel relies on it."""
+    bound_at = binders(graph)
+    due: dict[int, list[Condition]] = collections.defaultdict(list)
+    for fact in graph.assumptions:
+        due[max((bound_at.get(name, -1) for name in symbols_of(fact.size)), default=-1)].append(fact)
+    if due.keys() <= {-1}:
+        return graph
+    with Builder.like(graph) as builder:
+        for position, node in enumerate(graph.nodes):
+            builder.source = builder.append(node).source
+            for fact in due[position]:
+                prims.check(_COMPARISONS[fact.relation](fact.size, 0), str(fact))
+    return builder.finish(graph.outputs)
+
+
+def substitute_type(kind: Type, values: Mapping[str, Dim]) -> Type:
+    if kind.symbols.isdisjoint(values):
+        return kind
+    if isinstance(kind, TensorType):
+        shape, strides = (tuple(substitute(dim, values) for dim in dims) for dims in (kind.shape, kind.strides))
+        return evolve(kind, shape=shape, strides=strides)
+    assert isinstance(kind, ScalarType) and kind.size is not None
+    return evolve(kind, size=substitute(kind.size, values))
+
+
+def substitute_arguments(arguments: Iterable[Argument], values: Mapping[str, Dim]) -> tuple[Argument, ...]:
+    def visit(argument: Argument) -> Argument:
+        if type(argument) is Value:
+            kind = substitute_type(argument.type, values)
+            return argument if kind is argument.type else Value(argument.name, kind)
+        if type(argument) is Size:
+            return substitute(argument, values)
+        return tuple(map(visit, argument)) if type(argument) is tuple else argument
+
+    return tuple(map(visit, arguments))
+
+
+def specialize(graph: Graph, values: Mapping[str, Dim]) -> Graph:
+    """The graph with these symbols replaced, in nested graphs too."""
+
+    def visit(node: Node) -> Node:
+        op = node.op
+        if isinstance(op, Region):
+            op = op.map_graphs(lambda inner: specialize(inner, values), compiled_only=False)
+        args, outputs = substitute_arguments(node.args, values), substitute_arguments(node.outputs, values)
+        return evolve(node, op=op, args=args, outputs=outputs)
+
+    if not values:
+        return graph
+    facts = dict.fromkeys(Condition(substitute(fact.size, values), fact.relation) for fact in graph.assumptions)
+    inputs, outputs = substitute_arguments(graph.inputs, values), substitute_arguments(graph.outputs, values)
+    return Graph(graph.name, inputs, tuple(map(visit, graph.nodes)), outputs, tuple(f for f in facts if not follows(f)))
+
+
+# Regions.
+
+
+def map_nested(graph: Graph, transform: Pass, *kinds: type[Region]) -> Graph:
+    """Apply a pass to the compiled graphs of the regions of these kinds that stand directly in `graph`."""
+
+    def visit(node: Node) -> Node:
+        return evolve(node, op=node.op.map_graphs(transform)) if isinstance(node.op, kinds) else node
+
+    return evolve(graph, nodes=tuple(map(visit, graph.nodes)))
+
+
+def extract(
+    name: str, nodes: Sequence[Node], outputs: Sequence[Value], assumptions: Sequence[Condition] = ()
+) -> tuple[Graph, tuple[Argument, ...]]:
+    """A closed graph that does what `nodes` do, and its arguments: the values that they read, then their symbols."""
+    defined = {output for node in nodes for output in node.outputs}
+    read = [value for node in nodes for value in node.inputs] + list(outputs)
+    inputs = tuple(dict.fromkeys(value for value in read if value not in defined))
+    outside = symbols_in(inputs)
+    inside: set[str] = set()
+    for node in nodes:
+        outside |= symbols_in(node.args) - inside
+        inside.update(name for name, *_ in bindings(node.outputs, outside | inside))
+        outside |= symbols_in(node.outputs) - inside
+    sizes = tuple(symbol(name) for name in sorted(outside))
+    taken = {value.name for value in (*inputs, *defined)}
+    scalars = tuple(Value(_unlike(size.text, taken), ScalarType(int, size)) for size in sizes)
+    relevant = tuple(fact for fact in assumptions if symbols_of(fact.size) <= outside | inside)
+    return Graph(name, inputs + scalars, tuple(nodes), tuple(outputs), relevant), inputs + sizes
+
+
+def wrap(
+    kind: type[Region],
+    nodes: Sequence[Node],
+    outputs: Sequence[Value],
+    assumptions: Sequence[Condition] = (),
+    executor: str | None = None,
+    **fields: Any,
+) -> Node:
+    """A region node that does what `nodes` do. `fields` are the region's, besides its graph."""
+    graph, args = extract(kind.kind, nodes, outputs, assumptions)
+    writes, aliases = _memory_use(graph)
+    source = next((node.source for node in reversed(nodes) if node.source), None)
+    return Node(kind(graph, **fields), args, graph.outputs, source, strongest_effect(nodes), writes, aliases, executor)
+
+
+def outline(graph: Graph, groups: Sequence[Sequence[int]], kind: type[Region]) -> Graph:
+    """Replace each group of node positions by one region, which stands where its last member stood, if it can.
+
+    A region's outputs are the values that are read outside it.
+    """
+    leader = list(range(len(graph.nodes)))
+    replacement = dict(enumerate(graph.nodes))
+    read_at = users(graph)
+    for group in groups:
+        members, last = set(group), max(group)
+        nodes = [graph.nodes[position] for position in sorted(members)]
+        outputs = [value for node in nodes for value in node.outputs if not members.issuperset(read_at[value])]
+        for position in members:
+            leader[position] = last
+            del replacement[position]
+        replacement[last] = wrap(kind, nodes, outputs, graph.assumptions)
+    waits: dict[int, set[int]] = {position: set() for position in replacement}
+    for position, before in enumerate(dependencies(graph)):
+        waits[leader[position]].update(leader[other] for other in before if leader[other] != leader[position])
+    return evolve(graph, nodes=tuple(replacement[position] for position in _schedule(waits)))
+
+
+def _schedule(waits: dict[int, set[int]]) -> list[int]:
+    """The topological order that stays nearest to the numbering."""
+    followers: dict[int, list[int]] = {position: [] for position in waits}
+    for position, before in waits.items():
+        for other in before:
+            followers[other].append(position)
+    ready = sorted(position for position, before in waits.items() if not before)
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for follower in followers[order[-1]]:
+            waits[follower].remove(order[-1])
+            if not waits[follower]:
+                heapq.heappush(ready, follower)
+    if len(order) != len(waits):
+        raise IRError("these groups can't become regions: they depend on each other in a cycle")
+    return order
+
+
+def _memory_use(graph: Graph) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
+    """The inputs that a graph writes to, and the input that each output may be a view of."""
+    origin = {value: position for position, value in enumerate(graph.inputs)}
+    writes: set[int] = set()
+    for node in graph.nodes:
+        if node.writes:
+            writes.update(origin[v] for v in values_in(node.args[at] for at in node.writes) if v in origin)
+        for output, at in zip(node.outputs, node.aliases, strict=False):
+            if at is not None and isinstance(node.args[at], Value) and node.args[at] in origin:
+                origin[output] = origin[node.args[at]]
+    aliases = tuple(origin.get(output) for output in graph.outputs)
+    return tuple(sorted(writes)), aliases if any(at is not None for at in aliases) else ()
+
+
+def _unlike(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name

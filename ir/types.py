@@ -16,6 +16,11 @@ __all__ = ["NoneType", "ObjectType", "ScalarType", "TensorType", "Type"]
 
 CPU = torch.device("cpu")
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)  # the classes that a TensorType can describe
+SHORT_DTYPES = {
+    torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16",
+    torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8", torch.uint8: "u8",
+    torch.bool: "b8", torch.complex64: "c64", torch.complex128: "c128",
+}  # fmt: skip
 
 
 @frozen(unsafe_hash=False)
@@ -126,6 +131,21 @@ class NoneType:
 
 
 Type: TypeAlias = TensorType | ScalarType | ObjectType | NoneType
+
+
+def format_type(kind: Type) -> str:
+    """A type as printed IR and error messages spell it: `f32[s0, 768] grad`."""
+    if isinstance(kind, TensorType):
+        dtype = SHORT_DTYPES.get(kind.dtype) or str(kind.dtype).removeprefix("torch.")
+        words = [f"{dtype}{list(kind.shape)}"]
+        if kind.strides != dense_strides(kind.shape):
+            words.append(f"strides{list(kind.strides)}")
+        if kind.device != CPU:
+            words.append(f"@{kind.device}")
+        return " ".join(words + ["grad"] * kind.requires_grad + ["static"] * kind.static)
+    if isinstance(kind, ScalarType):
+        return kind.kind.__name__ + ("" if kind.size is None else f"({kind.size})")
+    return "object" if isinstance(kind, ObjectType) else "none"
 
 
 @functools.lru_cache(maxsize=4096)

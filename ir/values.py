@@ -18,7 +18,7 @@ from sferic.ir.types import CPU, TensorType, Type
 
 __all__ = ["Argument", "Literal", "Value", "argument_key", "map_values", "values_in"]
 
-# A Value, Size, Literal, number, string, None, dtype, device, layout or memory format, or a tuple of these.
+# A Value, Size, Literal, Op, number, string, None, dtype, device, layout or memory format, or a tuple of these.
 Argument: TypeAlias = Any
 
 

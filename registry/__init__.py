@@ -10,8 +10,7 @@ from types import ModuleType
 from attrs import frozen
 
 from sferic.ir.errors import SfericError
-from sferic.ir.kernel import Kernel
-from sferic.registry.executor import Executor
+from sferic.registry.executor import Executor, Kernel
 
 __all__ = ["Executor", "Kernel"]
 

@@ -10,15 +10,13 @@ from attrs import evolve
 
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Node
-from sferic.ir.kernel import Kernel
 from sferic.ir.ops.memory import relaid
 from sferic.ir.regions import FusionRegion, Region
+from sferic.ir.rewriting import substitute_arguments, substitute_type
 from sferic.ir.sizes import Size
-from sferic.ir.specialize import substitute_arguments, substitute_type
-from sferic.ir.text.printer import format_type
-from sferic.ir.types import TensorType, Type
+from sferic.ir.types import TensorType, Type, format_type
 from sferic.ir.values import Argument, Value
-from sferic.registry.executor import Executor, ExecutorError, blaming
+from sferic.registry.executor import Executor, ExecutorError, Kernel, blaming
 
 
 def build_kernels(nodes: Sequence[Node], executors: Sequence[Executor]) -> list[Kernel | ExecutorError]:

@@ -11,11 +11,10 @@ from sferic.ir.builder import Builder
 from sferic.ir.definitions import Rule
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import active_builder
-from sferic.ir.outline import wrap
 from sferic.ir.patterns import Match, Pattern
 from sferic.ir.raising import may_raise
 from sferic.ir.regions import AutogradRegion, CudaGraphRegion, PatternRegion, Region
-from sferic.ir.rewriting import eliminate_dead_code, expand, inline, map_nested, replace_inputs, rewrite
+from sferic.ir.rewriting import eliminate_dead_code, expand, inline, map_nested, replace_inputs, rewrite, wrap
 from sferic.ir.sizes import Size
 from sferic.ir.types import ObjectType, ScalarType, Type
 from sferic.ir.values import Argument, Value, argument_key, map_values

@@ -14,8 +14,7 @@ from sferic.ir.errors import CheckFailed, SfericError
 from sferic.ir.graph import Effect, Node
 from sferic.ir.inference import flatten_results
 from sferic.ir.operators import Op
-from sferic.ir.text.printer import format_type
-from sferic.ir.types import PLAIN_TENSORS, TensorType
+from sferic.ir.types import PLAIN_TENSORS, TensorType, format_type
 from sferic.ir.values import Value
 
 _log = logging.getLogger("sferic")

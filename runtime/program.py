@@ -15,13 +15,13 @@ from attrs import frozen
 from sferic.ir.analysis import users
 from sferic.ir.errors import Miss
 from sferic.ir.graph import Effect, Graph, Node, bindings
-from sferic.ir.kernel import Kernel
 from sferic.ir.raising import has_unknown_results, misses
 from sferic.ir.regions import PatternRegion, Region
 from sferic.ir.sizes import Size
 from sferic.ir.storage import storages
 from sferic.ir.types import NoneType, ObjectType
 from sferic.ir.values import Argument, Literal, Value, values_in
+from sferic.registry.executor import Kernel
 from sferic.runtime._torch import PROFILER_IS_ON, profiler_state
 from sferic.runtime.conform import conform, is_recorded_custom_op, result_check
 from sferic.runtime.misses import backup_for, default_generator, save_random_state, take_back

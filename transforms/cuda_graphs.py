@@ -12,8 +12,8 @@ from sferic.ir.analysis import dependencies, users
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.ops.streams import switch
-from sferic.ir.outline import outline
 from sferic.ir.regions import AutogradRegion, CudaGraphRegion, Region
+from sferic.ir.rewriting import outline
 from sferic.ir.types import ObjectType, ScalarType
 from sferic.ir.values import Value, values_in
 

@@ -11,7 +11,7 @@ from attrs import evolve
 
 from sferic.ir._torch import overloads_of
 from sferic.ir.autograd.saves import saves_of_applied, saves_of_item
-from sferic.ir.builder import Builder, as_computed
+from sferic.ir.builder import Builder, as_computed, bind, choose
 from sferic.ir.definitions import type_rule
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming, known_at_least, known_equal
@@ -19,7 +19,6 @@ from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.inference import writes_of
 from sferic.ir.operators import Op, active_builder, aten, prims
 from sferic.ir.ops.memory import apply, depends_on_layout, own, unversioned, update
-from sferic.ir.overloads import bind, choose
 from sferic.ir.regions import Region
 from sferic.ir.rewriting import as_tuple, inline, rewrite
 from sferic.ir.storage import written_inputs

@@ -9,9 +9,8 @@ from attrs import frozen
 from sferic.ir.errors import IRError, SfericError
 from sferic.ir.graph import Graph
 from sferic.ir.rewriting import Pass
-from sferic.ir.typecheck import require_types
 from sferic.ir.values import Value
-from sferic.ir.verifier import verify
+from sferic.ir.verifier import require_types, verify
 
 
 class TransformError(SfericError):

@@ -13,9 +13,8 @@ from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph
 from sferic.ir.operators import aten
 from sferic.ir.ops.memory import graft, own, unversioned
-from sferic.ir.outline import wrap
 from sferic.ir.regions import WriteBackRegion
-from sferic.ir.rewriting import replace_inputs
+from sferic.ir.rewriting import replace_inputs, wrap
 from sferic.ir.values import Value
 from sferic.transforms.aliases import Alias, AliasTable, Storage
 

@@ -16,8 +16,8 @@ from sferic.ir.builder import Builder
 from sferic.ir.facts import Condition, assuming
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import prims
-from sferic.ir.outline import wrap
 from sferic.ir.regions import FusionRegion
+from sferic.ir.rewriting import wrap
 from sferic.ir.storage import Lifetimes, is_large
 from sferic.ir.values import Value, map_values
 

@@ -24,9 +24,9 @@ from sferic.executors.gpu.stages import LaunchStage
 from sferic.executors.gpu.tiling import LONGEST_CROSSWISE, Hardware, Tile, Tiling, alternatives, choose, fastest
 from sferic.executors.gpu.writer import KernelSource, KernelWriter
 from sferic.ir.graph import Node
-from sferic.ir.kernel import Kernel
 from sferic.ir.sizes import Dim, evaluate, symbol
 from sferic.ir.types import typical
+from sferic.registry.executor import Kernel
 
 # Takes the grid, and a value for each of the source's parameters: an address, an int or a float.
 Launch: TypeAlias = Callable[[tuple[int, int], Sequence[int | float]], None]

@@ -15,10 +15,10 @@ from sferic.executors.gpu import missing
 from sferic.executors.nvfuser.translation import DTYPES, OPS, Translation
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
-from sferic.ir.kernel import Kernel
 from sferic.ir.regions import Region
 from sferic.ir.sizes import Size, evaluate
 from sferic.ir.types import ScalarType, TensorType, typical
+from sferic.registry.executor import Kernel
 
 __all__ = ["NvFuserExecutor", "executor"]
 

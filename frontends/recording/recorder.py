@@ -22,14 +22,14 @@ from sferic.frontends.recording.traits import Arguments, Traits, autocast_device
 from sferic.ir._torch import COMPOSITE, Interceptor, any_autocast, run_kernel, without_autocast
 from sferic.ir.autograd.casts import cached_cast, from_cache, is_cached
 from sferic.ir.autograd.saves import Saved, observe_saves
+from sferic.ir.builder import bind
 from sferic.ir.definitions import decomposition, gradient
 from sferic.ir.graph import Effect, Node, Source
 from sferic.ir.inference import call_overload, effect_of, flatten_results, meta_arguments, out_of_place
 from sferic.ir.operators import Op, aten, prims
-from sferic.ir.overloads import bind
 from sferic.ir.raising import may_raise
+from sferic.ir.rewriting import substitute_arguments
 from sferic.ir.sizes import Size
-from sferic.ir.specialize import substitute_arguments
 from sferic.ir.types import NoneType, ScalarType, TensorType, Type
 from sferic.ir.values import Literal, Value, argument_key, map_values
 

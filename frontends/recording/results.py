@@ -20,8 +20,8 @@ from sferic.ir.facts import at_least, consulting, equal
 from sferic.ir.inference import flatten_results, out_of_place
 from sferic.ir.operators import Op
 from sferic.ir.ops.promotion import INTEGERS
+from sferic.ir.rewriting import substitute_arguments
 from sferic.ir.sizes import Dim, Size, symbol
-from sferic.ir.specialize import substitute_arguments
 from sferic.ir.types import PLAIN_TENSORS, TensorType, Type, dense_strides
 from sferic.ir.values import argument_key, map_values, symbols_in, values_in
 

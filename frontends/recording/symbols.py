@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 
 from sferic.frontends.recording.building import TOO_LATE, RecordingBuilder
 from sferic.ir.facts import Condition, follows
+from sferic.ir.rewriting import substitute_arguments, substitute_type
 from sferic.ir.sizes import Dim, Size, evaluate, never_negative, substitute, symbols_of
-from sferic.ir.specialize import substitute_arguments, substitute_type
 from sferic.ir.types import Type
 from sferic.ir.values import Argument
 

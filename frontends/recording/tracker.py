@@ -26,8 +26,8 @@ from sferic.ir.builder import Builder
 from sferic.ir.facts import Condition
 from sferic.ir.graph import Effect, Graph, Node, Source
 from sferic.ir.operators import Op, aten
+from sferic.ir.rewriting import check_assumptions
 from sferic.ir.sizes import Size
-from sferic.ir.typecheck import checking_assumptions
 from sferic.ir.types import ObjectType, ScalarType, TensorType, Type
 from sferic.ir.values import Argument, Literal, Value
 
@@ -255,7 +255,7 @@ class ValueTracker:
         inputs, nodes, outputs = tuple(self.builder.inputs), self.builder.nodes, tuple(self._outputs)
         graph = settle(Graph(name, inputs, tuple(nodes), outputs), self.symbols, self._names)
         self.conditions = tuple(fact for fact in graph.assumptions if self.symbols.is_known(fact.size))
-        return checking_assumptions(graph)
+        return check_assumptions(graph)
 
 
 def settle(graph: Graph, symbols: Symbols, names: Mapping[str, str]) -> Graph:

@@ -2,32 +2,71 @@
 
 from __future__ import annotations
 
+import base64
 import enum
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import attrs
+import torch
 
+from sferic.ir.builder import bind
 from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition
 from sferic.ir.graph import Effect, Graph, Node, Source
 from sferic.ir.operators import Op
-from sferic.ir.overloads import bind
 from sferic.ir.regions import KINDS, Region, classes_in, make_record, region_by_name
+from sferic.ir.sizes import Dim, Size, maximum, minimum, symbol
 from sferic.ir.text.migration import migrate_op, migrate_region
 from sferic.ir.text.printer import FORMAT
-from sferic.ir.text.terms import parse_constant, parse_size, parse_string, parse_type
-from sferic.ir.text.tokens import ParseError, Token, Tokens
-from sferic.ir.typecheck import wrong_types
-from sferic.ir.values import Argument, Value
-from sferic.ir.verifier import Scope, require_known
+from sferic.ir.types import CPU, SHORT_DTYPES, NoneType, ObjectType, ScalarType, TensorType, Type, dense_strides
+from sferic.ir.values import Argument, Literal, Value
+from sferic.ir.verifier import Scope, require_known, wrong_types
 
-__all__ = ["parse"]
+MAX_NESTING = 48
+T = TypeVar("T")
 
+TOKEN = re.compile(
+    r"""(?P<space>\s+)
+      | (?P<comment>\#[^\r\n]*)
+      | (?P<value>%[\w.]+)
+      | (?P<device>@\w+(?::[0-9]+)?)
+      | (?P<string>"(?:[^"\\\r\n]|\\.)*+")
+      | (?P<number>[0-9]+(?:\.[0-9]*)?(?:[eE][+-]?[0-9]+)?(?![\w.]))
+      | (?P<word>[\w.]+)
+      | (?P<mark>//|[=!>]=|[-+*=!:,()\[\]{}])
+      | (?P<stray>.)""",
+    re.VERBOSE,
+)
+_LINE_BREAK = re.compile(r"\r\n|\r|\n")
+_MAX_RANK = 64  # torch's own limit
+_MAX_SIZE_TEXT = 1000  # multiplying out could otherwise take without end
+_TORCH_CONSTANTS = {
+    str(constant): constant
+    for constant in vars(torch).values()
+    if type(constant) in (torch.dtype, torch.layout, torch.memory_format)
+}
+_WORDS = {"None": None, "True": True, "False": False, "inf": float("inf"), "nan": float("nan")} | _TORCH_CONSTANTS
+_DTYPES = {name: dtype for dtype, name in SHORT_DTYPES.items()} | {
+    name.removeprefix("torch."): dtype for name, dtype in _TORCH_CONSTANTS.items() if isinstance(dtype, torch.dtype)
+}
+_SCALARS = {kind.__name__: kind for kind in (int, float, bool, complex)}
 _SOURCE = re.compile(r"# (.+):([0-9]{1,9})\s*")
 _EFFECTS = {effect.name.lower(): effect for effect in Effect if effect}
+
+
+class ParseError(IRError):
+    """Text that isn't a graph. `line` and `column` count from 1."""
+
+    def __init__(self, problem: str, line: int, column: int) -> None:
+        super().__init__(problem, line, column)
+        self.line, self.column = line, column
+
+    def __str__(self) -> str:
+        return f"line {self.line}, column {self.column}: {self.args[0]}"
 
 
 def parse(text: str) -> Graph:
@@ -49,6 +88,244 @@ def _format(tokens: Tokens) -> int:
     return int(token.text)
 
 
+# Tokens.
+
+
+class Token(NamedTuple):
+    kind: str
+    text: str
+    offset: int
+    comment: str = ""  # the one that follows on the same line
+
+
+class Tokens:
+    """A text cut into tokens, and the position of the next one to read."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text = text.removeprefix("\ufeff")
+        self._tokens: list[Token] = []
+        self._position = self._depth = 0
+        same_line = False
+        for found in TOKEN.finditer(text):
+            kind = found.lastgroup or ""
+            if kind == "comment" and same_line:
+                self._tokens[-1] = self._tokens[-1]._replace(comment=found[0])
+            elif kind == "space":
+                same_line = same_line and not _LINE_BREAK.search(found[0])
+            elif kind != "comment":
+                self._tokens.append(Token(kind, found[0], found.start()))
+                same_line = True
+        self._tokens.append(Token("end", "", len(text)))
+
+    @property
+    def next(self) -> Token:
+        return self._tokens[self._position]
+
+    @property
+    def previous(self) -> Token:
+        return self._tokens[self._position - 1]
+
+    @property
+    def after_next(self) -> Token:
+        return self._tokens[min(self._position + 1, len(self._tokens) - 1)]
+
+    def accept(self, text: str) -> bool:
+        found = self.next.text == text
+        self._position += found
+        return found
+
+    def expect(self, text: str) -> None:
+        if not self.accept(text):
+            self.unexpected(repr(text))
+
+    def take(self, description: str, *kinds: str) -> Token:
+        if self.next.kind not in kinds:
+            self.unexpected(description)
+        self._position += 1
+        return self.previous
+
+    def listed(self, opening: str, item: Callable[[], T], closing: str) -> tuple[T, ...]:
+        """Items between brackets, parted by commas, with one allowed after the last."""
+        self.expect(opening)
+        items = []
+        with self.nested():
+            while not self.accept(closing):
+                items.append(item())
+                if self.next.text != closing and not self.accept(","):
+                    self.unexpected(f"',' or {closing!r}")
+        return tuple(items)
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            self.fail(f"brackets and regions nest at most {MAX_NESTING} deep", self.previous)
+        yield
+        self._depth -= 1
+
+    @contextmanager
+    def blaming(self, token: Token) -> Iterator[None]:
+        """Report an IRError from inside the block at this token."""
+        try:
+            yield
+        except ParseError:
+            raise
+        except IRError as error:
+            self.fail(str(error), token)
+
+    def unexpected(self, description: str) -> NoReturn:
+        found = "the end of the text" if self.next.kind == "end" else repr(self.next.text[:40])
+        self.fail(f"expected {description}, but found {found}", self.next)
+
+    def fail(self, problem: str, token: Token) -> NoReturn:
+        lines = _LINE_BREAK.split(self._text[: token.offset])
+        raise ParseError(problem, len(lines), len(lines[-1]) + 1) from None
+
+
+# Sizes, types and constants.
+
+
+def _size(tokens: Tokens) -> Dim:
+    total = _product(tokens)
+    while tokens.next.text in ("+", "-"):
+        sign = 1 if tokens.take("a sign", "mark").text == "+" else -1
+        total = _bounded(total + sign * _product(tokens), tokens)
+    return total
+
+
+def _product(tokens: Tokens) -> Dim:
+    sign = -1 if tokens.accept("-") else 1
+    result = sign * _factor(tokens)
+    while tokens.next.text in ("*", "//"):
+        operator = tokens.take("an operator", "mark")
+        right = _factor(tokens)
+        if operator.text == "//" and right == 0:
+            tokens.fail("division by zero", operator)
+        result = _bounded(result * right if operator.text == "*" else result // right, tokens)
+    return result
+
+
+def _factor(tokens: Tokens) -> Dim:
+    if tokens.accept("("):
+        with tokens.nested():
+            inner = _size(tokens)
+        tokens.expect(")")
+        return inner
+    token = tokens.take("a size", "number", "word")
+    if token.text in ("max", "min"):
+        operands = tokens.listed("(", lambda: _size(tokens), ")")
+        if len(operands) != 2:
+            tokens.fail(f"{token.text} takes two sizes", token)
+        return _bounded((maximum if token.text == "max" else minimum)(*operands), tokens)
+    try:
+        return _bounded(int(token.text), tokens) if token.kind == "number" else symbol(token.text)
+    except ValueError:
+        tokens.fail(f"expected a whole number or a symbol such as s0, but found {token.text[:40]!r}", token)
+
+
+def _bounded(dim: Dim, tokens: Tokens) -> Dim:
+    if len(dim.text) > _MAX_SIZE_TEXT if isinstance(dim, Size) else dim.bit_length() > 128:
+        tokens.fail("this size is too large", tokens.previous)
+    return dim
+
+
+def _type(tokens: Tokens) -> Type:
+    token = tokens.take("a type", "word")
+    if tokens.next.text == "[":
+        if token.text not in _DTYPES:
+            tokens.fail(f"{token.text!r} is no dtype. Some are: {', '.join(SHORT_DTYPES.values())}", token)
+        shape = tokens.listed("[", lambda: _size(tokens), "]")
+        if len(shape) > _MAX_RANK:
+            tokens.fail(f"a tensor has at most {_MAX_RANK} axes", token)
+        if tokens.accept("strides"):
+            strides = tokens.listed("[", lambda: _size(tokens), "]")
+        else:
+            elements: Dim = 1
+            for dim in shape:
+                elements = _bounded(elements * (1 if dim == 0 else dim), tokens)
+            strides = dense_strides(shape)
+        device = _device(tokens) if tokens.next.kind == "device" else CPU
+        return TensorType(_DTYPES[token.text], shape, strides, device, tokens.accept("grad"), tokens.accept("static"))
+    if token.text in _SCALARS:
+        has_size = token.text == "int" and tokens.next.text == "("
+        return ScalarType(_SCALARS[token.text], _factor(tokens) if has_size else None)
+    if token.text not in ("object", "none"):
+        tokens.fail(f"expected a type such as f32[2, 3] or int, but found {token.text[:40]!r}", token)
+    return ObjectType() if token.text == "object" else NoneType()
+
+
+def _constant(tokens: Tokens) -> Argument:
+    token = tokens.next
+    if token.text == "[":
+        return tokens.listed("[", lambda: _constant(tokens), "]")
+    if token.kind == "string":
+        return _string(tokens)
+    if token.kind == "device":
+        return _device(tokens)
+    if token.text in _WORDS:
+        return _WORDS[tokens.take("a constant", "word").text]
+    if tokens.accept("literal"):
+        return _literal(tokens)
+    if tokens.accept("complex"):
+        parts = tokens.listed("(", lambda: _constant(tokens), ")")
+        if len(parts) != 2 or not all(type(part) in (int, float) for part in parts):
+            tokens.fail("complex takes two numbers", token)
+        return complex(*parts)
+    if token.kind == "word" and "." in token.text:
+        op = _op_named(tokens.take("an op", "word").text)
+        with tokens.blaming(token):
+            require_known(op)
+        return op
+    digits = tokens.after_next if token.text == "-" else token
+    if digits.text == "inf" or (digits.kind == "number" and not digits.text.isdigit()):
+        return (-1 if tokens.accept("-") else 1) * float(tokens.take("a number", "number", "word").text)
+    return _size(tokens)
+
+
+def _op_named(name: str) -> Op:
+    """An ATen op prints without its overload if that is `default`."""
+    return Op(f"{name}.default" if re.fullmatch(r"aten\.\w+", name) else name)
+
+
+def _string(tokens: Tokens) -> str:
+    token = tokens.take("a string", "string")
+    try:
+        return str(json.loads(token.text))
+    except ValueError:
+        tokens.fail("this string has an escape or a character that JSON doesn't allow", token)
+
+
+def _device(tokens: Tokens) -> torch.device:
+    token = tokens.take("a device", "device")
+    try:
+        return torch.device(token.text[1:])
+    except RuntimeError:
+        tokens.fail(f"{token.text[1:40]!r} is no device", token)
+
+
+def _literal(tokens: Tokens) -> Literal:
+    start = tokens.previous
+    tokens.expect("(")
+    with tokens.nested():
+        kind: Any = _type(tokens)
+        tokens.expect(",")
+        contents = _constant(tokens)
+    tokens.expect(")")
+    if not isinstance(kind, TensorType) or not all(isinstance(size, int) and size >= 0 for size in kind.shape):
+        tokens.fail("a literal is a tensor of constant shape", start)
+    try:
+        if isinstance(contents, str):
+            data = base64.b64decode(contents, validate=True)
+        else:
+            data = Literal.of(torch.tensor(contents, dtype=kind.dtype, device=CPU)).data
+        return Literal(kind.dtype, kind.shape, data, kind.device)  # type: ignore[arg-type]
+    except (IRError, ValueError, TypeError, RuntimeError, OverflowError) as error:
+        tokens.fail(f"this literal's contents don't fit its type: {error}", start)
+
+
+# Graphs.
+
+
 class _GraphParser:
     def __init__(self, tokens: Tokens, text_format: int) -> None:
         self.tokens = tokens
@@ -60,7 +337,7 @@ class _GraphParser:
         tokens.expect("graph")
         name = tokens.take("the graph's name", "word", "number")
         inputs = tokens.listed("(", self.declaration, ")")
-        with self.blaming(name):
+        with self.tokens.blaming(name):
             self.scope.define(inputs)
         tokens.expect("{")
         nodes, assumptions, starts = [], [], []
@@ -75,7 +352,7 @@ class _GraphParser:
             outputs.append(self.value())
         tokens.expect("}")
         for token, fact in assumptions:
-            with self.blaming(token):
+            with self.tokens.blaming(token):
                 self.scope.assume(fact)
         graph = Graph(name.text, inputs, tuple(nodes), tuple(outputs), tuple(fact for _, fact in assumptions))
         for node, reason in wrong_types(graph):
@@ -83,16 +360,16 @@ class _GraphParser:
         return graph
 
     def condition(self) -> Condition:
-        left = parse_size(self.tokens)
+        left = _size(self.tokens)
         for relation in ("==", "!=", ">="):
             if self.tokens.accept(relation):
-                return Condition(left - parse_size(self.tokens), relation)
+                return Condition(left - _size(self.tokens), relation)
         self.tokens.unexpected("'==', '!=' or '>='")
 
     def declaration(self) -> Value:
         name = self.tokens.take("a value such as %x", "value").text[1:]
         self.tokens.expect(":")
-        return Value(name, parse_type(self.tokens))
+        return Value(name, _type(self.tokens))
 
     def value(self) -> Value:
         token = self.tokens.take("a value such as %x", "value")
@@ -103,7 +380,7 @@ class _GraphParser:
     def argument(self) -> Argument:
         if self.tokens.next.text == "[":
             return self.tokens.listed("[", self.argument, "]")
-        return self.value() if self.tokens.next.kind == "value" else parse_constant(self.tokens)
+        return self.value() if self.tokens.next.kind == "value" else _constant(self.tokens)
 
     def arguments(self, named_value: Callable[[], Any]) -> tuple[tuple[Argument, ...], dict[str, Any]]:
         tokens = self.tokens
@@ -141,11 +418,11 @@ class _GraphParser:
             tokens.expect(token.text)
             return found[member]
         if not attrs.has(found):
-            return parse_constant(tokens)
+            return _constant(tokens)
         tokens.expect(name)
         values: dict[str, Any] = {}
         tokens.listed("(", lambda: self.add_named(values, lambda: self.field(classes)), ")")
-        with self.blaming(token):
+        with self.tokens.blaming(token):
             return make_record(found, values)
 
     def node(self) -> Node:
@@ -165,24 +442,24 @@ class _GraphParser:
         aliases = self.positions("aliases", (int, type(None)))
         executor = None
         if tokens.accept("by"):
-            executor = parse_string(tokens) if tokens.next.kind == "string" else tokens.take("a name", "word").text
+            executor = _string(tokens) if tokens.next.kind == "string" else tokens.take("a name", "word").text
         if kind is not None:
             tokens.expect("{")
         place = _SOURCE.fullmatch(tokens.previous.comment)
         op: Op | Region
-        with self.blaming(name):
+        with self.tokens.blaming(name):
             if kind is not None:
                 op = self.region(kind, named, classes)
             else:
                 spelled, args = migrate_op(name.text, args) if self.format == 1 else (name.text, args)
-                op = Op(f"{spelled}.default" if re.fullmatch(r"aten\.\w+", spelled) else spelled)
+                op = _op_named(spelled)
                 require_known(op)
                 if op.is_own and named:
                     raise IRError(f"{op} takes its arguments by position")
                 args = args if op.is_own else bind(op, args, named)
         source = Source(place[1], int(place[2])) if place else None
         node = Node(op, args, tuple(outputs), source, effect, writes, aliases, executor)
-        with self.blaming(start):
+        with self.tokens.blaming(start):
             self.scope.add(node)
         return node
 
@@ -197,7 +474,7 @@ class _GraphParser:
         token = self.tokens.next
         if not self.tokens.accept(keyword):
             return ()
-        items = self.tokens.listed("[", lambda: parse_constant(self.tokens), "]")
+        items = self.tokens.listed("[", lambda: _constant(self.tokens), "]")
         if not all(type(item) in kinds for item in items):
             self.tokens.fail(f"{keyword} lists positions of arguments", token)
         return items
@@ -214,12 +491,3 @@ class _GraphParser:
         if self.format == 1:
             kind, fields = migrate_region(kind, fields)
         return region_by_name(kind, graphs, tuple(fields.items()))
-
-    @contextmanager
-    def blaming(self, token: Token) -> Iterator[None]:
-        try:
-            yield
-        except ParseError:
-            raise
-        except IRError as error:
-            self.tokens.fail(str(error), token)

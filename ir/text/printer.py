@@ -16,47 +16,26 @@ from sferic.ir._torch import REQUIRED
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.regions import NamedRegion, Region, graphs_in, is_record
-from sferic.ir.types import CPU, ObjectType, ScalarType, TensorType, Type, dense_strides
+from sferic.ir.types import SHORT_DTYPES, format_type
 from sferic.ir.values import Argument, Literal, Value, argument_key
 
 FORMAT = 2
 Remark = Callable[[Node], str | None]
 
-SHORT_DTYPES = {
-    torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16",
-    torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8", torch.uint8: "u8",
-    torch.bool: "b8", torch.complex64: "c64", torch.complex128: "c128",
-}  # fmt: skip
 _LISTED_ELEMENTS = 32  # a larger literal prints as base64
 _WIDTH = 120
 
 
 def format_graph(graph: Graph, remark: Remark | None = None) -> str:
     """`remark` gives text to print as comments below a node."""
-    # Text without a mark is of format 1, which a graph without regions also is.
-    mark = [f"format {FORMAT}"] if any(isinstance(node.op, Region) for node in graph.nodes) else []
+    # Most graphs read the same in format 1, which needs no mark.
+    is_marked = any(isinstance(node.op, Region) or _holds_op(node.args) for node in graph.nodes)
+    mark = [f"format {FORMAT}"] if is_marked else []
     return "\n".join([*mark, *_graph_lines(graph, remark)])
 
 
 def format_node(node: Node) -> str:
     return "\n".join(_node_lines(node, None))
-
-
-def format_dtype(dtype: torch.dtype) -> str:
-    return SHORT_DTYPES.get(dtype) or str(dtype).removeprefix("torch.")
-
-
-def format_type(kind: Type) -> str:
-    if isinstance(kind, TensorType):
-        words = [format_dtype(kind.dtype) + format_argument(kind.shape)]
-        if kind.strides != dense_strides(kind.shape):
-            words.append("strides" + format_argument(kind.strides))
-        if kind.device != CPU:
-            words.append(f"@{kind.device}")
-        return " ".join(words + ["grad"] * kind.requires_grad + ["static"] * kind.static)
-    if isinstance(kind, ScalarType):
-        return kind.kind.__name__ + ("" if kind.size is None else f"({kind.size})")
-    return "object" if isinstance(kind, ObjectType) else "none"
 
 
 def format_argument(argument: Argument) -> str:
@@ -74,6 +53,10 @@ def format_argument(argument: Argument) -> str:
         fields = (f"{name}={format_argument(value)}" for name, value in _fields(argument))
         return f"{type(argument).__name__}({', '.join(fields)})"
     return _format_literal(argument) if isinstance(argument, Literal) else repr(argument)
+
+
+def _holds_op(argument: Argument) -> bool:
+    return any(map(_holds_op, argument)) if type(argument) is tuple else type(argument) is Op
 
 
 def _format_literal(literal: Literal) -> str:

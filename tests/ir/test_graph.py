@@ -8,8 +8,8 @@ from attrs.exceptions import FrozenInstanceError
 
 from sferic.ir import IRError, TensorType, Value, aten, evaluate, parse, replace_pattern, rewrite, symbol, verify
 from sferic.ir.builder import Builder
-from sferic.ir.outline import outline
 from sferic.ir.regions import FusionRegion
+from sferic.ir.rewriting import outline
 
 CHAIN = """
 graph chain(%x: f32[s0, 4], %w: f32[4] static) {

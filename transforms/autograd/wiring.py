@@ -15,8 +15,8 @@ from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import scalar
-from sferic.ir.outline import extract
 from sferic.ir.regions import AutogradRegion, Wiring
+from sferic.ir.rewriting import extract
 from sferic.ir.sizes import Dim, Size, symbol
 from sferic.ir.values import Value
 from sferic.transforms.autograd.extraction import BackwardGraphs, Extractor

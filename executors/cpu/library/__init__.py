@@ -22,12 +22,11 @@ from sferic.executors.cpu.native.runs import EXECUTOR
 from sferic.ir.builder import Builder
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
-from sferic.ir.kernel import Kernel
 from sferic.ir.operators import prims
-from sferic.ir.outline import wrap
 from sferic.ir.regions import LibraryRegion, Region
-from sferic.ir.rewriting import expand, replace_inputs, rewrite
+from sferic.ir.rewriting import expand, replace_inputs, rewrite, wrap
 from sferic.ir.values import Argument, Value
+from sferic.registry.executor import Kernel
 
 __all__ = ["build", "covers", "declines", "fuse", "prepare"]
 

@@ -26,10 +26,10 @@ from sferic.executors.cpu.native.plan import (
 )
 from sferic.executors.cpu.native.runs import span
 from sferic.ir.graph import Node, bindings
-from sferic.ir.kernel import Kernel
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import ScalarType
 from sferic.ir.values import Literal, Value
+from sferic.registry.executor import Kernel
 from sferic.runtime import threads
 from sferic.runtime._torch import empty_strided
 

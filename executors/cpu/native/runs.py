@@ -8,9 +8,8 @@ from attrs import evolve, frozen
 from sferic.ir.analysis import users
 from sferic.ir.graph import Graph, Node
 from sferic.ir.ops.layouts import expanded_strides, reshaped_strides
-from sferic.ir.outline import wrap
 from sferic.ir.regions import RunRegion
-from sferic.ir.rewriting import eliminate_dead_code
+from sferic.ir.rewriting import eliminate_dead_code, wrap
 from sferic.ir.sizes import Dim
 from sferic.ir.storage import SLACK_BYTES, Lifetimes, typical_bytes
 from sferic.ir.types import TensorType
