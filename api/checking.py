@@ -16,13 +16,14 @@ from sferic.registry import Kernel
 from sferic.runtime.misses import Mismatch, default_generator, restore_random_state, save_random_state
 from sferic.runtime.modes import Run, without_autocast
 
-# Allowed error as a share of a tensor's typical magnitude. Kernels sum in other orders than eager does.
+# Allowed error as a share of a tensor's root mean square. Kernels sum in other orders than eager does.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.float64: 1e-8, torch.complex128: 1e-8}
 _DEFAULT_TOLERANCE = 1e-3
+_PROGRAM_SLACK = 10  # a whole program may be off by this many times as much as one kernel
 
 
 def checked_kernel(kernel: Kernel, node: Node, link: Callable[[Graph], Run]) -> Kernel:
-    """The kernel, comparing its first result with the ops that it stands for."""
+    """Wrap a kernel so that its first result is compared with that of the ops which it stands for."""
     if node.effect is Effect.EXTERNAL:
         return kernel
     several = kernel.returns_tuple or isinstance(node.op, Region) or len(node.outputs) != 1
@@ -33,7 +34,7 @@ def checked_kernel(kernel: Kernel, node: Node, link: Callable[[Graph], Run]) -> 
         if passed:
             return kernel.run(args)
         before = _copies(args)
-        with _rehearsal(args):
+        with _without_side_effects(args):
             wanted = run_node(node, _copies(args))
         result = kernel.run(args)
         results = (result if several else [result]) if node.outputs else []
@@ -52,15 +53,16 @@ def checked_kernel(kernel: Kernel, node: Node, link: Callable[[Graph], Run]) -> 
 
 
 def check_first_call(run: Run, stages: dict[str, Graph], autocast: Sequence[str]) -> Run:
-    """The program, comparing its first result with the captured graph's. This is the check on passes."""
-    if any(node.effect is Effect.EXTERNAL for node in stages["captured"].walk()):
-        return run  # rehearsing would repeat the effect
+    """Wrap a program so that its first result is compared with the captured graph's. This checks the passes."""
+    captured = stages["captured"]
+    if any(node.effect is Effect.EXTERNAL for node in captured.walk()):
+        return run  # a reference run would repeat the effect
     passed = False
     # The comparison reads everything at once, so it must wait for copies and for other streams.
     is_asynchronous = any(node.effect is Effect.SYNC for node in stages["functionalize"].walk())
-    wait = torch.cuda.synchronize if is_asynchronous else lambda: None
+    wait: Callable[[], None] = torch.cuda.synchronize if is_asynchronous else lambda: None
 
-    def rehearse(graph: Graph, inputs: Sequence[Any], state: Any) -> list[Any]:
+    def run_reference(graph: Graph, inputs: Sequence[Any], state: Any) -> list[Any]:
         def run_graph(*copies: Any) -> tuple[Any, ...]:
             return evaluate(graph, *copies)
 
@@ -68,7 +70,7 @@ def check_first_call(run: Run, stages: dict[str, Graph], autocast: Sequence[str]
         for device_type in autocast:
             reference = without_autocast(reference, device_type)
         copies = _copies(inputs)
-        with _rehearsal(inputs):
+        with _without_side_effects(inputs):
             restore_random_state(state)
             wait()
             results = [*reference(*copies), *copies]
@@ -82,17 +84,12 @@ def check_first_call(run: Run, stages: dict[str, Graph], autocast: Sequence[str]
         wait()
         before, state = _copies(inputs), save_random_state(_generators(inputs))
         outputs = run(*inputs)
-        wanted = rehearse(stages["captured"], before, state)
-        labels = [
-            *(f"output {v}" for v in stages["captured"].outputs),
-            *(f"input {v}" for v in stages["captured"].inputs),
-        ]
+        wanted = run_reference(captured, before, state)
+        labels = [f"output {value}" for value in captured.outputs] + [f"input {value}" for value in captured.inputs]
         for position, (got, want) in enumerate(zip((*outputs, *inputs), wanted, strict=True)):
-            if difference := _difference(got, want, slack=10):
-                differing = (
-                    n for n, g in stages.items() if _difference(rehearse(g, before, state)[position], want, 10)
-                )
-                blamed = next(differing, None)
+            if difference := _difference(got, want, _PROGRAM_SLACK):
+                results = ((name, run_reference(graph, before, state)[position]) for name, graph in stages.items())
+                blamed = next((name for name, result in results if _difference(result, want, _PROGRAM_SLACK)), None)
                 cause = f"the pass {blamed!r} is the first to change it" if blamed else "small errors of kernels add up"
                 raise Mismatch(f"check=True: {labels[position]} differs from eager: {difference}; {cause}")
         passed = True
@@ -107,7 +104,7 @@ def _generators(inputs: Sequence[Any]) -> list[object]:
 
 
 @contextlib.contextmanager
-def _rehearsal(inputs: Sequence[Any]) -> Iterator[None]:
+def _without_side_effects(inputs: Sequence[Any]) -> Iterator[None]:
     state = save_random_state(_generators(inputs))
     try:
         with torch.no_grad():
@@ -143,7 +140,7 @@ def _difference(got: Any, want: Any, slack: float = 1) -> str | None:
     if want.is_floating_point() or want.is_complex():
         tolerance = slack * _TOLERANCES.get(want.dtype, _DEFAULT_TOLERANCE)
         magnitudes = want.detach().abs().double()
-        scale = float(magnitudes[magnitudes < 1e30].square().mean().sqrt().nan_to_num())  # masks are no measure
+        scale = float(magnitudes[magnitudes < 1e30].square().mean().sqrt().nan_to_num())  # but a mask's fill
     try:
         torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * (scale + 1e-3), equal_nan=True)
     except (AssertionError, TypeError) as error:

@@ -17,7 +17,7 @@ from sferic.ir.text.printer import format_graph
 from sferic.pipeline import PROFILER_PREFIX, Program
 from sferic.report import FallbackEvent, Report, TraceEvent, report_of
 
-_LISTED = 12
+_MAX_LISTED_OPS = 12
 
 
 @frozen(repr=False)
@@ -96,7 +96,7 @@ def _claims(program: Program) -> Iterator[str]:
     taken: dict[str, dict[str, None]] = defaultdict(dict)
     for decision in program.decisions:
         taken[decision.executor.name][decision.op + ("*" if decision.decomposition else "")] = None
-    nodes = list(_units(program.stages["reinplace"]))
+    nodes = list(_kernel_nodes(program.stages["reinplace"]))
     for node in nodes:
         if isinstance(node.op, PatternRegion):
             taken[str(node.executor)][f"({' + '.join(str(inner.op) for inner in node.op.graph.nodes)})"] = None
@@ -107,11 +107,11 @@ def _claims(program: Program) -> Iterator[str]:
         yield "* decomposed into primitives"
 
 
-def _units(graph: Graph) -> Iterator[Node]:
-    """The nodes that are each one call."""
+def _kernel_nodes(graph: Graph) -> Iterator[Node]:
+    """The nodes that each become one call, those of forward, backward and CUDA graphs included."""
     for node in graph.nodes:
         if node.executor is None and isinstance(node.op, Region):
-            yield from (unit for inner in node.op.compiled_graphs for unit in _units(inner))
+            yield from (unit for inner in node.op.compiled_graphs for unit in _kernel_nodes(inner))
         else:
             yield node
 
@@ -122,8 +122,8 @@ def _refusals(program: Program) -> Iterator[str]:
         for refusal in decision.refusals:
             ops[refusal][decision.op] = None
     for (executor, reason), refused in sorted(ops.items(), key=lambda item: item[0][0]):
-        more = f" and {len(refused) - _LISTED} more" if len(refused) > _LISTED else ""
-        yield f"{executor}: {', '.join(list(refused)[:_LISTED])}{more}: {reason}"
+        more = f" and {len(refused) - _MAX_LISTED_OPS} more" if len(refused) > _MAX_LISTED_OPS else ""
+        yield f"{executor}: {', '.join(list(refused)[:_MAX_LISTED_OPS])}{more}: {reason}"
 
 
 def _cuda_graphs(program: Program) -> Iterator[str]:

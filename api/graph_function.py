@@ -51,7 +51,7 @@ class GraphFunction:
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or (not missing_names and dynamo_frame_callback()):
             return call_without_dynamo(self, args, {})
-        environment = self._check(args)
+        environment = self._bind_inputs(args)
         tracked = tuple(isinstance(arg, torch.Tensor) and arg.requires_grad and torch.is_grad_enabled() for arg in args)
         laid_out = [
             conform(arg, environment.read(value.strides)) if value.is_tensor else arg
@@ -73,7 +73,7 @@ class GraphFunction:
                 outputs = self._fall_back(str(miss), args)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _check(self, args: Sequence[Any]) -> Environment:
+    def _bind_inputs(self, args: Sequence[Any]) -> Environment:
         graph = self.graph
         if len(args) != len(graph.inputs):
             names = ", ".join(map(str, graph.inputs))
@@ -119,7 +119,7 @@ pickling.recompile.register(Graph, GraphFunction)
 
 
 def _why_unproven(graph: Graph, symbols: tuple[tuple[str, int], ...]) -> str | None:
-    """Nobody has recorded this graph, so its types are proved for each set of sizes that it meets."""
+    """No real run stands behind this graph's types, so they are checked for each set of sizes that it meets."""
     if any(size < 0 and name[0] in "su" for name, size in symbols):
         return f"a size is negative in {dict(symbols)}"
     return unproven_type(specialize(graph, dict(symbols)))
@@ -141,7 +141,7 @@ def _wrong_input(graph: Graph, value: Value, arg: Any, detail: str = "") -> Sfer
 
 
 def _why_unsafe_to_write(args: Sequence[Any], laid_out: Sequence[Any], tracked: Sequence[bool]) -> str | None:
-    """A graph's aliasing holds only for the inputs that its types describe."""
+    """In-place writes were planned for separate inputs with the strides of their types, and without gradients."""
     if any(arg is not copy for arg, copy in zip(args, laid_out, strict=True)):
         return "the graph writes in place, and an input has other strides than its type"
     addresses = [arg.untyped_storage().data_ptr() for arg in args if isinstance(arg, torch.Tensor) and arg.numel()]
@@ -151,7 +151,7 @@ def _why_unsafe_to_write(args: Sequence[Any], laid_out: Sequence[Any], tracked: 
 
 
 def _with_requires_grad(graph: Graph, tracked: Sequence[bool]) -> Graph:
-    """The graph with nothing claimed, requiring gradients from just these inputs on."""
+    """The graph with its claims removed, and with `requires_grad` on just the tracked inputs and what they feed."""
     retyped = {
         value: evolve(value, type=evolve(value.tensor, requires_grad=flag))
         for value, flag in zip(graph.inputs, tracked, strict=True)

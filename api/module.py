@@ -1,4 +1,7 @@
-"""A compiled module: a proxy of the original, which differs only in that its `forward` is compiled."""
+"""A compiled module: a proxy of the original, which differs only in that its `forward` is compiled.
+
+The proxy's class derives from the module's, but is made without running any of the user's hooks for new classes.
+"""
 
 from __future__ import annotations
 
@@ -21,15 +24,28 @@ from sferic.options import Options
 from sferic.report import Report
 
 _set_class = vars(object)["__class__"].__set__
-_KEPT_IN_C = (MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType)
-_classes: weakref.WeakValueDictionary[tuple[int, int], type] = weakref.WeakValueDictionary()
+_NATIVE_MEMBERS = (MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType)
+_proxy_classes: weakref.WeakValueDictionary[tuple[int, int], type] = weakref.WeakValueDictionary()
 
 
-def real_module(module: Any) -> Any:
-    return module.__sferic_original__ if issubclass(type(module), Proxy) else module
+def compile_module(module: Module, options: Options, shell: Module | None = None) -> Module:
+    """The original stays eager. Hooks on the module itself run eagerly, around the compiled forward."""
+    original = _real_module(module)
+    kind = _CompiledModule
+    if isinstance(original, GraphModule):
+        kind, _ = _CompiledGraphModule, original.code  # a lazy GraphModule writes its forward now
+    compiled: Module = _make_proxy(kind, original, _CompiledForwards(type(original), options), shell)
+    return compiled
 
 
-def real_class(cls: Any) -> Any:
+# The proxy: a second object for a module, which shares all of its state and passes for it.
+
+
+def _real_module(module: Any) -> Any:
+    return module.__sferic_original__ if issubclass(type(module), _Proxy) else module
+
+
+def _real_class(cls: Any) -> Any:
     return cls.__bases__[-1] if issubclass(type(cls), _ProxyType) else cls
 
 
@@ -37,31 +53,31 @@ class _ProxyType(type):
     """`type(proxy)` does as the real class would: as a key, a constructor, a base, or a place to keep state."""
 
     def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
-        return type(name, tuple(map(real_class, bases)), namespace, **keywords)
+        return type(name, tuple(map(_real_class, bases)), namespace, **keywords)
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        return real_class(cls)(*args, **kwargs)
+        return _real_class(cls)(*args, **kwargs)
 
     def __eq__(cls, other: object) -> bool:
-        return real_class(cls) is real_class(other)
+        return _real_class(cls) is _real_class(other)
 
     def __hash__(cls) -> int:
-        return hash(real_class(cls))
+        return hash(_real_class(cls))
 
     def __setattr__(cls, name: str, value: Any) -> None:
-        setattr(real_class(cls), name, value)
+        setattr(_real_class(cls), name, value)
 
     def __delattr__(cls, name: str) -> None:
-        delattr(real_class(cls), name)
+        delattr(_real_class(cls), name)
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, real_class(cls))
+        return isinstance(instance, _real_class(cls))
 
     __subclasscheck__ = type.__subclasscheck__  # an abstract base asks its subclasses, so this one can't ask it
 
 
-class _Quiet:
-    """It stands ahead of the user's classes, so their `__init_subclass__` isn't reached."""
+class _NoSubclassHooks:
+    """It stands ahead of the user's classes, so their `__init_subclass__` isn't reached. Ours keeps Dynamo out."""
 
     __slots__ = ()
 
@@ -71,7 +87,7 @@ class _Quiet:
                 skip_dynamo_recursively(function)
 
 
-class Proxy(_Quiet):
+class _Proxy(_NoSubclassHooks):
     """Subclasses add behaviour, and may keep what they need in `__sferic_state__`."""
 
     __slots__ = ()
@@ -79,35 +95,35 @@ class Proxy(_Quiet):
     __sferic_state__: Any
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        real = real_class(cls)
+        real = _real_class(cls)
         return real.__new__(real, *args, **kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        follow(self)
+        _sync(self)
         return type(self.__sferic_original__)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self, name) if follow(self) else super().__getattr__(name)  # type: ignore[misc]
+        return getattr(self, name) if _sync(self) else super().__getattr__(name)  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        follow(self)
+        _sync(self)
         if name in ("__class__", "__dict__"):
-            setattr(self.__sferic_original__, name, real_class(value))
-            follow(self)
+            setattr(self.__sferic_original__, name, _real_class(value))
+            _sync(self)
         else:
             super().__setattr__(name, value)
 
     # Libraries keep a module's state in tables with the module as the key.
     def __eq__(self, other: object) -> Any:
-        return self.__sferic_original__ == real_module(other)
+        return self.__sferic_original__ == _real_module(other)
 
     def __hash__(self) -> int:
         return hash(self.__sferic_original__)
 
 
-def make_proxy(kind: type[Proxy], original: Module, state: object, shell: Any = None) -> Any:
-    """The proxy keeps the original alive. A `shell` is an object from `empty_shell`, which becomes the proxy."""
+def _make_proxy(kind: type[_Proxy], original: Module, state: object, shell: Any = None) -> Any:
+    """The proxy keeps the original alive. A `shell` is an object from `empty_module`, which becomes the proxy."""
     cls = _proxy_class(kind, type(original))
     proxy = _allocate(cls) if shell is None else shell
     _set_class(proxy, cls)
@@ -116,45 +132,42 @@ def make_proxy(kind: type[Proxy], original: Module, state: object, shell: Any = 
     return proxy
 
 
-def empty_shell() -> Any:
-    return _allocate(_layout(Module))
-
-
 @skip_dynamo_recursively
-def follow(proxy: Any) -> bool:
+def _sync(proxy: Any) -> bool:
     """Catch up with an original whose class or `__dict__` was replaced, as parametrizing and sharding do."""
     original, bases = proxy.__sferic_original__, type(proxy).__bases__
-    is_behind = bases[-1] is not type(original) or proxy.__dict__ is not original.__dict__
-    if is_behind:
-        make_proxy(bases[0], original, proxy.__sferic_state__, proxy)
-    return is_behind
+    is_stale = bases[-1] is not type(original) or proxy.__dict__ is not original.__dict__
+    if is_stale:
+        _make_proxy(bases[0], original, proxy.__sferic_state__, proxy)
+    return is_stale
 
 
 def _allocate(cls: type) -> Any:
+    """A bare instance, made without calling any `__new__` of the user's."""
     makers = (vars(base).get("__new__") for base in cls.__mro__)
     return next(maker for maker in makers if inspect.isbuiltin(maker))(cls)
 
 
-def _proxy_class(kind: type[Proxy], real: type[Module]) -> type:
-    if (known := _classes.get((id(kind), id(real)))) is not None:
+def _proxy_class(kind: type[_Proxy], real: type[Module]) -> type:
+    if (known := _proxy_classes.get((id(kind), id(real)))) is not None:
         return known
     # Slots, and the contents of a builtin base, aren't in the shared `__dict__`.
     namespace: dict[str, Any] = {
         name: _forwarded(member)
         for base in real.__mro__[:-1]
         for name, member in vars(base).items()
-        if type(member) in _KEPT_IN_C and member is inspect.getattr_static(real, name)
-        if name not in ("__getattribute__", *vars(Proxy), "__reduce_ex__")
+        if type(member) in _NATIVE_MEMBERS and member is inspect.getattr_static(real, name)
+        if name not in ("__getattribute__", *vars(_Proxy), "__reduce_ex__")
     }
     if hasattr(real, "__del__"):
         namespace["__del__"] = lambda _: None  # the original runs it, once both are gone
     # Libraries recognise a model by these.
     namespace.update(__module__=real.__module__, __qualname__=real.__qualname__, __doc__=real.__doc__, __slots__=())
     alike = (base for base in reversed(real.__mro__) if base.__basicsize__ == real.__basicsize__)
-    layout = _layout(next(base for base in alike if Module in base.__mro__))
+    slots_base = _slots_base(next(base for base in alike if Module in base.__mro__))
     meta: type = type(real)
-    made: type = type.__new__(_metaclass(meta), real.__name__, (kind, layout, real), namespace)
-    _classes[id(kind), id(real)] = made
+    made: type = type.__new__(_metaclass(meta), real.__name__, (kind, slots_base, real), namespace)
+    _proxy_classes[id(kind), id(real)] = made
     return made
 
 
@@ -167,10 +180,10 @@ def _forwarded(member: Any) -> property:
 
 
 @functools.cache
-def _layout(base: type[Module]) -> type:
+def _slots_base(base: type[Module]) -> type:
     """Python lets an object move between two classes only if their slots come from one common base."""
     slots = {"__slots__": ("__sferic_original__", "__sferic_state__")}
-    return type.__new__(type(base), "Layout", (_Quiet, base), slots)
+    return type.__new__(type(base), "Layout", (_NoSubclassHooks, base), slots)
 
 
 @functools.cache
@@ -178,26 +191,19 @@ def _metaclass(real: type) -> type:
     return type(real.__name__, (_ProxyType, real), {})
 
 
-def compile_module(module: Module, options: Options, shell: Module | None = None) -> Module:
-    """The original stays eager. Hooks on the module itself run eagerly, around the compiled forward."""
-    original = real_module(module)
-    kind = _CompiledModule
-    if isinstance(original, GraphModule):
-        kind, _ = _CompiledGraphModule, original.code  # a lazy GraphModule writes its forward now
-    compiled: Module = make_proxy(kind, original, _Programs(type(original), options), shell)
-    return compiled
+# What a compiled module adds to the proxy.
 
 
-class _Programs:
-    """`direct` is the class's own forward, compiled. `indirect` takes any other as an argument."""
+class _CompiledForwards:
+    """`direct` is the class's own forward, compiled. `indirect` is compiled too, and calls the forward it is given."""
 
     def __init__(self, cls: type[Module], options: Options) -> None:
         self.options = options
         self.report = Report(cls.__name__, options)
         self.indirect = compile_callable(_call_forward, self.report)
-        self.take_forward(cls)
+        self.compile_forward_of(cls)
 
-    def take_forward(self, cls: type[Module]) -> None:
+    def compile_forward_of(self, cls: type[Module]) -> None:
         plain = inspect.getattr_static(cls, "forward")
         self.plain = plain if type(plain) is FunctionType else None
         self.direct = self.plain and compile_callable(self.plain, self.report)
@@ -207,18 +213,20 @@ def _call_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return forward(*args, **kwargs)
 
 
-def _served_by(indirect: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
+def _bind_forward(indirect: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
+    """What stands for a forward that was assigned to the module, or to its class after `compile`."""
+
     def forward(*args: Any, **kwargs: Any) -> Any:
         return indirect(eager, *args, **kwargs)
 
     return functools.update_wrapper(forward, eager, updated=())
 
 
-(_SERVED,) = (constant for constant in _served_by.__code__.co_consts if type(constant) is CodeType)
-skip_dynamo(_served_by(len, len))
+(_BOUND_FORWARD_CODE,) = (constant for constant in _bind_forward.__code__.co_consts if type(constant) is CodeType)
+skip_dynamo(_bind_forward(len, len))  # this marks the code, which every such function shares
 
 
-class _Forward:
+class _ForwardDescriptor:
     """A data descriptor, so that a `forward` in the shared `__dict__` is compiled too, rather than hiding ours.
 
     What it gives is bound to the original, so the user's code sees its own `self`. It is a method where eager's is.
@@ -227,25 +235,25 @@ class _Forward:
     @skip_dynamo_recursively
     def __get__(self, module: Any, owner: Any = None) -> Any:
         if module is None:
-            return real_class(owner).forward
-        original, programs = module.__sferic_original__, module.__sferic_state__
-        if "forward" not in original.__dict__ and type(original).forward is programs.plain:
-            return bind_method(programs.direct, original)
-        follow(module)
+            return _real_class(owner).forward
+        original, forwards = module.__sferic_original__, module.__sferic_state__
+        if "forward" not in original.__dict__ and type(original).forward is forwards.plain:
+            return bind_method(forwards.direct, original)
+        _sync(module)
         eager = original.forward
         if isinstance(eager, MethodType):
-            return bind_method(_served_by(programs.indirect, eager.__func__), eager.__self__)
-        return _served_by(programs.indirect, eager)
+            return bind_method(_bind_forward(forwards.indirect, eager.__func__), eager.__self__)
+        return _bind_forward(forwards.indirect, eager)
 
     def __set__(self, module: Any, forward: Any) -> None:
         original = module.__sferic_original__
-        is_method = type(forward) is MethodType and real_module(forward.__self__) is original
+        is_method = type(forward) is MethodType and _real_module(forward.__self__) is original
         function = forward.__func__ if is_method else forward
         # Putting back what was read restores what was there.
         if is_method and function is module.__sferic_state__.direct:
             original.__dict__.pop("forward", None)
             return
-        if type(function) is FunctionType and function.__code__ is _SERVED:
+        if type(function) is FunctionType and function.__code__ is _BOUND_FORWARD_CODE:
             function = vars(function)["__wrapped__"]
         original.__dict__["forward"] = MethodType(function, original) if is_method else function
 
@@ -253,9 +261,9 @@ class _Forward:
         object.__delattr__(module.__sferic_original__, "forward")
 
 
-class _CompiledModule(Proxy):
+class _CompiledModule(_Proxy):
     __slots__ = ()
-    forward = _Forward()
+    forward = _ForwardDescriptor()
 
     @property
     def __sferic__(self) -> Any:
@@ -277,9 +285,9 @@ class _CompiledGraphModule(_CompiledModule):
     __slots__ = ()
 
     def recompile(self) -> Any:
-        """It writes methods on `type(self)` that work only for instances of just that class."""
+        """GraphModule writes the new forward on `type(self)`, so it must run on the original."""
         code = self.__sferic_original__.recompile()
-        self.__sferic_state__.take_forward(type(self.__sferic_original__))
+        self.__sferic_state__.compile_forward_of(type(self.__sferic_original__))
         return code
 
 
@@ -290,7 +298,7 @@ pickling.recompile.register(Module, compile_module)
 
 
 def empty_module() -> Module:
-    shell: Module = empty_shell()
+    shell: Module = _allocate(_slots_base(Module))
     return shell
 
 

@@ -16,7 +16,18 @@ from attrs import frozen
 
 from sferic.ir.errors import SfericWarning
 
-__all__ = ["Entry", "clear", "directory", "entries", "key", "private_folder", "read", "refusal", "size_limit", "store"]
+__all__ = [
+    "CachedFile",
+    "clear",
+    "directory",
+    "entries",
+    "key",
+    "private_folder",
+    "read",
+    "refusal",
+    "size_limit",
+    "store",
+]
 
 _FORMAT = "kernels-v1"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -27,7 +38,7 @@ _headroom: dict[Path, int] = {}  # bytes that this process may still store befor
 
 
 @frozen
-class Entry:
+class CachedFile:
     """One cached file. `used` is when it was last stored or loaded, in seconds since the epoch."""
 
     path: Path
@@ -118,14 +129,14 @@ def private_folder() -> Path | None:
     return folder if _is_trusted() else None  # someone else may have just made it
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CachedFile]:
     """All entries, the least recently used first."""
     found = []
     with suppress(OSError), os.scandir(directory() / _FORMAT) as files:
         for file in files:
             with suppress(OSError):  # another process removed it
                 status = file.stat(follow_symlinks=False)
-                found.append(Entry(Path(file.path), file.name.partition("-")[0], status.st_size, status.st_mtime))
+                found.append(CachedFile(Path(file.path), file.name.partition("-")[0], status.st_size, status.st_mtime))
     return sorted(found, key=lambda entry: entry.used)
 
 
@@ -182,7 +193,7 @@ def _make_room(size: int) -> None:
     _headroom[folder] -= size
 
 
-def _remove(entry: Entry) -> int:
+def _remove(entry: CachedFile) -> int:
     try:
         entry.path.unlink()
     except OSError:

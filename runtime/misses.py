@@ -1,4 +1,7 @@
-"""Taking back a compiled call that can't finish."""
+"""Undoing a compiled call that can't finish, so that another variant, or eager, can run it from the start.
+
+That is a *miss*: a check on data has failed, or an op has raised.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,8 @@ from sferic.ir.values import Value
 from sferic.runtime._torch import set_version
 
 RandomState = list[tuple[torch.Generator, Tensor]]
-# For each write: the tensor, its version, a function that puts its numbers back, and that one's other arguments.
+# For each write: (tensor, its version, restore, *saved), where `restore(tensor, *saved)` puts the old values back.
+# Plain tuples, since every call of such a program makes them.
 Backup = list[tuple[Any, ...]]
 
 
@@ -51,7 +55,7 @@ def backup_for(node: Node) -> Callable[..., Backup]:
     (at,) = node.writes
     target = node.args[at]
     if type(target) is Value and not target.ndim and target.device.type == "cpu":
-        # A counter. An optimizer has them by the hundred.
+        # `item` is cheaper than `clone`, and an optimizer has hundreds of such step counters.
         return lambda *args: [(args[at], version_of(args[at]), Tensor.fill_, args[at].item())]
     return lambda *args: _save_whole(args[at])
 

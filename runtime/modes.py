@@ -15,7 +15,7 @@ Run = Callable[..., tuple[Any, ...]]
 
 
 def under_modes(run: Run, functional: Graph, grad_enabled: bool | None, autocast: Sequence[str]) -> Run:
-    """`run` itself wherever the caller's modes do no harm, since a wrapper costs as much as a small kernel."""
+    """Wrap `run` only where the caller's modes would do harm, since a wrapper costs as much as a small kernel."""
     wanted = tracks_gradients(functional)
     if grad_enabled is not wanted and (wanted or any(value.requires_grad for value in functional.inputs)):
         run = _with_grad_mode(run, wanted)
@@ -25,7 +25,7 @@ def under_modes(run: Run, functional: Graph, grad_enabled: bool | None, autocast
 
 
 def without_autocast(run: Run, device_type: str) -> Run:
-    """A graph has its casts written out."""
+    """Autocast's casts are nodes of the graph already, so it must not add them again."""
 
     def run_without_autocast(*inputs: Any) -> tuple[Any, ...]:
         before = torch.is_autocast_enabled(device_type)
@@ -39,7 +39,7 @@ def without_autocast(run: Run, device_type: str) -> Run:
 
 
 def _keeping_stream(run: Run) -> Run:
-    """A check may fail, or an op raise, while another stream is current."""
+    """Return to the caller's stream if a check fails, or an op raises, while another is current."""
 
     def run_and_return_to_stream(*inputs: Any) -> tuple[Any, ...]:
         stream = torch.cuda.current_stream()

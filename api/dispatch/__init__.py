@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from attrs import evolve
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from sferic.dispatch.dynamic import DynamicPolicy
 from sferic.dispatch.variants import (
     Args,
-    Compiled,
+    CompiledVariant,
     Kwargs,
-    Recorded,
-    Refused,
-    Unbuildable,
-    Uncompiled,
+    RecordedVariant,
+    RefusedVariant,
+    UnbuildableVariant,
+    UncompiledVariant,
     Variant,
     VariantGuards,
     VariantTable,
@@ -72,7 +73,7 @@ def dispatching(function: Callable[..., Any], report: Report) -> Callable[..., A
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or dynamo_frame_callback():
             return call_under_dynamo(this(), function, report.name, args, kwargs)
-        if saved_tensor_hooks(True) and torch.is_grad_enabled() and (log := checkpoint_log(dispatcher)) is not None:
+        if is_grad_enabled() and saved_tensor_hooks(True) and (log := checkpoint_log(dispatcher)) is not None:
             return dispatcher.serve_in_checkpoint(log, args, kwargs)
         entries = table.entries
         if not entries:
@@ -137,12 +138,12 @@ class Dispatcher:
         variant = _first_to_fit(variants, args, kwargs, failures)
         nearest = max(failures, key=lambda failure: failure.progress, default=None)
         match variant:
-            case Recorded():
+            case RecordedVariant():
                 with table:
                     self._build(variant)
-            case Unbuildable():
+            case UnbuildableVariant():
                 return self._fall_back(variant.refusal, args, kwargs), None
-            case Refused(is_due_for_retry=False):
+            case RefusedVariant(is_due_for_retry=False):
                 variant.calls += 1
                 return self._fall_back(variant.refusal, args, kwargs), None
             case _ if len(self.faults) >= MAX_FAULTS:
@@ -155,9 +156,9 @@ class Dispatcher:
                         return self._trace(args, kwargs, nearest, variant), None
         return self.serve(args, kwargs, table.entries, [])
 
-    def _trace(self, args: Args, kwargs: Kwargs, nearest: Failure | None, retried: Refused | None) -> Any:
+    def _trace(self, args: Args, kwargs: Kwargs, nearest: Failure | None, retried: RefusedVariant | None) -> Any:
         """Run the call in the interpreter, and keep what that records. Hold the table's lock."""
-        report, grad_enabled, start = self.report, torch.is_grad_enabled(), time.perf_counter()
+        report, grad_enabled, start = self.report, is_grad_enabled(), time.perf_counter()
         reason = str(nearest) if nearest else "no variant has been kept" if report.calls else "the first call"
         _log.info("tracing %s: %s", report.name, reason)
         self.policy.predict_changes(args, kwargs)
@@ -186,20 +187,20 @@ class Dispatcher:
         self.traces += not retried
         refusal, build_later = captured.refusal if will_recur or not captured.is_doubt else None, None
         if captured.graph:
-            recorded = Recorded.of(guards, captured.graph, captured.boundary, event, grad_enabled)
+            recorded = RecordedVariant.of(guards, captured.graph, captured.boundary, event, grad_enabled)
             self.table.add(recorded, instead_of=retried)
             if will_recur or self.options.strict or self.options.check:
                 refusal = self._build(recorded)
             build_later = partial(_build_for_display, weakref.ref(self), weakref.ref(recorded))
         elif refusal and not refusal.transient and not retried:
-            self.table.add(Refused(guards, refusal))
+            self.table.add(RefusedVariant(guards, refusal))
         if refusal:
             self._record_fallback(refusal if will_recur else evolve(refusal, transient=True))
         else:
             report.record_trace(event, build_later)
         return captured.result
 
-    def _build(self, variant: Recorded) -> Refusal | None:
+    def _build(self, variant: RecordedVariant) -> Refusal | None:
         """Put a compiled variant in its place, or give the reason why there can be none. Hold the table's lock."""
         try:
             if variant in self.table.variants:  # or another thread has just built it
@@ -214,7 +215,7 @@ class Dispatcher:
                 raise
             _log.debug("compiling %s failed", self.report.name, exc_info=error)
             refusal = Refusal(f"its graph can't be compiled ({bytecode.summary(error)})", None)
-            self.table.replace(variant, Unbuildable(variant.guards, refusal))
+            self.table.replace(variant, UnbuildableVariant(variant.guards, refusal))
             return refusal
 
     def _repeat_after_trace_error(self, raised: str, args: Args, kwargs: Kwargs) -> Any:
@@ -231,7 +232,7 @@ class Dispatcher:
         """An op of a program raised. Eager raises that at the user's own line, or lets the user's handler have it."""
         culprit = "" if isinstance(error, ExecutorError) else f"an op raised {type(error).__name__}: "
         event = self._event(Refusal(f"{culprit}{error}", None, transient=True))
-        return self.report.run_fallback(partial(self.function, *args, **kwargs), event, key=type(error))
+        return self.report.run_fallback(partial(self.function, *args, **kwargs), event, key=type(error).__qualname__)
 
     def _fall_back_past_limit(
         self, nearest: Failure | None, missed: list[EntryCall], args: Args, kwargs: Kwargs
@@ -279,10 +280,10 @@ class Dispatcher:
 
 def _first_to_fit(
     variants: tuple[Variant, ...], args: Args, kwargs: Kwargs, failures: list[Failure]
-) -> Uncompiled | None:
+) -> UncompiledVariant | None:
     """The first variant with no program whose guards the call passes. The guards that it fails join `failures`."""
     for variant in variants:
-        if not isinstance(variant, Compiled):
+        if not isinstance(variant, CompiledVariant):
             if (failure := variant.guards.failure(args, kwargs)) is None:
                 return variant
             failures.append(failure)
@@ -300,7 +301,7 @@ def _why_nothing_can_be_traced() -> str | None:
         return f"torch lacks a name that Sferic relies on ({error})"
 
 
-def _build_for_display(owner: weakref.ref[Dispatcher], recorded: weakref.ref[Recorded]) -> None:
+def _build_for_display(owner: weakref.ref[Dispatcher], recorded: weakref.ref[RecordedVariant]) -> None:
     """The references are weak because the report holds this function, and the dispatcher holds the report."""
     if (dispatcher := owner()) and (variant := recorded()):
         with dispatcher.table:

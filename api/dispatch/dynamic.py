@@ -1,4 +1,4 @@
-"""Decide which sizes, numbers and strings a trace leaves symbolic."""
+"""Deciding which sizes, numbers and strings a trace leaves symbolic."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ class DynamicPolicy:
         self.strides: dict[tuple[AccessPath, int], set[int]] = {}
 
     def varies(self, path: AccessPath, value: float | str) -> bool:
+        """Whether the number or string at this path should be symbolic."""
         if self.dynamic is False:
             return False
         before = self.values.setdefault(path, value)
@@ -39,57 +40,58 @@ class DynamicPolicy:
     def varying_axes(
         self, path: AccessPath, tensor: torch.Tensor, static: bool
     ) -> tuple[dict[int, Hashable], set[int]]:
+        """The axes whose sizes are symbolic, each with its size in the last trace, and those whose strides are."""
         layout = _layout(tensor, static)
         if self.dynamic is False or layout is None:
             return {}, set()
-        before = self._compare(path, layout)
+        before = self._note_changes(path, layout)
         self.layouts[path] = layout
         key = path, tensor.ndim
         axes = range(tensor.ndim) if self.dynamic and not static else self.axes.get(key, ())
         return {axis: before and before.shape[axis] for axis in axes}, self.strides.get(key, set())
 
-    def _compare(self, path: AccessPath, layout: _Layout) -> _Layout | None:
+    def _note_changes(self, path: AccessPath, layout: _Layout) -> _Layout | None:
+        """Note what has changed since the last trace. Gives the layout that it saw, if that had the same rank."""
         before, rank = self.layouts.get(path), len(layout.shape)
         if before is None or len(before.shape) != rank:
             return None
         if changed := {axis for axis in range(rank) if before.shape[axis] != layout.shape[axis]}:
             self.axes.setdefault((path, rank), set()).update(changed)
         for axis in range(rank):
-            is_loose = not (_follows(before, axis) or _follows(layout, axis))
-            if before.strides[axis] != layout.strides[axis] and is_loose:
+            is_free = not (_is_implied(before, axis) or _is_implied(layout, axis))
+            if before.strides[axis] != layout.strides[axis] and is_free:
                 self.strides.setdefault((path, rank), set()).add(axis)
         return before
 
     def predict_changes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Before a trace, spread each change of size to the tensors that are likely to change next.
 
-        Those are the tensors of the same name in other objects, and then those with an axis of the size of theirs.
-        It spares a trace for each part of a cache that has several.
+        If one layer's `keys` have grown, so will the other layers' `keys`, and then any tensor with an axis of that
+        size. Without this, a cache of several parts would cost a trace for each.
         """
-        now: dict[AccessPath, _Layout] = {}
-        for path, before in self.layouts.items() if self.dynamic is None else ():
+        if self.dynamic is not None:
+            return
+        tensors: list[tuple[object, _Layout, set[int]]] = []  # each with its name, and its set of symbolic axes
+        for path, before in self.layouts.items():
             try:
                 layout = None if before.static else _layout(fetch(path, args, kwargs), False)
-            except Exception:
+            except Exception:  # the path leads nowhere in this call
                 continue
-            if layout is not None and self._compare(path, layout):
-                now[path] = layout
+            if layout is not None and self._note_changes(path, layout):
+                tensors.append((last_step(path), layout, self.axes.setdefault((path, len(layout.shape)), set())))
         by_name: dict[tuple[object, int], set[int]] = {}
-        for path, layout in now.items():
-            if isinstance(name := last_step(path), str):
-                by_name.setdefault((name, len(layout.shape)), set()).update(
-                    self.axes.get((path, len(layout.shape)), ())
-                )
-        spread = set()
-        for path, layout in now.items():
-            axes = self.axes.setdefault((path, len(layout.shape)), set())
-            for axis in by_name.get((last_step(path), len(layout.shape)), set()) - axes:
+        for name, layout, axes in tensors:
+            if isinstance(name, str):
+                by_name.setdefault((name, len(layout.shape)), set()).update(axes)
+        spread_sizes = set()
+        for name, layout, axes in tensors:
+            for axis in by_name.get((name, len(layout.shape)), set()) - axes:
                 axes.add(axis)
-                spread.add(layout.shape[axis])
-        for path, layout in now.items() if spread else ():
-            matching = [axis for axis, size in enumerate(layout.shape) if size in spread and size > 1]
-            if len(matching) == 1 and not self.axes[path, len(layout.shape)]:
-                self.axes[path, len(layout.shape)].update(matching)
+                spread_sizes.add(layout.shape[axis])
+        for _, layout, axes in tensors:
+            matching = [axis for axis, size in enumerate(layout.shape) if size in spread_sizes and size > 1]
+            if len(matching) == 1 and not axes:
+                axes.update(matching)
 
 
 def _layout(tensor: Any, static: bool) -> _Layout | None:
@@ -98,7 +100,7 @@ def _layout(tensor: Any, static: bool) -> _Layout | None:
     return _Layout(tuple(tensor.shape), tensor.stride(), static)
 
 
-def _follows(layout: _Layout, axis: int) -> bool:
+def _is_implied(layout: _Layout, axis: int) -> bool:
     """Whether an axis's stride is irrelevant, or is given by the sizes, as in a dense tensor."""
     stride = layout.strides[axis]
     others = (size * step for at, (size, step) in enumerate(zip(*layout[:2], strict=True)) if at != axis and size > 1)

@@ -1,4 +1,8 @@
-"""The variants of a function. Each trace leaves one: a set of guards, and a way to serve the calls that pass them."""
+"""The variants of a function. Each trace leaves one: a set of guards, and a way to serve the calls that pass them.
+
+A trace that gives a graph leaves a `RecordedVariant`, which a build turns into a compiled or an unbuildable one.
+A trace that gives none leaves a `RefusedVariant`.
+"""
 
 from __future__ import annotations
 
@@ -50,14 +54,14 @@ def _stop_after_guards(*_: object) -> None:
 
 
 @frozen(eq=False)
-class Compiled:
+class CompiledVariant:
     """A program serves its calls."""
 
     call: EntryCall  # runs the guards, the program and the effects
 
 
 @frozen(eq=False)
-class Recorded:
+class RecordedVariant:
     """Its graph waits to be built. If the traced call changed what the guards read, no call may ever need that."""
 
     guards: VariantGuards
@@ -69,7 +73,9 @@ class Recorded:
     switches: dict[Callable[[], Any], Any]  # torch's global settings that passes read, as they were in the trace
 
     @staticmethod
-    def of(guards: VariantGuards, graph: Graph, boundary: Boundary, event: TraceEvent, grad_enabled: bool) -> Recorded:
+    def of(
+        guards: VariantGuards, graph: Graph, boundary: Boundary, event: TraceEvent, grad_enabled: bool
+    ) -> RecordedVariant:
         switches = {
             guard.path.function: guard.expected
             for guard in boundary.guards
@@ -77,19 +83,19 @@ class Recorded:
             and type(guard.path) is CallResult
             and guard.path.function in READ_BY_PASSES
         }
-        return Recorded(guards, graph, event, grad_enabled, boundary.overlaps, boundary.autocast, switches)
+        return RecordedVariant(guards, graph, event, grad_enabled, boundary.overlaps, boundary.autocast, switches)
 
-    def build(self, options: Options) -> Compiled | Recorded:
+    def build(self, options: Options) -> CompiledVariant | RecordedVariant:
         """While a switch differs from the trace's, the passes would build the wrong program, so it stays as it is."""
         if any(getter() != value for getter, value in self.switches.items()):
             return self
         program = pipeline.build(self.graph, options, self.overlaps, self.grad_enabled, self.autocast)
         self.event.program = program
-        return Compiled(self.guards.entry.linked(program.run, program))
+        return CompiledVariant(self.guards.entry.linked(program.run, program))
 
 
 @define(eq=False)
-class Refused:
+class RefusedVariant:
     """The interpreter couldn't record such a call, so they run eagerly, with a new attempt at each of `RETRIES`."""
 
     guards: VariantGuards
@@ -102,15 +108,15 @@ class Refused:
 
 
 @frozen(eq=False)
-class Unbuildable:
+class UnbuildableVariant:
     """Building its graph failed, and would fail again, so its calls run eagerly for good."""
 
     guards: VariantGuards
     refusal: Refusal
 
 
-Uncompiled: TypeAlias = Recorded | Refused | Unbuildable
-Variant: TypeAlias = Compiled | Uncompiled
+UncompiledVariant: TypeAlias = RecordedVariant | RefusedVariant | UnbuildableVariant
+Variant: TypeAlias = CompiledVariant | UncompiledVariant
 
 
 class VariantTable:
@@ -159,11 +165,11 @@ class VariantTable:
 
     def _set(self, variants: Iterable[Variant]) -> None:
         self.variants = tuple(variants)
-        self.entries = tuple(variant.call for variant in self.variants if isinstance(variant, Compiled))
+        self.entries = tuple(variant.call for variant in self.variants if isinstance(variant, CompiledVariant))
 
 
 def _is_among(variant: Variant, entries: Collection[EntryCall]) -> bool:
-    return isinstance(variant, Compiled) and variant.call in entries
+    return isinstance(variant, CompiledVariant) and variant.call in entries
 
 
 _tables: weakref.WeakSet[VariantTable] = weakref.WeakSet()

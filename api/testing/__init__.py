@@ -24,7 +24,7 @@ from sferic.testing.cases import CASES, Case, Draw
 __all__ = ["CASES", "Case", "Draw", "Outcome", "check"]
 
 TURNS = 3  # the first call is the recording, which eager computes
-# Relative, and absolute in units of the result's typical size.
+# Relative, and absolute in units of the result's median magnitude.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
@@ -44,11 +44,11 @@ def check(executor: Any, case: Case | str, device: str | torch.device = "cpu") -
     case = CASES[case] if isinstance(case, str) else case
     compiled = sferic.compile(case.function, executors=[executor], strict=True, dynamic=case.dynamic)
     for turn in range(TURNS):
-        inputs, twins = (case.inputs(Draw(turn, torch.device(device))) for _ in range(2))
+        inputs, copies = (case.inputs(Draw(turn, torch.device(device))) for _ in range(2))
         if case.raises and turn == TURNS - 1:
             _expect_error(compiled, inputs, case.raises)
             break
-        for what, (got, want) in _pairs(_observe(compiled, inputs), _observe(case.function, twins)):
+        for what, (got, want) in _pairs(_observe(compiled, inputs), _observe(case.function, copies)):
             _compare(got, want, case.exact, f"{what} of call {turn + 1}")
         graph = sferic.graphs(compiled)["reinplace"]
         assert sferic.stats(compiled).hits == turn, f"call {turn + 1} was not served by the first compiled code"

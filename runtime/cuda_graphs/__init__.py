@@ -1,4 +1,4 @@
-"""Deciding, call by call, whether a region warms up, is captured, is replayed or just runs."""
+"""CUDA graphs: deciding, call by call, whether a region warms up, is captured, is replayed or just runs."""
 
 from __future__ import annotations
 
@@ -17,15 +17,24 @@ from sferic.ir.regions import CudaGraphRegion
 from sferic.ir.values import argument_key
 from sferic.runtime.cuda_graphs.capture import (
     ALIGNMENT,
-    Capture,
-    Pool,
+    CapturedGraph,
+    GraphPool,
     Run,
     launch_context,
-    lenders,
+    pools_by_output,
     record,
     run_refusing_waits,
     warm_up,
 )
+
+MAX_CAPTURES = 8
+MAX_REMEMBERED = 256  # keys that had no capture
+
+# Capturing takes as long as several calls, so replays must pay for it. The unit is what one replay saves.
+CAPTURE_COST = 4
+EVICTION_COST = 8  # more, if a capture that may be wanted again has to go
+MISS_CREDIT = 1 / 16  # so that a region whose captures never paid tries again now and then
+MAX_CREDIT = 64
 
 _numbers = itertools.count()
 _lock = threading.RLock()  # regions share pools, and the stream on which they warm up and are captured
@@ -34,9 +43,9 @@ _lock = threading.RLock()  # regions share pools, and the stream on which they w
 class CapturedRegion:
     """Runs a `cuda_graph` node, given `run`, which runs its graph.
 
-    A replay runs no Python, so a capture serves only calls with the same key: the same *shape* (sizes, strides, scalars
-    and stream), and the same addresses of the tensors that are not copied. The first call with a shape is the warm-up.
-    It is a real call, so no write or random draw happens twice, and sizes that never come back are never captured.
+    A replay runs no Python, so a capture serves only calls with the same key: the same *signature* (sizes, strides,
+    scalars and stream), and the same addresses of the tensors that are not copied. The first call with a signature
+    warms up. It is a real call, so no write or draw happens twice, and sizes that never come back are never captured.
     """
 
     def __init__(self, node: Node, run: Run, complain: Callable[[str, str], None] | None = None) -> None:
@@ -44,17 +53,18 @@ class CapturedRegion:
         inputs = node.op.graph.inputs
         tensors = [value for inner in node.op.graph.nodes for value in (*inner.inputs, *inner.outputs)]
         self.device = next(value.device for value in tensors if value.is_tensor)
-        self.table = Table()
+        self.table = CaptureTable()
         self.refusal: str | None = None  # why a capture was last wanted and not made
         self._run = run
         self._number = next(_numbers)
         self._complain = complain or _warn
         self._source = node.source
         self._draws = node.effect == Effect.RANDOM
-        self._lent = frozenset(node.op.uncopied_outputs)
+        self._uncopied = frozenset(node.op.uncopied_outputs)
         self._scalars = [at for at, value in enumerate(inputs) if not value.is_tensor]
+        # Static tensors are used where they lie. Movable ones may come at any address, and are copied to a buffer.
         self._static = [at for at, v in enumerate(inputs) if v.is_tensor and (v.tensor.static or at in node.writes)]
-        self._ordinary = sorted(set(range(len(inputs))) - {*self._scalars, *self._static})
+        self._movable = sorted(set(range(len(inputs))) - {*self._scalars, *self._static})
         self._warmed: set[Hashable] = set()
         self._is_capturable = True
 
@@ -65,52 +75,54 @@ class CapturedRegion:
     def __call__(self, *args: Any) -> tuple[Any, ...]:
         context = launch_context(self.device)
         # Outside a capture, attention leaves its seed on the host, where a replay of its backward couldn't read it.
-        if context is None or any(getattr(args[at], "device", None) != self.device for at in self._ordinary):
+        if context is None or any(getattr(args[at], "device", None) != self.device for at in self._movable):
             return self._run(*args)
-        borrowed = {at: address for at in self._ordinary if (address := args[at].data_ptr()) in lenders}
-        shape = (
+        in_pool = {at: address for at in self._movable if (address := args[at].data_ptr()) in pools_by_output}
+        signature = (
             context,
             torch.is_inference_mode_enabled(),
             argument_key(tuple([args[at] for at in self._scalars])),
-            tuple([args[at].stride() for at in self._ordinary]),
+            tuple([args[at].stride() for at in self._movable]),
         )
-        key = shape, tuple([args[at].data_ptr() for at in self._static]), tuple(borrowed.items())
+        key = signature, tuple([args[at].data_ptr() for at in self._static]), tuple(in_pool.items())
         with torch.no_grad():
             with _lock:
                 capture = self.table.find(key)
                 if capture is None and self._is_capturable:
-                    if self._is_cold(shape, args):
+                    if self._is_cold(signature, args):
                         return warm_up(self._run, args, self.device)
-                    capture = self._capture(key, shape, args, [at for at in self._ordinary if at not in borrowed])
+                    capture = self._capture(key, signature, args, [at for at in self._movable if at not in in_pool])
                 if capture is not None:
                     return capture(args)
             return self._run(*args)
 
-    def _is_cold(self, shape: Hashable, args: Sequence[Any]) -> bool:
+    def _is_cold(self, signature: Hashable, args: Sequence[Any]) -> bool:
         """Whether the call may build a kernel, or make a handle: cuBLAS and cuDNN have one for each thread."""
-        if len(self._warmed) > MOST_REMEMBERED:
+        if len(self._warmed) > MAX_REMEMBERED:
             self._warmed.clear()
         known = len(self._warmed)
-        alignments = tuple(args[at].data_ptr() % ALIGNMENT for at in self._static + self._ordinary)
-        self._warmed.add((shape, alignments, threading.get_ident()))
+        alignments = tuple(args[at].data_ptr() % ALIGNMENT for at in self._static + self._movable)
+        self._warmed.add((signature, alignments, threading.get_ident()))
         return len(self._warmed) > known
 
-    def _capture(self, key: Hashable, shape: Hashable, args: Sequence[Any], copied: Sequence[int]) -> Capture | None:
-        need = self._number, shape
-        pool = Pool.for_capture(self.device, need)  # before an eviction can take its last capture
+    def _capture(
+        self, key: Hashable, signature: Hashable, args: Sequence[Any], copied: Sequence[int]
+    ) -> CapturedGraph | None:
+        region_signature = self._number, signature
+        pool = GraphPool.for_capture(self.device, region_signature)  # before an eviction can take its last capture
         last_miss = self.table.note_miss(key)
         if not self.table.make_room(last_miss):
-            if last_miss or len(self.table) < MOST_CAPTURES:  # a full table lets any newcomer wait for one call
-                self._refuse(f"its sizes, scalars or static addresses vary too much for {MOST_CAPTURES} captures")
+            if last_miss or len(self.table) < MAX_CAPTURES:  # a full table lets any newcomer wait for one call
+                self._refuse(f"its sizes, scalars or static addresses vary too much for {MAX_CAPTURES} captures")
             return None
         run = self._run
-        if need not in pool.shapes:  # else only addresses are new
+        if region_signature not in pool.signatures:  # else only addresses are new
             torch.cuda.empty_cache()  # a pool that grows can't draw on cached blocks, nor free them while it captures
-            pool.shapes.add(need)
+            pool.signatures.add(region_signature)
             run = functools.partial(run_refusing_waits, run, self.device, self._draws)
         recording = functools.partial(record, run, self.device, pool.graph)
         try:
-            capture = Capture(recording, args, copied, self._lent, pool)
+            capture = CapturedGraph(recording, args, copied, self._uncopied, pool)
         except (RuntimeError, SfericError) as error:
             self._is_capturable = False
             self._refuse(f"the capture failed: {(str(error) or repr(error)).splitlines()[0]}")
@@ -130,33 +142,23 @@ def _warn(problem: str, remedy: str) -> None:
     warnings.warn(f"sferic: {problem}. {remedy}.", SfericWarning, stacklevel=2)
 
 
-MOST_CAPTURES = 8
-MOST_REMEMBERED = 256  # keys that had no capture
-
-# Capturing takes as long as several calls, so replays must pay for it. The unit is what one replay saves.
-CAPTURE_COST = 4
-EVICTION_COST = 8  # more, if a capture that may be wanted again has to go
-MISS_CREDIT = 1 / 16  # so that a region whose captures never paid tries again now and then
-MOST_CREDIT = 64
-
-
-class Table:
+class CaptureTable:
     """A region's captures by key. A key has several if a call came while the pool of the first was busy."""
 
     def __init__(self) -> None:
         self.replays = 0
         self.evictions = 0
-        self._by_key: dict[Hashable, list[Capture]] = {}
-        self._keys: dict[Capture, Hashable] = {}
-        self._used: dict[Capture, int] = {}  # times are counts of calls
+        self._by_key: dict[Hashable, list[CapturedGraph]] = {}
+        self._keys: dict[CapturedGraph, Hashable] = {}
+        self._used: dict[CapturedGraph, int] = {}  # times are counts of calls
         self._missed: dict[Hashable, int] = {}
         self._now = 0
-        self._credit: float = MOST_CREDIT
+        self._credit: float = MAX_CREDIT
 
     def __len__(self) -> int:
         return len(self._keys)
 
-    def find(self, key: Hashable) -> Capture | None:
+    def find(self, key: Hashable) -> CapturedGraph | None:
         self._now += 1
         for capture in self._by_key.get(key, ()):
             if not capture.pool.is_busy:
@@ -166,17 +168,17 @@ class Table:
 
     def note_miss(self, key: Hashable) -> int | None:
         """When the key last missed, if it has."""
-        if len(self._missed) > MOST_REMEMBERED:
+        if len(self._missed) > MAX_REMEMBERED:
             self._missed.clear()
         last, self._missed[key] = self._missed.get(key), self._now
-        self._credit = min(self._credit + MISS_CREDIT, MOST_CREDIT)
+        self._credit = min(self._credit + MISS_CREDIT, MAX_CREDIT)
         return last
 
     def make_room(self, last_miss: int | None) -> bool:
         """Drop the captures of freed tensors, and pay for one more capture if it is worth its cost."""
-        for orphan in [capture for capture in self._keys if capture.is_orphaned]:
-            self._evict(orphan)
-        if len(self) < MOST_CAPTURES:
+        for stale in [capture for capture in self._keys if capture.has_freed_input]:
+            self._evict(stale)
+        if len(self) < MAX_CAPTURES:
             return self._spend(CAPTURE_COST)
         # Only a capture that has been idle since the newcomer's last call gives way. Otherwise, keys that take turns
         # would each evict the one that is due next.
@@ -186,16 +188,16 @@ class Table:
         self._evict(oldest)
         return True
 
-    def add(self, key: Hashable, capture: Capture) -> None:
+    def add(self, key: Hashable, capture: CapturedGraph) -> None:
         self._by_key.setdefault(key, []).append(capture)
         self._keys[capture] = key
         self._missed.pop(key, None)
         self._use(capture)
 
-    def _use(self, capture: Capture) -> None:
+    def _use(self, capture: CapturedGraph) -> None:
         self.replays += 1
         self._used[capture] = self._now
-        self._credit = min(self._credit + 1, MOST_CREDIT)
+        self._credit = min(self._credit + 1, MAX_CREDIT)
 
     def _spend(self, cost: int) -> bool:
         if self._credit < cost:
@@ -203,7 +205,7 @@ class Table:
         self._credit -= cost
         return True
 
-    def _evict(self, capture: Capture) -> None:
+    def _evict(self, capture: CapturedGraph) -> None:
         self.evictions += 1
         del self._used[capture]
         key = self._keys.pop(capture)

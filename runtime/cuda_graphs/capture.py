@@ -16,20 +16,32 @@ import torch
 
 from sferic.ir._torch import version_of
 from sferic.runtime._torch import copy_all, cuda_settings, holders, raw_stream, release_blas_workspaces, storage_at
+from sferic.runtime.modes import Run
 
 _BATCHED = (torch.float32, torch.bfloat16, torch.float16, torch.int64)  # one launch copies many tensors of these
 ALIGNMENT = 16  # bytes: kernels and libraries choose their loads by it
+MAX_SIGNATURES_PER_POOL = 32  # each may enlarge a pool, which shrinks only when its last capture is gone
+
+_pools: weakref.WeakValueDictionary[int, GraphPool] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+# The pool of each uncopied output, by address. Passed to another region, such a tensor is always at that address,
+# so it needs no copy there either.
+pools_by_output: weakref.WeakValueDictionary[int, GraphPool] = weakref.WeakValueDictionary()
+
+# Captures a run on the arguments that the given function makes. Gives the graph, and the tensors that it fills.
+Record: TypeAlias = Callable[[Callable[[], Sequence[Any]]], tuple[torch.cuda.CUDAGraph, tuple[Any, ...]]]
 
 
-class Capture:
+class CapturedGraph:
     """A recorded run. Arguments at the positions `copied` pass through fixed buffers; the rest must stay as they are.
 
     The buffers and the outputs lie in the pool, where the next replay of any capture overwrites them. So the caller
-    gets copies, but for the outputs `lent`, which keep the pool busy for as long as anything holds one.
+    gets copies, except of the outputs at `uncopied`, which keep the pool busy for as long as anything holds one.
     """
 
     def __init__(
-        self, record: Record, args: Sequence[Any], copied: Sequence[int], lent: Collection[int], pool: Pool
+        self, record: Record, args: Sequence[Any], copied: Sequence[int], uncopied: Collection[int], pool: GraphPool
     ) -> None:
         self.pool = pool
         buffers: dict[int, torch.Tensor] = {}
@@ -48,7 +60,7 @@ class Capture:
         self._is_counted = True
         self._outputs: list[Any] = [None if isinstance(output, torch.Tensor) else output for output in outputs]
         self._views: list[tuple[int, int, torch.dtype, torch.Size, tuple[int, ...], int]] = []
-        self._lent: list[int] = []
+        self._uncopied: list[int] = []
         self._cloned: list[int] = []
         self._conjugated = [k for k, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.is_conj()]
         for k, output in enumerate(outputs):
@@ -58,18 +70,20 @@ class Capture:
                 # Rebuilt on each call, so that the capture keeps no parameter alive.
                 self._views.append((k, at, output.dtype, output.shape, output.stride(), output.data_ptr()))
             else:
-                (self._lent if k in lent and output.numel() else self._cloned).append(k)
-        made = self._lent + self._cloned
+                (self._uncopied if k in uncopied and output.numel() else self._cloned).append(k)
+        made = self._uncopied + self._cloned
         released = pool.release([*buffers.values(), *(outputs[k] for k in made)])
         self._buffers = dict(zip(buffers, released, strict=False))
         for k, output in zip(made, released[len(buffers) :], strict=True):
             self._outputs[k] = output
-        self._loan = Loan([self._outputs[k] for k in self._lent], released) if self._lent else None
-        lenders.update((self._outputs[k].data_ptr(), pool) for k in self._lent)
+        self._handed_out = (
+            UncopiedOutputs([self._outputs[k] for k in self._uncopied], released) if self._uncopied else None
+        )
+        pools_by_output.update((self._outputs[k].data_ptr(), pool) for k in self._uncopied)
         self._watch(args)
 
     @property
-    def is_orphaned(self) -> bool:
+    def has_freed_input(self) -> bool:
         """Whether a tensor that it uses in place has been freed."""
         return bool(self._freed)
 
@@ -78,12 +92,12 @@ class Capture:
             self._watch(args)
         _copy((buffer, args[at]) for at, buffer in self._buffers.items())
         self._graph.replay()
-        self.pool.loan = self._loan
+        self.pool.handed_out = self._handed_out
         if self._writes and not self._is_counted:
             torch.autograd.graph.increment_version([args[at] for at in self._writes])
         self._is_counted = False
         results = self._outputs.copy()
-        for k in self._lent:
+        for k in self._uncopied:
             results[k] = results[k].detach()
         for k in self._cloned:
             results[k] = results[k].new_empty_strided(results[k].shape, results[k].stride())
@@ -127,53 +141,48 @@ def _copy(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
         copy_all(targets, sources)
 
 
-MOST_SHAPES = 32  # each may enlarge a pool, which shrinks only when its last capture is gone
+class UncopiedOutputs:
+    """Outputs that the caller gets without a copy. Reference counts tell whether it still holds one."""
 
-_pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
-
-# The pool at each address that has been lent. A tensor there comes back at the same address, so it needs no copy.
-lenders: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
-
-
-class Loan:
-    """Outputs that the caller gets without a copy."""
-
-    def __init__(self, lent: Sequence[torch.Tensor], own: Sequence[torch.Tensor]) -> None:
-        self._own = own  # the capture's tensors are counted as holders, so they must live as long as the loan
-        self._storages = [tensor.untyped_storage() for tensor in lent]
+    def __init__(self, uncopied: Sequence[torch.Tensor], own: Sequence[torch.Tensor]) -> None:
+        self._own = own  # the capture's tensors are counted as holders, so they must live as long as this
+        self._storages = [tensor.untyped_storage() for tensor in uncopied]
         self._idle = list(map(holders, self._storages))
 
     @property
-    def is_out(self) -> bool:
+    def is_held(self) -> bool:
         return list(map(holders, self._storages)) != self._idle
 
 
-class Pool:
-    """Memory for captures that replay on one stream. Each takes all of it for its own, and keeps nothing in it.
+class GraphPool:
+    """Memory shared by captures that replay on one stream. Each may overwrite all of it, and keeps nothing there.
 
-    So they may replay in any order, but for one rule: while an output of the last replay is on loan, none may.
+    So they may replay in any order, except that none may while an uncopied output of the last replay is held.
     """
 
     def __init__(self, stream: tuple[torch.device, int]) -> None:
         self.stream = stream
         self.graph: torch.cuda.CUDAGraph | None = None  # torch keeps a pool for as long as one of its graphs
-        self.shapes: set[Hashable] = set()
-        self.loan: Loan | None = None
+        self.signatures: set[Hashable] = set()
+        self.handed_out: UncopiedOutputs | None = None
 
     @classmethod
-    def for_capture(cls, device: torch.device, shape: Hashable) -> Pool:
+    def for_capture(cls, device: torch.device, signature: Hashable) -> GraphPool:
         """The oldest pool that is free on the current stream, or a new one."""
         stream = device, raw_stream(device.index)
         for pool in _pools.values():
-            if pool.stream == stream and (shape in pool.shapes or len(pool.shapes) < MOST_SHAPES) and not pool.is_busy:
+            if (
+                pool.stream == stream
+                and (signature in pool.signatures or len(pool.signatures) < MAX_SIGNATURES_PER_POOL)
+                and not pool.is_busy
+            ):
                 return pool
         pool = _pools[next(_numbers)] = cls(stream)
         return pool
 
     @property
     def is_busy(self) -> bool:
-        return self.loan is not None and self.loan.is_out
+        return self.handed_out is not None and self.handed_out.is_held
 
     def release(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Tensors at the same addresses that don't own them, so that later captures can use this memory too."""
@@ -183,14 +192,12 @@ class Pool:
             owner = tensor.untyped_storage()
             if (storage := storages.get(owner.data_ptr())) is None:
                 storage = storages[owner.data_ptr()] = storage_at(owner.data_ptr(), owner.nbytes(), owner.device)
-                vars(storage)["graph"] = self.graph  # a lent tensor may outlive every capture
+                vars(storage)["graph"] = self.graph  # an uncopied output may outlive every capture
             released.append(tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride()))
         return released
 
 
-Run: TypeAlias = Callable[..., tuple[Any, ...]]
-# Captures a run on the arguments that the given function makes. Gives the graph, and the tensors that it fills.
-Record: TypeAlias = Callable[[Callable[[], Sequence[Any]]], tuple[torch.cuda.CUDAGraph, tuple[Any, ...]]]
+# Warming up and recording, on a side stream. The caller holds the lock that keeps other threads off that stream.
 
 
 def launch_context(device: torch.device) -> Hashable | None:

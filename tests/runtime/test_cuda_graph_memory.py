@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import sferic
-from sferic.runtime.cuda_graphs import MOST_CAPTURES
+from sferic.runtime.cuda_graphs import MAX_CAPTURES
 from tests.support.gpu.graphs import counts, graphed, note_regions, randn
 from tests.support.gpu.targets import needs_cuda
 
@@ -78,18 +78,18 @@ def test_caches_that_live_on_give_way_to_new_ones(regions):
     compiled, caches = graphed(accumulate), [new_cache() for _ in range(20)]
     for cache in caches:
         serve(compiled, cache, 12)
-    assert counts(regions) == [(MOST_CAPTURES, 240 - 2 - (20 - MOST_CAPTURES))]
+    assert counts(regions) == [(MAX_CAPTURES, 240 - 2 - (20 - MAX_CAPTURES))]
 
 
 def test_sizes_that_take_turns_keep_their_captures_until_they_are_left_behind(regions):
     compiled = graphed(torch.sin, dynamic=True, strict=False)
     with pytest.warns(sferic.SfericWarning, match="vary too much") as caught:
-        sines(compiled, [*range(2, MOST_CAPTURES + 6)] * 8)
+        sines(compiled, [*range(2, MAX_CAPTURES + 6)] * 8)
     assert len(caught) == 1
     table = regions[0].table
-    assert (len(table), table.evictions, table.replays) == (MOST_CAPTURES, 0, 7 * MOST_CAPTURES)
+    assert (len(table), table.evictions, table.replays) == (MAX_CAPTURES, 0, 7 * MAX_CAPTURES)
     sines(compiled, [99] * 10)
-    assert (table.evictions, table.replays) == (1, 7 * MOST_CAPTURES + 8)
+    assert (table.evictions, table.replays) == (1, 7 * MAX_CAPTURES + 8)
 
 
 def test_captures_that_never_pay_become_rare_but_never_stop(regions):
