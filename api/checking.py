@@ -13,8 +13,9 @@ from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.reference import evaluate, run_node
 from sferic.ir.regions import Region
 from sferic.registry import Kernel
+from sferic.runtime import Run
 from sferic.runtime.misses import Mismatch, default_generator, restore_random_state, save_random_state
-from sferic.runtime.modes import Run, without_autocast
+from sferic.runtime.modes import without_autocast
 
 # Allowed error as a share of a tensor's root mean square. Kernels sum in other orders than eager does.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.float64: 1e-8, torch.complex128: 1e-8}

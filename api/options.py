@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from attrs import field, fields, frozen
 
 from sferic import registry
-from sferic.ir.errors import SfericError, SfericWarning
+from sferic.ir.errors import SfericError, warn_or_raise
 from sferic.registry import Executor
 from sferic.transforms.order import check_transforms
 
@@ -22,6 +21,8 @@ class OptionError(SfericError, ValueError, TypeError):
 
 @frozen
 class Options:
+    """See `compile` for what each means."""
+
     executors: tuple[registry.Candidate, ...] | None = None
     frontend: str = "bytecode"
     transforms: tuple[Any, ...] = ()
@@ -52,26 +53,20 @@ class Options:
     def choose_executors(self) -> list[Executor]:
         """The available executors, in order. Each one that was wanted and is unavailable gets one warning."""
         executors, unavailable = registry.choose(self.executors)
-        for entry, reason in unavailable:
+        for candidate, reason in unavailable:
             # A broken plugin that nobody asked for stops nobody, not even under `strict=True`.
-            options = self if self.executors is not None or entry.load_error is None else Options()
+            strict = self.strict and (self.executors is not None or candidate.load_error is None)
             warned = _warned_by_default if self.executors is None else self._warned
-            if options.strict or (entry.origin, reason) not in warned:
-                warned.add((entry.origin, reason))
-                options.warn_or_raise(f"executor {entry.name!r} is unavailable: {reason}", "It is skipped")
+            if strict or (candidate.origin, reason) not in warned:
+                warned.add((candidate.origin, reason))
+                warn_or_raise(f"executor {candidate.name!r} is unavailable: {reason}", "It is skipped", strict)
         return executors
-
-    def warn_or_raise(self, problem: str, remedy: str) -> None:
-        """Warn of a slower path, or refuse it under `strict=True`."""
-        if self.strict:
-            raise SfericError(problem)
-        warnings.warn(f"sferic: {problem.rstrip('.')}. {remedy}.", SfericWarning, stacklevel=3)
 
     def to_keywords(self) -> dict[str, Any]:
         """What `compile` needs to make these options again. Installed executors go by name, so that they pickle."""
         keywords = {name: getattr(self, name) for name in _NAMES}
         if self.executors is not None:
-            keywords["executors"] = [_name_or_object(entry) for entry in self.executors]
+            keywords["executors"] = [_name_or_object(candidate) for candidate in self.executors]
         return keywords
 
 
@@ -90,6 +85,6 @@ def _listed(name: str, value: object) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def _name_or_object(entry: registry.Candidate) -> object:
-    is_installed = entry.name in registry.names() and registry.find(entry.name).executor is entry.executor
-    return entry.name if is_installed else entry.executor
+def _name_or_object(candidate: registry.Candidate) -> object:
+    is_installed = candidate.name in registry.names() and registry.find(candidate.name).executor is candidate.executor
+    return candidate.name if is_installed else candidate.executor

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from attrs import evolve, frozen
 
 from sferic.checking import check_first_call, checked_kernel
 from sferic.ir.builder import Builder
-from sferic.ir.errors import IRError, is_interruption
+from sferic.ir.errors import IRError, is_interruption, warn_or_raise
 from sferic.ir.graph import Graph, Node
 from sferic.ir.ops.memory import own
 from sferic.ir.reference import evaluate
@@ -27,13 +27,18 @@ from sferic.registry import Executor, Kernel
 from sferic.registry.building import build_kernels, replaceable
 from sferic.registry.claiming import Claimer, Decision
 from sferic.registry.executor import ExecutorError
+from sferic.runtime import Run
 from sferic.runtime._torch import named_range
-from sferic.runtime.autograd.bridge import Bridge, Generate
+from sferic.runtime.autograd.bridge import Bridge
 from sferic.runtime.modes import under_modes
 from sferic.runtime.program import Convention, generate
 from sferic.transforms.order import PassContext, ordered_passes
 from sferic.transforms.pin import pin
 from sferic.transforms.reinplace import reinplace
+
+PROFILER_PREFIX = "sferic::"
+QUIET_SECONDS = 1.5  # a compilation that takes longer shows its stage on a terminal
+_REFRESH_SECONDS = 0.2
 
 _log = logging.getLogger("sferic")
 
@@ -64,11 +69,11 @@ def build(
     `autocast` lists the device types for which they have autocast on.
     """
     executors = options.choose_executors()
-    failures = Failures(options)
+    failures = ExecutorFailures(options.strict)
     with Progress(graph.name) as progress:
-        while True:
+        while True:  # an executor that fails on the graph as a whole is left out of the next attempt
             try:
-                stages, claimer = _lower(graph, options, overlaps, executors, progress)
+                stages, claimer = _run_passes(graph, options, overlaps, executors, progress)
                 with progress.stage("build"):
                     linker = Linker(executors, options, failures)
                     run, source = linker.link(stages["finish"], unmerged=stages["reinplace"])
@@ -86,9 +91,10 @@ def build(
     return Program(run, _with_backward(stages), progress.seconds, source, decisions, linker.kernels, failures.notes)
 
 
-def _lower(
+def _run_passes(
     graph: Graph, options: Options, overlaps: Sequence[Sequence[int]], executors: list[Executor], progress: Progress
 ) -> tuple[dict[str, Graph], Claimer]:
+    """Run the passes. Gives the graph after each, by the pass's name."""
     claimer = Claimer(executors)
     context = PassContext(claimer, overlaps, options.cuda_graphs)
     verifying = options.check or os.environ.get("SFERIC_VERIFY") == "1"
@@ -109,27 +115,28 @@ def _with_backward(stages: dict[str, Graph]) -> dict[str, Graph]:
     shown = {}
     for name, graph in stages.items():
         if name in ("autograd", "finish"):
-            shown.update(_autograd_stages(name, graph))
+            regions = [node.op for node in graph.nodes if isinstance(node.op, AutogradRegion)]
+            nested = [inner for region in regions for inner in region.compiled_graphs if inner.name != "native"]
+            shown.update({f"{name}.{inner.name}": inner for inner in nested})
         shown[name] = graph
     return shown
 
 
-Run = Callable[..., tuple[Any, ...]]
-PROFILER_PREFIX = "sferic::"
+# Linking: joining the kernels of a claimed graph, nested graphs included, into one Python function.
 
 
-class Failures:
+class ExecutorFailures:
     """Why executors have lost their claims in one program. Each executor gets one warning."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, strict: bool) -> None:
         self.notes: list[str] = []
-        self._options = options
+        self._strict = strict
         self._warned: set[str] = set()
 
     def report(self, error: ExecutorError) -> None:
         _log.debug("%s", error, exc_info=error)
         if error.executor.name not in self._warned:
-            self._options.warn_or_raise(str(error), "The next executors take that work")
+            warn_or_raise(str(error), "The next executors take that work", self._strict)
             self._warned.add(error.executor.name)
         if str(error) not in self.notes:
             self.notes.append(str(error))
@@ -138,7 +145,9 @@ class Failures:
 class Linker:
     """Builds the kernels of one program, all in one batch."""
 
-    def __init__(self, executors: Sequence[Executor], options: Options, failures: Failures, named: bool = False):
+    def __init__(
+        self, executors: Sequence[Executor], options: Options, failures: ExecutorFailures, named: bool = False
+    ):
         self.executors = {executor.name: executor for executor in executors}
         self.options = options
         self.failures = failures
@@ -147,7 +156,7 @@ class Linker:
         self._errors: dict[int, ExecutorError] = {}
 
     def link(self, graph: Graph, unmerged: Graph | None = None) -> tuple[Run, str]:
-        """The function and its source. Under torch's profiler, it runs `unmerged`, in which each kernel has a name.
+        """The function and its source. Under torch's profiler it runs `unmerged`, the graph from before `finish`.
 
         Raises ExecutorError for an executor that builds nothing: the next does better with whole ops than with parts.
         """
@@ -156,7 +165,7 @@ class Linker:
             if error.executor.name not in working:
                 raise error
         settings = list(self.executors.values()), self.options, self.failures
-        profiled = None if unmerged is None else _link_on_first_call(unmerged, *settings)
+        profiled = None if unmerged is None else _link_for_profiler(unmerged, *settings)
         return self._generate(graph, Convention(outermost=True), profiled)
 
     def link_alone(self, graph: Graph) -> Run:
@@ -194,26 +203,26 @@ class Linker:
         kernel = self._claimed_kernel(node, self.executors[node.executor])
         if self.options.check and node.executor != "torch":
             kernel = checked_kernel(kernel, node, self.link_alone)
-        return _named(kernel, node) if self.named else kernel
+        return _in_profiler_range(kernel, node) if self.named else kernel
 
     def _claimed_kernel(self, node: Node, executor: Executor) -> Kernel:
-        successor = functools.partial(_successor, node, self.executors, self.options, self.failures)
+        replacement = functools.partial(_replacement, node, self.executors, self.options, self.failures)
         if id(node) not in self._errors:
-            return replaceable(self.kernels[id(node)], node, executor, successor, self.failures.report)
+            return replaceable(self.kernels[id(node)], node, executor, replacement, self.failures.report)
         if merged := _merged_graph(node):
             return Kernel(self._nested(merged), "unmerged")
         self.failures.report(self._errors[id(node)])
-        return successor()
+        return replacement()
 
     def _region_kernel(self, node: Node) -> Kernel:
         region = node.op
         assert isinstance(region, Region)
         if isinstance(region, AutogradRegion):
-            return Kernel(build_region(node, self._nested), "autograd")
+            return Kernel(Bridge(region, self._nested), "autograd")
         if isinstance(region, CudaGraphRegion):
-            from sferic.runtime.cuda_graphs import CapturedRegion
+            from sferic.runtime.cuda_graphs import CapturedRegion  # only `cuda_graphs=True` pays for the import
 
-            return Kernel(CapturedRegion(node, self._nested(region.graph), self.options.warn_or_raise), "cuda_graph")
+            return Kernel(CapturedRegion(node, self._nested(region.graph), self.options.strict), "cuda_graph")
         return Kernel(functools.partial(evaluate, region.graph), region.kind)
 
 
@@ -233,8 +242,8 @@ def _merged_graph(node: Node) -> Graph | None:
     return None
 
 
-def _successor(node: Node, executors: dict[str, Executor], options: Options, failures: Failures) -> Kernel:
-    """What the executors after the node's own make of it, under the terms of the kernel that it should have had."""
+def _replacement(node: Node, executors: dict[str, Executor], options: Options, failures: ExecutorFailures) -> Kernel:
+    """Have the later executors claim a node whose kernel failed. The result keeps that kernel's strides and writes."""
     failed, *later = list(executors.values())[list(executors).index(str(node.executor)) :]
     if options.cuda_graphs and failed.capture_safe:
         later = [executor for executor in later if executor.capture_safe]
@@ -261,12 +270,15 @@ def _successor(node: Node, executors: dict[str, Executor], options: Options, fai
     return Kernel(call, "successor")
 
 
-def _link_on_first_call(graph: Graph, executors: Sequence[Executor], options: Options, failures: Failures) -> Run:
+def _link_for_profiler(
+    graph: Graph, executors: Sequence[Executor], options: Options, failures: ExecutorFailures
+) -> Run:
+    """The program that the profiler sees. Most are never profiled, so it is built only when it is called."""
     link = functools.cache(lambda: Linker(executors, evolve(options, check=False), failures, named=True).link(graph)[0])
     return lambda *inputs: link()(*inputs)
 
 
-def _named(kernel: Kernel, node: Node) -> Kernel:
+def _in_profiler_range(kernel: Kernel, node: Node) -> Kernel:
     place = f" ({os.path.basename(node.source.file)}:{node.source.line})" if node.source else ""
     label, function = f"{PROFILER_PREFIX}{node.executor}::{kernel.name}{place}", kernel.call
 
@@ -277,23 +289,12 @@ def _named(kernel: Kernel, node: Node) -> Kernel:
     return evolve(kernel, call=call)
 
 
-def build_region(node: Node, generate: Generate) -> Callable[..., tuple[Any, ...]]:
-    assert isinstance(node.op, AutogradRegion)
-    return Bridge(node.op, generate)
-
-
-def _autograd_stages(name: str, graph: Graph) -> dict[str, Graph]:
-    """The forward and backward graphs of a stage, each under a name of its own."""
-    regions = [node.op for node in graph.nodes if isinstance(node.op, AutogradRegion)]
-    nested = [inner for region in regions for inner in region.compiled_graphs]
-    return {f"{name}.{inner.name}": inner for inner in nested if inner.name != "native"}
-
-
-QUIET_SECONDS = 1.5
-_REFRESH_SECONDS = 0.2
+# Timing the stages.
 
 
 class Progress:
+    """Times each stage of a compilation, and shows a long one on a terminal."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.seconds: dict[str, float] = {}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import Factory, define, frozen
 
+from sferic.ir.errors import warn_or_raise
 from sferic.options import Options
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ class Report:
             self.warned.add(key)
             self.events.append((self.calls, event))
             place = f" at {event.where}" if event.where else ""
-            self.options.warn_or_raise(f"{self.name}{event.verdict}{place}: {event.reason}", event.remedy)
+            warn_or_raise(f"{self.name}{event.verdict}{place}: {event.reason}", event.remedy, self.options.strict)
 
 
 def report_of(compiled: object) -> Report:

@@ -3,6 +3,7 @@
 import inspect
 import sys
 import traceback
+import warnings
 
 __all__ = ["CheckFailed", "IRError", "SfericError", "SfericWarning", "Undecided"]
 
@@ -33,6 +34,13 @@ class Miss(SfericError):
     def __init__(self, cause: Exception) -> None:
         super().__init__(str(cause))
         self.error = None if isinstance(cause, CheckFailed) else cause
+
+
+def warn_or_raise(problem: str, remedy: str, strict: bool = False) -> None:
+    """Warn of a slower path, or refuse it under `strict=True`."""
+    if strict:
+        raise SfericError(problem)
+    warnings.warn(f"sferic: {problem.rstrip('.')}. {remedy}.", SfericWarning, stacklevel=3)
 
 
 def is_interruption(error: BaseException) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,7 @@ import torch
 from sferic.ir.analysis import tracks_gradients
 from sferic.ir.graph import Graph
 from sferic.ir.ops.streams import switch
-
-Run = Callable[..., tuple[Any, ...]]
+from sferic.runtime import Run
 
 
 def under_modes(run: Run, functional: Graph, grad_enabled: bool | None, autocast: Sequence[str]) -> Run:

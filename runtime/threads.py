@@ -6,13 +6,12 @@ would wait for them for ever. So they are ended before each fork, and parent and
 
 import ctypes
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from sferic.ir.errors import SfericWarning
+from sferic.ir.errors import warn_or_raise
 
 _PAUSE_SOFT = 1  # OpenMP's omp_pause_soft, which keeps the settings
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
@@ -25,8 +24,7 @@ def warn_if_lost() -> None:
     """Say so if kernels can't use the threads that torch is set to."""
     if count() < torch.get_num_threads():
         problem = "this process was forked from one whose OpenMP threads may have been running"
-        advice = "Import sferic before the fork"
-        warnings.warn(f"sferic: {problem}, so kernels use one thread. {advice}.", SfericWarning, stacklevel=2)
+        warn_or_raise(f"{problem}, so kernels use one thread", "Import sferic before the fork")
 
 
 def _end_threads() -> None:

@@ -40,9 +40,8 @@ from sferic.frontends.bytecode.intercepts import intercept
 from sferic.frontends.bytecode.tensors import unsupported_state
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure
 from sferic.ir._torch import missing_names, skip_dynamo, why_unusable
-from sferic.ir.errors import SfericError, is_interruption
+from sferic.ir.errors import SfericError, is_interruption, warn_or_raise
 from sferic.ir.graph import Source
-from sferic.options import Options
 from sferic.registry.executor import ExecutorError
 from sferic.report import FallbackEvent, Report, TraceEvent
 from sferic.runtime._torch import saved_tensor_hooks
@@ -324,7 +323,7 @@ def call_under_dynamo(compiled: Any, eager: Any, name: str, args: Args, kwargs: 
 def _is_left_to_dynamo(name: str) -> bool:
     if is_left := wants_whole_graph():
         problem = f"{name} is called by a function under torch.compile(fullgraph=True), which allows no graph break"
-        Options().warn_or_raise(problem, "Dynamo compiles it in Sferic's place")
+        warn_or_raise(problem, "Dynamo compiles it in Sferic's place")
     return is_left
 
 

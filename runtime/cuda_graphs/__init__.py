@@ -5,21 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
-from sferic.ir.errors import SfericError, SfericWarning
+from sferic.ir.errors import SfericError, warn_or_raise
 from sferic.ir.graph import Effect, Node
 from sferic.ir.regions import CudaGraphRegion
 from sferic.ir.values import argument_key
+from sferic.runtime import Run
 from sferic.runtime.cuda_graphs.capture import (
     ALIGNMENT,
     CapturedGraph,
     GraphPool,
-    Run,
     launch_context,
     pools_by_output,
     record,
@@ -48,7 +47,7 @@ class CapturedRegion:
     warms up. It is a real call, so no write or draw happens twice, and sizes that never come back are never captured.
     """
 
-    def __init__(self, node: Node, run: Run, complain: Callable[[str, str], None] | None = None) -> None:
+    def __init__(self, node: Node, run: Run, strict: bool) -> None:
         assert isinstance(node.op, CudaGraphRegion)
         inputs = node.op.graph.inputs
         tensors = [value for inner in node.op.graph.nodes for value in (*inner.inputs, *inner.outputs)]
@@ -57,7 +56,7 @@ class CapturedRegion:
         self.refusal: str | None = None  # why a capture was last wanted and not made
         self._run = run
         self._number = next(_numbers)
-        self._complain = complain or _warn
+        self._strict = strict
         self._source = node.source
         self._draws = node.effect == Effect.RANDOM
         self._uncopied = frozenset(node.op.uncopied_outputs)
@@ -135,11 +134,7 @@ class CapturedRegion:
             self.refusal = reason
             where = f" that ends at {self._source}" if self._source else ""
             problem = f"a call of the region{where} gets no CUDA graph, because {reason}"
-            self._complain(problem, "Its kernels are launched one by one")
-
-
-def _warn(problem: str, remedy: str) -> None:
-    warnings.warn(f"sferic: {problem}. {remedy}.", SfericWarning, stacklevel=2)
+            warn_or_raise(problem, "Its kernels are launched one by one", self._strict)
 
 
 class CaptureTable:

@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 import torch
 
 from sferic.ir._torch import version_of
+from sferic.runtime import Run
 from sferic.runtime._torch import copy_all, cuda_settings, holders, raw_stream, release_blas_workspaces, storage_at
-from sferic.runtime.modes import Run
 
 _BATCHED = (torch.float32, torch.bfloat16, torch.float16, torch.int64)  # one launch copies many tensors of these
 ALIGNMENT = 16  # bytes: kernels and libraries choose their loads by it
@@ -76,10 +76,9 @@ class CapturedGraph:
         self._buffers = dict(zip(buffers, released, strict=False))
         for k, output in zip(made, released[len(buffers) :], strict=True):
             self._outputs[k] = output
-        self._handed_out = (
-            UncopiedOutputs([self._outputs[k] for k in self._uncopied], released) if self._uncopied else None
-        )
-        pools_by_output.update((self._outputs[k].data_ptr(), pool) for k in self._uncopied)
+        handed_out = [self._outputs[k] for k in self._uncopied]
+        self._handed_out = UncopiedOutputs(handed_out, released) if handed_out else None
+        pools_by_output.update((output.data_ptr(), pool) for output in handed_out)
         self._watch(args)
 
     @property
@@ -171,11 +170,8 @@ class GraphPool:
         """The oldest pool that is free on the current stream, or a new one."""
         stream = device, raw_stream(device.index)
         for pool in _pools.values():
-            if (
-                pool.stream == stream
-                and (signature in pool.signatures or len(pool.signatures) < MAX_SIGNATURES_PER_POOL)
-                and not pool.is_busy
-            ):
+            has_room = signature in pool.signatures or len(pool.signatures) < MAX_SIGNATURES_PER_POOL
+            if pool.stream == stream and has_room and not pool.is_busy:
                 return pool
         pool = _pools[next(_numbers)] = cls(stream)
         return pool
