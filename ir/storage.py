@@ -10,7 +10,7 @@ from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import overlay
 from sferic.ir.sizes import Dim, evaluate
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 from sferic.ir.values import Value, values_in
 
 SLACK_BYTES = 8 << 20  # what may always be held beyond need, for the sake of speed
@@ -131,6 +131,6 @@ def most_bytes(value: Value) -> int:
 def _counts(shape: tuple[Dim, ...]) -> tuple[int, int]:
     usual = most = 1
     for size in shape:
-        usual *= max(typical(size), 0)
+        usual *= max(size_hint(size), 0)
         most *= size if isinstance(size, int) else max(evaluate(size, dict.fromkeys(size.symbols, _HUGE)), 0)
     return usual, max(usual, most)

@@ -158,12 +158,12 @@ def dense_strides(shape: tuple[Dim, ...], order: tuple[int, ...] | None = None) 
     return tuple(strides)
 
 
-def typical(dim: Dim) -> int:
-    """A stand-in value for ranking sizes and guessing costs. It decides nothing about correctness."""
+def size_hint(dim: Dim) -> int:
+    """A guess at a size, for ordering strides and estimating costs. No result may depend on it."""
     return dim if isinstance(dim, int) else evaluate(dim, dict.fromkeys(dim.symbols, 128))
 
 
 @functools.lru_cache(maxsize=4096)
 def _order(shape: tuple[Dim, ...], strides: tuple[Dim, ...]) -> tuple[int, ...]:
     # Of two axes with one stride, the one of size 1 is the inner.
-    return tuple(sorted(range(len(shape)), key=lambda axis: (-typical(strides[axis]), shape[axis] == 1)))
+    return tuple(sorted(range(len(shape)), key=lambda axis: (-size_hint(strides[axis]), shape[axis] == 1)))

@@ -23,7 +23,7 @@ from sferic.ir.operators import Op
 from sferic.ir.regions import Region, check_field_types
 from sferic.ir.rewriting import expand, substitute_arguments, substitute_type
 from sferic.ir.sizes import Dim, Size, symbol, symbols_of
-from sferic.ir.types import NoneType, ScalarType, TensorType, Type, format_type, typical
+from sferic.ir.types import NoneType, ScalarType, TensorType, Type, format_type, size_hint
 from sferic.ir.values import Argument, Literal, Value, values_in
 
 _LEAVES = (
@@ -288,7 +288,7 @@ def _compare(value: Value, given: Type, binds: set[str], unknown: set[str]) -> N
 
 def _torch_agrees(node: Node, op: Op) -> bool:
     """A second opinion, since a recorded type is a real result's, which a rule has only to match at symbolic sizes."""
-    sizes = {name: typical(symbol(name)) for name in node.symbols}
+    sizes = {name: size_hint(symbol(name)) for name in node.symbols}
     try:
         given = infer_on_meta(op, substitute_arguments(node.args, sizes))
         pairs = zip(node.outputs, given if isinstance(given, tuple) else (given,), strict=True)

@@ -20,7 +20,7 @@ from sferic.executors.cpu.statements import InputSlot, OutputSlot
 from sferic.executors.fusion import FusingExecutor, Limits, kernel_name, lower
 from sferic.executors.fusion.primitives import name_of
 from sferic.ir.graph import Graph, Node
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 from sferic.registry.executor import Kernel
 
 __all__ = ["CpuExecutor", "executor"]
@@ -56,7 +56,7 @@ class CpuExecutor(FusingExecutor, built_in=True):
 def _slower_than_torch(node: Node) -> str | None:
     """A function with no vector form calls the C library for each lane, which pays only on small tensors."""
     name, kind = name_of(node), node.output.tensor
-    if kind.dtype.is_floating_point and is_by_lane(name, kind.dtype) and typical(kind.numel) > MOST_BY_LANE:
+    if kind.dtype.is_floating_point and is_by_lane(name, kind.dtype) and size_hint(kind.numel) > MOST_BY_LANE:
         return f"it has no vector form of `{name}` for {kind.dtype}, and the tensor is large"
     return None
 

@@ -30,7 +30,7 @@ from sferic.executors.fusion.loop_ir import (
 )
 from sferic.executors.fusion.primitives import ELEMENTWISE
 from sferic.ir.sizes import Dim
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 
 WIDEST = constant("abi.h", "MOST_LANES")
 BLOCK = 2048  # elements of the vector axis in one task
@@ -116,8 +116,8 @@ def trip_count(kernel: LoopKernel, axes: Iterable[int], vector: int) -> Dim:
 def _vector_axis(kernel: LoopKernel, choices: Iterable[int]) -> int:
     """The last axis, unless it would leave most lanes idle and another would not."""
     *others, last = choices
-    long = [axis for axis in others if typical(kernel.sizes[axis]) >= 2 * SHORTEST_VECTOR]
-    return long[-1] if long and typical(kernel.sizes[last]) < SHORTEST_VECTOR else last
+    long = [axis for axis in others if size_hint(kernel.sizes[axis]) >= 2 * SHORTEST_VECTOR]
+    return long[-1] if long and size_hint(kernel.sizes[last]) < SHORTEST_VECTOR else last
 
 
 def _is_better_split(kernel: LoopKernel, vector: int, depth: list[int]) -> bool:
@@ -125,7 +125,7 @@ def _is_better_split(kernel: LoopKernel, vector: int, depth: list[int]) -> bool:
     is_reused = any(depth[store.value] and not store.index.axes.isdisjoint(kernel.reduced) for store in kernel.stores)
     if is_reused or max(depth) != 1 or kernel.reduced != set(range(len(kernel.reduced))):
         return False
-    length = typical(size_of(kernel, kernel.reduced))
+    length = size_hint(size_of(kernel, kernel.reduced))
     if len(kernel.reduced) == len(kernel.sizes):
         return length > 8 * BLOCK or not isinstance(size_of(kernel, kernel.reduced), int)
     return vector not in kernel.reduced and length >= 32
@@ -142,7 +142,7 @@ def _blocks(kernel: LoopKernel, vector: int, whole_rows: bool) -> tuple[list[int
     across = next((axis for axis in others for index in strided if index.stride(axis) == 1), None)
     if across is not None:
         strides = [index.stride(vector) for index in strided]
-        collides = any(stride is not None and typical(stride) % COLLIDING_STRIDE == 0 for stride in strides)
+        collides = any(stride is not None and size_hint(stride) % COLLIDING_STRIDE == 0 for stride in strides)
         block = TILE // 4 if collides else TILE
         return [*(axis for axis in others if axis != across), vector, across], block
     return (others, None) if isinstance(size, int) and size <= BLOCK and others else ([*others, vector], BLOCK)

@@ -28,7 +28,7 @@ from sferic.executors.fusion.materialization import SMALL, Materialization
 from sferic.executors.fusion.primitives import Limits, iterated_tensor, name_of, numel_hint, reduced_dims, tensors_of
 from sferic.ir.graph import Node
 from sferic.ir.sizes import Dim
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
 SIBLINGS_TRIED = 4  # of the groups that read a tensor, only the latest few are offered its next reader
@@ -221,7 +221,7 @@ class Grouper:
 
     def _must_split(self, reduction: ReductionShape, reference: Value) -> bool:
         """Whether the rows are so few and so long that threads must share each one."""
-        length = math.prod(typical(size) for size, reduced in reduction if reduced)
+        length = math.prod(size_hint(size) for size, reduced in reduction if reduced)
         rows = numel_hint(reference) // length
         domain = IterationDomain.of(reference.shape)
         order = [dim for dim in reference.tensor.order if reference.shape[dim] != 1]

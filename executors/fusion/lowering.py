@@ -42,7 +42,7 @@ from sferic.ir.facts import assuming, known_at_least
 from sferic.ir.graph import Graph, Node
 from sferic.ir.regions import Region
 from sferic.ir.sizes import Dim, Size
-from sferic.ir.types import ScalarType, typical
+from sferic.ir.types import ScalarType, size_hint
 from sferic.ir.values import Value, argument_key, map_values
 
 # A value, the element of it that is wanted, and the step that tells whether it is wanted at all.
@@ -78,7 +78,7 @@ def _lower(region: _RegionKey) -> LoopKernel:
     reference = (
         iterated_tensor(leader)
         if leader
-        else max(graph.outputs, key=lambda value: (typical(value.tensor.numel), value.ndim))
+        else max(graph.outputs, key=lambda value: (size_hint(value.tensor.numel), value.ndim))
     )
     with assuming(graph.assumptions):
         domain = IterationDomain.of(reference.shape)
@@ -258,9 +258,9 @@ def _memory_order(kernel: LoopKernel) -> list[int]:
     accesses: list[Load | Store] = [*(step for step in kernel.steps if isinstance(step, Load)), *kernel.stores]
     votes = []
     for access in accesses:
-        count = math.prod([typical(kernel.sizes[axis]) for axis in access.index.axes])
+        count = math.prod([size_hint(kernel.sizes[axis]) for axis in access.index.axes])
         weight = 2.1 if isinstance(access, Store) else 1.0
-        strides = {axis: typical(stride) for axis, stride in _strides(access.index).items()}
+        strides = {axis: size_hint(stride) for axis, stride in _strides(access.index).items()}
         votes.append((strides, weight * count * access.dtype.itemsize))
     is_crosswise = any(isinstance(step, Reduce) and step.axes != kernel.reduced for step in kernel.steps)
 

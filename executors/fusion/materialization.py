@@ -25,7 +25,7 @@ from sferic.executors.fusion.primitives import (
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.storage import FEW_BYTES, Lifetimes, most_bytes
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
 CHEAP = 6  # the cost up to which a value is recomputed rather than materialized
@@ -154,7 +154,7 @@ def _is_invariant(operand: Value, result: Value) -> bool:
     for dim in reversed(result.tensor.order):
         if shape[dim] != 1:
             break
-        length *= typical(result.shape[dim])
+        length *= size_hint(result.shape[dim])
     return length >= LONG_LOOP
 
 
@@ -184,6 +184,6 @@ def _spreads_over_short_axis(copy: Node) -> bool:
     return (
         source.ndim > 0
         and source.strides[-1] == 0
-        and typical(source.shape[-1]) < LONG_LOOP
+        and size_hint(source.shape[-1]) < LONG_LOOP
         and numel_hint(source) <= SMALL
     )

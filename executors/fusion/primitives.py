@@ -9,7 +9,7 @@ import attrs
 from sferic.executors.fusion.indices import Axis, DivMod, Index, Point, combine, reshaped
 from sferic.ir.graph import Node
 from sferic.ir.sizes import Dim
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
 # Rough costs, in simple vector instructions.
@@ -54,7 +54,7 @@ def tensors_of(node: Node) -> list[Value]:
 
 
 def numel_hint(value: Value) -> int:
-    return typical(value.tensor.numel)
+    return size_hint(value.tensor.numel)
 
 
 def reduced_dims(node: Node) -> frozenset[int]:

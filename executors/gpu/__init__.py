@@ -25,7 +25,7 @@ from sferic.executors.gpu.tiling import LONGEST_CROSSWISE, Hardware, Tile, Tilin
 from sferic.executors.gpu.writer import KernelSource, KernelWriter
 from sferic.ir.graph import Node
 from sferic.ir.sizes import Dim, evaluate, symbol
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 from sferic.registry.executor import Kernel
 
 # Takes the grid, and a value for each of the source's parameters: an address, an int or a float.
@@ -173,7 +173,7 @@ class _Launcher:
         self._plans: dict[tuple[int, ...], _LaunchPlan] = {}
 
     def typical_sources(self) -> list[KernelSource]:
-        tiling = self._tiling({name: typical(symbol(name)) for name in self._symbols}, aligned=True)
+        tiling = self._tiling({name: size_hint(symbol(name)) for name in self._symbols}, aligned=True)
         return list(map(self.executor.source, tiling.work.stages, tiling.tiles))
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:

@@ -17,7 +17,7 @@ from sferic.executors.fusion import loop_ir
 from sferic.executors.fusion.indices import Axis, Index, flatten
 from sferic.executors.fusion.loop_ir import Elementwise, IndexBelow, IndexValue, Load, LoopKernel, Reduce, Store
 from sferic.ir.sizes import Dim, symbol
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 
 # Into how many parts the work on one result is divided. The parts lie along one more axis, after the kernel's own.
 PARTS = symbol("z0")
@@ -206,10 +206,10 @@ def _plain(kernel: LoopKernel) -> LaunchStage:
 
 def _tiled(stage: LaunchStage) -> LaunchStage:
     """If an elementwise stage transposes, cut it into square tiles, so that both sides touch whole cache lines."""
-    if stage.reduces or len(stage.rows) < 2 or typical(stage.sizes[stage.rows[-1]]) < 16:
+    if stage.reduces or len(stage.rows) < 2 or size_hint(stage.sizes[stage.rows[-1]]) < 16:
         return stage
     for access in stage.accesses:
-        along = [axis for axis in stage.rows if access.index.stride(axis) == 1 and typical(stage.sizes[axis]) >= 16]
+        along = [axis for axis in stage.rows if access.index.stride(axis) == 1 and size_hint(stage.sizes[axis]) >= 16]
         if along and access.index.stride(stage.rows[-1]) not in (0, 1):
             return evolve(stage, rows=stage.rows[: along[0] + 1], columns=stage.rows[along[0] + 1 :], is_split=True)
     return stage

@@ -17,7 +17,7 @@ from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.regions import Region
 from sferic.ir.sizes import Size, evaluate
-from sferic.ir.types import ScalarType, TensorType, typical
+from sferic.ir.types import ScalarType, TensorType, size_hint
 from sferic.registry.executor import Kernel
 
 __all__ = ["NvFuserExecutor", "executor"]
@@ -122,7 +122,7 @@ def _unfit(kind: TensorType) -> str | None:
         return "it must know which axes have size 1, and here one may or may not"
     span = 1
     for axis in reversed(kind.order):
-        size, stride = typical(kind.shape[axis]), typical(kind.strides[axis])
+        size, stride = size_hint(kind.shape[axis]), size_hint(kind.strides[axis])
         if size > 1 and 0 < stride < span:
             return "the elements of a tensor overlap"
         span = max(span, stride * (size - 1) + 1)

@@ -20,7 +20,7 @@ from sferic.ir.autograd.functions import custom
 from sferic.ir.autograd.markers import leaf, watch
 from sferic.ir.autograd.tapes import tape
 from sferic.ir.graph import Effect, Graph, Node
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
 # A piece is cut after this many bytes of parameters (the size of DDP's buckets), but into about so many parts at most.
@@ -144,7 +144,7 @@ def _split(graph: Graph, group: list[int]) -> Iterator[list[int]]:
     """Cut where few gradients cross, such as between residual blocks. The larger a part grows, the more may cross."""
     nodes = [graph.nodes[position] for position in group]
     last_read = {value: at for at, node in enumerate(nodes) for value in node.inputs if value.requires_grad}
-    weights = {v: typical(v.tensor.numel) * v.dtype.itemsize for v in last_read if v.tensor.static}
+    weights = {v: size_hint(v.tensor.numel) * v.dtype.itemsize for v in last_read if v.tensor.static}
     remaining = sum(weights.values())
     limit = max(PART_BYTES, remaining // MOST_PARTS)
     start = gathered = 0

@@ -32,7 +32,7 @@ from sferic.ir.ops.terms import (
 )
 from sferic.ir.raising import never
 from sferic.ir.sizes import evaluate
-from sferic.ir.types import CPU, NoneType, ScalarType, TensorType, typical
+from sferic.ir.types import CPU, NoneType, ScalarType, TensorType, size_hint
 from sferic.ir.values import Argument, Value, symbols_in
 
 _ATTENTION = aten.scaled_dot_product_attention.default
@@ -59,7 +59,7 @@ traits.waits_for_device("aten._nested_tensor*")
 def _result(query: Value, value: Value, shape: Shape | None = None) -> TensorType:
     """Fused kernels lay their result out as the query is."""
     shape = shape or (*query.shape[:-1], value.shape[-1])
-    is_inside = query.ndim == len(shape) == 4 and typical(query.strides[1]) < typical(query.strides[2])
+    is_inside = query.ndim == len(shape) == 4 and size_hint(query.strides[1]) < size_hint(query.strides[2])
     return TensorType.dense(query.dtype, shape, query.device, _HEADS_INSIDE if is_inside else None)
 
 

@@ -13,7 +13,7 @@ import torch
 from sferic.ir.errors import IRError
 from sferic.ir.facts import equal, known_equal
 from sferic.ir.sizes import Dim
-from sferic.ir.types import CPU, TensorType, dense_strides, typical
+from sferic.ir.types import CPU, TensorType, dense_strides, size_hint
 from sferic.ir.values import Value
 
 Shape: TypeAlias = tuple[Dim, ...]
@@ -149,10 +149,10 @@ def suggested_order(x: Value) -> tuple[int, ...] | None:
     order = channels_last(x.ndim)
     if order is None or x.strides[1] == 0:
         return None
-    floor = typical(x.strides[1])
+    floor = size_hint(x.strides[1])
     for axis in reversed(order):
-        size, stride = typical(x.shape[axis]), typical(x.strides[axis])
-        if size == 0 or stride < floor or (axis == 0 and floor == typical(x.strides[1])):
+        size, stride = size_hint(x.shape[axis]), size_hint(x.strides[axis])
+        if size == 0 or stride < floor or (axis == 0 and floor == size_hint(x.strides[1])):
             return None
         floor = stride * size
     return order
@@ -195,10 +195,13 @@ def _elementwise_strides(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...])
 
 def _iteration_order(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...]) -> tuple[int, ...]:
     """The axes, outermost first. The first operand that tells two axes apart decides between them."""
-    ndim, sizes = len(shape), [typical(size) for size in shape]
+    ndim, sizes = len(shape), [size_hint(size) for size in shape]
     operands = [
         [0] * (ndim - len(own))
-        + [0 if a == 1 != b else typical(step) for a, b, step in zip(own, shape[ndim - len(own) :], steps, strict=True)]
+        + [
+            0 if a == 1 != b else size_hint(step)
+            for a, b, step in zip(own, shape[ndim - len(own) :], steps, strict=True)
+        ]
         for own, steps in layouts
     ]
 

@@ -10,7 +10,7 @@ from sferic.ir.autograd import recall
 from sferic.ir.graph import Node
 from sferic.ir.operators import Op
 from sferic.ir.ops.primitives import BINARY, COMPARISONS, UNARY
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
 READ = WRITE = 4
@@ -58,7 +58,7 @@ def _is_light(op: Op) -> bool:
 
 
 def elements(value: Value) -> int:
-    return typical(value.tensor.numel)
+    return size_hint(value.tensor.numel)
 
 
 def size(value: Value) -> int:

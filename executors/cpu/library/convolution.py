@@ -13,7 +13,7 @@ from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import aten
 from sferic.ir.sizes import Dim, maximum
-from sferic.ir.types import dense_strides, typical
+from sferic.ir.types import dense_strides, size_hint
 from sferic.ir.values import Value
 
 CONVOLUTIONS = ("aten.conv2d.default", "aten.convolution.default")
@@ -93,7 +93,7 @@ def _suits_winograd(node: Node) -> bool:
     steps = (*node.argument("stride"), *node.argument("dilation"))
     if window != [3, 3] or any(step != 1 for step in steps) or channels % LANES:
         return False
-    return min(filters, channels) >= _WINOGRAD_CHANNELS and typical(_tiles(node.output)) >= _WINOGRAD_TILES
+    return min(filters, channels) >= _WINOGRAD_CHANNELS and size_hint(_tiles(node.output)) >= _WINOGRAD_TILES
 
 
 def epilogue_of(chain: Sequence[Node]) -> Epilogue | None:
@@ -175,7 +175,7 @@ def lower_convolution(node: Node, epilogue: Epilogue, out: Value) -> CCall | str
         return c_call("convolution", unit("panels"), None, 0, Scratch(4 * shared), Scratch(4 * own, True), own, *words)
 
     filters, tiles = weight.shape[0], _tiles(out)
-    shares_filters = typical(tiles) > filters
+    shares_filters = size_hint(tiles) > filters
     if shares_filters:
         transformed = math.ceil(filters / PANEL) * (channels * PANEL + 4 * LANES)
         own = max(own, _POINTS * (_FEW_TILES * (channels + PANEL) + 2 * LANES))

@@ -8,7 +8,7 @@ from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.ops.layouts import broadcasts_plainly, padded
 from sferic.ir.sizes import Dim, Size
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
 OPS = tuple(f"aten.{name}.default" for name in ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm"))
@@ -58,7 +58,7 @@ def lower(node: Node) -> CCall | str:
         return "the layouts are too irregular"
     if not all(known_at_least(size, 1) for size in (depth, columns[0], *(axis[0] for axis in batch))):
         return "an operand may be empty"
-    if typical(depth) > _LONGEST_LONE_SUM and typical(out.tensor.numel) < 1024:
+    if size_hint(depth) > _LONGEST_LONE_SUM and size_hint(out.tensor.numel) < 1024:
         return "only the sum is long enough to share between threads"
 
     outer, inner = [_ABSENT] * (2 - len(batch)) + batch

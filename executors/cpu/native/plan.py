@@ -11,7 +11,7 @@ from sferic.executors.cpu.native.runs import Placement, own_placement, result_pl
 from sferic.ir.graph import Graph, Node
 from sferic.ir.regions import Region, RunRegion
 from sferic.ir.sizes import Dim, Size, substitute, symbol
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 from sferic.ir.values import Argument, Literal, Value
 
 THREADS = symbol("t0")
@@ -102,7 +102,7 @@ class ArenaLayout:
 
     def _take_slot(self, size: Size) -> ArenaSlot:
         """The nearest free slot in size. Of equals, the one freed last, which is likeliest to be in the cache."""
-        wanted = max(typical(substitute(size, {THREADS.text: 4})), _ALIGNMENT)
+        wanted = max(size_hint(substitute(size, {THREADS.text: 4})), _ALIGNMENT)
         fitting = [slot for slot in reversed(self._free) if slot.typical_size <= _WORST_FIT * wanted]
         if fitting:
             slot = min(fitting, key=lambda slot: abs(slot.typical_size - wanted))

@@ -11,7 +11,7 @@ import sferic.testing
 from benchmarks.gpu.workloads import WORKLOADS, Setting
 from sferic.executors.cupy import CupyExecutor
 from sferic.executors.triton import TritonExecutor
-from sferic.ir.types import typical
+from sferic.ir.types import size_hint
 from tests.support.gpu.cases import ALL_CASES
 from tests.support.gpu.evaluator import compile_for_h100
 from tests.support.gpu.planning import blank, planner, sources_of, sources_of_model
@@ -52,7 +52,9 @@ def test_a_kernel_workload_moves_its_large_tensors_128_bits_at_a_time(toolchain,
     sources = sources_of(executor, workload.target, *workload.args)
     stages = {source: stage for (stage, _), source in executor._sources.items()}
     for source, cubin in zip(sources, build_without_spills(build, sources), strict=True):
-        large = [a for a in stages[source].accesses if typical(a.index.largest) > 10**7 and not a.index.indirect_steps]
+        large = [
+            a for a in stages[source].accesses if size_hint(a.index.largest) > 10**7 and not a.index.indirect_steps
+        ]
         counts = collections.Counter(type(access).__name__ for access in large)
         vectors = source.tile.rows * source.tile.columns // (source.tile.warps * 32 * 8)
         assert cubin.loads.count(128) >= counts["Load"] * vectors, source.text
