@@ -16,28 +16,12 @@ from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from sferic.dispatch.dynamic import DynamicPolicy
-from sferic.dispatch.variants import (
-    Args,
-    CompiledVariant,
-    Kwargs,
-    RecordedVariant,
-    RefusedVariant,
-    UnbuildableVariant,
-    UncompiledVariant,
-    Variant,
-    VariantGuards,
-    VariantTable,
-)
+from sferic.dispatch.variants import Args, CompiledVariant, Kwargs, RecordedVariant, RefusedVariant, UnbuildableVariant, UncompiledVariant, Variant, VariantGuards, VariantTable
 from sferic.frontends import bytecode
-from sferic.frontends._torch import (
-    call_without_dynamo,
-    dynamo_frame_callback,
-    run_at_trace_time,
-    wants_whole_graph,
-)
+from sferic.frontends._torch import call_without_dynamo, dynamo_frame_callback, run_at_trace_time, wants_whole_graph
 from sferic.frontends.bytecode import Refusal, calls
-from sferic.frontends.bytecode.intercepts import intercept
-from sferic.frontends.bytecode.tensors import unsupported_state
+from sferic.frontends.bytecode.calls import rule
+from sferic.frontends.bytecode.recorder import unsupported_state
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure
 from sferic.ir._torch import missing_names, skip_dynamo, why_unusable
 from sferic.ir.errors import SfericError, is_interruption, warn_or_raise
@@ -327,7 +311,7 @@ def _is_left_to_dynamo(name: str) -> bool:
     return is_left
 
 
-@intercept(*(constant for constant in dispatching.__code__.co_consts if type(constant) is CodeType), told=True)
+@rule(*(constant for constant in dispatching.__code__.co_consts if type(constant) is CodeType))
 def _inline(vm: Interpreter, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A compiled function that another calls becomes part of the caller's graph, which then serves it too."""
     report = vm.getattr(compiled, "__sferic__")

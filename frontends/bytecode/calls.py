@@ -1,33 +1,69 @@
-"""Decide how each call is made: by a rule, by the recorder, by interpreting it, or not at all."""
+"""Decide how each call is made: by its rule, by a family's rule, by interpreting it, or natively after a refusal.
+
+The table of rules is here. `rules/` fills it, and says how to write one.
+"""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-
-from sferic.frontends.bytecode import generators
 from sferic.frontends.bytecode.decoder import NULL, UnknownOpcode
-from sferic.frontends.bytecode.deferred import Scrubber, Text, visible_type
-from sferic.frontends.bytecode.frames import Frame, routine_of
-from sferic.frontends.bytecode.intercepts import DECLINE, FAMILIES, FRAME_READERS, RULES
-from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, is_free_builtin, kind_of
+from sferic.frontends.bytecode.deferred import Scrubber, visible_type
+from sferic.frontends.bytecode.frames import Frame, called_from, make_generator, routine_of
+from sferic.frontends.bytecode.kinds import C_METHODS, is_free_builtin
 from sferic.frontends.bytecode.protocols import attributes
-from sferic.frontends.bytecode.sites import called_from
-from sferic.frontends.bytecode.tensors import is_symbolic
 from sferic.frontends.guards.boundary import GuardKind
-from sferic.frontends.guards.paths import MISSING, Attribute, Constant, Item
+from sferic.frontends.guards.paths import MISSING, Attribute, Constant, Item, Marker
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Rule = Callable[..., Any]  # `rule(vm, callee, *args, **kwargs)` gives the result, a frame that will, or DECLINE
+Family = Callable[[Any], Rule | None]  # gives the rule for a callable, if it is one of the family
+R = TypeVar("R", bound=Rule)
+
+DECLINE: Any = Marker("DECLINE")  # from a rule: go on as if this rule didn't exist
+
+RULES: dict[int, tuple[Rule, object]] = {}  # by id, since callables needn't be hashable; the entry keeps the id taken
+_FAMILIES: list[Family] = []
+_FRAME_READERS: set[int] = set()
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_NUMBER_HOOKS = ("__index__", "__int__", "__float__", "__torch_function__", "__array__", "__getitem__")
+
+
+def rule(*callables: object, reads_frame: bool = False) -> Callable[[R], R]:
+    """Register the one rule of these callables. A method is given unbound; a code object stands for its functions.
+
+    A call whose arguments don't fit the rule's signature is declined. A callable that `reads_frame`, as `locals` does,
+    gets its rule even after the recording has stopped, since its caller's frame isn't a real one.
+    """
+
+    def register(function: R) -> R:
+        for target in callables:
+            if RULES.setdefault(id(target), (function, target))[0] is not function:
+                raise ValueError(f"{target!r} has a rule already")
+            if reads_frame:
+                _FRAME_READERS.add(id(target))
+        return function
+
+    return register
+
+
+def family(find: Family, first: bool = False) -> Family:
+    """Register a function that finds the rule for callables that are too many to list, or not imported yet."""
+    _FAMILIES.insert(0 if first else len(_FAMILIES), find)
+    return find
+
+
+def members(owners: object, names: str) -> list[Any]:
+    """The members of these classes or modules that they define themselves, in this version of Python."""
+    spaces = map(vars, owners if isinstance(owners, tuple) else (owners,))
+    return [space[name] for space in spaces for name in names.split() if name in space]
 
 
 def start(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -44,38 +80,42 @@ def start(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
         vm.outside.pin(function)
     elif is_python and (entry := RULES.get(id(function.__code__))):
         _guard_code(vm, function)
-    if entry and (result := _apply(vm, entry, function, args, kwargs)) is not DECLINE:
+    if entry and (result := _apply(vm, entry[0], function, args, kwargs)) is not DECLINE:
         return result
-    if vm.recording and (handler := vm.recorder.handler(function, args)):
-        vm.outside.pin(function)
-        return call_torch(vm, handler, args, kwargs)
-    for rule in _rules_by_family(vm, function):
+    for found in _family_rules(vm, function):
         if vm.recording:
             vm.outside.pin(function)
-            if (result := _apply(vm, (rule, True, function), function, args, kwargs)) is not DECLINE:
+            if (result := _apply(vm, found, function, args, kwargs)) is not DECLINE:
                 return result
     if is_python and vm.recording:
         return enter(vm, function, args, kwargs)
     if type(function) not in (BuiltinFunctionType, *C_METHODS) and vm.recording:
         method = attributes.lookup(vm, type(function), "__call__")
         if method is MISSING:
-            return function(*args, **kwargs)
+            return function(*args, **kwargs)  # raises
         if type(method) not in C_METHODS or id(method) in RULES:
             return start(vm, attributes.bind(vm, method, function, type(function)), args, kwargs)
     return unknown(vm, function, *args, **kwargs)
 
 
-def _rules_by_family(vm: Interpreter, function: Any) -> list[Any]:
+def is_known(vm: Interpreter, function: Any) -> bool:
+    """Whether a call of a plain function stands a chance of being recorded."""
+    return type(function) is FunctionType or id(function) in RULES or any(_family_rules(vm, function))
+
+
+def _family_rules(vm: Interpreter, function: Any) -> Iterable[Rule]:
+    found = (rule for find in _FAMILIES if (rule := find(function)))
     key = function.__code__ if type(function) is FunctionType else function if type(function) in C_METHODS else None
-    if key is None or id(key) not in vm.families:
-        vm.families[id(key)] = key, [rule for family in FAMILIES if (rule := family(function))]
+    if key is None:
+        return found
+    if id(key) not in vm.families:
+        vm.families[id(key)] = key, list(found)
     return vm.families[id(key)][1]
 
 
-def _apply(vm: Interpreter, entry: tuple[Any, bool, object], function: Any, args: Args, kwargs: Kwargs) -> Any:
-    rule, told, _ = entry
+def _apply(vm: Interpreter, rule: Rule, function: Any, args: Args, kwargs: Kwargs) -> Any:
     try:
-        return rule(vm, function, *args, **kwargs) if told else rule(vm, *args, **kwargs)
+        return rule(vm, function, *args, **kwargs)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
@@ -125,8 +165,8 @@ def natively(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _start_unrecorded(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    if id(function) in FRAME_READERS and vm.frames:
-        result = _apply(vm, RULES[id(function)], function, args, kwargs)
+    if id(function) in _FRAME_READERS and vm.frames:
+        result = _apply(vm, RULES[id(function)][0], function, args, kwargs)
         if result is not DECLINE:
             return result
     if vm.delegate:
@@ -178,41 +218,4 @@ def enter(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if function.__closure__:
         values[-len(function.__closure__) :] = function.__closure__
     frame = Frame(routine, values, function.__globals__, function.__builtins__)
-    return generators.wrap(vm, frame, function) if code.co_flags & _RESUMABLE else frame
-
-
-def call_torch(vm: Interpreter, handler: Any, args: Args, kwargs: Kwargs | None = None) -> Any:
-    """Call one of the recorder's handlers, which read the containers that they are given whole."""
-    args = tuple([_opened(vm, arg) for arg in args])
-    kwargs = {name: _opened(vm, arg) for name, arg in kwargs.items()} if kwargs else {}
-    try:
-        return handler(*args, **kwargs)
-    finally:
-        vm.notice_failure()
-
-
-def _opened(vm: Interpreter, value: Any) -> Any:
-    cls = type(value)
-    if cls in TENSORS or cls in ATOMS or is_symbolic(value):
-        return value
-    if cls is Text:
-        return vm.outside.fix(value)
-    if issubclass(cls, list | tuple | dict):
-        view = vm.containers.whole(value)
-        old = list(dict.values(view) if issubclass(cls, dict) else view)
-        new = [_opened(vm, item) for item in old]
-        if all(a is b for a, b in zip(old, new, strict=True)):
-            return view
-        return dict(zip(view, new, strict=True)) if issubclass(cls, dict) else (tuple, list)[cls is list](new)
-    if kind_of(cls) is Kind.OBJECT and not issubclass(cls, torch.Tensor | torch.Generator):
-        hooks = [attributes.lookup(vm, cls, name) for name in _NUMBER_HOOKS]
-        is_outside = id(value) in vm.outside.paths
-        if any(type(hook) is FunctionType or (is_outside and hook is not MISSING) for hook in hooks):
-            vm.refuse(f"it passes torch a {cls.__qualname__}, whose contents can't be guarded")
-        vm.outside.pin(value)
-    return value
-
-
-def is_known(vm: Interpreter, function: Any) -> bool:
-    """Whether a call of a plain function stands a chance of being recorded."""
-    return type(function) is FunctionType or id(function) in RULES or bool(_rules_by_family(vm, function))
+    return make_generator(vm, frame, function) if code.co_flags & _RESUMABLE else frame

@@ -1,20 +1,21 @@
-"""Run one call of a function, and capture it as a graph with its boundary."""
+"""Run one call in the interpreter: to capture it or, where that has failed, to reach the modules that it calls."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from attrs import evolve, frozen
+from torch.nn import Module
 
-from sferic.frontends.bytecode.faults import has_changed_nothing, summary
-from sferic.frontends.bytecode.interpreter import Interpreter, Refusal
+from sferic.frontends._torch import MODULE_CALL, MODULE_INNER_CALL
+from sferic.frontends.bytecode.frames import is_library, without_interpreter
+from sferic.frontends.bytecode.interpreter import Interpreter, Refusal, has_changed_nothing, summary
 from sferic.frontends.bytecode.outside import Policy
 from sferic.frontends.bytecode.recipes import CannotRebuild, Recipes
-from sferic.frontends.bytecode.sites import without_interpreter
 from sferic.frontends.guards.boundary import Boundary, Guard, GuardKind, overlap_groups
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, CallResult, Constant
 from sferic.frontends.recording import Unrecordable
@@ -25,6 +26,7 @@ from sferic.ir.raising import raises_too_late
 MAX_NODES = 200_000
 MAX_GUARDS = 100_000  # with effects
 _GUARDS_OF_A_REFUSAL = 5_000
+_MODULE_CALL_CODES = (MODULE_CALL.__code__, MODULE_INNER_CALL.__code__)
 
 
 class Repeatable(Exception):
@@ -182,3 +184,34 @@ def _parameter_names(function: Any, count: int) -> list[str]:
     code = function.__code__ if isinstance(function, FunctionType) else None
     names = list(code.co_varnames[skipped : code.co_argcount]) if code else []
     return names + [f"args[{at}]" for at in range(len(names), count)]
+
+
+def run_delegating(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    codes: Collection[CodeType],
+    compiled_call: Callable[[Module], Callable[..., Any]],
+) -> tuple[Any, bool]:
+    """The result, and whether any module was called.
+
+    The functions with these codes, and the methods of modules, are interpreted without recording. The rest is native.
+    """
+    has_modules = False
+
+    def delegate(callee: Any) -> Any:
+        nonlocal has_modules
+        if isinstance(callee, Module):
+            has_modules = True
+            return compiled_call(callee)
+        is_method = type(callee) is MethodType
+        inner = callee.__func__ if is_method else callee
+        if type(inner) is not FunctionType:
+            return callee
+        code = inner.__code__
+        may_call_modules = code in _MODULE_CALL_CODES or "forward" in code.co_name or not is_library(code.co_filename)
+        is_wanted = is_method and isinstance(callee.__self__, Module) and may_call_modules
+        return None if is_wanted or code in codes or callee is function else callee
+
+    entry = function.__call__ if isinstance(function, Module) else function
+    return Interpreter.unrecorded(delegate).call(entry, args, kwargs), has_modules

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.decoder import NULL
 from sferic.frontends.bytecode.deferred import current, visible_type
-from sferic.frontends.bytecode.frames import LEAVE, LOOP, Frame, operation
-from sferic.frontends.bytecode.generators import Yielded
+from sferic.frontends.bytecode.frames import LEAVE, LOOP, Frame, Yielded, operation
 from sferic.frontends.bytecode.instructions import take
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators
 from sferic.frontends.guards.paths import MISSING

@@ -11,8 +11,8 @@ from typing import Any, Self
 from attrs import frozen
 
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_static, kind_of, parts
-from sferic.frontends.bytecode.tensors import concrete, is_symbolic, python_type
 from sferic.frontends.guards.paths import MISSING, AccessPath
+from sferic.frontends.recording import concrete, is_symbolic, python_type
 
 
 @frozen(eq=False)

@@ -1,16 +1,27 @@
-"""The state of one interpreted call of one function."""
+"""Interpreted frames, and the real objects that stand for them where native code expects a frame or a generator."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Container
-from functools import lru_cache
-from types import CodeType
-from typing import Any
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import AsyncGenerator, Callable, Container, Generator, Iterator, Sequence
+from functools import lru_cache, partial
+from types import CodeType, FrameType, FunctionType, TracebackType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
+from sferic import frontends
 from sferic.frontends.bytecode.decoder import NULL, Handler, decode
-from sferic.frontends.bytecode.sites import Site, is_library
-from sferic.frontends.guards.paths import Marker
+from sferic.frontends.bytecode.deferred import Scrubber
+from sferic.frontends.guards.paths import MISSING, Marker
+from sferic.ir import graph
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
 
 # An operation returns None to go on, a frame to call it, or one of these.
 LOOP = Marker("LOOP")  # it jumped back
@@ -20,6 +31,10 @@ LEAVE = Marker("LEAVE")  # the frame returns or yields the top of its stack
 _NEVER_FROM_DATA = ("NotImplementedError", "AttributeError", "KeyError", "ImportError", "TypeError", "StopIteration")
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}
+_OURS = tuple(os.path.dirname(path) + os.sep for path in (frontends.__file__, graph.__file__))
+_PACKAGE = os.path.dirname(str(sys.modules["sferic"].__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 
 def operation(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -139,3 +154,138 @@ class Frame:
     def site(self) -> Site:
         code = self.routine.code
         return Site(code.co_filename, code.co_name, self.line, self.globals)
+
+
+# Real frames, so that tracebacks, warnings and logs name the user's line.
+
+
+def is_library(filename: str) -> bool:
+    """Whether a line of this file would tell the user less than the line that called it."""
+    in_standard_library = filename.startswith(_STANDARD) and "-packages" not in filename
+    return in_standard_library or filename.startswith((_TORCH, _PACKAGE, *_OURS, "<frozen ", "<string>"))
+
+
+class Site(NamedTuple):
+    filename: str
+    name: str
+    line: int
+    globals: dict[str, Any]
+
+
+# All on one line, so that moving the first line moves it all.
+_FORWARD = (lambda _function, /, *_args, **_kwargs: _function(*_args, **_kwargs)).__code__
+
+
+def _idle() -> Iterator[None]:
+    yield
+
+
+@lru_cache(maxsize=1024)
+def _moved(template: CodeType, filename: str, name: str, line: int) -> CodeType:
+    flags = template.co_flags & ~annotations.compiler_flag  # which `exec` would inherit
+    return template.replace(co_flags=flags, co_filename=filename, co_name=name, co_qualname=name, co_firstlineno=line)
+
+
+def called_from(sites: Sequence[Site], function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, as called through these frames, innermost first."""
+    for filename, name, line, globals_ in sites:
+        function = partial(FunctionType(_moved(_FORWARD, filename, name, line), globals_), function)
+    return function
+
+
+def stand_in(site: Site) -> FrameType:
+    frame: FrameType = FunctionType(_moved(_idle.__code__, *site[:3]), site.globals)().gi_frame
+    return frame
+
+
+def without_interpreter(traceback: TracebackType | None) -> TracebackType | None:
+    """The traceback less its leading entries that only show the interpreter at work."""
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        if not code.co_filename.startswith(_OURS) and code.co_varnames != _FORWARD.co_varnames:
+            break
+        traceback = traceback.tb_next
+    return traceback
+
+
+# Real generators.
+
+
+class Yielded(NamedTuple):
+    """What an asynchronous generator yields, as opposed to what passes through it while it awaits."""
+
+    value: Any
+
+
+def make_generator(vm: Interpreter, frame: Frame, function: Any) -> Any:
+    """Wrap a frame in a real generator or coroutine, which native code can drive like any other."""
+    flags = frame.routine.code.co_flags
+    result: Any
+    if flags & inspect.CO_COROUTINE:
+        result = _coroutine(vm, frame)
+    elif flags & inspect.CO_ASYNC_GENERATOR:
+        result = _asynchronous_generator(vm, frame)
+    else:
+        result = (_awaitable if flags & inspect.CO_ITERABLE_COROUTINE else _generator)(vm, frame)
+    result.__name__, result.__qualname__ = function.__name__, function.__qualname__
+    return result
+
+
+def _generator(
+    vm: Interpreter, frame: Frame, sent: Any = None, error: BaseException | None = None
+) -> Generator[Any, Any, Any]:
+    while True:
+        try:
+            value = [_resume(vm, frame, sent, error)]
+        finally:
+            sent = error = None
+        if frame.is_done or type(value[0]) is Yielded:
+            return value.pop()
+        try:
+            sent = yield value.pop()  # from a list, so that this frame doesn't keep it alive
+        except BaseException as thrown:
+            error = thrown
+
+
+_awaitable = types.coroutine(types.FunctionType(_generator.__code__, globals(), None, _generator.__defaults__))
+
+
+async def _coroutine(vm: Interpreter, frame: Frame) -> Any:
+    return await _awaitable(vm, frame)
+
+
+async def _asynchronous_generator(vm: Interpreter, frame: Frame) -> AsyncGenerator[Any, Any]:
+    sent, error = None, None
+    while type(result := await _awaitable(vm, frame, sent, error)) is Yielded:
+        try:
+            sent, error = (yield result.value), None
+        except BaseException as thrown:
+            sent, error = None, thrown
+
+
+def _resume(vm: Interpreter, frame: Frame, sent: Any, error: BaseException | None) -> Any:
+    if not vm.recording and not vm.delegate:
+        scrub = Scrubber(vm.settled)
+        scrub(frame.locals), scrub(frame.stack)
+    if frame.next == 0:
+        return vm.run(frame)
+    name, end = frame.routine.decoded.instructions[frame.next - 2]
+    if error is not None and name == "send":
+        try:
+            if (value := _pass_on(vm, frame.stack[-1], error)) is not MISSING:
+                return value
+        except StopIteration as stop:
+            frame.stack.pop()
+            frame.next, sent, error = end, stop.value, None
+        except BaseException as raised:
+            error = raised
+    frame.stack.append(sent)
+    return vm.run(frame, error)
+
+
+def _pass_on(vm: Interpreter, delegate: Any, error: BaseException) -> Any:
+    """Throw into the iterator of a `yield from` or an `await`, and give what it yields; MISSING if it takes no part."""
+    is_closing = isinstance(error, GeneratorExit)
+    method = vm.getattr(delegate, "close" if is_closing else "throw", None)
+    value = MISSING if method is None else vm.call(method, () if is_closing else (error,))
+    return MISSING if is_closing else value

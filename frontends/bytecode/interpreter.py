@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
+import traceback
 from collections.abc import Callable
 from types import CodeType, MethodType, TracebackType
 from typing import Any, cast
 
 from attrs import define
 
-from sferic.frontends.bytecode import calls, faults
+from sferic.frontends.bytecode import calls
+from sferic.frontends.bytecode.containers import Containers
 from sferic.frontends.bytecode.deferred import Scrubber
-from sferic.frontends.bytecode.frames import LOOP, Frame
+from sferic.frontends.bytecode.frames import LOOP, Frame, is_library, stand_in, without_interpreter
 from sferic.frontends.bytecode.outside import Outside, Policy
 from sferic.frontends.bytecode.protocols import attributes, iteration
-from sferic.frontends.bytecode.sharing import Containers
-from sferic.frontends.bytecode.sites import stand_in, without_interpreter
-from sferic.frontends.bytecode.tensors import TorchRecorder
+from sferic.frontends.bytecode.recorder import TorchRecorder
 from sferic.frontends.guards.paths import MISSING
-from sferic.ir.errors import is_interruption
-from sferic.ir.graph import Source
+from sferic.ir.errors import SfericError, is_interruption
+from sferic.ir.graph import Effect, Source
 
 MAX_DEPTH = 400  # interpreted frames
 MAX_NESTING = 48  # of those, the ones called by a descriptor, an operator or a builtin, which use Python's own stack
 MAX_INSTRUCTIONS = 5_000_000
+_FRAMES_TO_TRACE = 150  # of Python's stack, for the interpreter, the recorder and the passes
+
+_SURELY_OURS = (RecursionError, AssertionError, SfericError)
+_ENDING_A_PROTOCOL = (AttributeError, LookupError, StopIteration, StopAsyncIteration)
+_NOT_REPEATED = ("raise_varargs", "reraise", "cleanup_throw", "end_async_for", "for_iter", "send")
 
 
 @define
@@ -73,7 +79,7 @@ class Interpreter:
     def call(self, function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
         if self.nesting > self.deepest:
             self.deepest = self.nesting
-            if self.nesting >= MAX_NESTING or not faults.has_stack_room():
+            if self.nesting >= MAX_NESTING or not has_stack_room():
                 self.refuse(f"its calls through operators and builtins nest more than {self.nesting} deep")
         result = calls.start(self, function, args, kwargs or {})
         return self.run(result) if type(result) is Frame else result
@@ -108,7 +114,7 @@ class Interpreter:
                     if error is None:
                         return self._execute(floor)
                 except BaseException as raised:
-                    error = None if faults.rewind(self, raised) else raised
+                    error = None if rewind(self, raised) else raised
                 if error is not None and not self._unwind(error, floor):
                     raise error
                 error = None
@@ -234,3 +240,76 @@ class Interpreter:
         self.outside.inputs.clear()
         self.outside.guards.clear()
         self.class_attributes.clear()
+
+
+# An error that comes from no code of the user's may be Python's answer or the interpreter's own fault, and only Python
+# can tell which. So the instruction is done again, natively, if its first attempt has left no mark.
+
+
+def has_stack_room() -> bool:
+    """Whether Python's stack has room for a trace."""
+    try:
+        return _descend(_FRAMES_TO_TRACE)
+    except RecursionError:
+        return False
+
+
+def _descend(frames: int) -> bool:
+    return not frames or _descend(frames - 1)
+
+
+def summary(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0].strip()  # which survives a `__str__` that raises
+
+
+def has_changed_nothing(vm: Interpreter) -> bool:
+    outside, recorder = vm.outside, vm.recorder
+    if not vm.recording or vm.caveat or recorder.failure or outside.effects or outside.streams:
+        return False
+    effects = {node.effect for node in recorder.builder.nodes}
+    return not (recorder.input_writes or recorder.state_effects or effects & {Effect.RANDOM, Effect.EXTERNAL})
+
+
+def rewind(vm: Interpreter, error: BaseException) -> bool:
+    """Stop recording and go back to before the instruction that raised, if the error may be ours."""
+    frame = vm.frames[-1]
+    before, frame.before = frame.before, None
+    if before is None or not vm.recording or vm.recorder.failure or not isinstance(error, Exception):
+        return False
+    stack, keywords, effects, nodes = before
+    if frame.routine.decoded.instructions[frame.next - 1][0] in _NOT_REPEATED:
+        return False
+    if not isinstance(error, _SURELY_OURS) and _may_be_caught(vm, error):
+        return False
+    if not all(is_library(real.f_code.co_filename) for real, _ in traceback.walk_tb(error.__traceback__)):
+        return False
+    has_acted = any(node.writes or node.effect >= Effect.RANDOM for node in vm.recorder.builder.nodes[nodes:])
+    if has_acted or len(vm.outside.effects) != effects or any(map(_is_consumable, stack[len(frame.stack) :])):
+        return False
+    if not any(other.routine.handler(other.next - 1) for other in vm.frames) and has_changed_nothing(vm):
+        return False  # the whole call is made again, which gives a debugger real frames
+    frame.stack[:], frame.keywords = stack, keywords
+    vm.refuse(f"the interpreter raised an error that Python doesn't ({summary(error)})")
+    frame.next -= 1
+    return True
+
+
+def _may_be_caught(vm: Interpreter, error: Exception) -> bool:
+    """Then it is most likely the program's ordinary way, which must stay compiled."""
+    if vm.nesting > 1 and isinstance(error, _ENDING_A_PROTOCOL):
+        return True
+    others = [name for name, cls in vars(builtins).items() if type(cls) is type and not isinstance(error, cls)]
+    if any(frame.routine.catches(frame.next - 1, others) for frame in vm.frames):
+        return True
+    methods = (item.__func__ for frame in vm.frames for item in frame.stack if type(item) is MethodType)
+    exits = (method for method in methods if getattr(method, "__name__", "") in ("__exit__", "__aexit__"))
+    return any(not str(method.__module__).startswith("torch.") for method in exits)
+
+
+def _is_consumable(value: Any, depth: int = 2) -> bool:
+    """Whether a first attempt may have advanced an iterator in it."""
+    cls = type(value)
+    if cls is tuple or cls is list or cls is dict:
+        return depth > 0 and any(_is_consumable(item, depth - 1) for item in (value.values() if cls is dict else value))
+    owner = value.__self__ if cls.__name__ in ("builtin_function_or_method", "method-wrapper") else value
+    return any("__next__" in vars(base) or "send" in vars(base) for base in type(owner).__mro__)

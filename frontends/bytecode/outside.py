@@ -14,7 +14,7 @@ import torch
 from sferic.frontends._torch import is_static
 from sferic.frontends.bytecode.deferred import Found, Later, Text, current, read_field
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, kind_of, parts
-from sferic.frontends.bytecode.tensors import TorchRecorder, is_symbolic
+from sferic.frontends.bytecode.recorder import TorchRecorder
 from sferic.frontends.guards.boundary import Guard, GuardKind, RandomStream
 from sferic.frontends.guards.paths import (
     MISSING,
@@ -26,6 +26,7 @@ from sferic.frontends.guards.paths import (
     describe,
     last_step,
 )
+from sferic.frontends.recording import is_symbolic
 
 
 class Policy(Protocol):

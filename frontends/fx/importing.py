@@ -16,7 +16,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint
 
 from sferic.frontends._torch import INPUT_CHECKER, example_of, higher_order_name
-from sferic.frontends.bytecode.intercepts import intercept
+from sferic.frontends.bytecode.calls import rule
 from sferic.frontends.guards.paths import AccessPath, Constant, Item
 from sferic.ir.graph import Source
 from sferic.ir.inference import flatten_results
@@ -47,8 +47,8 @@ def run_graph(module: fx.GraphModule, inputs: list[Any]) -> Any:
     return _walk(_Natively(), module, inputs, lambda node: None)
 
 
-@intercept(run_graph)
-def _record(vm: Interpreter, module: fx.GraphModule, inputs: list[Any]) -> Any:
+@rule(run_graph)
+def _record(vm: Interpreter, callee: Any, module: fx.GraphModule, inputs: list[Any]) -> Any:
     outside, builder = vm.outside, vm.recorder.builder
     outside.pin(module)
     policy, locate = outside.policy, builder.locate

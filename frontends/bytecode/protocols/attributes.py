@@ -12,11 +12,12 @@ import torch
 
 from sferic.frontends._torch import OPERATOR_TYPES
 from sferic.frontends.bytecode.deferred import instance_dict, visible_type
+from sferic.frontends.bytecode.frames import is_library
 from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TENSORS, Kind, is_static, kind_of
-from sferic.frontends.bytecode.sites import is_library
-from sferic.frontends.bytecode.tensors import OUTSIDE, is_symbolic
+from sferic.frontends.bytecode.recorder import OUTSIDE
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Attribute, Constant
+from sferic.frontends.recording import is_symbolic
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter

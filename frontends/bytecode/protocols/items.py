@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from types import FunctionType, GenericAlias
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.deferred import slots_of, visible_type
 from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, Kind, is_array, kind_of, parts
 from sferic.frontends.bytecode.protocols import attributes, iteration, operators
@@ -19,17 +17,6 @@ if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
 
 
-def _directly(vm: Interpreter, function: Any, *args: Any) -> Any:
-    """On a tensor, or once the recording has stopped."""
-    if not vm.recording:
-        return function(*args)
-    return calls.call_torch(vm, vm.recorder.handler(function, args) or function, args)
-
-
-def _is_direct(vm: Interpreter, value: Any, name: str) -> bool:
-    return not vm.recording or (type(value) in TENSORS and operators.is_stock(vm, value, name))
-
-
 def _without_arrays(vm: Interpreter, index: Any) -> Any:
     if type(index) is tuple and any(map(is_array, index)):
         return tuple(_without_arrays(vm, part) for part in index)
@@ -38,8 +25,10 @@ def _without_arrays(vm: Interpreter, index: Any) -> Any:
 
 def get(vm: Interpreter, container: Any, key: Any) -> Any:
     cls = type(container)
-    if _is_direct(vm, container, "__getitem__"):
-        return _directly(vm, operator.getitem, container, _without_arrays(vm, key) if vm.recording else key)
+    if not vm.recording:
+        return container[key]
+    if cls in TENSORS and operators.is_stock(vm, container, "__getitem__"):
+        key = _without_arrays(vm, key)
     if cls is tuple or cls is torch.Size:
         return container[operators.as_index(vm, key)]
     value = call_special(vm, container, "__getitem__", key)
@@ -56,8 +45,8 @@ def get(vm: Interpreter, container: Any, key: Any) -> Any:
 
 
 def put(vm: Interpreter, container: Any, key: Any, value: Any) -> None:
-    if _is_direct(vm, container, "__setitem__"):
-        _directly(vm, operator.setitem, container, key, value)
+    if not vm.recording:
+        container[key] = value
     elif call_special(vm, container, "__setitem__", key, value) is MISSING:
         raise TypeError(f"{type_name(container)!r} object does not support item assignment")
 
@@ -68,17 +57,18 @@ def delete(vm: Interpreter, container: Any, key: Any) -> None:
 
 
 def length(vm: Interpreter, value: Any) -> Any:
-    if _is_direct(vm, value, "__len__"):
-        return _directly(vm, len, value)
-    result = len(value) if type(value) in (tuple, torch.Size) else call_special(vm, value, "__len__")
+    if not vm.recording or type(value) in (tuple, torch.Size):
+        return len(value)
+    result = call_special(vm, value, "__len__")
     if result is MISSING:
         raise TypeError(f"object of type {type_name(value)!r} has no len()")
     return result
 
 
 def contains(vm: Interpreter, container: Any, item: Any) -> bool:
-    if _is_direct(vm, container, "__contains__"):
-        return bool(_directly(vm, operator.contains, container, item))
+    operators.is_stock(vm, container, "__contains__")  # guards the methods that a tensor's calls in its turn
+    if not vm.recording:
+        return item in container
     found = call_special(vm, container, "__contains__", item)
     if found is not MISSING:
         return operators.truth(vm, found)

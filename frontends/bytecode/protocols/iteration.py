@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.deferred import visible_type
-from sferic.frontends.bytecode.kinds import TENSORS, is_builtin_iterator
+from sferic.frontends.bytecode.kinds import is_builtin_iterator
 from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, lookup, type_name
 from sferic.frontends.bytecode.protocols.operators import is_stock
 from sferic.frontends.guards.paths import MISSING
@@ -32,10 +31,9 @@ def iterate(vm: Interpreter, value: Any, complaint: str = NOT_ITERABLE) -> Any:
         return iter(value)
     if not is_iterable(vm, value):
         raise TypeError(complaint.format(type_name(value)))
+    is_stock(vm, value, "__iter__")  # guards the methods that a tensor's calls in its turn
     if not vm.recording:
         return iter(value)
-    if cls in TENSORS and is_stock(vm, value, "__iter__"):
-        return calls.call_torch(vm, vm.recorder.handler(iter, (value,)) or iter, (value,))
     iterator = call_special(vm, value, "__iter__")
     if iterator is MISSING:
         return by_index(vm, value, itertools.count())

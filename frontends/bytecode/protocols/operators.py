@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.frontends.bytecode import ambient
+from sferic.frontends.bytecode import settings
 from sferic.frontends.bytecode.deferred import visible_type
 from sferic.frontends.bytecode.kinds import C_METHODS, TENSORS, Kind, kind_of
 from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, is_users, lookup, type_name
-from sferic.frontends.bytecode.tensors import is_symbolic
 from sferic.frontends.guards.paths import MISSING
+from sferic.frontends.recording import is_symbolic
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -45,7 +45,7 @@ _RELIED_ON = {
 def is_stock(vm: Interpreter, value: Any, *names: str) -> bool:
     """Unless the value is a tensor, and someone has replaced one of these methods. Later calls are guarded for that."""
     cls = type(value)
-    for name in names if cls in TENSORS else ():
+    for name in names if cls in TENSORS and vm.recording else ():
         method = lookup(vm, cls, name)
         vm.outside.pin(method)
         if is_users(method):
@@ -79,7 +79,7 @@ def _operate(vm: Interpreter, name: str, *operands: Any) -> Any:
     is_simple = all(type(value) in _COMPARABLE for value in operands)
     if is_simple or any(type(value) in TENSORS or is_symbolic(value) for value in operands):
         return function(*operands)
-    return ambient.compute(vm, function, *operands)
+    return settings.compute(vm, function, *operands)
 
 
 def _ask_in_turn(vm: Interpreter, attempts: list[tuple[Any, Any, Any]]) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.frontends.bytecode import ambient
+from sferic.frontends.bytecode import settings
 from sferic.frontends.bytecode.deferred import Later, Text, current, visible_type
 from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, from_parts, is_static, parts
 from sferic.frontends.bytecode.protocols.attributes import call_method, is_users, lookup, type_name
@@ -63,7 +63,7 @@ def compose(vm: Interpreter, function: Callable[..., Any], *args: Any) -> Any:
 
 def deferred(vm: Interpreter, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     if not _varies(vm, args):
-        return ambient.compute(vm, function, *current(args, copy=True))
+        return settings.compute(vm, function, *current(args, copy=True))
     with vm.recorder.paused():
         return Text(Later(function, args, function(*current(args, copy=True))))
 

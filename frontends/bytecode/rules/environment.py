@@ -12,8 +12,8 @@ import time
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.deferred import current
-from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members
 from sferic.frontends.guards.paths import MISSING, CallResult, Constant
 
 if TYPE_CHECKING:
@@ -22,12 +22,11 @@ if TYPE_CHECKING:
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
-@intercept(
+@rule(
     *members(sys, "getrecursionlimit gettrace getprofile is_finalizing"),
     *members(os, "getpid getcwd cpu_count"),
     *members(threading, "get_ident"),
     weakref.ref.__call__,
-    told=True,
 )
 def _look_up(vm: Interpreter, function: Any, /, *args: Any) -> Any:
     if all(map(vm.outside.operand, args)):
@@ -35,16 +34,16 @@ def _look_up(vm: Interpreter, function: Any, /, *args: Any) -> Any:
     return function(*args) if function is weakref.ref.__call__ else DECLINE
 
 
-@intercept(weakref.ref)
-def _make_reference(vm: Interpreter, target: Any, callback: Any = None, /) -> Any:
+@rule(weakref.ref)
+def _make_reference(vm: Interpreter, callee: Any, target: Any, callback: Any = None, /) -> Any:
     if callback is not None:  # as a weak dict does when it is first filled
         vm.doubt("it makes a weak reference with a callback")
         return weakref.ref(target, callback)
     return vm.outside.ask(weakref.ref, target) if vm.outside.operand(target) else weakref.ref(target)
 
 
-@intercept(*members(weakref.WeakKeyDictionary, "get __getitem__ __contains__"), told=True)
-@intercept(*members(weakref.WeakValueDictionary, "get __getitem__ __contains__"), told=True)
+@rule(*members(weakref.WeakKeyDictionary, "get __getitem__ __contains__"))
+@rule(*members(weakref.WeakValueDictionary, "get __getitem__ __contains__"))
 def _look_up_weakly(vm: Interpreter, method: Any, mapping: Any, key: Any, /, *default: Any) -> Any:
     if not (vm.outside.operand(mapping) and vm.outside.operand(key)) or _is_written(vm, mapping):
         return DECLINE
@@ -59,7 +58,7 @@ def _is_written(vm: Interpreter, mapping: Any) -> bool:
     return shared is not None and shared.before is not None
 
 
-@intercept(*members(time, "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time"), told=True)
+@rule(*members(time, "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time"))
 def _read_clock(vm: Interpreter, clock: Any, /) -> Any:
     """One reading is an input, taken as the call begins. Two would time work that is no longer between them."""
     if time in vm.state:
@@ -74,12 +73,12 @@ def _read_clock(vm: Interpreter, clock: Any, /) -> Any:
 
 def _settings(vm: Interpreter) -> dict[Any, list[tuple[Any, Any, Any]]]:
     """For each variable, each outstanding token, with its value and its logged effect."""
-    settings: dict[Any, list[tuple[Any, Any, Any]]] = vm.state.setdefault(contextvars, {})
-    return settings
+    stacks: dict[Any, list[tuple[Any, Any, Any]]] = vm.state.setdefault(contextvars, {})
+    return stacks
 
 
-@intercept(contextvars.ContextVar.get)
-def _get_variable(vm: Interpreter, variable: Any, /, *default: Any) -> Any:
+@rule(contextvars.ContextVar.get)
+def _get_variable(vm: Interpreter, callee: Any, variable: Any, /, *default: Any) -> Any:
     if stack := _settings(vm).get(variable):
         return stack[-1][1]
     get = contextvars.ContextVar.get
@@ -90,16 +89,16 @@ def _get_variable(vm: Interpreter, variable: Any, /, *default: Any) -> Any:
     return vm.outside.ask(get, variable)
 
 
-@intercept(contextvars.ContextVar.set)
-def _set_variable(vm: Interpreter, variable: Any, value: Any, /) -> Any:
+@rule(contextvars.ContextVar.set)
+def _set_variable(vm: Interpreter, callee: Any, variable: Any, value: Any, /) -> Any:
     token = variable.set(current(value))
     vm.defer(contextvars.ContextVar.set, variable, value)
     _settings(vm).setdefault(variable, []).append((token, value, vm.outside.effects[-1]))
     return token
 
 
-@intercept(contextvars.ContextVar.reset)
-def _reset_variable(vm: Interpreter, variable: Any, token: Any, /) -> Any:
+@rule(contextvars.ContextVar.reset)
+def _reset_variable(vm: Interpreter, callee: Any, variable: Any, token: Any, /) -> Any:
     stack = _settings(vm).get(variable)
     if not stack or stack[-1][0] is not token:
         return DECLINE
@@ -109,9 +108,16 @@ def _reset_variable(vm: Interpreter, variable: Any, token: Any, /) -> Any:
     return None
 
 
-@intercept(builtins.__import__)
+@rule(builtins.__import__)
 def _import(
-    vm: Interpreter, /, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    vm: Interpreter,
+    callee: Any,
+    /,
+    name: str,
+    globals: Any = None,
+    locals: Any = None,
+    fromlist: Any = (),
+    level: int = 0,
 ) -> Any:
     """The first import runs a module, and only once. After that the name stands for an entry of `sys.modules`."""
     try:
@@ -125,8 +131,8 @@ def _import(
     return _imported(vm, module)
 
 
-@intercept(importlib.import_module)
-def _import_module(vm: Interpreter, /, name: str, package: str | None = None) -> Any:
+@rule(importlib.import_module)
+def _import_module(vm: Interpreter, callee: Any, /, name: str, package: str | None = None) -> Any:
     try:
         with vm.recorder.paused():
             return _imported(vm, importlib.import_module(vm.outside.fix(name), package))
@@ -147,7 +153,7 @@ def _imported(vm: Interpreter, module: Any) -> Any:
     return module
 
 
-@intercept(*members(_LOCKS, "__enter__ acquire __exit__ release locked"), told=True)
+@rule(*members(_LOCKS, "__enter__ acquire __exit__ release locked"))
 def _use_lock(vm: Interpreter, method: Any, lock: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A replay would leave the lock out. But locks often guard lazy set-up, after which the next call takes none."""
     vm.doubt("it takes a lock")

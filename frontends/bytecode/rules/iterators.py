@@ -9,14 +9,16 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import TYPE_CHECKING, Any
 
-from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept, members
+from sferic.frontends.bytecode.calls import DECLINE, family, members, rule
 from sferic.frontends.bytecode.kinds import TENSORS, is_builtin_iterator
-from sferic.frontends.bytecode.library.sequences import Ranked
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators
 from sferic.frontends.bytecode.protocols.iteration import each
 from sferic.frontends.bytecode.protocols.operators import as_index
-from sferic.frontends.bytecode.tensors import is_symbolic
+from sferic.frontends.bytecode.rules.sequences import Ranked
+from sferic.frontends.bytecode.rules.torch_bindings import call_torch
+from sferic.frontends.bytecode.rules.torch_tensors import choose_extreme
 from sferic.frontends.guards.paths import MISSING
+from sferic.frontends.recording import is_symbolic
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -36,7 +38,7 @@ def _predicate(vm: Interpreter, function: Any) -> Callable[[Any], bool]:
 def _steps(method: Any) -> Any:
     """The methods of the iterators, generators and coroutines that this call made."""
 
-    def rule(vm: Interpreter, method: Any, iterator: Any, /, *args: Any) -> Any:
+    def step(vm: Interpreter, method: Any, iterator: Any, /, *args: Any) -> Any:
         if id(iterator) in vm.outside.paths:
             vm.refuse(f"it advances a {type(iterator).__name__} that it didn't make")
         return method(iterator, *args)
@@ -44,21 +46,21 @@ def _steps(method: Any) -> Any:
     if type(method) in (MethodDescriptorType, WrapperDescriptorType) and method.__name__ != "__reduce__":
         cls = method.__objclass__
         return (
-            rule if is_builtin_iterator(cls) or (cls.__name__ in _RESUMABLE and cls.__module__ == "builtins") else None
+            step if is_builtin_iterator(cls) or (cls.__name__ in _RESUMABLE and cls.__module__ == "builtins") else None
         )
     return None
 
 
-@intercept(iter)
-def _iter(vm: Interpreter, source: Any, sentinel: Any = MISSING, /) -> Any:
+@rule(iter)
+def _iter(vm: Interpreter, callee: Any, source: Any, sentinel: Any = MISSING, /) -> Any:
     if sentinel is MISSING:
         return iteration.iterate(vm, source)
     values = map(vm.call, itertools.repeat(source))
     return itertools.takewhile(lambda value: not operators.equal(vm, sentinel, value), values)
 
 
-@intercept(next)
-def _next(vm: Interpreter, iterator: Any, default: Any = MISSING, /) -> Any:
+@rule(next)
+def _next(vm: Interpreter, callee: Any, iterator: Any, default: Any = MISSING, /) -> Any:
     if attributes.lookup(vm, type(iterator), "__next__") is MISSING:
         raise TypeError(f"{attributes.type_name(iterator)!r} object is not an iterator")
     if default is MISSING:
@@ -67,14 +69,14 @@ def _next(vm: Interpreter, iterator: Any, default: Any = MISSING, /) -> Any:
     return default if item is MISSING else item
 
 
-@intercept(aiter, anext, told=True)
+@rule(aiter, anext)
 def _step_asynchronously(vm: Interpreter, function: Any, iterator: Any, /) -> Any:
     result = attributes.call_special(vm, iterator, f"__{function.__name__}__")
     return DECLINE if result is MISSING else result
 
 
-@intercept(reversed)
-def _reversed(vm: Interpreter, sequence: Any, /) -> Any:
+@rule(reversed)
+def _reversed(vm: Interpreter, callee: Any, sequence: Any, /) -> Any:
     result = attributes.call_special(vm, sequence, "__reversed__")
     if result is not MISSING:
         return result
@@ -83,57 +85,56 @@ def _reversed(vm: Interpreter, sequence: Any, /) -> Any:
     return iteration.by_index(vm, sequence, reversed(range(as_index(vm, items.length(vm, sequence)))))
 
 
-@intercept(zip, itertools.zip_longest, itertools.product, told=True)
+@rule(zip, itertools.zip_longest, itertools.product)
 def _combine(vm: Interpreter, cls: Any, /, *iterables: Any, **options: Any) -> Any:
     return cls(*(each(vm, iterable) for iterable in iterables), **options)
 
 
-@intercept(
+@rule(
     enumerate,
     *members(itertools, "islice cycle pairwise batched tee permutations combinations combinations_with_replacement"),
-    told=True,
 )
 def _adapt(vm: Interpreter, cls: Any, /, iterable: Any, *counts: Any, **named: Any) -> Any:
     named = {name: as_index(vm, count) for name, count in named.items()}
     return cls(each(vm, iterable), *(as_index(vm, count) for count in counts), **named)
 
 
-@intercept(itertools.repeat)
-def _repeat(vm: Interpreter, /, object: Any, times: Any = None) -> Any:
+@rule(itertools.repeat)
+def _repeat(vm: Interpreter, callee: Any, /, object: Any, times: Any = None) -> Any:
     return itertools.repeat(object) if times is None else itertools.repeat(object, as_index(vm, times))
 
 
-@intercept(itertools.count)
-def _count(vm: Interpreter, /, start: Any = 0, step: Any = 1) -> Any:
-    return _accumulate(vm, itertools.repeat(step), initial=start)
+@rule(itertools.count)
+def _count(vm: Interpreter, callee: Any, /, start: Any = 0, step: Any = 1) -> Any:
+    return _accumulate(vm, callee, itertools.repeat(step), initial=start)
 
 
-@intercept(map)
-def _map(vm: Interpreter, function: Any, /, *iterables: Any, **options: Any) -> Any:
+@rule(map)
+def _map(vm: Interpreter, callee: Any, function: Any, /, *iterables: Any, **options: Any) -> Any:
     return map(_callback(vm, function), *(each(vm, iterable) for iterable in iterables), **options)
 
 
-@intercept(itertools.starmap)
-def _starmap(vm: Interpreter, function: Any, iterable: Any, /) -> Any:
+@rule(itertools.starmap)
+def _starmap(vm: Interpreter, callee: Any, function: Any, iterable: Any, /) -> Any:
     return map(lambda args: vm.call(function, tuple(vm.items(args))), each(vm, iterable))  # noqa: C417
 
 
-@intercept(filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile, told=True)
+@rule(filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
 def _select(vm: Interpreter, cls: Any, function: Any, iterable: Any, /) -> Any:
     return cls(_predicate(vm, function), each(vm, iterable))
 
 
-@intercept(itertools.compress)
-def _compress(vm: Interpreter, /, data: Any, selectors: Any) -> Any:
+@rule(itertools.compress)
+def _compress(vm: Interpreter, callee: Any, /, data: Any, selectors: Any) -> Any:
     return itertools.compress(each(vm, data), map(_predicate(vm, None), each(vm, selectors)))
 
 
-@intercept(itertools.chain)
-def _chain(vm: Interpreter, /, *iterables: Any) -> Any:
-    return _flatten(vm, None, iterables)
+@rule(itertools.chain)
+def _chain(vm: Interpreter, callee: Any, /, *iterables: Any) -> Any:
+    return _flatten(vm, callee, iterables)
 
 
-def _flatten(vm: Interpreter, _: Any, iterables: Any, /) -> Any:
+def _flatten(vm: Interpreter, callee: Any, iterables: Any, /) -> Any:
     return itertools.chain.from_iterable(map(functools.partial(each, vm), each(vm, iterables)))
 
 
@@ -142,8 +143,8 @@ def _from_iterable(function: Any) -> Any:
     return _flatten if isinstance(function, BuiltinFunctionType) and function == itertools.chain.from_iterable else None
 
 
-@intercept(itertools.groupby)
-def _group(vm: Interpreter, /, iterable: Any, key: Any = None) -> Any:
+@rule(itertools.groupby)
+def _group(vm: Interpreter, callee: Any, /, iterable: Any, key: Any = None) -> Any:
     def guarded_key(item: Any) -> Any:
         value = item if key is None else vm.call(key, (item,))
         return value if type(value) in TENSORS else items.as_key(vm, value)
@@ -151,24 +152,24 @@ def _group(vm: Interpreter, /, iterable: Any, key: Any = None) -> Any:
     return itertools.groupby(each(vm, iterable), guarded_key)
 
 
-@intercept(itertools.accumulate)
-def _accumulate(vm: Interpreter, /, iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
+@rule(itertools.accumulate)
+def _accumulate(vm: Interpreter, callee: Any, /, iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
     combine = functools.partial(operators.binary, vm, "add") if func is None else _callback(vm, func)
     return itertools.accumulate(each(vm, iterable), combine, initial=initial)
 
 
-@intercept(functools.reduce)
-def _reduce(vm: Interpreter, function: Any, iterable: Any, /, *initial: Any) -> Any:
+@rule(functools.reduce)
+def _reduce(vm: Interpreter, callee: Any, function: Any, iterable: Any, /, *initial: Any) -> Any:
     return functools.reduce(_callback(vm, function), each(vm, iterable), *initial)
 
 
-@intercept(any, all, told=True)
+@rule(any, all)
 def _test(vm: Interpreter, function: Any, iterable: Any, /) -> Any:
     return function(map(_predicate(vm, None), each(vm, iterable)))
 
 
-@intercept(sum)
-def _sum(vm: Interpreter, iterable: Any, /, start: Any = 0) -> Any:
+@rule(sum)
+def _sum(vm: Interpreter, callee: Any, iterable: Any, /, start: Any = 0) -> Any:
     """Each term is added before the next is made, so that only one is in memory."""
     total, numbers = sum((), start), []  # which refuses strings
     for term in each(vm, iterable):
@@ -180,15 +181,15 @@ def _sum(vm: Interpreter, iterable: Any, /, start: Any = 0) -> Any:
     return sum(numbers, total)
 
 
-@intercept(math.prod)
-def _product(vm: Interpreter, iterable: Any, /, *, start: Any = 1) -> Any:
+@rule(math.prod)
+def _product(vm: Interpreter, callee: Any, iterable: Any, /, *, start: Any = 1) -> Any:
     return functools.reduce(functools.partial(operators.binary, vm, "mul"), each(vm, iterable), start)
 
 
-@intercept(min, max, told=True)
+@rule(min, max)
 def _extreme(vm: Interpreter, function: Any, /, *args: Any, key: Any = None, **default: Any) -> Any:
     values = vm.items(args[0]) if len(args) == 1 else args
     are_numbers = key is None and all(is_symbolic(value) or type(value) in (int, float) for value in values)
-    if are_numbers and values[1:] and vm.recording and (handler := vm.recorder.handler(function, tuple(values))):
-        return handler(*values)
+    if are_numbers and values[1:] and vm.recording and any(map(is_symbolic, values)):
+        return call_torch(vm, choose_extreme, function, *values)
     return function(*([values] if len(args) == 1 else args), key=lambda item: Ranked(vm, key, item), **default)

@@ -8,7 +8,7 @@ import random
 from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any
 
-from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept, members
+from sferic.frontends.bytecode.calls import DECLINE, family, members, rule
 from sferic.frontends.bytecode.protocols import items
 from sferic.frontends.guards.boundary import GuardKind, RandomStream
 from sferic.frontends.guards.paths import AccessPath, CallResult, Constant, Item
@@ -65,7 +65,7 @@ def _are_numbers(values: list[Any]) -> bool:
     return {type(value) for value in values} in ({int}, {float})
 
 
-@intercept(*members((random.Random, random.Random.__base__), _NUMBERS), told=True)
+@rule(*members((random.Random, random.Random.__base__), _NUMBERS))
 def _draw_number(vm: Interpreter, method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
     args, values = vm.outside.fix(args), vm.outside.fix(tuple(kwargs.values()))
     if not _is_ordinary(vm, generator) or not vm.outside.is_constant((args, values)):
@@ -88,14 +88,14 @@ def _pick(vm: Interpreter, generator: Any, method: Any, population: Any, *args: 
     return [items.get(vm, values, at) for at in picked] if type(picked) is list else items.get(vm, values, picked)
 
 
-@intercept(random.Random.shuffle)
-def _shuffle(vm: Interpreter, generator: Any, /, x: Any) -> Any:
+@rule(random.Random.shuffle)
+def _shuffle(vm: Interpreter, callee: Any, generator: Any, /, x: Any) -> Any:
     if not _is_ordinary(vm, generator) or type(x) is not list:
         return DECLINE
     return items.put(vm, x, slice(None), _pick(vm, generator, _shuffled, x))
 
 
-@intercept(random.Random.choice, random.Random.sample, random.Random.choices, told=True)
+@rule(random.Random.choice, random.Random.sample, random.Random.choices)
 def _choose(vm: Interpreter, method: Any, generator: Any, population: Any, /, *args: Any, **kwargs: Any) -> Any:
     def settle(value: Any) -> Any:
         return vm.outside.fix(tuple(vm.items(value)) if type(value) is list else value)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.frontends._torch import TensorBase
-from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members
+from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.guards.paths import CallResult, Constant
 from sferic.ir.graph import Effect
 from sferic.ir.operators import Op, aten
@@ -111,7 +111,7 @@ def _are_ours(vm: Interpreter, *things: Any) -> bool:
     return known and torch.cuda.is_available() and all(thing.device.type == "cuda" for thing in generic)
 
 
-@intercept(*_STREAMS, *_EVENTS, told=True)
+@rule(*_STREAMS, *_EVENTS)
 def _make(vm: Interpreter, kind: type, /, *args: Any, **kwargs: Any) -> Any:
     args, values = vm.outside.fix(args), vm.outside.fix(tuple(kwargs.values()))
     if not torch.cuda.is_available() or not vm.outside.is_constant((args, values)):
@@ -122,7 +122,7 @@ def _make(vm: Interpreter, kind: type, /, *args: Any, **kwargs: Any) -> Any:
     return vm.outside.read(CallResult(make, tuple(map(Constant, args)), serial=len(vm.outside.guards)), make(*args))
 
 
-@intercept(torch.cuda.current_stream, torch.accelerator.current_stream, told=True)
+@rule(torch.cuda.current_stream, torch.accelerator.current_stream)
 def _current_stream(vm: Interpreter, function: Any, /, device: Any = None) -> Any:
     if not torch.cuda.is_available():
         return DECLINE
@@ -136,15 +136,15 @@ def _current_stream(vm: Interpreter, function: Any, /, device: Any = None) -> An
     return converted
 
 
-@intercept(torch.cuda.default_stream)
-def _default_stream(vm: Interpreter, /, device: Any = None) -> Any:
+@rule(torch.cuda.default_stream)
+def _default_stream(vm: Interpreter, callee: Any, /, device: Any = None) -> Any:
     if not torch.cuda.is_available():
         return DECLINE
     vm.recorder.state.first_device()
     return vm.outside.ask(torch.cuda.default_stream, _index(vm.outside.fix(device)))
 
 
-@intercept(torch.cuda.set_stream, torch.accelerator.set_stream, told=True)
+@rule(torch.cuda.set_stream, torch.accelerator.set_stream)
 def _set_stream(vm: Interpreter, function: Any, /, stream: Any) -> Any:
     if not _are_ours(vm, stream):
         return DECLINE
@@ -152,8 +152,8 @@ def _set_stream(vm: Interpreter, function: Any, /, stream: Any) -> Any:
     return function(stream)
 
 
-@intercept(*members(torch.Stream, "__enter__"))
-def _enter(vm: Interpreter, stream: Any, /) -> Any:
+@rule(*members(torch.Stream, "__enter__"))
+def _enter(vm: Interpreter, callee: Any, stream: Any, /) -> Any:
     if not _are_ours(vm, stream):
         return DECLINE
     state = _Streams.of(vm)
@@ -162,22 +162,22 @@ def _enter(vm: Interpreter, stream: Any, /) -> Any:
     return stream.__enter__()
 
 
-@intercept(*members(torch.Stream, "__exit__"))
-def _exit(vm: Interpreter, stream: Any, /, *error: Any) -> Any:
+@rule(*members(torch.Stream, "__exit__"))
+def _exit(vm: Interpreter, callee: Any, stream: Any, /, *error: Any) -> Any:
     if not _are_ours(vm, stream) or not (state := _Streams.of(vm)).entered:
         return DECLINE
     state.switch(state.entered.pop())
     return stream.__exit__(*error)
 
 
-@intercept(*members(_STREAMS, "__eq__ __ne__"), told=True)
+@rule(*members(_STREAMS, "__eq__ __ne__"))
 def _compare(vm: Interpreter, method: Any, stream: Any, other: Any, /) -> Any:
     return (
         vm.outside.ask(getattr(operator, method.__name__), stream, other) if _are_ours(vm, stream, other) else DECLINE
     )
 
 
-@intercept(torch.cuda.synchronize, torch.accelerator.synchronize, told=True)
+@rule(torch.cuda.synchronize, torch.accelerator.synchronize)
 def _synchronize_device(vm: Interpreter, function: Any, /, device: Any = None) -> Any:
     if not torch.cuda.is_available():
         return DECLINE
@@ -186,23 +186,23 @@ def _synchronize_device(vm: Interpreter, function: Any, /, device: Any = None) -
     return state.add(streams.synchronize, torch.device("cuda", _index(device)))
 
 
-@intercept(*members((*_STREAMS, *_EVENTS), "synchronize"))
-def _synchronize(vm: Interpreter, target: Any, /) -> Any:
+@rule(*members((*_STREAMS, *_EVENTS), "synchronize"))
+def _synchronize(vm: Interpreter, callee: Any, target: Any, /) -> Any:
     if not _are_ours(vm, target):
         return DECLINE
     target.synchronize()
     return _Streams.of(vm).add(streams.synchronize, target)
 
 
-@intercept(*members(_STREAMS, "wait_stream"))
-def _wait_stream(vm: Interpreter, waiting: Any, /, stream: Any) -> Any:
+@rule(*members(_STREAMS, "wait_stream"))
+def _wait_stream(vm: Interpreter, callee: Any, waiting: Any, /, stream: Any) -> Any:
     if not _are_ours(vm, waiting, stream):
         return DECLINE
     waiting.wait_stream(stream)
     return _Streams.of(vm).add(streams.wait_stream, waiting, stream)
 
 
-@intercept(*members(_EVENTS, "record wait"), told=True)
+@rule(*members(_EVENTS, "record wait"))
 def _use_event(vm: Interpreter, method: Any, event: Any, /, stream: Any = None) -> Any:
     if not _are_ours(vm, event, *[stream] * (stream is not None)):
         return DECLINE
@@ -214,19 +214,19 @@ def _use_event(vm: Interpreter, method: Any, event: Any, /, stream: Any = None) 
     return state.add(streams.wait_event, stream, event)
 
 
-@intercept(torch.Stream.wait_event)
-def _wait_event(vm: Interpreter, stream: Any, /, event: Any) -> Any:
+@rule(torch.Stream.wait_event)
+def _wait_event(vm: Interpreter, callee: Any, stream: Any, /, event: Any) -> Any:
     return vm.call(vm.getattr(event, "wait"), (stream,))
 
 
-@intercept(torch.Stream.record_event)
-def _record_event(vm: Interpreter, stream: Any, /, event: Any = None) -> Any:
+@rule(torch.Stream.record_event)
+def _record_event(vm: Interpreter, callee: Any, stream: Any, /, event: Any = None) -> Any:
     event = vm.call(torch.Event, (vm.getattr(stream, "device"),)) if event is None else event
     vm.call(vm.getattr(event, "record"), (stream,))
     return event
 
 
-@intercept(TensorBase.record_stream, torch.cuda.empty_cache, *members(torch.accelerator, "empty_cache"), told=True)
+@rule(TensorBase.record_stream, torch.cuda.empty_cache, *members(torch.accelerator, "empty_cache"))
 def _tell_allocator(vm: Interpreter, function: Any, /, *args: Any) -> Any:
     """The graph looks after its own memory, so these matter only once it has run."""
     if args and not _are_ours(vm, *args[1:]):
@@ -236,8 +236,8 @@ def _tell_allocator(vm: Interpreter, function: Any, /, *args: Any) -> Any:
     return vm.defer(function, *args, counted=False)
 
 
-@intercept(TensorBase.is_pinned)
-def _is_pinned(vm: Interpreter, tensor: torch.Tensor, /) -> Any:
+@rule(TensorBase.is_pinned)
+def _is_pinned(vm: Interpreter, callee: Any, tensor: torch.Tensor, /) -> Any:
     value = vm.recorder.value(tensor)
     if value is None:
         return DECLINE
@@ -248,8 +248,8 @@ def _is_pinned(vm: Interpreter, tensor: torch.Tensor, /) -> Any:
         return tensor.is_pinned()
 
 
-@intercept(TensorBase.pin_memory)
-def _pin_memory(vm: Interpreter, tensor: torch.Tensor, /) -> Any:
+@rule(TensorBase.pin_memory)
+def _pin_memory(vm: Interpreter, callee: Any, tensor: torch.Tensor, /) -> Any:
     """Whether it copies depends on where the tensor lies, which its type doesn't say."""
-    is_pinned = _is_pinned(vm, tensor)
+    is_pinned = _is_pinned(vm, TensorBase.is_pinned, tensor)
     return DECLINE if is_pinned is DECLINE else tensor if is_pinned else aten._pin_memory.default.overload(tensor)

@@ -1,9 +1,10 @@
-"""The native functions that are known to compute only from their arguments."""
+"""Rules for the native functions that compute only from their arguments, such as those of `math`, `re` and NumPy."""
 
 from __future__ import annotations
 
 import builtins
 import collections
+import contextlib
 import json
 import math
 import operator
@@ -13,14 +14,19 @@ import sys
 from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from sferic.frontends.bytecode import ambient, calls
+import torch
+
+from sferic.frontends.bytecode import settings
+from sferic.frontends.bytecode.calls import DECLINE, RULES, family, members, rule
+from sferic.frontends.bytecode.containers import listed
 from sferic.frontends.bytecode.deferred import current, visible_type
-from sferic.frontends.bytecode.intercepts import DECLINE, RULES, family, intercept, members
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, array_root, is_array, is_static, kind_of
 from sferic.frontends.bytecode.protocols import attributes, operators
-from sferic.frontends.bytecode.sharing import listed
-from sferic.frontends.bytecode.tensors import is_symbolic
+from sferic.frontends.bytecode.rules.torch_bindings import call_torch, has_graph_value, run_directly
+from sferic.frontends.bytecode.rules.torch_tensors import convert_number
 from sferic.frontends.guards.paths import MISSING
+from sferic.frontends.recording import is_symbolic
+from sferic.ir.values import Value
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -31,6 +37,15 @@ _NOT_FUNCTIONS = ("__call__", "__getattribute__", "__setattr__", "__delattr__", 
 _CALLING_BACK = ("dumps", "loads")
 _CONVERSIONS = {int: "__int__", float: "__float__", round: "__round__", operator.index: "__index__"}
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.OrderedDict, collections.deque)
+_NUMPY_FUNCTIONS = """
+    all allclose amax amin any append arange argmax argmin argsort around array array_equal asarray ascontiguousarray
+    clip concatenate cumprod cumsum diff dot einsum empty expand_dims eye flip full full_like interp isclose isscalar
+    linspace logspace max mean meshgrid min ndim nonzero ones ones_like outer pad prod repeat reshape roll round shape
+    sort squeeze stack std sum tile transpose tril triu unique var where zeros zeros_like finfo iinfo
+"""
+_NUMPY_NAMES = frozenset(_NUMPY_FUNCTIONS.split())
+_ARRAY_READERS = ("__getitem__", "__len__", "item", "sum", "mean", "min", "max")
+_WRITING_FILES = ("tofile", "dump")
 
 
 def is_plain(vm: Interpreter, value: Any, depth: int = 0) -> bool:
@@ -54,18 +69,14 @@ def is_plain(vm: Interpreter, value: Any, depth: int = 0) -> bool:
 
 
 def call_pure(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    has_numbers = any(type(arg) in TENSORS or is_symbolic(arg) for arg in args)
-    for arg in args if has_numbers else ():
-        operators.require_stock(vm, arg, "__float__", "__int__", "__index__")
-    if has_numbers and (handler := vm.recorder.handler(function, args)):
-        return calls.call_torch(vm, handler, args, kwargs)
+    """The rule for a function that computes only from its arguments: it is called once, and gives a constant."""
     values = (*args, *kwargs.values())
     if not is_plain(vm, values) or (getattr(function, "__name__", "") in _CALLING_BACK and any(map(callable, values))):
         return DECLINE
-    return ambient.compute(vm, function, *current(args, copy=True), **current(kwargs, copy=True))
+    return settings.compute(vm, function, *current(args, copy=True), **current(kwargs, copy=True))
 
 
-intercept(
+rule(
     *members(builtins, "bin oct hex chr ord complex bytes bytearray"),
     *members(re, "compile escape match search fullmatch split findall finditer"),
     *members(sys, "intern getsizeof"),
@@ -75,11 +86,10 @@ intercept(
     collections.namedtuple,
     operator.itemgetter,
     operator.attrgetter,
-    told=True,
 )(call_pure)
 
 
-@intercept(*_CONVERSIONS, told=True)
+@rule(*_CONVERSIONS)
 def _convert(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args and is_symbolic(args[0]) and function is operator.index and visible_type(args[0]) is int:
         return args[0]
@@ -94,7 +104,11 @@ def _convert(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> An
         is_object = kind_of(type(args[0])) is Kind.OBJECT
         if is_object and method is MISSING and attributes.lookup(vm, type(args[0]), "__index__") is MISSING:
             return function(*args, **kwargs)  # raises
-    return call_pure(vm, function, *args, **kwargs)
+    if not has_graph_value(args):
+        return call_pure(vm, function, *args, **kwargs)
+    for arg in args:
+        operators.require_stock(vm, arg, "__float__", "__int__", "__index__")
+    return call_torch(vm, run_directly if function is round else convert_number, function, *args, **kwargs)
 
 
 def _call_operator(vm: Interpreter, method: Any, owner: Any, other: Any, /, *rest: Any) -> Any:
@@ -134,17 +148,17 @@ def _pure(function: Any) -> Any:
     return call_pure if is_value_class or is_builtin else None
 
 
-@intercept(*members((str, bytes, range), "__getitem__"), told=True)
+@rule(*members((str, bytes, range), "__getitem__"))
 def _get_item(vm: Interpreter, method: Any, sequence: Any, index: Any, /) -> Any:
     return method(vm.outside.fix(sequence), operators.as_index(vm, index))
 
 
-@intercept(math.fsum, told=True)
+@rule(math.fsum)
 def _sum_exactly(vm: Interpreter, function: Any, iterable: Any, /) -> Any:
     return function([vm.outside.fix(vm.call(float, (item,))) for item in vm.items(iterable)])
 
 
-@intercept(*members((re, re.Pattern), "sub subn"), told=True)
+@rule(*members((re, re.Pattern), "sub subn"))
 def _substitute(
     vm: Interpreter, function: Any, pattern: Any, /, repl: Any, string: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -153,3 +167,50 @@ def _substitute(
     if not is_plain(vm, (pattern, string, *args, *kwargs.values())):
         return DECLINE
     return function(pattern, lambda match: vm.outside.fix(vm.call(repl, (match,))), string, *args, **kwargs)
+
+
+# NumPy. An array that the call computes from constants is a constant; an outside array is never taken for one.
+
+
+def _call_array_method(vm: Interpreter, method: Any, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if id(array) not in vm.outside.paths:
+        return call_pure(vm, method, array, *args, **kwargs)
+    # The guards read one number again. More would have to be copied or compared on each call.
+    args = vm.outside.fix(args)
+    if method.__name__ in _ARRAY_READERS and is_array(array) and not kwargs and vm.outside.is_constant(args):
+        with contextlib.suppress(Exception):
+            if vm.outside.is_constant(method(array, *args)):
+                return vm.outside.ask(method, array, *args, may_vary=True)
+    return DECLINE
+
+
+@family
+def _numpy(function: Any) -> Any:
+    numpy = sys.modules.get("numpy")
+    if numpy is None:
+        return None
+    if type(function) in C_METHODS:
+        is_arrays = function.__objclass__ in (numpy.ndarray, numpy.generic) and function.__name__ not in _WRITING_FILES
+        return _call_array_method if is_arrays and not function.__name__.endswith(("attr__", "attribute__")) else None
+    if type(function) is numpy.ufunc:
+        return call_pure
+    is_numpys = kind_of(type(function)) is Kind.FIXED or type(function) in (FunctionType, BuiltinFunctionType)
+    name = getattr(function, "__name__", None) if is_numpys else None
+    return call_pure if name in _NUMPY_NAMES and vars(numpy).get(name) is function else None
+
+
+@rule(torch.from_numpy, torch.FloatTensor, torch.LongTensor)
+def tensor_from_array(vm: Interpreter, function: Any, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The tensor is a literal of the graph. It may share the array's memory, so the array may not be used again."""
+    if not is_array(array) or kwargs.get("requires_grad") or not is_plain(vm, (array, *args, *kwargs.values())):
+        return DECLINE
+    with vm.recorder.paused():
+        tensor = function(array, *args, **kwargs)
+    if not tensor.is_contiguous():
+        return DECLINE
+    if function is not torch.tensor:
+        vm.outside.lent[id(array_root(array))] = array
+    literal = torch.tensor(array.ravel().tolist(), dtype=tensor.dtype, device=tensor.device).view(tensor.shape)
+    if isinstance(value := vm.recorder.value(literal.clone()), Value):
+        vm.recorder.bind(tensor, value)
+    return tensor

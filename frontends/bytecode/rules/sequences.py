@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.frontends.bytecode.intercepts import DECLINE, intercept, members
+from sferic.frontends.bytecode.calls import DECLINE, members, rule
+from sferic.frontends.bytecode.containers import base_of, listed
 from sferic.frontends.bytecode.protocols import iteration, operators
 from sferic.frontends.bytecode.protocols.operators import as_index
-from sferic.frontends.bytecode.sharing import base_of, listed
 from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
@@ -43,28 +43,28 @@ def _items(vm: Interpreter, sequence: Any) -> tuple[Any, ...]:
     return listed(vm.containers.whole(sequence))
 
 
-@intercept(list, tuple, told=True)
+@rule(list, tuple)
 def _make(vm: Interpreter, cls: type, iterable: Any = (), /) -> Any:
     return iterable if cls is tuple and type(iterable) is tuple else cls(iteration.each(vm, iterable))
 
 
-@intercept(tuple.__new__, told=True)
+@rule(tuple.__new__)
 def _new_tuple(vm: Interpreter, new: Any, cls: type, iterable: Any = (), /) -> Any:
     return new(cls, iteration.each(vm, iterable))
 
 
-@intercept(*members(_MUTABLE, "__init__"), told=True)
+@rule(*members(_MUTABLE, "__init__"))
 def _initialise(vm: Interpreter, method: Any, sequence: Any, /, iterable: Any = (), *args: Any, **kwargs: Any) -> Any:
     lengths = [as_index(vm, length) for length in (*args, *kwargs.values())]
     return vm.containers.change(method, sequence, tuple(vm.items(iterable)), *lengths)
 
 
-@intercept(*members((*_ALL, dict, set, frozenset), "__len__"))
-def _length(vm: Interpreter, container: Any, /) -> Any:
+@rule(*members((*_ALL, dict, set, frozenset), "__len__"))
+def _length(vm: Interpreter, callee: Any, container: Any, /) -> Any:
     return vm.containers.length(container)
 
 
-@intercept(*members(_ALL, "__getitem__"), told=True)
+@rule(*members(_ALL, "__getitem__"))
 def _get_item(vm: Interpreter, method: Any, sequence: Any, index: Any, /) -> Any:
     index = as_index(vm, index)
     if type(index) is int and (item := vm.containers.item(sequence, index)) is not MISSING:
@@ -72,28 +72,28 @@ def _get_item(vm: Interpreter, method: Any, sequence: Any, index: Any, /) -> Any
     return method(vm.containers.whole(sequence), index)
 
 
-@intercept(*members(_ALL, "__iter__ __reversed__"), told=True)
+@rule(*members(_ALL, "__iter__ __reversed__"))
 def _iterate(vm: Interpreter, method: Any, sequence: Any, /) -> Any:
     return method(vm.containers.whole(sequence, to_iterate=True))
 
 
-@intercept(*members(_ALL, "copy __copy__ __getnewargs__ __add__ __radd__"), told=True)
+@rule(*members(_ALL, "copy __copy__ __getnewargs__ __add__ __radd__"))
 def _read(vm: Interpreter, method: Any, /, *sequences: Any) -> Any:
     return method(*map(vm.containers.whole, sequences))
 
 
-@intercept(*members(_ALL, "__mul__ __rmul__"), told=True)
+@rule(*members(_ALL, "__mul__ __rmul__"))
 def _repeat(vm: Interpreter, method: Any, sequence: Any, times: Any, /) -> Any:
     return method(vm.containers.whole(sequence), as_index(vm, times))
 
 
-@intercept(*members(_ALL, "__contains__"))
-def _contains(vm: Interpreter, sequence: Any, wanted: Any, /) -> bool:
+@rule(*members(_ALL, "__contains__"))
+def _contains(vm: Interpreter, callee: Any, sequence: Any, wanted: Any, /) -> bool:
     return any(operators.equal(vm, item, wanted) for item in _items(vm, sequence))
 
 
-@intercept(*members(_ALL, "count"))
-def _count(vm: Interpreter, sequence: Any, wanted: Any, /) -> int:
+@rule(*members(_ALL, "count"))
+def _count(vm: Interpreter, callee: Any, sequence: Any, wanted: Any, /) -> int:
     return sum(operators.equal(vm, item, wanted) for item in _items(vm, sequence))
 
 
@@ -102,19 +102,19 @@ def _position(vm: Interpreter, sequence: Any, wanted: Any, part: slice) -> int |
     return next((at for at in range(len(items))[part] if operators.equal(vm, items[at], wanted)), None)
 
 
-@intercept(*members(_ALL, "index"))
-def _index(vm: Interpreter, sequence: Any, wanted: Any, start: Any = 0, stop: Any = sys.maxsize, /) -> Any:
+@rule(*members(_ALL, "index"))
+def _index(vm: Interpreter, callee: Any, sequence: Any, wanted: Any, start: Any = 0, stop: Any = sys.maxsize, /) -> Any:
     position = _position(vm, sequence, wanted, as_index(vm, slice(start, stop)))
     return base_of(sequence)().index(wanted) if position is None else position
 
 
-@intercept(*members(_MUTABLE, "remove"))
-def _remove(vm: Interpreter, sequence: Any, wanted: Any, /) -> Any:
+@rule(*members(_MUTABLE, "remove"))
+def _remove(vm: Interpreter, callee: Any, sequence: Any, wanted: Any, /) -> Any:
     position, base = _position(vm, sequence, wanted, slice(None)), base_of(sequence)
     return base().remove(wanted) if position is None else vm.containers.change(base.__delitem__, sequence, position)
 
 
-@intercept(*members(_ALL, "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"), told=True)
+@rule(*members(_ALL, "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"))
 def _compare(vm: Interpreter, method: Any, left: Any, right: Any, /) -> Any:
     if not issubclass(type(right), base_of(left)):
         return NotImplemented
@@ -126,47 +126,47 @@ def _compare(vm: Interpreter, method: Any, left: Any, right: Any, /) -> Any:
     return operators.compare(vm, name, len(firsts), len(seconds))
 
 
-@intercept(*members(_MUTABLE, "append"))
-def _append(vm: Interpreter, sequence: Any, item: Any, /) -> None:
+@rule(*members(_MUTABLE, "append"))
+def _append(vm: Interpreter, callee: Any, sequence: Any, item: Any, /) -> None:
     vm.containers.append(sequence, item)
 
 
-@intercept(*members(_MUTABLE, "extend __iadd__"), told=True)
+@rule(*members(_MUTABLE, "extend __iadd__"))
 def _extend(vm: Interpreter, method: Any, sequence: Any, iterable: Any, /) -> Any:
     for item in vm.items(iterable) if iterable is sequence else iteration.each(vm, iterable):
         vm.containers.append(sequence, item)
     return sequence if method.__name__ == "__iadd__" else None
 
 
-@intercept(deque.extendleft, told=True)
+@rule(deque.extendleft)
 def _extend_left(vm: Interpreter, method: Any, sequence: Any, iterable: Any, /) -> Any:
     return vm.containers.change(method, sequence, tuple(vm.items(iterable)))
 
 
-@intercept(*members(_MUTABLE, "clear reverse popleft appendleft"), told=True)
+@rule(*members(_MUTABLE, "clear reverse popleft appendleft"))
 def _change(vm: Interpreter, method: Any, sequence: Any, /, *items: Any) -> Any:
     return vm.containers.change(method, sequence, *items)
 
 
-@intercept(*members(_MUTABLE, "pop insert rotate __setitem__ __delitem__ __imul__"), told=True)
+@rule(*members(_MUTABLE, "pop insert rotate __setitem__ __delitem__ __imul__"))
 def _change_at(vm: Interpreter, method: Any, sequence: Any, /, *args: Any) -> Any:
     if args and type(args[0]) is slice:
         args = (args[0], *(tuple(vm.items(iterable)) for iterable in args[1:]))
     return vm.containers.change(method, sequence, *(as_index(vm, index) for index in args[:1]), *args[1:])
 
 
-@intercept(sorted)
-def _sorted(vm: Interpreter, iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
+@rule(sorted)
+def _sorted(vm: Interpreter, callee: Any, iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
     return sorted(vm.items(iterable), key=lambda item: Ranked(vm, key, item), reverse=operators.truth(vm, reverse))
 
 
-@intercept(list.sort)
-def _sort(vm: Interpreter, sequence: Any, /, *, key: Any = None, reverse: Any = False) -> None:
-    items = _sorted(vm, _items(vm, sequence), key=key, reverse=reverse)
+@rule(list.sort)
+def _sort(vm: Interpreter, callee: Any, sequence: Any, /, *, key: Any = None, reverse: Any = False) -> None:
+    items = _sorted(vm, sorted, _items(vm, sequence), key=key, reverse=reverse)
     vm.containers.change(list.__setitem__, sequence, slice(None), tuple(items))
 
 
-@intercept(bisect.bisect_left, bisect.bisect_right, told=True)
+@rule(bisect.bisect_left, bisect.bisect_right)
 def _bisect(vm: Interpreter, function: Any, /, a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None) -> Any:
     if type(a) not in (list, tuple):
         return DECLINE
@@ -174,7 +174,7 @@ def _bisect(vm: Interpreter, function: Any, /, a: Any, x: Any, lo: Any = 0, hi: 
     return function(_items(vm, a), Ranked(vm, None, x), *bounds, key=lambda item: Ranked(vm, key, item))
 
 
-@intercept(*members(heapq, "heapify heappush heappop heapreplace heappushpop _heapify_max _heapreplace_max"), told=True)
+@rule(*members(heapq, "heapify heappush heappop heapreplace heappushpop _heapify_max _heapreplace_max"))
 def _use_heap(vm: Interpreter, function: Any, heap: Any, /, *items: Any) -> Any:
     if type(heap) is not list:
         return DECLINE
@@ -185,8 +185,8 @@ def _use_heap(vm: Interpreter, function: Any, heap: Any, /, *items: Any) -> Any:
     return result and result.item
 
 
-@intercept(functools.cmp_to_key)
-def _key_from_comparison(vm: Interpreter, /, mycmp: Any) -> Any:
+@rule(functools.cmp_to_key)
+def _key_from_comparison(vm: Interpreter, callee: Any, /, mycmp: Any) -> Any:
     return functools.partial(_Compared, mycmp)
 
 

@@ -16,10 +16,11 @@ from sferic.frontends._torch import (
     MODULE_HOOKS,
     MODULE_INNER_CALL,
     MODULE_MEMBERS,
+    dynamo_bookkeeping,
     is_dynamo_wrapper,
 )
 from sferic.frontends.bytecode import calls
-from sferic.frontends.bytecode.intercepts import DECLINE, family, intercept
+from sferic.frontends.bytecode.calls import DECLINE, family, rule
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Constant, Item
@@ -28,8 +29,8 @@ if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
 
 
-@intercept(MODULE_CALL)
-def _call_module(vm: Interpreter, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+@rule(MODULE_CALL)
+def _call_module(vm: Interpreter, callee: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
     own, containers = attributes.namespace(vm, module), vm.containers
     if Module not in vm.state:
         for hooks in GLOBAL_MODULE_HOOKS:
@@ -61,8 +62,8 @@ def _find_member(vm: Interpreter, module: Module, name: str) -> Any:
 attributes.SHORTCUTS[id(Module.__getattr__)] = _find_member
 
 
-@intercept(RemovableHandle.__init__)
-def _number_hook(vm: Interpreter, handle: Any, hooks: Any, /, **options: Any) -> Any:
+@rule(RemovableHandle.__init__)
+def _number_hook(vm: Interpreter, callee: Any, handle: Any, hooks: Any, /, **options: Any) -> Any:
     """A hook's number only has to be unique. If the call removes each hook that it adds, the counter plays no part."""
     outside, first = vm.outside, RemovableHandle.next_id
     counter = vm.containers.find(vm.containers.of_class(RemovableHandle))
@@ -80,11 +81,9 @@ def _number_hook(vm: Interpreter, handle: Any, hooks: Any, /, **options: Any) ->
     return DECLINE
 
 
-@intercept(HIDDEN_FROM_DYNAMO, told=True)
+@rule(HIDDEN_FROM_DYNAMO)
 def _see_through(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What was hidden from `torch.compile`, or compiled by it, is still an ordinary function."""
-    if vm.recorder.handler(wrapper, args):
-        return DECLINE
     name = DYNAMO_ORIGINAL if is_dynamo_wrapper(wrapper) else "__wrapped__"
     return calls.start(vm, vm.getattr(wrapper, name), args, kwargs)
 
@@ -92,3 +91,10 @@ def _see_through(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) ->
 @family
 def _dynamo_wrappers(function: Any) -> Any:
     return _see_through if type(function) is FunctionType and is_dynamo_wrapper(function) else None
+
+
+@family
+def _dynamo_bookkeeping(function: Any) -> Any:
+    """Dynamo has `Module.__init__` note each new module. This is a family since Dynamo may be imported at any time."""
+    is_noting = type(function) is FunctionType and function in dynamo_bookkeeping()
+    return (lambda *_: None) if is_noting else None

@@ -1,0 +1,192 @@
+"""The recorder, extended with what torch's dispatcher never sees: the attributes of tensors, and global state.
+
+What a call reads of the global state is guarded, and what it leaves changed is changed again by later calls.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias
+
+import torch
+from attrs import evolve
+
+from sferic.frontends._torch import (
+    AMBIENT,
+    COUNT_DISPATCH_MODES,
+    DEVICE_GETTERS,
+    active_transform,
+    default_devices,
+)
+from sferic.frontends.recording import Recorder, concrete
+from sferic.ir._torch import (
+    ATTENTION,
+    any_autocast,
+    is_deterministic,
+)
+from sferic.ir.graph import Graph, Node
+from sferic.ir.operators import Op
+from sferic.ir.ops.memory import unversioned
+
+OUTSIDE: Any = object()  # the attribute belongs to the outside object, not to the tensor's place in the graph
+
+_OF_THE_TYPE = ("dtype", "device", "layout", "ndim", "itemsize", "requires_grad", "names")
+_OPS = ("T", "mT", "H", "mH", "real", "imag")
+_OF_AUTOGRAD = ("grad", "_grad", "grad_fn", "is_leaf", "retains_grad", "grad_dtype", "_backward_hooks")
+Getter: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "mtia")
+_ATTENDING = ("attention", "_transformer_encoder_layer")  # in the names of the ops that choose a kernel for it
+_ANY_GPU = torch.device("cuda")
+
+
+class TorchRecorder(Recorder):
+    """Adds what the dispatcher doesn't see: metadata, indexing, literals and torch's global state."""
+
+    state: GlobalState
+
+    def __enter__(self) -> Self:
+        self.state = GlobalState()
+        return super().__enter__()
+
+    @property
+    def state_guards(self) -> list[tuple[Callable[..., Any], tuple[Any, ...], Any]]:
+        """`function(*args) == expected` must hold when a later call begins."""
+        return [(function, args, expected) for (function, args), expected in self.state.at_entry.items()]
+
+    @property
+    def state_effects(self) -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
+        """The calls that leave torch's state as this call has."""
+        return self.state.changes()
+
+    @property
+    def autocast(self) -> tuple[str, ...]:
+        """The device types for which the caller has autocast on."""
+        return self.state.autocast
+
+    def finish(self, name: str = "graph") -> Graph:
+        if torch.is_inference_mode_enabled() != self.state.inference:
+            self.fail("the function leaves inference mode changed")
+        elif self.writes_inference_input and not self.state.inference:
+            self.fail("the function enters inference mode to write to an input")
+        elif self.state.has_left_device and any(map(_is_custom, self.builder.nodes)):
+            self.fail("the function changes the current GPU, on which a custom op may depend")
+        return self.state.bind(super().finish(name))
+
+    def give_up(self, reason: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """End the recording, and run the function as eager would."""
+        self.fail(reason)
+        self.stop()
+        return function(*concrete(args), **concrete(kwargs))
+
+    def attribute(self, tensor: torch.Tensor, name: str) -> Any:
+        """Read an attribute that torch defines in C++. OUTSIDE: it is for the interpreter to read and guard."""
+        if self.value(tensor) is None:
+            return getattr(tensor, name)
+        if name == "shape":
+            return torch.Size(self.shape(tensor))
+        if name == "data":
+            with self.paused():
+                data = tensor.data  # torch dispatches a `detach`, though writes to this one advance no version
+            value = self.value(tensor)
+            self.append(unversioned, (value,), [data], aliases=(0,), like=[value])
+            return data
+        if name == "nbytes":
+            return math.prod(self.shape(tensor)) * tensor.itemsize
+        if name in _OF_AUTOGRAD and self.is_input(tensor):
+            return OUTSIDE
+        value = getattr(tensor, name)
+        is_known = name in _OF_THE_TYPE or name in _OPS or name.startswith("is_")
+        if not is_known and not (name in _OF_AUTOGRAD and (value is None or value is False)):
+            self.fail(f"a tensor's `{name}` is read")
+        return value
+
+    def set_attribute(self, tensor: torch.Tensor, name: str, value: Any) -> Any:
+        if self.value(tensor) is not None:
+            if name == "grad" and self.is_input(tensor):
+                return OUTSIDE
+            if name == "requires_grad" and self.can_set_requires_grad(tensor, value):
+                return setattr(tensor, name, value)
+            if name == "data" and self._is_alias(tensor, value):
+                return None  # the last step of `tensor.data += ...`
+        return self.give_up(f"a tensor's `{name}` is set", setattr, tensor, name, value)
+
+    def _is_alias(self, tensor: torch.Tensor, other: Any) -> bool:
+        if not isinstance(other, torch.Tensor) or self.value(other) is None or self.is_input(other):
+            return False
+        with self.paused():
+            return tensor.dtype == other.dtype and tensor.is_set_to(other)
+
+    def can_set_requires_grad(self, tensor: torch.Tensor, flag: Any) -> bool:
+        """Whether the flag stays as it is, or makes a leaf of a tensor that the call has computed."""
+        return flag is tensor.requires_grad or (flag is True and not self.is_input(tensor))
+
+
+def _is_custom(node: Node) -> bool:
+    return isinstance(node.op, Op) and not node.op.is_own and node.op.namespace != "aten"
+
+
+def unsupported_state() -> str | None:
+    """Why no call can be recorded at present, if so."""
+    if COUNT_DISPATCH_MODES() > Recorder.is_listening():
+        return "a dispatch mode is active"
+    if None in default_devices():
+        return "a torch function mode is active"
+    transform = active_transform()
+    return transform and f"{transform} is active"
+
+
+class GlobalState:
+    """The state as one call found it, and the switches that the call has set."""
+
+    def __init__(self) -> None:
+        self.at_entry: dict[Getter, Any] = {}
+        self.switched: dict[Getter, Callable[..., Any]] = {}
+        for getter, args in AMBIENT:
+            self.read(getter, args)
+        self.read(is_deterministic, ())  # it makes some ops raise
+        self.has_left_device = False  # the call has made another GPU the current one
+        # A recording that is open around this one takes its mode off meanwhile, and isn't there on later calls.
+        self.at_entry[COUNT_DISPATCH_MODES, ()] = 0
+        self.inference = torch.is_inference_mode_enabled()
+        self.has_default_device = bool(default_devices()) and self.read(default_devices, ())
+        self.autocast: tuple[str, ...] = ()
+        if any_autocast():
+            self.autocast = tuple(kind for kind in _AUTOCAST_DEVICES if self.read(torch.is_autocast_enabled, (kind,)))
+        for kind in self.autocast:
+            self.read(torch.get_autocast_dtype, (kind,))
+            self.read(torch.is_autocast_cache_enabled, ())
+
+    def read(self, getter: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        value = getter(*args)
+        self.at_entry.setdefault((getter, args), value)
+        return value
+
+    def first_device(self) -> int:
+        """The GPU that was current when the call began."""
+        self.read(DEVICE_GETTERS[0], ())
+        return int(self.at_entry[DEVICE_GETTERS[0], ()])
+
+    def bind(self, graph: Graph) -> Graph:
+        """Guard the switches that a finished graph depends on, though the call never asked for them."""
+        if any(part in name for name in {node.op.name for node in graph.nodes} for part in _ATTENDING):
+            # Not before the op has run: torch settles the order of its kernels the first time that it chooses one.
+            for getter in ATTENTION:
+                self.read(getter, ())
+        values = (*graph.inputs, *(output for node in graph.nodes for output in node.outputs))
+        if not any(value.is_tensor and value.device.type == "cuda" for value in values):
+            return graph
+        self.first_device()
+        return evolve(graph, nodes=tuple(map(_on_its_device, graph.nodes)))
+
+    def changes(self) -> list[Getter]:
+        now = {key: key[0](*key[1]) for key in self.switched}
+        return [(self.switched[key], (*key[1], value)) for key, value in now.items() if value != self.at_entry[key]]
+
+
+def _on_its_device(node: Node) -> Node:
+    """A program doesn't change the current GPU, so "cuda" must say which one it meant."""
+    places = [at for at, argument in enumerate(node.args) if type(argument) is torch.device and argument == _ANY_GPU]
+    if not places or not node.outputs or not node.outputs[0].is_tensor or node.op.name.partition(".")[0] != "aten":
+        return node
+    return evolve(node, args=tuple(node.outputs[0].device if at in places else x for at, x in enumerate(node.args)))

@@ -1,0 +1,240 @@
+"""Rules for where a program speaks to autograd: custom `Function`s, hooks on tensors, and checkpoints."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from sferic.frontends._torch import checkpoint_decorators, leaves_of
+from sferic.frontends.bytecode.calls import DECLINE, Rule, family, natively, rule
+from sferic.frontends.bytecode.deferred import current
+from sferic.ir._torch import runs_every_node
+from sferic.ir.autograd import begin_checkpoint, custom, end_checkpoint, observe
+from sferic.ir.autograd.functions import Context, Custom, Outcome, bind
+from sferic.ir.graph import Effect
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
+
+_OPTIONS = (
+    "preserve_rng_state",
+    "context_fn",
+    "determinism_check",
+    "debug",
+    "early_stop",
+    "respect_saved_tensors_hooks",
+)
+
+
+# Custom `Function`s. The forward is recorded with the rest, and the backward is called as it is: a traced backward
+# would freeze what it reads at the time of the forward, though it runs later.
+
+
+class ForwardContext(torch.autograd.function.FunctionCtx):
+    """What the user's forward gets as `ctx`. Unlike torch's own, it can be read back."""
+
+
+def apply_function(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    forward, setup = vm.getattr(function, "forward"), vm.getattr(function, "setup_context")
+    has_setup = setup is not Function.setup_context
+    if has_setup:
+        bound = inspect.signature(forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
+    if kwargs:
+        vm.refuse(f"it passes {function.__qualname__}.apply an argument by keyword")
+        return natively(vm, _real_apply(function), args, kwargs)
+    inputs = [arg if isinstance(arg, Tensor) else None for arg in args]
+    vm.recorder.value(inputs)  # so that `requires_grad` is guarded
+    needed = tuple(tensor is not None and tensor.requires_grad for tensor in inputs)
+    context: Any = ForwardContext()
+    context.needs_input_grad = needed
+    with torch.no_grad():
+        result = vm.call(forward, args if has_setup else (context, *args))
+        if has_setup:
+            vm.call(setup, (context, args, result))
+    results = vm.items(result) if isinstance(result, tuple) else [result]
+    if any(needed) and torch.is_grad_enabled():
+        results = _attach(vm, function, vars(context).copy(), inputs, results)
+    else:
+        results = [item.detach() if isinstance(item, Tensor) and item.requires_grad else item for item in results]
+    return tuple(results) if isinstance(result, tuple) else results[0]
+
+
+def _attach(
+    vm: Interpreter, function: Any, attributes: dict[str, Any], inputs: Sequence[Tensor | None], results: Sequence[Any]
+) -> list[Any]:
+    """Give the results their history, in this call and in the graph."""
+    recorder = vm.recorder
+    saved, dirty = attributes.pop("to_save", ()), attributes.pop("dirty_tensors", ())
+    constant = {id(tensor) for tensor in attributes.pop("non_differentiable", ())}
+    materialize = bool(attributes.pop("materialize_grads", True))
+    for name in ("needs_input_grad", "saved_for_forward"):
+        attributes.pop(name, None)
+    tensors = [item if isinstance(item, Tensor) else None for item in results]
+    context = Context()
+    bind(context, function, attributes)
+    vm.defer(bind, context, function, attributes, counted=False)
+    if dirty:
+        vm.refuse(f"{function.__qualname__} writes to its argument")
+    known = {id(tensor) for tensor in inputs}
+    if any(isinstance(tensor, Tensor) and tensor.grad_fn and id(tensor) not in known for tensor in saved):
+        vm.refuse(f"{function.__qualname__} saves a tensor that has a history of its own")
+    outcome = Outcome(context, tensors, [id(item) not in constant for item in results], saved, materialize, dirty)
+    with recorder.paused():
+        attached = type(function.__name__, (Custom,), {}).apply(outcome, *inputs)  # type: ignore[attr-defined]
+    if vm.recording:
+        differentiable = tuple(tensor is not None and tensor.requires_grad for tensor in attached)
+        args = recorder.value((inputs, tensors, differentiable, saved, materialize))
+        if args is not None:
+            outputs = [*(tensor for tensor in attached if tensor is not None), context]
+            recorder.append(custom, args, outputs, like=[*(value for value in args[1] if value), None])
+    return [item if tensor is None else tensor for item, tensor in zip(results, attached, strict=True)]
+
+
+def _real_apply(function: type) -> Any:
+    return vars(Function)["apply"].__get__(None, function)
+
+
+def _apply_bound(vm: Interpreter, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return apply_function(vm, vm.outside.attribute(method, "__self__"), *args, **kwargs)
+
+
+@family
+def _find_native_apply(method: Any) -> Rule | None:
+    """Newer versions of torch define `apply` in C++."""
+    owner = method.__self__ if type(method) is BuiltinFunctionType else None
+    is_apply = isinstance(owner, type) and issubclass(owner, Function) and method.__name__ == "apply"
+    return _apply_bound if is_apply else None
+
+
+if isinstance(Function.apply, MethodType):
+    rule(Function.apply.__func__)(lambda vm, callee, /, *args, **kwargs: apply_function(vm, *args, **kwargs))
+
+
+# Hooks. The tensor becomes an output of the graph, and later calls hang the hook on that. So the hook stays Python, and
+# runs when eager would run it.
+
+
+@rule(Tensor.register_hook)
+def _register_hook(vm: Interpreter, callee: Any, tensor: Tensor, /, hook: Callable[..., Any]) -> Any:
+    recorder = vm.recorder
+    value = recorder.value(tensor)
+    with recorder.paused(), torch.enable_grad():
+        handle = tensor.register_hook(hook)
+        alias = tensor.view_as(tensor) if value is not None and not recorder.is_input(tensor) else None
+    if alias is not None:  # the hook belongs to the tensor as it is now, and it may yet be written to
+        recorder.append(observe, (value,), [alias], like=[value])
+    vm.defer(Tensor.register_hook, tensor if alias is None else alias, hook, counted=False)
+    return handle
+
+
+@rule(Tensor.retain_grad)
+def _retain_grad(vm: Interpreter, callee: Any, tensor: Tensor, /) -> None:
+    vm.recorder.value(tensor)
+    with vm.recorder.paused():
+        tensor.retain_grad()
+    vm.defer(Tensor.retain_grad, tensor, counted=False)
+
+
+# Checkpoints. The function is recorded between two markers for the partitioner.
+
+
+class _Segment:
+    """What torch's checkpoint runs in the recorded call: first the interpreter, then in backward the function."""
+
+    def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any], first: Callable[[], Any]) -> None:
+        self.function = function
+        self.kwargs = kwargs
+        self.first: Callable[[], Any] | None = first
+
+    def __call__(self, *args: Any) -> Any:
+        first, self.first = self.first, None
+        return first() if first else self.function(*args, **self.kwargs)
+
+
+@rule(checkpoint)
+def _checkpoint(vm: Interpreter, callee: Any, function: Any = None, /, *args: Any, **given: Any) -> Any:
+    kwargs = dict(given)
+    is_reentrant = kwargs.pop("use_reentrant", None) in (None, True)
+    options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
+    if function is None or (is_reentrant and kwargs):
+        return DECLINE
+    if not torch.is_grad_enabled():
+        return vm.call(function, args, kwargs)
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    vm.recorder.value(tensors)  # so that `requires_grad` is guarded
+    if options.get("context_fn", noop_context_fn) is not noop_context_fn:
+        vm.refuse("it gives a checkpoint a `context_fn`")
+    elif is_reentrant and not any(tensor.requires_grad for tensor in tensors):
+        vm.refuse("it gives a reentrant checkpoint no argument that requires grad")
+    if not vm.recording:
+        return natively(vm, checkpoint, (function, *args), given)
+    draws_again = not options.get("preserve_rng_state", True)
+    segment = _Segment(function, kwargs, lambda: _record(vm, function, args, kwargs, draws_again))
+    vm.survivors.append(segment)
+    with vm.recorder.paused():
+        result = checkpoint(segment, *[current(arg, copy=True) for arg in args], use_reentrant=False, **options)
+    return _as_reentrant(vm, result) if is_reentrant else result
+
+
+class _Reentrant(torch.autograd.Function):
+    """What sets a reentrant checkpoint apart: its results go backward together, and only in a whole `backward()`."""
+
+    @staticmethod
+    def forward(ctx: Any, *results: Tensor) -> tuple[Tensor, ...]:
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        if not runs_every_node():
+            raise RuntimeError(
+                "When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an `inputs` "
+                "parameter to .backward(). Set use_reentrant=False, or call .backward() without `inputs`."
+            )
+        return grads
+
+
+def _as_reentrant(vm: Interpreter, result: Any) -> Any:
+    items = vm.items(result) if isinstance(result, tuple) else [result]
+    tensors = [item for item in items if isinstance(item, Tensor)]
+    nested = leaves_of([item for item in items if not isinstance(item, Tensor)])
+    if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in nested):
+        vm.refuse("a reentrant checkpoint returns tensors in a container, and torch gives those no gradient")
+    passed = iter(apply_function(vm, _Reentrant, *tensors) if tensors else ())
+    items = [next(passed) if isinstance(item, Tensor) else item for item in items]
+    return tuple(items) if isinstance(result, tuple) else items[0]
+
+
+@rule(*checkpoint_decorators())
+def _decorated(vm: Interpreter, callee: Any, function: Any, args: Any, kwargs: Any, /, **options: Any) -> Any:
+    return _checkpoint(vm, checkpoint, function, *args, **options, **kwargs)
+
+
+def _record(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], draws_again: bool) -> Any:
+    recorder = vm.recorder
+    writes, effects, nodes = recorder.input_writes, vm.effect_count(), len(recorder.builder.nodes)
+    with recorder.resumed():
+        recorder.append(
+            begin_checkpoint, recorder.value([a for a in args if isinstance(a, Tensor)]) or (), (), Effect.CHECK
+        )
+        try:
+            result = vm.call(function, args, dict(kwargs))
+        finally:
+            recorder.append(end_checkpoint, (), (), Effect.CHECK)
+        if (
+            recorder.input_writes > writes
+            or vm.effect_count() > effects
+            or any(node.effect is Effect.EXTERNAL for node in recorder.builder.nodes[nodes:])
+        ):
+            vm.refuse("a checkpointed function changes state outside itself, which eager does again in backward")
+        elif draws_again and any(node.effect is Effect.RANDOM for node in recorder.builder.nodes[nodes:]):
+            vm.refuse("a checkpoint with `preserve_rng_state=False` draws random numbers, and others in backward")
+    return result

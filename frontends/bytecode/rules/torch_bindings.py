@@ -1,0 +1,215 @@
+"""Calls into torch: `torch_rule`, the ready-made rules, and the rule for the native functions that have no other."""
+
+from __future__ import annotations
+
+import re
+import types
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.frontends._torch import (
+    CONSTANT,
+    OPERATOR_MODULES,
+    OPERATOR_TYPES,
+    UNOBSERVABLE,
+    UNRECORDABLE,
+    TensorBase,
+)
+from sferic.frontends.bytecode.calls import DECLINE, R, Rule, family, rule
+from sferic.frontends.bytecode.deferred import Text
+from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, kind_of
+from sferic.frontends.bytecode.protocols import attributes
+from sferic.frontends.guards.paths import MISSING
+from sferic.frontends.recording import concrete, is_symbolic
+from sferic.ir._torch import existing
+
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.interpreter import Interpreter
+
+_NUMBER_HOOKS = ("__index__", "__int__", "__float__", "__torch_function__", "__array__", "__getitem__")
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_VALUE_TYPES = (torch.device, torch.dtype, torch.finfo, torch.iinfo)
+
+# Most of torch's bindings only choose an overload and call the dispatcher, where the recorder sees them.
+_BINDINGS = frozenset(
+    id(member)
+    for module in OPERATOR_MODULES
+    for name in dir(module)
+    if type(member := getattr(module, name)) is types.BuiltinFunctionType and not name.startswith("__")
+)
+# These bindings go round the dispatcher.
+_PAST_THE_DISPATCHER = {
+    id(binding): binding
+    for binding in (
+        *UNRECORDABLE,
+        *existing(TensorBase, "numpy data_ptr const_data_ptr untyped_storage storage_offset is_set_to is_pinned"),
+        *existing(TensorBase, "apply_ map_ map2_ as_subclass is_inference record_stream retain_grad"),
+        *existing(torch, "from_numpy frombuffer from_file is_inference"),
+    )
+}
+
+
+def torch_rule(*callables: object, on_numbers: bool = False) -> Callable[[R], R]:
+    """Like `rule`, for a callable that reads all that it is given: the rule is applied through `call_torch`.
+
+    With `on_numbers`, it is applied only if some argument is a tensor or a symbolic number.
+    """
+
+    def register(perform: R) -> R:
+        rule(*callables)(as_torch_rule(perform, on_numbers))
+        return perform
+
+    return register
+
+
+def as_torch_rule(perform: Rule, on_numbers: bool = False) -> Rule:
+    def apply(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if on_numbers and not has_graph_value(args):
+            return DECLINE
+        return call_torch(vm, perform, function, *args, **kwargs)
+
+    return apply
+
+
+def has_graph_value(args: Iterable[Any]) -> bool:
+    """Whether any of these is a tensor or a symbolic number."""
+    return any(is_symbolic(arg) or isinstance(arg, torch.Tensor) for arg in args)
+
+
+def call_torch(vm: Interpreter, perform: Rule, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Apply a rule, once the containers among the arguments are guarded whole and the tensors are in the graph."""
+    args = tuple([_guarded(vm, arg) for arg in args])
+    kwargs = {name: _guarded(vm, arg) for name, arg in kwargs.items()}
+    recorder = vm.recorder
+    try:
+        # A binding may read a tensor's type and dispatch nothing, so the tensor must be a guarded input by then.
+        # A generator reaches the dispatcher in a new wrapper, which has no source.
+        for arg in (*args, *kwargs.values()):
+            if isinstance(arg, torch.Tensor) or type(arg) is torch.Generator:
+                recorder.value(arg)
+        if recorder.failure is not None:
+            return recorder.give_up("", function, *args, **kwargs)
+        return perform(vm, function, *args, **kwargs)
+    finally:
+        vm.notice_failure()
+
+
+def _guarded(vm: Interpreter, value: Any) -> Any:
+    cls = type(value)
+    if cls in TENSORS or cls in ATOMS or is_symbolic(value):
+        return value
+    if cls is Text:
+        return vm.outside.fix(value)
+    if issubclass(cls, list | tuple | dict):
+        view = vm.containers.whole(value)
+        old = list(dict.values(view) if issubclass(cls, dict) else view)
+        new = [_guarded(vm, item) for item in old]
+        if all(a is b for a, b in zip(old, new, strict=True)):
+            return view
+        return dict(zip(view, new, strict=True)) if issubclass(cls, dict) else (tuple, list)[cls is list](new)
+    if kind_of(cls) is Kind.OBJECT and not issubclass(cls, torch.Tensor | torch.Generator):
+        hooks = [attributes.lookup(vm, cls, name) for name in _NUMBER_HOOKS]
+        is_outside = id(value) in vm.outside.paths
+        if any(type(hook) is types.FunctionType or (is_outside and hook is not MISSING) for hook in hooks):
+            vm.refuse(f"it passes torch a {cls.__qualname__}, whose contents can't be guarded")
+        vm.outside.pin(value)
+    return value
+
+
+# Ready-made rules, as in `torch_rule(function)(run_directly)`.
+
+
+def run_directly(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a function whose every dealing with tensors goes through the dispatcher."""
+    return function(*args, **kwargs)
+
+
+def run_specialized(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a function that also looks at sizes or numbers itself."""
+    return function(
+        *vm.recorder.specialize(args), **dict(zip(kwargs, vm.recorder.specialize(list(kwargs.values())), strict=True))
+    )
+
+
+def run_unrecorded(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a function that later calls needn't repeat."""
+    with vm.recorder.paused():
+        return function(*concrete(args), **concrete(kwargs))
+
+
+def run_refused(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a function that can't be recorded: the call falls back, and the warning names the function."""
+    owner = getattr(function, "__objclass__", None)
+    home = owner.__name__.removesuffix("Base") if owner else getattr(function, "__module__", "torch")
+    name = f"{home}.{getattr(function, '__name__', function)}".replace("torch._tensor.", "Tensor.")
+    return vm.recorder.give_up(f"`{name}` can't be recorded", function, *args, **kwargs)
+
+
+def read_state(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a getter of global state, which the guards call again."""
+    args = vm.recorder.specialize(args)
+    if kwargs.keys() == {"group"} and not args:
+        args, kwargs = tuple(kwargs.values()), {}
+    if kwargs or any(isinstance(argument, torch.Tensor | list | dict) for argument in args):
+        return run_refused(vm, function, *args, **kwargs)
+    if function is torch.is_autocast_enabled and not args:
+        args = ("cuda",)
+    with vm.recorder.paused():
+        value = vm.recorder.state.read(function, args)
+    if not isinstance(value, _PLAIN):
+        del vm.recorder.state.at_entry[function, args]
+        vm.recorder.fail(f"`{function.__name__}` gives an object of torch's that can't be guarded")
+    return value
+
+
+torch_rule(torch.Size, *_VALUE_TYPES, *CONSTANT)(run_directly)
+torch_rule(*UNOBSERVABLE)(run_unrecorded)
+torch_rule(
+    *existing(torch.autograd.profiler.record_function, "__enter__ __exit__"),
+    *existing(torch.cuda, "is_available device_count"),
+    *existing(torch.cuda.nvtx, "range_push range_pop range_start range_end mark"),
+    *existing(torch.accelerator, "is_available current_accelerator device_count"),
+    *existing(torch.backends.mps, "is_available is_built"),
+    *existing(torch.xpu, "is_available"),
+    *existing(torch, "autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache"),
+)(run_unrecorded)
+torch_rule(
+    *existing(torch.Tensor, "backward __array__ __repr__ __format__ __deepcopy__ __reduce_ex__ __dlpack__"),
+    *existing(torch.Tensor, "register_post_accumulate_grad_hook share_memory_"),
+    torch.autograd.backward,
+    torch.autograd.grad,
+)(run_refused)
+
+
+def _bindings(function: Any) -> Rule | None:
+    perform = _binding_rule(function)
+    return perform and as_torch_rule(perform)
+
+
+def _binding_rule(function: Any) -> Rule | None:
+    """How to call one of torch's native functions that has no rule of its own."""
+    kind = type(function)
+    if id(function) in _PAST_THE_DISPATCHER:
+        return run_refused
+    if id(function) in _BINDINGS or issubclass(kind, OPERATOR_TYPES):
+        return run_directly
+    if kind in C_METHODS:
+        home = function.__objclass__
+        if home is TensorBase or home is torch.Size or (home in _VALUE_TYPES and function.__name__ != "__enter__"):
+            return run_directly
+        return run_refused if home is torch.Generator or home is torch.device else None
+    is_torchs = kind is types.BuiltinFunctionType and str(function.__module__).partition(".")[0] == "torch"
+    return _call_extension if is_torchs else None
+
+
+def _call_extension(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A function of `torch._C` that is no operator."""
+    if args and hasattr(type(args[0]), "__members__"):  # a method of one of torch's enumerations
+        return function(*args, **kwargs)
+    is_getter = re.match(r"_?(\w+_)?(get|is|has|are|len)[_A-Z]", function.__name__)
+    return (read_state if is_getter else run_refused)(vm, function, *args, **kwargs)
+
+
+family(_bindings, first=True)  # ahead of the rules for any method of an immutable value, or any `__getattribute__`
