@@ -16,7 +16,18 @@ from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from sferic.dispatch.dynamic import DynamicPolicy
-from sferic.dispatch.variants import Args, CompiledVariant, Kwargs, RecordedVariant, RefusedVariant, UnbuildableVariant, UncompiledVariant, Variant, VariantGuards, VariantTable
+from sferic.dispatch.variants import (
+    Args,
+    CompiledVariant,
+    Kwargs,
+    RecordedVariant,
+    RefusedVariant,
+    UnbuildableVariant,
+    UncompiledVariant,
+    Variant,
+    VariantGuards,
+    VariantTable,
+)
 from sferic.frontends import bytecode
 from sferic.frontends._torch import call_without_dynamo, dynamo_frame_callback, run_at_trace_time, wants_whole_graph
 from sferic.frontends.bytecode import Refusal, calls
@@ -168,7 +179,7 @@ class Dispatcher:
         # A call that changes what its own guards read, as lazy set-up does, may never come again.
         will_recur = guards.failure(args, kwargs) is None
         self.traces += not retried
-        refusal, build_later = captured.refusal if will_recur or not captured.is_doubt else None, None
+        refusal, build_later = captured.refusal if will_recur or not captured.is_tentative else None, None
         if captured.graph:
             recorded = RecordedVariant.of(guards, captured.graph, captured.boundary, event, grad_enabled)
             self.table.add(recorded, instead_of=retried)
@@ -316,7 +327,7 @@ def _inline(vm: Interpreter, compiled: Any, /, *args: Any, **kwargs: Any) -> Any
     """A compiled function that another calls becomes part of the caller's graph, which then serves it too."""
     report = vm.getattr(compiled, "__sferic__")
     if report is vm.owner:  # a module's forward that wraps its earlier self is still one call
-        vm.outside.pin(report)
+        vm.outside.guard_identity(report)
     else:
-        vm.defer(Report.record_hit, report, counted=False)
+        vm.outside.add_effect(Report.record_hit, report, observable=False)
     return calls.start(vm, vm.getattr(compiled, "__wrapped__"), args, kwargs)

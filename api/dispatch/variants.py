@@ -16,10 +16,8 @@ from typing import Any, TypeAlias
 from attrs import define, frozen
 
 from sferic import pipeline
-from sferic.frontends._torch import (
-    READ_BY_PASSES,
-)
-from sferic.frontends.bytecode import Capture, Refusal
+from sferic.frontends._torch import READ_BY_PASSES
+from sferic.frontends.bytecode import CapturedCall, Refusal
 from sferic.frontends.guards.boundary import Boundary, GuardKind
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure, make_entry
 from sferic.frontends.guards.paths import CallResult
@@ -38,7 +36,7 @@ Kwargs: TypeAlias = dict[str, Any]
 class VariantGuards:
     """The guards of one trace, as generated code that can be run alone or linked to a program."""
 
-    def __init__(self, captured: Capture, report: Report) -> None:
+    def __init__(self, captured: CapturedCall, report: Report) -> None:
         inputs = captured.graph.inputs if captured.graph else ()
         self.entry = make_entry(captured.boundary, inputs, captured.examples, report)
         self._alone = self.entry.linked(_stop_after_guards, None)

@@ -1,11 +1,34 @@
-"""The bytecode frontend: an interpreter that runs a call for real, and records what it needs to repeat it."""
+"""The bytecode frontend: an interpreter that runs a call for real, and records what it needs to repeat it.
+
+An object is *outside* if it existed before the call, and *fresh* if the call made it. A read from an outside object
+becomes a guard or a graph input, and a write becomes an effect. A *refusal* ends the recording, but not the call.
+
+From the top down, each importing only from those below it (the interpreter is passed down as `vm`):
+
+    capture.py        the way in: runs one call, and assembles its graph, guards and effects
+    recipes.py        how later calls rebuild the fresh objects that outlive the call
+    rules/            what to do for each callable that isn't interpreted. Its docstring says how to add a rule
+    interpreter.py    the loop over instructions, exceptions, and refusals
+    control.py        instructions: jumps, calls, generators, exceptions, imports and `match`
+    instructions.py   instructions: variables, containers and operators
+    calls.py          the table of rules, and the choice of how each call is made
+    protocols/        attributes, items, operators, iteration and text, step by step as CPython does them
+    settings.py       pure functions that turn out to read the locale or another setting
+    containers.py     guards and effects for outside dicts, lists, deques and sets
+    outside.py        the path of each outside object, with the call's guards, inputs and effects
+    recorder.py       the recorder of tensor ops, extended with tensors' attributes and torch's global state
+    frames.py         interpreted frames, and real frames and generators that stand for them
+    deferred.py       text that later calls make anew
+    kinds.py          which types are guarded by value, by identity or by their contents
+    decoder.py        each Python version's bytecode as one instruction set
+"""
 
 from sferic.frontends.bytecode import control, instructions, rules
-from sferic.frontends.bytecode.capture import Capture, Repeatable, capture, run_delegating
+from sferic.frontends.bytecode.capture import CapturedCall, Repeatable, capture, run_delegating
 from sferic.frontends.bytecode.decoder import KNOWN_VERSIONS, VERSION
 from sferic.frontends.bytecode.interpreter import Refusal, has_stack_room, summary
 
 __all__ = [
-    "KNOWN_VERSIONS", "VERSION", "Capture", "Refusal", "Repeatable", "capture", "control",
+    "KNOWN_VERSIONS", "VERSION", "CapturedCall", "Refusal", "Repeatable", "capture", "control",
     "has_stack_room", "instructions", "rules", "run_delegating", "summary",
 ]  # fmt: skip

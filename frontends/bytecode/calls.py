@@ -11,8 +11,8 @@ from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperTy
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sferic.frontends.bytecode.decoder import NULL, UnknownOpcode
-from sferic.frontends.bytecode.deferred import Scrubber, visible_type
-from sferic.frontends.bytecode.frames import Frame, called_from, make_generator, routine_of
+from sferic.frontends.bytecode.deferred import Concretizer, visible_type
+from sferic.frontends.bytecode.frames import Frame, called_from, make_generator, prepared_code
 from sferic.frontends.bytecode.kinds import C_METHODS, is_free_builtin
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.guards.boundary import GuardKind
@@ -29,7 +29,8 @@ R = TypeVar("R", bound=Rule)
 
 DECLINE: Any = Marker("DECLINE")  # from a rule: go on as if this rule didn't exist
 
-RULES: dict[int, tuple[Rule, object]] = {}  # by id, since callables needn't be hashable; the entry keeps the id taken
+RULES: dict[int, Rule] = {}  # by id, since callables needn't be hashable
+_REGISTERED: list[object] = []  # kept alive, so that no id is used again
 _FAMILIES: list[Family] = []
 _FRAME_READERS: set[int] = set()
 
@@ -45,8 +46,9 @@ def rule(*callables: object, reads_frame: bool = False) -> Callable[[R], R]:
 
     def register(function: R) -> R:
         for target in callables:
-            if RULES.setdefault(id(target), (function, target))[0] is not function:
+            if RULES.setdefault(id(target), function) is not function:
                 raise ValueError(f"{target!r} has a rule already")
+            _REGISTERED.append(target)
             if reads_frame:
                 _FRAME_READERS.add(id(target))
         return function
@@ -76,15 +78,15 @@ def start(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if type(function) in C_METHODS and not (args and issubclass(visible_type(args[0]), function.__objclass__)):
         return function(*args, **kwargs)  # raises
     is_python = type(function) is FunctionType
-    if entry := RULES.get(id(function)):
-        vm.outside.pin(function)
-    elif is_python and (entry := RULES.get(id(function.__code__))):
+    if own := RULES.get(id(function)):
+        vm.outside.guard_identity(function)
+    elif is_python and (own := RULES.get(id(function.__code__))):
         _guard_code(vm, function)
-    if entry and (result := _apply(vm, entry[0], function, args, kwargs)) is not DECLINE:
+    if own and (result := _apply(vm, own, function, args, kwargs)) is not DECLINE:
         return result
     for found in _family_rules(vm, function):
         if vm.recording:
-            vm.outside.pin(function)
+            vm.outside.guard_identity(function)
             if (result := _apply(vm, found, function, args, kwargs)) is not DECLINE:
                 return result
     if is_python and vm.recording:
@@ -95,7 +97,7 @@ def start(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
             return function(*args, **kwargs)  # raises
         if type(method) not in C_METHODS or id(method) in RULES:
             return start(vm, attributes.bind(vm, method, function, type(function)), args, kwargs)
-    return unknown(vm, function, *args, **kwargs)
+    return call_unknown(vm, function, *args, **kwargs)
 
 
 def is_known(vm: Interpreter, function: Any) -> bool:
@@ -139,19 +141,19 @@ def _unbind(vm: Interpreter, function: Any, args: Args) -> tuple[Any, Args]:
     return function, args
 
 
-def unknown(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_unknown(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Give up on a call whose effects nobody knows, and make it."""
     module = getattr(function, "__module__", None)
     name = getattr(function, "__qualname__", None) or f"a {type(function).__qualname__} object"
     prefix = f"{module}." if type(function) is BuiltinFunctionType and module not in (None, "builtins") else ""
     vm.refuse(f"it calls {prefix}{name}, which is native code whose effects can't be recorded")
-    return natively(vm, function, args, kwargs)
+    return call_unrecorded(vm, function, args, kwargs)
 
 
-def natively(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def call_unrecorded(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Make a call after the recording has stopped."""
-    scrub = Scrubber(vm.settled)
-    args, kwargs = (args, kwargs) if vm.delegate else (scrub(args), scrub(kwargs))
+    concretize = Concretizer(vm.outside_ids)
+    args, kwargs = (args, kwargs) if vm.delegate else (concretize(args), concretize(kwargs))
     call = called_from([frame.site for frame in vm.frames[:-4:-1]], function)
     handled = vm.handled()
     if handled is None:
@@ -166,7 +168,7 @@ def natively(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _start_unrecorded(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if id(function) in _FRAME_READERS and vm.frames:
-        result = _apply(vm, RULES[id(function)][0], function, args, kwargs)
+        result = _apply(vm, RULES[id(function)], function, args, kwargs)
         if result is not DECLINE:
             return result
     if vm.delegate:
@@ -174,7 +176,7 @@ def _start_unrecorded(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs
         if choice is None:
             return enter(vm, *_unbind(vm, function, args), kwargs)
         function = choice
-    return natively(vm, function, args, kwargs)
+    return call_unrecorded(vm, function, args, kwargs)
 
 
 def _guard_code(vm: Interpreter, function: Any) -> None:
@@ -198,10 +200,10 @@ def enter(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """A frame for a call of a Python function, or the generator or coroutine that the call makes."""
     code = function.__code__
     try:
-        routine = routine_of(code, id(code))
+        prepared = prepared_code(code, id(code))
     except UnknownOpcode as error:
         vm.refuse(f"{code.co_qualname} uses the instruction {error}, which the interpreter doesn't know")
-        return natively(vm, function, args, kwargs)
+        return call_unrecorded(vm, function, args, kwargs)
     _guard_code(vm, function)
 
     def default(position: int) -> Any:
@@ -209,13 +211,13 @@ def enter(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
             defaults = attributes.builtin_field(vm, function, "__defaults__") or ()
             return defaults[position - code.co_argcount] if code.co_argcount - position <= len(defaults) else NULL
         keywords = attributes.builtin_field(vm, function, "__kwdefaults__")
-        value = MISSING if keywords is None else vm.containers.get(keywords, routine.slots[position])
+        value = MISSING if keywords is None else vm.containers.get(keywords, prepared.slots[position])
         return NULL if value is MISSING else value
 
-    values = routine.bind(args, kwargs, default)
+    values = prepared.bind(args, kwargs, default)
     if values is None:
         return function(*args, **kwargs)  # raises, in Python's own words, before any of the function runs
     if function.__closure__:
         values[-len(function.__closure__) :] = function.__closure__
-    frame = Frame(routine, values, function.__globals__, function.__builtins__)
+    frame = Frame(prepared, values, function.__globals__, function.__builtins__)
     return make_generator(vm, frame, function) if code.co_flags & _RESUMABLE else frame

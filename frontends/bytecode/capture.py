@@ -34,15 +34,15 @@ class Repeatable(Exception):
 
 
 @frozen(eq=False)
-class Capture:
-    """A call's result, with a graph or with a refusal. Then the boundary only tells such calls from others."""
+class CapturedCall:
+    """A call's result, with a graph or a refusal. A refusal's guards only recognise the calls that would meet it."""
 
     result: Any
     boundary: Boundary
     graph: Graph | None
     examples: tuple[Any, ...]  # this call's inputs
     refusal: Refusal | None
-    is_doubt: bool = False  # the refusal stands only if the next call would do the same
+    is_tentative: bool = False  # the refusal stands only if the next call would do the same
 
 
 def capture(
@@ -52,7 +52,7 @@ def capture(
     policy: Policy,
     name: str,
     owner: object = None,
-) -> Capture:
+) -> CapturedCall:
     """The call really runs, whether or not it can be recorded. What it raises comes through, or as `Repeatable`."""
     vm = Interpreter(policy, owner)
     try:
@@ -94,18 +94,20 @@ def _run(
     return vm.stop(result), boundary, graph
 
 
-def _captured(vm: Interpreter, result: Any, boundary: Boundary, graph: Graph | None) -> Capture:
+def _captured(vm: Interpreter, result: Any, boundary: Boundary, graph: Graph | None) -> CapturedCall:
     outside = vm.outside
     state = [
         Guard(GuardKind.EQUALS, CallResult(f, tuple(map(Constant, a))), value)
         for f, a, value in vm.recorder.state_guards
     ]
-    if graph is None or vm.caveat:
+    if graph is None or vm.tentative_refusal:
         guards = (*state, *outside.guards[:_GUARDS_OF_A_REFUSAL], *_rough_guards(outside.inputs))
         boundary = Boundary(boundary.positional, boundary.keywords, guards, boundary.streams)
-        return Capture(result, boundary, None, (), vm.refusal or vm.caveat, is_doubt=vm.refusal is None)
+        return CapturedCall(
+            result, boundary, None, (), vm.refusal or vm.tentative_refusal, is_tentative=vm.refusal is None
+        )
     examples = tuple(value for _, value in outside.inputs)
-    return Capture(result, evolve(boundary, guards=(*state, *outside.guards)), graph, examples, None)
+    return CapturedCall(result, evolve(boundary, guards=(*state, *outside.guards)), graph, examples, None)
 
 
 def _finish(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tuple[Boundary, Graph | None]:
@@ -134,7 +136,7 @@ def _finish(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tupl
 def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tuple[Boundary, Graph]:
     outside, recorder = vm.outside, vm.recorder
     recipes = Recipes(outside)
-    for close in vm.closers:
+    for close in vm.finalizers:
         close()
     for function, args, _ in outside.effects:
         recipes.step(function, *args)
@@ -165,7 +167,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
 
 
 def _rough_guards(inputs: Sequence[tuple[AccessPath, Any]]) -> list[Guard]:
-    """Enough for a call with another kind of tensor to get its own chance."""
+    """Guards of a refusal, with which a call on another kind of tensor is still traced."""
     return [
         Guard(GuardKind.IS, Attribute(path, name), getattr(value, name))
         for path, value in inputs
@@ -193,7 +195,7 @@ def run_delegating(
     codes: Collection[CodeType],
     compiled_call: Callable[[Module], Callable[..., Any]],
 ) -> tuple[Any, bool]:
-    """The result, and whether any module was called.
+    """Run a function that can't be recorded, with its modules compiled. Gives the result, and whether it called one.
 
     The functions with these codes, and the methods of modules, are interpreted without recording. The rest is native.
     """

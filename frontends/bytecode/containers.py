@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from sferic.frontends.bytecode.deferred import current
+from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.outside import Outside
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, AccessPath, Attribute, CallResult, Constant, Item
@@ -20,58 +20,59 @@ _BASES = (OrderedDict, dict, list, deque, set)
 _UNREAD = object()
 
 
-def base_of(container: Any) -> Any:
+def builtin_base(container: Any) -> Any:
     """The builtin class whose methods really hold the container's items."""
     return next(base for base in (*_BASES, tuple, frozenset) if issubclass(type(container), base))
 
 
-def behind(proxy: Any) -> Any:
+def proxied_mapping(proxy: Any) -> Any:
     """The mapping that a `mappingproxy` shows."""
     return gc.get_referents(proxy)[0]
 
 
-def listed(container: Any) -> tuple[Any, ...]:
+def raw_items(container: Any) -> tuple[Any, ...]:
     """A container's items or keys, read without any method of a subclass."""
-    return tuple(base_of(container).__iter__(container))
+    return tuple(builtin_base(container).__iter__(container))
 
 
-class Shared:
-    """What is known of one outside container."""
+class SharedContainer:
+    """What the call has read from one outside container, and written to it."""
 
     def __init__(self, real: Any, path: AccessPath) -> None:
         self.real = real
         self.path = path
-        self.base = base_of(real)
+        self.base = builtin_base(real)
         self.is_exact = type(real) is self.base
         self.known: dict[Any, Any] = {}  # the items read or written one by one
         self.before: tuple[Any, ...] | None = None  # the items or keys at entry, once there is a write
         self.written: set[Any] = set()
         self.appended: list[Any] = []
-        # Once it is read whole: the container, or if it should hold symbolic values, a twin that does.
+        # Once it is read whole: the container, or if it should hold symbolic values, a `shadow` that does.
         self.view: Any = None
         self.is_iterated = False
         self.was_empty: bool | None = None
         self.is_probed = False  # the call depends on more of it than the items in `known`
 
-    def remember(self) -> None:
+    def note_write(self) -> None:
         if self.before is None:
-            self.before = listed(self.real)
+            self.before = raw_items(self.real)
 
-    def twin(self, items: Any) -> Any:
+    def shadow(self, items: Any) -> Any:
+        """A copy that stands in for the container, to hold symbolic values, which the real one must never hold."""
         return deque(items, self.real.maxlen) if self.base is deque else self.base(items)
 
 
 class Containers:
-    """Each method takes fresh containers too, and just does the operation on them."""
+    """Operations on containers, with their guards and effects. On a fresh container each just does the operation."""
 
     def __init__(self, outside: Outside) -> None:
         self.outside = outside
-        self.shared: dict[int, Shared] = {}
+        self.shared: dict[int, SharedContainer] = {}
 
-    def find(self, container: Any) -> Shared | None:
+    def find(self, container: Any) -> SharedContainer | None:
         shared = self.shared.get(id(container))
         if shared is None and (path := self.outside.paths.get(id(container))) and isinstance(container, _BASES):
-            shared = self.shared[id(container)] = Shared(container, path)
+            shared = self.shared[id(container)] = SharedContainer(container, path)
         return shared
 
     def get(self, mapping: Any, key: Any) -> Any:
@@ -85,7 +86,7 @@ class Containers:
                 return value
             if type(key) is str or self.outside.operand(key):
                 return self._read_value(shared, key)
-        return dict.get(self.whole(mapping), key, MISSING)
+        return dict.get(self.read_all(mapping), key, MISSING)
 
     def has(self, container: Any, key: Any) -> bool:
         """Whether a dict or a set holds a key. The value isn't read."""
@@ -95,15 +96,15 @@ class Containers:
                 self.outside.guard(GuardKind.HAS if key in container else GuardKind.LACKS, shared.path, self._key(key))
                 shared.is_probed = True
             elif shared.base is set:
-                self.whole(container)
+                self.read_all(container)
             else:
                 self.get(container, key)
-        return bool(base_of(container).__contains__(container, key))
+        return bool(builtin_base(container).__contains__(container, key))
 
     def _key(self, key: Any) -> Any:
         return key if type(key) in (str, int) else self.outside.operand(key)
 
-    def _read_value(self, shared: Shared, key: Any) -> Any:
+    def _read_value(self, shared: SharedContainer, key: Any) -> Any:
         value = dict.get(shared.real, key, MISSING)
         # A defaultdict or another subclass could answer a missing key by changing itself.
         if not shared.is_exact:
@@ -128,27 +129,27 @@ class Containers:
         if value is MISSING:
             self.has(mapping, key)
         if shared.view is None and self.outside.operand(key) is None:
-            self.whole(mapping)
-        shared.remember()
-        self._make_room(shared, value)
-        method(owner, key, *map(current, args))
-        self.outside.log(method, owner, key, *args)
+            self.read_all(mapping)
+        shared.note_write()
+        self._prepare_to_store(shared, value)
+        method(owner, key, *map(current_value, args))
+        self.outside.add_effect(method, owner, key, *args)
         shared.written.add(key)
         shared.known[key] = value
         if shared.view is not None and shared.view is not mapping:
             (base.__delitem__ if value is MISSING else base.__setitem__)(shared.view, key, *args)
 
-    def _make_room(self, shared: Shared, value: Any) -> None:
+    def _prepare_to_store(self, shared: SharedContainer, value: Any) -> None:
         """Get ready to store a value that may be symbolic, which the real container must never hold."""
-        if shared.view is shared.real and current(value) is not value:
+        if shared.view is shared.real and current_value(value) is not value:
             if shared.is_iterated:
-                self.outside.fix(value)  # a live iterator would find it in the real container
+                self.outside.specialize(value)  # a live iterator would find it in the real container
             else:
                 is_dict = isinstance(shared.real, dict)
-                shared.view = shared.twin(shared.base.items(shared.real) if is_dict else listed(shared.real))
+                shared.view = shared.shadow(shared.base.items(shared.real) if is_dict else raw_items(shared.real))
 
-    def whole(self, container: Any, to_iterate: bool = False) -> Any:
-        """The container, or its twin, with every item guarded: native code may take items out of it."""
+    def read_all(self, container: Any, to_iterate: bool = False) -> Any:
+        """The container, or its shadow, with every item guarded: native code may take items out of it."""
         shared = self.find(container)
         if shared is None:
             return container
@@ -157,34 +158,34 @@ class Containers:
         shared.is_iterated |= to_iterate
         return shared.view
 
-    def _read_whole(self, shared: Shared) -> Any:
+    def _read_whole(self, shared: SharedContainer) -> Any:
         outside, real = self.outside, shared.real
         shared.is_probed = True
-        before = listed(real) if shared.before is None else shared.before
+        before = raw_items(real) if shared.before is None else shared.before
         if shared.base in (list, deque):
-            path = shared.path if type(real) is list else CallResult(listed, (shared.path,))
+            path = shared.path if type(real) is list else CallResult(raw_items, (shared.path,))
             outside.guard(GuardKind.LENGTH, path, len(before))
             if shared.base is deque:
                 outside.attribute(real, "maxlen")
             items = [self._read_item(shared, path, index, item) for index, item in enumerate(before)]
             items += shared.appended
-            return real if all(current(item) is item for item in items) else shared.twin(items)
+            return real if all(current_value(item) is item for item in items) else shared.shadow(items)
         if before:
-            outside.read(CallResult(tuple if shared.is_exact else listed, (shared.path,)), before, may_vary=False)
+            outside.read(CallResult(tuple if shared.is_exact else raw_items, (shared.path,)), before, may_vary=False)
             outside.note_identity(before)
         else:
             outside.guard(GuardKind.TRUTH, self._length(shared, bare=True), False)
         if shared.base is set:
             return real
-        pairs = [(key, self.get(real, key)) for key in listed(real)]
-        return real if all(current(value) is value for _, value in pairs) else shared.twin(pairs)
+        pairs = [(key, self.get(real, key)) for key in raw_items(real)]
+        return real if all(current_value(value) is value for _, value in pairs) else shared.shadow(pairs)
 
-    def _read_item(self, shared: Shared, path: AccessPath, index: int, item: Any) -> Any:
+    def _read_item(self, shared: SharedContainer, path: AccessPath, index: int, item: Any) -> Any:
         if index not in shared.known:
             shared.known[index] = self.outside.read(Item(path, index), item)
         return shared.known[index]
 
-    def _length(self, shared: Shared, bare: bool = False) -> AccessPath:
+    def _length(self, shared: SharedContainer, bare: bool = False) -> AccessPath:
         shared.is_probed = True
         if shared.is_exact:
             return shared.path if bare else CallResult(len, (shared.path,))
@@ -203,12 +204,12 @@ class Containers:
         return MISSING
 
     def length(self, container: Any) -> Any:
-        """The length of a list that grows from call to call turns symbolic."""
+        """A container's length, which turns symbolic for a list that grows from call to call."""
         shared = self.find(container)
         if shared is None or shared.view is not None:
-            return base_of(container).__len__(container)
+            return builtin_base(container).__len__(container)
         if shared.written or (shared.appended and shared.base is deque):
-            return shared.base.__len__(self.whole(container))
+            return shared.base.__len__(self.read_all(container))
         path, values = self._length(shared), self.outside.values
         if path not in values:
             values[path] = self.outside.read(path, shared.base.__len__(container) - len(shared.appended))
@@ -235,34 +236,34 @@ class Containers:
 
     def append(self, sequence: Any, value: Any) -> None:
         shared = self.find(sequence)
-        method = base_of(sequence).append
+        method = builtin_base(sequence).append
         if shared is None or shared.view is not None:
             self.change(method, sequence, value)
             return
-        shared.remember()
+        shared.note_write()
         shared.appended.append(value)
-        method(sequence, current(value))
-        self.outside.log(method, sequence, value)
+        method(sequence, current_value(value))
+        self.outside.add_effect(method, sequence, value)
 
     def change(self, method: Callable[..., Any], container: Any, *args: Any) -> Any:
         """Call a C method that changes a container, and that neither calls back nor keeps a list that it is given."""
         shared = self.find(container)
         if shared is None:
             return method(container, *args)
-        self.whole(container)
-        shared.remember()
-        self._make_room(shared, args)
-        result = method(container, *map(current, args))
-        self.outside.log(method, container, *args)
+        self.read_all(container)
+        shared.note_write()
+        self._prepare_to_store(shared, args)
+        result = method(container, *map(current_value, args))
+        self.outside.add_effect(method, container, *args)
         if shared.view is not container:
-            twin_result = method(shared.view, *args)
-            result = container if result is container else twin_result
+            shadow_result = method(shared.view, *args)
+            result = container if result is container else shadow_result
         return result
 
     def of_class(self, cls: type) -> Any:
         """A class's own namespace."""
-        namespace = behind(type.__dict__["__dict__"].__get__(cls))
-        if id(cls) not in self.outside.made and id(namespace) not in self.outside.paths:
+        namespace = proxied_mapping(type.__dict__["__dict__"].__get__(cls))
+        if id(cls) not in self.outside.fresh_identities and id(namespace) not in self.outside.paths:
             self.outside.register(Constant(namespace, cls.__name__), namespace)
         return namespace
 

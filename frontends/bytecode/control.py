@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.decoder import NULL
-from sferic.frontends.bytecode.deferred import current, visible_type
+from sferic.frontends.bytecode.deferred import current_value, visible_type
 from sferic.frontends.bytecode.frames import LEAVE, LOOP, Frame, Yielded, operation
-from sferic.frontends.bytecode.instructions import take
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators
 from sferic.frontends.guards.paths import MISSING
 
@@ -59,7 +58,7 @@ def for_iter(vm: Interpreter, frame: Frame, end: int) -> None:
         frame.stack.pop()
         frame.next = end
     else:
-        frame.stack.append(value if vm.recording else current(value))
+        frame.stack.append(value if vm.recording else current_value(value))
 
 
 # Functions and calls.
@@ -73,7 +72,7 @@ def make_function(vm: Interpreter, frame: Frame, _: int) -> None:
 
 @operation
 def set_function_part(vm: Interpreter, frame: Frame, name: str) -> None:
-    value, function = take(frame, 2)
+    value, function = frame.take(2)
     if name == "__closure__":
         function = FunctionType(function.__code__, frame.globals, closure=value)
     else:
@@ -104,8 +103,8 @@ def name_keywords(vm: Interpreter, frame: Frame, _: int) -> None:
 @operation
 def call(vm: Interpreter, frame: Frame, count: int) -> Frame | None:
     names, frame.keywords = frame.keywords, ()
-    kwargs = dict(zip(names, take(frame, len(names)), strict=True)) if names else {}
-    return _call(vm, frame, tuple(take(frame, count - len(names))), kwargs)
+    kwargs = dict(zip(names, frame.take(len(names)), strict=True)) if names else {}
+    return _call(vm, frame, tuple(frame.take(count - len(names))), kwargs)
 
 
 def _callee(pair: list[Any]) -> str:
@@ -117,7 +116,7 @@ def _callee(pair: list[Any]) -> str:
 
 @operation
 def call_unpacked(vm: Interpreter, frame: Frame, _: int) -> Frame | None:
-    args, kwargs = take(frame, 2)
+    args, kwargs = frame.take(2)
     if type(args) is not tuple:
         if not iteration.is_iterable(vm, args):
             name = attributes.type_name(args)
@@ -142,7 +141,7 @@ def dict_merge(vm: Interpreter, frame: Frame, depth: int) -> None:
 
 @operation
 def call_super(vm: Interpreter, frame: Frame, is_explicit: int) -> None:
-    function, *args = take(frame, 3)
+    function, *args = frame.take(3)
     frame.stack.append(vm.call(function, tuple(args) if is_explicit or function is super else ()))
 
 
@@ -189,10 +188,10 @@ def cleanup_throw(vm: Interpreter, frame: Frame, _: int) -> None:
     raise frame.stack.pop()
 
 
-def _special(vm: Interpreter, owner: Any, name: str, complaint: str) -> Any:
+def _special(vm: Interpreter, owner: Any, name: str, message: str) -> Any:
     method = attributes.lookup(vm, visible_type(owner), name)
     if method is MISSING:
-        raise TypeError(complaint.format(attributes.type_name(owner)))
+        raise TypeError(message.format(attributes.type_name(owner)))
     return attributes.bind(vm, method, owner, type(owner))
 
 
@@ -206,20 +205,20 @@ def get_awaitable(vm: Interpreter, frame: Frame, _: int) -> None:
 
 @operation
 def get_aiter(vm: Interpreter, frame: Frame, _: int) -> None:
-    complaint = "'async for' requires an object with __aiter__ method, got {}"
-    frame.stack.append(vm.call(_special(vm, frame.stack.pop(), "__aiter__", complaint)))
+    message = "'async for' requires an object with __aiter__ method, got {}"
+    frame.stack.append(vm.call(_special(vm, frame.stack.pop(), "__aiter__", message)))
 
 
 @operation
 def get_anext(vm: Interpreter, frame: Frame, _: int) -> None:
-    complaint = "'async for' requires an iterator with __anext__ method, got {}"
-    frame.stack.append(vm.call(_special(vm, frame.stack[-1], "__anext__", complaint)))
+    message = "'async for' requires an iterator with __anext__ method, got {}"
+    frame.stack.append(vm.call(_special(vm, frame.stack[-1], "__anext__", message)))
     get_awaitable(vm, frame, 0)
 
 
 @operation
 def end_async_for(vm: Interpreter, frame: Frame, _: int) -> None:
-    error = take(frame, 2)[1]
+    error = frame.take(2)[1]
     if not isinstance(error, StopAsyncIteration):
         raise error
 
@@ -227,11 +226,11 @@ def end_async_for(vm: Interpreter, frame: Frame, _: int) -> None:
 # Exceptions and `with`.
 
 
-def _exception(vm: Interpreter, value: Any, complaint: str) -> Any:
+def _exception(vm: Interpreter, value: Any, message: str) -> Any:
     if isinstance(value, type) and issubclass(value, BaseException):
         value = vm.call(value)
     if not isinstance(value, BaseException):
-        raise TypeError(complaint)
+        raise TypeError(message)
     return value
 
 
@@ -242,13 +241,13 @@ def raise_varargs(vm: Interpreter, frame: Frame, count: int) -> None:
             raise handled
         vm.refuse("it raises again an exception that its caller is handling", transient=True)
         raise
-    value, *causes = take(frame, count)
+    value, *causes = frame.take(count)
     error = _exception(vm, value, "exceptions must derive from BaseException")
     for cause in causes:
-        complaint = "exception causes must derive from BaseException"
-        error.__cause__ = None if cause is None else _exception(vm, cause, complaint)
+        message = "exception causes must derive from BaseException"
+        error.__cause__ = None if cause is None else _exception(vm, cause, message)
     vm.chain(error)
-    frame.stand_in = None  # a new entry of the traceback
+    frame.traceback_frame = None  # a new entry of the traceback
     raise error
 
 
@@ -283,7 +282,7 @@ def check_exc_match(vm: Interpreter, frame: Frame, _: int) -> None:
 
 @operation
 def check_eg_match(vm: Interpreter, frame: Frame, _: int) -> None:
-    error, wanted = take(frame, 2)
+    error, wanted = frame.take(2)
     is_group = isinstance(error, BaseExceptionGroup)
     if _matches(error, wanted):
         match, rest = error if is_group else BaseExceptionGroup("", (error,)), None
@@ -323,7 +322,7 @@ def exit_with_error(vm: Interpreter, frame: Frame, depth: int) -> None:
 
 @operation
 def import_name(vm: Interpreter, frame: Frame, name: str) -> None:
-    level, names = take(frame, 2)
+    level, names = frame.take(2)
     function = vm.containers.get(frame.builtins, "__import__")
     frame.stack.append(vm.call(function, (name, frame.globals, None, names, level)))
 
@@ -333,7 +332,7 @@ def import_from(vm: Interpreter, frame: Frame, name: str) -> None:
     module = frame.stack[-1]
     value = attributes.find(vm, module, name)
     if value is MISSING:
-        value = vm.outside.ask(dict.get, _modules(vm), f"{module.__name__}.{name}", None) or MISSING
+        value = vm.outside.guarded_call(dict.get, _modules(vm), f"{module.__name__}.{name}", None) or MISSING
     if value is MISSING:
         path = getattr(module, "__file__", None)
         message = f"cannot import name {name!r} from {module.__name__!r} ({path or 'unknown location'})"
@@ -376,7 +375,7 @@ def match_keys(vm: Interpreter, frame: Frame, _: int) -> None:
 
 @operation
 def match_class(vm: Interpreter, frame: Frame, count: int) -> None:
-    subject, cls, keywords = take(frame, 3)
+    subject, cls, keywords = frame.take(3)
     if not isinstance(cls, type):
         raise TypeError("called match pattern must be a class")
     if not vm.call(isinstance, (subject, cls)):

@@ -129,11 +129,11 @@ def _intrinsic(arg: int, _: CodeType) -> list[Instruction]:
         5: [("unary", "pos")],
         6: [("list_to_tuple", 0)],
     }
-    return ours[arg] if arg in ours else _natively("CALL_INTRINSIC_1", arg, 1)
+    return ours[arg] if arg in ours else _native("CALL_INTRINSIC_1", arg, 1)
 
 
 @cache
-def _natively(name: str, arg: int, operands: int) -> list[Instruction]:
+def _native(name: str, arg: int, operands: int) -> list[Instruction]:
     """Leave to CPython an instruction that only packs its operands into a new object."""
     program = [("RESUME", 0), *[("LOAD_FAST", slot) for slot in range(operands)], (name, arg), ("RETURN_VALUE", 0)]
     code = (lambda a=None, b=None, c=None: (a, b, c)).__code__.replace(
@@ -186,10 +186,10 @@ _REWRITTEN: dict[str, Callable[[int, CodeType], list[Instruction]]] = {
     "CALL_KW": lambda arg, code: [("name_keywords", 0), ("call", arg)],
     "CALL_FUNCTION_EX": _call_function_ex,
     "CALL_INTRINSIC_1": _intrinsic,
-    "CALL_INTRINSIC_2": lambda arg, code: _natively("CALL_INTRINSIC_2", arg, 2),
-    "PREP_RERAISE_STAR": lambda arg, code: _natively("PREP_RERAISE_STAR", 0, 2),
-    "BUILD_INTERPOLATION": lambda arg, code: _natively("BUILD_INTERPOLATION", arg, 2 + (arg & 1)),
-    "BUILD_TEMPLATE": lambda arg, code: _natively("BUILD_TEMPLATE", 0, 2),
+    "CALL_INTRINSIC_2": lambda arg, code: _native("CALL_INTRINSIC_2", arg, 2),
+    "PREP_RERAISE_STAR": lambda arg, code: _native("PREP_RERAISE_STAR", 0, 2),
+    "BUILD_INTERPOLATION": lambda arg, code: _native("BUILD_INTERPOLATION", arg, 2 + (arg & 1)),
+    "BUILD_TEMPLATE": lambda arg, code: _native("BUILD_TEMPLATE", 0, 2),
 }
 
 
@@ -205,7 +205,10 @@ def _jump(name: str, arg: int, following: int) -> list[Instruction] | None:
 
 
 def opcodes(code: CodeType) -> Iterator[tuple[str, int, int, int]]:
-    """Each instruction's name, argument and offset, and the offset that follows its inline caches."""
+    """Each instruction's name, argument and offset, and the offset that follows its inline caches.
+
+    `dis.get_instructions` takes ten to twenty times as long, which would show in a first trace.
+    """
     raw = code.co_code
     starts = [offset for offset in range(0, len(raw), 2) if raw[offset]]
     high, first = 0, None

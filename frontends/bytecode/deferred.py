@@ -1,4 +1,7 @@
-"""Values that stand for something computed anew on each call: symbolic numbers, and text made from them."""
+"""Values that later calls compute anew: symbolic numbers, and text made from them.
+
+They exist only inside the interpreter. `Concretizer` replaces them before anyone else can see them.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,13 @@ from typing import Any, Self
 
 from attrs import frozen
 
-from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_static, kind_of, parts
+from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_immutable_class, kind_of, parts
 from sferic.frontends.guards.paths import MISSING, AccessPath
 from sferic.frontends.recording import concrete, is_symbolic, python_type
 
 
 @frozen(eq=False)
-class Later:
+class DeferredCall:
     """`function(*args)`, which is `value` in this call."""
 
     function: Callable[..., Any]
@@ -25,20 +28,20 @@ class Later:
 
 
 @frozen(eq=False)
-class Found:
+class OutsideString:
     """Whatever string is at a path, which is `value` in this call."""
 
     path: AccessPath
     value: str
 
 
-class Text(str):
-    """A string that may differ on the next call. Printing or keeping it freezes nothing; any other use pins it."""
+class DeferredText(str):
+    """A string that may differ on the next call. Printing or keeping it freezes nothing; any other use guards it."""
 
     __slots__ = ("recipe",)
-    recipe: Later | Found
+    recipe: DeferredCall | OutsideString
 
-    def __new__(cls, recipe: Later | Found) -> Self:
+    def __new__(cls, recipe: DeferredCall | OutsideString) -> Self:
         text = super().__new__(cls, recipe.value)
         text.recipe = recipe
         return text
@@ -47,28 +50,28 @@ class Text(str):
 def visible_type(value: Any) -> type:
     """The type that the value would have in an eager run."""
     cls = type(value)
-    if cls is Text:
+    if cls is DeferredText:
         return str
     return python_type(value) if is_symbolic(value) else cls
 
 
-def current(value: Any, copy: bool = False) -> Any:
+def current_value(value: Any, copy: bool = False) -> Any:
     """What the value is in this call. It looks inside lists and dicts only if it may `copy` them."""
     cls = type(value)
     if cls in ATOMS:
         return value
-    if cls is Text:
+    if cls is DeferredText:
         return value.recipe.value
-    if cls is Later:
+    if cls is DeferredCall:
         return value.value
     if is_symbolic(value):
         return concrete(value)
     if kind_of(cls) is Kind.TUPLE:
-        return _map_parts(value, lambda item: current(item, copy))
+        return _map_parts(value, lambda item: current_value(item, copy))
     if copy and cls is list:
-        return [current(item, copy) for item in value]
+        return [current_value(item, copy) for item in value]
     if copy and cls is dict:
-        return {key: current(item, copy) for key, item in value.items()}
+        return {key: current_value(item, copy) for key, item in value.items()}
     return value
 
 
@@ -91,7 +94,7 @@ def read_field(field: Any, owner: Any) -> Any:
 
 
 def slots_of(cls: type) -> list[Any]:
-    spaces = (vars(base) for base in cls.__mro__ if not is_static(base) and "__slots__" in vars(base))
+    spaces = (vars(base) for base in cls.__mro__ if not is_immutable_class(base) and "__slots__" in vars(base))
     return [field for space in spaces for field in space.values() if type(field) is MemberDescriptorType]
 
 
@@ -103,7 +106,7 @@ _C_FIELDS = {
 }
 
 
-class Scrubber:
+class Concretizer:
     """Replace the deferred values in the objects that this call made, before native code or the user sees them."""
 
     def __init__(self, outside: Container[int]) -> None:
@@ -114,7 +117,7 @@ class Scrubber:
         pending: list[Any] = []
         result = self.replacement(value, pending)
         while pending:
-            self.scrub_inside(pending.pop(), pending)
+            self.concretize_inside(pending.pop(), pending)
         return result
 
     def replacement(self, value: Any, pending: list[Any]) -> Any:
@@ -131,12 +134,16 @@ class Scrubber:
                 new = _map_parts(item, lambda part: seen[id(part)][1])
             elif type(type(item)).__hash__ is None:
                 pending += [item] * (id(item) not in self.outside)
-            elif (new := current(item)) is item and kind_of(type(item)) is Kind.OBJECT and id(item) not in self.outside:
+            elif (
+                (new := current_value(item)) is item
+                and kind_of(type(item)) is Kind.OBJECT
+                and id(item) not in self.outside
+            ):
                 pending.append(item)
             seen[id(item)] = item, new
         return seen[id(value)][1]
 
-    def scrub_inside(self, value: Any, pending: list[Any]) -> None:
+    def concretize_inside(self, value: Any, pending: list[Any]) -> None:
         cls = type(value)
         for base in (OrderedDict, dict, list, deque):
             if issubclass(cls, base):

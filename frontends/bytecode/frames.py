@@ -16,7 +16,7 @@ import torch
 
 from sferic import frontends
 from sferic.frontends.bytecode.decoder import NULL, Handler, decode
-from sferic.frontends.bytecode.deferred import Scrubber
+from sferic.frontends.bytecode.deferred import Concretizer
 from sferic.frontends.guards.paths import MISSING, Marker
 from sferic.ir import graph
 
@@ -31,6 +31,8 @@ LEAVE = Marker("LEAVE")  # the frame returns or yields the top of its stack
 _NEVER_FROM_DATA = ("NotImplementedError", "AttributeError", "KeyError", "ImportError", "TypeError", "StopIteration")
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}
+
+# Frames are told apart by their files, as in any traceback.
 _OURS = tuple(os.path.dirname(path) + os.sep for path in (frontends.__file__, graph.__file__))
 _PACKAGE = os.path.dirname(str(sys.modules["sferic"].__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -43,11 +45,11 @@ def operation(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-class Routine:
+class PreparedCode:
     """A code object, ready to interpret."""
 
     def __init__(self, code: CodeType) -> None:
-        self.code = code
+        self.native = code
         self.decoded = decode(code)
         self.instructions = [(OPERATIONS[name], arg) for name, arg in self.decoded.instructions]
         self.slots = self.decoded.slots
@@ -61,7 +63,7 @@ class Routine:
 
     def line(self, index: int) -> int:
         if not self.lines:
-            first, spans = self.code.co_firstlineno, self.code.co_lines()
+            first, spans = self.native.co_firstlineno, self.native.co_lines()
             self.lines = {offset: line or first for start, end, line in spans for offset in range(start, end, 2)}
         return self.lines[self.decoded.offsets[index]]
 
@@ -94,7 +96,7 @@ class Routine:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], default: Callable[[int], Any]) -> list[Any] | None:
         """The first values of the slots, or None if the arguments don't fit. `default` gives a value or NULL."""
-        count = self.code.co_argcount
+        count = self.native.co_argcount
         if len(args) > count and not self.has_args:
             return None
         values = [*args[:count], *[NULL] * (len(self.slots) - min(len(args), count))]
@@ -120,19 +122,23 @@ class Routine:
 
 
 @lru_cache(maxsize=4096)
-def routine_of(code: CodeType, identity: int) -> Routine:
-    """Equal code objects can come from different files, hence the `identity`."""
-    return Routine(code)
+def prepared_code(code: CodeType, identity: int) -> PreparedCode:
+    """`identity` is the code's id, which keeps apart the equal code objects of different files."""
+    return PreparedCode(code)
 
 
 class Frame:
+    """The state of one interpreted call of one function."""
+
     __slots__ = (
-        "before", "builtins", "globals", "handled", "is_done", "keywords", "locals", "namespace", "next", "routine",
-        "stack", "stand_in",
+        "before", "builtins", "code", "globals", "handled", "is_done", "keywords", "locals", "namespace",
+        "next", "stack", "traceback_frame",
     )  # fmt: skip
 
-    def __init__(self, routine: Routine, values: list[Any], globals_: dict[str, Any], builtins: dict[str, Any]) -> None:
-        self.routine = routine
+    def __init__(
+        self, code: PreparedCode, values: list[Any], globals_: dict[str, Any], builtins: dict[str, Any]
+    ) -> None:
+        self.code = code
         self.locals = values
         self.globals = globals_
         self.builtins = builtins
@@ -141,19 +147,27 @@ class Frame:
         self.keywords: tuple[str, ...] = ()  # the names of the last arguments of the coming call
         self.namespace: Any = None  # of a class body
         self.handled: BaseException | None = None  # the exception whose handler is running
-        self.stand_in: Any = None  # the real frame that shows for this one in tracebacks
+        self.traceback_frame: Any = None  # the real frame that shows for this one in tracebacks
         self.is_done = False
-        # The stack, keywords, and counts of effects and nodes before this instruction; None once it runs a frame.
+        # For `rewind`: the stack, the keywords and the counts of effects and nodes before this instruction.
+        # It is a bare tuple since every instruction makes one, and None once the instruction runs another frame.
         self.before: tuple[list[Any], tuple[str, ...], int, int] | None = None
+
+    def take(self, count: int) -> list[Any]:
+        """Pop values, and give them in the order in which they were pushed."""
+        split = len(self.stack) - count
+        values = self.stack[split:]
+        del self.stack[split:]
+        return values
 
     @property
     def line(self) -> int:
-        return self.routine.line(max(self.next - 1, 0))
+        return self.code.line(max(self.next - 1, 0))
 
     @property
-    def site(self) -> Site:
-        code = self.routine.code
-        return Site(code.co_filename, code.co_name, self.line, self.globals)
+    def site(self) -> CallSite:
+        code = self.code.native
+        return CallSite(code.co_filename, code.co_name, self.line, self.globals)
 
 
 # Real frames, so that tracebacks, warnings and logs name the user's line.
@@ -165,7 +179,9 @@ def is_library(filename: str) -> bool:
     return in_standard_library or filename.startswith((_TORCH, _PACKAGE, *_OURS, "<frozen ", "<string>"))
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
+    """Where an interpreted frame is at present."""
+
     filename: str
     name: str
     line: int
@@ -186,14 +202,14 @@ def _moved(template: CodeType, filename: str, name: str, line: int) -> CodeType:
     return template.replace(co_flags=flags, co_filename=filename, co_name=name, co_qualname=name, co_firstlineno=line)
 
 
-def called_from(sites: Sequence[Site], function: Callable[..., Any]) -> Callable[..., Any]:
+def called_from(sites: Sequence[CallSite], function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, as called through these frames, innermost first."""
     for filename, name, line, globals_ in sites:
         function = partial(FunctionType(_moved(_FORWARD, filename, name, line), globals_), function)
     return function
 
 
-def stand_in(site: Site) -> FrameType:
+def traceback_frame(site: CallSite) -> FrameType:
     frame: FrameType = FunctionType(_moved(_idle.__code__, *site[:3]), site.globals)().gi_frame
     return frame
 
@@ -219,7 +235,7 @@ class Yielded(NamedTuple):
 
 def make_generator(vm: Interpreter, frame: Frame, function: Any) -> Any:
     """Wrap a frame in a real generator or coroutine, which native code can drive like any other."""
-    flags = frame.routine.code.co_flags
+    flags = frame.code.native.co_flags
     result: Any
     if flags & inspect.CO_COROUTINE:
         result = _coroutine(vm, frame)
@@ -265,11 +281,11 @@ async def _asynchronous_generator(vm: Interpreter, frame: Frame) -> AsyncGenerat
 
 def _resume(vm: Interpreter, frame: Frame, sent: Any, error: BaseException | None) -> Any:
     if not vm.recording and not vm.delegate:
-        scrub = Scrubber(vm.settled)
-        scrub(frame.locals), scrub(frame.stack)
+        concretize = Concretizer(vm.outside_ids)
+        concretize(frame.locals), concretize(frame.stack)
     if frame.next == 0:
         return vm.run(frame)
-    name, end = frame.routine.decoded.instructions[frame.next - 2]
+    name, end = frame.code.decoded.instructions[frame.next - 2]
     if error is not None and name == "send":
         try:
             if (value := _pass_on(vm, frame.stack[-1], error)) is not MISSING:

@@ -10,18 +10,10 @@ from sferic.frontends.bytecode.deferred import CELL_CONTENTS
 from sferic.frontends.bytecode.frames import Frame, operation
 from sferic.frontends.bytecode.kinds import TENSORS
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators, text
-from sferic.frontends.guards.paths import MISSING, Attribute
+from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
-
-
-def take(frame: Frame, count: int) -> list[Any]:
-    """Pop values, and give them in the order in which they were pushed."""
-    split = len(frame.stack) - count
-    values = frame.stack[split:]
-    del frame.stack[split:]
-    return values
 
 
 @operation
@@ -48,15 +40,15 @@ def swap(vm: Interpreter, frame: Frame, depth: int) -> None:
 @operation
 def native(vm: Interpreter, frame: Frame, arg: tuple[Any, int]) -> None:
     function, count = arg
-    frame.stack.append(function(*take(frame, count)))
+    frame.stack.append(function(*frame.take(count)))
 
 
 # Variables.
 
 
 def _unbound(frame: Frame, slot: int) -> NameError:
-    name = frame.routine.slots[slot]
-    if name in frame.routine.code.co_freevars:
+    name = frame.code.slots[slot]
+    if name in frame.code.native.co_freevars:
         message = f"cannot access free variable {name!r} where it is not associated with a value in enclosing scope"
         return NameError(message, name=name)
     return UnboundLocalError(f"cannot access local variable {name!r} where it is not associated with a value")
@@ -83,8 +75,8 @@ def load_fast_and_clear(vm: Interpreter, frame: Frame, slot: int) -> None:
 @operation
 def store_fast(vm: Interpreter, frame: Frame, slot: int) -> None:
     value = frame.locals[slot] = frame.stack.pop()
-    if vm.recording and type(value) in TENSORS and not frame.routine.is_library:
-        vm.recorder.name(value, frame.routine.slots[slot])
+    if vm.recording and type(value) in TENSORS and not frame.code.is_library:
+        vm.recorder.name(value, frame.code.slots[slot])
 
 
 @operation
@@ -100,14 +92,9 @@ def make_cell(vm: Interpreter, frame: Frame, slot: int) -> None:
     frame.locals[slot] = CellType() if value is NULL else CellType(value)
 
 
-def cell_contents(vm: Interpreter, cell: CellType) -> Any:
-    path = vm.outside.paths.get(id(cell))
-    return vm.outside.field(cell, CELL_CONTENTS, path and Attribute(path, "cell_contents"))
-
-
 @operation
 def load_deref(vm: Interpreter, frame: Frame, slot: int) -> None:
-    value = cell_contents(vm, frame.locals[slot])
+    value = vm.outside.cell_contents(frame.locals[slot])
     if value is MISSING:
         raise _unbound(frame, slot)
     frame.stack.append(value)
@@ -120,7 +107,7 @@ def store_deref(vm: Interpreter, frame: Frame, slot: int) -> None:
 
 @operation
 def delete_deref(vm: Interpreter, frame: Frame, slot: int) -> None:
-    if cell_contents(vm, frame.locals[slot]) is MISSING:
+    if vm.outside.cell_contents(frame.locals[slot]) is MISSING:
         raise _unbound(frame, slot)
     vm.outside.set_field(frame.locals[slot], CELL_CONTENTS, MISSING)
 
@@ -177,7 +164,7 @@ def load_from_dict_or_globals(vm: Interpreter, frame: Frame, name: str) -> None:
 
 @operation
 def load_from_dict_or_deref(vm: Interpreter, frame: Frame, slot: int) -> None:
-    if not _push_from(vm, frame, frame.stack.pop(), frame.routine.slots[slot]):
+    if not _push_from(vm, frame, frame.stack.pop(), frame.code.slots[slot]):
         load_deref(vm, frame, slot)
 
 
@@ -209,7 +196,7 @@ def load_attr(vm: Interpreter, frame: Frame, name: str) -> None:
 
 @operation
 def store_attr(vm: Interpreter, frame: Frame, name: str) -> None:
-    value, owner = take(frame, 2)
+    value, owner = frame.take(2)
     attributes.put(vm, owner, name, value)
 
 
@@ -220,23 +207,23 @@ def delete_attr(vm: Interpreter, frame: Frame, name: str) -> None:
 
 @operation
 def binary_subscr(vm: Interpreter, frame: Frame, _: int) -> None:
-    frame.stack.append(items.get(vm, *take(frame, 2)))
+    frame.stack.append(items.get(vm, *frame.take(2)))
 
 
 @operation
 def store_subscr(vm: Interpreter, frame: Frame, _: int) -> None:
-    value, container, key = take(frame, 3)
+    value, container, key = frame.take(3)
     items.put(vm, container, key, value)
 
 
 @operation
 def delete_subscr(vm: Interpreter, frame: Frame, _: int) -> None:
-    items.delete(vm, *take(frame, 2))
+    items.delete(vm, *frame.take(2))
 
 
 @operation
 def contains_op(vm: Interpreter, frame: Frame, negate: int) -> None:
-    item, container = take(frame, 2)
+    item, container = frame.take(2)
     frame.stack.append(items.contains(vm, container, item) != negate)
 
 
@@ -247,12 +234,12 @@ def get_len(vm: Interpreter, frame: Frame, _: int) -> None:
 
 @operation
 def binary(vm: Interpreter, frame: Frame, name: str) -> None:
-    frame.stack.append(operators.binary(vm, name, *take(frame, 2)))
+    frame.stack.append(operators.binary(vm, name, *frame.take(2)))
 
 
 @operation
 def compare(vm: Interpreter, frame: Frame, name: str) -> None:
-    frame.stack.append(operators.compare(vm, name, *take(frame, 2)))
+    frame.stack.append(operators.compare(vm, name, *frame.take(2)))
 
 
 @operation
@@ -262,7 +249,7 @@ def unary(vm: Interpreter, frame: Frame, name: str) -> None:
 
 @operation
 def is_op(vm: Interpreter, frame: Frame, negate: int) -> None:
-    frame.stack.append(operators.identical(vm, *take(frame, 2)) != negate)
+    frame.stack.append(operators.identical(vm, *frame.take(2)) != negate)
 
 
 @operation
@@ -282,7 +269,7 @@ def convert(vm: Interpreter, frame: Frame, function: Any) -> None:
 
 @operation
 def format_(vm: Interpreter, frame: Frame, _: int) -> None:
-    frame.stack.append(text.render(vm, format, *take(frame, 2)))
+    frame.stack.append(text.render(vm, format, *frame.take(2)))
 
 
 # Displays and unpacking.
@@ -290,38 +277,38 @@ def format_(vm: Interpreter, frame: Frame, _: int) -> None:
 
 @operation
 def build_string(vm: Interpreter, frame: Frame, count: int) -> None:
-    frame.stack.append(text.compose(vm, str.join, "", tuple(take(frame, count))))
+    frame.stack.append(text.compose(vm, str.join, "", tuple(frame.take(count))))
 
 
 @operation
 def build_tuple(vm: Interpreter, frame: Frame, count: int) -> None:
-    frame.stack.append(tuple(take(frame, count)))
+    frame.stack.append(tuple(frame.take(count)))
 
 
 @operation
 def build_list(vm: Interpreter, frame: Frame, count: int) -> None:
-    frame.stack.append(take(frame, count))
+    frame.stack.append(frame.take(count))
 
 
 @operation
 def build_slice(vm: Interpreter, frame: Frame, count: int) -> None:
-    frame.stack.append(slice(*take(frame, count)))
+    frame.stack.append(slice(*frame.take(count)))
 
 
 @operation
 def build_set(vm: Interpreter, frame: Frame, count: int) -> None:
-    frame.stack.append({items.as_key(vm, item) for item in take(frame, count)})
+    frame.stack.append({items.as_key(vm, item) for item in frame.take(count)})
 
 
 @operation
 def build_map(vm: Interpreter, frame: Frame, count: int) -> None:
-    flat = take(frame, 2 * count)
+    flat = frame.take(2 * count)
     frame.stack.append({items.as_key(vm, key): value for key, value in zip(flat[::2], flat[1::2], strict=True)})
 
 
 @operation
 def build_const_key_map(vm: Interpreter, frame: Frame, count: int) -> None:
-    *values, keys = take(frame, count + 1)
+    *values, keys = frame.take(count + 1)
     frame.stack.append(dict(zip(keys, values, strict=True)))
 
 
@@ -332,8 +319,8 @@ def list_append(vm: Interpreter, frame: Frame, depth: int) -> None:
 
 @operation
 def list_extend(vm: Interpreter, frame: Frame, depth: int) -> None:
-    complaint = "Value after * must be an iterable, not {}"
-    frame.stack[-1 - depth].extend(iteration.each(vm, frame.stack.pop(), complaint))
+    message = "Value after * must be an iterable, not {}"
+    frame.stack[-1 - depth].extend(iteration.each(vm, frame.stack.pop(), message))
 
 
 @operation
@@ -353,7 +340,7 @@ def set_update(vm: Interpreter, frame: Frame, depth: int) -> None:
 
 @operation
 def map_add(vm: Interpreter, frame: Frame, depth: int) -> None:
-    key, value = take(frame, 2)
+    key, value = frame.take(2)
     frame.stack[-depth][items.as_key(vm, key)] = value
 
 

@@ -13,8 +13,8 @@ from attrs import define
 
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.containers import Containers
-from sferic.frontends.bytecode.deferred import Scrubber
-from sferic.frontends.bytecode.frames import LOOP, Frame, is_library, stand_in, without_interpreter
+from sferic.frontends.bytecode.deferred import Concretizer
+from sferic.frontends.bytecode.frames import LOOP, Frame, is_library, traceback_frame, without_interpreter
 from sferic.frontends.bytecode.outside import Outside, Policy
 from sferic.frontends.bytecode.protocols import attributes, iteration
 from sferic.frontends.bytecode.recorder import TorchRecorder
@@ -44,29 +44,29 @@ class Refusal:
 
 
 class Interpreter:
-    """It records until it meets something that it can't. From then on it finishes the running frames, and no more."""
+    """Runs one call. It records until it meets something that it can't, and from then on only finishes open frames."""
 
     def __init__(self, policy: Policy, owner: object = None) -> None:
-        self.owner = owner  # whoever asked for the recording, for rules to recognise
-        self.recorder = TorchRecorder(lambda value: self.outside.discover(value), self.locate, self.is_catching)
+        self.owner = owner  # who asked for the recording, so that a rule can recognise a call back to them
+        self.recorder = TorchRecorder(lambda value: self.outside.add_input(value), self.locate, self.is_catching)
         self.outside = Outside(self.recorder, policy)
         self.containers = Containers(self.outside)
         self.recording = True
         self.refusal: Refusal | None = None
-        self.caveat: Refusal | None = None  # why the recording can't be replayed, though it may go on
+        self.tentative_refusal: Refusal | None = None  # see `refuse_tentatively`
         self.frames: list[Frame] = []
         self.nesting = 0
         self.deepest = 4  # the nesting for which Python's stack is known to have room
         self.budget = MAX_INSTRUCTIONS
-        self.class_attributes: dict[int, dict[str | None, Any]] = {}
+        self.class_attributes: dict[int, dict[str | None, Any]] = {}  # what `lookup` has found in each class
         self.namespaces: dict[int, Any] = {}  # the `__dict__` of each outside object
         self.functions: dict[int, Any] = {}  # the outside functions whose code is guarded
         self.families: dict[int, tuple[Any, list[Any]]] = {}  # the rules found for a code object or a C method
-        self.state: dict[Any, Any] = {}  # for the rules in `library`
-        self.closers: list[Callable[[], None]] = []  # what rules have left to do once the call has returned
-        self.survivors: list[Any] = []  # fresh objects that torch keeps, though they are neither result nor effect
-        self.settled: set[int] = set()  # the objects that were outside when the recording stopped
-        self.delegate: Callable[[Any], Any] | None = None
+        self.rule_state: dict[Any, Any] = {}  # what rules keep from one call of theirs to the next
+        self.finalizers: list[Callable[[], None]] = []  # what rules have left to do once the call has returned
+        self.kept_by_torch: list[Any] = []  # fresh objects that torch keeps, though they are neither result nor effect
+        self.outside_ids: set[int] = set()  # the objects that were outside when the recording stopped
+        self.delegate: Callable[[Any], Any] | None = None  # see `unrecorded`
 
     @staticmethod
     def unrecorded(delegate: Callable[[Any], Any]) -> Interpreter:
@@ -77,6 +77,7 @@ class Interpreter:
         return vm
 
     def call(self, function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
+        """Make a call as the program would, and give its result."""
         if self.nesting > self.deepest:
             self.deepest = self.nesting
             if self.nesting >= MAX_NESTING or not has_stack_room():
@@ -93,12 +94,9 @@ class Interpreter:
     def items(self, iterable: Any) -> list[Any]:
         return list(iteration.each(self, iterable))
 
-    def defer(self, function: Callable[..., Any], *args: Any, counted: bool = True) -> None:
-        """Have later calls, but not this one, call a function after the graph."""
-        self.outside.log(function, *args, counted=counted)
-
     def effect_count(self) -> int:
-        return sum(effect.counted for effect in self.outside.effects)
+        """How many effects so far the program itself could notice."""
+        return sum(effect.observable for effect in self.outside.effects)
 
     def run(self, frame: Frame, error: BaseException | None = None) -> Any:
         """Run a frame until it returns or yields, first raising `error` in it. Its callees share this loop."""
@@ -127,7 +125,7 @@ class Interpreter:
         frames, effects, builder = self.frames, self.outside.effects, self.recorder.builder
         while True:
             frame = frames[-1]
-            instructions, signal, count = frame.routine.instructions, None, 0
+            instructions, signal, count = frame.code.instructions, None, 0
             while signal is None:
                 operation, arg = instructions[frame.next]
                 frame.before = frame.stack[:], frame.keywords, len(effects), len(builder.nodes)
@@ -159,11 +157,11 @@ class Interpreter:
             self.chain(error)
         while len(self.frames) > floor:
             frame = self.frames[-1]
-            if traceback is None or traceback.tb_frame is not frame.stand_in:
-                frame.stand_in = stand_in(frame.site)
-                traceback = TracebackType(traceback, frame.stand_in, -1, frame.line)
+            if traceback is None or traceback.tb_frame is not frame.traceback_frame:
+                frame.traceback_frame = traceback_frame(frame.site)
+                traceback = TracebackType(traceback, frame.traceback_frame, -1, frame.line)
             error.__traceback__ = traceback
-            if handler := frame.routine.handler(frame.next - 1):
+            if handler := frame.code.handler(frame.next - 1):
                 frame.stack[handler.depth :] = [frame.next, error] if handler.pushes_position else [error]
                 frame.next, frame.keywords = handler.target, ()
                 return True
@@ -188,26 +186,27 @@ class Interpreter:
 
     def locate(self) -> Source | None:
         """The line that the user would call the current one."""
-        frame = next((frame for frame in reversed(self.frames) if not frame.routine.is_library), None)
+        frame = next((frame for frame in reversed(self.frames) if not frame.code.is_library), None)
         frame = frame or (self.frames[-1] if self.frames else None)
-        return None if frame is None else Source(frame.routine.code.co_filename, frame.line)
+        return None if frame is None else Source(frame.code.native.co_filename, frame.line)
 
     def is_catching(self) -> bool:
+        """Whether the program might catch an error that an op raised here."""
         exits = (item for frame in self.frames for item in frame.stack if type(item) is MethodType)
         suppresses = any(method.__func__ is contextlib.suppress.__exit__ for method in exits)
-        return suppresses or any(frame.routine.catches(frame.next - 1) for frame in self.frames)
+        return suppresses or any(frame.code.catches(frame.next - 1) for frame in self.frames)
 
     def notice_failure(self) -> None:
         """Stop if the recorder has met something that it can't record."""
         if failure := self.recorder.failure:
             self.refuse(str(failure), failure.transient, failure.source)
 
-    def doubt(self, reason: str) -> None:
-        """Note that this recording can't be replayed. It goes on, to learn whether the next call would differ."""
-        self.caveat = self.caveat or self._refusal(reason, False, None)
+    def refuse_tentatively(self, reason: str) -> None:
+        """Refuse only if the next call would do the same, which lazy set-up wouldn't. So the recording goes on."""
+        self.tentative_refusal = self.tentative_refusal or self._refusal(reason, False, None)
 
     def _refusal(self, reason: str, transient: bool, where: Source | None) -> Refusal:
-        return Refusal(reason, where or self.locate(), tuple(frame.routine.code for frame in self.frames), transient)
+        return Refusal(reason, where or self.locate(), tuple(frame.code.native for frame in self.frames), transient)
 
     def refuse(self, reason: str, transient: bool = False, where: Source | None = None) -> None:
         """Give up recording. The caller goes on, and from here on whatever it asks for is done natively."""
@@ -217,22 +216,28 @@ class Interpreter:
 
     def stop(self, result: Any = None) -> Any:
         """End the recording, and leave no symbolic value in the result or in anything else that lives on."""
-        self.settled.update(self.outside.paths)
-        scrub = Scrubber(self.settled)
+        self.outside_ids.update(self.outside.paths)
+        concretize = Concretizer(self.outside_ids)
         try:
-            scrub(self.survivors)
+            concretize(self.kept_by_torch)
             for effect in self.outside.effects:
-                scrub(effect.args)
+                concretize(effect.args)
             for frame in self.frames:
-                scrub(frame.locals), scrub(frame.stack), scrub(frame.namespace)
-            return scrub(result)
+                concretize(frame.locals), concretize(frame.stack), concretize(frame.namespace)
+            return concretize(result)
         finally:
             self.recording = False
             if self.refusal:
                 self.recorder.stop()
-            self.survivors, self.closers = [], []
+            self.kept_by_torch, self.finalizers = [], []
             self.outside.close()
-            for table in (self.containers.shared, self.class_attributes, self.namespaces, self.functions, self.state):
+            for table in (
+                self.containers.shared,
+                self.class_attributes,
+                self.namespaces,
+                self.functions,
+                self.rule_state,
+            ):
                 table.clear()
 
     def release(self) -> None:
@@ -263,8 +268,9 @@ def summary(error: BaseException) -> str:
 
 
 def has_changed_nothing(vm: Interpreter) -> bool:
+    """Whether the whole call could be made again from its start, and nobody could tell."""
     outside, recorder = vm.outside, vm.recorder
-    if not vm.recording or vm.caveat or recorder.failure or outside.effects or outside.streams:
+    if not vm.recording or vm.tentative_refusal or recorder.failure or outside.effects or outside.streams:
         return False
     effects = {node.effect for node in recorder.builder.nodes}
     return not (recorder.input_writes or recorder.state_effects or effects & {Effect.RANDOM, Effect.EXTERNAL})
@@ -277,7 +283,7 @@ def rewind(vm: Interpreter, error: BaseException) -> bool:
     if before is None or not vm.recording or vm.recorder.failure or not isinstance(error, Exception):
         return False
     stack, keywords, effects, nodes = before
-    if frame.routine.decoded.instructions[frame.next - 1][0] in _NOT_REPEATED:
+    if frame.code.decoded.instructions[frame.next - 1][0] in _NOT_REPEATED:
         return False
     if not isinstance(error, _SURELY_OURS) and _may_be_caught(vm, error):
         return False
@@ -286,7 +292,7 @@ def rewind(vm: Interpreter, error: BaseException) -> bool:
     has_acted = any(node.writes or node.effect >= Effect.RANDOM for node in vm.recorder.builder.nodes[nodes:])
     if has_acted or len(vm.outside.effects) != effects or any(map(_is_consumable, stack[len(frame.stack) :])):
         return False
-    if not any(other.routine.handler(other.next - 1) for other in vm.frames) and has_changed_nothing(vm):
+    if not any(other.code.handler(other.next - 1) for other in vm.frames) and has_changed_nothing(vm):
         return False  # the whole call is made again, which gives a debugger real frames
     frame.stack[:], frame.keywords = stack, keywords
     vm.refuse(f"the interpreter raised an error that Python doesn't ({summary(error)})")
@@ -295,11 +301,11 @@ def rewind(vm: Interpreter, error: BaseException) -> bool:
 
 
 def _may_be_caught(vm: Interpreter, error: Exception) -> bool:
-    """Then it is most likely the program's ordinary way, which must stay compiled."""
+    """An error that the program catches is most likely part of its normal flow, which must stay compiled."""
     if vm.nesting > 1 and isinstance(error, _ENDING_A_PROTOCOL):
         return True
     others = [name for name, cls in vars(builtins).items() if type(cls) is type and not isinstance(error, cls)]
-    if any(frame.routine.catches(frame.next - 1, others) for frame in vm.frames):
+    if any(frame.code.catches(frame.next - 1, others) for frame in vm.frames):
         return True
     methods = (item.__func__ for frame in vm.frames for item in frame.stack if type(item) is MethodType)
     exits = (method for method in methods if getattr(method, "__name__", "") in ("__exit__", "__aexit__"))

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 class Kind(enum.Enum):
     VALUE = "immutable, and known by its value"
-    FIXED = "long-lived, and known by its identity"
+    IDENTITY = "long-lived, and known by its identity"
     TUPLE = "immutable, and known by its items"
     OBJECT = "known by its type, and by what is read from it"
 
@@ -35,7 +35,7 @@ TUPLE_GETTER = type(vars(collections.namedtuple("Single", "item"))["item"])
 
 _VALUES = (int, float, str, bytes, complex, range, torch.device, torch.finfo, torch.iinfo)
 _VALUE_MODULES = ("datetime", "fractions", "pathlib", "pathlib._local")
-_FIXED = (
+_BY_IDENTITY = (
     type, bool, type(None), type(...), type(NotImplemented), enum.Enum, int, float, str, bytes, re.Pattern,
     types.ModuleType, types.CodeType, types.GenericAlias, types.UnionType, types.ClassMethodDescriptorType,
     *C_METHODS, *FIELDS, TUPLE_GETTER, contextvars.ContextVar, operator.itemgetter, operator.attrgetter,
@@ -69,9 +69,9 @@ def kind_of(cls: type) -> Kind:
         if names & {"number", "bool", "bool_", "dtype"}:
             return Kind.VALUE
         if names & {"ufunc", "_ArrayFunctionDispatcher"}:
-            return Kind.FIXED
-    if issubclass(cls, _FIXED) or package in ("typing", "typing_extensions"):
-        return Kind.FIXED
+            return Kind.IDENTITY
+    if issubclass(cls, _BY_IDENTITY) or package in ("typing", "typing_extensions"):
+        return Kind.IDENTITY
     return Kind.TUPLE if issubclass(cls, tuple | frozenset | slice) else Kind.OBJECT
 
 
@@ -79,7 +79,7 @@ def _is_native_enum(cls: type) -> bool:
     return type(cls).__name__ == "pybind11_type" and hasattr(cls, "__members__")
 
 
-def is_static(cls: type) -> bool:
+def is_immutable_class(cls: type) -> bool:
     """Whether no Python code can change the class's attributes."""
     return not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
@@ -89,7 +89,7 @@ def is_free_builtin(value: Any) -> bool:
     if not issubclass(type(value), types.BuiltinFunctionType):
         return False
     owner = type(value.__self__)
-    return kind_of(owner) is Kind.FIXED or owner.__name__.startswith(("PyCapsule", "pybind11_"))
+    return kind_of(owner) is Kind.IDENTITY or owner.__name__.startswith(("PyCapsule", "pybind11_"))
 
 
 def parts(value: Any) -> tuple[Any, ...]:
@@ -111,7 +111,7 @@ def from_parts(cls: Any, *items: Any) -> Any:
 @_per_class
 def is_builtin_iterator(cls: type) -> bool:
     modules = ("builtins", "itertools", "collections", "_collections")
-    return is_static(cls) and cls.__module__ in modules and hasattr(cls, "__next__")
+    return is_immutable_class(cls) and cls.__module__ in modules and hasattr(cls, "__next__")
 
 
 def is_array(value: Any) -> bool:

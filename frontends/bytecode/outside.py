@@ -7,12 +7,20 @@ this call. To keep that true, nothing is taken out of an outside object except t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import CellType
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from sferic.frontends._torch import is_static
-from sferic.frontends.bytecode.deferred import Found, Later, Text, current, read_field
+from sferic.frontends.bytecode.deferred import (
+    CELL_CONTENTS,
+    DeferredCall,
+    DeferredText,
+    OutsideString,
+    current_value,
+    read_field,
+)
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, kind_of, parts
 from sferic.frontends.bytecode.recorder import TorchRecorder
 from sferic.frontends.guards.boundary import Guard, GuardKind, RandomStream
@@ -38,40 +46,57 @@ class Policy(Protocol):
         """The symbolic axes, each with a key that equal axes share, and the axes whose stride varies by itself."""
 
 
-class Effect(NamedTuple):
+class SideEffect(NamedTuple):
+    """A call that later calls of the function make after the graph."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
-    counted: bool = True  # whether the program itself could notice it
+    observable: bool = True  # whether the program itself could notice it
 
 
 class Outside:
+    """The guards, inputs and effects of one recording, with the path of each outside object by its id."""
+
     def __init__(self, recorder: TorchRecorder, policy: Policy) -> None:
         self.recorder = recorder
         self.policy = policy
         self.is_open = True
         self.paths: dict[int, AccessPath] = {}
         self.objects: list[Any] = []  # kept alive, so that no id is used again
-        self.made: dict[int, Any] = {}  # the fresh objects of the kind FIXED, such as classes
+        self.fresh_identities: dict[int, Any] = {}  # the fresh objects of the kind IDENTITY, such as classes
         self.guards: list[Guard] = []
-        self.effects: list[Effect] = []
+        self.effects: list[SideEffect] = []
         self.inputs: list[tuple[AccessPath, Any]] = []
         self.streams: dict[int, RandomStream] = {}
-        self.values: dict[AccessPath, Any] = {}  # what `attribute` and `ask` have read
+        self.values: dict[AccessPath, Any] = {}  # what `attribute` and `guarded_call` have read
         self.fields: dict[Any, dict[int, Any]] = {}  # for each field kept in C, its value in each owner
         self.written_fields: set[Any] = set()
-        self.hashed: dict[int, AccessPath] = {}
-        self.lent: dict[int, Any] = {}  # the fresh arrays whose memory a tensor may share
-        self.pinned: set[int] = set()
+        self.distinguished: dict[int, AccessPath] = {}  # the objects that the program has told apart by address
+        self.shared_arrays: dict[int, Any] = {}  # the fresh arrays whose memory a tensor may share
+        self.identities: set[int] = set()  # the objects whose identity is guarded
 
     def close(self) -> None:
         """From now on everything counts as fresh."""
         self.is_open = False
-        for table in (self.paths, self.objects, self.made, self.lent, self.values, self.fields, self.effects):
+        for table in (
+            self.paths,
+            self.objects,
+            self.fresh_identities,
+            self.shared_arrays,
+            self.values,
+            self.fields,
+            self.effects,
+        ):
             table.clear()
 
     def path_of(self, value: Any) -> AccessPath | None:
         path = self.paths.get(id(value))
-        if path is None and self.is_open and kind_of(type(value)) is Kind.FIXED and id(value) not in self.made:
+        if (
+            path is None
+            and self.is_open
+            and kind_of(type(value)) is Kind.IDENTITY
+            and id(value) not in self.fresh_identities
+        ):
             return Constant(value)
         return path
 
@@ -83,8 +108,8 @@ class Outside:
         kind = kind_of(cls)
         if kind is Kind.TUPLE:
             return all(map(self.is_constant, parts(value)))
-        if kind is Kind.FIXED:
-            return id(value) not in self.made and current(value) is value
+        if kind is Kind.IDENTITY:
+            return id(value) not in self.fresh_identities and current_value(value) is value
         return kind is Kind.VALUE or is_free_builtin(value)
 
     def guard(self, kind: GuardKind, path: AccessPath, expected: Any) -> None:
@@ -97,13 +122,13 @@ class Outside:
             return value
         cls = type(value)
         kind = kind_of(cls)
-        if kind is Kind.FIXED:
+        if kind is Kind.IDENTITY:
             self.guard(GuardKind.IS, path, value)
         elif may_vary and self._varies(path, value):
-            return self.number(path, value)
+            return self.symbolic_number(path, value)
         elif may_vary and cls is str and self.policy.varies(path, value):
             self.guard(GuardKind.TYPE, path, str)
-            return Text(Found(path, value))
+            return DeferredText(OutsideString(path, value))
         elif kind is Kind.VALUE or is_free_builtin(value):
             self.guard(GuardKind.EQUALS, path, value)
         elif kind is Kind.TUPLE:
@@ -124,7 +149,8 @@ class Outside:
         elif known != path:
             self.guard(GuardKind.SAME, path, known)
 
-    def number(self, path: AccessPath, value: float) -> Any:
+    def symbolic_number(self, path: AccessPath, value: float) -> Any:
+        """Make a number an input of the graph."""
         self.guard(GuardKind.TYPE, path, type(value))
         self.inputs.append((path, value))
         return self.recorder.add_number(value, describe(path))
@@ -169,8 +195,8 @@ class Outside:
         """A path for an outside object or a constant; None for anything else."""
         return self.paths.get(id(value)) or (Constant(value) if self.is_constant(value) else None)
 
-    def ask(self, function: Callable[..., Any], *args: Any, may_vary: bool = False) -> Any:
-        """Call a function that only looks something up; the guards call it again. No argument may be fresh."""
+    def guarded_call(self, function: Callable[..., Any], *args: Any, may_vary: bool = False) -> Any:
+        """Call a function that only looks something up, and guard its result. No argument may be fresh."""
         operands: Any = tuple(map(self.operand, args))
         if not self.is_open:
             return function(*args)
@@ -198,53 +224,57 @@ class Outside:
             values[id(owner)] = self.read(path, value)
         return values[id(owner)]
 
+    def cell_contents(self, cell: CellType) -> Any:
+        path = self.paths.get(id(cell))
+        return self.field(cell, CELL_CONTENTS, path and Attribute(path, "cell_contents"))
+
     def set_field(self, owner: Any, field: Any, value: Any) -> None:
         """Write a field, or with MISSING, empty it."""
         method, args = (field.__delete__, ()) if value is MISSING else (field.__set__, (value,))
         if self.path_of(owner) is None:
             method(owner, *args)
             return
-        method(owner, *map(current, args))
-        self.log(method, owner, *args)
+        method(owner, *map(current_value, args))
+        self.add_effect(method, owner, *args)
         self.fields.setdefault(field, {})[id(owner)] = value
         self.written_fields.add(field)
 
-    def log(self, function: Callable[..., Any], *args: Any, counted: bool = True) -> None:
-        """Have later calls repeat an effect, after the graph. Fresh arguments get there as the call leaves them."""
+    def add_effect(self, function: Callable[..., Any], *args: Any, observable: bool = True) -> None:
+        """Have later calls make this call after the graph. Fresh arguments are rebuilt as the function left them."""
         if self.is_open:
-            self.effects.append(Effect(function, args, counted))
+            self.effects.append(SideEffect(function, args, observable))
 
-    def pin(self, value: Any) -> None:
+    def guard_identity(self, value: Any) -> None:
         """Guard that an outside object is this very object."""
         path = self.paths.get(id(value))
-        if path is not None and type(path) is not Constant and id(value) not in self.pinned:
-            self.pinned.add(id(value))
+        if path is not None and type(path) is not Constant and id(value) not in self.identities:
+            self.identities.add(id(value))
             self.guard(GuardKind.IS, path, value)
 
-    def fix(self, value: Any) -> Any:
+    def specialize(self, value: Any) -> Any:
         """Guard or check that the symbolic numbers in a value are what they are now, and give the plain value."""
         cls = type(value)
-        if cls is Text:
-            self.fix(value.recipe)
-        elif cls is Found:
+        if cls is DeferredText:
+            self.specialize(value.recipe)
+        elif cls is OutsideString:
             self.guard(GuardKind.EQUALS, value.path, value.value)
-        elif cls is Later:
-            self._fix_recipe(value.args)
+        elif cls is DeferredCall:
+            self._specialize_all(value.args)
         elif is_symbolic(value):
             self.recorder.specialize(value)
         elif kind_of(cls) is Kind.TUPLE:
             for item in parts(value):
-                self.fix(item)
-        return current(value)
+                self.specialize(item)
+        return current_value(value)
 
-    def _fix_recipe(self, value: Any) -> None:
+    def _specialize_all(self, value: Any) -> None:
         if type(value) in (tuple, list, dict):
             for item in value.values() if type(value) is dict else value:
-                self._fix_recipe(item)
+                self._specialize_all(item)
         elif isinstance(value, torch.Tensor) or id(value) in self.paths:
             self.recorder.fail("it computes with the printed form of a tensor or an object")
         else:
-            self.fix(value)
+            self.specialize(value)
 
     def note_identity(self, value: Any) -> None:
         """The program has told this object from others by its address."""
@@ -252,7 +282,7 @@ class Outside:
             for part in parts(value):
                 self.note_identity(part)
         elif path := self.paths.get(id(value)):
-            self.hashed[id(value)] = path
+            self.distinguished[id(value)] = path
 
     def keep_distinct(self, paths: Iterable[AccessPath]) -> None:
         first, *others = [*paths] or [Constant(None)]
@@ -261,11 +291,11 @@ class Outside:
 
     def guard_aliases(self) -> None:
         """Objects that this call told apart, or wrote to apart, must be distinct on later calls too."""
-        self.keep_distinct(self.hashed.values())
+        self.keep_distinct(self.distinguished.values())
         for field in self.written_fields:
             self.keep_distinct(self.paths[owner] for owner in self.fields[field] if owner in self.paths)
 
-    def discover(self, value: Any) -> None:
+    def add_input(self, value: Any) -> None:
         """Make an outside tensor or generator an input of the graph, now that an op needs it."""
         path = self.paths.get(id(value))
         if path is None:

@@ -12,9 +12,17 @@ import torch
 from torch import Tensor
 
 from sferic.frontends._torch import is_untracked_view
-from sferic.frontends.bytecode.containers import listed
-from sferic.frontends.bytecode.deferred import CELL_CONTENTS, Found, Later, Text, instance_dict, read_field, slots_of
-from sferic.frontends.bytecode.kinds import Kind, from_parts, is_array, is_static, kind_of, parts
+from sferic.frontends.bytecode.containers import raw_items
+from sferic.frontends.bytecode.deferred import (
+    CELL_CONTENTS,
+    DeferredCall,
+    DeferredText,
+    OutsideString,
+    instance_dict,
+    read_field,
+    slots_of,
+)
+from sferic.frontends.bytecode.kinds import Kind, from_parts, is_array, is_immutable_class, kind_of, parts
 from sferic.frontends.bytecode.outside import Outside
 from sferic.frontends.guards.boundary import (
     EpilogueCall,
@@ -79,12 +87,12 @@ class Recipes:
         cls = type(value)
         if is_symbolic(value):
             return GraphOutput(self.outside.recorder.output(value))
-        if cls is Text:
-            return value.recipe.path if isinstance(value.recipe, Found) else self.operand(value.recipe)
-        if cls is Later:
+        if cls is DeferredText:
+            return value.recipe.path if isinstance(value.recipe, OutsideString) else self.operand(value.recipe)
+        if cls is DeferredCall:
             return self.step(value.function, *value.args)
         if cls in (list, dict):
-            return self._display(value)
+            return self._describe_container(value)
         if cls is tuple:
             return self.step(make_tuple, *value)
         if cls is Shown:
@@ -93,13 +101,13 @@ class Recipes:
             return self.step(MethodType, value.__func__, value.__self__)
         if issubclass(cls, BuiltinFunctionType | MethodWrapperType):
             return self.step(getattr, value.__self__, value.__name__)
-        if is_array(value) and value.base is None and id(value) not in self.outside.lent:
+        if is_array(value) and value.base is None and id(value) not in self.outside.shared_arrays:
             return self._add(_make_array, Constant(_make_array(value)))
         operand = self._note(value, self._allocate(value))
         self._fill(value)
         return operand
 
-    def _display(self, value: Any) -> Operand:
+    def _describe_container(self, value: Any) -> Operand:
         flat = value if type(value) is list else [part for pair in value.items() for part in pair]
         self.unfinished[id(value)] = None
         operands = [self.operand(item) for item in flat]
@@ -113,7 +121,7 @@ class Recipes:
         cls = type(value)
         if isinstance(value, torch.Tensor) or self.outside.recorder.knows(value):
             output = GraphOutput(self.outside.recorder.output(value))
-            flags = flagging(self.outside, value) if isinstance(value, torch.Tensor) else None
+            flags = _flag_restorer(self.outside, value) if isinstance(value, torch.Tensor) else None
             return output if flags is None else self._add(flags[0], output, *map(self.operand, flags[1]))
         if kind_of(cls) is Kind.TUPLE:
             return self.step(from_parts, cls, *parts(value))
@@ -123,7 +131,7 @@ class Recipes:
             return self.step(FunctionType, value.__code__, value.__globals__, None, None, value.__closure__)
         if cls is functools.partial:
             return self.step(_make_partial, value.func, value.args, value.keywords)
-        base = next(base for base in cls.__mro__ if is_static(base))
+        base = next(base for base in cls.__mro__ if is_immutable_class(base))
         if isinstance(value, Exception) and value.__traceback__ is None and not isinstance(value, OSError):
             return self.step(base.__new__, cls, *value.args)
         # A class made by C code that isn't marked immutable still has a `__new__` of its own.
@@ -136,13 +144,13 @@ class Recipes:
     def _fill(self, value: Any) -> None:
         cls = type(value)
         if isinstance(value, dict):
-            for key in listed(value):
+            for key in raw_items(value):
                 setter = OrderedDict.__setitem__ if isinstance(value, OrderedDict) else dict.__setitem__
                 self.step(setter, value, key, dict.__getitem__(value, key))
         elif isinstance(value, deque):
-            self.step(deque.__init__, value, listed(value), value.maxlen)
+            self.step(deque.__init__, value, raw_items(value), value.maxlen)
         elif isinstance(value, list | set):
-            self.step(list.extend if isinstance(value, list) else set.update, value, listed(value))
+            self.step(list.extend if isinstance(value, list) else set.update, value, raw_items(value))
         fields = slots_of(cls)
         if cls is FunctionType:
             fields = [vars(FunctionType)[name] for name in _FUNCTION_FIELDS]
@@ -162,8 +170,11 @@ def _make_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
     return functools.partial(function, *args, **keywords)
 
 
-def flagging(outside: Outside, tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]] | None:
-    """`function(output, *args)` makes the graph's output like this tensor. None if it is so already."""
+def _flag_restorer(outside: Outside, tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]] | None:
+    """A function, with its further arguments, that gives the graph's output this tensor's autograd flags, if needed.
+
+    The tensor has them from the mode in which it was made, and no graph shows that.
+    """
     recorder = outside.recorder
     value = recorder.value(tensor)
     if value is None:

@@ -34,6 +34,7 @@ OUTSIDE: Any = object()  # the attribute belongs to the outside object, not to t
 _OF_THE_TYPE = ("dtype", "device", "layout", "ndim", "itemsize", "requires_grad", "names")
 _OPS = ("T", "mT", "H", "mH", "real", "imag")
 _OF_AUTOGRAD = ("grad", "_grad", "grad_fn", "is_leaf", "retains_grad", "grad_dtype", "_backward_hooks")
+
 Getter: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "mtia")
 _ATTENDING = ("attention", "_transformer_encoder_layer")  # in the names of the ops that choose a kernel for it
@@ -41,7 +42,7 @@ _ANY_GPU = torch.device("cuda")
 
 
 class TorchRecorder(Recorder):
-    """Adds what the dispatcher doesn't see: metadata, indexing, literals and torch's global state."""
+    """The recorder of one interpreted call."""
 
     state: GlobalState
 
@@ -71,7 +72,7 @@ class TorchRecorder(Recorder):
             self.fail("the function enters inference mode to write to an input")
         elif self.state.has_left_device and any(map(_is_custom, self.builder.nodes)):
             self.fail("the function changes the current GPU, on which a custom op may depend")
-        return self.state.bind(super().finish(name))
+        return self.state.guard_for(super().finish(name))
 
     def give_up(self, reason: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """End the recording, and run the function as eager would."""
@@ -167,7 +168,7 @@ class GlobalState:
         self.read(DEVICE_GETTERS[0], ())
         return int(self.at_entry[DEVICE_GETTERS[0], ()])
 
-    def bind(self, graph: Graph) -> Graph:
+    def guard_for(self, graph: Graph) -> Graph:
         """Guard the switches that a finished graph depends on, though the call never asked for them."""
         if any(part in name for name in {node.op.name for node in graph.nodes} for part in _ATTENDING):
             # Not before the op has run: torch settles the order of its kernels the first time that it chooses one.
@@ -180,6 +181,7 @@ class GlobalState:
         return evolve(graph, nodes=tuple(map(_on_its_device, graph.nodes)))
 
     def changes(self) -> list[Getter]:
+        """The calls of setters that lead from the state at entry to the present one."""
         now = {key: key[0](*key[1]) for key in self.switched}
         return [(self.switched[key], (*key[1], value)) for key, value in now.items() if value != self.at_entry[key]]
 

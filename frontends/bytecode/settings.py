@@ -1,4 +1,4 @@
-"""Call native functions that compute from their arguments, and notice those that also read the process's state."""
+"""Call a pure native function, and notice when it also reads a setting of the process, such as the locale."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _NUMPY_ERRORS = {"divide by zero": "divide", "overflow": "over", "underflow": "u
 
 
 def compute(vm: Interpreter, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The arguments are plain and guarded. If the result depends on more than them, the guards make the call again."""
+    """Call a function on guarded arguments. If the result depends on more than them, the guards make the call again."""
     if not vm.recording:
         return function(*args, **kwargs)
     values = list(_flattened((getattr(function, "__self__", None), function, args, kwargs)))
@@ -84,14 +84,14 @@ def _follows_settings(name: str, values: list[Any]) -> bool:
 
 
 def _reports_errors(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether NumPy would warn or raise. A rehearsal on copies shows it, so only such calls guard the error state."""
+    """Whether NumPy would warn or raise. A trial on copies shows it, so only such calls guard the error state."""
     numpy, met = sys.modules["numpy"], set()
     with numpy.errstate(all="call", call=lambda kind, _: met.add(_NUMPY_ERRORS[kind])):
         try:
             function(*_snapshot(args), **_snapshot(kwargs))
         except Exception:  # the real call raises it too
             return False
-    return any(vm.outside.ask(_numpy_handling, kind) != "ignore" for kind in sorted(met))
+    return any(vm.outside.guarded_call(_numpy_handling, kind) != "ignore" for kind in sorted(met))
 
 
 def _numpy_handling(kind: str) -> Any:

@@ -50,7 +50,7 @@ def run_graph(module: fx.GraphModule, inputs: list[Any]) -> Any:
 @rule(run_graph)
 def _record(vm: Interpreter, callee: Any, module: fx.GraphModule, inputs: list[Any]) -> Any:
     outside, builder = vm.outside, vm.recorder.builder
-    outside.pin(module)
+    outside.guard_identity(module)
     policy, locate = outside.policy, builder.locate
     if (path := outside.path_of(inputs)) is not None:
         outside.policy = _Declared(policy, path, module)

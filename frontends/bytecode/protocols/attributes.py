@@ -13,7 +13,7 @@ import torch
 from sferic.frontends._torch import OPERATOR_TYPES
 from sferic.frontends.bytecode.deferred import instance_dict, visible_type
 from sferic.frontends.bytecode.frames import is_library
-from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TENSORS, Kind, is_static, kind_of
+from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TENSORS, Kind, is_immutable_class, kind_of
 from sferic.frontends.bytecode.recorder import OUTSIDE
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Attribute, Constant
@@ -29,9 +29,11 @@ _SUPER_FIELDS = [vars(super)[name] for name in ("__thisclass__", "__self__", "__
 
 
 def type_name(value: Any) -> str:
-    """As CPython's messages give it."""
+    """The name of a value's type, as CPython's messages give it."""
     cls = visible_type(value)
-    return f"{cls.__module__}.{cls.__name__}" if is_static(cls) and cls.__module__ != "builtins" else cls.__name__
+    return (
+        f"{cls.__module__}.{cls.__name__}" if is_immutable_class(cls) and cls.__module__ != "builtins" else cls.__name__
+    )
 
 
 def lookup(vm: Interpreter, cls: type, name: str) -> Any:
@@ -39,7 +41,7 @@ def lookup(vm: Interpreter, cls: type, name: str) -> Any:
     known = vm.class_attributes.get(id(cls))
     if known is None:
         known = vm.class_attributes[id(cls)] = {None: cls}
-        if not is_static(cls) and cls not in TENSORS and id(cls) not in vm.outside.made:
+        if not is_immutable_class(cls) and cls not in TENSORS and id(cls) not in vm.outside.fresh_identities:
             vm.outside.guard(GuardKind.IS, Attribute(Constant(cls), "__mro__"), cls.__mro__)
     elif name in known and vm.recording:
         return known[name]
@@ -49,7 +51,7 @@ def lookup(vm: Interpreter, cls: type, name: str) -> Any:
 
 def _search(vm: Interpreter, classes: tuple[type, ...], name: str) -> Any:
     for cls in classes:
-        if is_static(cls) or cls is torch.Tensor.__base__ or cls is type(torch.Tensor):
+        if is_immutable_class(cls) or cls is torch.Tensor.__base__ or cls is type(torch.Tensor):
             value = vars(cls).get(name, MISSING)
         else:
             value = vm.containers.get(vm.containers.of_class(cls), name)
@@ -58,7 +60,7 @@ def _search(vm: Interpreter, classes: tuple[type, ...], name: str) -> Any:
     return MISSING
 
 
-def is_users(member: Any) -> bool:
+def is_user_code(member: Any) -> bool:
     """Whether a class's attribute is code that neither Python nor torch has put there."""
     if type(member) is FunctionType:
         return not is_library(member.__code__.co_filename)
@@ -166,7 +168,7 @@ def _of_module(vm: Interpreter, module: ModuleType, name: str) -> Any:
     own = namespace(vm, module)
     is_lazy = "__getattr__" in own or lookup(vm, type(module), "__getattr__") is not MISSING
     if is_lazy and name not in own and lookup(vm, type(module), name) is MISSING:
-        return _ask(vm, module, name)
+        return _look_up_natively(vm, module, name)
     return of_object(vm, module, name)
 
 
@@ -190,9 +192,13 @@ def _of_proxy(vm: Interpreter, proxy: Any, name: str) -> Any:
     return getattr(proxy, name)
 
 
-def _ask(vm: Interpreter, owner: Any, name: str) -> Any:
+def _look_up_natively(vm: Interpreter, owner: Any, name: str) -> Any:
     """Leave a look-up to the object itself, such as a module that imports on demand, and have the guards repeat it."""
-    return vm.outside.ask(getattr, owner, name, MISSING) if vm.outside.operand(owner) else getattr(owner, name, MISSING)
+    return (
+        vm.outside.guarded_call(getattr, owner, name, MISSING)
+        if vm.outside.operand(owner)
+        else getattr(owner, name, MISSING)
+    )
 
 
 _GETTERS: dict[Any, Callable[[Interpreter, Any, str], Any]] = {
@@ -214,8 +220,8 @@ def by_builtin(vm: Interpreter, getter: Any, owner: Any, name: str) -> Any:
         return _of_class(vm, owner, name)
     if cls in _GETTERS:
         return _GETTERS[cls](vm, owner, name)
-    is_ordinary = cls.__module__ in _ORDINARY_MODULES and kind_of(cls) is not Kind.FIXED
-    return of_object(vm, owner, name) if is_ordinary or type(owner) is not cls else _ask(vm, owner, name)
+    is_ordinary = cls.__module__ in _ORDINARY_MODULES and kind_of(cls) is not Kind.IDENTITY
+    return of_object(vm, owner, name) if is_ordinary or type(owner) is not cls else _look_up_natively(vm, owner, name)
 
 
 def get(vm: Interpreter, owner: Any, name: str, required: bool = True) -> Any:
@@ -226,11 +232,15 @@ def get(vm: Interpreter, owner: Any, name: str, required: bool = True) -> Any:
         if name == "__class__":
             return visible_type(owner)
         if is_symbolic(owner):
-            return getattr(vm.outside.fix(owner) if hasattr(visible_type(owner), name) else owner.__class__(), name)
+            return getattr(
+                vm.outside.specialize(owner) if hasattr(visible_type(owner), name) else owner.__class__(), name
+            )
         return getattr(owner if hasattr(str, name) else "", name)
     if name == "tzinfo" and kind_of(cls) is Kind.VALUE:  # the one part of a value that may be any object
-        return vm.outside.ask(getattr, owner, name)
-    if kind_of(cls) is Kind.VALUE or (is_static(cls) and not cls.__dictoffset__ and vm.outside.is_constant(owner)):
+        return vm.outside.guarded_call(getattr, owner, name)
+    if kind_of(cls) is Kind.VALUE or (
+        is_immutable_class(cls) and not cls.__dictoffset__ and vm.outside.is_constant(owner)
+    ):
         return getattr(owner, name)
     getter = lookup(vm, cls, "__getattribute__")
     is_builtin = type(getter) in C_METHODS
@@ -246,10 +256,10 @@ def get(vm: Interpreter, owner: Any, name: str, required: bool = True) -> Any:
     if hook is MISSING:
         return getter(owner, name) if required else MISSING  # it raises, in Python's own words
     if id(hook) in SHORTCUTS and (value := SHORTCUTS[id(hook)](vm, owner, name)) is not MISSING:
-        vm.outside.pin(hook)
+        vm.outside.guard_identity(hook)
         return value
     if _is_lazy(cls) and vm.outside.operand(owner):
-        value = _ask(vm, owner, name)
+        value = _look_up_natively(vm, owner, name)
         return getattr(owner, name) if value is MISSING and required else value
     return call_method(vm, hook, owner, name)
 

@@ -27,7 +27,7 @@ def get(vm: Interpreter, container: Any, key: Any) -> Any:
     cls = type(container)
     if not vm.recording:
         return container[key]
-    if cls in TENSORS and operators.is_stock(vm, container, "__getitem__"):
+    if cls in TENSORS and operators.is_unpatched(vm, container, "__getitem__"):
         key = _without_arrays(vm, key)
     if cls is tuple or cls is torch.Size:
         return container[operators.as_index(vm, key)]
@@ -66,7 +66,7 @@ def length(vm: Interpreter, value: Any) -> Any:
 
 
 def contains(vm: Interpreter, container: Any, item: Any) -> bool:
-    operators.is_stock(vm, container, "__contains__")  # guards the methods that a tensor's calls in its turn
+    operators.is_unpatched(vm, container, "__contains__")  # guards the methods that a tensor's calls in its turn
     if not vm.recording:
         return item in container
     found = call_special(vm, container, "__contains__", item)
@@ -82,22 +82,22 @@ def as_key(vm: Interpreter, key: Any) -> Any:
     if cls in ATOMS:
         return key
     kind = kind_of(cls)
-    if visible_type(key) is not cls or kind in (Kind.VALUE, Kind.FIXED):
-        return vm.outside.fix(key)
+    if visible_type(key) is not cls or kind in (Kind.VALUE, Kind.IDENTITY):
+        return vm.outside.specialize(key)
     methods = [] if cls in TENSORS else [lookup(vm, cls, name) for name in ("__hash__", "__eq__")]
     written = [method for method in methods if type(method) is FunctionType]
     if not written and kind is Kind.TUPLE:
         for part in parts(key):
             as_key(vm, part)
-        return vm.outside.fix(key)
+        return vm.outside.specialize(key)
     if not written:
         vm.outside.note_identity(key)
     elif methods[0] is not None:
-        _rehearse(vm, key)
+        _guard_key_methods(vm, key)
     return key
 
 
-def _rehearse(vm: Interpreter, key: Any) -> None:
+def _guard_key_methods(vm: Interpreter, key: Any) -> None:
     """A dict will run the key's own `__hash__` and `__eq__` natively. Running them here first guards what they read."""
     effects = vm.effect_count()
     try:
@@ -109,8 +109,8 @@ def _rehearse(vm: Interpreter, key: Any) -> None:
     vm.outside.note_identity(key)
     own = attributes.namespace(vm, key)
     fields = [vm.outside.field(key, field) for field in slots_of(type(key))]
-    for value in [*fields, *(() if own is None else vm.containers.whole(own).values())]:
-        vm.containers.whole(vm.outside.fix(value))
+    for value in [*fields, *(() if own is None else vm.containers.read_all(own).values())]:
+        vm.containers.read_all(vm.outside.specialize(value))
     if vm.effect_count() != effects:
         vm.refuse(f"it uses a {type(key).__qualname__} as a key, whose `__hash__` or `__eq__` raises or has effects")
 
@@ -118,7 +118,7 @@ def _rehearse(vm: Interpreter, key: Any) -> None:
 def pairs(vm: Interpreter, mapping: Any) -> list[tuple[Any, Any]] | None:
     """The keys and values that `**mapping` gives, or None if it isn't a mapping."""
     if isinstance(mapping, dict) and lookup(vm, type(mapping), "__iter__") is dict.__iter__:
-        return list(dict.items(vm.containers.whole(mapping)))
+        return list(dict.items(vm.containers.read_all(mapping)))
     keys = attributes.find(vm, mapping, "keys")
     if keys is MISSING:
         return None

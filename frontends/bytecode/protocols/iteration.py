@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sferic.frontends.bytecode.deferred import visible_type
 from sferic.frontends.bytecode.kinds import is_builtin_iterator
 from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, lookup, type_name
-from sferic.frontends.bytecode.protocols.operators import is_stock
+from sferic.frontends.bytecode.protocols.operators import is_unpatched
 from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
@@ -24,14 +24,14 @@ def is_iterable(vm: Interpreter, value: Any) -> bool:
     return method is not None and (method is not MISSING or lookup(vm, cls, "__getitem__") is not MISSING)
 
 
-def iterate(vm: Interpreter, value: Any, complaint: str = NOT_ITERABLE) -> Any:
+def iterate(vm: Interpreter, value: Any, message: str = NOT_ITERABLE) -> Any:
     """`iter(value)`. The result may be written in Python: step it with `advance`."""
     cls = type(value)
     if cls in (tuple, range, str) or (cls is list and id(value) not in vm.outside.paths):
         return iter(value)
     if not is_iterable(vm, value):
-        raise TypeError(complaint.format(type_name(value)))
-    is_stock(vm, value, "__iter__")  # guards the methods that a tensor's calls in its turn
+        raise TypeError(message.format(type_name(value)))
+    is_unpatched(vm, value, "__iter__")  # guards the methods that a tensor's calls in its turn
     if not vm.recording:
         return iter(value)
     iterator = call_special(vm, value, "__iter__")
@@ -52,7 +52,7 @@ def by_index(vm: Interpreter, sequence: Any, indices: Iterator[int]) -> Iterator
 
 
 def _runs_natively(vm: Interpreter, iterator: Any) -> bool:
-    """A builtin iterator that this call made was given only what native code may see."""
+    """Whether `next` is safe: a builtin iterator that this call made was given only guarded values."""
     return not vm.recording or (is_builtin_iterator(type(iterator)) and id(iterator) not in vm.outside.paths)
 
 
@@ -66,9 +66,9 @@ def advance(vm: Interpreter, iterator: Any) -> Any:
         return MISSING
 
 
-def each(vm: Interpreter, iterable: Any, complaint: str = NOT_ITERABLE) -> Iterator[Any]:
+def each(vm: Interpreter, iterable: Any, message: str = NOT_ITERABLE) -> Iterator[Any]:
     """An iterator that native code may drive."""
-    iterator = iterate(vm, iterable, complaint)
+    iterator = iterate(vm, iterable, message)
     return iterator if _runs_natively(vm, iterator) else _stepped(vm, iterator)
 
 

@@ -12,7 +12,7 @@ import torch
 from sferic.frontends.bytecode import settings
 from sferic.frontends.bytecode.deferred import visible_type
 from sferic.frontends.bytecode.kinds import C_METHODS, TENSORS, Kind, kind_of
-from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, is_users, lookup, type_name
+from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, is_user_code, lookup, type_name
 from sferic.frontends.guards.paths import MISSING
 from sferic.frontends.recording import is_symbolic
 
@@ -42,25 +42,25 @@ _RELIED_ON = {
 }
 
 
-def is_stock(vm: Interpreter, value: Any, *names: str) -> bool:
-    """Unless the value is a tensor, and someone has replaced one of these methods. Later calls are guarded for that."""
+def is_unpatched(vm: Interpreter, value: Any, *names: str) -> bool:
+    """False if the value is a tensor and the user has replaced one of these methods. The answer is guarded."""
     cls = type(value)
     for name in names if cls in TENSORS and vm.recording else ():
         method = lookup(vm, cls, name)
-        vm.outside.pin(method)
-        if is_users(method):
+        vm.outside.guard_identity(method)
+        if is_user_code(method):
             return False
         if name in _RELIED_ON and type(method) not in C_METHODS:
             methods, functions = map(str.split, _RELIED_ON[name])
-            require_stock(vm, value, *methods)
+            require_unpatched(vm, value, *methods)
             if any(type(vm.getattr(torch, function)) is not BuiltinFunctionType for function in functions):
                 vm.refuse(f"`Tensor.{name}` calls a function of torch's that has been replaced")
     return True
 
 
-def require_stock(vm: Interpreter, value: Any, *names: str) -> None:
-    """For methods that native code is about to call."""
-    if not is_stock(vm, value, *names):
+def require_unpatched(vm: Interpreter, value: Any, *names: str) -> None:
+    """Refuse if native code is about to call a method of `Tensor` that the user has replaced."""
+    if not is_unpatched(vm, value, *names):
         vm.refuse(f"native code calls a method of `Tensor` that has been replaced ({' or '.join(names)})")
 
 
@@ -82,12 +82,12 @@ def _operate(vm: Interpreter, name: str, *operands: Any) -> Any:
     return settings.compute(vm, function, *operands)
 
 
-def _ask_in_turn(vm: Interpreter, attempts: list[tuple[Any, Any, Any]]) -> Any:
+def _try_in_turn(vm: Interpreter, attempts: list[tuple[Any, Any, Any]]) -> Any:
     for method, owner, other in attempts:
         if method is MISSING:
             continue
         if is_symbolic(owner):
-            owner = vm.outside.fix(owner) if kind_of(type(other)) is Kind.VALUE else MISSING
+            owner = vm.outside.specialize(owner) if kind_of(type(other)) is Kind.VALUE else MISSING
         if owner is not MISSING and (result := call_method(vm, method, owner, other)) is not NotImplemented:
             return result
     return MISSING
@@ -98,8 +98,8 @@ def binary(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
     if not vm.recording:
         return getattr(operator, f"__{name}__")(left, right)
     plain = name if name in BINARY else name[1:]
-    is_native = _are_native(left, right) and is_stock(vm, left, f"__{name}__", f"__{plain}__")
-    if is_native and (type(left) is type(right) or is_stock(vm, right, f"__r{plain}__")):
+    is_native = _are_native(left, right) and is_unpatched(vm, left, f"__{name}__", f"__{plain}__")
+    if is_native and (type(left) is type(right) or is_unpatched(vm, right, f"__r{plain}__")):
         return _operate(vm, name, left, right)
     first, second = visible_type(left), visible_type(right)
     forward = lookup(vm, first, f"__{plain}__")
@@ -114,7 +114,7 @@ def binary(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
         attempts.insert(0, attempts.pop())
     elif is_overridden:
         attempts[-2:] = attempts[:-3:-1]
-    result = _ask_in_turn(vm, attempts)
+    result = _try_in_turn(vm, attempts)
     if result is MISSING:
         symbol = "** or pow()" if name == "pow" else BINARY[plain] + "=" * (name != plain)
         raise TypeError(f"unsupported operand type(s) for {symbol}: {type_name(left)!r} and {type_name(right)!r}")
@@ -125,12 +125,12 @@ def compare(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
     if not vm.recording:
         return getattr(operator, name)(left, right)
     is_plain = (type(left) in _COMPARABLE and type(right) in _COMPARABLE) or _are_native(left, right)
-    if is_plain and is_stock(vm, left, f"__{name}__") and is_stock(vm, right, f"__{_MIRRORED[name]}__"):
+    if is_plain and is_unpatched(vm, left, f"__{name}__") and is_unpatched(vm, right, f"__{_MIRRORED[name]}__"):
         return _operate(vm, name, left, right)
     first, second = visible_type(left), visible_type(right)
     attempts = [(lookup(vm, first, f"__{name}__"), left, right)]
     attempts.append((lookup(vm, second, f"__{_MIRRORED[name]}__"), right, left))
-    result = _ask_in_turn(vm, attempts[::-1] if first is not second and first in second.__mro__ else attempts)
+    result = _try_in_turn(vm, attempts[::-1] if first is not second and first in second.__mro__ else attempts)
     if result is not MISSING:
         return result
     if name in ("eq", "ne"):
@@ -140,7 +140,7 @@ def compare(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
 
 
 def equal(vm: Interpreter, left: Any, right: Any) -> bool:
-    """As containers compare their items."""
+    """Identity or equality, which is how containers compare their items."""
     return identical(vm, left, right) or truth(vm, compare(vm, "eq", left, right))
 
 
@@ -155,7 +155,7 @@ def identical(vm: Interpreter, left: Any, right: Any) -> bool:
 def unary(vm: Interpreter, name: str, value: Any) -> Any:
     if not vm.recording:
         return getattr(operator, name)(value)
-    if _is_number(value) and is_stock(vm, value, f"__{name}__"):
+    if _is_number(value) and is_unpatched(vm, value, f"__{name}__"):
         return _operate(vm, name, value)
     result = call_special(vm, value, f"__{name}__")
     if result is MISSING:
@@ -165,7 +165,7 @@ def unary(vm: Interpreter, name: str, value: Any) -> Any:
 
 def truth(vm: Interpreter, value: Any) -> bool:
     cls = type(value)
-    if not vm.recording or (cls in _COMPARABLE and is_stock(vm, value, "__bool__")) or is_symbolic(value):
+    if not vm.recording or (cls in _COMPARABLE and is_unpatched(vm, value, "__bool__")) or is_symbolic(value):
         return bool(value)
     answer = call_special(vm, value, "__bool__")
     if answer is not MISSING:
@@ -189,4 +189,4 @@ def as_index(vm: Interpreter, value: Any) -> Any:
             value = vm.call(int, (value,)) if value.numel() == 1 and not value.is_floating_point() else value
         elif (index := call_special(vm, value, "__index__")) is not MISSING:
             value = index
-    return vm.outside.fix(value)
+    return vm.outside.specialize(value)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.frontends.bytecode import settings
-from sferic.frontends.bytecode.deferred import Later, Text, current, visible_type
-from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, from_parts, is_static, parts
-from sferic.frontends.bytecode.protocols.attributes import call_method, is_users, lookup, type_name
+from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, current_value, visible_type
+from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, from_parts, is_immutable_class, parts
+from sferic.frontends.bytecode.protocols.attributes import call_method, is_user_code, lookup, type_name
 from sferic.frontends.guards.printing import Shown, with_history
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _has_fixed_text(vm: Interpreter, value: Any) -> bool:
     cls = type(value)
     if not vm.outside.is_constant(value):
         return False
-    return is_static(cls) or not any(is_users(lookup(vm, cls, name)) for name in _METHODS.values())
+    return is_immutable_class(cls) or not any(is_user_code(lookup(vm, cls, name)) for name in _METHODS.values())
 
 
 def _escaped(text: str) -> str:
@@ -57,15 +57,16 @@ def _escaped(text: str) -> str:
 def compose(vm: Interpreter, function: Callable[..., Any], *args: Any) -> Any:
     """Call a pure function that makes text of its arguments."""
     if not vm.recording:
-        return function(*current(args, copy=True))
+        return function(*current_value(args, copy=True))
     return deferred(vm, function, freeze(vm, args))
 
 
 def deferred(vm: Interpreter, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """`function(*args)`, as text that later calls make anew if any argument varies."""
     if not _varies(vm, args):
-        return settings.compute(vm, function, *current(args, copy=True))
+        return settings.compute(vm, function, *current_value(args, copy=True))
     with vm.recorder.paused():
-        return Text(Later(function, args, function(*current(args, copy=True))))
+        return DeferredText(DeferredCall(function, args, function(*current_value(args, copy=True))))
 
 
 def _varies(vm: Interpreter, value: Any) -> bool:
@@ -77,7 +78,7 @@ def _varies(vm: Interpreter, value: Any) -> bool:
 def can_interpolate(vm: Interpreter, values: Any) -> bool:
     """Whether `%` would ask of these values, once frozen, nothing but their text."""
     if type(values) is dict:
-        values = tuple(vm.containers.whole(values).values())
+        values = tuple(vm.containers.read_all(values).values())
     elif type(values) is not tuple:
         is_mapping = not isinstance(values, list | str | torch.Tensor) and hasattr(type(values), "keys")
         return not is_mapping and can_interpolate(vm, (values,))
@@ -92,20 +93,20 @@ def freeze(vm: Interpreter, value: Any, within: tuple[int, ...] = ()) -> Any:
         return value
     if cls in TENSORS:
         history = type(value.grad_fn).__name__ if value.grad_fn else value.requires_grad
-        return Later(with_history, (value.detach().clone(), history, cls is not torch.Tensor), value)
+        return DeferredCall(with_history, (value.detach().clone(), history, cls is not torch.Tensor), value)
     if id(value) in within:
         return Shown(*["[...]" if cls is list else "{...}"] * 2)
     inner = (*within, id(value))
     if cls in _SEQUENCES:
         return from_parts(cls, *(freeze(vm, item, inner) for item in parts(value)))
     if cls is list:
-        return [freeze(vm, item, inner) for item in vm.containers.whole(value)]
-    if cls is dict and all(map(vm.outside.is_constant, vm.containers.whole(value))):
-        return {key: freeze(vm, item, inner) for key, item in vm.containers.whole(value).items()}
+        return [freeze(vm, item, inner) for item in vm.containers.read_all(value)]
+    if cls is dict and all(map(vm.outside.is_constant, vm.containers.read_all(value))):
+        return {key: freeze(vm, item, inner) for key, item in vm.containers.read_all(value).items()}
     if cls is dict:
         vm.refuse("it prints a dict whose keys are objects")
         return value
     as_repr = render(vm, repr, value)
     has_str = lookup(vm, cls, "__str__") is not object.__str__
     texts = (render(vm, str, value) if has_str else as_repr, as_repr)
-    return Later(Shown, texts, Shown(*current(texts))) if _varies(vm, texts) else Shown(*texts)
+    return DeferredCall(Shown, texts, Shown(*current_value(texts))) if _varies(vm, texts) else Shown(*texts)

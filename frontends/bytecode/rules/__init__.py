@@ -1,4 +1,25 @@
-"""Rules for the callables that can't be interpreted, or shouldn't be. Importing a module registers its rules."""
+"""Rules for the callables that can't be interpreted, or shouldn't be. Importing a module registers its rules.
+
+A Python function with no rule is interpreted. A native one with no rule makes the call fall back. To add a rule, put it
+in the file for its subject (`torch_*.py` for torch's), and a program that uses it in tests/support/programs/library.py:
+
+    @rule(divmod)
+    def _divide(vm, callee, left, right, /):
+        ...
+
+A rule gets the interpreter, the callable and the call's arguments. It does what the callable does, and gives the result
+or DECLINE. It must read and write outside objects only through `vm`, which leaves the guards and effects: `vm.getattr`,
+`vm.items`, `vm.call`, `vm.containers`, `vm.outside`, and `protocols/`. Most callables need only a ready-made rule:
+
+    rule(zlib.crc32)(call_pure)                 it computes only from its arguments
+    torch_rule(function)(run_directly)          all that it does to tensors goes through torch's dispatcher
+    torch_rule(function)(run_unrecorded)        later calls needn't repeat it
+    torch_rule(function)(read_state)            it reads global state, which the guards then check
+
+`torch_rule` is `rule` for a callable that reads all that it is given: the arguments are guarded first. A callable has
+at most one rule. If it has none, or that one declines, the families are asked (`@family`), which find rules for
+callables that are too many to list. One of them covers all of torch's operators, so those need no rule.
+"""
 
 from sferic.frontends.bytecode.rules import (
     builtins,

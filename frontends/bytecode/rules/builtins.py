@@ -1,4 +1,4 @@
-"""The builtin functions, and the `operator` module, that stand for one of Python's protocols."""
+"""Rules for the builtins, and the functions of `operator`, that stand for a protocol or look at their caller."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.decoder import NULL
 from sferic.frontends.bytecode.deferred import visible_type
-from sferic.frontends.bytecode.instructions import cell_contents
 from sferic.frontends.bytecode.kinds import Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes, items, operators, text
 from sferic.frontends.bytecode.rules.torch_bindings import call_torch, has_graph_value, run_directly
@@ -97,7 +96,7 @@ def _method_caller(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def _name(vm: Interpreter, name: Any) -> str:
     if not isinstance(name, str):
         raise TypeError(f"attribute name must be string, not {attributes.type_name(name)!r}")
-    return str.__str__(vm.outside.fix(name))
+    return str.__str__(vm.outside.specialize(name))
 
 
 @rule(getattr)
@@ -125,10 +124,10 @@ def _delattr(vm: Interpreter, callee: Any, owner: Any, name: Any, /) -> None:
 @rule(id, object.__hash__)
 def _address(vm: Interpreter, function: Any, value: Any, /) -> Any:
     """`copy` and `torch` use addresses only to tell objects apart. Other code may compute with them."""
-    if vm.frames and vm.frames[-1].routine.is_library:
+    if vm.frames and vm.frames[-1].code.is_library:
         vm.outside.note_identity(value)
     elif id(value) in vm.outside.paths:
-        return vm.outside.ask(function, value, may_vary=True)
+        return vm.outside.guarded_call(function, value, may_vary=True)
     return function(value)
 
 
@@ -156,11 +155,11 @@ def _locals(vm: Interpreter, callee: Any, /) -> Any:
     frame = vm.frames[-1]
     if frame.namespace is not None:
         return frame.namespace
-    code = frame.routine.code
+    code = frame.code.native
     cells = {*code.co_cellvars, *code.co_freevars}
     values = {
-        name: cell_contents(vm, value) if name in cells and value is not NULL else value
-        for name, value in zip(frame.routine.slots, frame.locals, strict=True)
+        name: vm.outside.cell_contents(value) if name in cells and value is not NULL else value
+        for name, value in zip(frame.code.slots, frame.locals, strict=True)
     }
     return {name: value for name, value in values.items() if value is not NULL and value is not MISSING}
 
@@ -186,7 +185,7 @@ def _evaluate(vm: Interpreter, function: Any, code: Any, globals_: Any = None, l
     vm.refuse(f"it calls {function.__name__}")
     if globals_ is None:
         globals_, locals_ = _globals(vm, globals), _locals(vm, locals) if locals_ is None else locals_
-    return calls.natively(vm, function, (code, globals_, locals_), {})
+    return calls.call_unrecorded(vm, function, (code, globals_, locals_), {})
 
 
 @rule(super, reads_frame=True)
@@ -194,16 +193,16 @@ def _super(vm: Interpreter, callee: Any, /, *args: Any) -> Any:
     if args:
         return super(*args)
     frame = vm.frames[-1]
-    code, slots = frame.routine.code, frame.routine.slots
+    code, slots = frame.code.native, frame.code.slots
     if not code.co_argcount or "__class__" not in code.co_freevars:
         raise RuntimeError("super(): __class__ cell not found" if code.co_argcount else "super(): no arguments")
-    owner = cell_contents(vm, frame.locals[0]) if slots[0] in code.co_cellvars else frame.locals[0]
-    return super(cell_contents(vm, frame.locals[slots.index("__class__")]), owner)
+    owner = vm.outside.cell_contents(frame.locals[0]) if slots[0] in code.co_cellvars else frame.locals[0]
+    return super(vm.outside.cell_contents(frame.locals[slots.index("__class__")]), owner)
 
 
 @rule(sys.exception, sys.exc_info, reads_frame=True)
 def _current_exception(vm: Interpreter, function: Any, /) -> Any:
     error = vm.handled()
     if error is None:
-        return vm.outside.ask(function)
+        return vm.outside.guarded_call(function)
     return error if function is sys.exception else (type(error), error, error.__traceback__)

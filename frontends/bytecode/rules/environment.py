@@ -1,4 +1,4 @@
-"""The state of the process: context variables, modules, clocks, locks and weak references."""
+"""Rules for the state of the process: context variables, imports, clocks, locks and weak references."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import sys
 import threading
 import time
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
-from sferic.frontends.bytecode.deferred import current
+from sferic.frontends.bytecode.deferred import current_value
+from sferic.frontends.bytecode.outside import SideEffect
 from sferic.frontends.guards.paths import MISSING, CallResult, Constant
 
 if TYPE_CHECKING:
@@ -30,16 +31,16 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 )
 def _look_up(vm: Interpreter, function: Any, /, *args: Any) -> Any:
     if all(map(vm.outside.operand, args)):
-        return vm.outside.ask(function, *args, may_vary=True)
+        return vm.outside.guarded_call(function, *args, may_vary=True)
     return function(*args) if function is weakref.ref.__call__ else DECLINE
 
 
 @rule(weakref.ref)
 def _make_reference(vm: Interpreter, callee: Any, target: Any, callback: Any = None, /) -> Any:
     if callback is not None:  # as a weak dict does when it is first filled
-        vm.doubt("it makes a weak reference with a callback")
+        vm.refuse_tentatively("it makes a weak reference with a callback")
         return weakref.ref(target, callback)
-    return vm.outside.ask(weakref.ref, target) if vm.outside.operand(target) else weakref.ref(target)
+    return vm.outside.guarded_call(weakref.ref, target) if vm.outside.operand(target) else weakref.ref(target)
 
 
 @rule(*members(weakref.WeakKeyDictionary, "get __getitem__ __contains__"))
@@ -47,7 +48,7 @@ def _make_reference(vm: Interpreter, callee: Any, target: Any, callback: Any = N
 def _look_up_weakly(vm: Interpreter, method: Any, mapping: Any, key: Any, /, *default: Any) -> Any:
     if not (vm.outside.operand(mapping) and vm.outside.operand(key)) or _is_written(vm, mapping):
         return DECLINE
-    value = vm.outside.ask(type(mapping).get, mapping, key, MISSING)
+    value = vm.outside.guarded_call(type(mapping).get, mapping, key, MISSING)
     if method.__name__ == "__contains__":
         return value is not MISSING
     return method(mapping, key, *default) if value is MISSING else value
@@ -61,49 +62,55 @@ def _is_written(vm: Interpreter, mapping: Any) -> bool:
 @rule(*members(time, "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time"))
 def _read_clock(vm: Interpreter, clock: Any, /) -> Any:
     """One reading is an input, taken as the call begins. Two would time work that is no longer between them."""
-    if time in vm.state:
+    if time in vm.rule_state:
         vm.refuse("it times its own work")
         return clock()
-    vm.state[time] = True
-    return vm.outside.number(CallResult(clock, ()), clock())
+    vm.rule_state[time] = True
+    return vm.outside.symbolic_number(CallResult(clock, ()), clock())
 
 
 # Context variables. A `set` that is undone by `reset` leaves no effect.
 
 
-def _settings(vm: Interpreter) -> dict[Any, list[tuple[Any, Any, Any]]]:
-    """For each variable, each outstanding token, with its value and its logged effect."""
-    stacks: dict[Any, list[tuple[Any, Any, Any]]] = vm.state.setdefault(contextvars, {})
+class _Setting(NamedTuple):
+    token: Any
+    value: Any
+    effect: SideEffect
+
+
+def _settings(vm: Interpreter) -> dict[Any, list[_Setting]]:
+    """For each variable, the calls of `set` that are not undone yet."""
+    stacks: dict[Any, list[_Setting]] = vm.rule_state.setdefault(contextvars, {})
     return stacks
 
 
 @rule(contextvars.ContextVar.get)
 def _get_variable(vm: Interpreter, callee: Any, variable: Any, /, *default: Any) -> Any:
     if stack := _settings(vm).get(variable):
-        return stack[-1][1]
+        return stack[-1].value
     get = contextvars.ContextVar.get
-    value = vm.outside.ask(get, variable, MISSING, may_vary=True)
+    value = vm.outside.guarded_call(get, variable, MISSING, may_vary=True)
     if value is not MISSING or default:
         return default[0] if value is MISSING else value
     variable.get()  # raises if the variable has no default of its own
-    return vm.outside.ask(get, variable)
+    return vm.outside.guarded_call(get, variable)
 
 
 @rule(contextvars.ContextVar.set)
 def _set_variable(vm: Interpreter, callee: Any, variable: Any, value: Any, /) -> Any:
-    token = variable.set(current(value))
-    vm.defer(contextvars.ContextVar.set, variable, value)
-    _settings(vm).setdefault(variable, []).append((token, value, vm.outside.effects[-1]))
+    token = variable.set(current_value(value))
+    vm.outside.add_effect(contextvars.ContextVar.set, variable, value)
+    _settings(vm).setdefault(variable, []).append(_Setting(token, value, vm.outside.effects[-1]))
     return token
 
 
 @rule(contextvars.ContextVar.reset)
 def _reset_variable(vm: Interpreter, callee: Any, variable: Any, token: Any, /) -> Any:
     stack = _settings(vm).get(variable)
-    if not stack or stack[-1][0] is not token:
+    if not stack or stack[-1].token is not token:
         return DECLINE
     variable.reset(token)
-    undone = stack.pop()[2]
+    undone = stack.pop().effect
     vm.outside.effects[:] = [effect for effect in vm.outside.effects if effect is not undone]
     return None
 
@@ -124,7 +131,7 @@ def _import(
         with vm.recorder.paused():
             module = __import__(name, globals, locals, fromlist and tuple(vm.items(fromlist)), level)
     except ImportError:
-        if level == 0 and "." not in name and vm.outside.ask(_is_missing, name):
+        if level == 0 and "." not in name and vm.outside.guarded_call(_is_missing, name):
             raise
         vm.refuse(f"it fails to import {name}")
         raise
@@ -135,7 +142,7 @@ def _import(
 def _import_module(vm: Interpreter, callee: Any, /, name: str, package: str | None = None) -> Any:
     try:
         with vm.recorder.paused():
-            return _imported(vm, importlib.import_module(vm.outside.fix(name), package))
+            return _imported(vm, importlib.import_module(vm.outside.specialize(name), package))
     except ImportError:
         vm.refuse(f"it fails to import {name}")
         raise
@@ -156,5 +163,5 @@ def _imported(vm: Interpreter, module: Any) -> Any:
 @rule(*members(_LOCKS, "__enter__ acquire __exit__ release locked"))
 def _use_lock(vm: Interpreter, method: Any, lock: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A replay would leave the lock out. But locks often guard lazy set-up, after which the next call takes none."""
-    vm.doubt("it takes a lock")
-    return method(lock, *current(args), **kwargs)
+    vm.refuse_tentatively("it takes a lock")
+    return method(lock, *current_value(args), **kwargs)

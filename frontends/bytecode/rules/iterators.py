@@ -1,4 +1,4 @@
-"""The builtins and the parts of `itertools` and `functools` that make or consume iterators."""
+"""Rules for the builtins, and the parts of `itertools` and `functools`, that make or consume iterators."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sferic.frontends.bytecode.kinds import TENSORS, is_builtin_iterator
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators
 from sferic.frontends.bytecode.protocols.iteration import each
 from sferic.frontends.bytecode.protocols.operators import as_index
-from sferic.frontends.bytecode.rules.sequences import Ranked
+from sferic.frontends.bytecode.rules.sequences import SortKey
 from sferic.frontends.bytecode.rules.torch_bindings import call_torch
 from sferic.frontends.bytecode.rules.torch_tensors import choose_extreme
 from sferic.frontends.guards.paths import MISSING
@@ -192,4 +192,4 @@ def _extreme(vm: Interpreter, function: Any, /, *args: Any, key: Any = None, **d
     are_numbers = key is None and all(is_symbolic(value) or type(value) in (int, float) for value in values)
     if are_numbers and values[1:] and vm.recording and any(map(is_symbolic, values)):
         return call_torch(vm, choose_extreme, function, *values)
-    return function(*([values] if len(args) == 1 else args), key=lambda item: Ranked(vm, key, item), **default)
+    return function(*([values] if len(args) == 1 else args), key=lambda item: SortKey(vm, key, item), **default)

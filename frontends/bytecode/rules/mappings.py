@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from sferic.frontends.bytecode.calls import DECLINE, family, members, rule
-from sferic.frontends.bytecode.containers import behind, listed
+from sferic.frontends.bytecode.containers import proxied_mapping, raw_items
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators
 from sferic.frontends.bytecode.protocols.items import as_key
 from sferic.frontends.guards.paths import MISSING
@@ -126,7 +126,7 @@ def _from_keys(function: Any) -> Any:
 
 @rule(*members(_DICTS, "keys values items __iter__ __reversed__"))
 def _view(vm: Interpreter, method: Any, mapping: Any, /) -> Any:
-    return method(vm.containers.whole(mapping, to_iterate=method.__name__ in ("values", "items")))
+    return method(vm.containers.read_all(mapping, to_iterate=method.__name__ in ("values", "items")))
 
 
 @rule(*members(_VIEWS, "__iter__ __reversed__ __len__"))
@@ -162,7 +162,7 @@ def _change(vm: Interpreter, method: Any, mapping: Any, /, *args: Any, **named: 
 def _compare(vm: Interpreter, method: Any, left: Any, right: Any, /) -> Any:
     if not isinstance(right, dict):
         return NotImplemented
-    first, second = (dict(dict.items(vm.containers.whole(mapping))) for mapping in (left, right))
+    first, second = (dict(dict.items(vm.containers.read_all(mapping))) for mapping in (left, right))
     same = first.keys() == second.keys() and all(operators.equal(vm, first[key], second[key]) for key in first)
     if method.__objclass__ is OrderedDict and isinstance(right, OrderedDict):
         same = same and list(OrderedDict.keys(left)) == list(OrderedDict.keys(right))
@@ -185,7 +185,9 @@ def _make_proxy(vm: Interpreter, callee: Any, /, mapping: Any) -> Any:
     *members(MappingProxyType, "get keys values items copy"),
 )
 def _through_proxy(vm: Interpreter, method: Any, proxy: Any, /, *args: Any) -> Any:
-    mapping = vm.outside.ask(behind, proxy) if id(proxy) in vm.outside.paths else behind(proxy)
+    mapping = (
+        vm.outside.guarded_call(proxied_mapping, proxy) if id(proxy) in vm.outside.paths else proxied_mapping(proxy)
+    )
     return vm.call(vm.getattr(mapping, method.__name__), args)
 
 
@@ -197,7 +199,7 @@ def _keys(vm: Interpreter, iterable: Any) -> tuple[Any, ...]:
 
 
 def _guarded_set(vm: Interpreter, container: Any) -> Any:
-    for item in listed(vm.containers.whole(container)):
+    for item in raw_items(vm.containers.read_all(container)):
         as_key(vm, item)
     return container
 

@@ -17,12 +17,12 @@ import torch
 
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import DECLINE, family, members, rule
-from sferic.frontends.bytecode.containers import base_of
+from sferic.frontends.bytecode.containers import builtin_base
 from sferic.frontends.bytecode.deferred import slots_of, visible_type
-from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TUPLE_GETTER, is_static
+from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TUPLE_GETTER, is_immutable_class
 from sferic.frontends.bytecode.protocols import attributes, items, operators, text
 from sferic.frontends.bytecode.protocols.attributes import builtin_field, call_special, lookup
-from sferic.frontends.bytecode.rules.pure import is_plain
+from sferic.frontends.bytecode.rules.pure import is_readable
 from sferic.frontends.guards.paths import MISSING, Constant
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _instantiate(vm: Interpreter, callee: Any, cls: type, /, *args: Any, **kwarg
         return cls(*args, **kwargs)
     new = attributes.bind(vm, lookup(vm, cls, "__new__"), MISSING, cls)
     if new is MISSING or not calls.is_known(vm, new):
-        return calls.unknown(vm, cls, *args, **kwargs)
+        return calls.call_unknown(vm, cls, *args, **kwargs)
     made = vm.call(new, (cls, *args), kwargs)
     if cls in type(made).__mro__:
         initialise = attributes.bind(vm, lookup(vm, type(made), "__init__"), made, type(made))
@@ -67,8 +67,8 @@ def _call_natively(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any)
 def _new_value(vm: Interpreter, new: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if cls is new.__self__:
         return DECLINE
-    made = new(cls, vm.outside.fix(vm.call(new.__self__, args, kwargs)))
-    vm.outside.made[id(made)] = made
+    made = new(cls, vm.outside.specialize(vm.call(new.__self__, args, kwargs)))
+    vm.outside.fresh_identities[id(made)] = made
     return made
 
 
@@ -147,7 +147,7 @@ def _is_virtual_subclass(vm: Interpreter, callee: Any, base: type, cls: Any, /) 
     """A class may be registered later, but never unregistered."""
     answer = abc.ABCMeta.__subclasscheck__(base, cls)  # type: ignore[arg-type]
     if not answer and vm.outside.operand(base) and vm.outside.operand(cls):
-        vm.outside.ask(abc.ABCMeta.__subclasscheck__, base, cls)
+        vm.outside.guarded_call(abc.ABCMeta.__subclasscheck__, base, cls)
     return answer
 
 
@@ -174,14 +174,16 @@ def _build_class(vm: Interpreter, callee: Any, body: Any, name: str, /, *bases: 
     if not is_plain:
         vm.refuse(f"it defines the class {name}, which has a metaclass or a base that runs code for each subclass")
     if not vm.recording:
-        return calls.natively(vm, builtins.__build_class__, (body, name, *bases), keywords)
+        return calls.call_unrecorded(vm, builtins.__build_class__, (body, name, *bases), keywords)
     frame = calls.enter(vm, body, (), {})
     namespace = frame.namespace = {}
     vm.run(frame)
     if any(type(lookup(vm, visible_type(value), "__set_name__")) is types.FunctionType for value in namespace.values()):
         vm.refuse(f"it defines the class {name}, which has a descriptor with `__set_name__`")
-    cls = types.prepare_class(name, bases)[0](name, bases, {key: vm.outside.fix(v) for key, v in namespace.items()})
-    vm.outside.made[id(cls)] = cls
+    cls = types.prepare_class(name, bases)[0](
+        name, bases, {key: vm.outside.specialize(v) for key, v in namespace.items()}
+    )
+    vm.outside.fresh_identities[id(cls)] = cls
     return cls
 
 
@@ -189,7 +191,7 @@ def _build_class(vm: Interpreter, callee: Any, body: Any, name: str, /, *bases: 
 
 
 def _get_attribute(vm: Interpreter, getter: Any, owner: Any, name: Any, /) -> Any:
-    value = attributes.by_builtin(vm, getter, owner, vm.outside.fix(name))
+    value = attributes.by_builtin(vm, getter, owner, vm.outside.specialize(name))
     return getter(owner, name) if value is MISSING else value
 
 
@@ -253,7 +255,7 @@ def _dir(vm: Interpreter, callee: Any, owner: Any, /) -> Any:
     if not vm.outside.operand(subject):
         return DECLINE
     own = () if subject is owner else attributes.namespace(vm, owner)
-    return [*{*vm.items(() if own is None else own), *vm.outside.ask(_names, subject)}]
+    return [*{*vm.items(() if own is None else own), *vm.outside.guarded_call(_names, subject)}]
 
 
 def _names(owner: Any) -> tuple[str, ...]:
@@ -277,7 +279,7 @@ def _reduce(vm: Interpreter, callee: Any, owner: Any, protocol: int, /) -> Any:
     cls = type(owner)
     if lookup(vm, cls, "__reduce__") is not object.__reduce__:
         return call_special(vm, owner, "__reduce__")
-    base = next(base for base in cls.__mro__ if is_static(base))
+    base = next(base for base in cls.__mro__ if is_immutable_class(base))
     if protocol < 2 or base not in (object, list, dict, tuple) or lookup(vm, cls, "__getnewargs_ex__") is not MISSING:
         return DECLINE
     args = call_special(vm, owner, "__getnewargs__")
@@ -298,7 +300,7 @@ def _reduce_builtin(vm: Interpreter, method: Any, owner: Any, /) -> Any:
     if isinstance(owner, dict):
         args = (builtin_field(vm, owner, "default_factory"),) if isinstance(owner, defaultdict) else ()
         return cls, args, state, None, iter(vm.items(call_special(vm, owner, "items")))
-    bound = (builtin_field(vm, owner, "maxlen"),) if base_of(owner) is deque else ()
+    bound = (builtin_field(vm, owner, "maxlen"),) if builtin_base(owner) is deque else ()
     return cls, (vm.items(owner), *bound), state
 
 
@@ -391,19 +393,22 @@ def _call_with_keywords(function: Any, names: tuple[str, ...], /, *values: Any) 
 @rule(_CACHED.__call__)
 def _call_cached(vm: Interpreter, callee: Any, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The guards ask the cache itself. Where a key is new on each call, the cache could never answer."""
-    values = [vm.outside.fix(value) for value in (*args, *kwargs.values())]
+    values = [vm.outside.specialize(value) for value in (*args, *kwargs.values())]
     if id(cached) in vm.outside.paths and all(map(vm.outside.operand, values)):
         if not kwargs:
-            return vm.outside.ask(operator.call, cached, *values)
-        return vm.outside.ask(_call_with_keywords, cached, tuple(kwargs), *values)
+            return vm.outside.guarded_call(operator.call, cached, *values)
+        return vm.outside.guarded_call(_call_with_keywords, cached, tuple(kwargs), *values)
     if any(isinstance(value, torch.Tensor) and not vm.outside.operand(value) for value in values):
         return calls.start(vm, vm.getattr(cached, "__wrapped__"), args, kwargs)
     return DECLINE
 
 
+# Introspection.
+
+
 @rule(inspect.signature)
 def _signature(vm: Interpreter, callee: Any, /, obj: Any) -> Any:
-    """Interpreting this would take thousands of instructions, and leave hundreds of guards."""
+    """Libraries call it on each forward pass, and interpreting it would leave hundreds of guards."""
     is_method = type(obj) is MethodType
     function = vm.outside.attribute(obj, "__func__") if is_method else obj
     chain = [function]
@@ -412,7 +417,7 @@ def _signature(vm: Interpreter, callee: Any, /, obj: Any) -> Any:
     if any(type(link) is not FunctionType or vm.getattr(link, "__signature__", None) for link in chain):
         return DECLINE
     parts = [attributes.builtin_field(vm, chain[-1], name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
-    if not is_plain(vm, parts[1:]):
+    if not is_readable(vm, parts[1:]):
         return DECLINE
     signature = inspect.signature(obj)
     vm.outside.register(Constant(signature, "a signature"), signature)

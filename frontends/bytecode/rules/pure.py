@@ -18,9 +18,18 @@ import torch
 
 from sferic.frontends.bytecode import settings
 from sferic.frontends.bytecode.calls import DECLINE, RULES, family, members, rule
-from sferic.frontends.bytecode.containers import listed
-from sferic.frontends.bytecode.deferred import current, visible_type
-from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, array_root, is_array, is_static, kind_of
+from sferic.frontends.bytecode.containers import raw_items
+from sferic.frontends.bytecode.deferred import current_value, visible_type
+from sferic.frontends.bytecode.kinds import (
+    ATOMS,
+    C_METHODS,
+    TENSORS,
+    Kind,
+    array_root,
+    is_array,
+    is_immutable_class,
+    kind_of,
+)
 from sferic.frontends.bytecode.protocols import attributes, operators
 from sferic.frontends.bytecode.rules.torch_bindings import call_torch, has_graph_value, run_directly
 from sferic.frontends.bytecode.rules.torch_tensors import convert_number
@@ -48,32 +57,34 @@ _ARRAY_READERS = ("__getitem__", "__len__", "item", "sum", "mean", "min", "max")
 _WRITING_FILES = ("tofile", "dump")
 
 
-def is_plain(vm: Interpreter, value: Any, depth: int = 0) -> bool:
-    """Whether native code may read all of the value, which is guarded and pinned for that."""
+def is_readable(vm: Interpreter, value: Any, depth: int = 0) -> bool:
+    """Whether native code may read all of the value. Asking guards its contents, and specializes its numbers."""
     cls = type(value)
     if cls in ATOMS or vm.outside.is_constant(value):
         return True
     if visible_type(value) is not cls:
-        vm.outside.fix(value)
+        vm.outside.specialize(value)
         return True
     if depth < 32 and (cls in _CONTAINERS or (kind_of(cls) is Kind.TUPLE and cls is not slice)):
-        view = vm.containers.whole(value)
-        inside = (*listed(view), *dict.values(view)) if isinstance(view, dict) else listed(view)
-        return all(is_plain(vm, item, depth + 1) for item in inside)
+        view = vm.containers.read_all(value)
+        inside = (*raw_items(view), *dict.values(view)) if isinstance(view, dict) else raw_items(view)
+        return all(is_readable(vm, item, depth + 1) for item in inside)
     if cls is slice:
-        return is_plain(vm, (value.start, value.stop, value.step), depth + 1)
-    if is_array(value) and id(array_root(value)) in vm.outside.lent:
+        return is_readable(vm, (value.start, value.stop, value.step), depth + 1)
+    if is_array(value) and id(array_root(value)) in vm.outside.shared_arrays:
         return False
-    is_own_memory = cls in (re.Match, bytearray) or is_array(value) or kind_of(cls) is Kind.FIXED
+    is_own_memory = cls in (re.Match, bytearray) or is_array(value) or kind_of(cls) is Kind.IDENTITY
     return is_own_memory and id(value) not in vm.outside.paths
 
 
 def call_pure(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The rule for a function that computes only from its arguments: it is called once, and gives a constant."""
     values = (*args, *kwargs.values())
-    if not is_plain(vm, values) or (getattr(function, "__name__", "") in _CALLING_BACK and any(map(callable, values))):
+    if not is_readable(vm, values) or (
+        getattr(function, "__name__", "") in _CALLING_BACK and any(map(callable, values))
+    ):
         return DECLINE
-    return settings.compute(vm, function, *current(args, copy=True), **current(kwargs, copy=True))
+    return settings.compute(vm, function, *current_value(args, copy=True), **current_value(kwargs, copy=True))
 
 
 rule(
@@ -93,8 +104,10 @@ rule(
 def _convert(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args and is_symbolic(args[0]) and function is operator.index and visible_type(args[0]) is int:
         return args[0]
-    may_have_method = args and kind_of(visible_type(args[0])) in (Kind.OBJECT, Kind.FIXED)
-    if may_have_method and not (type(args[0]) in TENSORS and operators.is_stock(vm, args[0], _CONVERSIONS[function])):
+    may_have_method = args and kind_of(visible_type(args[0])) in (Kind.OBJECT, Kind.IDENTITY)
+    if may_have_method and not (
+        type(args[0]) in TENSORS and operators.is_unpatched(vm, args[0], _CONVERSIONS[function])
+    ):
         method = attributes.lookup(vm, type(args[0]), _CONVERSIONS[function])
         if type(method) is FunctionType:
             result = vm.call(method, args, kwargs)
@@ -107,7 +120,7 @@ def _convert(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> An
     if not has_graph_value(args):
         return call_pure(vm, function, *args, **kwargs)
     for arg in args:
-        operators.require_stock(vm, arg, "__float__", "__int__", "__index__")
+        operators.require_unpatched(vm, arg, "__float__", "__int__", "__index__")
     return call_torch(vm, run_directly if function is round else convert_number, function, *args, **kwargs)
 
 
@@ -116,12 +129,12 @@ def _call_operator(vm: Interpreter, method: Any, owner: Any, other: Any, /, *res
     is_foreign = kind_of(visible_type(other)) in (Kind.OBJECT, Kind.TUPLE)
     if is_foreign and method.__objclass__.__module__ != "numpy" and method is not bytes.__mod__:
         is_repetition = "mul" in method.__name__ and isinstance(owner, str | bytes)
-        return method(vm.outside.fix(owner), operators.as_index(vm, other) if is_repetition else other, *rest)
+        return method(vm.outside.specialize(owner), operators.as_index(vm, other) if is_repetition else other, *rest)
     return call_pure(vm, method, owner, other, *rest)
 
 
 def _is_value_class(cls: type) -> bool:
-    return cls in (re.Match, bytearray) or kind_of(cls) in (Kind.VALUE, Kind.FIXED)
+    return cls in (re.Match, bytearray) or kind_of(cls) in (Kind.VALUE, Kind.IDENTITY)
 
 
 @family
@@ -143,19 +156,19 @@ def _pure(function: Any) -> Any:
         owner = function.__self__
         if function.__module__ in _MODULES or (isinstance(owner, type) and kind_of(owner) is Kind.VALUE):
             return call_pure
-    is_value_class = isinstance(function, type) and is_static(function) and kind_of(function) is Kind.VALUE
+    is_value_class = isinstance(function, type) and is_immutable_class(function) and kind_of(function) is Kind.VALUE
     is_builtin = any(function is builtin for builtin in (pow, divmod, str))
     return call_pure if is_value_class or is_builtin else None
 
 
 @rule(*members((str, bytes, range), "__getitem__"))
 def _get_item(vm: Interpreter, method: Any, sequence: Any, index: Any, /) -> Any:
-    return method(vm.outside.fix(sequence), operators.as_index(vm, index))
+    return method(vm.outside.specialize(sequence), operators.as_index(vm, index))
 
 
 @rule(math.fsum)
 def _sum_exactly(vm: Interpreter, function: Any, iterable: Any, /) -> Any:
-    return function([vm.outside.fix(vm.call(float, (item,))) for item in vm.items(iterable)])
+    return function([vm.outside.specialize(vm.call(float, (item,))) for item in vm.items(iterable)])
 
 
 @rule(*members((re, re.Pattern), "sub subn"))
@@ -164,9 +177,9 @@ def _substitute(
 ) -> Any:
     if not callable(repl):
         return call_pure(vm, function, pattern, repl, string, *args, **kwargs)
-    if not is_plain(vm, (pattern, string, *args, *kwargs.values())):
+    if not is_readable(vm, (pattern, string, *args, *kwargs.values())):
         return DECLINE
-    return function(pattern, lambda match: vm.outside.fix(vm.call(repl, (match,))), string, *args, **kwargs)
+    return function(pattern, lambda match: vm.outside.specialize(vm.call(repl, (match,))), string, *args, **kwargs)
 
 
 # NumPy. An array that the call computes from constants is a constant; an outside array is never taken for one.
@@ -176,11 +189,11 @@ def _call_array_method(vm: Interpreter, method: Any, array: Any, /, *args: Any, 
     if id(array) not in vm.outside.paths:
         return call_pure(vm, method, array, *args, **kwargs)
     # The guards read one number again. More would have to be copied or compared on each call.
-    args = vm.outside.fix(args)
+    args = vm.outside.specialize(args)
     if method.__name__ in _ARRAY_READERS and is_array(array) and not kwargs and vm.outside.is_constant(args):
         with contextlib.suppress(Exception):
             if vm.outside.is_constant(method(array, *args)):
-                return vm.outside.ask(method, array, *args, may_vary=True)
+                return vm.outside.guarded_call(method, array, *args, may_vary=True)
     return DECLINE
 
 
@@ -194,7 +207,7 @@ def _numpy(function: Any) -> Any:
         return _call_array_method if is_arrays and not function.__name__.endswith(("attr__", "attribute__")) else None
     if type(function) is numpy.ufunc:
         return call_pure
-    is_numpys = kind_of(type(function)) is Kind.FIXED or type(function) in (FunctionType, BuiltinFunctionType)
+    is_numpys = kind_of(type(function)) is Kind.IDENTITY or type(function) in (FunctionType, BuiltinFunctionType)
     name = getattr(function, "__name__", None) if is_numpys else None
     return call_pure if name in _NUMPY_NAMES and vars(numpy).get(name) is function else None
 
@@ -202,14 +215,14 @@ def _numpy(function: Any) -> Any:
 @rule(torch.from_numpy, torch.FloatTensor, torch.LongTensor)
 def tensor_from_array(vm: Interpreter, function: Any, array: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The tensor is a literal of the graph. It may share the array's memory, so the array may not be used again."""
-    if not is_array(array) or kwargs.get("requires_grad") or not is_plain(vm, (array, *args, *kwargs.values())):
+    if not is_array(array) or kwargs.get("requires_grad") or not is_readable(vm, (array, *args, *kwargs.values())):
         return DECLINE
     with vm.recorder.paused():
         tensor = function(array, *args, **kwargs)
     if not tensor.is_contiguous():
         return DECLINE
     if function is not torch.tensor:
-        vm.outside.lent[id(array_root(array))] = array
+        vm.outside.shared_arrays[id(array_root(array))] = array
     literal = torch.tensor(array.ravel().tolist(), dtype=tensor.dtype, device=tensor.device).view(tensor.shape)
     if isinstance(value := vm.recorder.value(literal.clone()), Value):
         vm.recorder.bind(tensor, value)

@@ -1,4 +1,4 @@
-"""Python's and NumPy's random numbers: the guards draw them anew, and they enter the graph as inputs."""
+"""Rules for Python's and NumPy's random numbers. The guards draw them anew, and they enter the graph as inputs."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _NUMPY_NUMBERS = (
 
 def _draw(vm: Interpreter, stream: RandomStream, owner: Any, function: Any, *args: Any) -> Any:
     outside = vm.outside
-    outside.pin(owner)
+    outside.guard_identity(owner)
     outside.streams.setdefault(id(owner), stream)
     path = CallResult(function, tuple(map(Constant, args)), serial=len(outside.guards))
     return _as_input(vm, path, function(*args))
@@ -44,7 +44,7 @@ def _draw(vm: Interpreter, stream: RandomStream, owner: Any, function: Any, *arg
 
 def _as_input(vm: Interpreter, path: AccessPath, value: Any) -> Any:
     if type(value) is float or (type(value) is int and abs(value) < 2**62):
-        return vm.outside.number(path, value)
+        return vm.outside.symbolic_number(path, value)
     if type(value) is list:
         vm.outside.guard(GuardKind.LENGTH, path, len(value))
         return [_as_input(vm, Item(path, index), item) for index, item in enumerate(value)]
@@ -67,7 +67,7 @@ def _are_numbers(values: list[Any]) -> bool:
 
 @rule(*members((random.Random, random.Random.__base__), _NUMBERS))
 def _draw_number(vm: Interpreter, method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args, values = vm.outside.fix(args), vm.outside.fix(tuple(kwargs.values()))
+    args, values = vm.outside.specialize(args), vm.outside.specialize(tuple(kwargs.values()))
     if not _is_ordinary(vm, generator) or not vm.outside.is_constant((args, values)):
         return DECLINE
     return _draw_python(vm, generator, functools.partial(method, **kwargs) if kwargs else method, *args)
@@ -81,7 +81,7 @@ def _shuffled(generator: random.Random, values: tuple[Any, ...]) -> list[Any]:
 
 def _pick(vm: Interpreter, generator: Any, method: Any, population: Any, *args: Any) -> Any:
     """Numbers are drawn as inputs. For other items the positions are, and each outcome is a variant."""
-    values = [vm.outside.fix(value) for value in vm.items(population)]
+    values = [vm.outside.specialize(value) for value in vm.items(population)]
     if _are_numbers(values):
         return _draw_python(vm, generator, method, tuple(values), *args)
     picked = _draw_python(vm, generator, method, tuple(range(len(values))), *args)
@@ -98,7 +98,7 @@ def _shuffle(vm: Interpreter, callee: Any, generator: Any, /, x: Any) -> Any:
 @rule(random.Random.choice, random.Random.sample, random.Random.choices)
 def _choose(vm: Interpreter, method: Any, generator: Any, population: Any, /, *args: Any, **kwargs: Any) -> Any:
     def settle(value: Any) -> Any:
-        return vm.outside.fix(tuple(vm.items(value)) if type(value) is list else value)
+        return vm.outside.specialize(tuple(vm.items(value)) if type(value) is list else value)
 
     args, kwargs = tuple(map(settle, args)), {name: settle(value) for name, value in kwargs.items()}
     is_constant = vm.outside.is_constant((*args, *kwargs.values()))
@@ -108,7 +108,7 @@ def _choose(vm: Interpreter, method: Any, generator: Any, population: Any, /, *a
 
 
 def _draw_numpy(vm: Interpreter, method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args, values = vm.outside.fix(args), vm.outside.fix(tuple(kwargs.values()))
+    args, values = vm.outside.specialize(args), vm.outside.specialize(tuple(kwargs.values()))
     if id(generator) not in vm.outside.paths or not vm.outside.is_constant((args, values)):
         return DECLINE
     if hasattr(generator, "get_state"):

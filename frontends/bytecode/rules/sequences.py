@@ -1,4 +1,4 @@
-"""Lists, tuples and deques."""
+"""Rules for lists, tuples and deques, and for sorting them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
-from sferic.frontends.bytecode.containers import base_of, listed
+from sferic.frontends.bytecode.containers import builtin_base, raw_items
 from sferic.frontends.bytecode.protocols import iteration, operators
 from sferic.frontends.bytecode.protocols.operators import as_index
 from sferic.frontends.guards.paths import MISSING
@@ -24,7 +24,7 @@ _ALL = (list, tuple, deque, torch.Size)
 _MUTABLE = (list, deque)
 
 
-class Ranked:
+class SortKey:
     """A sort key that asks the interpreter for each comparison."""
 
     def __init__(self, vm: Interpreter, key: Any, item: Any) -> None:
@@ -32,15 +32,15 @@ class Ranked:
         self.item = item
         self.value = item if key is None else vm.call(key, (item,))
 
-    def __lt__(self, other: Ranked) -> bool:
+    def __lt__(self, other: SortKey) -> bool:
         return operators.truth(self.vm, operators.compare(self.vm, "lt", self.value, other.value))
 
-    def __gt__(self, other: Ranked) -> bool:
+    def __gt__(self, other: SortKey) -> bool:
         return operators.truth(self.vm, operators.compare(self.vm, "gt", self.value, other.value))
 
 
 def _items(vm: Interpreter, sequence: Any) -> tuple[Any, ...]:
-    return listed(vm.containers.whole(sequence))
+    return raw_items(vm.containers.read_all(sequence))
 
 
 @rule(list, tuple)
@@ -69,22 +69,22 @@ def _get_item(vm: Interpreter, method: Any, sequence: Any, index: Any, /) -> Any
     index = as_index(vm, index)
     if type(index) is int and (item := vm.containers.item(sequence, index)) is not MISSING:
         return item
-    return method(vm.containers.whole(sequence), index)
+    return method(vm.containers.read_all(sequence), index)
 
 
 @rule(*members(_ALL, "__iter__ __reversed__"))
 def _iterate(vm: Interpreter, method: Any, sequence: Any, /) -> Any:
-    return method(vm.containers.whole(sequence, to_iterate=True))
+    return method(vm.containers.read_all(sequence, to_iterate=True))
 
 
 @rule(*members(_ALL, "copy __copy__ __getnewargs__ __add__ __radd__"))
 def _read(vm: Interpreter, method: Any, /, *sequences: Any) -> Any:
-    return method(*map(vm.containers.whole, sequences))
+    return method(*map(vm.containers.read_all, sequences))
 
 
 @rule(*members(_ALL, "__mul__ __rmul__"))
 def _repeat(vm: Interpreter, method: Any, sequence: Any, times: Any, /) -> Any:
-    return method(vm.containers.whole(sequence), as_index(vm, times))
+    return method(vm.containers.read_all(sequence), as_index(vm, times))
 
 
 @rule(*members(_ALL, "__contains__"))
@@ -105,18 +105,18 @@ def _position(vm: Interpreter, sequence: Any, wanted: Any, part: slice) -> int |
 @rule(*members(_ALL, "index"))
 def _index(vm: Interpreter, callee: Any, sequence: Any, wanted: Any, start: Any = 0, stop: Any = sys.maxsize, /) -> Any:
     position = _position(vm, sequence, wanted, as_index(vm, slice(start, stop)))
-    return base_of(sequence)().index(wanted) if position is None else position
+    return builtin_base(sequence)().index(wanted) if position is None else position
 
 
 @rule(*members(_MUTABLE, "remove"))
 def _remove(vm: Interpreter, callee: Any, sequence: Any, wanted: Any, /) -> Any:
-    position, base = _position(vm, sequence, wanted, slice(None)), base_of(sequence)
+    position, base = _position(vm, sequence, wanted, slice(None)), builtin_base(sequence)
     return base().remove(wanted) if position is None else vm.containers.change(base.__delitem__, sequence, position)
 
 
 @rule(*members(_ALL, "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"))
 def _compare(vm: Interpreter, method: Any, left: Any, right: Any, /) -> Any:
-    if not issubclass(type(right), base_of(left)):
+    if not issubclass(type(right), builtin_base(left)):
         return NotImplemented
     name, firsts, seconds = method.__name__.strip("_"), _items(vm, left), _items(vm, right)
     if len(firsts) == len(seconds) or name not in ("eq", "ne"):
@@ -157,7 +157,7 @@ def _change_at(vm: Interpreter, method: Any, sequence: Any, /, *args: Any) -> An
 
 @rule(sorted)
 def _sorted(vm: Interpreter, callee: Any, iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
-    return sorted(vm.items(iterable), key=lambda item: Ranked(vm, key, item), reverse=operators.truth(vm, reverse))
+    return sorted(vm.items(iterable), key=lambda item: SortKey(vm, key, item), reverse=operators.truth(vm, reverse))
 
 
 @rule(list.sort)
@@ -171,14 +171,14 @@ def _bisect(vm: Interpreter, function: Any, /, a: Any, x: Any, lo: Any = 0, hi: 
     if type(a) not in (list, tuple):
         return DECLINE
     bounds = as_index(vm, lo), as_index(vm, hi)
-    return function(_items(vm, a), Ranked(vm, None, x), *bounds, key=lambda item: Ranked(vm, key, item))
+    return function(_items(vm, a), SortKey(vm, None, x), *bounds, key=lambda item: SortKey(vm, key, item))
 
 
 @rule(*members(heapq, "heapify heappush heappop heapreplace heappushpop _heapify_max _heapreplace_max"))
 def _use_heap(vm: Interpreter, function: Any, heap: Any, /, *items: Any) -> Any:
     if type(heap) is not list:
         return DECLINE
-    rank = functools.partial(Ranked, vm, None)
+    rank = functools.partial(SortKey, vm, None)
     ranked = list(map(rank, _items(vm, heap)))
     result = function(ranked, *map(rank, items))
     vm.containers.change(list.__setitem__, heap, slice(None), tuple(entry.item for entry in ranked))

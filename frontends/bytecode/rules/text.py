@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from sferic.frontends.bytecode import settings
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
-from sferic.frontends.bytecode.containers import listed
-from sferic.frontends.bytecode.deferred import current
+from sferic.frontends.bytecode.containers import raw_items
+from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.frames import called_from
 from sferic.frontends.bytecode.kinds import ATOMS
 from sferic.frontends.bytecode.protocols import items, operators, text
@@ -43,7 +43,7 @@ def _join(vm: Interpreter, callee: Any, separator: Any, pieces: Any, /) -> Any:
 
 @rule(str.__mod__)
 def _interpolate(vm: Interpreter, callee: Any, template: Any, values: Any, /) -> Any:
-    values = listed(values) if isinstance(values, tuple) else values
+    values = raw_items(values) if isinstance(values, tuple) else values
     return text.compose(vm, operator.mod, template, values) if text.can_interpolate(vm, values) else DECLINE
 
 
@@ -79,14 +79,14 @@ class _Formatter(string.Formatter):
 def _format(vm: Interpreter, callee: Any, template: Any, /, *args: Any, **kwargs: Any) -> Any:
     if all(type(value) in ATOMS for value in (template, *args, *kwargs.values())):
         return settings.compute(vm, str.format, template, *args, **kwargs)
-    return _Formatter(vm).fill(vm.outside.fix(template), args, kwargs, iter(range(sys.maxsize)))
+    return _Formatter(vm).fill(vm.outside.specialize(template), args, kwargs, iter(range(sys.maxsize)))
 
 
 @rule(*members((list, tuple, dict), "__repr__"))
 def _show_container(vm: Interpreter, method: Any, container: Any, /) -> Any:
-    view = vm.containers.whole(container)
+    view = vm.containers.read_all(container)
     return text.render(
-        vm, repr, dict(dict.items(view)) if isinstance(view, dict) else method.__objclass__(listed(view))
+        vm, repr, dict(dict.items(view)) if isinstance(view, dict) else method.__objclass__(raw_items(view))
     )
 
 
@@ -104,11 +104,11 @@ def _emit(vm: Interpreter, function: Callable[..., Any], args: tuple[Any, ...], 
     """The arguments are frozen, or are outside objects that later calls find again."""
     try:
         with vm.recorder.paused():
-            result = function(*current(args, copy=True), **current(kwargs, copy=True))
+            result = function(*current_value(args, copy=True), **current_value(kwargs, copy=True))
     except Exception:
         vm.refuse("printing, logging or warning raised an exception", transient=True)
         raise
-    vm.defer(functools.partial(_apply, function), args, kwargs)
+    vm.outside.add_effect(functools.partial(_apply, function), args, kwargs)
     return result
 
 
@@ -129,15 +129,15 @@ def _write(vm: Interpreter, method: Any, stream: Any, /, *texts: Any) -> Any:
     if not _is_outside(vm, stream):
         return DECLINE
     frame = vm.frames[-1]
-    if frame.routine.decoded.instructions[frame.next][0] != "pop":  # the count that it returns is used
-        vm.outside.fix(texts)
+    if frame.code.decoded.instructions[frame.next][0] != "pop":  # the count that it returns is used
+        vm.outside.specialize(texts)
     return _emit(vm, method, (stream, *texts), {})
 
 
 @rule(logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel, logging.getLogger)
-def _ask_logging(vm: Interpreter, function: Any, /, *args: Any) -> Any:
-    args = vm.outside.fix(args)
-    return vm.outside.ask(function, *args) if all(map(vm.outside.operand, args)) else DECLINE
+def _query_logging(vm: Interpreter, function: Any, /, *args: Any) -> Any:
+    args = vm.outside.specialize(args)
+    return vm.outside.guarded_call(function, *args) if all(map(vm.outside.operand, args)) else DECLINE
 
 
 @rule(vars(logging.Logger)["_log"])
@@ -146,8 +146,8 @@ def _log(vm: Interpreter, method: Any, logger: Any, /, level: Any, msg: Any, arg
         return DECLINE
     if not text.can_interpolate(vm, args[0] if len(args) == 1 and type(args[0]) is not tuple else args):
         return DECLINE
-    callers = [frame.site for frame in reversed(vm.frames) if frame.routine.code.co_filename != logging.__file__]
-    function = called_from(callers[: vm.outside.fix(options.get("stacklevel", 1))], method)
+    callers = [frame.site for frame in reversed(vm.frames) if frame.code.native.co_filename != logging.__file__]
+    function = called_from(callers[: vm.outside.specialize(options.get("stacklevel", 1))], method)
     return _emit(vm, function, (logger, *text.freeze(vm, (level, msg, args))), text.freeze(vm, options))
 
 
@@ -156,7 +156,7 @@ def _warn(
     vm: Interpreter, warn: Any, /, message: Any, category: Any = None, stacklevel: Any = 1, **options: Any
 ) -> Any:
     if vm.is_catching():  # whether it raises decides what runs next
-        vm.outside.ask(_error_filters)
+        vm.outside.guarded_call(_error_filters)
     if isinstance(message, Warning):
         message, category = text.render(vm, str, message), type(message)
     stacklevel = max(operators.as_index(vm, stacklevel), 1)

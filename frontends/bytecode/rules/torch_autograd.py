@@ -13,8 +13,8 @@ from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from sferic.frontends._torch import checkpoint_decorators, leaves_of
-from sferic.frontends.bytecode.calls import DECLINE, Rule, family, natively, rule
-from sferic.frontends.bytecode.deferred import current
+from sferic.frontends.bytecode.calls import DECLINE, Rule, call_unrecorded, family, rule
+from sferic.frontends.bytecode.deferred import current_value
 from sferic.ir._torch import runs_every_node
 from sferic.ir.autograd import begin_checkpoint, custom, end_checkpoint, observe
 from sferic.ir.autograd.functions import Context, Custom, Outcome, bind
@@ -50,7 +50,7 @@ def apply_function(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any)
         args, kwargs = bound.args, bound.kwargs
     if kwargs:
         vm.refuse(f"it passes {function.__qualname__}.apply an argument by keyword")
-        return natively(vm, _real_apply(function), args, kwargs)
+        return call_unrecorded(vm, _real_apply(function), args, kwargs)
     inputs = [arg if isinstance(arg, Tensor) else None for arg in args]
     vm.recorder.value(inputs)  # so that `requires_grad` is guarded
     needed = tuple(tensor is not None and tensor.requires_grad for tensor in inputs)
@@ -81,7 +81,7 @@ def _attach(
     tensors = [item if isinstance(item, Tensor) else None for item in results]
     context = Context()
     bind(context, function, attributes)
-    vm.defer(bind, context, function, attributes, counted=False)
+    vm.outside.add_effect(bind, context, function, attributes, observable=False)
     if dirty:
         vm.refuse(f"{function.__qualname__} writes to its argument")
     known = {id(tensor) for tensor in inputs}
@@ -132,7 +132,7 @@ def _register_hook(vm: Interpreter, callee: Any, tensor: Tensor, /, hook: Callab
         alias = tensor.view_as(tensor) if value is not None and not recorder.is_input(tensor) else None
     if alias is not None:  # the hook belongs to the tensor as it is now, and it may yet be written to
         recorder.append(observe, (value,), [alias], like=[value])
-    vm.defer(Tensor.register_hook, tensor if alias is None else alias, hook, counted=False)
+    vm.outside.add_effect(Tensor.register_hook, tensor if alias is None else alias, hook, observable=False)
     return handle
 
 
@@ -141,13 +141,13 @@ def _retain_grad(vm: Interpreter, callee: Any, tensor: Tensor, /) -> None:
     vm.recorder.value(tensor)
     with vm.recorder.paused():
         tensor.retain_grad()
-    vm.defer(Tensor.retain_grad, tensor, counted=False)
+    vm.outside.add_effect(Tensor.retain_grad, tensor, observable=False)
 
 
 # Checkpoints. The function is recorded between two markers for the partitioner.
 
 
-class _Segment:
+class _CheckpointedFunction:
     """What torch's checkpoint runs in the recorded call: first the interpreter, then in backward the function."""
 
     def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any], first: Callable[[], Any]) -> None:
@@ -176,12 +176,14 @@ def _checkpoint(vm: Interpreter, callee: Any, function: Any = None, /, *args: An
     elif is_reentrant and not any(tensor.requires_grad for tensor in tensors):
         vm.refuse("it gives a reentrant checkpoint no argument that requires grad")
     if not vm.recording:
-        return natively(vm, checkpoint, (function, *args), given)
+        return call_unrecorded(vm, checkpoint, (function, *args), given)
     draws_again = not options.get("preserve_rng_state", True)
-    segment = _Segment(function, kwargs, lambda: _record(vm, function, args, kwargs, draws_again))
-    vm.survivors.append(segment)
+    checkpointed = _CheckpointedFunction(function, kwargs, lambda: _record(vm, function, args, kwargs, draws_again))
+    vm.kept_by_torch.append(checkpointed)
     with vm.recorder.paused():
-        result = checkpoint(segment, *[current(arg, copy=True) for arg in args], use_reentrant=False, **options)
+        result = checkpoint(
+            checkpointed, *[current_value(arg, copy=True) for arg in args], use_reentrant=False, **options
+        )
     return _as_reentrant(vm, result) if is_reentrant else result
 
 

@@ -18,7 +18,7 @@ from sferic.frontends._torch import (
     TensorBase,
 )
 from sferic.frontends.bytecode.calls import DECLINE, R, Rule, family, rule
-from sferic.frontends.bytecode.deferred import Text
+from sferic.frontends.bytecode.deferred import DeferredText
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.guards.paths import MISSING
@@ -100,10 +100,10 @@ def _guarded(vm: Interpreter, value: Any) -> Any:
     cls = type(value)
     if cls in TENSORS or cls in ATOMS or is_symbolic(value):
         return value
-    if cls is Text:
-        return vm.outside.fix(value)
+    if cls is DeferredText:
+        return vm.outside.specialize(value)
     if issubclass(cls, list | tuple | dict):
-        view = vm.containers.whole(value)
+        view = vm.containers.read_all(value)
         old = list(dict.values(view) if issubclass(cls, dict) else view)
         new = [_guarded(vm, item) for item in old]
         if all(a is b for a, b in zip(old, new, strict=True)):
@@ -114,7 +114,7 @@ def _guarded(vm: Interpreter, value: Any) -> Any:
         is_outside = id(value) in vm.outside.paths
         if any(type(hook) is types.FunctionType or (is_outside and hook is not MISSING) for hook in hooks):
             vm.refuse(f"it passes torch a {cls.__qualname__}, whose contents can't be guarded")
-        vm.outside.pin(value)
+        vm.outside.guard_identity(value)
     return value
 
 

@@ -80,7 +80,7 @@ def _leave_to_torch(vm: Interpreter, function: Any, tensor: torch.Tensor, index:
     items = index if isinstance(index, tuple) else (index,)
     for item in (*items, *value):
         plain = item is None or item is Ellipsis or isinstance(item, slice | torch.Tensor)
-        if not plain and not all(isinstance(leaf, numbers.Number) for leaf in leaves(item)):
+        if not plain and not all(isinstance(leaf, numbers.Number) for leaf in _leaves(item)):
             reason = f"a tensor is indexed with, or assigned, this {type(item).__name__}"
             return vm.recorder.give_up(reason, function, tensor, index, *value)
     try:
@@ -141,8 +141,8 @@ def _normalize(vm: Interpreter, item: Any, tensor: torch.Tensor) -> Any:
             return NotImplemented
         step = 1 if step is None else vm.recorder.specialize(step)
         return slice(start, stop, step) if step > 0 else NotImplemented
-    if type(item) in (list, tuple, range) and all(map(_can_index, members := leaves(item))) and members:
-        item = construct(vm, torch.tensor, item, device=tensor.device)
+    if type(item) in (list, tuple, range) and all(map(_can_index, members := _leaves(item))) and members:
+        item = _construct(vm, torch.tensor, item, device=tensor.device)
     if isinstance(item, torch.Tensor) and vm.recorder.value(item) is not None and item.ndim:
         return item if item.dtype in _MASKS or item.dtype in _INDICES else NotImplemented
     return _integer(vm.recorder, item)
@@ -165,29 +165,29 @@ def _integer(recorder: Recorder, item: Any) -> Any:
 # Tensors from Python data. Torch reads that data unseen, so whatever varies in it is put together from ops.
 
 
-def leaves(data: Any) -> list[Any]:
+def _leaves(data: Any) -> list[Any]:
     """The members of nested sequences, in order."""
     if isinstance(data, list | tuple | range):
-        return [leaf for item in data for leaf in leaves(item)]
+        return [leaf for item in data for leaf in _leaves(item)]
     return [data]
 
 
-def is_literal(leaf: Any) -> bool:
+def _is_literal(leaf: Any) -> bool:
     return isinstance(leaf, numbers.Number | torch.Tensor)
 
 
 @rule(torch.tensor, torch.as_tensor, torch.asarray)
 def _from_data(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensor = tensor_from_array(vm, function, *args, **kwargs) if args else DECLINE
-    return call_torch(vm, construct, function, *args, **kwargs) if tensor is DECLINE else tensor
+    return call_torch(vm, _construct, function, *args, **kwargs) if tensor is DECLINE else tensor
 
 
 @torch_rule(TensorBase.new_tensor)
-def construct(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _construct(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = [*args[function is TensorBase.new_tensor :], *(kwargs[name] for name in _DATA_KEYWORDS if name in kwargs)]
-    items = [] if not given or isinstance(given[0], torch.Tensor) else leaves(given[0])
-    if not all(map(is_literal, items)):
-        kind = next(type(item).__name__ for item in items if not is_literal(item))
+    items = [] if not given or isinstance(given[0], torch.Tensor) else _leaves(given[0])
+    if not all(map(_is_literal, items)):
+        kind = next(type(item).__name__ for item in items if not _is_literal(item))
         return vm.recorder.give_up(f"a tensor is made from a {kind}", function, *args, **kwargs)
     if kwargs.get("requires_grad") or not any(is_symbolic(item) or isinstance(item, torch.Tensor) for item in items):
         if kwargs.get("pin_memory") and not kwargs.get("requires_grad"):
@@ -195,7 +195,11 @@ def construct(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> A
             return aten._pin_memory.default(function(*args, **kwargs | {"pin_memory": False}))
         made = function(*args, **kwargs)
         # Torch has no data to put in a meta tensor, and makes one with no op.
-        return torch.empty(made.shape, dtype=made.dtype, device=made.device) if _is_hollow(vm.recorder, made) else made
+        return (
+            torch.empty(made.shape, dtype=made.dtype, device=made.device)
+            if _is_unrecorded_meta(vm.recorder, made)
+            else made
+        )
     vm.recorder.specialize([item for item in items if isinstance(item, torch.Tensor)])
     with vm.recorder.paused():
         model = function(*concrete(args), **concrete(kwargs))
@@ -203,7 +207,7 @@ def construct(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> A
     return torch.stack(elements).view(model.shape).clone() if model.ndim else elements[0]
 
 
-def _is_hollow(recorder: Recorder, tensor: torch.Tensor) -> bool:
+def _is_unrecorded_meta(recorder: Recorder, tensor: torch.Tensor) -> bool:
     return tensor.is_meta and not tensor.requires_grad and not recorder.knows(tensor)
 
 
@@ -216,9 +220,9 @@ def _element(item: Any, model: torch.Tensor) -> torch.Tensor:
 
 
 @torch_rule(torch.Tensor, TensorBase.new)
-def legacy_constructor(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _legacy_constructor(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`torch.LongTensor(...)` and its kin, which take sizes or data."""
-    items = leaves([argument for argument in args if not isinstance(argument, torch.Tensor)])
+    items = _leaves([argument for argument in args if not isinstance(argument, torch.Tensor)])
     if not all(isinstance(item, numbers.Number) for item in items):
         return vm.recorder.give_up("a legacy constructor gets data other than numbers", function, *args, **kwargs)
     vm.recorder.specialize(items)
@@ -227,4 +231,4 @@ def legacy_constructor(vm: Interpreter, function: Any, /, *args: Any, **kwargs: 
 
 @family
 def _legacy_types(function: Any) -> Any:
-    return as_torch_rule(legacy_constructor) if type(function) is LEGACY_TENSOR_TYPE else None
+    return as_torch_rule(_legacy_constructor) if type(function) is LEGACY_TENSOR_TYPE else None

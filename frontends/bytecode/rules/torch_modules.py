@@ -1,4 +1,4 @@
-"""Shortcuts through `nn.Module` and torch's wrappers, which would be two fifths of a model's instructions."""
+"""Rules that cut through `nn.Module` and torch's wrappers, which would be two fifths of a model's instructions."""
 
 from __future__ import annotations
 
@@ -32,15 +32,15 @@ if TYPE_CHECKING:
 @rule(MODULE_CALL)
 def _call_module(vm: Interpreter, callee: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
     own, containers = attributes.namespace(vm, module), vm.containers
-    if Module not in vm.state:
+    if Module not in vm.rule_state:
         for hooks in GLOBAL_MODULE_HOOKS:
             vm.outside.register(Constant(hooks, "the global module hooks"), hooks)
-        vm.state[Module] = True
+        vm.rule_state[Module] = True
     if not all(map(containers.is_empty, GLOBAL_MODULE_HOOKS)):
         return DECLINE
     name = MODULE_INNER_CALL.__name__
     inner_call = attributes.lookup(vm, type(module), name)
-    vm.outside.pin(inner_call)
+    vm.outside.guard_identity(inner_call)
     if inner_call is not MODULE_INNER_CALL or containers.get(own, name) is not MISSING:
         return DECLINE
     if not all(containers.holds_empty(own, name) for name in MODULE_HOOKS):
@@ -63,26 +63,26 @@ attributes.SHORTCUTS[id(Module.__getattr__)] = _find_member
 
 
 @rule(RemovableHandle.__init__)
-def _number_hook(vm: Interpreter, callee: Any, handle: Any, hooks: Any, /, **options: Any) -> Any:
+def _make_hook_handle(vm: Interpreter, callee: Any, handle: Any, hooks: Any, /, **options: Any) -> Any:
     """A hook's number only has to be unique. If the call removes each hook that it adds, the counter plays no part."""
     outside, first = vm.outside, RemovableHandle.next_id
     counter = vm.containers.find(vm.containers.of_class(RemovableHandle))
 
     def close() -> None:
-        if counter and any(number in table for number, table in vm.state[RemovableHandle]):
+        if counter and any(number in table for number, table in vm.rule_state[RemovableHandle]):
             outside.guard(GuardKind.EQUALS, Item(counter.path, "next_id"), first)
         else:
             outside.effects[:] = [e for e in outside.effects if not (e.args and e.args[0] is RemovableHandle)]
 
     if counter and "next_id" not in counter.known:
         counter.known["next_id"] = first
-        vm.closers.append(close)
-    vm.state.setdefault(RemovableHandle, []).append((first, hooks))
+        vm.finalizers.append(close)
+    vm.rule_state.setdefault(RemovableHandle, []).append((first, hooks))
     return DECLINE
 
 
 @rule(HIDDEN_FROM_DYNAMO)
-def _see_through(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _unwrap(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What was hidden from `torch.compile`, or compiled by it, is still an ordinary function."""
     name = DYNAMO_ORIGINAL if is_dynamo_wrapper(wrapper) else "__wrapped__"
     return calls.start(vm, vm.getattr(wrapper, name), args, kwargs)
@@ -90,7 +90,7 @@ def _see_through(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) ->
 
 @family
 def _dynamo_wrappers(function: Any) -> Any:
-    return _see_through if type(function) is FunctionType and is_dynamo_wrapper(function) else None
+    return _unwrap if type(function) is FunctionType and is_dynamo_wrapper(function) else None
 
 
 @family

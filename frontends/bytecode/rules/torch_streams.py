@@ -1,4 +1,4 @@
-"""CUDA's streams and events: the guards fetch or make them anew, and each wait or switch is a node of the graph."""
+"""Rules for CUDA's streams and events. The guards fetch or make them anew, and each wait or switch is a node."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ _EVENTS = (torch.cuda.Event, torch.Event)
 _KNOWN = (*_STREAMS, torch.cuda.ExternalStream, *_EVENTS)
 
 
-class _Streams:
-    """What one call has done with streams."""
+class _StreamUse:
+    """What one call has done with streams and events."""
 
     def __init__(self, vm: Interpreter) -> None:
         self.vm = vm
@@ -34,17 +34,17 @@ class _Streams:
         self.followers: dict[int, Any] = {}  # the streams that the call has made wait, or work
         self.originals: dict[int, Any] = {}  # for a stream that was asked for as another class, the stream itself
         self.has_signalled_writes = False
-        vm.closers.append(self.close)
+        vm.finalizers.append(self.close)
 
     @staticmethod
-    def of(vm: Interpreter) -> _Streams:
-        if _Streams not in vm.state:
-            vm.state[_Streams] = _Streams(vm)
-        found: _Streams = vm.state[_Streams]
+    def of(vm: Interpreter) -> _StreamUse:
+        if _StreamUse not in vm.rule_state:
+            vm.rule_state[_StreamUse] = _StreamUse(vm)
+        found: _StreamUse = vm.rule_state[_StreamUse]
         return found
 
     def at_entry(self, index: int) -> Any:
-        return self.vm.outside.ask(torch.cuda.current_stream, index)
+        return self.vm.outside.guarded_call(torch.cuda.current_stream, index)
 
     def current(self, device: Any = None) -> Any:
         index = _index(device)
@@ -59,7 +59,7 @@ class _Streams:
         args = tuple([self.originals.get(id(arg), arg) for arg in args])
         for arg in args:
             if type(arg) in _KNOWN and not vm.recorder.knows(arg):
-                vm.outside.discover(arg)
+                vm.outside.add_input(arg)
         if (values := vm.recorder.value(args)) is not None:
             vm.recorder.append(op, values, (), Effect.SYNC)
         if op in (streams.record, streams.synchronize):
@@ -83,12 +83,12 @@ class _Streams:
         written = {vm.recorder.builder.inputs[position].device for position in vm.recorder.written}
         for device in (device for device in written if device.type == "cuda"):
             if self.has_signalled_writes:
-                vm.defer(torch.cuda.synchronize, device, counted=False)
+                vm.outside.add_effect(torch.cuda.synchronize, device, observable=False)
                 continue
             for stream in self.followers.values():
-                vm.defer(_follow, stream, device, counted=False)
+                vm.outside.add_effect(_follow, stream, device, observable=False)
         if is_away:
-            vm.defer(torch.cuda.set_stream, left_on, counted=False)
+            vm.outside.add_effect(torch.cuda.set_stream, left_on, observable=False)
 
 
 def _follow(stream: Any, device: torch.device) -> None:
@@ -104,7 +104,7 @@ def _as_kind(kind: type, stream: Any) -> Any:
     return kind(stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type)
 
 
-def _are_ours(vm: Interpreter, *things: Any) -> bool:
+def _are_recordable(vm: Interpreter, *things: Any) -> bool:
     """Whether these are CUDA's own, with no overridden methods, and found again by the guards."""
     known = all(type(thing) in _KNOWN and id(thing) in vm.outside.paths for thing in things)
     generic = [thing for thing in things if type(thing) in (torch.Stream, torch.Event)]
@@ -113,10 +113,10 @@ def _are_ours(vm: Interpreter, *things: Any) -> bool:
 
 @rule(*_STREAMS, *_EVENTS)
 def _make(vm: Interpreter, kind: type, /, *args: Any, **kwargs: Any) -> Any:
-    args, values = vm.outside.fix(args), vm.outside.fix(tuple(kwargs.values()))
+    args, values = vm.outside.specialize(args), vm.outside.specialize(tuple(kwargs.values()))
     if not torch.cuda.is_available() or not vm.outside.is_constant((args, values)):
         return DECLINE
-    if _Streams.of(vm).device != _index(None):  # the guards run on the caller's device
+    if _StreamUse.of(vm).device != _index(None):  # the guards run on the caller's device
         return DECLINE
     make = functools.partial(kind, **dict(zip(kwargs, values, strict=True)))
     return vm.outside.read(CallResult(make, tuple(map(Constant, args)), serial=len(vm.outside.guards)), make(*args))
@@ -126,12 +126,12 @@ def _make(vm: Interpreter, kind: type, /, *args: Any, **kwargs: Any) -> Any:
 def _current_stream(vm: Interpreter, function: Any, /, device: Any = None) -> Any:
     if not torch.cuda.is_available():
         return DECLINE
-    device = vm.outside.fix(device)
-    kind, state = type(function(device)), _Streams.of(vm)
+    device = vm.outside.specialize(device)
+    kind, state = type(function(device)), _StreamUse.of(vm)
     stream = state.current(device)
     if type(stream) is kind:
         return stream
-    converted = vm.outside.ask(_as_kind, kind, stream)
+    converted = vm.outside.guarded_call(_as_kind, kind, stream)
     state.originals[id(converted)] = stream
     return converted
 
@@ -141,22 +141,22 @@ def _default_stream(vm: Interpreter, callee: Any, /, device: Any = None) -> Any:
     if not torch.cuda.is_available():
         return DECLINE
     vm.recorder.state.first_device()
-    return vm.outside.ask(torch.cuda.default_stream, _index(vm.outside.fix(device)))
+    return vm.outside.guarded_call(torch.cuda.default_stream, _index(vm.outside.specialize(device)))
 
 
 @rule(torch.cuda.set_stream, torch.accelerator.set_stream)
 def _set_stream(vm: Interpreter, function: Any, /, stream: Any) -> Any:
-    if not _are_ours(vm, stream):
+    if not _are_recordable(vm, stream):
         return DECLINE
-    _Streams.of(vm).switch(stream)
+    _StreamUse.of(vm).switch(stream)
     return function(stream)
 
 
 @rule(*members(torch.Stream, "__enter__"))
 def _enter(vm: Interpreter, callee: Any, stream: Any, /) -> Any:
-    if not _are_ours(vm, stream):
+    if not _are_recordable(vm, stream):
         return DECLINE
-    state = _Streams.of(vm)
+    state = _StreamUse.of(vm)
     state.entered.append(state.current())
     state.switch(stream)
     return stream.__enter__()
@@ -164,7 +164,7 @@ def _enter(vm: Interpreter, callee: Any, stream: Any, /) -> Any:
 
 @rule(*members(torch.Stream, "__exit__"))
 def _exit(vm: Interpreter, callee: Any, stream: Any, /, *error: Any) -> Any:
-    if not _are_ours(vm, stream) or not (state := _Streams.of(vm)).entered:
+    if not _are_recordable(vm, stream) or not (state := _StreamUse.of(vm)).entered:
         return DECLINE
     state.switch(state.entered.pop())
     return stream.__exit__(*error)
@@ -173,7 +173,9 @@ def _exit(vm: Interpreter, callee: Any, stream: Any, /, *error: Any) -> Any:
 @rule(*members(_STREAMS, "__eq__ __ne__"))
 def _compare(vm: Interpreter, method: Any, stream: Any, other: Any, /) -> Any:
     return (
-        vm.outside.ask(getattr(operator, method.__name__), stream, other) if _are_ours(vm, stream, other) else DECLINE
+        vm.outside.guarded_call(getattr(operator, method.__name__), stream, other)
+        if _are_recordable(vm, stream, other)
+        else DECLINE
     )
 
 
@@ -181,32 +183,32 @@ def _compare(vm: Interpreter, method: Any, stream: Any, other: Any, /) -> Any:
 def _synchronize_device(vm: Interpreter, function: Any, /, device: Any = None) -> Any:
     if not torch.cuda.is_available():
         return DECLINE
-    state, device = _Streams.of(vm), vm.outside.fix(device)
+    state, device = _StreamUse.of(vm), vm.outside.specialize(device)
     function(device)
     return state.add(streams.synchronize, torch.device("cuda", _index(device)))
 
 
 @rule(*members((*_STREAMS, *_EVENTS), "synchronize"))
 def _synchronize(vm: Interpreter, callee: Any, target: Any, /) -> Any:
-    if not _are_ours(vm, target):
+    if not _are_recordable(vm, target):
         return DECLINE
     target.synchronize()
-    return _Streams.of(vm).add(streams.synchronize, target)
+    return _StreamUse.of(vm).add(streams.synchronize, target)
 
 
 @rule(*members(_STREAMS, "wait_stream"))
 def _wait_stream(vm: Interpreter, callee: Any, waiting: Any, /, stream: Any) -> Any:
-    if not _are_ours(vm, waiting, stream):
+    if not _are_recordable(vm, waiting, stream):
         return DECLINE
     waiting.wait_stream(stream)
-    return _Streams.of(vm).add(streams.wait_stream, waiting, stream)
+    return _StreamUse.of(vm).add(streams.wait_stream, waiting, stream)
 
 
 @rule(*members(_EVENTS, "record wait"))
 def _use_event(vm: Interpreter, method: Any, event: Any, /, stream: Any = None) -> Any:
-    if not _are_ours(vm, event, *[stream] * (stream is not None)):
+    if not _are_recordable(vm, event, *[stream] * (stream is not None)):
         return DECLINE
-    state = _Streams.of(vm)
+    state = _StreamUse.of(vm)
     stream = state.current() if stream is None else stream
     method(event, stream)
     if method.__name__ == "record":
@@ -227,13 +229,13 @@ def _record_event(vm: Interpreter, callee: Any, stream: Any, /, event: Any = Non
 
 
 @rule(TensorBase.record_stream, torch.cuda.empty_cache, *members(torch.accelerator, "empty_cache"))
-def _tell_allocator(vm: Interpreter, function: Any, /, *args: Any) -> Any:
+def _call_allocator(vm: Interpreter, function: Any, /, *args: Any) -> Any:
     """The graph looks after its own memory, so these matter only once it has run."""
-    if args and not _are_ours(vm, *args[1:]):
+    if args and not _are_recordable(vm, *args[1:]):
         return DECLINE
     with vm.recorder.paused():
         function(*args)
-    return vm.defer(function, *args, counted=False)
+    return vm.outside.add_effect(function, *args, observable=False)
 
 
 @rule(TensorBase.is_pinned)
@@ -243,7 +245,7 @@ def _is_pinned(vm: Interpreter, callee: Any, tensor: torch.Tensor, /) -> Any:
         return DECLINE
     position = vm.recorder.builder.origins.get(value.name)
     if position is not None:
-        return vm.outside.ask(TensorBase.is_pinned, vm.outside.inputs[position][1])
+        return vm.outside.guarded_call(TensorBase.is_pinned, vm.outside.inputs[position][1])
     with vm.recorder.paused():
         return tensor.is_pinned()
 

@@ -243,7 +243,7 @@ def choose_extreme(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any)
 
 @torch_rule(torch.batch_norm)
 def _batch_norm(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The binding would pin the momentum, as it does any `float`, but a cumulative average changes it on every call."""
+    """The binding would specialize the momentum, like any `float`, but a cumulative average changes it each call."""
     at = _MOMENTUM
     if len(args) <= at or not is_symbolic(args[at]):
         return function(*args, **kwargs)

@@ -53,23 +53,23 @@ def test_the_programs_reach_every_opcode(monkeypatch):
     reached = set()
 
     def watch(operation, vm, frame, arg):
-        reached.add((frame.routine, frame.routine.decoded.offsets[frame.next - 1]))
+        reached.add((frame.code, frame.code.decoded.offsets[frame.next - 1]))
         return operation(vm, frame, arg)
 
     watched = {name: functools.partial(watch, operation) for name, operation in frames.OPERATIONS.items()}
     monkeypatch.setattr(frames, "OPERATIONS", watched)
-    frames.routine_of.cache_clear()
+    frames.prepared_code.cache_clear()
     try:
         for program in LANGUAGE.values():
             without_kernels(program, strict=True)()
     finally:
-        frames.routine_of.cache_clear()
+        frames.prepared_code.cache_clear()
     seen = set()
-    for routine in {routine for routine, _ in reached}:
-        for name, _, start, following in decoder.opcodes(routine.code):
-            leaves_no_instruction = following - 2 not in routine.decoded.offsets
-            if leaves_no_instruction or (routine, following - 2) in reached:
+    for code in {code for code, _ in reached}:
+        for name, _, start, following in decoder.opcodes(code.native):
+            leaves_no_instruction = following - 2 not in code.decoded.offsets
+            if leaves_no_instruction or (code, following - 2) in reached:
                 seen.add(name)
-                seen.add(dis.opname[routine.code.co_code[start]])
+                seen.add(dis.opname[code.native.co_code[start]])
     real = {name for name, number in dis.opmap.items() if number < 256 and not name.startswith("INSTRUMENTED")}
     assert real - seen - NOT_IN_FUNCTIONS == set()

@@ -125,7 +125,7 @@ def test_a_fault_at_any_stage(owner, name, monkeypatch):
         finally:
             log.append(1)
 
-    frames.routine_of.cache_clear()
+    frames.prepared_code.cache_clear()
     monkeypatch.setattr(owner, name, ours(broken))
     assert_falls_back_once(step, "IndexError")
 
