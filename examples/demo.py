@@ -1,5 +1,6 @@
 """Compile distilgpt2, check it against eager, look inside, and generate text: `make demo`."""
 
+import inspect
 import statistics
 import textwrap
 import time
@@ -39,18 +40,27 @@ def race(eager: Callable[[], object], compiled: Callable[[], object], rounds: in
     return statistics.median(t for t, _ in times), statistics.median(t for _, t in times)
 
 
-def excerpt(title: str, lines: list[str]) -> None:
-    print(f"\n{title}\n" + textwrap.indent("\n".join(line[:150] for line in lines), "    ") + "\n    ...")
+def show(title: str, text: str) -> None:
+    print(f"\n{title}\n\n{textwrap.indent(textwrap.dedent(text).strip(), '    ')}")
 
 
-def look_inside(fast: torch.nn.Module) -> None:
-    lines = str(sferic.graphs(fast)["simplify"]).splitlines()
-    start = next(at for at, line in enumerate(lines) if "layer_norm" in line)
-    excerpt("The IR, simplified:", lines[start : start + 10])
-    kernels = sferic.explain(fast).kernels
-    if kernels:
-        name = next((name for name in kernels if "tanh" in kernels[name]), next(iter(kernels)))
-        excerpt(f"The generated kernel {name}:", kernels[name].splitlines()[:28])
+def inner_loop(kernel: str) -> str:
+    """The first loop over a kernel's vectors, without the code that unpacks its arguments and shares out its rows."""
+    lines = kernel.splitlines()
+    first = next(at for at, line in enumerate(lines) if "for (" in line and "LANES" in line)
+    end = lines[first][: lines[first].index("for")] + "}"
+    return "\n".join(line for line in lines[first : lines.index(end, first) + 1] if "prefetch" not in line)
+
+
+def look_inside(model: torch.nn.Module) -> None:
+    """Follow one small part of the model, its activation, from Python to C."""
+    activation = model.transformer.h[0].mlp.act
+    fast = sferic.compile(activation)
+    fast(torch.randn(16, 3072))
+    show("The model's activation function:", inspect.getsource(activation.forward))
+    show("Its IR. Eager makes a pass over memory for each of these ops:", str(sferic.graphs(fast)["captured"]))
+    for kernel in sferic.explain(fast).kernels.values():
+        show("Its kernel makes one pass. A vf32 is a vector register of LANES floats:", inner_loop(kernel))
 
 
 @torch.no_grad()
@@ -64,7 +74,7 @@ def main() -> None:
     got, want = fast(other).logits, model(other).logits
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-3)
     assert sferic.stats(fast).hits == 1
-    look_inside(fast)
+    look_inside(model)
     eager, compiled = race(lambda: model(ids), lambda: fast(ids), rounds=15)
     print(f"\nCompiled in {ready:.1f} s. The logits match eager's to {(got - want).abs().max():.0e}.")
     print(f"Forward: {1e3 * compiled:.1f} ms, eager {1e3 * eager:.1f} ms: {eager / compiled:.2f}x as fast.")

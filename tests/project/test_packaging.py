@@ -60,4 +60,4 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(kind, distribution
     # With -S, the editable install's finder is never loaded, but its neighbours (torch) are found.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(target), *site.getsitepackages()])}
     output = subprocess.check_output([sys.executable, "-S", demo], cwd=tmp_path, env=environment, text=True)
-    assert "The generated kernel" in output and "tokens/s" in output
+    assert "Its kernel makes one pass" in output and "tokens/s" in output
