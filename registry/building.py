@@ -1,4 +1,4 @@
-"""Asking each executor for the kernels of the nodes that it claimed."""
+"""Building the kernels of claimed nodes, with a fallback for those that fail when they run."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from sferic.registry.executor import Executor, ExecutorError, Kernel, blaming
 
 
 def build_kernels(nodes: Sequence[Node], executors: Sequence[Executor]) -> list[Kernel | ExecutorError]:
-    """For each claimed node a kernel, or why it has none. Raises ExecutorError if an executor's `build` does."""
+    """Each node's kernel, or the error that says why it has none. Raises if an executor's `build` itself raises."""
     kernels: dict[int, Kernel | ExecutorError] = {}
     for executor in executors:
         positions = [at for at, node in enumerate(nodes) if node.executor == executor.name]
@@ -49,9 +49,9 @@ def replaceable(
     build_successor: Callable[[], Kernel],
     report: Callable[[ExecutorError], None],
 ) -> Kernel:
-    """The kernel, giving way to a successor if it fails when it is called, as one that loads its code then may.
+    """Wrap a kernel so that, if a call fails, a *successor* built by the next executors takes over.
 
-    If the successor fails too, the arguments are at fault: its error is raised, and the kernel stays.
+    If the successor fails too, the arguments are at fault: its error is raised, and the kernel stays in use.
     """
     if executor.is_built_in and not kernel.loads_late:
         return kernel
@@ -69,7 +69,7 @@ def replaceable(
         nonlocal successor, has_run, is_replaced
         if is_replaced:
             return run_successor(args)
-        # A plugin may fail halfway through a write, so that of its first call is kept undoable.
+        # A plugin may fail halfway through a write, so its first call saves what it will overwrite.
         before = None if has_run or kernel.loads_late else {at: args[at].clone() for at in node.writes}
         try:
             result = run(args)
@@ -79,8 +79,8 @@ def replaceable(
             error = ExecutorError(executor, f"running {kernel.name}{_place(node)}", cause)
             if node.has_effect and not kernel.loads_late and (node.effect or before is None):
                 raise error from cause
-            for at, numbers in (before or {}).items():
-                args[at].data.copy_(numbers)
+            for at, contents in (before or {}).items():
+                args[at].data.copy_(contents)
             successor = successor or build_successor()
             result = run_successor(args)
             report(error)
@@ -100,7 +100,7 @@ def _gives_tuple(kernel: Kernel, node: Node) -> bool:
 
 
 def _checked(kernel: Kernel, node: Node) -> Callable[[Sequence[Any]], Any]:
-    """Native kernels read whatever a plugin returns, so it must have the promised type."""
+    """Run a plugin's kernel and check the types of its results, since native kernels read them unchecked."""
     several, is_symbolic = _gives_tuple(kernel, node), bool(node.symbols)
 
     def run(args: Sequence[Any]) -> Any:
@@ -123,7 +123,7 @@ def _checked(kernel: Kernel, node: Node) -> Callable[[Sequence[Any]], Any]:
 
 
 def _sizes_in(arguments: Sequence[Argument], actual: Sequence[Any]) -> dict[str, int]:
-    """The symbols that stand alone in the arguments, each as it is where it first does."""
+    """The value of each symbol that is a whole argument or dimension, read from its first occurrence."""
     found: dict[str, int] = {}
     for argument, real in reversed(list(zip(arguments, actual, strict=False))):
         if isinstance(argument, tuple) and isinstance(real, tuple | list):

@@ -1,4 +1,4 @@
-"""Giving each node to the highest executor that takes it, whole or decomposed."""
+"""Claiming: giving each node to the first executor in the list that takes it, whole or decomposed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sferic.ir.operators import active_builder
 from sferic.ir.patterns import Match, Pattern
 from sferic.ir.raising import may_raise
 from sferic.ir.regions import AutogradRegion, CudaGraphRegion, PatternRegion, Region
-from sferic.ir.rewriting import eliminate_dead_code, expand, inline, map_nested, replace_inputs, rewrite, wrap
+from sferic.ir.rewriting import Pass, eliminate_dead_code, expand, inline, map_nested, replace_inputs, rewrite, wrap
 from sferic.ir.sizes import Size
 from sferic.ir.types import ObjectType, ScalarType, Type
 from sferic.ir.values import Argument, Value, argument_key, map_values
@@ -25,16 +25,16 @@ _DEEPEST_DECOMPOSITION = 16
 
 @frozen
 class Decision:
-    """Who takes the nodes of one op and types, and why those before it did not."""
+    """Which executor takes the nodes with one op and types, and why the executors before it declined."""
 
     op: str
     executor: Executor
-    refusals: tuple[tuple[str, str], ...]
+    refusals: tuple[tuple[str, str], ...]  # each executor's name, with its reason
     decomposition: Graph | None = None
 
 
 class Claimer:
-    """Claims for one compilation. Layers of a model repeat, so each kind of node is decided once."""
+    """The `Claims` of one compilation. A model's layers repeat, so nodes with equal op and types share one decision."""
 
     def __init__(self, executors: Sequence[Executor], decisions: dict[Hashable, Decision] | None = None) -> None:
         self.executors = tuple(executors)
@@ -51,10 +51,11 @@ class Claimer:
                 graph = _require_graph(executor.prepare(graph))
             if not executor.fuses and executor is not self.executors[-1]:
                 graph = self._reserve(graph, executor.name)
-        return self._offer(_drop_unused(rewrite(graph, self._assign)), "fuse", "fusing")
+        return self._offer(_drop_unused(rewrite(graph, self._assign)), lambda each: each.fuse, "fusing")
 
     def finish(self, graph: Graph) -> Graph:
-        return self._offer(self._enter_regions(graph, Claimer.finish), "finish", "finishing the graph")
+        """Let each executor make its last rewrites."""
+        return self._offer(self._enter_regions(graph, Claimer.finish), lambda each: each.finish, "finishing the graph")
 
     def gradient(self, node: Node) -> Rule | None:
         """The gradient rule of the executor that will take the node, if it brings one."""
@@ -74,7 +75,7 @@ class Claimer:
         return not (node.executor or isinstance(node.op, Region)) and self._decide(node).decomposition is not None
 
     def match_patterns(self, graph: Graph, with_gradient: bool = False) -> Graph:
-        """Wrap the matches of executors' patterns into regions that those executors have claimed."""
+        """Wrap the matches of executors' patterns, or only of those with a gradient rule, in claimed regions."""
         for rank, executor in enumerate(self.executors):
             higher = {other.name for other in self.executors[:rank]}
             for number, claim in enumerate(executor.registered):
@@ -89,11 +90,12 @@ class Claimer:
         nodes = (evolve(node, executor=name) if self.claimant(node) == name else node for node in graph.nodes)
         return evolve(graph, nodes=tuple(nodes))
 
-    def _offer(self, graph: Graph, method: str, doing: str) -> Graph:
+    def _offer(self, graph: Graph, rewriting: Callable[[Executor], Pass], doing: str) -> Graph:
+        """Let each executor that has claimed a node rewrite the graph."""
         for executor in self.executors:
             if any(node.executor == executor.name for node in graph.nodes):
                 with blaming(executor, doing):
-                    graph = _require_graph(getattr(executor, method)(graph))
+                    graph = _require_graph(rewriting(executor)(graph))
         return graph
 
     def _enter_regions(self, graph: Graph, step: Callable[[Claimer, Graph], Graph]) -> Graph:
@@ -137,9 +139,9 @@ class Claimer:
                     return Decision(str(node.op), executor, tuple(refusals))
                 if not isinstance(reason, str):
                     raise TypeError(f"`declines` returned a {type(reason).__name__}, not a reason or None")
-                # A custom op counts as random, for all we know, but a decomposition says what it really does.
-                divisible = executor.fuses and node.effect <= Effect.RANDOM
-                outcome = _decompose_for(executor, node, reason) if divisible else reason
+                # A custom op is assumed to be random, but its decomposition says what it really does.
+                may_decompose = executor.fuses and node.effect <= Effect.RANDOM
+                outcome = _decompose_for(executor, node, reason) if may_decompose else reason
             if isinstance(outcome, Graph):
                 return Decision(str(node.op), executor, tuple(refusals), outcome)
             refusals.append((executor.name, outcome))
@@ -179,9 +181,9 @@ def _decompose_for(executor: Executor, node: Node, reason: str) -> Graph | str:
 
 
 def _drop_unused(graph: Graph) -> Graph:
-    """A decomposition computes all of an op's outputs, wanted or not, and may leave an argument unread."""
+    """Clean up after decompositions, which compute all of an op's outputs and may leave an argument unread."""
     graph = eliminate_dead_code(graph, functools.partial(may_raise, assumptions=graph.assumptions))
-    # No kernel would compute a primitive that stays only because it may raise.
+    # A primitive that stays only because it may raise goes to torch: a fused kernel would never compute it.
     nodes = (evolve(n, executor="torch") if n.effect and n.op.name.startswith("prims.") else n for n in graph.nodes)
     return evolve(graph, nodes=tuple(nodes))
 

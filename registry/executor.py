@@ -1,4 +1,4 @@
-"""What an executor is: the one interface of built-in executors and plugins."""
+"""The interface that built-in executors and plugins implement."""
 
 from __future__ import annotations
 
@@ -61,8 +61,8 @@ class Claim:
 class Executor:
     """Runs some of a graph's nodes.
 
-    A simple one is `Executor(name)` with functions added by `claims`. Any other overrides the methods, which are
-    called in the order in which they stand here.
+    For a simple one, make `Executor(name)` and add functions with `claims`. Otherwise subclass it and override its
+    methods, which are called in the order in which they are defined here.
     """
 
     name: str
@@ -117,7 +117,7 @@ class Executor:
         return "its check refused the arguments" if any(self._claims_on(node)) else "it has no kernel for this op"
 
     def fuse(self, graph: Graph) -> Graph:
-        """Wrap the nodes that bear this executor's name into regions, one for each kernel."""
+        """Wrap the nodes that this executor has claimed into regions, one for each kernel."""
         return graph
 
     def finish(self, graph: Graph) -> Graph:
@@ -164,6 +164,7 @@ class ExecutorError(SfericError):
 
 @contextmanager
 def blaming(executor: Executor, doing: str) -> Iterator[None]:
+    """Turn any exception into an ExecutorError that names the executor and what it was doing."""
     try:
         yield
     except ExecutorError:

@@ -1,4 +1,4 @@
-"""The pass that wraps whatever a CUDA graph can replay in `cuda_graph` regions."""
+"""The `cuda_graphs` pass, which wraps the nodes that a CUDA graph can replay in regions."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _capture(graph: Graph, saved: Collection[Value] = ()) -> Graph:
     static = _static_values(graph)
     graph = _static_writes_first(graph, static)
     devices = [None if _obstacle(node, static) else _device(node) for node in graph.nodes]
-    # A node's level counts the uncapturable stretches that must run before it. Equal levels can run as one.
+    # A node's level counts the uncapturable nodes that must run in turn before it. Each level becomes one region.
     levels: list[int] = []
     groups: dict[tuple[int, torch.device], list[int]] = defaultdict(list)
     for position, before in enumerate(dependencies(graph)):
@@ -83,30 +83,30 @@ def _capture(graph: Graph, saved: Collection[Value] = ()) -> Graph:
         if device is not None:
             groups[levels[-1], device].append(position)
     worthwhile = [group for group in groups.values() if any(_launches(graph.nodes[at]) for at in group)]
-    return _lend(outline(graph, worthwhile, CudaGraphRegion), saved)
+    return _mark_uncopied_outputs(outline(graph, worthwhile, CudaGraphRegion), saved)
 
 
-def _lend(graph: Graph, saved: Collection[Value]) -> Graph:
-    """Name the outputs that only backward and other regions see: those need not be copied out of a capture."""
+def _mark_uncopied_outputs(graph: Graph, saved: Collection[Value]) -> Graph:
+    """List in each region the outputs that only backward and other regions read, which can stay in its memory."""
     inside = {at for at, node in enumerate(graph.nodes) if isinstance(node.op, CudaGraphRegion)}
     read_at = users(graph)
-    # A loan ends when its last reader has been launched, which on another stream is too early.
+    # That memory may be reused once its last reader is launched, which is too early if that is on another stream.
     has_one_stream = all(node.op != switch for node in graph.nodes)
 
-    def stays_hidden(value: Value) -> bool:
+    def is_internal(value: Value) -> bool:
         return has_one_stream and value.is_tensor and (value in saved or inside.issuperset(read_at[value]))
 
     nodes = list(graph.nodes)
     for at in inside:
-        lent = tuple(k for k, output in enumerate(nodes[at].outputs) if stays_hidden(output))
+        uncopied = tuple(k for k, output in enumerate(nodes[at].outputs) if is_internal(output))
         region = nodes[at].op
         assert isinstance(region, CudaGraphRegion)
-        nodes[at] = evolve(nodes[at], op=evolve(region, uncopied_outputs=lent))
+        nodes[at] = evolve(nodes[at], op=evolve(region, uncopied_outputs=uncopied))
     return evolve(graph, nodes=tuple(nodes))
 
 
 def _static_values(graph: Graph) -> set[Value]:
-    """The static inputs, with the detached names under which they are written to."""
+    """The static inputs, and the detached aliases through which the write-back writes to them."""
     static = {value for value in graph.inputs if value.is_tensor and value.tensor.static}
     for node in graph.nodes:
         if node.op.packet in _SAME_TENSOR and node.args[0] in static:
@@ -115,7 +115,7 @@ def _static_values(graph: Graph) -> set[Value]:
 
 
 def _static_writes_first(graph: Graph, static: set[Value]) -> Graph:
-    """Nothing crosses a write, so a write to an ordinary input would cut those after it off from their region."""
+    """Move the capturable writes ahead of the others. No node may cross a write, so they would split the region."""
     start = next((at for at, node in enumerate(graph.nodes) if node.writes), len(graph.nodes))
     early, late = list(graph.nodes[:start]), []
     waiting: set[Value] = set()
@@ -150,6 +150,7 @@ def _launches(node: Node) -> bool:
 
 
 def _obstacle(node: Node, static: set[Value]) -> str | None:
+    """Why the node can't be captured, or None if it can."""
     devices = {value.device for value in _tensors(node)}
     if len(devices) != 1 or devices.pop().type != "cuda":
         return "it doesn't work on the tensors of one GPU alone"

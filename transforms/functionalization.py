@@ -1,4 +1,8 @@
-"""The `functionalize` pass, which replaces each write in a captured graph by a new value."""
+"""The `functionalize` pass, which replaces each write in a captured graph by a new value.
+
+An in-place op becomes its out-of-place form, and `aliases.py` carries the result to the tensors that share the memory.
+`write_back.py` ends the graph with the writes and views that the caller must see.
+"""
 
 from __future__ import annotations
 
@@ -65,36 +69,36 @@ _ELEMENTWISE_FOREACH = frozenset(
 
 
 def functionalize(graph: Graph, overlaps: Collection[Sequence[int]] = ()) -> Graph:
-    """A pure core, then a tail that writes inputs back and rebuilds the outputs that are views.
+    """The graph as a pure core followed by its write-back.
 
     `overlaps` holds the groups of input positions that share memory.
     """
-    graph = _opened(graph)
-    walk = _Walk(graph, overlaps)
-    with walk.builder, assuming(graph.assumptions):
-        walk.protect_saved_inputs()
-        walk.run()
-        return walk.builder.finish(emit_write_back(walk.memory, graph))
+    graph = _inline_impure_regions(graph)
+    state = _Functionalizer(graph, overlaps)
+    with state.builder, assuming(graph.assumptions):
+        state.protect_saved_inputs()
+        state.run()
+        return state.builder.finish(emit_write_back(state.table, graph))
 
 
-class _Walk:
+class _Functionalizer:
     def __init__(self, graph: Graph, overlaps: Collection[Sequence[int]]) -> None:
         self.graph = graph
         self.builder = Builder.like(graph)
-        self.memory = AliasTable(self.builder)
+        self.table = AliasTable(self.builder)
         for value in graph.inputs:
-            self.memory.alias(value).storage.input = value
+            self.table.alias(value).storage.input = value
         for group in overlaps:
-            members = [self.memory.alias(graph.inputs[at]) for at in group]
+            members = [self.table.alias(graph.inputs[at]) for at in group]
             for member in members:
                 member.storage.overlaps += [other for other in members if other is not member]
 
     def protect_saved_inputs(self) -> None:
-        """The tail writes last, when backward may have saved an input's old numbers. So the core reads a copy."""
+        """Give the core a copy of each written input, or the write-back would overwrite what backward has saved."""
         targets = written_inputs(self.graph)
         read = (value for node in self.graph.nodes if node.op.name not in _DETACHING for value in node.inputs)
         if targets and any(value.requires_grad for value in read):
-            for alias in map(self.memory.alias, self.graph.inputs):
+            for alias in map(self.table.alias, self.graph.inputs):
                 if alias.recorded in targets or any(other.recorded in targets for other in alias.storage.overlaps):
                     alias.value = own(alias.value, alias.value.strides)
 
@@ -102,21 +106,21 @@ class _Walk:
         has_data = any(node.op.name == unversioned.name for node in self.graph.nodes)
         for node in self.graph.nodes:
             self.builder.source = node.source
-            if "._foreach_" in node.op.name and (calls := unrolled(node)):
+            if "._foreach_" in node.op.name and (calls := _unroll_foreach(node)):
                 self.foreach(node, [Node(op, args, (), node.source, writes=writes_of(op)) for op, args in calls])
             elif node.writes:
                 self.mutation(node)
             elif node.aliases:
                 self.view(node)
             else:
-                self.builder.append(self.refreshed(node))
+                self.builder.append(self.with_current_args(node))
             if has_data and (node.writes or not node.aliases) and any(out.requires_grad for out in node.outputs):
                 for value in node.inputs + node.outputs:
-                    self.memory.alias(value).storage.saved = True
+                    self.table.alias(value).storage.saved = True
 
-    def refreshed(self, node: Node) -> Node:
-        """The node, reading what its arguments hold now."""
-        read = self.memory.read
+    def with_current_args(self, node: Node) -> Node:
+        """The node, with each argument replaced by its current value."""
+        read = self.table.read
         if node.op.name in _STRICT_VIEWS:
             args = (read(node.args[0]), node.output.shape)
             return Node(aten.reshape.default, args, node.outputs, node.source, aliases=node.aliases)
@@ -125,21 +129,21 @@ class _Walk:
         return evolve(node, args=map_values(node.args, self.read_in_layout if depends_on_layout(node) else read))
 
     def read_in_layout(self, value: Value) -> Value:
-        return self.memory.in_eager_layout(self.memory.read(value), value)
+        return self.table.in_eager_layout(self.table.read(value), value)
 
     def view(self, node: Node) -> None:
-        memory = self.memory
+        table = self.table
         if set(node.aliases) != {0} or type(node.args[0]) is not Value:
-            memory.refuse(f"{node.op}, whose results share memory with more than its first argument")
-        parent = memory.alias(node.args[0])
+            table.refuse(f"{node.op}, whose results share memory with more than its first argument")
+        parent = table.alias(node.args[0])
         if node.op.name in _DETACHING:
-            alias = memory.derive(node.output, memory.untracked(memory.current(parent)), parent, None)
+            alias = table.derive(node.output, table.untracked(table.current(parent)), parent, None)
             alias.is_data = node.op == unversioned
             return
-        node = self.refreshed(node)
-        aliases = [memory.derive(output, output, parent, node) for output in node.outputs]
+        node = self.with_current_args(node)
+        aliases = [table.derive(output, output, parent, node) for output in node.outputs]
         if aliases[0].is_strided:
-            aliases[0].value = memory.regenerate(aliases[0])
+            aliases[0].value = table.regenerate(aliases[0])
         else:
             self.builder.append(node)
 
@@ -149,58 +153,60 @@ class _Walk:
             if node.writes:
                 self.mutation(call)
                 if node.outputs:
-                    self.memory.aliases[node.outputs[at]] = self.memory.alias(call.args[0])
+                    self.table.aliases[node.outputs[at]] = self.table.alias(call.args[0])
             else:
-                self.builder.append(self.refreshed(evolve(call, outputs=(node.outputs[at],))))
+                self.builder.append(self.with_current_args(evolve(call, outputs=(node.outputs[at],))))
 
     def mutation(self, node: Node) -> None:
-        memory = self.memory
+        table = self.table
         assert isinstance(node.op, Op)
         if not node.op.is_own and torch.Tag.inplace_view in node.op.overload.tags:
-            memory.refuse(f"{node.op}, which changes a tensor's shape or storage in place")
+            table.refuse(f"{node.op}, which changes a tensor's shape or storage in place")
         if node.op.name.startswith("c10d.recv"):  # `apply` would wait for it, perhaps before the matching send
-            memory.refuse("a write by a point-to-point receive")
+            table.refuse("a write by a point-to-point receive")
         targets = values_in(node.args[at] for at in node.writes)
         returned = _returned_targets(node)
         if not self.is_copy_onto_itself(node):
             self.write(node, node.op, targets, returned)
         for output, target in returned.items():
-            memory.aliases[output] = memory.alias(target)
+            table.aliases[output] = table.alias(target)
 
     def is_copy_onto_itself(self, node: Node) -> bool:
         """Python's `x[i] += y` ends with `x[i] = x[i]`."""
         if node.op.name != "aten.copy_.default" or type(node.args[1]) is not Value:
             return False
-        target, source = map(self.memory.alias, node.args[:2])
-        return target.storage.written and self.memory.is_same_view(target, source)
+        target, source = map(self.table.alias, node.args[:2])
+        return target.storage.written and self.table.is_same_view(target, source)
 
     def write(self, node: Node, op: Op, targets: list[Value], returned: dict[Value, Value]) -> None:
-        memory = self.memory
+        """Compute what the node writes into `targets`, and record that as their new contents."""
+        table = self.table
         # Torch advances no version for a write that its own schema leaves out, such as to running statistics.
-        counted = op.namespace not in ("aten", "c10d") or bool(writes_of(op))
-        if op.namespace != "aten" and any(t.requires_grad and memory.alias(t).storage.input for t in targets):
-            memory.refuse(f"a write by {op}, which autograd doesn't see, to an input that requires grad")
+        bumps_version = op.namespace not in ("aten", "c10d") or bool(writes_of(op))
+        if op.namespace != "aten" and any(t.requires_grad and table.alias(t).storage.input for t in targets):
+            table.refuse(f"a write by {op}, which autograd doesn't see, to an input that requires grad")
         finals = {target: output for output, target in returned.items()}
         kept = [at for at, output in enumerate(node.outputs) if output not in returned]
-        args = self.refreshed(node).args
+        args = self.with_current_args(node).args
         start = len(self.builder.nodes)
-        results = pure_results(op, args, node.effect)
+        results = _emit_out_of_place(op, args, node.effect)
         if node.saves and len(self.builder.nodes) > start:  # the pure op comes first, and takes the same arguments
             self.builder.nodes[start] = evolve(self.builder.nodes[start], saves=node.saves)
         if results is None or len(results) != len(kept) + len(targets):
             results = self.on_copies(node, kept, [finals.get(target, target) for target in targets])
         for at, result in zip(kept, results, strict=False):
-            memory.define(node.outputs[at], result)
+            table.define(node.outputs[at], result)
         for target, result in zip(targets, results[len(kept) :], strict=True):
-            alias, final = memory.alias(target), finals.get(target, target)
-            if same_shape(final, target):
-                memory.write(alias, result, counted)
+            alias, final = table.alias(target), finals.get(target, target)
+            if _same_shape(final, target):
+                table.write(alias, result, bumps_version)
             elif alias.parent is None and alias.storage.input is None and target.tensor.numel == 0:
-                memory.aliases[target] = memory.define(final, result)
+                table.aliases[target] = table.define(final, result)
             else:
-                memory.refuse("an `out=` that resizes an input, a view or a tensor that isn't empty")
+                table.refuse("an `out=` that resizes an input, a view or a tensor that isn't empty")
 
     def on_copies(self, node: Node, kept: list[int], finals: list[Value]) -> tuple[Value, ...]:
+        """Run an op that has no out-of-place form on copies of the tensors that it writes to."""
         args = (node.op.name, node.writes, tuple(kept), *map_values(node.args, self.read_in_layout))
         changed = [self.builder.value(as_computed(final.type), final.name) for final in finals]
         outputs = (*[node.outputs[at] for at in kept], *changed)
@@ -208,8 +214,8 @@ class _Walk:
         return self.builder.append(Node(apply, args, outputs, node.source, node.effect, saves=saves)).outputs
 
 
-def _opened(graph: Graph) -> Graph:
-    """The graph with those regions inlined that hide a view or a write."""
+def _inline_impure_regions(graph: Graph) -> Graph:
+    """Inline the regions that hide a view or a write."""
 
     def rule(node: Node) -> tuple[Value, ...] | None:
         if not isinstance(node.op, Region):
@@ -218,7 +224,7 @@ def _opened(graph: Graph) -> Graph:
         distinct = len({*inner.inputs, *inner.outputs}) == len(inner.inputs) + len(inner.outputs)
         if distinct and not any(part.writes or part.aliases for part in inner.walk()):
             return None
-        return inline(_opened(inner), node.args)
+        return inline(_inline_impure_regions(inner), node.args)
 
     return rewrite(graph, rule) if any(isinstance(node.op, Region) for node in graph.nodes) else graph
 
@@ -232,7 +238,10 @@ def _returned_targets(node: Node) -> dict[Value, Value]:
     return {out: next(lists[it]) if it in lists else it for out, it in shared.items() if it in written}
 
 
-def unrolled(node: Node) -> list[tuple[Op, tuple[Argument, ...]]] | None:
+# Out-of-place forms.
+
+
+def _unroll_foreach(node: Node) -> list[tuple[Op, tuple[Argument, ...]]] | None:
     """A `_foreach_` op as one ordinary op for each tensor, if it has that form."""
     name = node.op.packet.removeprefix("aten._foreach_")
     if name.removesuffix("_") not in _ELEMENTWISE_FOREACH or node.op.name.endswith("out"):
@@ -246,12 +255,12 @@ def unrolled(node: Node) -> list[tuple[Op, tuple[Argument, ...]]] | None:
         return None
 
 
-def pure_results(op: Op, args: tuple[Argument, ...], effect: Effect) -> tuple[Value, ...] | None:
-    """Emit the op without its writes. Gives its fresh results, then what it writes; or None, having emitted nothing."""
+def _emit_out_of_place(op: Op, args: tuple[Argument, ...], effect: Effect) -> tuple[Value, ...] | None:
+    """Emit an op's out-of-place form, if it has one. Gives the op's other results, then the values that it writes."""
     builder = active_builder()
     start = len(builder.nodes)
     try:
-        if rule := _RULES.get(op.packet):
+        if rule := _OUT_OF_PLACE_RULES.get(op.packet):
             results = rule(*args)
         elif effect or op.namespace != "aten":
             results = None
@@ -269,17 +278,17 @@ def _out_of_place(op: Op, args: tuple[Argument, ...]) -> Value | None:
     packet = op.packet.replace(".__i", ".__") if ".__i" in op.packet else op.packet.removesuffix("_")
     if packet == op.packet or writes_of(op) != (0,) or type(args[0]) is not Value:
         return None
-    twin = choose(packet, args, {})
-    if _names(twin) != _names(op) or writes_of(twin) or type_rule.find(twin) is None:
+    pure = choose(packet, args, {})
+    if _names(pure) != _names(op) or writes_of(pure) or type_rule.find(pure) is None:
         return None
-    return _as(twin(*args), args[0])
+    return _cast_like(pure(*args), args[0])
 
 
 def _without_out(op: Op, args: tuple[Argument, ...]) -> tuple[Value, ...] | None:
-    twin, writes = _overload_without_out(op), writes_of(op)
-    if twin is None or type_rule.find(twin) is None or any(type(args[at]) is not Value for at in writes):
+    pure, writes = _overload_without_out(op), writes_of(op)
+    if pure is None or type_rule.find(pure) is None or any(type(args[at]) is not Value for at in writes):
         return None
-    results = as_tuple(twin(*[argument for at, argument in enumerate(args) if at not in writes]))
+    results = as_tuple(pure(*[argument for at, argument in enumerate(args) if at not in writes]))
     # Some ops compute in the dtype of `out`, so a cast afterwards would round differently.
     return results if [result.dtype for result in results] == [args[at].dtype for at in writes] else None
 
@@ -287,24 +296,24 @@ def _without_out(op: Op, args: tuple[Argument, ...]) -> tuple[Value, ...] | None
 @functools.cache
 def _overload_without_out(op: Op) -> Op | None:
     wanted = [(p.name, p.type) for p in op.schema.parameters if not p.written]
-    twins = (Op(f"{op.packet}.{overload}") for overload in overloads_of(*op.packet.split(".")))
-    return next((twin for twin in twins if [(p.name, p.type) for p in twin.schema.parameters] == wanted), None)
+    candidates = (Op(f"{op.packet}.{overload}") for overload in overloads_of(*op.packet.split(".")))
+    return next((pure for pure in candidates if [(p.name, p.type) for p in pure.schema.parameters] == wanted), None)
 
 
 def _names(op: Op) -> list[str]:
     return [parameter.name for parameter in op.schema.parameters]
 
 
-def same_shape(left: Value, right: Value) -> bool:
+def _same_shape(left: Value, right: Value) -> bool:
     return left.shape == right.shape or (left.ndim == right.ndim and all(map(known_equal, left.shape, right.shape)))
 
 
-def _as(value: Value, target: Value) -> Value:
+def _cast_like(value: Value, target: Value) -> Value:
     return value if value.dtype == target.dtype else aten.to.dtype(value, target.dtype)
 
 
 def _replacing(target: Value, value: Value) -> Value:
-    """The old numbers of a tensor that is overwritten get a gradient of zeros, not None."""
+    """`value`, in place of all of `target`. As in eager, the old contents get a gradient of zeros, not None."""
     return update(target, value, ()) if target.requires_grad else value
 
 
@@ -313,8 +322,8 @@ def _copy(target: Value, source: Any, non_blocking: bool = False) -> Value | Non
         return _replacing(target, aten.full(target.shape, source, dtype=target.dtype, device=target.device))
     if source.device != target.device or source.ndim > target.ndim:
         return None
-    value = _as(source, target)
-    return _replacing(target, value if same_shape(value, target) else prims.broadcast(value, target.shape))
+    value = _cast_like(source, target)
+    return _replacing(target, value if _same_shape(value, target) else prims.broadcast(value, target.shape))
 
 
 def _dropout(x: Value, probability: Any, training: bool) -> Value | None:
@@ -334,7 +343,7 @@ def _batch_norm(
     return results[0], *map(aten.detach, results[3:])
 
 
-_RULES: dict[str, Callable[..., Value | Sequence[Value] | None]] = {
+_OUT_OF_PLACE_RULES: dict[str, Callable[..., Value | Sequence[Value] | None]] = {
     "aten.copy_": _copy,
     "aten.fill_": _copy,
     "aten.zero_": lambda target: _copy(target, 0),

@@ -293,7 +293,7 @@ def test_a_write_that_cant_be_expressed_names_its_line():
     compiled = sferic.compile(function)
     x = torch.zeros(4)
     with pytest.warns(
-        sferic.SfericWarning, match=rf"as_strided.*test_writes.py:{function.__code__.co_firstlineno + 1}"
+        sferic.SfericWarning, match=rf"as_strided.*test_functionalization.py:{function.__code__.co_firstlineno + 1}"
     ):
         compiled(x)
     compiled(x)
