@@ -12,11 +12,11 @@ from attrs import evolve
 
 from sferic import pickling
 from sferic.frontends._torch import READ_BY_PASSES, call_without_dynamo, dynamo_frame_callback
-from sferic.ir import sizes
+from sferic.ir import sizes, traits
 from sferic.ir._torch import missing_names, skip_dynamo, why_unusable
 from sferic.ir.errors import Miss, SfericError
 from sferic.ir.graph import Graph
-from sferic.ir.inference import as_output, passes_gradient
+from sferic.ir.inference import as_output
 from sferic.ir.reference import Environment, evaluate
 from sferic.ir.regions import Region
 from sferic.ir.rewriting import check_assumptions, inline, replace_inputs, rewrite, specialize
@@ -160,7 +160,7 @@ def _with_requires_grad(graph: Graph, tracked: Sequence[bool]) -> Graph:
     nodes = []
     for node in graph.nodes:
         node = replace_inputs(node, retyped)
-        flows = passes_gradient(node.op.packet) and any(value.requires_grad for value in node.inputs)
+        flows = node.op not in traits.stops_gradient and any(value.requires_grad for value in node.inputs)
         retyped.update({value: Value(value.name, as_output(value.type, flows)) for value in node.outputs})
         nodes.append(evolve(node, outputs=tuple(retyped[value] for value in node.outputs), executor=None))
     inputs, outputs = (tuple(retyped.get(v, v) for v in values) for values in (graph.inputs, graph.outputs))

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from attrs import evolve
 
+from sferic.ir import traits
+from sferic.ir._torch import Parameter, overloads_of
 from sferic.ir.definitions import alias_rule, effect_rule, type_rule
 from sferic.ir.errors import IRError
 from sferic.ir.graph import Effect
@@ -25,7 +27,7 @@ def infer_types(op: Op, args: tuple[Argument, ...]) -> Type | tuple[Type, ...]:
         result = written[0] if len(written) == 1 else written
     elif result is NotImplemented:
         result = infer_on_meta(op, args)
-    tracked = passes_gradient(op.packet) and any(value.requires_grad for value in values_in(args))
+    tracked = op not in traits.stops_gradient and any(value.requires_grad for value in values_in(args))
     if isinstance(result, tuple | list):
         return tuple(as_output(kind, tracked) for kind in result)
     return as_output(result, tracked)
@@ -36,7 +38,7 @@ def effect_of(op: Op, args: tuple[Argument, ...]) -> Effect:
         return Effect(rule(*args))
     if op.is_own:
         return Effect.NONE
-    if "c10d" in op.namespace or not (op.schema.returns or writes_of(op)):
+    if op in traits.communicates or not (op.schema.returns or writes_of(op)):
         return Effect.EXTERNAL  # collectives, and ops that can only be called for what they do
     return Effect.RANDOM if op.schema.random else Effect.NONE
 
@@ -48,19 +50,30 @@ def writes_of(op: Op) -> tuple[int, ...]:
 
 @functools.cache
 def out_of_place(op: Op) -> Op | None:
-    """`add` for `add_`, if torch has it with the same parameters."""
-    namespace, name, overload = op.name.split(".")
-    if not name.endswith("_"):
+    """`add` for `add_`, and `__and__` for `__iand__`, if torch has it with the same parameters."""
+    packet = op.packet.replace(".__i", ".__") if op.packet.endswith("__") else op.packet.removesuffix("_")
+    return None if packet == op.packet else _overload_taking(packet, op.schema.parameters)
+
+
+@functools.cache
+def in_place(op: Op) -> Op | None:
+    """`add_` for `add`, if torch has it with the same parameters."""
+    return _overload_taking(f"{op.packet}_", op.schema.parameters)
+
+
+@functools.cache
+def without_out(op: Op) -> Op | None:
+    """`add.Tensor` for `add.out`."""
+    return _overload_taking(op.packet, [parameter for parameter in op.schema.parameters if not parameter.written])
+
+
+def _overload_taking(packet: str, parameters: Sequence[Parameter]) -> Op | None:
+    try:
+        candidates = [Op(f"{packet}.{overload}") for overload in overloads_of(*packet.split("."))]
+    except AttributeError:
         return None
-    twin = Op(f"{namespace}.{name.replace('__i', '__', 1) if name.endswith('__') else name[:-1]}.{overload}")
-    for candidate in (twin, Op(f"{twin.packet}.int"), Op(f"{twin.packet}.default")):
-        try:
-            parameters = candidate.schema.parameters
-        except AttributeError:
-            continue
-        if [parameter.type for parameter in parameters] == [parameter.type for parameter in op.schema.parameters]:
-            return candidate
-    return None
+    wanted = [parameter.type for parameter in parameters]
+    return next((op for op in candidates if [parameter.type for parameter in op.schema.parameters] == wanted), None)
 
 
 def aliases_of(op: Op, args: tuple[Argument, ...], outputs: int) -> tuple[int | None, ...]:
@@ -96,15 +109,9 @@ def meta_arguments(op: Op, args: tuple[Argument, ...]) -> list[Any]:
 @functools.cache
 def _is_plain_in_place(op: Op) -> bool:
     """Whether the op gives back just what it writes to, in the same shape."""
-    if not writes_of(op) or op.schema.is_out or torch.Tag.inplace_view in op.overload.tags:
+    if not writes_of(op) or op.schema.is_out or op in traits.changes_metadata:
         return False
     return None not in op.schema.aliases and all(kind == "Tensor" for kind in op.schema.returns)
-
-
-@functools.cache
-def passes_gradient(packet: str) -> bool:
-    name = packet.partition(".")[2]
-    return not (name.startswith(("detach", "new_")) or name.endswith("_like"))
 
 
 def as_output(kind: Type, tracked: bool) -> Type:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from typing import Any
 
 import torch
 from attrs import evolve
 
+from sferic.ir import traits
 from sferic.ir._torch import lowers_precision
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph, Node
@@ -20,15 +20,6 @@ from sferic.ir.values import Literal, Value, map_values
 
 LARGEST_CONSTANT = 8 << 20  # bytes
 LARGEST_TOTAL = 64 << 20
-
-# These are cheaper to make, inside a fused kernel, than to read.
-_GENERATED = frozenset({"prims.constant", "prims.full", "prims.iota"})
-# Torch's settings can lower these to TF32 or bfloat16, and may change before the constant is read.
-_PRECISION_SETTINGS = {
-    "matmul": re.compile(r"mm\b|matmul|linear\b|einsum|tensordot|attention|multi_dot|matrix_power"),
-    "conv": re.compile(r"conv"),
-    "rnn": re.compile(r"rnn|lstm|gru"),
-}
 
 
 class ConstantFolder:
@@ -49,7 +40,8 @@ class ConstantFolder:
         size = 0 if node.aliases else sum(map(_bytes, tensors))
         if size > min(LARGEST_CONSTANT, self._bytes_left) or any(tensor.device.type == "meta" for tensor in tensors):
             return
-        kinds = [kind for kind, names in _PRECISION_SETTINGS.items() if names.search(node.op.name)]
+        # Torch's settings can lower some ops to TF32 or bfloat16, and may change before the constant is read.
+        kinds = [kind for kind, ops in traits.follows_precision.items() if node.op in ops]
         if any(x.dtype is torch.float32 and lowers_precision(x.device, kind) for kind in kinds for x in tensors):
             return
         # An op that fails stays in the graph, and raises when it runs.
@@ -77,7 +69,7 @@ class ConstantFolder:
             if node.outputs and node.outputs[0] in known and all(map(_can_embed, wanted)):
                 for output in wanted:
                     is_exposed = roots.get(output, output) in exposed
-                    if node.op.name in _GENERATED and not node.inputs and not is_exposed:
+                    if node.op in traits.generates and not node.inputs and not is_exposed:
                         backwards.append(node)
                     else:
                         backwards += reversed(_contents(builder, output, known[output], is_exposed, node))

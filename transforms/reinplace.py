@@ -9,11 +9,12 @@ from collections.abc import Iterator
 import torch
 from attrs import evolve
 
-from sferic.ir._torch import overloads_of
+from sferic.ir import traits
 from sferic.ir.analysis import dependencies, producers, users
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.inference import in_place
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import (
     Path,
@@ -38,15 +39,6 @@ from sferic.transforms.pin import owned_already
 __all__ = ["reinplace"]
 
 _WRITE_BACK = "aten.copy_.default"
-_SAME_TENSOR = ("aten.detach.default", conform.name, unversioned.name)
-# Besides the pointwise ops, these have an in-place twin that does the same, less one copy of the first argument.
-_SCATTERS = frozenset(
-    f"aten.{name}"
-    for name in (
-        *("index_add", "index_copy", "index_fill", "index_put", "index_reduce", "masked_fill", "masked_scatter", "put"),
-        *("scatter", "scatter_add", "scatter_reduce"),
-    )
-)
 _APPLY_OFFSET = 3  # the arguments of `apply` that come before the op's own
 
 
@@ -115,7 +107,7 @@ class _Reuse:
 
     def bare(self, value: Value) -> Value:
         """The value without the wrappers that leave a tensor as it is."""
-        while (node := self.made_by.get(value)) and node.op.name in _SAME_TENSOR:
+        while (node := self.made_by.get(value)) and _is_same_tensor(node):
             if node.args[0].strides != value.strides:
                 break
             value = node.args[0]
@@ -160,7 +152,7 @@ class _Reuse:
             nodes.append(Node(written, (tuple(finished),), (), writes=(0,), executor="torch"))
         outputs = tuple([replaced.get(value, value) for value in self.graph.outputs])
         graph = evolve(self.graph, nodes=tuple(nodes), outputs=outputs)
-        return eliminate_dead_code(graph, only=lambda node: node.op.name in _SAME_TENSOR)
+        return eliminate_dead_code(graph, only=lambda node: _is_same_tensor(node))
 
     def in_place(self, position: int, node: Node) -> Node:
         chosen: dict[int, int] = {}
@@ -176,7 +168,7 @@ class _Reuse:
                 self.home[node.outputs[output]] = home
         before = node.aliases or (None,) * len(node.outputs)
         aliases = tuple(chosen.get(at, alias) for at, alias in enumerate(before))
-        op = node.op if isinstance(node.op, Region) else _twin(node.op)
+        op = node.op if isinstance(node.op, Region) else _writing_form(node.op)
         assert op is not None
         return evolve(node, op=op, writes=tuple(sorted(chosen.values())), aliases=aliases)
 
@@ -204,7 +196,7 @@ class _Reuse:
     def may_write_input(self, position: int) -> bool:
         """Ahead of an op that may raise, the program saves what is overwritten, which pays only if that is little."""
         node = self.graph.nodes[position]
-        is_partial = node.op.packet in _SCATTERS or node.op in (update, apply) or not any(v.ndim for v in node.outputs)
+        is_partial = node.op in traits.scatters or node.op == apply or not any(v.ndim for v in node.outputs)
         return position > (self.last_check if is_partial else max(self.last_check, self.last_miss))
 
     def ends_up_in(self, result: Value, home: Value) -> bool:
@@ -261,22 +253,20 @@ def _choices(node: Node) -> Iterator[tuple[int, int]]:
     elif op.name == update.name:
         if is_plain(node.args[2]):
             yield 0, 0
-    elif not node.effect and _twin(op) and type(node.args[0]) is Value and node.args[0].is_tensor:
+    elif not node.effect and _writing_form(op) and type(node.args[0]) is Value and node.args[0].is_tensor:
         yield 0, 0
 
 
+def _is_same_tensor(node: Node) -> bool:
+    return node.op in traits.detaches or node.op == conform
+
+
 @functools.cache
-def _twin(op: Op) -> Op | None:
-    """The op that writes this one's result into its first argument."""
+def _writing_form(op: Op) -> Op | None:
+    """The op that writes the same result into its first argument, and so saves a copy of that."""
     if op.namespace != "aten":
         return {update: update_, apply: apply_}.get(op)
-    name = op.packet.removeprefix("aten.") + "_"
-    if (op.packet in _SCATTERS or torch.Tag.pointwise in op.overload.tags) and hasattr(torch.ops.aten, name):
-        wanted = [(parameter.name, parameter.type) for parameter in op.schema.parameters]
-        for twin in (Op(f"aten.{name}.{overload}") for overload in overloads_of("aten", name)):
-            if [(parameter.name, parameter.type) for parameter in twin.schema.parameters] == wanted:
-                return twin
-    return None
+    return in_place(op) if op in traits.scatters or torch.Tag.pointwise in op.overload.tags else None
 
 
 def _may_save(node: Node) -> bool:

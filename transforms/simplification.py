@@ -1,20 +1,22 @@
 """The `simplify` pass, which makes a pure graph smaller without changing one bit of its results.
 
-One sweep applies the identities in `_RULES`, merges common subexpressions, and folds constants. Dead code goes last.
+One sweep applies exact identities, merges common subexpressions, and folds constants. Dead code goes last.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import torch
 from attrs import evolve
 
+from sferic.ir import traits
 from sferic.ir._torch import restricts_attention
 from sferic.ir.analysis import tracks_gradients
 from sferic.ir.graph import Effect, Graph, Node
-from sferic.ir.operators import prims
+from sferic.ir.operators import Op, prims
 from sferic.ir.ops.memory import paths_of
 from sferic.ir.raising import may_raise
 from sferic.ir.regions import WriteBackRegion
@@ -23,20 +25,9 @@ from sferic.ir.storage import Lifetimes, is_large
 from sferic.ir.values import Value, argument_key
 from sferic.transforms.constant_folding import ConstantFolder
 
-# Ops whose results follow from their arguments alone. A custom op makes no such promise.
-_DETERMINISTIC = ("aten.", "prims.", "scalar.", "memory.update", "memory.graft")
-
 Producers: TypeAlias = Mapping[Value, Node]
 Identity: TypeAlias = Callable[[Node, Producers], Value | Node | None]
 
-_RESHAPES = frozenset(
-    {"prims.reshape", "aten.reshape", "aten.view", "aten.flatten", "aten.unflatten", "aten.squeeze", "aten.unsqueeze"}
-)
-_BROADCASTS = frozenset({"prims.broadcast", "aten.expand", "aten.expand_as", "aten.broadcast_to"})
-_PERMUTATIONS = frozenset({"prims.permute", "aten.permute", "aten.transpose", "aten.t"})
-_CASTS = frozenset({"prims.cast", "aten.to", "aten._to_copy", "aten.type_as"})
-_COPIES = ("prims.copy", "aten.clone", "aten.contiguous", "aten.alias", "aten.detach", "memory.graft")
-_SLICES = ("prims.slice", "aten.slice", "aten.narrow")
 _WIDER = {
     torch.float16: (torch.float32, torch.float64),
     torch.bfloat16: (torch.float32, torch.float64),
@@ -75,7 +66,7 @@ def _sweep(graph: Graph, keep_errors: bool, may_merge_large: bool) -> tuple[Grap
             continue
         if node.saves:  # each needs its own backward, as in eager; the autograd pass merges their forwards
             producers.update(dict.fromkeys(node.outputs, node))
-        elif node.executor is None and not node.has_effect and name.startswith(_DETERMINISTIC):
+        elif node.executor is None and not node.has_effect and node.op in traits.mergeable:
             result = _apply_identity(node, producers)
             if isinstance(result, Value):
                 replaced[node.output] = result
@@ -132,7 +123,7 @@ def _clear_requires_grad(graph: Graph) -> Graph:
 
 def _apply_identity(node: Node, producers: Producers) -> Value | Node | None:
     """An earlier value that equals the node's output, or a cheaper node that defines it."""
-    rule = _RULES.get(node.op.packet)
+    rule = _identity_for(node.op) if isinstance(node.op, Op) else None
     if rule is None or len(node.outputs) != 1 or type(node.args[0]) is not Value or not node.args[0].is_tensor:
         return None
     result = rule(node, producers)
@@ -150,14 +141,14 @@ def _operand(node: Node, producers: Producers) -> Value:
     return node.args[0]  # type: ignore[no-any-return]
 
 
-def _producer_among(node: Node, producers: Producers, packets: frozenset[str]) -> Node | None:
+def _producer_with(node: Node, producers: Producers, trait: traits.Trait) -> Node | None:
     producer = producers.get(node.args[0])
-    return producer if producer is not None and producer.op.packet in packets else None
+    return producer if producer is not None and producer.op in trait else None
 
 
 def _reshape(node: Node, producers: Producers) -> Value | Node | None:
     x, output = node.args[0], node.output
-    producer = _producer_among(node, producers, _RESHAPES)
+    producer = _producer_with(node, producers, traits.reshapes)
     if producer is None or not producer.aliases or not producer.args[0].dtype == x.dtype == output.dtype:
         return _operand(node, producers)
     if _can_stand_for(producer.args[0], output):
@@ -166,7 +157,7 @@ def _reshape(node: Node, producers: Producers) -> Value | Node | None:
 
 
 def _permute(node: Node, producers: Producers) -> Value | None:
-    producer = _producer_among(node, producers, _PERMUTATIONS)
+    producer = _producer_with(node, producers, traits.permutes)
     if producer is None or not _can_stand_for(producer.args[0], node.output):
         return None
     axes = list(range(node.output.ndim))
@@ -178,7 +169,7 @@ def _permute(node: Node, producers: Producers) -> Value | None:
 
 
 def _cast(node: Node, producers: Producers) -> Value:
-    producer = _producer_among(node, producers, _CASTS)
+    producer = _producer_with(node, producers, traits.casts)
     # Gradients from other readers of the wide value are summed before they are rounded.
     if (
         producer is not None
@@ -205,11 +196,18 @@ def _whole_update(node: Node, producers: Producers) -> Value | None:
     return None if path or root.requires_grad else value
 
 
-_RULES: dict[str, Identity] = {
-    **dict.fromkeys((*_COPIES, *_SLICES, *_BROADCASTS), _operand),
-    **dict.fromkeys(_RESHAPES, _reshape),
-    **dict.fromkeys(_PERMUTATIONS, _permute),
-    **dict.fromkeys(_CASTS, _cast),
+@functools.cache
+def _identity_for(op: Op) -> Identity | None:
+    return next((rule for trait, rule in _BY_TRAIT.items() if op in trait), _BY_PACKET.get(op.packet))
+
+
+_BY_TRAIT: dict[traits.Trait, Identity] = {
+    **dict.fromkeys((traits.keeps_elements, traits.slices, traits.broadcasts), _operand),
+    traits.reshapes: _reshape,
+    traits.permutes: _permute,
+    traits.casts: _cast,
+}
+_BY_PACKET: dict[str, Identity] = {
     **dict.fromkeys(("aten.mul", "aten.div", "aten.pow", "prims.mul", "prims.div", "prims.pow"), _neutral(1)),
     **dict.fromkeys(("aten.sub", "prims.sub"), _neutral(0)),
     **dict.fromkeys(("aten.add", "prims.add"), _neutral(0, floats=False)),  # -0.0 + 0 is +0.0
@@ -252,8 +250,8 @@ def _unrepeated(heads: Value, producers: Producers) -> Value | None:
     if node.op.name == "aten.repeat_interleave.self_int" and node.args[2] in (1, -3):
         return node.args[0]  # type: ignore[no-any-return]
     chain = []
-    for packets in (_RESHAPES, _BROADCASTS, _RESHAPES):
-        if node is None or node.op.packet not in packets or node.args[0].dtype != heads.dtype:
+    for trait in (traits.reshapes, traits.broadcasts, traits.reshapes):
+        if node is None or node.op not in trait or node.args[0].dtype != heads.dtype:
             return None
         chain.append(node.args[0])
         node = producers.get(node.args[0])

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from attrs import evolve
 
+from sferic.ir import traits
 from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Effect, Graph, Node
@@ -24,8 +25,6 @@ from sferic.ir.types import CPU, dense_strides
 from sferic.ir.values import Value, map_values, values_in
 
 __all__ = ["order_streams", "own_early", "protect_transfers"]
-
-_PINNING = ("aten._pin_memory", "aten.pin_memory")
 
 
 def protect_transfers(graph: Graph) -> Graph:
@@ -193,4 +192,4 @@ def _pins(node: Node) -> bool:
     if node.aliases or node.writes:
         return False
     downloads = _is_asynchronous(node) and node.output.device == CPU and node.args[0].device != CPU
-    return downloads or node.op.packet in _PINNING or _is_set(node, "pin_memory")
+    return downloads or node.op in traits.pins_memory or _is_set(node, "pin_memory")

@@ -10,37 +10,17 @@ import torch
 from attrs import frozen
 
 from sferic.frontends.recording.building import Unrecordable
+from sferic.ir import traits
 from sferic.ir._torch import COMPOSITE, Interceptor, backend_key, has_kernel, run_kernel
 from sferic.ir.inference import flatten_results, writes_of
 from sferic.ir.operators import Op
-from sferic.ir.values import Argument, Value
+from sferic.ir.values import Argument
 
 Arguments = tuple[Argument, ...]
 
-# These update running statistics, and say so neither in their schemas nor in the tensors' versions.
+# The parameters by which an op is told to update running statistics, which its schema doesn't call a write.
 _STATISTICS = ("running_mean", "running_var")
 _UPDATES_WHEN = ("training", "use_input_stats", "train")
-
-# The result's size follows the data, though the op, being composite, has no tag that says so.
-_SIZED_BY_DATA = frozenset([
-    "aten.where.default", "aten.nonzero_numpy", "aten.argwhere", "aten.narrow.Tensor", "aten._pack_padded_sequence",
-    "aten._pad_packed_sequence", "aten.tensor_split.tensor_indices_or_sections", "aten.repeat_interleave.self_Tensor",
-    "aten._unique", "aten._unique2", "aten.unique_dim", "aten.unique_consecutive", "aten.unique_dim_consecutive",
-    "aten.one_hot", "aten.masked_select", "aten.nonzero", "aten.bincount", "aten.linalg_lstsq",
-])  # fmt: skip
-_SIZED_BY_DATA_IF: dict[str, Callable[[Arguments], bool]] = {
-    "aten.index": lambda args: any(isinstance(i, Value) and i.dtype in (torch.bool, torch.uint8) for i in args[1]),
-    "aten.one_hot": lambda args: bool(args[1] == -1),
-    "aten.repeat_interleave": lambda args: args[-1] is None,
-}
-
-# These answer from their arguments' types alone, with something that isn't a tensor.
-_ABOUT_TYPES = frozenset([
-    "is_same_size", "result_type", "can_cast", "promote_types", "size", "stride", "numel", "dim", "sym_size",
-    "sym_stride", "sym_numel", "is_contiguous", "sym_is_contiguous", "is_floating_point", "is_complex", "is_signed",
-    "is_conj", "is_neg", "dense_dim", "sparse_dim", "_has_compatible_shallow_copy_type",
-    "_use_cudnn_rnn_flatten_weight", "_use_cudnn_ctc_loss", "cudnn_is_acceptable",
-])  # fmt: skip
 
 
 @frozen
@@ -68,10 +48,9 @@ class Traits:
 @functools.cache
 def traits_of(overload: Any) -> Traits:
     op = Op.of(overload)
-    name, is_aten, tags = op.name.split(".")[1], op.namespace == "aten", overload.tags
+    is_aten = op.namespace == "aten"
     names = [parameter.name for parameter in op.schema.parameters]
-    updates = is_aten and "_norm" in name and not any(part in name for part in ("backward", "no_", "functional"))
-    sized = torch.Tag.dynamic_output_shape in tags or not _SIZED_BY_DATA.isdisjoint([op.name, op.packet])
+    updates = op in traits.updates_statistics
     is_view = any(position is not None for position in op.schema.aliases)
     return Traits(
         overload,
@@ -81,18 +60,14 @@ def traits_of(overload: Any) -> Traits:
         writes=writes_of(op),
         statistics=tuple(at for at, parameter in enumerate(names) if updates and parameter in _STATISTICS),
         updates_when=next((at for at, parameter in enumerate(names) if parameter in _UPDATES_WHEN), None),
-        changes_metadata=torch.Tag.inplace_view in tags or op.packet in ("aten.set_", "aten.set_data"),
-        about_types=is_aten and name in _ABOUT_TYPES,
-        sized_by_data=_SIZED_BY_DATA_IF.get(op.packet, lambda _: True) if sized else None,
-        sized_by_floats=not is_aten or name in ("arange", "range"),
+        changes_metadata=op in traits.changes_metadata,
+        about_types=op in traits.reads_only_types,
+        sized_by_data=functools.partial(traits.sized_by_data.holds, op) if op in traits.sized_by_data else None,
+        sized_by_floats=not is_aten or op in traits.sized_by_floats,
         is_composite=has_kernel(overload, COMPOSITE),
         ignores_autocast=is_aten
-        and bool(is_view or writes_of(op) or torch.Tag.pointwise in tags or "dropout" in name or "_norm" in name),
+        and bool(is_view or writes_of(op) or torch.Tag.pointwise in overload.tags or op in traits.ignores_autocast),
     )
-
-
-# Kernels that aren't composite, yet consist of calls to other ops.
-_FUSED = frozenset(["aten._transformer_encoder_layer_fwd"])
 
 
 def autocast_device(args: Sequence[Any]) -> torch.device | None:
@@ -115,16 +90,16 @@ def kernel_that_casts(
     overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device
 ) -> str | None:
     """The dispatch key of the kernel to record in the op's place, if autocast acts inside it."""
-    traits = traits_of(overload)
-    if traits.ignores_autocast or "c10d" in traits.op.namespace:
+    facts = traits_of(overload)
+    if facts.ignores_autocast or facts.op in traits.communicates:
         return None
-    if traits.op.packet in _FUSED:
+    if facts.op in traits.autocasts_inside:
         return backend_key(device)
-    if not traits.is_aten and not traits.is_composite:
-        raise Unrecordable(f"the custom op {traits.op} runs under autocast, and has no autocast rule")
-    if not traits.is_composite:
+    if not facts.is_aten and not facts.is_composite:
+        raise Unrecordable(f"the custom op {facts.op} runs under autocast, and has no autocast rule")
+    if not facts.is_composite:
         return None
-    can_rehearse = traits.is_aten and not traits.op.schema.random
+    can_rehearse = facts.is_aten and not facts.op.schema.random
     return COMPOSITE if not can_rehearse or _reaches_autocast(overload, args, kwargs, device) else None
 
 

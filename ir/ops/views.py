@@ -41,6 +41,7 @@ rearrangement(*named("alias detach lift_fresh positive"))(lambda x: x)
 gradient(aten.detach)(lambda *_: None)
 traits.keeps_elements(aten.alias, aten.detach)
 traits.detaches(aten.detach.default)
+traits.stops_gradient("*.detach*.*")
 traits.changes_metadata(aten.set_, aten.set_data)
 
 # New shapes.

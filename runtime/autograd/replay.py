@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sferic.ir import traits
 from sferic.ir._torch import without_autocast
 from sferic.ir.autograd.replays import detour, saving
 from sferic.ir.graph import Effect, Graph
@@ -21,12 +22,6 @@ from sferic.ir.types import CPU
 from sferic.ir.values import Value
 from sferic.runtime._torch import has_saved_tensor_hooks, without_transforms
 from sferic.runtime.misses import default_generator, restore_random_state, save_random_state
-
-# The gradients of these are matrix products, which autocast narrows.
-_PRODUCTS = frozenset(
-    f"aten.{name}"
-    for name in ("linear", "matmul", "linalg_matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "einsum")
-)
 
 
 def already_freed() -> RuntimeError:
@@ -85,7 +80,9 @@ class Replay:
 
     @functools.cached_property
     def _products(self) -> set[tuple[str, torch.dtype]]:
-        nodes = [node for node in self.graph.walk() if node.op.packet in _PRODUCTS and node.output.requires_grad]
+        nodes = [
+            node for node in self.graph.walk() if node.op in traits.multiplies_matrices and node.output.requires_grad
+        ]
         return {(node.output.device.type, node.output.dtype) for node in nodes}
 
     def feels_autocast(self) -> bool:

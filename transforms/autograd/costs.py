@@ -6,10 +6,10 @@ import functools
 
 import torch
 
+from sferic.ir import traits
 from sferic.ir.autograd import recall
 from sferic.ir.graph import Node
 from sferic.ir.operators import Op
-from sferic.ir.ops.primitives import BINARY, COMPARISONS, UNARY
 from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
@@ -18,18 +18,6 @@ KEEP = 6  # holding a byte from forward until backward: it is worth a little mor
 
 # For each element.
 _ARITHMETIC, _FUNCTION = 1, 8
-
-_LIGHT_PRIMITIVES = frozenset(
-    {*UNARY, *BINARY, *COMPARISONS, "where", "cast", "copy", "full", "iota", "constant", "cat"}
-)
-_LIGHT_WITHOUT_TAG = frozenset({
-    "to", "_to_copy", "type_as", "contiguous", "reshape", "flatten", "_unsafe_view", "cat", "stack", "rsub", "square",
-    "gelu", "where", "masked_fill", "full", "zeros", "ones", "scalar_tensor", "arange", "tril", "triu", "repeat",
-})  # fmt: skip
-_FUNCTIONS = frozenset({
-    "exp", "expm1", "exp2", "log", "log1p", "log2", "log10", "tanh", "erf", "erfc", "sin", "cos", "tan", "pow",
-    "sigmoid", "silu", "gelu", "mish", "softplus", "elu", "sinh", "cosh", "asin", "acos", "atan", "atan2",
-})  # fmt: skip
 
 
 def is_light(node: Node) -> bool:
@@ -41,7 +29,7 @@ def is_light(node: Node) -> bool:
 
 
 def is_reduction(node: Node) -> bool:
-    return node.op.name in ("prims.sum", "prims.amax", "prims.amin")
+    return node.op in traits.reduces
 
 
 def is_heavy(node: Node) -> bool:
@@ -51,10 +39,7 @@ def is_heavy(node: Node) -> bool:
 
 @functools.cache
 def _is_light(op: Op) -> bool:
-    name = op.packet.partition(".")[2]
-    if op.namespace == "aten":
-        return name in _LIGHT_WITHOUT_TAG or torch.Tag.pointwise in op.overload.tags
-    return op.namespace == "prims" and name in _LIGHT_PRIMITIVES
+    return op in traits.cheap or (op.namespace == "aten" and torch.Tag.pointwise in op.overload.tags)
 
 
 def elements(value: Value) -> int:
@@ -66,6 +51,5 @@ def size(value: Value) -> int:
 
 
 def arithmetic(node: Node) -> int:
-    name = node.op.packet.partition(".")[2]
-    is_function = name in _FUNCTIONS and not (name == "pow" and node.args[1] in (2, 3))
+    is_function = traits.transcendental.holds(node.op, node.args)
     return elements(node.outputs[0]) * (_FUNCTION if is_function else _ARITHMETIC)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from attrs import define, evolve, frozen
 
+from sferic.ir import traits
 from sferic.ir.autograd import begin_checkpoint, end_checkpoint, recall, tape, watch
 from sferic.ir.autograd.pieces import kind_of
 from sferic.ir.autograd.saves import RESULT, Saved, Shared
@@ -28,12 +29,6 @@ _LEFT_TO_TORCH = frozenset({aten.clamp.Tensor, aten.clip.Tensor, aten.clamp_min.
 # On the CPU these save their input and something as large that they compute from it, which our rules compute again.
 # That differs if users write to the input. Then the first goes by parts that are torch's own, and the second on a tape.
 _SAVES_NORMALIZED, _SAVES_BUFFER = "aten.rms_norm", "aten.log_sigmoid"
-_SPARSE_FLAGS = {
-    "aten.embedding.default": "sparse",
-    "aten.embedding_bag.default": "sparse",
-    "aten.embedding_bag.padding_idx": "sparse",
-    "aten.gather.default": "sparse_grad",
-}
 
 Saves = list[tuple[Value | None, Saved]]  # each with its value in the lowered graph, unless the op has computed it
 
@@ -276,4 +271,4 @@ def _is_complex(node: Node) -> bool:
 
 
 def _is_sparse(node: Node) -> bool:
-    return node.op.name in _SPARSE_FLAGS and bool(node.argument(_SPARSE_FLAGS[node.op.name]))
+    return traits.has_sparse_gradient.holds(node.op, node.args)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from attrs import evolve
 
+from sferic.ir import traits
 from sferic.ir.autograd import begin_checkpoint, custom, end_checkpoint, leaf, recall, watch
 from sferic.ir.autograd.saves import RESULT, Saved, Shared, possible_saves
 from sferic.ir.builder import Builder, as_computed
@@ -20,7 +21,6 @@ from sferic.ir.rewriting import replace_inputs
 from sferic.ir.values import Value, values_in
 
 _SAME_ELEMENTS = (aten.detach.default, unversioned, leaf, watch, custom)
-_UNCOUNTED = ("aten._fused_", "aten._amp_")  # their writes advance no version
 
 
 def locate_saves(graph: Graph, overlaps: Collection[Sequence[int]] = ()) -> Graph:
@@ -187,4 +187,4 @@ class _Memory:
 def _counts(node: Node) -> bool:
     """Whether the node's writes are sure to advance a version."""
     op = node.op
-    return isinstance(op, Op) and op.namespace == "aten" and bool(writes_of(op)) and not op.name.startswith(_UNCOUNTED)
+    return isinstance(op, Op) and op.namespace == "aten" and bool(writes_of(op)) and op not in traits.skips_version

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from attrs import evolve
 
+from sferic.ir import traits
 from sferic.ir.autograd.markers import rebase, watch
 from sferic.ir.autograd.pieces import needed_nodes
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph, Node
-from sferic.ir.inference import as_output, passes_gradient
+from sferic.ir.inference import as_output
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.memory import unversioned
 from sferic.ir.rewriting import replace_inputs
@@ -74,7 +75,7 @@ def _rebasing(core: Graph, tail: Graph, inputs: set[Value]) -> tuple[Graph, dict
                 continue
             node = replace_inputs(node, now)
             if any(value in now.values() and value.requires_grad for value in node.inputs) and node.op != unversioned:
-                kinds = [as_output(output.type, passes_gradient(node.op.packet)) for output in node.outputs]
+                kinds = [as_output(output.type, node.op not in traits.stops_gradient) for output in node.outputs]
                 now.update((old, Value(old.name, kind)) for old, kind in zip(node.outputs, kinds, strict=True))
             builder.append(evolve(node, outputs=tuple(now.get(output, output) for output in node.outputs)))
     claimed = tuple(evolve(node, executor="torch") for node in builder.nodes)
