@@ -166,7 +166,7 @@ class Linker:
                 raise error
         settings = list(self.executors.values()), self.options, self.failures
         profiled = None if unmerged is None else _link_for_profiler(unmerged, *settings)
-        return self._generate(graph, Convention(outermost=True), profiled)
+        return self._generate(graph, Convention.OUTERMOST, profiled)
 
     def link_alone(self, graph: Graph) -> Run:
         """A region's graph, with a kernel for each node."""
@@ -194,7 +194,7 @@ class Linker:
         return generate(graph, [self._kernel(node) for node in graph.nodes], convention, profiled)
 
     def _nested(self, graph: Graph, boxed: bool = False) -> Run:
-        return self._generate(graph, Convention(boxed=boxed))[0]
+        return self._generate(graph, Convention.BOXED if boxed else Convention.NESTED)[0]
 
     def _kernel(self, node: Node) -> Kernel:
         if node.executor is None:

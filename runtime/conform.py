@@ -45,7 +45,7 @@ _WRAPPERS = ("memory.apply", "memory.apply_", "autograd.tape")  # their first ar
 
 
 def is_recorded_custom_op(node: Node) -> bool:
-    """The graph was made for the layout and aliasing that such an op was seen to give, which nothing promises."""
+    """Whether this is a custom op whose layouts and aliasing are known only from the trace, so must be checked."""
     op = _op_run_by(node)
     is_custom = isinstance(op, Op) and not op.is_own and op.namespace != "aten" and "c10d" not in op.namespace
     return is_custom and node.effect in (Effect.RANDOM, Effect.EXTERNAL)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
+import enum
 import keyword
-import linecache
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from attrs import frozen
 
 from sferic.ir.analysis import users
-from sferic.ir.errors import Miss
+from sferic.ir.emitter import PythonEmitter
 from sferic.ir.graph import Effect, Graph, Node, bindings
 from sferic.ir.raising import has_unknown_results, misses
 from sferic.ir.regions import PatternRegion, Region
@@ -22,70 +19,62 @@ from sferic.ir.storage import storages
 from sferic.ir.types import NoneType, ObjectType
 from sferic.ir.values import Argument, Literal, Value, values_in
 from sferic.registry.executor import Kernel
+from sferic.runtime import Run
 from sferic.runtime._torch import PROFILER_IS_ON, profiler_state
 from sferic.runtime.conform import conform, is_recorded_custom_op, result_check
 from sferic.runtime.misses import backup_for, default_generator, save_random_state, take_back
 
-__all__ = ["Convention", "Miss", "generate"]
 
-Run = Callable[..., tuple[Any, ...]]
-
-
-@frozen
-class Convention:
+class Convention(enum.Enum):
     """How a program is called."""
 
-    outermost: bool = False  # its inputs' strides are guarded, and it raises Miss where it can take the call back
-    boxed: bool = False  # it takes its inputs in one list, which it empties, so that each is freed after its last use
+    OUTERMOST = enum.auto()  # its inputs' strides are guarded, and it raises Miss where it can undo the call
+    NESTED = enum.auto()  # by a region of another program
+    BOXED = enum.auto()  # nested, with its inputs in one list, which it empties, so each is freed after its last use
 
 
 def generate(
     graph: Graph, kernels: Sequence[Kernel], convention: Convention, profiled: Run | None = None
 ) -> tuple[Run, str]:
     """The function and its source. While torch's profiler is on, it passes its calls on to `profiled`."""
-    writer = _Writer(graph, convention)
-    source = writer.write(kernels, profiled)
-    filename = f"<sferic program {hashlib.sha1(source.encode()).hexdigest()[:10]}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    exec(compile(source, filename, "exec"), writer.constants)
-    return writer.constants.pop("run"), source  # popped, so that no cycle keeps the kernels alive
+    emitter = _ProgramEmitter(graph, convention)
+    emitter.write(kernels, profiled)
+    return emitter.define("sferic program"), emitter.text
 
 
-class _Writer:
-    """Users' strings never enter the source: values get made-up names, and constants live in the globals."""
-
+class _ProgramEmitter(PythonEmitter):
     def __init__(self, graph: Graph, convention: Convention) -> None:
+        super().__init__(
+            conform=conform, take_back=take_back, profiler=profiler_state, save_random_state=save_random_state
+        )
         self.graph = graph
         self.convention = convention
-        self.constants: dict[str, Any] = {
-            "conform": conform, "take_back": take_back, "profiler": profiler_state,
-            "save_random_state": save_random_state,
-        }  # fmt: skip
-        self.constant_names: dict[int, str] = {}
+        is_outermost = convention is Convention.OUTERMOST
         self.names: dict[Value, str] = {}
         self.shared: set[Value] = set()  # constant tensors that are made once
-        self.exact: set[Value] = set(graph.inputs if convention.outermost else ())  # known to have their types' strides
-        self.bound: set[str] = set()
+        self.exact: set[Value] = set(graph.inputs if is_outermost else ())  # known to have their types' strides
+        self.bound: set[str] = set()  # the size symbols that have a variable
         self.roots = storages(graph)
         self.inputs = set(graph.inputs)
         self.readers = users(graph)
         self.overwritten = {self.root(value) for node in graph.nodes for value in _written(node)}
-        self.commit = self.point_of_no_return() if convention.outermost else 0
+        self.commit = self.commit_point() if is_outermost else 0
 
-    def write(self, kernels: Sequence[Kernel], profiled: Run | None) -> str:
-        graph = self.graph
+    def write(self, kernels: Sequence[Kernel], profiled: Run | None) -> None:
+        graph, is_boxed = self.graph, self.convention is Convention.BOXED
         inputs = self.declare(graph.inputs)
-        parameters = "inputs" if self.convention.boxed else inputs
-        head = []
-        if profiled is not None:
-            head.append(f"if profiler.{PROFILER_IS_ON}: return {self.constant(profiled, 'profiled')}({parameters})")
-        if self.convention.boxed:
-            head += [f"[{inputs}] = inputs", "inputs.clear()"]
-        head += self.bind_symbols(graph.inputs)
-        steps = self.steps(kernels)
-        body = self.recoverable(steps) if self.convention.outermost else [line for step in steps for line in step]
-        lines = [*head, *body, f"return {self.render(graph.outputs)}"]
-        return f"def run({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
+        parameters = "inputs" if is_boxed else inputs
+        with self.block(f"def run({parameters})"):
+            if profiled is not None:
+                self.line(f"if profiler.{PROFILER_IS_ON}: return {self.constant(profiled, 'profiled')}({parameters})")
+            if is_boxed:
+                self.line(f"[{inputs}] = inputs", "inputs.clear()")
+            self.line(*self.bind_symbols(graph.inputs))
+            steps = self.steps(kernels)
+            if undoable := [line for step in steps[: self.commit] for line in step]:
+                self.write_undoable(undoable)
+            self.line(*(line for step in steps[self.commit :] for line in step))
+            self.line(f"return {self.render(graph.outputs)}")
 
     def steps(self, kernels: Sequence[Kernel]) -> list[list[str]]:
         """For each node, the lines that run it and free what it was the last to read."""
@@ -110,9 +99,9 @@ class _Writer:
             steps.append(lines)
         return steps
 
-    def recoverable(self, steps: list[list[str]]) -> list[str]:
-        """Until the point of no return, any error is a miss."""
-        lines, state = [], "[]"
+    def write_undoable(self, lines: Sequence[str]) -> None:
+        """The lines before the commit point, where any error is a miss."""
+        state = "[]"
         random = [node for node in self.graph.walk() if node.effect is Effect.RANDOM]
         if random:
             devices = {value.device for node in random for value in node.outputs if value.is_tensor}
@@ -120,15 +109,21 @@ class _Writer:
                 default_generator(device) for device in devices | {torch.device("cpu")} if device.type != "meta"
             ]
             objects = [value for value in self.graph.inputs if isinstance(value.type, ObjectType)]
-            lines, state = [f"state = save_random_state({self.render((*defaults, *objects))})"], "state"
+            self.line(f"state = save_random_state({self.render((*defaults, *objects))})")
+            state = "state"
         if any(map(self.writes_input, self.graph.nodes[: self.commit])):
-            lines, state = [*lines, "writes = []"], f"{state}, writes"
-        if body := [f"    {line}" for step in steps[: self.commit] for line in step]:
-            lines += ["try:", *body, "except Exception as error:", f"    raise take_back(error, {state}) from None"]
-        return lines + [line for step in steps[self.commit :] for line in step]
+            self.line("writes = []")
+            state += ", writes"
+        with self.block("try"):
+            self.line(*lines)
+        with self.block("except Exception as error"):
+            self.line(f"raise take_back(error, {state}) from None")
 
-    def point_of_no_return(self) -> int:
-        """The first outside effect, or the first write to an input after the last node that may miss."""
+    def commit_point(self) -> int:
+        """The position from which the call can't be undone.
+
+        That is the first outside effect, or the first write to an input after the last node that may miss.
+        """
         nodes = self.graph.nodes
         first = next((at for at, node in enumerate(nodes) if node.effect is Effect.EXTERNAL), len(nodes))
         # A custom op with no results often checks its arguments, so its own error is still a miss.
@@ -138,14 +133,14 @@ class _Writer:
         return next((at for at in range(last_miss + 1, first) if self.writes_input(nodes[at])), first)
 
     def backup(self, node: Node) -> list[str]:
-        """An index that is written to later is copied, as undoing the write needs it."""
+        """Save what the node will overwrite. An index that changes later is copied, as undoing the write reads it."""
 
         def render(argument: Argument) -> str:
             if type(argument) is tuple:
                 return f"[{', '.join(map(render, argument))}]"
             is_index = type(argument) is Value and argument.is_tensor and not argument.dtype.is_floating_point
-            is_lost = is_index and self.root(argument) in self.overwritten and argument not in _written(node)
-            return self.render(argument) + ".clone()" * is_lost
+            will_change = is_index and self.root(argument) in self.overwritten and argument not in _written(node)
+            return self.render(argument) + ".clone()" * will_change
 
         return [f"writes += {self.constant(backup_for(node), 'backup')}({', '.join(map(render, node.args))})"]
 
@@ -173,15 +168,15 @@ class _Writer:
         return lines
 
     def check_results(self, node: Node) -> list[str]:
-        is_strict = is_recorded_custom_op(node)
+        is_custom = is_recorded_custom_op(node)
         tensors = tuple(value for value in node.inputs if value.is_tensor)
         lines = []
         for value, at in zip(node.outputs, node.aliases or (None,) * len(node.outputs), strict=True):
-            if value.is_tensor and (is_strict or self.readers[value]):
+            if value.is_tensor and (is_custom or self.readers[value]):
                 expected: list[Argument] = [value, value.shape]
-                if is_strict:
+                if is_custom:
                     expected += [value.strides, None if at is None else node.args[at], tensors]
-            elif is_strict and isinstance(value.type, NoneType):
+            elif is_custom and isinstance(value.type, NoneType):
                 expected = [value]
             else:
                 continue
@@ -206,7 +201,7 @@ class _Writer:
 
     def declare(self, values: Sequence[Value]) -> str:
         for value in values:
-            self.names[value] = f"{_identifier(value.name)}_{len(self.names)}"
+            self.names[value] = self.fresh(value.name)
         return ", ".join(self.names[value] for value in values)
 
     def bind_symbols(self, values: Sequence[Value]) -> list[str]:
@@ -227,17 +222,6 @@ class _Writer:
             with torch.inference_mode(False):
                 return self.constant(argument.to_tensor(), "literal")
         return self.constant(argument)
-
-    def constant(self, value: object, hint: str = "constant") -> str:
-        if id(value) not in self.constant_names:
-            name = self.constant_names[id(value)] = f"{_identifier(hint)}_c{len(self.constants)}"
-            self.constants[name] = value
-        return self.constant_names[id(value)]
-
-
-def _identifier(text: str) -> str:
-    name = "".join(c if c.isascii() and c.isalnum() else "_" for c in text[-40:]).strip("_")
-    return name if name[:1].isalpha() else f"v{name}"
 
 
 def _keyword(name: str | None, text: str) -> str:

@@ -30,7 +30,7 @@ _DISJOINT = [" and not ".join(f"({part})" for part in reversed(_PARTS[: at + 1])
 _DISJOINT.append(f"not ({' or '.join(_PARTS)})")
 # These use no CUDA tensor, but depend on the machine's compilers and its version of torch.
 _ON_THE_HOST = (
-    "tests/api/test_under_dynamo.py",
+    "tests/api/dispatch/test_under_dynamo.py",
     "tests/frontends/bytecode/test_faults.py",
     "tests/executors/cpu/native/test_compiler_and_loader.py",
 )

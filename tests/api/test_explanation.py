@@ -31,7 +31,7 @@ def test_every_stage_prints_with_the_users_names_and_reads_back():
     fast = sferic.compile(block, dynamic=True)
     fast(torch.randn(4, 8), torch.randn(8, 8, requires_grad=True))
     stages = sferic.graphs(fast)
-    assert "%hidden:" in str(stages["captured"]) and f"# test_explain.py:{LINE + 1}" in str(stages["captured"])
+    assert "%hidden:" in str(stages["captured"]) and f"# test_explanation.py:{LINE + 1}" in str(stages["captured"])
     assert len(stages) > 8
     for graph in stages.values():
         assert parse(str(graph)) == graph
@@ -56,7 +56,7 @@ def test_explain_gives_a_fallback_with_its_line():
 
     with pytest.warns(sferic.SfericWarning):
         text = str(sferic.explain(called(exported)))
-    assert "fell back" in text and f"test_explain.py:{inspect.getsourcelines(exported)[1] + 1}" in text
+    assert "fell back" in text and f"test_explanation.py:{inspect.getsourcelines(exported)[1] + 1}" in text
 
 
 def test_kernels_are_timed_by_name_and_line():
@@ -65,7 +65,7 @@ def test_kernels_are_timed_by_name_and_line():
         assert_close(fast(*args), block(*args), rtol=1e-4, atol=1e-4)
     assert any(event.key.startswith("sferic::cpu::") for event in profiler.key_averages())
     timed = str(sferic.explain(fast, profile=lambda: fast(*args))).split("Run time")[1]
-    assert f"torch::aten.cumsum (test_explain.py:{LINE + 2})" in timed
+    assert f"torch::aten.cumsum (test_explanation.py:{LINE + 2})" in timed
 
 
 def test_show_puts_each_kernels_source_under_its_region(capsys):
@@ -81,7 +81,7 @@ def test_show_puts_each_kernels_source_under_its_region(capsys):
 def test_check_names_the_node_and_executor_that_differ():
     sloppy = sferic.Executor("sloppy")
     sloppy.claims(aten.tanh)(lambda x: x.clamp(-1, 1))
-    with pytest.raises(sferic.SfericError, match=rf"(?s)'sloppy' differs .*test_explain.py:{LINE + 1}.*aten.tanh"):
+    with pytest.raises(sferic.SfericError, match=rf"(?s)'sloppy' differs .*test_explanation.py:{LINE + 1}.*aten.tanh"):
         called(block, executors=[sloppy, "cpu"], check=True)
 
 
