@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import hashlib
-import linecache
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +14,7 @@ from sferic.executors.gpu.tiling import VECTOR, WARP
 from sferic.executors.gpu.writer import KernelSource
 from sferic.executors.triton.writer import TritonWriter, signature
 from sferic.ir.definitions import Rule
+from sferic.ir.emitter import compile_python
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.ops.losses import MEAN, NONE
@@ -77,11 +76,9 @@ class TritonExecutor(GpuExecutor, built_in=True):
 
 
 def define(source: KernelSource) -> dict[str, Any]:
-    """Run the source as a module. Triton reads its text back through `inspect`, so `linecache` must have it."""
-    file = f"<{source.name} {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
-    linecache.cache[file] = (len(source.text), None, source.text.splitlines(keepends=True), file)
+    """Run the source as a module. Triton reads its text back through `inspect`, which `compile_python` allows."""
     names: dict[str, Any] = {"__name__": "sferic_kernel"}
-    exec(compile(source.text, file, "exec"), names)
+    exec(compile_python(source.text, source.name), names)
     return names
 
 
@@ -106,8 +103,7 @@ def _cross_entropy_gradient(
 ) -> Value:
     """Made of primitives, so that it fuses with the cast or the capping that comes before the loss in language models.
 
-    Forward reads the logits once, and keeps two numbers for each row. Backward reads them once more, and writes their
-    gradient. No probability is ever stored.
+    Forward reads the logits once. Backward reads them once more, and writes their gradient. No probability is stored.
     """
     x, label = term(logits), Term(unsqueezed(labels, 1))
     counts = label.ne(ignored)

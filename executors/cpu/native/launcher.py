@@ -14,17 +14,9 @@ from sferic.executors.cpu.native import loader
 from sferic.executors.cpu.native.compiler import TranslationUnit, constant
 from sferic.executors.cpu.native.loader import CFunction, address
 from sferic.executors.cpu.native.memory import POOLED_BYTES, pool
-from sferic.executors.cpu.native.plan import (
-    THREADS,
-    ArenaLocation,
-    ArenaSlot,
-    Lowering,
-    PlannedCall,
-    RunPlan,
-    Scratch,
-    plan,
-)
+from sferic.executors.cpu.native.plan import THREADS, ArenaLocation, ArenaSlot, Lowering, PlannedCall, RunPlan, Scratch, plan
 from sferic.executors.cpu.native.runs import span
+from sferic.ir.emitter import PythonEmitter
 from sferic.ir.graph import Node, bindings
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import ScalarType
@@ -33,7 +25,6 @@ from sferic.registry.executor import Kernel
 from sferic.runtime import threads
 from sferic.runtime._torch import empty_strided
 
-Launch = Callable[..., tuple[Any, ...]]
 _Addends = tuple[str, str, int]  # two Python expressions and a constant, whose sum is an argument
 
 _RUNNER = TranslationUnit((Path(__file__).parent / "runner.c").read_text(), ("-O1",))
@@ -48,20 +39,20 @@ def build(nodes: Sequence[Node], lower: Lowering) -> list[Kernel | Exception]:
     """A kernel for each node, or the reason why there is none. All the C is built at once."""
     threads.warn_if_lost()
     plans = [_plan_or_error(node, lower) for node in nodes]
-    loaded = loader.load([unit for laid_out in plans if isinstance(laid_out, RunPlan) for unit in _units(laid_out)])
+    loaded = loader.load([unit for planned in plans if isinstance(planned, RunPlan) for unit in _units(planned)])
     errors = {unit: found for unit, found in loaded.items() if isinstance(found, Exception)}
     functions = {unit: found for unit, found in loaded.items() if not isinstance(found, Exception)}
 
-    def kernel(laid_out: RunPlan) -> Kernel | Exception:
-        for unit in _units(laid_out):
+    def kernel(planned: RunPlan) -> Kernel | Exception:
+        for unit in _units(planned):
             if unit in errors:
                 return errors[unit]
-        calls = [step.call for step in laid_out.steps]
+        calls = [step.call for step in planned.steps]
         name = calls[0].name if len(calls) == 1 else f"run_of_{len(calls)}"
         source = "\n".join(dict.fromkeys(call.source for call in calls))
-        return Kernel(_LauncherWriter(laid_out, functions).finish(), name, source)
+        return Kernel(_LauncherWriter(planned, functions).finish(), name, source)
 
-    return [kernel(laid_out) if isinstance(laid_out, RunPlan) else laid_out for laid_out in plans]
+    return [kernel(planned) if isinstance(planned, RunPlan) else planned for planned in plans]
 
 
 def _plan_or_error(node: Node, lower: Lowering) -> RunPlan | Exception:
@@ -77,75 +68,76 @@ def _units(plan: RunPlan) -> list[TranslationUnit]:
 
 
 class _LauncherWriter:
-    """No name of the user's reaches the text: values are numbered, and objects are passed through `scope`."""
+    """No name of the user's reaches the text: values are numbered, and objects are passed as globals."""
 
     def __init__(self, plan: RunPlan, functions: Mapping[TranslationUnit, CFunction]) -> None:
         self.plan, self.functions = plan, functions
-        self.lines: list[str] = []
         self.names = {value: f"a{at}" for at, value in enumerate(plan.parameters) if type(value) is Value}
         self.floats = {name for value, name in self.names.items() if value.type == ScalarType(float)}
         self.starts: dict[ArenaSlot, str] = {}
         self.kept: list[object] = []  # what C is given the address of
-        self.scope: dict[str, Any] = {"empty": empty_strided, "pool": pool, "epoch_ends": pool.epoch_ends}
-        self.scope |= {"errors": _ERRORS, "threads": threads, "kept": self.kept}
-        self.uses_pool = False
+        self.code = PythonEmitter(
+            empty=empty_strided, pool=pool, epoch_ends=pool.epoch_ends, errors=_ERRORS, threads=threads, kept=self.kept
+        )
+        self.has_arena = self.uses_pool = bool(plan.layout.fixed_bytes or plan.layout.slots)
 
-    def finish(self) -> Launch:
+    def finish(self) -> Callable[..., tuple[Any, ...]]:
         """A function of the plan's parameters, whose tensors must have their types' strides."""
-        plan = self.plan
-        has_arena = bool(plan.layout.fixed_bytes or plan.layout.slots)
-        self.lines.append("if next(epoch_ends): pool.age()")
-        self._bind_symbols()
-        if has_arena or any(step.call.threaded for step in plan.steps):
-            self.lines.append(f"{THREADS} = threads.count()")
-        for root in plan.returned:
-            self._allocate(root)
-        if has_arena:
-            self._borrow_arena()
-        self._call(*(self._for_kernel(plan.steps[0]) if len(plan.steps) == 1 else self._for_runner()))
-        if has_arena:
-            self.lines.append("pool.give_back(arena)")
-        self.lines.append("if status: raise errors[status]()")
-        self.lines.append(f"return ({''.join(f'{self._result(value)}, ' for value in plan.outputs)})")
-        parameters = ", ".join(f"a{at}" for at in range(len(plan.parameters)))
-        exec(_compiled("\n    ".join([f"def launch({parameters}):", *self.lines])), self.scope)
-        launch: Launch = self.scope.pop("launch")  # popped, so that no cycle delays its end
-        if has_arena or self.uses_pool:
+        with self.code.block(f"def launch({', '.join(f'a{at}' for at in range(len(self.plan.parameters)))})"):
+            self._write_body()
+        launch = self.code.define("sferic cpu launcher", _compiled)
+        if self.uses_pool:
             weakref.finalize(launch, pool.release).atexit = False
         return launch
 
+    def _write_body(self) -> None:
+        plan, line = self.plan, self.code.line
+        line("if next(epoch_ends): pool.age()")
+        self._bind_symbols()
+        if self.has_arena or any(step.call.threaded for step in plan.steps):
+            line(f"{THREADS} = threads.count()")
+        for root in plan.returned:
+            self._allocate(root)
+        if self.has_arena:
+            self._borrow_arena()
+        self._call(*(self._for_kernel(plan.steps[0]) if len(plan.steps) == 1 else self._for_runner()))
+        if self.has_arena:
+            line("pool.give_back(arena)")
+        line("if status: raise errors[status]()")
+        line(f"return ({''.join(f'{self._result(value)}, ' for value in plan.outputs)})")
+
     def _bind_symbols(self) -> None:
         given = {size.text: at for at, size in enumerate(self.plan.parameters) if type(size) is Size and size.is_symbol}
-        self.lines += [f"{symbol} = a{at}" for symbol, at in given.items()]
+        self.code.line(*(f"{symbol} = a{at}" for symbol, at in given.items()))
         for symbol, value, part, axis in bindings(self.names, set(given)):
-            self.lines.append(f"{symbol} = {self.names[value]}" + ("" if part == "value" else f".{part}({axis})"))
+            self.code.line(f"{symbol} = {self.names[value]}" + ("" if part == "value" else f".{part}({axis})"))
 
     def _allocate(self, root: Value) -> None:
         name = self.names[root] = f"r{len(self.names)}"
         dtype, size = str(root.dtype).removeprefix("torch."), span(root.tensor)
-        self.scope[dtype] = root.dtype
+        self.code.globals[dtype] = root.dtype
         plain = f"empty({root.shape}, {root.strides}, {dtype})"
         pooled = f"pool.tensor({root.shape}, {root.strides}, {dtype}, {size})"
         if not root.tensor.is_dense or (isinstance(size, int) and size < POOLED_BYTES):
-            self.lines.append(f"{name} = {plain}")
+            self.code.line(f"{name} = {plain}")
         else:
             unless_small = "" if isinstance(size, int) else f"{plain} if {size} < {POOLED_BYTES} else "
-            self.lines.append(f"{name} = {unless_small}{pooled}")
+            self.code.line(f"{name} = {unless_small}{pooled}")
             self.uses_pool = True
 
     def _borrow_arena(self) -> None:
         end = str(self.plan.layout.fixed_bytes)
         for number, slot in enumerate(self.plan.layout.slots):
             self.starts[slot] = end
-            self.lines.append(f"end{number} = {end} + {slot.size_expression}")
+            self.code.line(f"end{number} = {end} + {slot.size_expression}")
             end = f"end{number}"
-        self.lines += [f"arena = pool.borrow({end})", "base = arena.address"]
+        self.code.line(f"arena = pool.borrow({end})", "base = arena.address")
 
     def _call(self, unit: TranslationUnit, words: list[str]) -> None:
         """One bytes object is the quickest argument that ctypes takes."""
         layout = struct.Struct("".join("d" if word in self.floats else "q" for word in words))
-        self.scope |= {"pack": layout.pack, "kernel": self.functions[unit]}
-        self.lines.append(f"status = kernel(pack({', '.join(words)}))")
+        self.code.globals |= {"pack": layout.pack, "kernel": self.functions[unit]}
+        self.code.line(f"status = kernel(pack({', '.join(words)}))")
 
     def _for_kernel(self, step: PlannedCall) -> tuple[TranslationUnit, list[str]]:
         sums = [" + ".join(str(term) for term in terms if term not in (_ZERO, 0)) for terms in self._terms(step)]
@@ -163,7 +155,7 @@ class _LauncherWriter:
                 table.append(positions.setdefault(second, len(positions)))
                 table.append(offset)
         self.kept.append(table)
-        self.scope |= {"table": table.buffer_info()[0], "count": len(self.plan.steps)}
+        self.code.globals |= {"table": table.buffer_info()[0], "count": len(self.plan.steps)}
         return _RUNNER, list(positions)
 
     def _terms(self, step: PlannedCall) -> list[_Addends]:
@@ -217,5 +209,6 @@ def _plus(expression: str, offset: Dim) -> _Addends:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(text: str) -> CodeType:
-    return compile(text, "<sferic cpu launcher>", "exec")
+def _compiled(text: str, title: str) -> CodeType:
+    """Kept out of `linecache`, which would grow without bound, since the text can hold addresses."""
+    return compile(text, f"<{title}>", "exec")
