@@ -14,7 +14,16 @@ from sferic.executors.cpu.native import loader
 from sferic.executors.cpu.native.compiler import TranslationUnit, constant
 from sferic.executors.cpu.native.loader import CFunction, address
 from sferic.executors.cpu.native.memory import POOLED_BYTES, pool
-from sferic.executors.cpu.native.plan import THREADS, ArenaLocation, ArenaSlot, Lowering, PlannedCall, RunPlan, Scratch, plan
+from sferic.executors.cpu.native.plan import (
+    THREADS,
+    ArenaLocation,
+    ArenaSlot,
+    Lowering,
+    PlannedCall,
+    RunPlan,
+    Scratch,
+    plan,
+)
 from sferic.executors.cpu.native.runs import span
 from sferic.ir.emitter import PythonEmitter
 from sferic.ir.graph import Node, bindings

@@ -43,7 +43,7 @@ def build_without_spills(build, sources):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[slow] * (n != "residual_rmsnorm_train")) for n, (_, moves) in WORKLOADS.items() if moves],
+    [pytest.param(n, marks=[slow] * (n != "masked_softmax_infer")) for n, (_, moves) in WORKLOADS.items() if moves],
 )
 def test_a_kernel_workload_moves_its_large_tensors_128_bits_at_a_time(toolchain, name):
     kind, build = toolchain

@@ -98,7 +98,10 @@ def test_a_contender_that_fails_or_is_wrong_hides_no_other(capsys, monkeypatch):
     assert '"eager", "seconds"' in output
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(
+    "name",  # `make test` takes one kernel with a backward, and one model
+    [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("cross_entropy_train", "llama_decode"))) for n in WORKLOADS],
+)
 def test_each_workload_is_checked_timed_and_profiled_under_every_contender(name, capsys, monkeypatch):
     if WORKLOADS[name][1] is None:
         pytest.importorskip("transformers")

@@ -13,8 +13,9 @@ DECLINED_BY_NVFUSER = {"arithmetic_int16", "arithmetic_int8", "arithmetic_uint8"
 
 # `make test` takes one case in so many. Building CUDA C for the host is slow, and on the stand-in so is each cubin.
 ONE_IN = {"triton": 24, "cupy": 48} if standin.is_active() else {"cupy": 4}
+MANY_CUBINS = {"arithmetic_float32"} if standin.is_active() else set()  # its numbers are checked on the host
 RUNS = [
-    pytest.param(library, name, marks=[pytest.mark.slow] if at % ONE_IN.get(library, 1) else [])
+    pytest.param(library, name, marks=[pytest.mark.slow] if at % ONE_IN.get(library, 1) or name in MANY_CUBINS else [])
     for library in ("triton", "cupy", "nvfuser")
     for at, name in enumerate(ALL_CASES)
 ]
