@@ -10,7 +10,6 @@ from types import CodeType, MethodType
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -18,9 +17,11 @@ from sferic.ir._torch import (
     ATTENTION,
     EVAL_FRAME,
     F,
+    any_autocast,
     existing,
     missing_names,
     private,
+    set_grad_enabled,
     skip_dynamo,
     skip_dynamo_recursively,
 )
@@ -29,7 +30,6 @@ _C: Any = torch._C  # some names are looked up only when called, since a build w
 
 
 # --- Tensors
-
 
 T = TypeVar("T", bound=torch.Tensor)
 
@@ -66,11 +66,11 @@ def identity_of(thing: object) -> int:
 
 
 def is_own_leaf(tensor: torch.Tensor) -> bool:
-    """Unlike a view that was made with grad mode off, which passes for a leaf that requires grad if its base does."""
+    """`is_leaf`, but false for a view that was taken with grad mode off from a tensor that requires grad."""
     return not (tensor._base is not None and tensor._base.requires_grad) and tensor.is_leaf
 
 
-def is_untracked_view(tensor: Tensor) -> bool:
+def is_untracked_view(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a view that was taken with grad mode off."""
     return tensor._base is not None and _creation_meta(tensor).name in ("NO_GRAD_MODE", "INFERENCE_MODE")
 
@@ -87,7 +87,6 @@ def checkpoint_decorators() -> list[Any]:
 
 
 # --- Modules
-
 
 MODULE_CALL = private("torch.nn:Module._wrapped_call_impl")
 MODULE_INNER_CALL = private("torch.nn:Module._call_impl")  # `Module.compile` only puts an equivalent in its place
@@ -109,7 +108,7 @@ INFER_SIZE = private("torch._C:_infer_size")
 GROUP_BY_TYPE = private("torch._C:_group_tensors_by_device_and_dtype")
 SET_EVAL_FRAME = existing(private("torch._C:_dynamo.eval_frame"), "set_eval_frame")
 
-# The result follows from the arguments' guarded types, or never changes in a process.
+# Their result follows from the arguments' guarded types, or never changes in a process.
 CONSTANT = [
     private("torch._ops:_Ops.__getattr__"),
     private("torch._ops:_OpNamespace.__getattr__"),
@@ -117,14 +116,11 @@ CONSTANT = [
     private("torch._C:_nn._parse_to"),
     *existing(_C, "_is_autocast_available _get_privateuse1_backend_name _get_accelerator"),
     *existing(_functorch, "is_batchedtensor is_legacy_batchedtensor is_functorch_wrapped_tensor"),
-    *existing(
-        private("torch._C:_functorch"),
-        "is_gradtrackingtensor peek_interpreter_stack maybe_current_level unwrap_if_dead",
-    ),
+    *existing(_functorch, "is_gradtrackingtensor peek_interpreter_stack maybe_current_level unwrap_if_dead"),
     *existing(torch, "_is_functional_tensor _is_zerotensor _use_cudnn_rnn_flatten_weight"),
 ]
 
-# What these do shows in no result, so later calls leave them out.
+# These affect no result, so later calls skip them.
 UNOBSERVABLE = [
     *existing(_C, "_log_api_usage_once"),
     # An exported graph's assertions, whose arguments are guarded or checked already.
@@ -143,9 +139,12 @@ UNRECORDABLE = [
 
 _DeviceContext = private("torch.utils._device:DeviceContext")
 _function_modes = private("torch.overrides:_get_current_function_mode_stack")
+_in_transform = private("torch._C:_are_functorch_transforms_active")
+_in_jit_trace = private("torch._C:_is_tracing")
+COUNT_DISPATCH_MODES: Callable[[], int] = private("torch._C:_len_torch_dispatch_stack")
 
 # Each setter, with the getter that takes all its arguments but the last.
-GRAD_SWITCH = (private("torch._C:_set_grad_enabled"), torch.is_grad_enabled)
+GRAD_SWITCH = (set_grad_enabled, torch.is_grad_enabled)
 
 ATTENTION_ORDER_SETTER = private("torch._C:_set_sdp_priority_order")
 # The current GPU. A build without CUDA lacks the first names; with it, the accelerator is CUDA.
@@ -164,22 +163,21 @@ DEVICE_PROPERTIES = [
     if isinstance(member, property)
 ]
 
-# A program is right only where these are as they were when it was built.
+# The passes read these, so a program is valid only while they have the values that it was built with.
 READ_BY_PASSES: list[Callable[[], Any]] = [*ATTENTION, torch.get_default_dtype]
 
-# What any graph may depend on, whether or not the function asks.
+# Getters, with their arguments, of the state that every graph depends on even if the function never reads it.
 AMBIENT: list[tuple[Callable[..., Any], tuple[Any, ...]]] = [
     (torch.is_grad_enabled, ()),
     (torch.is_inference_mode_enabled, ()),
     (torch.get_default_dtype, ()),
-    (private("torch._C:_is_any_autocast_enabled"), ()),
-    (private("torch._C:_len_torch_dispatch_stack"), ()),
+    (any_autocast, ()),
+    (COUNT_DISPATCH_MODES, ()),
     (private("torch._C:_len_torch_function_stack"), ()),
-    (private("torch._C:_are_functorch_transforms_active"), ()),
-    (private("torch._C:_is_tracing"), ()),
+    (_in_transform, ()),
+    (_in_jit_trace, ()),
     (getattr, (forward_ad, "_current_level")),
 ]
-COUNT_DISPATCH_MODES: Callable[[], int] = private("torch._C:_len_torch_dispatch_stack")
 
 
 def default_devices() -> tuple[torch.device | None, ...]:
@@ -189,7 +187,7 @@ def default_devices() -> tuple[torch.device | None, ...]:
 
 
 def active_transform() -> str | None:
-    """The name of whatever is watching or rewriting ops already."""
+    """The name of the torch feature that is already tracing or transforming ops, if any."""
     if _C._are_functorch_transforms_active():
         return "a torch.func transform"
     if forward_ad._current_level >= 0:
@@ -199,16 +197,10 @@ def active_transform() -> str | None:
 
 # --- Guards on tensors
 
-
 _TensorGuards = private("torch._C:_dynamo.guards.TensorGuards")
 
 # These show in the thread's dispatch keys, which a `tensor_checker` compares.
-IMPLIED_BY_TENSOR_CHECKER = (
-    torch.is_inference_mode_enabled,
-    private("torch._C:_len_torch_dispatch_stack"),
-    private("torch._C:_are_functorch_transforms_active"),
-    private("torch._C:_is_tracing"),
-)
+IMPLIED_BY_TENSOR_CHECKER = (torch.is_inference_mode_enabled, COUNT_DISPATCH_MODES, _in_transform, _in_jit_trace)
 
 
 def tensor_checker(
@@ -268,9 +260,7 @@ class NumberNode:
             return lambda: str(self.hint)
         if name not in _ARITHMETIC:
             raise AttributeError(name)
-        return lambda *others: self.wrap_int(
-            _ARITHMETIC[name](self.specialize(), *(other.specialize() for other in others))
-        )
+        return lambda *others: self.wrap_int(_ARITHMETIC[name](*(node.specialize() for node in (self, *others))))
 
 
 _QUESTIONS = frozenset([
@@ -293,7 +283,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 # --- FX graphs and export
-
 
 _HigherOrderOperator = private("torch._ops:HigherOrderOperator")
 _flatten_by_spec = private("torch.fx._pytree:tree_flatten_spec")
@@ -337,13 +326,12 @@ def graph_break(module: torch.fx.GraphModule) -> tuple[str, Sequence[Any]] | Non
 
 # --- Living beside Dynamo. Only `dynamo_errors` imports it.
 
-
 # True while Dynamo is offered each new frame of this thread.
 dynamo_frame_callback: Callable[[], object] = private(f"{EVAL_FRAME}.get_eval_frame_callback")
 _set_frame_callback = private(f"{EVAL_FRAME}.set_eval_frame")
 _count_frames = getattr(private(EVAL_FRAME), "set_fullgraph_compiled_frame_count", None)
 
-# The wrappers that hide a function from Dynamo. The first keeps it in `__wrapped__`, Dynamo's own in this attribute.
+# Two wrappers hide a function from Dynamo. Torch's keeps it in `__wrapped__`, and Dynamo's own in DYNAMO_ORIGINAL.
 _hide = private("torch:_disable_dynamo")
 HIDDEN_FROM_DYNAMO: CodeType = (_hide if missing_names else _hide(len)).__code__
 
@@ -381,7 +369,7 @@ def wants_whole_graph() -> bool:
 
 @skip_dynamo
 def call_without_dynamo(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Dynamo breaks its graph at this call."""
+    """Call the function with Dynamo off. Dynamo breaks its graph here."""
     callback = _set_frame_callback(None)
     try:
         # `fullgraph=True` raises if no frame was compiled. A negative count means that nobody is counting.
@@ -397,7 +385,7 @@ vars(call_without_dynamo).update(_torchdynamo_disable=True, _torchdynamo_disable
 
 @skip_dynamo
 def bind_method(function: Callable[..., Any], instance: object) -> Any:
-    """A method, or what stands for one while Dynamo traces, since not every Dynamo can make one."""
+    """A bound method. While Dynamo traces it is a partial, since some versions can't trace `MethodType`."""
     return functools.partial(function, instance) if is_dynamo_compiling() else MethodType(function, instance)
 
 
@@ -409,7 +397,7 @@ def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
 
 
 def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo keeps variants, and counts them against its limit, by code object: this gives one that nobody shares."""
+    """A wrapper with a code object of its own, since Dynamo keeps and limits its variants by code object."""
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)

@@ -157,7 +157,7 @@ def _require_axis_in_range(node: Node) -> None:
 
 
 def _caller() -> Source:
-    """The innermost line that isn't ours."""
+    """The innermost line outside the `sferic` package."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("sferic."):
         frame = frame.f_back

@@ -55,7 +55,6 @@ def why_unusable() -> str | None:
 
 # --- Operator schemas
 
-
 REQUIRED: Any = object()
 
 # Schemas give these defaults as the C++ enum's number.
@@ -151,7 +150,6 @@ def _aliased(result: Any, arguments: list[Any]) -> int | None:
 
 # --- Intercepting ops in the dispatcher
 
-
 # A mode that could be entered but not left would outlive the call, so these are all looked up ahead.
 _dispatch = SimpleNamespace(**{
     name: private(f"torch._C:{name}")
@@ -242,7 +240,6 @@ def backend_key(device: torch.device) -> str:
 
 
 # --- Tensors and autograd
-
 
 set_grad_enabled: Callable[[bool], None] = private("torch._C:_set_grad_enabled")
 any_autocast: Callable[[], bool] = private("torch._C:_is_any_autocast_enabled")
@@ -353,7 +350,6 @@ def cudnn_masked_score(query: Any, key: Any, value: Any, mask: Any, *args: Any, 
 
 
 # --- Keeping Dynamo out of Sferic's frames when a caller has switched it on. Nothing here imports it.
-
 
 F = TypeVar("F", bound=Callable[..., Any])
 

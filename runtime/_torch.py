@@ -16,7 +16,6 @@ _C: Any = torch._C  # some names are looked up only when called, since a build w
 
 # --- Autograd
 
-
 # Of the backward pass that is running: whether it has `retain_graph` set, and whether it has no `inputs`.
 retains_graph: Callable[[], bool] = private("torch._C:_autograd._get_current_graph_task_keep_graph")
 
@@ -71,7 +70,6 @@ def active_checkpoint() -> tuple[object, object | None] | None:
 
 # --- Calling ops, and profiling them
 
-
 profiler_state: Any = torch.autograd.profiler
 PROFILER_IS_ON = "_is_profiler_enabled"  # an attribute of `profiler_state`
 private(f"torch.autograd.profiler:{PROFILER_IS_ON}")
@@ -85,7 +83,6 @@ def boxed_call(name: str) -> Any:
 
 
 # --- Memory
-
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 

@@ -1,4 +1,8 @@
-"""Recording the ATen ops of a real run as a graph."""
+"""Recording the ATen ops of a real run as a graph.
+
+`recorder.py` runs each op and adds its node, and `tracker.py` maps real tensors to the graph's values. Sizes that may
+change between calls are symbols (`symbols.py`), which Python code sees as the numbers of `numbers.py`.
+"""
 
 from sferic.frontends.recording.building import Unrecordable
 from sferic.frontends.recording.numbers import concrete, is_symbolic, python_type

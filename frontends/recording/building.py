@@ -1,4 +1,4 @@
-"""The graph that a recording has made so far, or the reason why it makes none."""
+"""The nodes that a recording has added so far, or the reason why it failed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ TOO_LATE = "the path depends on tensor data after an op whose effect can't be un
 
 
 class Unrecordable(SfericError):
-    """Why a call has no graph. It is `transient` if a call on other data may well have one."""
+    """Why a call can't be recorded. It is `transient` if a call on other data might be."""
 
     def __init__(self, reason: str, source: Source | None = None, transient: bool = False) -> None:
         super().__init__(reason)
@@ -30,23 +30,23 @@ def nowhere() -> Source | None:
 
 
 class RecordingBuilder(Builder):
-    """A builder that asks for each node's source line, and is told its types."""
+    """A builder that is given each node's types, since the op has really run. `locate` gives the user's line."""
 
     def __init__(self, locate: Callable[[], Source | None] = nowhere) -> None:
         super().__init__()
         self.locate = locate
         self.failure: Unrecordable | None = None
-        self.open = True
+        self.is_open = True  # until the recording fails or is finished
         self.origins: dict[str, int] = {}  # for an input, and each view of it, the input's position
         self.views: dict[str, tuple[Node, int]] = {}  # the node that makes each view, and which output that is
         self.input_writes: list[int] = []  # the position of the input, for each write to one
         self._letters: collections.Counter[str] = collections.Counter()
-        self.is_irreversible = False
+        self.is_irreversible = False  # an op has had an external effect, so the call can no longer miss
 
     def fail(self, reason: str, transient: bool = False) -> None:
-        if self.open:
+        if self.is_open:
             self.failure = Unrecordable(reason, self.locate(), transient)
-            self.open = False
+            self.is_open = False
 
     def fresh_symbol(self, letter: str) -> Size:
         self._letters[letter] += 1
@@ -80,7 +80,7 @@ class RecordingBuilder(Builder):
         return self.add(getattr(scalar, name), args, [ScalarType(kind, size)])[0]
 
     def check(self, condition: Value, expected: bool, message: str) -> None:
-        """Make later calls miss unless `condition` comes out as it did now."""
+        """Add a check node: a later call misses unless `condition` is `expected` again."""
         if self.is_irreversible:
             self.fail(TOO_LATE)
         if not expected:

@@ -13,13 +13,13 @@ from sferic.ir._torch import storage_of, version_of
 
 
 class ObservedCall:
-    """Made before the op runs, and asked afterwards. Positions are those of the schema."""
+    """Create it before the op runs, and query it afterwards. Positions are those of the schema."""
 
     def __init__(self, traits: Traits, real: Sequence[Any], args: Arguments, tracking: bool) -> None:
         self.traits = traits
-        self.real = real
-        self.args = args
-        self.tracking = tracking  # whether autograd is watching
+        self.real = real  # the arguments themselves
+        self.args = args  # what stands for them in the graph
+        self.tracking = tracking  # whether grad mode is on
         self.tensors: list[tuple[int, torch.Tensor]] = []
         for position, argument in enumerate(real):
             if isinstance(argument, torch.Tensor):
@@ -33,11 +33,11 @@ class ObservedCall:
         is_trusted = traits.is_aten or traits.writes
         self._versions = [] if is_trusted else [version_of(tensor) for _, tensor in self.tensors]
 
-    def has(self, result: object) -> bool:
-        """Whether a result is one of the arguments."""
+    def is_argument(self, result: object) -> bool:
         return id(result) in self._positions
 
     def writes(self) -> tuple[int, ...]:
+        """The positions of the arguments that the op wrote to."""
         if not self._versions:
             return tuple(at for at in self.traits.written(self.args) if self.args[at] is not None)
         pairs = zip(self.tensors, self._versions, strict=True)

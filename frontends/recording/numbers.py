@@ -1,7 +1,8 @@
 """Symbolic ints and floats, which stand in for Python's own while a call is recorded.
 
-They are safe in any code. Arithmetic stays symbolic, a comparison gives a real bool and leaves a guard or a check,
-and whatever needs the bare value specializes it. Once the recording is over they act as plain numbers.
+They are safe in any code. Arithmetic stays symbolic, and a comparison gives a real bool and adds a guard or a check.
+Whatever needs the plain value *specializes* the number: the graph then serves only that value. Once the recording is
+over they act as plain numbers.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from sferic.ir.facts import Condition
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.values import Argument, Value
 
-# On sizes, these give a size again.
+# Applied to sizes, these give a size, and need no node.
 _POLYNOMIAL = ("add", "sub", "mul", "floordiv", "mod", "neg")
 _RELATIONS: dict[str, Callable[[Dim], Condition]] = {
     "eq": lambda difference: Condition(difference, "=="),
@@ -34,6 +35,7 @@ _LARGEST_POWER = 4
 
 
 def _method(name: str, reflected: bool = False) -> Any:
+    """A special method whose result stays symbolic."""
     function = getattr(operator, name)
 
     def method(self: Symbolic, *others: Any) -> Any:
@@ -48,6 +50,8 @@ def _method(name: str, reflected: bool = False) -> Any:
 
 
 def _specializing(function: Callable[..., Any], reflected: bool = False) -> Any:
+    """A special method that needs the plain values."""
+
     def method(self: Symbolic, *others: Any) -> Any:
         if any(isinstance(other, torch.Tensor) for other in others):
             return NotImplemented
@@ -77,7 +81,7 @@ class Symbolic:
         return NumberNode(self, self.hint, self.specialize)
 
     def specialize(self) -> Any:
-        """The bare value, which from now on is the only one that the graph serves."""
+        """The plain value. The graph then serves only that value."""
         if isinstance(self.argument, Size):
             return self.symbols.specialize(self.argument)
         if self.hint != self.hint:
@@ -161,7 +165,7 @@ class SymbolicFloat(Symbolic, torch.SymFloat):  # type: ignore[override]
 
 
 SYMBOLIC = frozenset([SymbolicInt, SymbolicFloat])
-WRAPPED = frozenset([torch.SymInt, torch.SymFloat])  # as ours come back from C++
+WRAPPED = frozenset([torch.SymInt, torch.SymFloat])  # C++ wraps our numbers in these when it hands them back
 _OPERANDS = SYMBOLIC | {int, float, bool}
 
 
@@ -190,11 +194,11 @@ def as_argument(number: Any) -> Argument:
 
 
 def calculate(name: str, function: Callable[..., Any], *operands: Any) -> Any:
-    """Apply a function to numbers, of which one at least is symbolic. `name` is its op in the `scalar` namespace."""
+    """Apply a function to numbers, of which at least one is symbolic. `name` is its op in the `scalar` namespace."""
     symbols = next(operand.symbols for operand in operands if type(operand) in SYMBOLIC)
     builder = symbols.builder
     hints = [operand.hint if type(operand) in SYMBOLIC else operand for operand in operands]
-    if not builder.open:
+    if not builder.is_open:
         return function(*hints)
     try:
         hint = function(*hints)

@@ -1,4 +1,8 @@
-"""Keeping a write's operands as far apart as they were: eager refuses dense views that overlap in part."""
+"""Guards for a write whose operands are views of one tensor.
+
+Eager raises if such views overlap in part, as in `x[1:n].add_(x[:n-1])`. With symbolic sizes that may happen on a
+later call only, so the graph must assume that they lie as they do in this one.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,9 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from sferic.frontends.recording.results import specialize_symbols
 from sferic.frontends.recording.symbols import Symbols
 from sferic.frontends.recording.traits import Arguments
+from sferic.frontends.recording.types import specialize_symbols
 from sferic.ir.builder import Builder
 from sferic.ir.facts import at_least, consulting, equal
 from sferic.ir.graph import Node
@@ -17,29 +21,29 @@ from sferic.ir.ops.memory import follow, is_plain, paths_of
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value, symbols_in, values_in
 
-Cuts = list[tuple[Node, int]]
+ViewChain = list[tuple[Node, int]]  # each view node, and which of its outputs
 
 
 def guard_overlaps(symbols: Symbols, args: Arguments, writes: Sequence[int]) -> None:
     dense = [value for value in dict.fromkeys(values_in(args)) if value.is_tensor and value.tensor.is_dense]
-    by_root: dict[str, list[tuple[Value, Cuts]]] = {}
+    by_root: dict[str, list[tuple[Value, ViewChain]]] = {}
     for value in dense:
-        root, cuts = _origin(symbols, value)
-        by_root.setdefault(root.name, []).append((value, cuts))
+        root, chain = _root_of(symbols, value)
+        by_root.setdefault(root.name, []).append((value, chain))
     targets = set(values_in(args[at] for at in writes))
     with consulting(symbols.decide):
         for group in by_root.values():
             for at, first in enumerate(group):
                 for second in group[:at]:
                     if first[0] in targets or second[0] in targets:
-                        _ask(symbols, *first, *second)
+                        _guard_pair(symbols, *first, *second)
 
 
-def _ask(symbols: Symbols, first: Value, first_cuts: Cuts, second: Value, second_cuts: Cuts) -> None:
-    arguments = tuple(node.args for node, _ in first_cuts + second_cuts)
+def _guard_pair(symbols: Symbols, first: Value, first_chain: ViewChain, second: Value, second_chain: ViewChain) -> None:
+    arguments = tuple(node.args for node, _ in first_chain + second_chain)
     if not symbols_in(symbols.current_arguments(arguments)):
         return
-    start, other = _offset(symbols, first_cuts), _offset(symbols, second_cuts)
+    start, other = _offset(symbols, first_chain), _offset(symbols, second_chain)
     if start is None or other is None:
         specialize_symbols(symbols, arguments)
         return
@@ -48,21 +52,21 @@ def _ask(symbols: Symbols, first: Value, first_cuts: Cuts, second: Value, second
         specialize_symbols(symbols, arguments)  # this op allows it, or one of the two is empty
 
 
-def _origin(symbols: Symbols, value: Value) -> tuple[Value, Cuts]:
+def _root_of(symbols: Symbols, value: Value) -> tuple[Value, ViewChain]:
     """The tensor in whose memory a value lies, and the views that lead from there."""
-    cuts = []
+    chain = []
     while value.name in symbols.builder.views:
         node, number = symbols.builder.views[value.name]
         value = node.args[node.aliases[number] or 0]
         if not node.writes:
-            cuts.append((node, number))
-    return value, cuts
+            chain.append((node, number))
+    return value, chain
 
 
-def _offset(symbols: Symbols, cuts: Cuts) -> Dim | None:
+def _offset(symbols: Symbols, chain: ViewChain) -> Dim | None:
     """How many elements from its root's start a view begins, if primitives can say."""
     offset: Dim = 0
-    for node, number in cuts:
+    for node, number in chain:
         node = evolve(node, args=symbols.current_arguments(node.args))
         path = () if isinstance(node.op, Op) and node.op.is_own else paths_of(node)[number]
         if not is_plain(path):

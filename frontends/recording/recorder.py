@@ -16,9 +16,9 @@ from sferic.frontends.recording.building import TOO_LATE, Unrecordable, nowhere
 from sferic.frontends.recording.calls import ObservedCall
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
 from sferic.frontends.recording.overlaps import guard_overlaps
-from sferic.frontends.recording.results import require_plain, result_types, specialize_symbols
 from sferic.frontends.recording.tracker import ValueTracker
 from sferic.frontends.recording.traits import Arguments, Traits, autocast_device, kernel_that_casts, traits_of, was_cast
+from sferic.frontends.recording.types import require_plain, result_types, specialize_symbols
 from sferic.ir._torch import COMPOSITE, Interceptor, any_autocast, run_kernel, without_autocast
 from sferic.ir.autograd.casts import cached_cast, from_cache, is_cached
 from sferic.ir.autograd.saves import Saved, observe_saves
@@ -36,11 +36,11 @@ from sferic.ir.values import Literal, Value, argument_key, map_values
 log = logging.getLogger("sferic")
 
 
-class _Running(threading.local):
+class _Active(threading.local):
     recorder: Recorder | None = None
 
 
-_running = _Running()
+_active = _Active()
 
 
 class _PlainNumbers(TorchFunctionMode):
@@ -53,8 +53,8 @@ class _PlainNumbers(TorchFunctionMode):
 class Recorder(ValueTracker):
     """Records the ops that run inside `with recorder:`. If that fails, they go on running, and `failure` says why.
 
-    `catching` tells whether the user's code would catch an error here. Without `whole`, ops are seen after autograd,
-    so composite ones arrive decomposed and backward formulas can be recorded.
+    It is a dispatch mode that sees ops before autograd does, so composite ops such as `linear` arrive whole.
+    `catching` tells whether the user's code would catch an error that was raised now.
     """
 
     def __init__(
@@ -65,28 +65,28 @@ class Recorder(ValueTracker):
     ) -> None:
         super().__init__(discover, locate)
         self.catching = catching
-        self.autocast_cache = True  # as the user has set it; it is off meanwhile, because a cached cast leaves no op
-        self.is_in_autocast = False  # the caller's
-        self.casts_by_name = False  # the user's own cast is running, which autocast doesn't cache
+        self.autocast_cache = True  # the user's setting. It is off while we record: a cached cast calls no op
+        self.is_in_autocast = False  # the call began inside an autocast block
+        self.casts_by_name = False  # the user's own `.to()` is running, which autocast doesn't cache
         self.divided: frozenset[str] = frozenset()  # composite ops whose parts are recorded in their place
         self.writes_inference_input = False
         self._interceptor: Interceptor | None = None
-        self._observed: dict[Hashable, tuple[Saved, ...]] = {}
+        self._saves_cache: dict[Hashable, tuple[Saved, ...]] = {}
         self._stopped = False
         self._exits = ExitStack()
 
     @staticmethod
     def is_listening() -> bool:
         """Whether a recorder's mode is on in this thread."""
-        return _running.recorder is not None and _running.recorder._interceptor is not None
+        return _active.recorder is not None and _active.recorder._interceptor is not None
 
     def __enter__(self) -> Self:
         self.autocast_cache, self.is_in_autocast = torch.is_autocast_cache_enabled(), any_autocast()
         try:
-            if _running.recorder is not None:
-                self._exits.enter_context(_running.recorder.paused())
-            self._exits.callback(setattr, _running, "recorder", _running.recorder)
-            _running.recorder = self
+            if _active.recorder is not None:
+                self._exits.enter_context(_active.recorder.paused())
+            self._exits.callback(setattr, _active, "recorder", _active.recorder)
+            _active.recorder = self
             torch.set_autocast_cache_enabled(False)
             self._resume()
         except BaseException:
@@ -95,18 +95,19 @@ class Recorder(ValueTracker):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._step_aside()
+        self._switch_off()
         self._exits.close()
         # The callbacks lead to the caller's tensors, which must not wait for the collector.
         self.discover, self.catching, self.builder.locate = lambda _: None, bool, nowhere
 
     def stop(self) -> None:
-        """Leave torch as eager has it, so that anything can run in the rest of a call that has no graph."""
+        """Give up, and restore torch's state so that the rest of the call can run eagerly."""
         self.fail("the recording was stopped")
-        if self._step_aside() and self.symbols.has_numbers:
+        if self._switch_off() and self.symbols.has_numbers:
             self._exits.enter_context(_PlainNumbers())
 
-    def _step_aside(self) -> bool:
+    def _switch_off(self) -> bool:
+        """Returns whether the recorder was still running."""
         was_running, self._stopped = not self._stopped, True
         if self._suspend() or was_running:
             torch.set_autocast_cache_enabled(self.autocast_cache)
@@ -175,31 +176,32 @@ class Recorder(ValueTracker):
             self._interceptor = interceptor
 
     def _run(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run one op, and record either it or, if `kernel` gets set, the ops which that kernel of it calls."""
         traits = traits_of(overload)
         device = autocast_device(args) if any_autocast() else None
         cast = device is not None and was_cast(overload, device)
-        if device is not None and overload is torch.ops.aten.to.dtype and self._keeps_cast(*args[:2]):
+        if device is not None and overload is torch.ops.aten.to.dtype and self._is_cached_cast(*args[:2]):
             return self._cached_cast(*args[:2])
         kernel = call = None
-        if self.builder.open and traits.op.namespace != "profiler":
-            with _Failing(self):
+        if self.builder.is_open and traits.op.namespace != "profiler":
+            with _FailOnError(self):
                 if traits.op.packet in self.divided:
                     kernel = COMPOSITE
                 elif device is not None and not cast:
                     kernel = kernel_that_casts(overload, concrete(args), concrete(kwargs), device)
-                call = None if kernel else self._before(traits, args, kwargs)
+                call = None if kernel else self._observe(traits, args, kwargs)
         with without_autocast() if cast else nullcontext():
             if kernel is None:
-                result = self._for_real(traits, call, args, kwargs)
-                with _Failing(self):
+                result = self._execute(traits, call, args, kwargs)
+                with _FailOnError(self):
                     if call is not None and traits.op.packet == "aten.item":
                         self.specialize(self.shape(args[0]))
                         return self._number_in(args[0], result)  # C++ passes it on, or specializes it
-                    if call is not None and not self._after(traits, call, result):
+                    if call is not None and not self._record(traits, call, result):
                         kernel = COMPOSITE
-            return result if kernel is None else self._in_parts(overload, kernel, args, kwargs)
+            return result if kernel is None else self._record_parts(overload, kernel, args, kwargs)
 
-    def _keeps_cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    def _is_cached_cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> bool:
         """Whether this is autocast's cast of a weight, in a block that outlasts the call."""
         return self.is_in_autocast and not self.casts_by_name and self.autocast_cache and is_cached(tensor, dtype)
 
@@ -213,7 +215,7 @@ class Recorder(ValueTracker):
             self.append(cached_cast, (value, dtype), [cast], like=[value])
         return cast
 
-    def _for_real(
+    def _execute(
         self, traits: Traits, call: ObservedCall | None, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         try:
@@ -221,27 +223,27 @@ class Recorder(ValueTracker):
         except Exception as error:
             # The user's code may catch this, and then later calls must be sure to raise it too.
             self.specialize([*args, *kwargs.values()])
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or (call and self._blames_data(call)):
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or (call and self._may_depend_on_data(call)):
                 self.fail(f"{traits.op} raised {type(error).__name__} on this call's data", transient=True)
             raise
 
-    def _blames_data(self, call: ObservedCall) -> bool:
-        """Whether a call that raised might not, on other data of the same types."""
+    def _may_depend_on_data(self, call: ObservedCall) -> bool:
+        """Whether a call that raised might succeed on other data of the same types."""
         try:
             return may_raise(Node(call.traits.op, substitute_arguments(call.args, self.symbols.hints), ()))
         except Exception:  # the rules refuse these types too
             return False
 
-    def _in_parts(self, overload: Any, kernel: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _record_parts(self, overload: Any, kernel: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Record the ops that a kernel calls. It reads the real sizes, so they are specialized."""
         self.specialize([*args, *kwargs.values()])
         with Interceptor(self._handle):
             return run_kernel(overload, kernel, concrete(args), concrete(kwargs))
 
-    def _before(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ObservedCall | None:
-        """Look at the arguments while they are as the op finds them."""
+    def _observe(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ObservedCall | None:
+        """Note the arguments before the op runs. None if the op needs no node of its own."""
         if traits.op.packet == "aten.lift_fresh":
-            self._literal(args[0])
+            self._add_literal(args[0])
             return None
         if traits.op.packet == "aten.detach_" and not args[0].requires_grad:
             return None
@@ -251,8 +253,8 @@ class Recorder(ValueTracker):
         tracking = torch.is_grad_enabled()
         return ObservedCall(traits, real, self.argument(real, detach=not tracking), tracking)
 
-    def _literal(self, tensor: torch.Tensor) -> None:
-        """A tensor that torch has just filled from Python data."""
+    def _add_literal(self, tensor: torch.Tensor) -> None:
+        """Make a constant of a tensor that torch has just filled from Python data."""
         if self.knows(tensor):
             return
         if not tensor.untyped_storage().resizable():
@@ -262,8 +264,8 @@ class Recorder(ValueTracker):
         # Each call gets a copy, which it may write to or return.
         self.bind(tensor, self.builder.add(aten.clone.default, (constant, None), [literal.type])[0])
 
-    def _after(self, traits: Traits, call: ObservedCall, result: Any) -> bool:
-        """Add the node. False if no one node can say what the op did, so that its parts must be recorded."""
+    def _record(self, traits: Traits, call: ObservedCall, result: Any) -> bool:
+        """Record an op that has run. False if no single node describes it, so that its parts must be recorded."""
         if traits.about_types:
             specialize_symbols(self.symbols, call.args)
             return True
@@ -287,15 +289,25 @@ class Recorder(ValueTracker):
         if is_opaque and call.tracking and not (writes or effect) and call.ignores_a_gradient(results):
             return False
         types = result_types(self.symbols, traits, call.args, real)
-        if traits.is_aten and not writes and aliases and all(map(call.has, results)):
-            self._keep_shapes(results, types)
+        if traits.is_aten and not writes and aliases and all(map(call.is_argument, results)):
+            self._guard_same_shapes(results, types)
             if effect and not results[0].numel():
                 self.specialize(results)  # dropout returns its argument only while that is empty
             return True
         if writes and traits.is_aten and self.symbols.hints:
             guard_overlaps(self.symbols, call.args, writes)
-        earlier_writes = self.input_writes
-        is_late = self.builder.is_irreversible
+        self._bind_results(call, results, self._add_node(call, types, effect, writes, aliases))
+        return True
+
+    def _add_node(
+        self,
+        call: ObservedCall,
+        types: Sequence[Type],
+        effect: Effect,
+        writes: tuple[int, ...],
+        aliases: tuple[int | None, ...],
+    ) -> tuple[Value, ...]:
+        traits, earlier_writes, is_late = call.traits, self.input_writes, self.builder.is_irreversible
         outputs = self.builder.add(traits.op, call.args, types, effect, writes, aliases)
         tracked = outputs or self.builder.nodes[-1].inputs  # an in-place `_foreach_` op may return nothing
         if traits.is_aten and (writes or (outputs and not aliases)) and any(value.requires_grad for value in tracked):
@@ -304,18 +316,19 @@ class Recorder(ValueTracker):
             self.writes_inference_input |= any(t.is_inference() for at, t in call.tensors if at in writes)
         if is_late:
             self._require_no_miss(self.builder.nodes[-1])
-        detached = not call.tracking
+        return outputs
+
+    def _bind_results(self, call: ObservedCall, results: Sequence[Any], outputs: Sequence[Value]) -> None:
         for item, output in zip(results, outputs, strict=True):
             if isinstance(item, torch.Tensor):
                 # A tensor that was detached for the op keeps the value that requires grad.
-                if not (detached and item.requires_grad and call.has(item)):
+                if call.tracking or not (item.requires_grad and call.is_argument(item)):
                     self.bind(item, output)
             elif item is not None:
                 self._expect(output, item)
-        return True
 
     def _require_no_miss(self, node: Node) -> None:
-        """After an outside effect, a call can't be taken back to run eagerly."""
+        """After an external effect, a call can't be undone and run eagerly, so no later node may miss."""
         assert isinstance(node.op, Op)
         if self.catching() and may_raise(node, self.symbols.facts):
             raise Unrecordable(f"an error of {node.op} would be caught, after an op whose effect can't be undone")
@@ -326,14 +339,14 @@ class Recorder(ValueTracker):
                 raise Unrecordable(f"{TOO_LATE}: no fake kernel gives the sizes of the results of {node.op}") from None
 
     def _saves(self, call: ObservedCall, writes: tuple[int, ...]) -> tuple[Saved, ...]:
-        """The layers of a model repeat, so each kind of call is observed once."""
+        """What eager's autograd saves for this call. Layers repeat, so each kind of call is observed once."""
         key = call.traits.op, argument_key(map_values(call.args, lambda value: value.type))
-        if key not in self._observed:
-            self._observed[key] = observe_saves(call.traits.op, concrete(call.real), writes)
-        return self._observed[key]
+        if key not in self._saves_cache:
+            self._saves_cache[key] = observe_saves(call.traits.op, concrete(call.real), writes)
+        return self._saves_cache[key]
 
-    def _keep_shapes(self, results: Sequence[torch.Tensor], types: Sequence[Any]) -> None:
-        """An op that just returned its argument leaves no node, so it must do the same at every size that is served."""
+    def _guard_same_shapes(self, results: Sequence[torch.Tensor], types: Sequence[Any]) -> None:
+        """An op that returned its argument adds no node, so it must do the same at every size that the graph serves."""
         if self.symbols.hints:
             for tensor, kind in zip(results, types, strict=True):
                 for old, new in zip(self.argument(tensor).shape, kind.shape, strict=True):
@@ -346,7 +359,7 @@ class Recorder(ValueTracker):
         return max(effect_of(traits.op, args), Effect.RANDOM)
 
     def _change_metadata(self, traits: Traits, call: ObservedCall) -> None:
-        """`x.unsqueeze_(0)` becomes the view `x.unsqueeze(0)`, for which `x` stands from now on."""
+        """`x.unsqueeze_(0)` becomes the view `x.unsqueeze(0)`, and `x` then stands for that view."""
         _, tensor = call.tensors[0]
         if self.is_input(tensor):
             raise Unrecordable(f"{traits.op} changes an input's shape, memory or history")
@@ -375,7 +388,7 @@ class Recorder(ValueTracker):
         return ScalarType(type(number))
 
     def _expect(self, value: Value, number: Any) -> None:
-        """The caller gets a bare number, so later calls must find the same one."""
+        """The caller gets a plain number, so later calls must compute the same one."""
         assert isinstance(value.type, ScalarType)
         if type(number) is bool:
             self.builder.check(value, number, f"a condition on tensor data is {number}")
@@ -385,7 +398,7 @@ class Recorder(ValueTracker):
             SymbolicFloat(self.symbols, value, number).specialize()
 
 
-class _Failing:
+class _FailOnError:
     """Turns whatever goes wrong in the recorder into a failure of the recording, so that the call goes on."""
 
     def __init__(self, recorder: Recorder) -> None:

@@ -16,19 +16,19 @@ log = logging.getLogger("sferic")
 
 
 class Symbols:
-    """Answers each question about a size from this call's values, and remembers the answer as a fact.
+    """Answers each question about a size from its value in this call, its *hint*, and keeps the answer as a fact.
 
-    A fact about the inputs' symbols is for the caller to guard, and an equation among them removes a symbol.
+    A fact about the inputs' symbols becomes a guard, and an equation among them eliminates a symbol.
     A fact about a symbol that the graph computes becomes a check node, right after the node that binds it.
     """
 
     def __init__(self, builder: RecordingBuilder) -> None:
         self.builder = builder
         self.hints: dict[str, int] = {}
-        self.computed: set[str] = set()
-        self.replacements: dict[str, Dim] = {}
+        self.computed: set[str] = set()  # the symbols that nodes bind, rather than inputs
+        self.replacements: dict[str, Dim] = {}  # each eliminated symbol, in terms of those that remain
         self.facts: tuple[Condition, ...] = ()
-        self.typed: dict[Hashable, Sequence[Type]] = {}  # what the type rules have given
+        self.rule_cache: dict[Hashable, Sequence[Type]] = {}  # the types that type rules have given
         self.has_numbers = False  # whether any symbolic number has been handed out
         self._shared: dict[Hashable, Size] = {}
         self._late: set[str] = set()  # computed after an effect that can't be undone
@@ -43,7 +43,7 @@ class Symbols:
         return size
 
     def for_result(self, size: Size, hint: int) -> Size:
-        """Note the value of a fresh symbol that a node binds."""
+        """Register a fresh symbol that a node binds."""
         self.hints[size.text] = hint
         self.computed.add(size.text)
         if self.builder.is_irreversible:
@@ -67,15 +67,15 @@ class Symbols:
         return substitute_arguments(arguments, self.replacements) if self.replacements else arguments
 
     def decide(self, condition: Condition) -> bool:
-        """The oracle of `sferic.ir.facts`."""
+        """Whether the condition holds in this call. Later calls must then agree."""
         if condition not in self._answers:
             answer = self._answers[condition] = condition.holds(self.hints)
-            if self.builder.open:
+            if self.builder.is_open:
                 self._learn(condition if answer else condition.negated())
         return self._answers[condition]
 
     def specialize(self, dim: Dim) -> int:
-        """The size's value, which from now on is the only one that the graph serves."""
+        """The size's value in this call. The graph then serves only that value."""
         hint = self.hint(dim)
         if isinstance(dim, Size):
             self.decide(Condition(dim - hint, "=="))
@@ -108,7 +108,7 @@ class Symbols:
                 return name, self.hints[name]
             if abs(coefficient) == 1 and name not in rest.symbols:
                 solutions.append((name, rest * -coefficient))
-        # Best: to lose no range, as in s1 = s0 + 1 but not s0 = s1 - 1. Then: to keep the older symbol.
+        # Prefer s1 = s0 + 1, which implies s1 >= 2, to s0 = s1 - 1. Then prefer to keep the older symbol.
         return max(solutions, key=lambda s: (_keeps_range(*s), s[0][0] != "s", int(s[0][1:])), default=None)
 
     def _replace(self, name: str, value: Dim) -> None:
@@ -123,4 +123,5 @@ class Symbols:
 
 
 def _keeps_range(name: str, value: Dim) -> bool:
+    """Whether `value` is sure to be at least 2, where it replaces an input size."""
     return name[0] != "s" or never_negative(value - 2)

@@ -19,8 +19,8 @@ from sferic.frontends.recording.numbers import (
     from_size,
     map_numbers,
 )
-from sferic.frontends.recording.results import fit, input_type, require_plain, require_resolved, specialize_symbols
 from sferic.frontends.recording.symbols import Symbols
+from sferic.frontends.recording.types import fit, input_type, require_plain, require_resolved, specialize_symbols
 from sferic.ir.autograd.markers import leaf
 from sferic.ir.builder import Builder
 from sferic.ir.facts import Condition
@@ -36,8 +36,8 @@ _CONSTANTS = frozenset(
 )
 
 
-class Bindings:
-    """Values by the identity of real tensors, which are held weakly."""
+class _TensorMap:
+    """Maps real tensors, by identity and without keeping them alive, to values."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
@@ -51,9 +51,9 @@ class Bindings:
 
 
 class ValueTracker:
-    """The inputs, values and outputs of a recording. Nothing here raises on failure, but for `finish`.
+    """The inputs, values and outputs of a recording. A failure is noted, and only `finish` raises it.
 
-    `discover` is shown each tensor or generator of unknown origin, and may declare it as an input.
+    `discover` is called with each tensor or generator of unknown origin, and may declare it as an input.
     """
 
     def __init__(self, discover: Callable[[Any], None], locate: Callable[[], Source | None]) -> None:
@@ -61,8 +61,8 @@ class ValueTracker:
         self.builder = RecordingBuilder(locate)
         self.symbols = Symbols(self.builder)
         self.conditions: tuple[Condition, ...] = ()  # for the caller to guard, once finished
-        self._inputs = Bindings()
-        self._tensors = Bindings()
+        self._inputs = _TensorMap()
+        self._tensors = _TensorMap()
         self._detached: dict[str, Value] = {}
         self._objects: dict[int, tuple[object, Value]] = {}
         self._outputs: dict[Value, int] = {}
@@ -134,19 +134,19 @@ class ValueTracker:
         self._tensors.set(tensor, value)
 
     def name(self, thing: object, name: str) -> None:
-        """ObservedCall a tensor's value after the user's variable. The first name stays."""
+        """ObservedName a tensor's value after the user's variable. The first name stays."""
         if isinstance(thing, torch.Tensor) and (value := self._tensors.get(thing)):
             self._names.setdefault(value.name, name)
 
     def value(self, thing: Any) -> Argument:
         """What stands in the graph for a tensor, a number or a list of them. None if the recording fails on it."""
         try:
-            return self.argument(thing) if self.builder.open else None
+            return self.argument(thing) if self.builder.is_open else None
         except Unrecordable as error:
             return self.fail(str(error))
 
     def argument(self, thing: Any, detach: bool = False) -> Argument:
-        """As `value`, but raising. With `detach`, a tensor that requires grad goes through `aten.detach`."""
+        """Like `value`, but raises Unrecordable. With `detach`, a tensor that requires grad goes through `aten.detach`."""
         kind = type(thing)
         if kind in _CONSTANTS:
             return thing
@@ -174,7 +174,7 @@ class ValueTracker:
         if value is None:
             raise Unrecordable("a tensor of unknown origin is used")
         if tensor.requires_grad and not value.requires_grad and is_own_leaf(tensor):
-            # No op says that a tensor was made to require grad.
+            # `requires_grad_()` never reaches the dispatcher, so it is noticed at the tensor's next use.
             if self.is_input(tensor):
                 raise Unrecordable("an input is made to require grad")
             (value,) = self.append(leaf, (value,), [tensor], like=[value])
@@ -200,7 +200,7 @@ class ValueTracker:
         return tuple(from_size(self.symbols, dim) if self.symbols.hint(dim) == real else real for dim, real in pairs)
 
     def specialize(self, thing: Any) -> Any:
-        """Serve only the present values of these numbers, or sizes of these tensors. Gives the bare values."""
+        """Serve only the present values of these numbers, or sizes of these tensors. Returns the plain values."""
         if isinstance(thing, torch.Tensor):
             specialize_symbols(self.symbols, (self.value(thing),))
         elif type(thing) in (tuple, list):
@@ -229,7 +229,7 @@ class ValueTracker:
         aliases: tuple[int | None, ...] = (),
         like: Sequence[Value | None] = (),
     ) -> tuple[Value, ...]:
-        """Add a node that gave these real tensors or opaque objects. The tensors' shapes are those of `like`."""
+        """Add a node whose results were these real tensors or objects. The tensors' shapes are those of `like`."""
         types = [self._type_like(result, like[at] if like else None) for at, result in enumerate(results)]
         outputs = self.builder.add(op, tuple(args), types, effect, writes, aliases)
         for result, output in zip(results, outputs, strict=True):
@@ -251,27 +251,27 @@ class ValueTracker:
     def finish(self, name: str = "graph") -> Graph:
         if self.failure is not None:
             raise Unrecordable(str(self.failure), self.failure.source, self.failure.transient)
-        self.builder.open = False
+        self.builder.is_open = False
         inputs, nodes, outputs = tuple(self.builder.inputs), self.builder.nodes, tuple(self._outputs)
-        graph = settle(Graph(name, inputs, tuple(nodes), outputs), self.symbols, self._names)
+        graph = _with_final_types(Graph(name, inputs, tuple(nodes), outputs), self.symbols, self._names)
         self.conditions = tuple(fact for fact in graph.assumptions if self.symbols.is_known(fact.size))
         return check_assumptions(graph)
 
 
-def settle(graph: Graph, symbols: Symbols, names: Mapping[str, str]) -> Graph:
-    """Rebuild a graph whose values may have been typed before a symbol was removed. They are told apart by name."""
+def _with_final_types(graph: Graph, symbols: Symbols, names: Mapping[str, str]) -> Graph:
+    """Rebuild the graph with the user's names, and without the symbols that were eliminated after a value was typed."""
     builder = Builder(graph.name)
-    settled: dict[str, Value] = {}
+    final: dict[str, Value] = {}
 
     def define(values: Iterable[Value]) -> tuple[Value, ...]:
         for value in values:
-            settled[value.name] = builder.value(symbols.current_type(value.type), names.get(value.name, value.name))
-        return tuple([settled[value.name] for value in values])
+            final[value.name] = builder.value(symbols.current_type(value.type), names.get(value.name, value.name))
+        return tuple([final[value.name] for value in values])
 
     def read(argument: Argument) -> Argument:
         kind = type(argument)
         if kind is Value:
-            return settled[argument.name]
+            return final[argument.name]
         if kind is tuple:
             return tuple(map(read, argument))
         return symbols.current(argument) if kind is Size else argument

@@ -25,9 +25,11 @@ from sferic.ir.sizes import Dim, Size, symbol
 from sferic.ir.types import PLAIN_TENSORS, TensorType, Type, dense_strides
 from sferic.ir.values import argument_key, map_values, symbols_in, values_in
 
+log = logging.getLogger("sferic")
+
 
 def require_plain(tensor: torch.Tensor) -> None:
-    """Refuse a tensor that a TensorType can't describe."""
+    """Raise for a tensor that a TensorType can't describe."""
     if type(tensor) not in PLAIN_TENSORS:
         raise Unrecordable(f"a tensor of the subclass {type(tensor).__name__} is used")
     if tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided:
@@ -62,7 +64,7 @@ def input_type(
 
 
 def fit(symbols: Symbols, real: TensorType, shape: Sequence[Dim], strides: Sequence[Dim]) -> TensorType | None:
-    """The real type with this symbolic shape, and these strides if they are right. None if it can't be had."""
+    """The real type, given this symbolic shape and these or dense strides. None if they don't match the real ones."""
     if tuple(map(symbols.hint, shape)) != real.shape:
         return None
     shape = tuple(map(symbols.current, shape))
@@ -77,18 +79,9 @@ def fit(symbols: Symbols, real: TensorType, shape: Sequence[Dim], strides: Seque
     return TensorType(real.dtype, shape, candidates[best], real.device, real.requires_grad)
 
 
-def sized_by_data(symbols: Symbols, real: TensorType, axes: Collection[int]) -> TensorType:
-    """The real type with a new symbol for the size of each of these axes."""
-    if not axes:
-        return real
-    shape = tuple(
-        symbols.for_result(symbols.builder.fresh_symbol("u"), symbols.hint(size)) if axis in axes else size
-        for axis, size in enumerate(real.shape)
-    )
-    return evolve(real, shape=shape, strides=dense_strides(shape, None if real.is_contiguous else real.order))
-
-
-log = logging.getLogger("sferic")
+def specialize_symbols(symbols: Symbols, args: Arguments) -> None:
+    for name in sorted(symbols_in(args)):
+        symbols.specialize(symbol(name))
 
 
 def result_types(symbols: Symbols, traits: Traits, args: Arguments, real: Sequence[Type]) -> Sequence[Type]:
@@ -98,19 +91,19 @@ def result_types(symbols: Symbols, traits: Traits, args: Arguments, real: Sequen
     varying = set() if traits.is_aten else _varying_axes(traits.op, substitute_arguments(args, symbols.hints), real)
     if not (symbolic or by_data or varying):
         return real
-    # The layers of a model repeat, and what their rules have assumed once still holds.
+    # The layers of a model repeat, and the facts that a rule needed the first time still hold.
     key = traits.op, argument_key(map_values(args, lambda value: value.type)), tuple(real)
-    if key in symbols.typed:
-        return symbols.typed[key]
+    if key in symbols.rule_cache:
+        return symbols.rule_cache[key]
     computed = len(symbols.computed)
     types = _by_rule(symbols, traits, args, real)
     if types is not None:
         if len(symbols.computed) == computed:
-            symbols.typed[key] = types
+            symbols.rule_cache[key] = types
         return types
     specialize_symbols(symbols, args)
     return [
-        sized_by_data(symbols, kind, [axis for axis in range(kind.ndim) if by_data or (at, axis) in varying])
+        _with_data_sizes(symbols, kind, [axis for axis in range(kind.ndim) if by_data or (at, axis) in varying])
         if isinstance(kind, TensorType) and (by_data or kind.is_dense)
         else kind
         for at, kind in enumerate(real)
@@ -118,46 +111,42 @@ def result_types(symbols: Symbols, traits: Traits, args: Arguments, real: Sequen
 
 
 @functools.lru_cache(maxsize=1024)
-def _sightings(op: Op, arguments: Hashable) -> set[tuple[int, int, Dim]]:
+def _sizes_seen(op: Op, arguments: Hashable) -> set[tuple[int, int, Dim]]:
     """Each (result, axis, size) that recordings have had from a custom op, on arguments of these types."""
     return set()
 
 
 def _varying_axes(op: Op, args: Arguments, real: Sequence[Type]) -> set[tuple[int, int]]:
-    """No schema says that a custom op's sizes follow its data. Two recordings that disagree do."""
+    """Each (result, axis) of a custom op that has differed between recordings, and so depends on the data."""
     sizes = {
         (at, *axis) for at, kind in enumerate(real) if isinstance(kind, TensorType) for axis in enumerate(kind.shape)
     }
-    seen = _sightings(op, argument_key(map_values(args, lambda value: value.type)))
+    seen = _sizes_seen(op, argument_key(map_values(args, lambda value: value.type)))
     counts = collections.Counter((at, axis) for at, axis, _ in seen | sizes)
     seen.update(size for size in sizes if counts[size[:2]] <= 2)
     return {place for place, count in counts.items() if count > 1}
 
 
-def specialize_symbols(symbols: Symbols, args: Arguments) -> None:
-    for name in sorted(symbols_in(args)):
-        symbols.specialize(symbol(name))
-
-
 def _by_rule(symbols: Symbols, traits: Traits, args: Arguments, real: Sequence[Type]) -> list[Type] | None:
+    """The results' types by the op's type rule, or None if it has none or gets them wrong."""
     try:
         with symbols.builder, consulting(symbols.decide):
             if rule := view_rule.find(traits.op):
                 rule(*args)
-            _ask_ranges(symbols, traits.op, args, real)
+            _guard_int_ranges(symbols, traits.op, args, real)
             predicted = _predict(traits, symbols.current_arguments(args))
             if predicted is NotImplemented:
                 log.debug("%s has no rule for these sizes", traits.op)
                 return None
             predicted = predicted if isinstance(predicted, tuple | list) else [predicted]
-            return [_adopt(symbols, *pair) for pair in zip(predicted, real, strict=True)]
+            return [_reconcile(symbols, *pair) for pair in zip(predicted, real, strict=True)]
     except Exception as error:
         log.debug("the type rule of %s fails: %r", traits.op, error)
         return None
 
 
-def _ask_ranges(symbols: Symbols, op: Op, args: Arguments, real: Sequence[Type]) -> None:
-    """Learn whether the ints that an op computes with fit its dtypes. Only then will a kernel take them."""
+def _guard_int_ranges(symbols: Symbols, op: Op, args: Arguments, real: Sequence[Type]) -> None:
+    """Record whether the symbolic ints that an op computes with fit its dtypes. A kernel takes only those that do."""
     pairs = zip(op.schema.parameters, args, strict=True)
     given = [arg for parameter, arg in pairs if "int" not in parameter.type.lower()]
     numbers = [item for item in flatten_results(given) if type(item) is Size]
@@ -180,13 +169,13 @@ def _predict(traits: Traits, args: Arguments) -> Any:
     result = _apply_rule(op, args)
     if result is not NotImplemented or traits.writes != (0,) or not traits.is_aten or traits.returns_nothing:
         return result
-    # An in-place op keeps its first argument's type, on the conditions that its out-of-place twin has.
+    # An in-place op keeps its first argument's type, under the conditions of its out-of-place form.
     target, *others = values_in(args)
     others = [value for value in others if value.is_tensor]
     if op.packet == "aten.copy_":
         return target.type if _broadcasts(others[0].shape, target.shape) else NotImplemented
-    twin = out_of_place(op)
-    result = NotImplemented if twin is None else _apply_rule(twin, args)
+    pure = out_of_place(op)
+    result = NotImplemented if pure is None else _apply_rule(pure, args)
     if result is NotImplemented:
         return NotImplemented if others else target.type
     return target.type if all(map(equal, result.shape, target.shape)) else NotImplemented
@@ -201,7 +190,8 @@ def _broadcasts(shape: Sequence[Dim], target: Sequence[Dim]) -> bool:
     return all(a == 1 or equal(a, b) or equal(a, 1) for a, b in zip(reversed(shape), reversed(target), strict=False))
 
 
-def _adopt(symbols: Symbols, predicted: Type, real: Type) -> Type:
+def _reconcile(symbols: Symbols, predicted: Type, real: Type) -> Type:
+    """The type that a rule predicted, checked against the real one."""
     if not isinstance(real, TensorType):
         return real
     if not isinstance(predicted, TensorType):
@@ -217,3 +207,14 @@ def _adopt(symbols: Symbols, predicted: Type, real: Type) -> Type:
         if isinstance(dim, Size) and not (dim.is_symbol and dim.text[0] == "u"):
             at_least(dim, 0)
     return fitted
+
+
+def _with_data_sizes(symbols: Symbols, real: TensorType, axes: Collection[int]) -> TensorType:
+    """The real type with a new symbol for the size of each of these axes."""
+    if not axes:
+        return real
+    shape = tuple(
+        symbols.for_result(symbols.builder.fresh_symbol("u"), symbols.hint(size)) if axis in axes else size
+        for axis, size in enumerate(real.shape)
+    )
+    return evolve(real, shape=shape, strides=dense_strides(shape, None if real.is_contiguous else real.order))
