@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, MethodType
 from typing import Any, TypeVar
 
@@ -16,8 +16,11 @@ from torch.compiler import is_dynamo_compiling
 from sferic.ir._torch import (
     ATTENTION,
     EVAL_FRAME,
+    DispatchMode,
     F,
+    Handler,
     any_autocast,
+    count_dispatch_modes,
     existing,
     missing_names,
     private,
@@ -141,7 +144,6 @@ _DeviceContext = private("torch.utils._device:DeviceContext")
 _function_modes = private("torch.overrides:_get_current_function_mode_stack")
 _in_transform = private("torch._C:_are_functorch_transforms_active")
 _in_jit_trace = private("torch._C:_is_tracing")
-COUNT_DISPATCH_MODES: Callable[[], int] = private("torch._C:_len_torch_dispatch_stack")
 
 # Each setter, with the getter that takes all its arguments but the last.
 GRAD_SWITCH = (set_grad_enabled, torch.is_grad_enabled)
@@ -172,7 +174,7 @@ AMBIENT: list[tuple[Callable[..., Any], tuple[Any, ...]]] = [
     (torch.is_inference_mode_enabled, ()),
     (torch.get_default_dtype, ()),
     (any_autocast, ()),
-    (COUNT_DISPATCH_MODES, ()),
+    (count_dispatch_modes, ()),
     (private("torch._C:_len_torch_function_stack"), ()),
     (_in_transform, ()),
     (_in_jit_trace, ()),
@@ -200,7 +202,7 @@ def active_transform() -> str | None:
 _TensorGuards = private("torch._C:_dynamo.guards.TensorGuards")
 
 # These show in the thread's dispatch keys, which a `tensor_checker` compares.
-IMPLIED_BY_TENSOR_CHECKER = (torch.is_inference_mode_enabled, COUNT_DISPATCH_MODES, _in_transform, _in_jit_trace)
+IMPLIED_BY_TENSOR_CHECKER = (torch.is_inference_mode_enabled, count_dispatch_modes, _in_transform, _in_jit_trace)
 
 
 def tensor_checker(
@@ -213,6 +215,83 @@ def tensor_checker(
     checker = _TensorGuards(*examples, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
     check: Callable[..., bool] = checker.check
     return check
+
+
+# --- Seeing ops before autograd does
+
+_is_excluded = private("torch._C:_dispatch_tls_is_dispatch_key_excluded")
+_set_excluded = private("torch._C:_dispatch_tls_set_dispatch_key_excluded")
+_excluded_keys = private("torch._C:_dispatch_tls_local_exclude_set")
+_included_keys = private("torch._C:_dispatch_tls_local_include_set")
+_callers_keys = private("torch._C:_RestorePythonTLSSnapshot")
+_forced_keys = private("torch._C:_ForceDispatchKeyGuard")
+_has_any_kernel = private("torch._C:_dispatch_has_kernel")
+_has_kernel_for = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_key_for_device = private("torch._C:_dispatch_key_for_device")
+_Key = private("torch._C:DispatchKey")
+_KeySet = private("torch._C:DispatchKeySet")
+
+COMPOSITE = "CompositeImplicitAutograd"
+
+
+def _keys(names: str) -> list[Any]:
+    return [private(f"torch._C:DispatchKey.{name}") for name in names.split()]
+
+
+def _key_set(names: str) -> Any:
+    keys = _keys(names)
+    return None if missing_names else functools.reduce(operator.or_, map(_KeySet, keys))
+
+
+_AUTOGRAD_KEYS = _keys("AutogradFunctionality AutogradOther AutogradNestedTensor ADInplaceOrView")
+_MODE_KEYS = _key_set("Python PythonTLSSnapshot")
+_VIEW_KEY = _key_set("ADInplaceOrView")
+
+
+class Interceptor(DispatchMode):
+    """A mode that turns autograd off for its caller, so that composite ops arrive whole.
+
+    `handle` then runs each op in the state that eager would have had, autograd included.
+    """
+
+    def __init__(self, handle: Handler) -> None:
+        super().__init__(handle)
+        self._hidden: list[Any] = []
+        self._hidden_set = _VIEW_KEY
+
+    def __enter__(self) -> None:
+        self._hidden = [key for key in _AUTOGRAD_KEYS if not _is_excluded(key)]
+        before = _excluded_keys()
+        for key in self._hidden:
+            _set_excluded(key, True)
+        self._hidden_set = _excluded_keys() - before
+        super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        for key in self._hidden:
+            _set_excluded(key, False)
+
+    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _callers_keys():
+            included = _included_keys() if count_dispatch_modes() else _included_keys() - _MODE_KEYS
+            hidden = _VIEW_KEY if torch.is_inference_mode_enabled() else self._hidden_set
+            with _forced_keys(included, _excluded_keys() - hidden):
+                return self.handle(overload, args, kwargs or {})
+
+
+def has_kernel(overload: Any, key: str) -> bool:
+    name = overload.name()
+    return bool(_has_any_kernel(name) and _has_kernel_for(name, key))
+
+
+def run_kernel(overload: Any, key: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run the C++ kernel that is registered under `key`, whatever the arguments' own keys."""
+    return overload._op_dk(getattr(_Key, key), *args, **kwargs)
+
+
+def backend_key(device: torch.device) -> str:
+    return str(_key_for_device(device.type))
 
 
 # --- Symbolic numbers inside C++

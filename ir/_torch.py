@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -26,7 +24,7 @@ missing_names: list[str] = []
 
 
 class _Gone(type):
-    """Stands for a missing name. As a class with every attribute, it fits into any table that is built at import."""
+    """Stands in for a missing name. It is a class with every attribute, so it fits any table built at import."""
 
     def __getattr__(cls, name: str) -> Any:
         return cls
@@ -36,7 +34,7 @@ class _Gone(type):
 
 
 def private(path: str) -> Any:
-    """The object at `module:attribute.attribute`."""
+    """The object at `module:attribute.attribute`, or a stand-in if this version of torch lacks it."""
     try:
         return pkgutil.resolve_name(path)
     except (AttributeError, ImportError):
@@ -150,93 +148,30 @@ def _aliased(result: Any, arguments: list[Any]) -> int | None:
 
 # --- Intercepting ops in the dispatcher
 
-# A mode that could be entered but not left would outlive the call, so these are all looked up ahead.
-_dispatch = SimpleNamespace(**{
-    name: private(f"torch._C:{name}")
-    for name in """
-        _dispatch_tls_is_dispatch_key_excluded _dispatch_tls_set_dispatch_key_excluded _dispatch_tls_local_exclude_set
-        _dispatch_tls_local_include_set _push_on_torch_dispatch_stack _pop_torch_dispatch_stack _get_dispatch_stack_at
-        _len_torch_dispatch_stack _RestorePythonTLSSnapshot _ForceDispatchKeyGuard _dispatch_has_kernel
-        _dispatch_has_kernel_for_dispatch_key _dispatch_key_for_device
-    """.split()  # noqa: SIM905
-})  # fmt: skip
-_Key = private("torch._C:DispatchKey")
-_KeySet = private("torch._C:DispatchKeySet")
-
 Handler: TypeAlias = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 
-COMPOSITE = "CompositeImplicitAutograd"
+count_dispatch_modes: Callable[[], int] = private("torch._C:_len_torch_dispatch_stack")
+_push_mode = private("torch._C:_push_on_torch_dispatch_stack")
+_pop_mode = private("torch._C:_pop_torch_dispatch_stack")
+_mode_at = private("torch._C:_get_dispatch_stack_at")
 
 
-def _keys(names: str) -> list[Any]:
-    return [private(f"torch._C:DispatchKey.{name}") for name in names.split()]
+class DispatchMode:
+    """Gives every op to `handle`. It isn't a `TorchDispatchMode`, which would import Dynamo."""
 
-
-def _key_set(names: str) -> Any:
-    keys = _keys(names)
-    return None if missing_names else functools.reduce(operator.or_, map(_KeySet, keys))
-
-
-_AUTOGRAD_KEYS = _keys("AutogradFunctionality AutogradOther AutogradNestedTensor ADInplaceOrView")
-_MODE_KEYS = _key_set("Python PythonTLSSnapshot")
-_VIEW_KEY = _key_set("ADInplaceOrView")
-
-
-class Interceptor:
-    """A dispatch mode that gives every op to `handle`.
-
-    With `whole`, autograd is hidden from the caller, so that composite ops arrive undivided, and `handle` runs in
-    the state that eager would have had. It isn't a `TorchDispatchMode`, which would import Dynamo.
-    """
-
-    def __init__(self, handle: Handler, whole: bool = True) -> None:
+    def __init__(self, handle: Handler) -> None:
         self.handle = handle
-        self.whole = whole
-        self._hidden: list[Any] = []
-        self._hidden_set = _VIEW_KEY
 
     def __enter__(self) -> None:
-        if self.whole:
-            self._hidden = [key for key in _AUTOGRAD_KEYS if not _dispatch._dispatch_tls_is_dispatch_key_excluded(key)]
-            before = _dispatch._dispatch_tls_local_exclude_set()
-            for key in self._hidden:
-                _dispatch._dispatch_tls_set_dispatch_key_excluded(key, True)
-            self._hidden_set = _dispatch._dispatch_tls_local_exclude_set() - before
-        _dispatch._push_on_torch_dispatch_stack(self)
+        _push_mode(self)
 
     def __exit__(self, *_: object) -> None:
-        depth = _dispatch._len_torch_dispatch_stack()
-        if (
-            depth and _dispatch._get_dispatch_stack_at(depth - 1) is self
-        ):  # Ctrl-C may have cut entering or leaving short
-            _dispatch._pop_torch_dispatch_stack(None)
-        for key in self._hidden:
-            _dispatch._dispatch_tls_set_dispatch_key_excluded(key, False)
+        depth = count_dispatch_modes()
+        if depth and _mode_at(depth - 1) is self:  # Ctrl-C may have cut entering or leaving short
+            _pop_mode(None)
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.whole:
-            return self.handle(overload, args, kwargs or {})
-        with _dispatch._RestorePythonTLSSnapshot():
-            included = _dispatch._dispatch_tls_local_include_set()
-            if not _dispatch._len_torch_dispatch_stack():
-                included = included - _MODE_KEYS
-            hidden = _VIEW_KEY if torch.is_inference_mode_enabled() else self._hidden_set
-            with _dispatch._ForceDispatchKeyGuard(included, _dispatch._dispatch_tls_local_exclude_set() - hidden):
-                return self.handle(overload, args, kwargs or {})
-
-
-def has_kernel(overload: Any, key: str) -> bool:
-    name = overload.name()
-    return bool(_dispatch._dispatch_has_kernel(name) and _dispatch._dispatch_has_kernel_for_dispatch_key(name, key))
-
-
-def run_kernel(overload: Any, key: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Run the C++ kernel that is registered under `key`, whatever the arguments' own keys."""
-    return overload._op_dk(getattr(_Key, key), *args, **kwargs)
-
-
-def backend_key(device: torch.device) -> str:
-    return str(_dispatch._dispatch_key_for_device(device.type))
+        return self.handle(overload, args, kwargs or {})
 
 
 # --- Tensors and autograd
@@ -244,13 +179,15 @@ def backend_key(device: torch.device) -> str:
 set_grad_enabled: Callable[[bool], None] = private("torch._C:_set_grad_enabled")
 any_autocast: Callable[[], bool] = private("torch._C:_is_any_autocast_enabled")
 without_autocast: Callable[[], Any] = private("torch._C:_DisableAutocast")
-storage_of: Callable[[torch.Tensor], int] = private("torch._C:_storage_address")
+storage_of: Callable[[Tensor], int] = private("torch._C:_storage_address")
+# Whether the running backward pass has no `inputs`, so that it runs every node.
 runs_every_node: Callable[[], bool] = private("torch.autograd:_is_checkpoint_valid")
 _will_execute = private("torch._C:_will_engine_execute_node")
 _unsafe_view = private("torch:ops.aten._unsafe_view.default")
 
 
-def version_of(tensor: torch.Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
+    """A number that grows with each write. Inference tensors have none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -259,10 +196,10 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 
 def history_of(tensor: Tensor) -> Tensor:
-    """A tensor whose gradient goes to this one, and which keeps no memory alive that its history doesn't."""
+    """A tensor whose gradient flows to this one, but which doesn't keep this one's memory alive."""
     if tensor.is_leaf:
         return tensor
-    handle: Tensor = _unsafe_view(tensor, tensor.shape)  # autograd takes it for no view, so it has no base to hold
+    handle: Tensor = _unsafe_view(tensor, tensor.shape)  # not a view to autograd, so it holds no base
     handle.data = torch.empty_strided(tensor.shape, (0,) * tensor.ndim, dtype=tensor.dtype, device=tensor.device)
     return handle
 
@@ -271,12 +208,12 @@ def will_run(node: Any) -> bool:
     """Whether the backward pass that is running needs a gradient for this node."""
     try:
         return bool(_will_execute(node))
-    except RuntimeError:  # it refuses to speak of a leaf that `autograd.grad` asks for
+    except RuntimeError:  # torch raises for a leaf that `autograd.grad` asks for
         return True
 
 
 def saves_number(result: Tensor) -> bool:
-    """Whether the result's op has saved a Python number as a tensor, which no saved-tensor hook is shown."""
+    """Whether the result's op has saved a Python number as a tensor, which saved-tensor hooks never see."""
     saved = getattr(result.grad_fn, "_raw_saved_other", None)
     return saved is not None and saved.data is not None
 
@@ -285,8 +222,9 @@ def process_group(name: str) -> Any:
     return _C._distributed_c10d._resolve_process_group(name)
 
 
-# --- Switches that choose among torch's kernels, each as the function that reads it
+# --- Switches that choose among torch's kernels
 
+# Each setter, with its getter.
 ATTENTION_SWITCHES = [
     (getattr(_C, f"_set_sdp_use_{name}"), private(f"torch._C:_get_{name}_sdp_enabled"))
     for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
@@ -307,6 +245,7 @@ def restricts_attention() -> bool:
     return not all(getter() for _, getter in ATTENTION_SWITCHES)
 
 
+# The getters of all that decides which attention kernel runs.
 ATTENTION: list[Callable[[], Any]] = [
     *(getter for _, getter in ATTENTION_SWITCHES),
     attention_order,
@@ -331,9 +270,9 @@ def chosen_kernel(*args: Any, scale: float | None, enable_gqa: bool) -> str:
 
 
 def cudnn_masked_score(query: Any, key: Any, value: Any, mask: Any, *args: Any, **kwargs: Any) -> float:
-    """What torch puts for False in a mask that it gives to cuDNN, for arguments on which it chooses that kernel.
+    """The score that torch gives cuDNN for False in a mask. The arguments must make torch choose that kernel.
 
-    Versions differ, and it decides the result of a row that is masked whole. So a trial run stops at the kernel.
+    It differs between versions and decides the result of a fully masked row, so a trial run reads it at the kernel.
     """
 
     def handle(overload: Any, args: Any, kwargs: Any) -> Any:
@@ -344,7 +283,7 @@ def cudnn_masked_score(query: Any, key: Any, value: Any, mask: Any, *args: Any, 
 
     if query.dtype not in _masked_scores:
         mask.fill_(False)
-        with contextlib.suppress(StopIteration), torch.autocast("cuda", enabled=False), Interceptor(handle, False):
+        with contextlib.suppress(StopIteration), torch.autocast("cuda", enabled=False), DispatchMode(handle):
             torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, *args, **kwargs)
     return _masked_scores[query.dtype]
 
@@ -370,4 +309,5 @@ def skip_dynamo(function: F) -> F:
 
 
 def skip_dynamo_recursively(function: F) -> F:
+    """Dynamo starts no trace at this function, or at any that it calls."""
     return _skip(function, _SKIP)

@@ -16,9 +16,8 @@ _C: Any = torch._C  # some names are looked up only when called, since a build w
 
 # --- Autograd
 
-# Of the backward pass that is running: whether it has `retain_graph` set, and whether it has no `inputs`.
+# Whether the running backward pass has `retain_graph` set.
 retains_graph: Callable[[], bool] = private("torch._C:_autograd._get_current_graph_task_keep_graph")
-
 without_transforms: Callable[[], Any] = private("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 # Given True: the innermost (pack, unpack) hooks on saved tensors, or None.
 saved_tensor_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
@@ -91,8 +90,8 @@ empty_strided: Allocator = private("torch._C:_dynamo.guards._empty_strided_cpu")
 
 
 def references(storage: torch.UntypedStorage) -> tuple[int, int]:
-    """How many hold the storage in C++ (tensors do) and in Python."""
-    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+    """The storage's reference counts in C++, where each tensor holds one, and in Python."""
+    return _C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
 
 def holders(storage: torch.UntypedStorage) -> int:

@@ -12,17 +12,12 @@ from typing import Any, Self, TypeAlias
 import torch
 from attrs import evolve
 
-from sferic.frontends._torch import (
-    AMBIENT,
-    COUNT_DISPATCH_MODES,
-    DEVICE_GETTERS,
-    active_transform,
-    default_devices,
-)
+from sferic.frontends._torch import AMBIENT, DEVICE_GETTERS, active_transform, default_devices
 from sferic.frontends.recording import Recorder, concrete
 from sferic.ir._torch import (
     ATTENTION,
     any_autocast,
+    count_dispatch_modes,
     is_deterministic,
 )
 from sferic.ir.graph import Graph, Node
@@ -129,7 +124,7 @@ def _is_custom(node: Node) -> bool:
 
 def unsupported_state() -> str | None:
     """Why no call can be recorded at present, if so."""
-    if COUNT_DISPATCH_MODES() > Recorder.is_listening():
+    if count_dispatch_modes() > Recorder.is_listening():
         return "a dispatch mode is active"
     if None in default_devices():
         return "a torch function mode is active"
@@ -148,7 +143,7 @@ class GlobalState:
         self.read(is_deterministic, ())  # it makes some ops raise
         self.has_left_device = False  # the call has made another GPU the current one
         # A recording that is open around this one takes its mode off meanwhile, and isn't there on later calls.
-        self.at_entry[COUNT_DISPATCH_MODES, ()] = 0
+        self.at_entry[count_dispatch_modes, ()] = 0
         self.inference = torch.is_inference_mode_enabled()
         self.has_default_device = bool(default_devices()) and self.read(default_devices, ())
         self.autocast: tuple[str, ...] = ()

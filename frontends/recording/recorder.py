@@ -12,6 +12,7 @@ import torch
 from attrs import evolve
 from torch.overrides import TorchFunctionMode
 
+from sferic.frontends._torch import COMPOSITE, Interceptor, run_kernel
 from sferic.frontends.recording.building import TOO_LATE, Unrecordable, nowhere
 from sferic.frontends.recording.calls import ObservedCall
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
@@ -19,7 +20,7 @@ from sferic.frontends.recording.overlaps import guard_overlaps
 from sferic.frontends.recording.tracker import ValueTracker
 from sferic.frontends.recording.traits import Arguments, Traits, autocast_device, kernel_that_casts, traits_of, was_cast
 from sferic.frontends.recording.types import require_plain, result_types, specialize_symbols
-from sferic.ir._torch import COMPOSITE, Interceptor, any_autocast, run_kernel, without_autocast
+from sferic.ir._torch import any_autocast, without_autocast
 from sferic.ir.autograd.casts import cached_cast, from_cache, is_cached
 from sferic.ir.autograd.saves import Saved, observe_saves
 from sferic.ir.builder import bind

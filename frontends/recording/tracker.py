@@ -146,7 +146,7 @@ class ValueTracker:
             return self.fail(str(error))
 
     def argument(self, thing: Any, detach: bool = False) -> Argument:
-        """Like `value`, but raises Unrecordable. With `detach`, a tensor that requires grad goes through `aten.detach`."""
+        """Like `value`, but it raises. With `detach`, a tensor that requires grad goes through `aten.detach`."""
         kind = type(thing)
         if kind in _CONSTANTS:
             return thing

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from attrs import frozen
 
+from sferic.frontends._torch import COMPOSITE, Interceptor, backend_key, has_kernel, run_kernel
 from sferic.frontends.recording.building import Unrecordable
 from sferic.ir import traits
-from sferic.ir._torch import COMPOSITE, Interceptor, backend_key, has_kernel, run_kernel
 from sferic.ir.inference import flatten_results, writes_of
 from sferic.ir.operators import Op
 from sferic.ir.values import Argument
