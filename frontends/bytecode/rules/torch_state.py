@@ -182,5 +182,5 @@ def _collective(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) ->
         results = run_collective(*concrete(real))
     vm.recorder.append(collective, recorded, results, Effect.EXTERNAL, like=recorded[1])
     for target, result in zip(written, results, strict=True):
-        target.copy_(result)
+        vm.recorder.attribute(target, "data").copy_(result)  # a collective advances no version counter
     return None
