@@ -30,7 +30,7 @@ R = TypeVar("R", bound=Rule)
 DECLINE: Any = Marker("DECLINE")  # from a rule: go on as if this rule didn't exist
 
 RULES: dict[int, Rule] = {}  # by id, since callables needn't be hashable
-_REGISTERED: list[object] = []  # kept alive, so that no id is used again
+REGISTERED: list[tuple[object, Rule]] = []  # keeps each callable alive, so that no id is used again
 _FAMILIES: list[Family] = []
 _FRAME_READERS: set[int] = set()
 
@@ -46,9 +46,8 @@ def rule(*callables: object, reads_frame: bool = False) -> Callable[[R], R]:
 
     def register(function: R) -> R:
         for target in callables:
-            if RULES.setdefault(id(target), function) is not function:
-                raise ValueError(f"{target!r} has a rule already")
-            _REGISTERED.append(target)
+            RULES[id(target)] = function
+            REGISTERED.append((target, function))
             if reads_frame:
                 _FRAME_READERS.add(id(target))
         return function

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Container
-from functools import partial
+from functools import cache, partial
 from types import CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, Self
 
+import torch
 from attrs import frozen
 
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_immutable_class, kind_of, parts
@@ -165,3 +166,39 @@ class Concretizer:
             value.__setstate__((value.func, args, value.keywords, vars(value)))
         elif cls is MethodType:
             self.replacement(value.__self__, pending)
+
+
+# Stand-ins that print as the objects of an eager run would.
+
+
+@frozen(repr=False)
+class PrintedObject:
+    """An object of which only the text is left."""
+
+    as_str: str
+    as_repr: str
+
+    def __str__(self) -> str:
+        return self.as_str
+
+    def __repr__(self) -> str:
+        return self.as_repr
+
+
+def with_grad_fn_name(data: torch.Tensor, history: str | bool, is_parameter: bool) -> torch.Tensor:
+    """A tensor whose `grad_fn` has the name `history`, or a leaf that requires grad if `history` is true."""
+    if is_parameter:
+        return torch.nn.Parameter(data, bool(history))
+    if not isinstance(history, str):
+        return data.requires_grad_() if history else data
+    with torch.enable_grad():
+        result: torch.Tensor = _identity_named(history).apply(data.requires_grad_())
+    return result
+
+
+@cache
+def _identity_named(name: str) -> Any:
+    function: Any = type("Identity", (torch.autograd.Function,), {"forward": staticmethod(lambda _, x: x.clone())})
+    with torch.enable_grad():
+        type(function.apply(torch.zeros((), requires_grad=True)).grad_fn).__name__ = name
+    return function

@@ -18,6 +18,7 @@ from sferic.frontends.bytecode.deferred import (
     DeferredCall,
     DeferredText,
     OutsideString,
+    PrintedObject,
     instance_dict,
     read_field,
     slots_of,
@@ -34,7 +35,6 @@ from sferic.frontends.guards.boundary import (
     make_tuple,
 )
 from sferic.frontends.guards.paths import MISSING, Constant
-from sferic.frontends.guards.printing import Shown
 from sferic.frontends.recording import Unrecordable, is_symbolic
 from sferic.ir._torch import base_of
 
@@ -95,7 +95,7 @@ class Recipes:
             return self._describe_container(value)
         if cls is tuple:
             return self.step(make_tuple, *value)
-        if cls is Shown:
+        if cls is PrintedObject:
             return Constant(value)
         if cls is MethodType:
             return self.step(MethodType, value.__func__, value.__self__)

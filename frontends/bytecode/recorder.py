@@ -14,12 +14,7 @@ from attrs import evolve
 
 from sferic.frontends._torch import AMBIENT, DEVICE_GETTERS, active_transform, default_devices
 from sferic.frontends.recording import Recorder, concrete
-from sferic.ir._torch import (
-    ATTENTION,
-    any_autocast,
-    count_dispatch_modes,
-    is_deterministic,
-)
+from sferic.ir._torch import ATTENTION, any_autocast, count_dispatch_modes, is_deterministic
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import unversioned

@@ -8,10 +8,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.frontends.bytecode import settings
-from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, current_value, visible_type
+from sferic.frontends.bytecode.deferred import (
+    DeferredCall,
+    DeferredText,
+    PrintedObject,
+    current_value,
+    visible_type,
+    with_grad_fn_name,
+)
 from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, from_parts, is_immutable_class, parts
 from sferic.frontends.bytecode.protocols.attributes import call_method, is_user_code, lookup, type_name
-from sferic.frontends.guards.printing import Shown, with_history
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -72,7 +78,7 @@ def deferred(vm: Interpreter, function: Callable[..., Any], args: tuple[Any, ...
 def _varies(vm: Interpreter, value: Any) -> bool:
     if type(value) in (tuple, list, dict):
         return any(_varies(vm, item) for item in (value.values() if type(value) is dict else value))
-    return type(value) is not Shown and not vm.outside.is_constant(value)
+    return type(value) is not PrintedObject and not vm.outside.is_constant(value)
 
 
 def can_interpolate(vm: Interpreter, values: Any) -> bool:
@@ -93,9 +99,9 @@ def freeze(vm: Interpreter, value: Any, within: tuple[int, ...] = ()) -> Any:
         return value
     if cls in TENSORS:
         history = type(value.grad_fn).__name__ if value.grad_fn else value.requires_grad
-        return DeferredCall(with_history, (value.detach().clone(), history, cls is not torch.Tensor), value)
+        return DeferredCall(with_grad_fn_name, (value.detach().clone(), history, cls is not torch.Tensor), value)
     if id(value) in within:
-        return Shown(*["[...]" if cls is list else "{...}"] * 2)
+        return PrintedObject(*["[...]" if cls is list else "{...}"] * 2)
     inner = (*within, id(value))
     if cls in _SEQUENCES:
         return from_parts(cls, *(freeze(vm, item, inner) for item in parts(value)))
@@ -109,4 +115,8 @@ def freeze(vm: Interpreter, value: Any, within: tuple[int, ...] = ()) -> Any:
     as_repr = render(vm, repr, value)
     has_str = lookup(vm, cls, "__str__") is not object.__str__
     texts = (render(vm, str, value) if has_str else as_repr, as_repr)
-    return DeferredCall(Shown, texts, Shown(*current_value(texts))) if _varies(vm, texts) else Shown(*texts)
+    return (
+        DeferredCall(PrintedObject, texts, PrintedObject(*current_value(texts)))
+        if _varies(vm, texts)
+        else PrintedObject(*texts)
+    )

@@ -11,7 +11,7 @@ A rule gets the interpreter, the callable and the call's arguments. It does what
 or DECLINE. It must read and write outside objects only through `vm`, which leaves the guards and effects: `vm.getattr`,
 `vm.items`, `vm.call`, `vm.containers`, `vm.outside`, and `protocols/`. Most callables need only a ready-made rule:
 
-    rule(zlib.crc32)(call_pure)                 it computes only from its arguments
+    rule(function)(call_pure)                   it computes only from its arguments
     torch_rule(function)(run_directly)          all that it does to tensors goes through torch's dispatcher
     torch_rule(function)(run_unrecorded)        later calls needn't repeat it
     torch_rule(function)(read_state)            it reads global state, which the guards then check

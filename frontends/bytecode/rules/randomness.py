@@ -20,18 +20,7 @@ _NUMBERS = """
     random getrandbits seed randrange randint uniform triangular gauss normalvariate lognormvariate expovariate
     betavariate gammavariate paretovariate weibullvariate vonmisesvariate binomialvariate
 """
-_NUMPY_NUMBERS = (
-    "random",
-    "random_sample",
-    "rand",
-    "randn",
-    "randint",
-    "integers",
-    "uniform",
-    "normal",
-    "beta",
-    "seed",
-)
+_NUMPY_NUMBERS = "random random_sample rand randn randint integers uniform normal beta seed"
 
 
 def _draw(vm: Interpreter, stream: RandomStream, owner: Any, function: Any, *args: Any) -> Any:
@@ -126,4 +115,4 @@ def _numpy_methods(method: Any) -> Any:
     module = getattr(getattr(method, "__objclass__", method), "__module__", None)
     if type(method) is BuiltinFunctionType or type(module) is not str or not module.startswith("numpy.random"):
         return None
-    return _draw_numpy if getattr(method, "__name__", None) in _NUMPY_NUMBERS else None
+    return _draw_numpy if getattr(method, "__name__", None) in _NUMPY_NUMBERS.split() else None

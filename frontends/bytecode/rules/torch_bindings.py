@@ -9,14 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.frontends._torch import (
-    CONSTANT,
-    OPERATOR_MODULES,
-    OPERATOR_TYPES,
-    UNOBSERVABLE,
-    UNRECORDABLE,
-    TensorBase,
-)
+from sferic.frontends._torch import CONSTANT, OPERATOR_MODULES, OPERATOR_TYPES, UNOBSERVABLE, UNRECORDABLE, TensorBase
 from sferic.frontends.bytecode.calls import DECLINE, R, Rule, family, rule
 from sferic.frontends.bytecode.deferred import DeferredText
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, kind_of
@@ -65,6 +58,8 @@ def torch_rule(*callables: object, on_numbers: bool = False) -> Callable[[R], R]
 
 
 def as_torch_rule(perform: Rule, on_numbers: bool = False) -> Rule:
+    """What `torch_rule` registers, for a family to give."""
+
     def apply(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if on_numbers and not has_graph_value(args):
             return DECLINE
@@ -85,7 +80,7 @@ def call_torch(vm: Interpreter, perform: Rule, function: Any, /, *args: Any, **k
     recorder = vm.recorder
     try:
         # A binding may read a tensor's type and dispatch nothing, so the tensor must be a guarded input by then.
-        # A generator reaches the dispatcher in a new wrapper, which has no source.
+        # A generator reaches the dispatcher in a new wrapper, which has no path.
         for arg in (*args, *kwargs.values()):
             if isinstance(arg, torch.Tensor) or type(arg) is torch.Generator:
                 recorder.value(arg)
@@ -97,6 +92,7 @@ def call_torch(vm: Interpreter, perform: Rule, function: Any, /, *args: Any, **k
 
 
 def _guarded(vm: Interpreter, value: Any) -> Any:
+    """An argument as torch may read it: all of a container is guarded, and so is the identity of any other object."""
     cls = type(value)
     if cls in TENSORS or cls in ATOMS or is_symbolic(value):
         return value
@@ -128,9 +124,8 @@ def run_directly(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -
 
 def run_specialized(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a function that also looks at sizes or numbers itself."""
-    return function(
-        *vm.recorder.specialize(args), **dict(zip(kwargs, vm.recorder.specialize(list(kwargs.values())), strict=True))
-    )
+    specialize = vm.recorder.specialize
+    return function(*specialize(args), **{name: specialize(value) for name, value in kwargs.items()})
 
 
 def run_unrecorded(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:

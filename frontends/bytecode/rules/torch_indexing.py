@@ -15,11 +15,7 @@ import torch
 from sferic.frontends._torch import LEGACY_TENSOR_TYPE, TensorBase
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
 from sferic.frontends.bytecode.rules.pure import tensor_from_array
-from sferic.frontends.bytecode.rules.torch_bindings import (
-    as_torch_rule,
-    call_torch,
-    torch_rule,
-)
+from sferic.frontends.bytecode.rules.torch_bindings import as_torch_rule, call_torch, torch_rule
 from sferic.frontends.recording import Recorder, concrete, is_symbolic
 
 if TYPE_CHECKING:
@@ -194,21 +190,14 @@ def _construct(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> 
             # Otherwise no op would say that it is pinned.
             return aten._pin_memory.default(function(*args, **kwargs | {"pin_memory": False}))
         made = function(*args, **kwargs)
-        # Torch has no data to put in a meta tensor, and makes one with no op.
-        return (
-            torch.empty(made.shape, dtype=made.dtype, device=made.device)
-            if _is_unrecorded_meta(vm.recorder, made)
-            else made
-        )
+        if made.is_meta and not made.requires_grad and not vm.recorder.knows(made):
+            return torch.empty(made.shape, dtype=made.dtype, device=made.device)  # torch has made it with no op
+        return made
     vm.recorder.specialize([item for item in items if isinstance(item, torch.Tensor)])
     with vm.recorder.paused():
         model = function(*concrete(args), **concrete(kwargs))
     elements = [_element(item, model) for item in items]
     return torch.stack(elements).view(model.shape).clone() if model.ndim else elements[0]
-
-
-def _is_unrecorded_meta(recorder: Recorder, tensor: torch.Tensor) -> bool:
-    return tensor.is_meta and not tensor.requires_grad and not recorder.knows(tensor)
 
 
 def _element(item: Any, model: torch.Tensor) -> torch.Tensor:

@@ -18,20 +18,9 @@ from sferic.frontends._torch import (
     SET_EVAL_FRAME,
     TensorBase,
 )
-from sferic.frontends.bytecode.rules.torch_bindings import (
-    read_state,
-    run_refused,
-    run_unrecorded,
-    torch_rule,
-)
+from sferic.frontends.bytecode.rules.torch_bindings import read_state, run_refused, run_unrecorded, torch_rule
 from sferic.frontends.recording import concrete
-from sferic.ir._torch import (
-    ATTENTION,
-    ATTENTION_ORDER_GETTER,
-    ATTENTION_SWITCHES,
-    attention_order,
-    existing,
-)
+from sferic.ir._torch import ATTENTION, ATTENTION_ORDER_GETTER, ATTENTION_SWITCHES, attention_order, existing
 from sferic.ir.graph import Effect
 from sferic.ir.inference import flatten_results
 from sferic.ir.ops.collectives import collective, encode_option, run_collective

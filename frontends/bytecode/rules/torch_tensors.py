@@ -11,11 +11,7 @@ import torch
 from attrs import evolve
 
 from sferic.frontends._torch import GROUP_BY_TYPE, INFER_SIZE, MESHGRID, TensorBase
-from sferic.frontends.bytecode.rules.torch_bindings import (
-    run_directly,
-    run_specialized,
-    torch_rule,
-)
+from sferic.frontends.bytecode.rules.torch_bindings import run_directly, run_specialized, torch_rule
 from sferic.frontends.recording import Recorder, concrete, is_symbolic
 from sferic.frontends.recording.numbers import calculate, from_size
 from sferic.ir._torch import existing
@@ -27,8 +23,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 _ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
-MOST_LISTED = 1024  # each element of a `tolist` takes two nodes
-
+_MOST_LISTED = 1024  # each element of a `tolist` takes two nodes
 _MOMENTUM = 6  # its position among the arguments of `torch.batch_norm`
 _MATH = "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh erf fabs"
 _CONVERSIONS = {TensorBase.__int__: int, TensorBase.__float__: float, TensorBase.__index__: operator.index}
@@ -81,14 +76,12 @@ def _iterate(vm: Interpreter, function: Any, tensor: torch.Tensor, /) -> Any:
 @torch_rule(TensorBase.is_contiguous, TensorBase.contiguous)
 def _contiguous(vm: Interpreter, function: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """These answer, or return their argument, from the strides alone: later calls must have the same answer."""
-    result = function(tensor, *args, **kwargs)
-    if vm.recorder.value(tensor) is not None and vm.recorder.value(tensor).type.symbols:
+    recorder, result = vm.recorder, function(tensor, *args, **kwargs)
+    if (value := recorder.value(tensor)) is not None and value.type.symbols:
         order = _ORDERS.get(kwargs.get("memory_format"), range(tensor.ndim))  # type: ignore[arg-type]
-        is_dense = len(order) == tensor.ndim and _is_dense(
-            vm.recorder.shape(tensor), vm.recorder.strides(tensor), order
-        )
+        is_dense = len(order) == tensor.ndim and _is_dense(recorder.shape(tensor), recorder.strides(tensor), order)
         if not is_dense and (result is True or result is tensor):
-            vm.recorder.specialize(tensor)  # the strides in its type are not quite the real ones
+            recorder.specialize(tensor)  # the strides in its type are not quite the real ones
     return result
 
 
@@ -115,7 +108,7 @@ def _group_by_type(vm: Interpreter, function: Any, lists: Any, /, *args: Any) ->
 
 @torch_rule(torch.broadcast_tensors)
 def _broadcast(vm: Interpreter, function: Any, /, *tensors: Any) -> Any:
-    """The op's results are views of the members of a list, which no one node can say."""
+    """Each result is a view of another argument, which one node can't express, so each gets its own `expand`."""
     if not all(isinstance(tensor, torch.Tensor) for tensor in tensors) or not tensors:
         return run_specialized(vm, function, *tensors)
     shapes = [vm.recorder.shape(tensor) for tensor in tensors]
@@ -172,15 +165,15 @@ def _requires_grad(vm: Interpreter, function: Any, tensor: torch.Tensor, /, requ
 # Numbers.
 
 
-@torch_rule(TensorBase.item, torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
+@torch_rule(TensorBase.item, aten.item.default, aten._local_scalar_dense.default)
 def _item(vm: Interpreter, function: Any, tensor: torch.Tensor, /) -> Any:
     return vm.recorder.item(tensor)
 
 
 @torch_rule(TensorBase.tolist)
 def _tolist(vm: Interpreter, function: Any, tensor: torch.Tensor, /) -> Any:
-    if tensor.numel() > MOST_LISTED:
-        return vm.recorder.give_up(f"`tolist` is called on more than {MOST_LISTED} elements", function, tensor)
+    if tensor.numel() > _MOST_LISTED:
+        return vm.recorder.give_up(f"`tolist` is called on more than {_MOST_LISTED} elements", function, tensor)
     vm.recorder.specialize(tensor)
 
     def listed(part: torch.Tensor) -> Any:
