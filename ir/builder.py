@@ -72,7 +72,7 @@ class Builder:
         self._names.update([value.name for value in values])
 
     def value(self, kind: Type, name: str) -> Value:
-        """A value with a name of its own, made from `name`, that nothing defines yet."""
+        """A new value, with a unique name that is made from `name`. The caller adds the node that defines it."""
         unique = legal_name(name)
         if unique in self._names:
             stem = _without_count(unique)
@@ -136,7 +136,7 @@ def strongest_effect(nodes: Iterable[Node]) -> Effect:
 
 
 def as_computed(kind: Type) -> Type:
-    """The type without the mark that only inputs may carry."""
+    """The type without `static`, which only inputs may have."""
     if isinstance(kind, TensorType) and kind.static:
         return TensorType(kind.dtype, kind.shape, kind.strides, kind.device, kind.requires_grad)
     return kind

@@ -1,4 +1,8 @@
-"""Questions about symbolic sizes, answered by their ranges or else by the active oracle."""
+"""Comparing symbolic sizes.
+
+`equal(a, b)` is answered from the symbols' ranges and the graph's assumptions. If those leave it open, the *oracle*
+decides: during recording it looks at the real sizes, and guards its answer. With no oracle, `Undecided` is raised.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +67,7 @@ def assuming(assumptions: tuple[Condition, ...]) -> AbstractContextManager[None]
 
 @functools.lru_cache(maxsize=8192)
 def follows(condition: Condition, assumptions: tuple[Condition, ...] = ()) -> bool:
-    """Whether `condition` evidently holds wherever the assumptions do."""
+    """Whether `condition` can be proved from the assumptions. False means only that no proof was found."""
     size = condition.size
     if condition.relation == ">=":
         floors = [fact.size for fact in assumptions if fact.relation != "!="]

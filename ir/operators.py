@@ -42,6 +42,7 @@ class Op:
 
     @property
     def is_own(self) -> bool:
+        """Whether the op is Sferic's rather than torch's. Ours have no overloads, and no schema."""
         return self.name.count(".") == 1
 
     @property

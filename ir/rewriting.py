@@ -55,6 +55,7 @@ def rewrite(graph: Graph, rule: Callable[[Node], Value | Sequence[Value] | None]
 
 
 def replace_inputs(node: Node, replaced: Mapping[Value, Argument]) -> Node:
+    """The node, reading `replaced[value]` wherever it read `value`."""
     if not replaced or replaced.keys().isdisjoint(node.inputs):
         return node
     args = map_values(node.args, lambda value: replaced.get(value, value))
@@ -90,25 +91,25 @@ def expand(node: Node, rule: Rule | None = None) -> tuple[Value, ...] | None:
     except IRError:
         if not node.symbols:
             raise
-        result = NotImplemented  # it doesn't hold for every size that is served, so torch must judge each call
+        result = NotImplemented  # it isn't valid for every value of the symbols, so torch runs the op
     if result is NotImplemented:
         del builder.nodes[start:]
         return None
     results = as_tuple(result)
     if not node.aliases:
-        results = _kept_private(results, node, builder.nodes[start:])
-    relaid = {
+        results = _with_own_memory(results, node, builder.nodes[start:])
+    restrided = {
         new: Value(new.name, evolve(new.tensor, strides=old.strides))
         for new, old in zip(results, node.outputs, strict=True)
         if _can_take_layout(new, old, builder.nodes[start:])
     }
-    if relaid:
+    if restrided:
         for position in range(start, len(builder.nodes)):
-            emitted = replace_inputs(builder.nodes[position], relaid)
-            if not relaid.keys().isdisjoint(emitted.outputs):
-                emitted = evolve(emitted, outputs=tuple(relaid.get(value, value) for value in emitted.outputs))
+            emitted = replace_inputs(builder.nodes[position], restrided)
+            if not restrided.keys().isdisjoint(emitted.outputs):
+                emitted = evolve(emitted, outputs=tuple(restrided.get(value, value) for value in emitted.outputs))
             builder.nodes[position] = emitted
-    return tuple(relaid.get(value, value) for value in results)
+    return tuple(restrided.get(value, value) for value in results)
 
 
 def fitted_arguments(node: Node) -> tuple[Argument, ...]:
@@ -171,22 +172,22 @@ def as_tuple(result: Value | Sequence[Value]) -> tuple[Value, ...]:
     return (result,) if isinstance(result, Value) else tuple(result)
 
 
-def _kept_private(results: tuple[Value, ...], node: Node, emitted: Sequence[Node]) -> tuple[Value, ...]:
-    """An op that gives fresh memory still does when it turns out to have nothing to compute, as `pow(x, 1)`."""
+def _with_own_memory(results: tuple[Value, ...], node: Node, emitted: Sequence[Node]) -> tuple[Value, ...]:
+    """Copy each result that shares memory. `pow(x, 1)` decomposes to `x`, but must still give a new tensor."""
     roots: dict[Value, Value | None] = {}
     for part in emitted:
         for output in part.outputs:
             is_whole_view = part.op.name in ("prims.reshape", "prims.permute")
             is_shared = part.aliases or part.op.name == "prims.constant"
             roots[output] = roots.get(part.inputs[0]) if is_whole_view else None if is_shared else output
-    private, taken = [], set()
+    owned, taken = [], set()
     for new, old in zip(results, node.outputs, strict=True):
         if isinstance(new, Value) and new.is_tensor and old.is_tensor:
             if roots.get(new) is None or roots[new] in taken:
                 new = prims.copy(new, dense_strides(new.shape, old.tensor.order))
             taken.add(roots.get(new))
-        private.append(new)
-    return tuple(private)
+        owned.append(new)
+    return tuple(owned)
 
 
 def _can_take_layout(new: Value, old: Value, emitted: Sequence[Node]) -> bool:
@@ -286,7 +287,7 @@ def extract(
         outside |= symbols_in(node.outputs) - inside
     sizes = tuple(symbol(name) for name in sorted(outside))
     taken = {value.name for value in (*inputs, *defined)}
-    scalars = tuple(Value(_unlike(size.text, taken), ScalarType(int, size)) for size in sizes)
+    scalars = tuple(Value(_unused_name(size.text, taken), ScalarType(int, size)) for size in sizes)
     relevant = tuple(fact for fact in assumptions if symbols_of(fact.size) <= outside | inside)
     return Graph(name, inputs + scalars, tuple(nodes), tuple(outputs), relevant), inputs + sizes
 
@@ -329,7 +330,7 @@ def outline(graph: Graph, groups: Sequence[Sequence[int]], kind: type[Region]) -
 
 
 def _schedule(waits: dict[int, set[int]]) -> list[int]:
-    """The topological order that stays nearest to the numbering."""
+    """A topological order, as near to the numbering as it can be. `waits` gives what each position must follow."""
     followers: dict[int, list[int]] = {position: [] for position in waits}
     for position, before in waits.items():
         for other in before:
@@ -361,7 +362,7 @@ def _memory_use(graph: Graph) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
     return tuple(sorted(writes)), aliases if any(at is not None for at in aliases) else ()
 
 
-def _unlike(name: str, taken: set[str]) -> str:
+def _unused_name(name: str, taken: set[str]) -> str:
     while name in taken:
         name += "_"
     return name

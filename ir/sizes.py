@@ -10,7 +10,7 @@ import functools
 import operator
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
@@ -19,9 +19,9 @@ __all__ = ["Dim", "Size", "evaluate", "lower_bound", "maximum", "minimum", "subs
 
 @frozen(cache_hash=True)
 class Apply:
-    """A factor that isn't polynomial: `kind` is "//", "max" or "min"."""
+    """A factor that isn't polynomial."""
 
-    kind: str
+    kind: Literal["//", "max", "min"]
     left: Dim
     right: Dim
 
@@ -157,7 +157,7 @@ def never_negative(dim: Dim) -> bool:
 
 @functools.lru_cache(maxsize=8192)
 def lower_bound(dim: Dim) -> int | None:
-    """A number that `dim` never falls below, if one is evident."""
+    """A number that `dim` never falls below, if a simple argument gives one."""
     if not isinstance(dim, Size):
         return dim
     bounds = {atom: _atom_bound(atom) for monomial, _ in dim.terms for atom in monomial}

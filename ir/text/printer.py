@@ -165,7 +165,7 @@ def _arguments(node: Node) -> list[str]:
 
 
 def _fits_schema(op: Op, args: tuple[Argument, ...]) -> bool:
-    """The verifier prints ill-formed nodes too."""
+    """Whether the arguments can be named. They may not fit, since error messages print ill-formed nodes."""
     try:
         return not op.is_own and len(op.schema.parameters) == len(args)
     except (AttributeError, ValueError):
