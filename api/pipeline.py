@@ -29,7 +29,7 @@ from sferic.registry.claiming import Claimer, Decision
 from sferic.registry.executor import ExecutorError
 from sferic.runtime import Run
 from sferic.runtime._torch import named_range
-from sferic.runtime.autograd.bridge import Bridge
+from sferic.runtime.autograd import Bridge
 from sferic.runtime.modes import under_modes
 from sferic.runtime.program import Convention, generate
 from sferic.transforms.order import PassContext, ordered_passes
@@ -116,7 +116,7 @@ def _with_backward(stages: dict[str, Graph]) -> dict[str, Graph]:
     for name, graph in stages.items():
         if name in ("autograd", "finish"):
             regions = [node.op for node in graph.nodes if isinstance(node.op, AutogradRegion)]
-            nested = [inner for region in regions for inner in region.compiled_graphs if inner.name != "native"]
+            nested = [inner for region in regions for inner in (region.forward, *region.backwards)]
             shown.update({f"{name}.{inner.name}": inner for inner in nested})
         shown[name] = graph
     return shown

@@ -74,8 +74,7 @@ def defining_built_ins() -> Iterator[None]:
 
 @functools.cache
 def load_built_ins() -> None:
-    for module in ("sferic.ir.ops", "sferic.ir.autograd"):
-        importlib.import_module(module)
+    importlib.import_module("sferic.ir.ops")
 
 
 type_rule = RuleTable()

@@ -15,8 +15,8 @@ from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Argument, Value, argument_key, symbols_in, values_in
 
 if TYPE_CHECKING:
-    from sferic.ir.autograd.saves import Saved
     from sferic.ir.regions import Region
+    from sferic.ir.saves import SavedTensor
 
 __all__ = ["Effect", "Graph", "Node", "Source"]
 
@@ -59,7 +59,7 @@ class Node:
     writes: tuple[int, ...] = ()
     aliases: tuple[int | None, ...] = ()
     executor: str | None = None
-    saves: tuple[Saved, ...] | None = field(default=None, eq=False)
+    saves: tuple[SavedTensor, ...] | None = field(default=None, eq=False)
     inputs: tuple[Value, ...] = field(init=False, eq=False)
 
     def __attrs_post_init__(self) -> None:

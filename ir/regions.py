@@ -149,43 +149,6 @@ class CudaGraphRegion(Region):
 
 
 @frozen
-class Wiring:
-    """A piece of an autograd region.
-
-    Values are numbered slots: the region's arguments, then the forward graph's outputs, then what the pieces make.
-    """
-
-    kind: typing.Literal["compiled", "custom", "tape", "view", "native"]
-    target: int  # the piece's graph in the region, if it has one
-    edges: tuple[int | None, ...]
-    results: tuple[int | None, ...]
-    # A compiled piece's graphs take the next four, in this order.
-    others: tuple[int, ...] = ()  # numbers and objects; a custom node's context; a tape
-    saved: tuple[int, ...] = ()  # memory that only we can reach
-    # What eager saves and users can reach: (slot, not as an alias). A custom piece adds the edge or result that it is.
-    shared: tuple[tuple[Any, ...], ...] = ()
-    # The same, but out of sight of saved-tensor hooks, and with the writes to expect. None allows any number.
-    held: tuple[tuple[int, bool, int | None], ...] = ()
-    unreached: tuple[int, ...] = ()  # the positions of the edges that get no gradient
-    replay: int = 0  # a compiled piece's other graph
-    settings: tuple[Any, ...] = ()  # a custom node's `differentiable` and `materialize`; a tape's `returned`
-    is_overwritten: bool = False  # the function writes to what a custom node or a tape has saved
-
-
-@frozen
-class AutogradRegion(Region):
-    """A differentiated graph: its forward, and its backward in pieces."""
-
-    kind = "autograd"
-    graph: Graph = field(repr=False, metadata=UNCOMPILED)
-    replays: tuple[Graph, ...] = field(metadata=UNCOMPILED)
-    forward: Graph
-    backwards: tuple[Graph, ...]
-    pieces: tuple[Wiring, ...]
-    outputs: tuple[int, ...]
-
-
-@frozen
 class NamedRegion(Region):
     """A region of a kind that has no class, such as a plugin's. Sferic runs its `graph` and reads nothing else."""
 
@@ -204,6 +167,150 @@ def region_by_name(kind: str, graphs: Sequence[Graph], options: Sequence[tuple[s
         return NamedRegion(graphs[0], kind, tuple(graphs[1:]), tuple(options))
     require(len(graphs) == 1, f"region.{kind} has one graph that no field names, not {len(graphs)}")
     return make_record(KINDS[kind], {**dict(options), "graph": graphs[0]})
+
+
+# An autograd region, and its pieces. `transforms/autograd/__init__.py` explains both.
+#
+# Values pass between the region's graphs in numbered slots: first the region's arguments, then the outputs of its
+# forward graph. What a piece makes by itself has a negative number.
+
+
+@frozen
+class Piece:
+    """A part of backward that is one node of torch's autograd graph.
+
+    Gradients come in at the slots `results`, and leave at the slots `edges`. None stands where there is no gradient.
+    """
+
+    edges: tuple[int | None, ...]
+    results: tuple[int | None, ...]
+
+    @property
+    def slots(self) -> tuple[int | None, ...]:
+        """Every slot that the piece reads or writes."""
+        return self.edges + self.results
+
+
+@frozen
+class ExposedSlot:
+    """An input or output that eager saves. It goes through `save_for_backward`, itself or as an alias."""
+
+    slot: int
+    is_itself: bool = False
+
+
+@frozen
+class HeldSlot:
+    """An input or output that eager's backward reads, but that `save_for_backward` would check wrongly."""
+
+    slot: int
+    is_itself: bool = False
+    writes: int | None = None  # by how much the function itself will advance its version. None if it isn't checked
+
+
+@frozen
+class CompiledPiece(Piece):
+    """A piece that runs as a graph. Both graphs take `non_tensors`, `private`, `exposed` and `held`, in that order."""
+
+    non_tensors: tuple[int, ...] = ()
+    private: tuple[int, ...] = ()  # saved tensors that users can't reach
+    exposed: tuple[ExposedSlot, ...] = ()
+    held: tuple[HeldSlot, ...] = ()
+    unreached: tuple[int, ...] = ()  # the positions of the edges that get no gradient
+    # It also takes the results' gradients, and gives those of the edges that it reaches.
+    backward: Graph = field(kw_only=True)
+    # It also takes the edges, and gives the results and the edges, joined by eager's own autograd nodes.
+    replay: Graph = field(kw_only=True, metadata=UNCOMPILED)
+
+    @property
+    def saved(self) -> tuple[int, ...]:
+        return (*self.non_tensors, *self.private, *(each.slot for each in self.exposed + self.held))
+
+    @property
+    def slots(self) -> tuple[int | None, ...]:
+        return self.edges + self.results + self.saved
+
+
+@frozen
+class TapePiece(Piece):
+    """One op, whose backward is torch's own formula."""
+
+    tape: int
+    returned: tuple[int, ...] = ()  # the positions of the results that the op saves and the function returns
+    is_overwritten: bool = False  # the function writes to a tensor that the op has saved, so backward raises
+
+    @property
+    def slots(self) -> tuple[int | None, ...]:
+        return (*self.edges, *self.results, self.tape)
+
+
+@frozen
+class CustomSave:
+    """A tensor that a user's `autograd.Function` saves. If it is an edge or a result, it has that one's history."""
+
+    slot: int
+    is_itself: bool = False
+    edge: int | None = None
+    result: int | None = None
+
+
+@frozen
+class CustomPiece(Piece):
+    """A user's `autograd.Function`, whose backward stays Python."""
+
+    context: int
+    saved: tuple[CustomSave | None, ...]
+    differentiable: tuple[bool, ...]
+    materialize: bool
+    is_overwritten: bool = False
+
+    @property
+    def slots(self) -> tuple[int | None, ...]:
+        return (*self.edges, *self.results, self.context, *(each and each.slot for each in self.saved))
+
+
+@frozen
+class EagerPiece(Piece):
+    """A view or a new leaf. Its graph makes the results from the edges with grad mode on, after forward has run."""
+
+    graph: Graph
+
+
+@frozen
+class AutogradRegion(Region):
+    """A differentiated graph: one forward graph, and a backward in pieces."""
+
+    kind = "autograd"
+    graph: Graph = field(repr=False, metadata=UNCOMPILED)
+    forward: Graph
+    pieces: tuple[CompiledPiece | TapePiece | CustomPiece | EagerPiece, ...]  # each after those that make its edges
+    outputs: tuple[int, ...]  # slots
+
+    @property
+    def backwards(self) -> list[Graph]:
+        """The graphs of the compiled pieces, in the order in which backward runs them."""
+        return [piece.backward for piece in reversed(self.pieces) if isinstance(piece, CompiledPiece)]
+
+    def verify(self, node: Node) -> None:
+        require(len(self.forward.inputs) == len(node.args), "the forward graph must take the region's arguments")
+        require(len(self.outputs) == len(node.outputs), "`outputs` must give a slot for each output")
+        made = {piece.context for piece in self.pieces if isinstance(piece, CustomPiece)}
+        made_by_eager = {slot for piece in self.pieces if isinstance(piece, EagerPiece) for slot in piece.results}
+        count = len(self.forward.inputs) + len(self.forward.outputs)
+        for slot in (*self.outputs, *(slot for piece in self.pieces for slot in piece.slots)):
+            require(slot is None or 0 <= slot < count or slot in made | made_by_eager, f"there is no slot {slot}")
+        for piece in self.pieces:
+            if isinstance(piece, CompiledPiece):
+                saved, edges, results = len(piece.saved), len(piece.edges), len(piece.results)
+                _require_arity(piece.backward, saved + results, edges - len(piece.unreached))
+                _require_arity(piece.replay, saved + edges, results + edges)
+            elif isinstance(piece, EagerPiece):
+                _require_arity(piece.graph, len(piece.edges), len(piece.results))
+
+
+def _require_arity(graph: Graph, inputs: int, outputs: int) -> None:
+    fits = (len(graph.inputs), len(graph.outputs)) == (inputs, outputs)
+    require(fits, f"its piece needs the graph {graph.name} to take {inputs} values and give {outputs}")
 
 
 # Working from the fields.

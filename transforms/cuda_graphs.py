@@ -12,7 +12,7 @@ from sferic.ir.analysis import dependencies, users
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.ops.streams import switch
-from sferic.ir.regions import AutogradRegion, CudaGraphRegion, Region
+from sferic.ir.regions import AutogradRegion, CompiledPiece, CudaGraphRegion, Region
 from sferic.ir.rewriting import outline
 from sferic.ir.types import ObjectType, ScalarType
 from sferic.ir.values import Value, values_in
@@ -61,11 +61,9 @@ def _capture_training(node: Node) -> Node:
     assert isinstance(node.op, AutogradRegion)
     forward = node.op.forward
     slots = forward.inputs + forward.outputs
-    pieces = node.op.pieces
-    saved = {slots[slot] for piece in pieces if piece.kind == "compiled" for slot in piece.saved if slot is not None}
+    saved = {slots[slot] for piece in node.op.pieces if isinstance(piece, CompiledPiece) for slot in piece.private}
     saved -= {slots[slot] for slot in node.op.outputs if slot >= 0}
-    backwards = tuple(map(_capture, node.op.backwards))
-    return evolve(node, op=evolve(node.op, forward=_capture(forward, saved), backwards=backwards))
+    return evolve(node, op=node.op.map_graphs(lambda graph: _capture(graph, saved if graph is forward else ())))
 
 
 def _capture(graph: Graph, saved: Collection[Value] = ()) -> Graph:

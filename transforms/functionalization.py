@@ -14,7 +14,6 @@ import torch
 from attrs import evolve
 
 from sferic.ir._torch import overloads_of
-from sferic.ir.autograd.saves import saves_of_applied, saves_of_item
 from sferic.ir.builder import Builder, as_computed, bind, choose
 from sferic.ir.definitions import type_rule
 from sferic.ir.errors import IRError
@@ -25,6 +24,7 @@ from sferic.ir.operators import Op, active_builder, aten, prims
 from sferic.ir.ops.memory import apply, depends_on_layout, own, unversioned, update
 from sferic.ir.regions import Region
 from sferic.ir.rewriting import as_tuple, inline, rewrite
+from sferic.ir.saves import saves_of_applied, saves_of_item
 from sferic.ir.storage import written_inputs
 from sferic.ir.values import Argument, Value, map_values, values_in
 from sferic.transforms.aliases import AliasTable

@@ -15,7 +15,7 @@ from sferic.ir.graph import Graph
 from sferic.ir.regions import AutogradRegion, CudaGraphRegion
 from sferic.ir.rewriting import Pass, map_nested
 from sferic.transforms import Claims
-from sferic.transforms.autograd import differentiate, locate_saves, watch_outputs, without_stale_saves
+from sferic.transforms.autograd import differentiate, locate_saves, route_gradients, without_stale_saves
 from sferic.transforms.cuda_graphs import capture_cuda_graphs
 from sferic.transforms.functionalization import functionalize
 from sferic.transforms.pin import pin
@@ -37,7 +37,7 @@ class PassContext:
 
 def _functionalize(graph: Graph, context: PassContext) -> Graph:
     graph = protect_transfers(graph)
-    graph = watch_outputs(graph)
+    graph = route_gradients(graph)
     graph = locate_saves(graph, context.overlaps)
     graph = functionalize(graph, context.overlaps)
     return own_early(graph)
@@ -50,7 +50,7 @@ def _simplify(graph: Graph, context: PassContext) -> Graph:
 
 def _autograd(graph: Graph, context: PassContext) -> Graph:
     graph = context.claims.match_patterns(graph, with_gradient=True)
-    graph = differentiate(graph, context.claims.gradient, context.claims.decomposes)
+    graph = differentiate(graph, context.claims)
     return inline_write_back(graph)
 
 

@@ -40,7 +40,7 @@ from sferic.ir.graph import Source
 from sferic.registry.executor import ExecutorError
 from sferic.report import FallbackEvent, Report, TraceEvent
 from sferic.runtime._torch import saved_tensor_hooks
-from sferic.runtime.autograd import checkpoint_log
+from sferic.runtime.autograd.checkpoints import checkpoint_log
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter

@@ -17,19 +17,20 @@ from sferic.frontends.recording.building import TOO_LATE, Unrecordable, nowhere
 from sferic.frontends.recording.calls import ObservedCall
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
 from sferic.frontends.recording.overlaps import guard_overlaps
+from sferic.frontends.recording.saves import observe_saves
 from sferic.frontends.recording.tracker import ValueTracker
 from sferic.frontends.recording.traits import Arguments, Traits, autocast_device, kernel_that_casts, traits_of, was_cast
 from sferic.frontends.recording.types import require_plain, result_types, specialize_symbols
 from sferic.ir._torch import any_autocast, without_autocast
-from sferic.ir.autograd.casts import cached_cast, from_cache, is_cached
-from sferic.ir.autograd.saves import Saved, observe_saves
 from sferic.ir.builder import bind
 from sferic.ir.definitions import decomposition, gradient
 from sferic.ir.graph import Effect, Node, Source
 from sferic.ir.inference import call_overload, effect_of, flatten_results, meta_arguments, out_of_place
 from sferic.ir.operators import Op, aten, prims
+from sferic.ir.ops.autograd import autocast_caches, cached_cast, read_autocast_cache
 from sferic.ir.raising import may_raise
 from sferic.ir.rewriting import substitute_arguments
+from sferic.ir.saves import SavedTensor
 from sferic.ir.sizes import Size
 from sferic.ir.types import NoneType, ScalarType, TensorType, Type
 from sferic.ir.values import Literal, Value, argument_key, map_values
@@ -72,7 +73,7 @@ class Recorder(ValueTracker):
         self.divided: frozenset[str] = frozenset()  # composite ops whose parts are recorded in their place
         self.writes_inference_input = False
         self._interceptor: Interceptor | None = None
-        self._saves_cache: dict[Hashable, tuple[Saved, ...]] = {}
+        self._saves_cache: dict[Hashable, tuple[SavedTensor, ...]] = {}
         self._stopped = False
         self._exits = ExitStack()
 
@@ -204,12 +205,12 @@ class Recorder(ValueTracker):
 
     def _is_cached_cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> bool:
         """Whether this is autocast's cast of a weight, in a block that outlasts the call."""
-        return self.is_in_autocast and not self.casts_by_name and self.autocast_cache and is_cached(tensor, dtype)
+        return self.is_in_autocast and not self.casts_by_name and self.autocast_cache and autocast_caches(tensor, dtype)
 
     def _cached_cast(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         torch.set_autocast_cache_enabled(True)
         try:
-            cast = from_cache(weight, dtype)
+            cast = read_autocast_cache(weight, dtype)
         finally:
             torch.set_autocast_cache_enabled(False)
         if value := self.value(weight):
@@ -339,7 +340,7 @@ class Recorder(ValueTracker):
             except Exception:
                 raise Unrecordable(f"{TOO_LATE}: no fake kernel gives the sizes of the results of {node.op}") from None
 
-    def _saves(self, call: ObservedCall, writes: tuple[int, ...]) -> tuple[Saved, ...]:
+    def _saves(self, call: ObservedCall, writes: tuple[int, ...]) -> tuple[SavedTensor, ...]:
         """What eager's autograd saves for this call. Layers repeat, so each kind of call is observed once."""
         key = call.traits.op, argument_key(map_values(call.args, lambda value: value.type))
         if key not in self._saves_cache:

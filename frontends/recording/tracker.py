@@ -21,11 +21,11 @@ from sferic.frontends.recording.numbers import (
 )
 from sferic.frontends.recording.symbols import Symbols
 from sferic.frontends.recording.types import fit, input_type, require_plain, require_resolved, specialize_symbols
-from sferic.ir.autograd.markers import leaf
 from sferic.ir.builder import Builder
 from sferic.ir.facts import Condition
 from sferic.ir.graph import Effect, Graph, Node, Source
 from sferic.ir.operators import Op, aten
+from sferic.ir.ops.autograd import leaf
 from sferic.ir.rewriting import check_assumptions
 from sferic.ir.sizes import Size
 from sferic.ir.types import ObjectType, ScalarType, TensorType, Type

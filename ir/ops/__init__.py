@@ -7,7 +7,7 @@ from sferic.ir.definitions import defining_built_ins
 _FAMILIES = (
     "primitives", "scalars", "elementwise", "activations", "views", "factories", "copies", "reductions",
     "normalization", "indexing", "losses", "matmul", "windows", "randomness", "attention",
-    "streams", "collectives", "memory",
+    "streams", "collectives", "memory", "autograd",
 )  # fmt: skip
 
 with defining_built_ins():

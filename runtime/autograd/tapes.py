@@ -1,4 +1,4 @@
-"""Joining a tape, which is a closed graph, to torch's autograd graph, for derivatives of any order."""
+"""Joining a tape, which is an autograd graph of its own, to the user's graph, for derivatives of any order."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from sferic.ir._torch import history_of, skip_dynamo_recursively
-from sferic.ir.autograd.tapes import Tape, pull_back
+from sferic.ir.ops.autograd import GradientTape, tape_vjp
 from sferic.runtime._torch import is_lazy, retains_graph
 
 
 def attach_tape(
-    tape: Tape, results: Sequence[Tensor | None], edges: Sequence[Tensor], returned: Sequence[int] = ()
+    tape: GradientTape, results: Sequence[Tensor | None], edges: Sequence[Tensor], returned: Sequence[int] = ()
 ) -> Any:
     """The results, with a history that leads through the tape to `edges`, which stand for its leaves and stops.
 
@@ -25,6 +25,8 @@ def attach_tape(
 
 
 class Taped(torch.autograd.Function):
+    """The node of a tape piece. Its op has already run."""
+
     @staticmethod
     def forward(ctx: Any, state: Any, *edges: Tensor) -> tuple[Tensor | None, ...]:
         ctx.tape, given, ctx.edges, ctx.returned = state
@@ -39,7 +41,7 @@ class Taped(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         tape = ctx.tape
         if not torch.is_grad_enabled():
-            found = pull_back(tape, grads, retain=ctx.is_shared or retains_graph())
+            found = tape_vjp(tape, grads, retain=ctx.is_shared or retains_graph())
             # No kernel reads a lazy conjugate.
             return None, *[grad.clone() if grad is not None and is_lazy(grad) else grad for grad in found]
         ctx.is_shared = True  # with the tape of the gradients, so neither may free its nodes
@@ -50,11 +52,11 @@ class Taped(torch.autograd.Function):
 
 
 def _differentiable_gradients(
-    tape: Tape, grads: Sequence[Tensor | None], stops: Sequence[GradientEdge], outer: Sequence[Tensor]
+    tape: GradientTape, grads: Sequence[Tensor | None], stops: Sequence[GradientEdge], outer: Sequence[Tensor]
 ) -> list[Any]:
-    """Their own history is a tape again. `outer` stands for the old one's leaves, and then for `stops`."""
+    """The tape's gradients, with a new tape as their history. `outer` stands for its leaves, and then for `stops`."""
     seeds = [grad.detach().requires_grad_() if _is_tracked(grad) else grad for grad in grads]
-    found = pull_back(tape, seeds)
+    found = tape_vjp(tape, seeds)
     tracked = [grad if _is_tracked(grad) else None for grad in found]
     reached = _edges_behind([grad for grad in tracked if grad is not None], {stop[:2] for stop in stops})
     # An edge to anything else would give hooks a gradient of None.
@@ -63,7 +65,7 @@ def _differentiable_gradients(
     ends = [pair for pair in zip(stops, outer[len(tape.leaves) :], strict=True) if pair[0][:2] in reached]
     if not (leaves or ends):
         return list(found)
-    inner = Tape([leaf for leaf, _ in leaves], tracked, [stop for stop, _ in ends], is_derived=True)
+    inner = GradientTape([leaf for leaf, _ in leaves], tracked, [stop for stop, _ in ends], is_derived=True)
     attached = attach_tape(inner, tracked, [edge for _, edge in (*leaves, *ends)])
     return [old if new is None else new for old, new in zip(found, attached, strict=True)]
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sferic
-from sferic.ir.autograd import pieces
+from sferic.transforms.autograd import pieces
 from tests.support.training import PLAIN, agree, backward_graphs, leaf, warmed
 
 

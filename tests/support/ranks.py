@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import sferic
-from sferic.ir.autograd import pieces
+from sferic.transforms.autograd import pieces
 
 WIDTH = 16
 

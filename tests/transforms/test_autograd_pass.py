@@ -15,7 +15,7 @@ from sferic.ir.operators import active_builder
 from sferic.ir.rewriting import rewrite
 from sferic.ir.text.parser import parse
 from sferic.transforms.autograd import generic_ops
-from sferic.transforms.autograd.flow import NEVER, Prices, cheapest_to_save
+from sferic.transforms.autograd.partition import NEVER, Prices, cheapest_to_save
 from tests.support.training import agree, backward_graphs, leaf, saved_bytes, saved_tensors, warmed
 
 

@@ -1,46 +1,55 @@
-"""The autograd pass: wrapping a functional graph's core in a region that holds its forward and its backward."""
+"""Wrapping a functional graph's core in an `AutogradRegion`, which holds its forward and the pieces of its backward."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from attrs import evolve
 
-from sferic.ir.autograd import begin_checkpoint, end_checkpoint, recall, tape
-from sferic.ir.autograd.pieces import Piece, divide
-from sferic.ir.autograd.saves import Shared
 from sferic.ir.builder import Builder, strongest_effect
-from sferic.ir.definitions import Rule
+from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import scalar
+from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, placeholder, rebase, reread, tape
 from sferic.ir.ops.memory import own
-from sferic.ir.regions import Region
-from sferic.ir.rewriting import rewrite
-from sferic.ir.sizes import symbol, symbols_of
+from sferic.ir.regions import (
+    AutogradRegion,
+    CompiledPiece,
+    CustomPiece,
+    CustomSave,
+    EagerPiece,
+    ExposedSlot,
+    HeldSlot,
+    TapePiece,
+)
+from sferic.ir.rewriting import extract, rewrite
+from sferic.ir.saves import ExposedTensor, SavedTensor
+from sferic.ir.sizes import Dim, Size, symbol, symbols_of
 from sferic.ir.storage import storages
 from sferic.ir.values import Value, symbols_in
+from sferic.transforms import Claims
+from sferic.transforms.autograd.exposure import exposure_test
 from sferic.transforms.autograd.extraction import Extractor
-from sferic.transforms.autograd.joint import build_joint
-from sferic.transforms.autograd.lowering import Claims, Lowered, lower
+from sferic.transforms.autograd.joint import JointGraph, build_joint
+from sferic.transforms.autograd.lowering import gradient_type, lower
 from sferic.transforms.autograd.partition import partition
-from sferic.transforms.autograd.tail import take_watched, write_backs
-from sferic.transforms.autograd.wiring import Wirer
+from sferic.transforms.autograd.pieces import PieceKind, PiecePlan, divide, gradient_routes
+from sferic.transforms.autograd.replay import GraphCopier
+from sferic.transforms.autograd.routing import InputWrite, input_writes, resolve_routes
+from sferic.transforms.simplification import simplify
 from sferic.transforms.write_back import split_write_back
 
 
-def differentiate(
-    graph: Graph,
-    gradient: Callable[[Node], Rule | None] = lambda node: None,
-    decomposed: Callable[[Node], bool] = lambda node: True,
-) -> Graph:
-    """`gradient` gives the rule that a node's executor brings, and `decomposed` says if it takes the node in parts."""
-    core, tail = split_write_back(graph)
+def differentiate(graph: Graph, claims: Claims) -> Graph:
+    """The graph as one autograd region followed by its write-back, if any of its results requires grad."""
+    core, write_back = split_write_back(graph)
     if not any(output.requires_grad for output in core.outputs):
         return _without_checkpoints(graph)
-    reference, rest = take_watched(_giving_sizes(core, tail), tail)
-    region = _region(reference, tail, Claims(gradient, decomposed))
-    node = Node(region, graph.inputs, reference.outputs, effect=strongest_effect(reference.nodes))
-    known = symbols_in(graph.inputs + reference.outputs)
+    core, rest = resolve_routes(_returning_sizes(core, write_back), write_back)
+    region = _RegionBuilder(core, write_back, claims).build()
+    node = Node(region, graph.inputs, core.outputs, effect=strongest_effect(core.nodes))
+    known = symbols_in(graph.inputs + core.outputs)
     assumptions = tuple(fact for fact in graph.assumptions if symbols_of(fact.size) <= known)
     return evolve(graph, nodes=(node, *rest.nodes), outputs=rest.outputs, assumptions=assumptions)
 
@@ -51,57 +60,209 @@ def generic_ops(graph: Graph) -> list[str]:
 
 
 def _without_checkpoints(graph: Graph) -> Graph:
-    markers = (begin_checkpoint, end_checkpoint, recall)
+    markers = (begin_checkpoint, end_checkpoint, reread)
     if not any(node.op in markers for node in graph.nodes):
         return graph
     return rewrite(graph, lambda node: node.args[: len(node.outputs)] if node.op in markers else None)
 
 
-def _giving_sizes(core: Graph, tail: Graph) -> Graph:
+def _returning_sizes(core: Graph, write_back: Graph) -> Graph:
     """Add outputs that bind, outside the region, the sizes which depend on data and are needed there."""
-    needed = symbols_in(core.outputs).union(*(node.symbols for node in tail.nodes)) - symbols_in(core.inputs)
+    needed = symbols_in(core.outputs).union(*(node.symbols for node in write_back.nodes)) - symbols_in(core.inputs)
     if not needed:
         return core
-    with Builder.like(evolve(core, nodes=core.nodes + tail.nodes)) as builder:
+    with Builder.like(evolve(core, nodes=core.nodes + write_back.nodes)) as builder:
         builder.nodes += core.nodes
         return builder.finish([*(scalar.int(symbol(name)) for name in sorted(needed)), *core.outputs])
 
 
-def _region(reference: Graph, tail: Graph, claims: Claims) -> Region:
-    lowered = lower(reference, claims)
-    graph, pieces = lowered.graph, divide(lowered.graph)
-    roots, lowered_output = storages(tail), dict(zip(reference.outputs, graph.outputs, strict=True))
+class _RegionBuilder:
+    """Differentiates the core, and describes each piece of the result in terms of slots."""
 
-    def tensor_of(shared: Shared) -> Value:
-        if not shared.is_output:
-            return graph.inputs[shared.position]
-        output = tail.outputs[shared.position]
-        return lowered_output[roots.get(output, output)]
+    def __init__(self, core: Graph, write_back: Graph, claims: Claims) -> None:
+        self.core = core
+        self.lowered = lower(core, claims)
+        graph = self.lowered.graph
+        roots, lowered_output = storages(write_back), dict(zip(core.outputs, graph.outputs, strict=True))
+        self.output_roots = [lowered_output.get(roots.get(output, output)) for output in write_back.outputs]
+        self.input_writes = input_writes(write_back)
 
-    returned = _saved_and_returned(lowered, pieces, tensor_of)
-    pieces = [piece for piece in pieces if set(returned.values()).isdisjoint(piece.results)]
-    joint = build_joint(lowered, pieces, claims, tensor_of)
-    extractor = Extractor(joint, partition(joint))
-    names = (f"backward_{count}" if count else "backward" for count in range(len(pieces)))
-    backwards = {at: extractor.backward(next(names), backward) for at, backward in joint.backwards.items()}
-    wirer = Wirer(lowered, joint, extractor, backwards, tensor_of, write_backs(tail), returned)
-    wirings = [wirer.wire(at, piece) for at, piece in enumerate(pieces)]
-    return wirer.region(reference, tuple(wirings), wirer.slots_of(graph.outputs))
+        plans = divide(graph)
+        self.returned = self._saved_and_returned(plans)
+        self.plans = [plan for plan in plans if set(self.returned.values()).isdisjoint(plan.results)]
+        self.joint = build_joint(self.lowered, self.plans, claims, self._value_of)
+        self.extractor = Extractor(self.joint, partition(self.joint))
+        self.extracted = {
+            at: self.extractor.piece(piece, f"_{count}" if count else "")
+            for count, (at, piece) in enumerate(self.joint.pieces.items())
+        }
+        saved = [value for each in self.extracted.values() for value in each.non_tensors + each.private]
+        self.slots = _Slots(self.joint, self.extractor.forward(saved), gradient_routes(graph) | self.returned)
+
+    def build(self) -> AutogradRegion:
+        pieces = tuple(self._piece(at, plan) for at, plan in enumerate(self.plans))
+        outputs = self.slots.of(self.lowered.graph.outputs)
+        return AutogradRegion(self.core, self.slots.finish_forward(), pieces, outputs)
+
+    def _value_of(self, exposed: ExposedTensor) -> Value:
+        """An exposed tensor's value in the lowered graph."""
+        value = (self.output_roots if exposed.is_output else self.lowered.graph.inputs)[exposed.position]
+        assert value is not None, "an exposed output lies in an output of the core"
+        return value
+
+    def _saves_of(self, plan: PiecePlan) -> list[SavedTensor]:
+        return [saved for _, saved in self.lowered.eager_ops[plan.positions[0]].saves]
+
+    def _saved_and_returned(self, plans: Sequence[PiecePlan]) -> dict[Value, Value]:
+        """For each result that a tape or a custom piece saves and the function returns, the output that it becomes.
+
+        That piece then makes the output itself, since a second derivative must meet the output's hooks on its way
+        through the saved result.
+        """
+        nodes, found = self.lowered.graph.nodes, {}
+        sources = {node.output: node.args[0] for node in nodes if node.op == own and node.output.requires_grad}
+        for plan in plans:
+            for saved in self._saves_of(plan) if plan.kind in (PieceKind.TAPE, PieceKind.CUSTOM) else ():
+                if saved.is_certain and saved.exposed and saved.exposed.is_output and not saved.path:
+                    output = self._value_of(saved.exposed)
+                    if output in sources and sources[output] in plan.results:
+                        found[sources[output]] = output
+        return found
+
+    def _piece(self, at: int, plan: PiecePlan) -> CompiledPiece | TapePiece | CustomPiece | EagerPiece:
+        node, slots = self.lowered.graph.nodes[plan.positions[0]], self.slots
+        if plan.kind is PieceKind.COMPILED:
+            return self._compiled_piece(at, plan)
+        if plan.kind in (PieceKind.VIEW, PieceKind.LEAF):
+            return self._eager_piece(node)
+        saves = self._saves_of(plan)
+        if any(saved.is_certain and saved.exposed and saved.exposed.is_written for saved in saves):
+            raise SfericError(
+                f"can't compile a write to an input that torch's own autograd then saves, at {node.source}"
+            )
+        edges, results = slots.of(plan.edges), slots.of(plan.results)
+        is_overwritten = any(saved.is_overwritten for saved in saves)
+        if plan.kind is PieceKind.TAPE:
+            returned = tuple(item for item, result in enumerate(plan.results) if result in self.returned)
+            return TapePiece(edges, results, slots.plain(node.outputs[-1]), returned, is_overwritten)
+        _, _, differentiable, values, materialize = node.args
+        by_item = {saved.item: self._custom_save(node, saved) for saved in saves}
+        (context,) = slots.made_by_piece(node.outputs[-1:])
+        saved = tuple(map(by_item.get, range(len(values))))
+        return CustomPiece(edges, results, context, saved, differentiable, bool(materialize), is_overwritten)
+
+    def _compiled_piece(self, at: int, plan: PiecePlan) -> CompiledPiece:
+        extracted, slots = self.extracted[at], self.slots
+        edges, results = slots.of(plan.edges), slots.of(plan.results)
+        sizes = slots.of([symbol(name) for name in extracted.symbols])
+        non_tensors = sizes + tuple(map(slots.plain, extracted.non_tensors))
+        private = tuple(slots.private(value, self.extractor.saved_type(value).strides) for value in extracted.private)
+        exposed, held = [], []
+        for each in extracted.exposed:
+            tensor = self._value_of(each)
+            slot = slots.slot(tensor)
+            if each.is_saveable:  # a result must be saved itself, to keep its history
+                exposed.append(ExposedSlot(slot, each.is_itself or slot in results))
+            else:
+                write = self.input_writes.get(tensor, InputWrite())
+                is_itself = each.is_itself and not write.is_tracked and slot not in results
+                held.append(HeldSlot(slot, is_itself, int(write.advances_version) if each.checks_version else None))
+        unreached = tuple(edge for edge, grad in enumerate(self.joint.pieces[at].gradients) if grad is None)
+        graphs = {"backward": simplify(extracted.backward, keep_errors=False), "replay": extracted.replay}
+        return CompiledPiece(edges, results, non_tensors, private, tuple(exposed), tuple(held), unreached, **graphs)
+
+    def _eager_piece(self, node: Node) -> EagerPiece:
+        if node.op == rebase:  # for the pieces after this one, autograd has seen the write already
+            self.input_writes[node.args[0]] = InputWrite()
+        graph, args = extract("eager", [evolve(node, executor="torch")], node.outputs, self.lowered.graph.assumptions)
+        return EagerPiece(self.slots.of(args), self.slots.made_by_piece(node.outputs), graph)
+
+    def _custom_save(self, node: Node, saved: SavedTensor) -> CustomSave:
+        inputs, results, _, values, _ = node.args
+        value, in_joint = values[saved.item], self.joint.custom_saves[node.outputs[-1], saved.item]
+        edge = inputs.index(value) if value.requires_grad and value in inputs else None
+        result = results.index(value) if value in results and value not in inputs else None
+        if saved.exposed is None:
+            return CustomSave(self.slots.private(in_joint, gradient_type(value).strides), False, edge, result)
+        is_itself = saved.exposed.is_itself
+        slot = self.slots.slot(self._value_of(saved.exposed)) if is_itself else self.slots.plain(in_joint)
+        return CustomSave(slot, is_itself, edge, result)
 
 
-def _saved_and_returned(
-    lowered: Lowered, pieces: Sequence[Piece], tensor_of: Callable[[Shared], Value]
-) -> dict[Value, Value]:
-    """For a result that a tape or a custom node saves and that is returned, the output, which that piece then makes.
+class _Slots:
+    """Numbers the values that pass between a region's graphs, and makes the forward graph return them."""
 
-    A second derivative passes through a saved result, and must meet the hooks on the output there.
-    """
-    nodes, found = lowered.graph.nodes, {}
-    sources = {node.output: node.args[0] for node in nodes if node.op == own and node.output.requires_grad}
-    for piece in pieces:
-        for _, saved in lowered.origins[piece.positions[0]].saves if piece.kind in ("tape", "custom") else ():
-            if saved.is_certain and saved.shared and saved.shared.is_output and not saved.path:
-                output = tensor_of(saved.shared)
-                if output in sources and sources[output] in piece.results:
-                    found[sources[output]] = output
-    return found
+    def __init__(self, joint: JointGraph, forward: GraphCopier, routes: dict[Value, Value]) -> None:
+        self.forward = forward
+        self.routes = routes  # values that share the slot of an output
+        self.outputs: list[Value] = []
+        self._negatives = 0
+        self._plain = {value: at for at, value in enumerate(joint.forward_inputs)}
+        self._private: dict[tuple[Value, tuple[Dim, ...]], int] = {}
+        # A piece replaces its results by tensors with a history, so they share no slot with what is saved.
+        self._lowered: dict[Value | Size, int] = {value: at for at, value in enumerate(joint.forward_inputs)}
+        self._lowered.update({key: self._add(forward.copies[value]) for key, value in joint.returned.items()})
+        self._returned = len(self.outputs)
+        for value in joint.size_binders:
+            self.plain(value)
+
+    def slot(self, value: Value | Size) -> int:
+        """The slot of a size, or of a value of the lowered graph."""
+        if isinstance(value, Value):
+            value = self.routes.get(value, value)
+        if value not in self._lowered:
+            if isinstance(value, Size):
+                stand_in = self.forward.emit(scalar.int, value)
+            else:  # only its gradient passes between two pieces
+                stand_in = self.forward.emit(placeholder, value.shape, value.dtype, value.device)
+            self._lowered[value] = self._add(stand_in)
+        return self._lowered[value]
+
+    def of(self, values: Sequence[Value | Size | None]) -> tuple[Any, ...]:
+        return tuple(None if value is None else self.slot(value) for value in values)
+
+    def made_by_piece(self, values: Sequence[Value]) -> tuple[int, ...]:
+        """New, negative slots for values that forward doesn't make."""
+        for value in values:
+            self._negatives += 1
+            self._lowered[value] = -self._negatives
+        return self.of(values)
+
+    def plain(self, value: Value) -> int:
+        """The slot of a value of the joint graph, wherever its memory lies."""
+        if value not in self._plain:
+            self._plain[value] = self._add(self.forward.copies[value])
+        return self._plain[value]
+
+    def private(self, value: Value, strides: tuple[Dim, ...]) -> int:
+        """The slot of a value of the joint graph, in private memory. A copy, if it needs one, has these strides."""
+        if (value, strides) not in self._private:
+            self._private[value, strides] = self._add(self.forward.copies[value])
+        return self._private[value, strides]
+
+    def finish_forward(self) -> Graph:
+        """Copy each private value that turns out to be exposed. Simplification could undo that, so it comes first."""
+        forward = simplify(self.forward.finish(self.outputs))
+        is_exposed = exposure_test(forward, forward.inputs, forward.outputs[: self._returned])
+        outputs = list(forward.outputs)
+        wanted: dict[Value, list[tuple[int, tuple[Dim, ...]]]] = {}
+        for (_, strides), slot in self._private.items():
+            at = slot - len(forward.inputs)
+            if is_exposed(outputs[at]):
+                wanted.setdefault(outputs[at], []).append((at, strides))
+
+        def copy(values: Sequence[Value]) -> None:
+            for value in values:
+                builder.stem = f"{value.name}.saved"
+                for at, strides in wanted.get(value, ()):
+                    outputs[at] = own(value, strides)
+
+        with Builder.like(forward) as builder:
+            copy(forward.inputs)
+            for node in forward.nodes:
+                copy(builder.append(node).outputs)
+        return builder.finish(outputs)
+
+    def _add(self, value: Value) -> int:
+        self.outputs.append(value)
+        return len(self.forward.inputs) + len(self.outputs) - 1

@@ -16,9 +16,17 @@ from sferic.frontends._torch import checkpoint_decorators, leaves_of
 from sferic.frontends.bytecode.calls import DECLINE, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.deferred import current_value
 from sferic.ir._torch import runs_every_node
-from sferic.ir.autograd import begin_checkpoint, custom, end_checkpoint, observe
-from sferic.ir.autograd.functions import Context, Custom, Outcome, bind
 from sferic.ir.graph import Effect
+from sferic.ir.ops.autograd import (
+    Custom,
+    CustomContext,
+    FinishedForward,
+    begin_checkpoint,
+    custom,
+    end_checkpoint,
+    fill_context,
+    observe,
+)
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -79,15 +87,17 @@ def _attach(
     for name in ("needs_input_grad", "saved_for_forward"):
         attributes.pop(name, None)
     tensors = [item if isinstance(item, Tensor) else None for item in results]
-    context = Context()
-    bind(context, function, attributes)
-    vm.outside.add_effect(bind, context, function, attributes, observable=False)
+    context = CustomContext()
+    fill_context(context, function, attributes)
+    vm.outside.add_effect(fill_context, context, function, attributes, observable=False)
     if dirty:
         vm.refuse(f"{function.__qualname__} writes to its argument")
     known = {id(tensor) for tensor in inputs}
     if any(isinstance(tensor, Tensor) and tensor.grad_fn and id(tensor) not in known for tensor in saved):
         vm.refuse(f"{function.__qualname__} saves a tensor that has a history of its own")
-    outcome = Outcome(context, tensors, [id(item) not in constant for item in results], saved, materialize, dirty)
+    outcome = FinishedForward(
+        context, tensors, [id(item) not in constant for item in results], saved, materialize, dirty
+    )
     with recorder.paused():
         attached = type(function.__name__, (Custom,), {}).apply(outcome, *inputs)  # type: ignore[attr-defined]
     if vm.recording:

@@ -1,0 +1,246 @@
+"""Finding which tensors are exposed: those that lie in an input or an output, where users can write before backward."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from attrs import evolve
+
+from sferic.ir import traits
+from sferic.ir.builder import Builder, as_computed
+from sferic.ir.errors import IRError, SfericError, Undecided
+from sferic.ir.facts import assuming
+from sferic.ir.graph import Graph, Node
+from sferic.ir.inference import writes_of
+from sferic.ir.operators import Op, active_builder, aten
+from sferic.ir.ops.autograd import begin_checkpoint, custom, end_checkpoint, grad_via, leaf, reread
+from sferic.ir.ops.memory import Path, follow, own, paths_of, unversioned, view
+from sferic.ir.rewriting import replace_inputs
+from sferic.ir.saves import RESULT, ExposedTensor, SavedTensor
+from sferic.ir.storage import storages
+from sferic.ir.values import Value, values_in
+
+_SAME_ELEMENTS = (aten.detach.default, unversioned, leaf, grad_via, custom)
+
+
+def locate_saves(graph: Graph, overlaps: Collection[Sequence[int]] = ()) -> Graph:
+    """Note in each node's `saves` which tensors are exposed, and make checkpoints read such tensors through `reread`.
+
+    This runs on the captured graph. Later passes merge a copy with its source, and separate a write from its target.
+    """
+    if not any(output.requires_grad for node in graph.nodes for output in node.outputs):
+        return graph
+    locator = _Locator(graph, overlaps)
+    for output in graph.outputs:
+        locator.require_rebuildable(output)
+    open_at: list[int] = []  # where each enclosing checkpoint begins
+    rereads: dict[Value, Value] = {}
+    with Builder.like(graph) as builder, assuming(graph.assumptions):
+        for position, node in enumerate(graph.nodes):
+            if node.op == begin_checkpoint:
+                open_at.append(position)
+                builder.append(evolve(node, args=()))
+            elif node.op == end_checkpoint:
+                open_at.pop()
+                rereads = rereads if open_at else {}
+                builder.append(node)
+            else:
+                for value in node.inputs if open_at else ():
+                    if value not in rereads:
+                        rereads[value] = _read_by_checkpoint(value, open_at[0], locator, builder)
+                saves = tuple(locator.locate(saved, node, position, bool(open_at)) for saved in _saves_of(node))
+                builder.append(replace_inputs(evolve(node, saves=saves) if saves else node, rereads))
+    return builder.finish(graph.outputs)
+
+
+def without_stale_saves(before: Graph, after: Graph) -> Graph:
+    """Forget the saves that a user's pass has outdated, by changing a node's arguments or the graph's outputs."""
+    old = {node.outputs: node for node in before.nodes}
+    if not any(node.saves for node in after.nodes):
+        return after
+    is_same_end = all(old.get(node.outputs) == node for node in after.nodes if node.op == own or node.executor)
+
+    def revised(saved: SavedTensor, node: Node) -> SavedTensor:
+        was = old.get(node.outputs)
+        if was is None or was.op != node.op or len(was.args) != len(node.args):
+            return SavedTensor(None)
+        is_moved = saved.exposed and saved.exposed.is_output and not (is_same_end and before.outputs == after.outputs)
+        return SavedTensor(None) if is_moved or saved.value_in(was) != saved.value_in(node) else saved
+
+    nodes = [evolve(n, saves=tuple(revised(saved, n) for saved in n.saves)) if n.saves else n for n in after.nodes]
+    return evolve(after, nodes=tuple(nodes))
+
+
+def exposure_test(graph: Graph, inputs: Iterable[Value], returned: Iterable[Value]) -> Callable[[Value], bool]:
+    """A function that tells whether a value may lie in an input, or in memory that an output takes over."""
+    roots, outputs = storages(graph), set(returned)
+    taken = [node.args[0] for node in graph.nodes if node.op == own and node.output in outputs]
+    exposed = {roots.get(value, value) for value in (*inputs, *outputs, *taken) if value.is_tensor}
+    return lambda value: roots.get(value, value) in exposed
+
+
+def bases_of(nodes: Iterable[Node]) -> dict[Value, Value]:
+    """For each view, the value whose memory it shares. Unlike `storages`, it leaves out what only might be a view."""
+    bases: dict[Value, Value] = {}
+    for node in nodes:
+        for output, at in zip(node.outputs, node.aliases, strict=False):
+            if at is not None and type(base := node.args[at]) is Value:
+                bases[output] = bases.get(base, base)
+    return bases
+
+
+def saved_view(exposed: Value, saved: SavedTensor) -> Value:
+    """Emit the views that lead from an exposed tensor to the one that is saved."""
+    assert saved.view_type is not None
+    if all(name.startswith("prims.") for name, *_ in saved.path):
+        try:
+            return follow(exposed, saved.path)
+        except (IRError, Undecided):
+            pass
+    return active_builder().emit_typed(view, (exposed, saved.path), (as_computed(saved.view_type),)).output
+
+
+def data_of(value: Value) -> Value:
+    """Emit `value.data`: the same memory, with no history and a version counter of its own."""
+    kind = evolve(value.tensor, requires_grad=False, static=False)
+    return active_builder().emit_typed(unversioned, (value,), (kind,)).output
+
+
+def _saves_of(node: Node) -> Sequence[SavedTensor]:
+    if node.saves is not None:
+        return node.saves
+    if node.op == custom:
+        return [SavedTensor(3, item, is_itself=True) for item, value in enumerate(node.args[3]) if value]
+    is_view = (node.aliases and not node.writes) or node.op in _SAME_ELEMENTS
+    if is_view or not any(output.requires_grad for output in node.outputs):
+        return ()
+    # The recorder didn't see what this op saves, so it may be any of its tensors.
+    places = [(RESULT, node.outputs), *enumerate(node.args)]
+    items = [(at, item) for at, found in places for item in range(len(found) if type(found) is tuple else 1)]
+    saves = [SavedTensor(at, item, is_itself=at != RESULT, is_certain=False) for at, item in items]
+    return [saved for saved in saves if saved.value_in(node)]
+
+
+def _read_by_checkpoint(value: Value, start: int, locator: _Locator, builder: Builder) -> Value:
+    """Eager recomputes a checkpoint from the tensors as they are by then, and checks only its arguments for writes."""
+    if not value.is_tensor or locator.defined_at.get(value, -1) > start:
+        return value
+    is_argument = value in locator.graph.nodes[start].inputs
+    saved = locator.with_exposure(SavedTensor(0, is_itself=True), value, start, checks_version=is_argument)
+    if saved.exposed is None:
+        return value
+    output = builder.value(as_computed(value.type), value.name)
+    return builder.append(Node(reread, (value,), (output,), aliases=(0,), saves=(saved,))).output
+
+
+class _Write(NamedTuple):
+    position: int
+    counter: Value | None  # the tensor whose version it advances, if it surely does
+
+
+class _Locator:
+    """Where each tensor of a captured graph lies, and when that memory is written to."""
+
+    def __init__(self, graph: Graph, overlaps: Collection[Sequence[int]]) -> None:
+        self.graph = graph
+        self.defined_at = {output: at for at, node in enumerate(graph.nodes) for output in node.outputs}
+        self.parents: dict[Value, Value] = {}  # what each view or alias was taken from
+        self.roots: dict[Value, Value] = {}
+        self.counters: dict[Value, Value] = {}  # the root, or the `.data` of it, whose version counter a view shares
+        self.writes: dict[Value, list[_Write]] = defaultdict(list)  # by root
+        for position, node in enumerate(graph.nodes):
+            for output, parent in self._parents_in(node):
+                self.parents[output], self.roots[output] = parent, self.root(parent)
+                self.counters[output] = output if node.op == unversioned else self.counter(parent)
+            for value in values_in(node.args[at] for at in node.writes):
+                counter = self.counter(value) if _advances_version(node) else None
+                self.writes[self.root(value)].append(_Write(position, counter))
+        # For each exposed root, its position and whether that is among the outputs.
+        outputs = {self.root(output): (at, True) for at, output in enumerate(graph.outputs)}
+        self.exposed = outputs | {value: (at, False) for at, value in enumerate(graph.inputs)}
+        for at in (at for group in overlaps for at in group):  # whether they share a version counter isn't known
+            self.exposed.pop(graph.inputs[at], None)
+
+    def _parents_in(self, node: Node) -> Iterator[tuple[Value, Value]]:
+        if node.op in (grad_via, leaf):
+            yield node.output, node.args[0]
+        elif node.op == custom:
+            for output, result in zip(node.outputs, values_in(node.args[1]), strict=False):
+                if result not in self.parents or self.root(result) not in self.defined_at:
+                    yield output, result
+        else:
+            for output, at in zip(node.outputs, node.aliases, strict=False):
+                if at is not None and type(node.args[at]) is Value:
+                    yield output, node.args[at]
+
+    def root(self, value: Value) -> Value:
+        return self.roots.get(value, value)
+
+    def counter(self, value: Value) -> Value:
+        return self.counters.get(value, value)
+
+    def require_rebuildable(self, output: Value) -> None:
+        """Refuse a view of a view that was taken with grad mode off. It has a history, which leads nowhere."""
+        written = (self.graph.nodes[write.position] for write in self.writes.get(self.root(output), ()))
+        if not output.requires_grad or any(value.requires_grad for node in written for value in node.outputs):
+            return
+        value = output
+        while value in self.parents and (node := self.graph.nodes[self.defined_at[value]]).op not in (leaf, custom):
+            if node.op == aten.detach.default:
+                raise SfericError(f"can't compile a view of the view that is taken with grad mode off at {node.source}")
+            value = self.parents[value]
+
+    def locate(self, saved: SavedTensor, node: Node, position: int, in_checkpoint: bool) -> SavedTensor:
+        """`saved`, marked as overwritten or as exposed if it is either."""
+        value = saved.value_in(node)
+        if value is None:
+            return saved
+        # An op saves its arguments before it writes, and its results afterwards.
+        is_after = saved.argument in (RESULT, *node.writes) or not _advances_version(node) or not saved.is_certain
+        writes = self.writes.get(self.root(value), ())
+        later = {write.counter for write in writes if write.position >= position + is_after}
+        if self.counter(value) in later:
+            return evolve(saved, is_overwritten=saved.is_certain and not in_checkpoint)
+        if saved.is_certain and later - {None} and self.root(value) not in self.exposed:
+            raise SfericError(f"can't compile a write through `.data` to a tensor that is saved at {node.source}")
+        return self.with_exposure(saved, value, None, checks_version=True) if saved.is_certain or not later else saved
+
+    def with_exposure(
+        self, saved: SavedTensor, value: Value, unchanged_from: int | None, checks_version: bool
+    ) -> SavedTensor:
+        """`saved`, with the input or output that the value lies in, unless that is written from `unchanged_from` on."""
+        root = self.root(value)
+        writes = self.writes.get(root, ())
+        is_changed = unchanged_from is not None and any(write.position >= unchanged_from for write in writes)
+        if root not in self.exposed or is_changed:
+            return saved
+        path, is_root = self._path(value)
+        if values_in(path):
+            return saved
+        position, is_output = self.exposed[root]
+        is_itself = saved.is_itself and is_root and (not is_output or self._path(self.graph.outputs[position])[1])
+        checks_version = checks_version and self.counter(value) == root
+        exposed = ExposedTensor(position, is_output, is_itself, checks_version, bool(writes) and not is_output)
+        return evolve(saved, exposed=exposed, path=path, view_type=value.tensor)
+
+    def _path(self, value: Value) -> tuple[Path, bool]:
+        """The views that lead to the value from its root, and whether the two are one tensor object."""
+        path: Path = ()
+        is_root = True
+        while value in self.parents:
+            node = self.graph.nodes[self.defined_at[value]]
+            is_root &= (
+                bool(node.writes) or node.op == grad_via or (node.op == custom and self.root(value) in self.defined_at)
+            )
+            if not (node.writes or node.op in _SAME_ELEMENTS):
+                path = paths_of(node)[node.outputs.index(value)] + path
+            value = self.parents[value]
+        return path, is_root
+
+
+def _advances_version(node: Node) -> bool:
+    """Whether the node's writes are sure to advance a version counter."""
+    op = node.op
+    return isinstance(op, Op) and op.namespace == "aten" and bool(writes_of(op)) and op not in traits.skips_version
