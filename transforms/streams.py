@@ -1,7 +1,7 @@
-"""Keeping work that runs beside the host, or on another stream, in eager's order.
+"""Keeping non-blocking copies, and work on other CUDA streams, in eager's order.
 
-The waits of the user's program suffice for the ops that it ran. The other passes drop copies, add some, and reuse
-memory, so these steps stand around them.
+The user's own waits are enough for the ops that the user wrote. But passes drop copies, add others and reuse memory,
+so `order.py` runs these steps before and after them.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ __all__ = ["order_streams", "own_early", "protect_transfers"]
 
 
 def protect_transfers(graph: Graph) -> Graph:
-    """Before functionalization: keep the passes away from pinned memory, which the GPU uses in its own time."""
-    pinned = {output for node in graph.nodes if _pins(node) for output in node.outputs}
+    """Before functionalization: keep the passes away from pinned memory, which the GPU uses asynchronously."""
+    pinned = {output for node in graph.nodes if _allocates_pinned(node) for output in node.outputs}
     if not pinned and not any(map(_is_asynchronous, graph.nodes)):
         return graph
     roots = storages(graph)
@@ -41,7 +41,7 @@ def protect_transfers(graph: Graph) -> Graph:
     is_training = any(output.requires_grad for output in graph.outputs)
 
     def source(value: Value) -> Value:
-        """Were a copy on the host dropped, the GPU would read pinned memory that the caller thinks free to change."""
+        """Keep a copy on the host. Without it, the GPU would read pinned memory that the caller may be changing."""
         is_direct = roots.get(value, value) in maybe_pinned - written
         is_safe = not value.is_tensor or value.device != CPU or is_direct or not maybe_pinned
         return value if is_safe else own(value, dense_strides(value.shape, value.tensor.order))
@@ -49,8 +49,8 @@ def protect_transfers(graph: Graph) -> Graph:
     with Builder.like(graph) as builder:
         for node in graph.nodes:
             builder.source = node.source
-            if _is_asynchronous(node) and _pins(node):
-                # In another layout, the result would be copied before it has arrived. So would one that is saved.
+            if _is_asynchronous(node) and _allocates_pinned(node):
+                # Changing the result's layout, or saving it for backward, would copy it before it has arrived.
                 args = (conform(node.args[0], node.args[0].strides), *node.args[1:])
                 blocking = _position(node.op, "non_blocking") if is_training and node.output in read else None
                 node = evolve(node, args=tuple(False if at == blocking else arg for at, arg in enumerate(args)))
@@ -58,12 +58,12 @@ def protect_transfers(graph: Graph) -> Graph:
                 args = node.args[: len(node.writes)] + map_values(node.args[len(node.writes) :], source)
                 reads_pinned = any(roots.get(value, value) in pinned for value in node.inputs)
                 node = evolve(node, args=args, effect=Effect.SYNC if reads_pinned and not node.writes else node.effect)
-            builder.append(evolve(node, effect=Effect.SYNC) if _pins(node) and not node.effect else node)
+            builder.append(evolve(node, effect=Effect.SYNC) if _allocates_pinned(node) and not node.effect else node)
         return builder.finish(graph.outputs)
 
 
 def own_early(graph: Graph) -> Graph:
-    """After functionalization: make each output where eager does, since an event may say that it is ready."""
+    """After functionalization: own each output as soon as it is computed, since an event may announce it."""
     if not any(node.effect is Effect.SYNC for node in graph.nodes):
         return graph
     made_at = {output: at for at, node in enumerate(graph.nodes) for output in node.outputs}
@@ -76,17 +76,17 @@ def own_early(graph: Graph) -> Graph:
 
 
 def order_streams(graph: Graph, outermost: bool = True) -> Graph:
-    """After re-inplacing: add the waits that the final nodes need, and keep memory from one stream safe on another."""
+    """After re-inplacing: add the waits between streams that the final nodes need, and their `record_stream`s."""
     nodes = list(graph.nodes)
     if first := next((node for node in nodes if node.op == streams.switch), None):
-        nodes = list(_Ordering(graph, home=first.args[1]).nodes())
+        nodes = list(_StreamTracker(graph, home=first.args[1]).nodes())
     if outermost and any(output.requires_grad for node in graph.nodes for output in node.outputs):
         nodes[:0] = _waits_at_entry(graph)
     return evolve(graph, nodes=tuple(nodes))
 
 
 def _waits_at_entry(graph: Graph) -> list[Node]:
-    """Training may copy an input before anything else, so whatever the graph waits for is first waited for here."""
+    """The graph's waits, to repeat at its start: training may copy an input before any other node runs."""
     regions = [node.op for node in graph.nodes if isinstance(node.op, AutogradRegion)]
     nodes = [*graph.nodes, *(node for region in regions for node in region.graph.nodes)]
     waits = [(n.op, n.args) for n in nodes if n.op in (streams.synchronize, streams.wait_event, streams.wait_stream)]
@@ -95,8 +95,8 @@ def _waits_at_entry(graph: Graph) -> list[Node]:
     return [_node(op, *args) for op, args in dict.fromkeys(waits)]
 
 
-class _Ordering:
-    """Follows each storage from stream to stream. Times are positions in the graph."""
+class _StreamTracker:
+    """Tracks which streams use each storage, to insert waits between them. Times are positions in the graph."""
 
     def __init__(self, graph: Graph, home: Value) -> None:
         self.graph = graph
@@ -104,9 +104,11 @@ class _Ordering:
         self.roots = storages(graph)
         self.writes: dict[Value, dict[Value, int]] = defaultdict(dict)  # when each stream last wrote a storage
         self.touches: dict[Value, dict[Value, int]] = defaultdict(dict)  # and last read or wrote it
-        self.known_to: dict[Value, set[Value]] = {}  # the streams on which the allocator knows a storage to be in use
+        self.recorded_on: dict[
+            Value, set[Value]
+        ] = {}  # the streams on which the allocator knows a storage to be in use
         self.latest: dict[Value, int] = {}  # each stream's last work
-        self.seen: dict[tuple[Value, Value], int] = {}  # up to when one stream has waited for another
+        self.waited_until: dict[tuple[Value, Value], int] = {}  # up to when one stream has waited for another
 
     def nodes(self) -> Iterator[Node]:
         events: dict[Value, tuple[Value, int]] = {}
@@ -116,17 +118,17 @@ class _Ordering:
             elif node.op == streams.record:
                 events[node.args[0]] = node.args[1], at
             elif node.op == streams.wait_stream:
-                self.seen[node.args[0], node.args[1]] = at
+                self.waited_until[node.args[0], node.args[1]] = at
             elif node.op == streams.wait_event and node.args[1] in events:
                 other, recorded = events[node.args[1]]
-                self.seen[node.args[0], other] = max(recorded, self.seen.get((node.args[0], other), -1))
+                self.waited_until[node.args[0], other] = max(recorded, self.waited_until.get((node.args[0], other), -1))
             else:
                 yield from self._before(node, at)
             yield node
-        # The caller, and backward, go on as if all had run on their stream.
+        # The caller and backward expect everything to have run on their own stream.
         end = len(self.graph.nodes)
         yield from self._wait_for(self.latest, end)
-        yield from self._announce(_on_gpu(self.graph.outputs))
+        yield from self._record_stream(_on_gpu(self.graph.outputs))
 
     def _before(self, node: Node, at: int) -> Iterator[Node]:
         read, made = _on_gpu(node.inputs), [value for value in _on_gpu(node.outputs) if value not in self.roots]
@@ -136,19 +138,19 @@ class _Ordering:
             self.touches[root][self.current] = self.latest[self.current] = at
             if root in written:
                 self.writes[root][self.current] = at
-        yield from self._announce(read)
-        self.known_to.update({value: {self.current} for value in made})
+        yield from self._record_stream(read)
+        self.recorded_on.update({value: {self.current} for value in made})
 
     def _wait_for(self, times: dict[Value, int], now: int) -> Iterator[Node]:
         for other, time in times.items():
-            if other != self.current and self.seen.get((self.current, other), -1) <= time:
-                self.seen[self.current, other] = now
+            if other != self.current and self.waited_until.get((self.current, other), -1) <= time:
+                self.waited_until[self.current, other] = now
                 yield _node(streams.wait_stream, self.current, other)
 
-    def _announce(self, values: list[Value]) -> Iterator[Node]:
-        """A value is freed after its last use, which may be earlier than in eager."""
+    def _record_stream(self, values: list[Value]) -> Iterator[Node]:
+        """Tell the allocator that this stream uses the values, which may be freed earlier than in eager."""
         for value in values:
-            known = self.known_to.get(self._root(value))
+            known = self.recorded_on.get(self._root(value))
             if known is not None and self.current not in known:
                 known.add(self.current)
                 yield _node(streams.uses, self.current, value)
@@ -187,7 +189,7 @@ def _is_asynchronous(node: Node) -> bool:
     return len({value.device == CPU for value in node.inputs + node.outputs if value.is_tensor}) == 2
 
 
-def _pins(node: Node) -> bool:
+def _allocates_pinned(node: Node) -> bool:
     """Whether the node's result lies in fresh pinned memory, as that of a non-blocking copy to the host does."""
     if node.aliases or node.writes:
         return False
