@@ -12,7 +12,7 @@ from attrs import evolve
 
 from sferic import pickling
 from sferic.frontends._torch import READ_BY_PASSES, call_without_dynamo, dynamo_frame_callback
-from sferic.ir import sizes, traits
+from sferic.ir import parse, sizes, traits
 from sferic.ir._torch import missing_names, skip_dynamo, why_unusable
 from sferic.ir.errors import Miss, SfericError
 from sferic.ir.graph import Graph
@@ -45,7 +45,7 @@ class GraphFunction:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickling.reduce(self.graph, self.options)
+        return pickling.reduce(str(self.graph), self.options)  # printed IR loads in every release; its classes may move
 
     @skip_dynamo
     def __call__(self, *args: Any) -> Any:
@@ -115,7 +115,9 @@ class GraphFunction:
         return self.__sferic__.run_fallback(functools.partial(evaluate, self.graph, *args), event)
 
 
-pickling.recompile.register(Graph, GraphFunction)
+@pickling.recompile.register(str)
+def _from_printed_ir(text: str, options: Options) -> GraphFunction:
+    return GraphFunction(parse(text), options)
 
 
 def _why_unproven(graph: Graph, symbols: tuple[tuple[str, int], ...]) -> str | None:

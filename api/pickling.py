@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
 
+from sferic import transforms
 from sferic.ir.errors import SfericError
 from sferic.options import Options
 
@@ -37,3 +39,6 @@ def check_format(version: int) -> None:
 
 # It calls nothing that it is given, and finds executors only among those that are installed.
 torch.serialization.add_safe_globals([load])
+
+# A pickle of format 1 with `transforms=[simplify, eliminate_dead_code]` looks for them in these two modules.
+sys.modules.update({f"sferic.transforms.simplification.{name}": transforms for name in ("sweep", "dead_code")})

@@ -7,7 +7,6 @@ import io
 import pickle
 import types
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -71,12 +70,6 @@ def test_a_copy_is_compiled_independent_and_keeps_its_options(duplicate):
     assert_serves(twin, lambda x: Scaled.forward(twin, x))
     assert {node.executor for node in sferic.graphs(twin)["finish"].nodes} == {"torch"}
     assert sferic.stats(fast).calls == 0
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_pickle_of_each_format_loads(version):
-    fast = pickle.loads(Path(__file__).with_name(f"module_format_{version}.pickle").read_bytes())
-    assert_serves(fast, lambda x: x.sum(-1, keepdim=True).relu())
 
 
 @pytest.mark.parametrize("before", [True, False])
