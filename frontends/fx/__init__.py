@@ -1,4 +1,4 @@
-"""FX graphs in, and out again."""
+"""The FX frontend: `importing.py` records a `torch.fx` graph, and `exporting.py` makes one from ours."""
 
 from sferic.frontends.fx.exporting import to_graph_module
 

@@ -1,4 +1,4 @@
-"""The way back: a graph, of any stage, as a `torch.fx.GraphModule`."""
+"""Converting a graph of any stage to a `torch.fx.GraphModule`."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def to_graph_module(graph: Graph) -> fx.GraphModule:
 
     It runs op by op, and checks neither its inputs' types nor the graph's assumptions.
     """
-    writer = _Writer()
+    writer = _FxWriter()
     inputs = [writer.graph.placeholder(_identifier(value, at)) for at, value in enumerate(graph.inputs)]
     writer.define(graph.inputs, inputs)
     for node in graph.nodes:
@@ -60,7 +60,7 @@ def _identifier(value: Value, position: int) -> str:
     return f"in{position}_{value.name.replace('.', '_')}"
 
 
-class _Writer:
+class _FxWriter:
     def __init__(self) -> None:
         self.graph = fx.Graph()
         self.members: dict[str, Any] = {}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -29,79 +29,84 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH = torch.__path__[0]
 
 
-class _Caller(Protocol):
-    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-
-    def getattr(self, owner: Any, name: str) -> Any: ...
-
-
-class _Natively:
-    getattr = staticmethod(getattr)
-
-    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return function(*args, **kwargs)
-
-
 def run_graph(module: fx.GraphModule, inputs: list[Any]) -> Any:
     """What the graph's output node holds, given its placeholders' values."""
-    return _walk(_Natively(), module, inputs, lambda node: None)
+    return _GraphRunner(module).run(inputs)
 
 
 @rule(run_graph)
-def _record(vm: Interpreter, callee: Any, module: fx.GraphModule, inputs: list[Any]) -> Any:
+def _record_graph(vm: Interpreter, callee: Any, module: fx.GraphModule, inputs: list[Any]) -> Any:
     outside, builder = vm.outside, vm.recorder.builder
     outside.guard_identity(module)
     policy, locate = outside.policy, builder.locate
     if (path := outside.path_of(inputs)) is not None:
-        outside.policy = _Declared(policy, path, module)
-
-    def visit(node: fx.Node) -> Callable[[Any], None]:
-        builder.locate = functools.partial(_source_of, node, locate)
-        if callable(node.target) and outside.path_of(node.target) is None:
-            outside.register(Constant(node.target), node.target)
-        return lambda result: vm.recorder.name(result, node.name)
-
+        outside.policy = _DeclaredSizes(policy, path, module)
     try:
-        return _walk(vm, module, vm.items(inputs), visit)
+        return _RecordingRunner(module, vm).run(vm.items(inputs))
     finally:
         outside.policy, builder.locate = policy, locate
 
 
-def _walk(
-    caller: _Caller,
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    visit: Callable[[fx.Node], Callable[[Any], None] | None],
-) -> Any:
-    nodes = list(module.graph.nodes)
-    values = dict(zip((node for node in nodes if node.op == "placeholder"), inputs, strict=True))
-    last_reader = {read: node for node in nodes for read in node.all_input_nodes}
-    for node in nodes:
-        if node.op == "output":
-            return _read(node.args[0], values)
-        if node.op != "placeholder":
-            note = visit(node)
-            values[node] = _run(caller, module, node, _read(node.args, values), _read(node.kwargs, values))
-            if note is not None:
-                note(values[node])
-        for read in node.all_input_nodes:
-            if last_reader[read] is node:
-                del values[read]
-    return None
+class _GraphRunner:
+    """Runs the nodes in order, and drops each value after its last use."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+
+    def run(self, inputs: Sequence[Any]) -> Any:
+        nodes = list(self.module.graph.nodes)
+        values = dict(zip((node for node in nodes if node.op == "placeholder"), inputs, strict=True))
+        last_reader = {read: node for node in nodes for read in node.all_input_nodes}
+        for node in nodes:
+            if node.op == "output":
+                return _read(node.args[0], values)
+            if node.op != "placeholder":
+                values[node] = self.run_node(node, _read(node.args, values), _read(node.kwargs, values))
+            for read in node.all_input_nodes:
+                if last_reader[read] is node:
+                    del values[read]
+        return None
+
+    def run_node(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        target: Any = node.target
+        if node.op == "call_method":
+            return self.call(self.attribute(args[0], target), args[1:], kwargs)
+        if node.op == "call_function":
+            return self.call(_HIGHER_ORDER_OPS.get(higher_order_name(target), target), args, kwargs)
+        if node.op == "call_module" and target == INPUT_CHECKER:
+            return None  # the caller has run it
+        member = functools.reduce(self.attribute, target.split("."), self.module)
+        return member if node.op == "get_attr" else self.call(member, args, kwargs)
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        return getattr(owner, name)
 
 
-def _run(caller: _Caller, module: fx.GraphModule, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    target: Any = node.target
-    if node.op == "call_method":
-        return caller.call(caller.getattr(args[0], target), args[1:], kwargs)
-    if node.op == "call_function":
-        if name := higher_order_name(target):
-            target = _HIGHER_ORDER_OPS.get(name, target)
-        return caller.call(target, args, kwargs)
-    if node.op == "call_module" and target == INPUT_CHECKER:
-        return None  # the caller has run it
-    member = functools.reduce(caller.getattr, target.split("."), module)
-    return member if node.op == "get_attr" else caller.call(member, args, kwargs)
+class _RecordingRunner(_GraphRunner):
+    """Has the interpreter make each call, and gives the IR the FX nodes' names and source lines."""
+
+    def __init__(self, module: fx.GraphModule, vm: Interpreter) -> None:
+        super().__init__(module)
+        self.vm = vm
+        self.locate_caller = vm.recorder.builder.locate
+
+    def run_node(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outside, recorder = self.vm.outside, self.vm.recorder
+        recorder.builder.locate = functools.partial(_source_of, node, self.locate_caller)
+        if callable(node.target) and outside.path_of(node.target) is None:
+            outside.register(Constant(node.target), node.target)
+        result = super().run_node(node, args, kwargs)
+        recorder.name(result, node.name)
+        return result
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.vm.call(function, args, kwargs)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        return self.vm.getattr(owner, name)
 
 
 def _read(argument: Any, values: dict[fx.Node, Any]) -> Any:
@@ -125,8 +130,8 @@ def _source_of(node: fx.Node, otherwise: Callable[[], Source | None]) -> Source 
     return Source(frames[-1][0], int(frames[-1][1])) if frames else otherwise()
 
 
-class _Declared:
-    """Leaves symbolic, from the first trace on, the sizes and ints that are so in the FX graph."""
+class _DeclaredSizes:
+    """A policy under which the sizes and ints that are symbolic in the FX graph are symbolic from the first trace."""
 
     def __init__(self, policy: Policy, inputs: AccessPath, module: fx.GraphModule) -> None:
         self.policy = policy
@@ -135,18 +140,18 @@ class _Declared:
         self.enabled = getattr(policy, "dynamic", None) is not False
 
     def varies(self, path: Any, value: float | str) -> bool:
-        return self.policy.varies(path, value) or (self.enabled and _is_open(self.examples.get(path)))
+        return self.policy.varies(path, value) or (self.enabled and _is_symbolic(self.examples.get(path)))
 
     def varying_axes(self, path: Any, tensor: torch.Tensor, static: bool) -> tuple[dict[int, Hashable], set[int]]:
         axes, strides = self.policy.varying_axes(path, tensor, static)
         example = self.examples.get(path)
         if self.enabled and isinstance(example, torch.Tensor) and example.ndim == tensor.ndim:
-            axes = axes | {axis: str(size) for axis, size in enumerate(example.shape) if _is_open(size)}
-            strides = strides | {axis for axis, stride in enumerate(example.stride()) if _is_open(stride)}
+            axes = axes | {axis: str(size) for axis, size in enumerate(example.shape) if _is_symbolic(size)}
+            strides = strides | {axis for axis, stride in enumerate(example.stride()) if _is_symbolic(stride)}
         return axes, strides
 
 
-def _is_open(number: object) -> bool:
+def _is_symbolic(number: object) -> bool:
     return isinstance(number, torch.SymInt) and not str(number).isdigit()
 
 
@@ -178,12 +183,12 @@ def _with_autocast(device: str, dtype: Any, enabled: bool, cache: Any, graph: fx
 
 
 def _checkpoint(graph: fx.GraphModule, *args: Any, **options: Any) -> Any:
-    # Dynamo passes the tensors that the function closed over as arguments too, so either kind gives one result.
+    # Dynamo passes the tensors that the function closed over as arguments too, so reentrant or not is the same.
     return checkpoint(_call, graph, *args, use_reentrant=False)
 
 
-class _Function(torch.autograd.Function):
-    """A custom function whose two halves Dynamo has made into graphs."""
+class _TracedFunction(torch.autograd.Function):
+    """A custom autograd function whose forward and backward Dynamo has traced into graphs."""
 
     @staticmethod
     def forward(ctx: Any, forward: fx.GraphModule, backward: fx.GraphModule, marks: Any, *args: Any) -> Any:
@@ -211,10 +216,10 @@ class _Function(torch.autograd.Function):
 
 
 def _custom_function(forward: fx.GraphModule, backward: fx.GraphModule, *args: Any, **marks: Any) -> Any:
-    return _Function.apply(forward, backward, marks, *args)
+    return _TracedFunction.apply(forward, backward, marks, *args)
 
 
-_HIGHER_ORDER_OPS: dict[str, Callable[..., Any]] = {
+_HIGHER_ORDER_OPS: dict[str | None, Callable[..., Any]] = {
     "wrap": _call,
     "invoke_subgraph": lambda graph, name, *args: _call(graph, *args),
     "cond": _cond,
