@@ -1,10 +1,13 @@
-"""Nodes and graphs: flat, typed, immutable SSA. Their `repr` is the printed form, which `ir/text` supplies."""
+"""Nodes and graphs, with the questions about their structure that passes ask.
+
+A graph is flat, typed, immutable SSA. Its `repr` is the printed form, which `ir/text` supplies.
+"""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from attrs import field, frozen
 
@@ -18,17 +21,15 @@ if TYPE_CHECKING:
     from sferic.ir.regions import Region
     from sferic.ir.saves import SavedTensor
 
-__all__ = ["Effect", "Graph", "Node", "Source"]
-
 
 class Effect(enum.IntEnum):
     """Why a node must run once, and in its place among the other nodes that have an effect."""
 
     NONE = 0
-    RANDOM = 1
-    CHECK = 2
+    RANDOM = 1  # it advances a random generator
+    CHECK = 2  # it may raise
     SYNC = 3  # it orders the host and the GPU's streams. Nothing moves across it, but it can be repeated
-    EXTERNAL = 4
+    EXTERNAL = 4  # it acts outside the graph, as a collective does. Nothing moves across it
 
 
 @frozen
@@ -119,24 +120,95 @@ class Graph:
                 pending += [iter(graph.nodes) for graph in reversed(node.op.compiled_graphs)]
 
 
-def _bare_symbols(values: Iterable[Value]) -> Iterator[tuple[str, Value, str, int]]:
-    """Where a symbol can be read off a value: (symbol, value, "size" or "stride" or "value", axis)."""
+class Binding(NamedTuple):
+    """Where a symbol gets its value: from a tensor's size or stride along `axis`, or from an int."""
+
+    symbol: str
+    value: Value
+    part: Literal["size", "stride", "value"]
+    axis: int
+
+
+def bindings(values: Iterable[Value], bound: set[str]) -> list[Binding]:
+    """The symbols that `values` bind for the first time, which are added to `bound`. A stride is the last resort."""
+    found = []
+    for binding in sorted(_possible_bindings(values), key=lambda binding: binding.part == "stride"):
+        if binding.symbol not in bound:
+            bound.add(binding.symbol)
+            found.append(binding)
+    return found
+
+
+def _possible_bindings(values: Iterable[Value]) -> Iterator[Binding]:
+    """Each place where a symbol stands alone in a type."""
     for value in values:
         kind = value.type
         if isinstance(kind, TensorType):
-            for part, dims in (("size", kind.shape), ("stride", kind.strides)):
-                for axis, dim in enumerate(dims):
-                    if type(dim) is Size and dim.is_symbol:
-                        yield dim.text, value, part, axis
+            for axis, dim in enumerate(kind.shape):
+                if type(dim) is Size and dim.is_symbol:
+                    yield Binding(dim.text, value, "size", axis)
+            for axis, dim in enumerate(kind.strides):
+                if type(dim) is Size and dim.is_symbol:
+                    yield Binding(dim.text, value, "stride", axis)
         elif isinstance(kind, ScalarType) and isinstance(kind.size, Size) and kind.size.is_symbol:
-            yield kind.size.text, value, "value", 0
+            yield Binding(kind.size.text, value, "value", 0)
 
 
-def bindings(values: Iterable[Value], bound: set[str]) -> list[tuple[str, Value, str, int]]:
-    """The symbols that `values` bind for the first time, which are added to `bound`. A stride is the last resort."""
-    found = []
-    for place in sorted(_bare_symbols(values), key=lambda place: place[2] == "stride"):
-        if place[0] not in bound:
-            bound.add(place[0])
-            found.append(place)
+def producers(graph: Graph) -> dict[Value, Node]:
+    """The node that defines each value, inputs aside."""
+    return {output: node for node in graph.nodes for output in node.outputs}
+
+
+def users(graph: Graph) -> dict[Value, list[int]]:
+    """The positions of the nodes that read each value. A graph output is read at position `len(graph.nodes)`."""
+    found: dict[Value, list[int]] = {value: [] for value in graph.inputs}
+    for position, node in enumerate(graph.nodes):
+        for value in dict.fromkeys(node.inputs):
+            found[value].append(position)
+        for value in node.outputs:
+            found[value] = []
+    for value in dict.fromkeys(graph.outputs):
+        found[value].append(len(graph.nodes))
     return found
+
+
+def binders(graph: Graph) -> dict[str, int]:
+    """For each symbol that depends on data, the position of the node that binds it."""
+    bound: set[str] = set()
+    bindings(graph.inputs, bound)
+    return {each.symbol: at for at, node in enumerate(graph.nodes) for each in bindings(node.outputs, bound)}
+
+
+def dependencies(graph: Graph) -> list[set[int]]:
+    """For each node, the positions of the nodes that must run before it.
+
+    Besides values and symbols: effects keep their order, nothing moves above a check, and nothing crosses a barrier.
+    """
+    bound_at = binders(graph)
+    defined_at: dict[Value, int] = {}
+    result = []
+    last_effect = last_check = last_barrier = -1
+    for position, node in enumerate(graph.nodes):
+        before = {defined_at.get(value, -1) for value in node.inputs} | {last_check, last_barrier}
+        if bound_at:
+            before.update(bound_at.get(name, -1) for name in node.symbols)
+        if node.effect:
+            before.add(last_effect)
+            last_effect = position
+        if node.effect >= Effect.CHECK:
+            last_check = position
+        if node.is_barrier:
+            before.update(range(last_barrier + 1, position))
+            last_barrier = position
+        result.append(before - {-1, position})
+        defined_at.update(dict.fromkeys(node.outputs, position))
+    return result
+
+
+def tracks_gradients(functional: Graph) -> bool:
+    """Whether a gradient can flow into something that the caller sees afterwards."""
+    inputs = set(functional.inputs)
+    if any(output.requires_grad and output not in inputs for output in functional.outputs):
+        return True
+    writes = (node for node in functional.walk() if node.writes and isinstance(node.op, Op))
+    return any(value.requires_grad for node in writes for value in node.inputs)

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from attrs import evolve, frozen
 
-from sferic.ir.analysis import users
 from sferic.ir.builder import Builder, bind, normalize
 from sferic.ir.errors import IRError
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph, Node, users
 from sferic.ir.operators import Op, Packet
 from sferic.ir.rewriting import rewrite
 from sferic.ir.types import TensorType

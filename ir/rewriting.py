@@ -13,12 +13,11 @@ from typing import Any, TypeAlias
 import torch
 from attrs import evolve
 
-from sferic.ir.analysis import binders, dependencies, users
 from sferic.ir.builder import Builder, normalize, strongest_effect
 from sferic.ir.definitions import Rule, decomposition
 from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition, assuming, follows
-from sferic.ir.graph import Effect, Graph, Node, bindings
+from sferic.ir.graph import Effect, Graph, Node, binders, bindings, dependencies, users
 from sferic.ir.operators import active_builder, prims, scalar
 from sferic.ir.regions import Region
 from sferic.ir.sizes import Dim, Size, substitute, symbol, symbols_of
@@ -283,7 +282,7 @@ def extract(
     inside: set[str] = set()
     for node in nodes:
         outside |= symbols_in(node.args) - inside
-        inside.update(name for name, *_ in bindings(node.outputs, outside | inside))
+        inside.update(each.symbol for each in bindings(node.outputs, outside | inside))
         outside |= symbols_in(node.outputs) - inside
     sizes = tuple(symbol(name) for name in sorted(outside))
     taken = {value.name for value in (*inputs, *defined)}

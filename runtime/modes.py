@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir.analysis import tracks_gradients
-from sferic.ir.graph import Graph
+from sferic.ir.graph import Graph, tracks_gradients
 from sferic.ir.ops.streams import switch
 from sferic.runtime import Run
 

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 import torch
 
-from sferic.ir.analysis import users
 from sferic.ir.emitter import PythonEmitter
-from sferic.ir.graph import Effect, Graph, Node, bindings
+from sferic.ir.graph import Effect, Graph, Node, bindings, users
 from sferic.ir.raising import has_unknown_results, misses
 from sferic.ir.regions import PatternRegion, Region
 from sferic.ir.sizes import Size

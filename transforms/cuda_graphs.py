@@ -8,8 +8,7 @@ from collections.abc import Collection, Iterator
 import torch
 from attrs import evolve
 
-from sferic.ir.analysis import dependencies, users
-from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.graph import Effect, Graph, Node, dependencies, users
 from sferic.ir.operators import Op
 from sferic.ir.ops.streams import switch
 from sferic.ir.regions import AutogradRegion, CompiledPiece, CudaGraphRegion, Region

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from attrs import evolve
 
-from sferic.ir.analysis import producers, users
 from sferic.ir.builder import Builder
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph, Node, producers, users
 from sferic.ir.operators import prims
 from sferic.ir.ops.memory import conform, depends_on_layout, own
 from sferic.ir.rewriting import replace_inputs

@@ -10,10 +10,9 @@ import torch
 from attrs import evolve
 
 from sferic.ir import traits
-from sferic.ir.analysis import dependencies, producers, users
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.graph import Effect, Graph, Node, dependencies, producers, users
 from sferic.ir.inference import in_place
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import (

@@ -14,8 +14,7 @@ from attrs import evolve
 
 from sferic.ir import traits
 from sferic.ir._torch import restricts_attention
-from sferic.ir.analysis import tracks_gradients
-from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.graph import Effect, Graph, Node, tracks_gradients
 from sferic.ir.operators import Op, prims
 from sferic.ir.ops.memory import paths_of
 from sferic.ir.raising import may_raise

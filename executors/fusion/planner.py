@@ -11,10 +11,9 @@ from sferic.executors.fusion.loop_ir import overwritable
 from sferic.executors.fusion.lowering import lower
 from sferic.executors.fusion.materialization import Materialization, choose_roots
 from sferic.executors.fusion.primitives import ELEMENTWISE, FUSIBLE, Limits, name_of, numel_hint, tensors_of
-from sferic.ir.analysis import binders, users
 from sferic.ir.builder import Builder
 from sferic.ir.facts import Condition, assuming
-from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.graph import Effect, Graph, Node, binders, users
 from sferic.ir.operators import prims
 from sferic.ir.regions import FusionRegion
 from sferic.ir.rewriting import wrap

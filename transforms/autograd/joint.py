@@ -15,12 +15,11 @@ import torch
 from attrs import evolve, frozen
 
 from sferic.ir import traits
-from sferic.ir.analysis import binders, producers
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import Rule, is_built_in
 from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Graph, Node, bindings
+from sferic.ir.graph import Graph, Node, binders, bindings, producers
 from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops.autograd import begin_checkpoint, cached_cast, custom, end_checkpoint, grad_via, leaf, reread, tape
 from sferic.ir.ops.memory import conform, own

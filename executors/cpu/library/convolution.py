@@ -8,9 +8,8 @@ from attrs import evolve, frozen
 
 from sferic.executors.cpu.library.sources import LANES, PANEL, c_call, has_wide_vectors, unit
 from sferic.executors.cpu.native import CCall, Scratch, constant
-from sferic.ir.analysis import users
 from sferic.ir.facts import known_at_least
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph, Node, users
 from sferic.ir.operators import aten
 from sferic.ir.sizes import Dim, maximum
 from sferic.ir.types import dense_strides, size_hint

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Set
 
 from attrs import evolve, frozen
 
-from sferic.ir.analysis import users
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph, Node, users
 from sferic.ir.ops.layouts import expanded_strides, reshaped_strides
 from sferic.ir.regions import RunRegion
 from sferic.ir.rewriting import eliminate_dead_code, wrap
