@@ -107,5 +107,8 @@ view_rule = RuleTable()
 The recorder calls it for the questions that it asks of `facts`, which become guards.
 """
 
+wrapped_call = RuleTable()
+"""`rule(*args)` gives the op and the arguments of the call that one of our own ops makes, as `memory.apply` does."""
+
 error_rule = RuleTable()
 """`rule(*args)` tells whether the op may raise, given arguments that its type rule accepts. See `raising`."""

@@ -11,10 +11,11 @@ from attrs import evolve
 
 from sferic.ir import traits
 from sferic.ir._torch import Parameter, overloads_of
-from sferic.ir.definitions import alias_rule, effect_rule, type_rule
+from sferic.ir.definitions import alias_rule, effect_rule, type_rule, wrapped_call
 from sferic.ir.errors import IRError
-from sferic.ir.graph import Effect
+from sferic.ir.graph import Effect, Node
 from sferic.ir.operators import Op
+from sferic.ir.regions import Region
 from sferic.ir.types import CPU, NoneType, ScalarType, TensorType, Type
 from sferic.ir.values import Argument, Value, map_values, symbols_in, values_in
 
@@ -83,6 +84,14 @@ def aliases_of(op: Op, args: tuple[Argument, ...], outputs: int) -> tuple[int | 
     if all(position is None for position in aliases):
         return ()
     return aliases * outputs if len(aliases) == 1 else aliases
+
+
+def unwrapped(node: Node) -> tuple[Op | Region, tuple[Argument, ...]]:
+    """The op that does the node's work, and its arguments: the node's own, or those of the call that it wraps."""
+    op, args = node.op, node.args
+    while rule := wrapped_call.find(op):
+        op, args = rule(*args)
+    return op, args
 
 
 def call_overload(op: Op, args: Sequence[Any]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from attrs import evolve, frozen
 
+from sferic.ir import traits
 from sferic.ir.builder import Builder, bind, normalize
 from sferic.ir.errors import IRError
 from sferic.ir.graph import Graph, Node, users
@@ -20,7 +21,6 @@ from sferic.ir.values import Argument, Value
 
 __all__ = ["Match", "Pattern", "replace_pattern"]
 
-_COMMUTATIVE = {"aten.add", "aten.mul", "aten.maximum", "aten.minimum", "prims.add", "prims.mul"}
 _PLACEHOLDER = TensorType.dense(torch.float32, ())
 
 
@@ -103,7 +103,7 @@ class Pattern:
         except IRError:
             return  # another overload than the pattern means
         yield args
-        if node.op.packet in _COMMUTATIVE and node.args[2:] in ((), (1,)):
+        if node.op in traits.commutes and node.args[2:] in ((), (1,)):
             yield (args[1], args[0], *args[2:])
 
 

@@ -15,7 +15,7 @@ from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 
 if TYPE_CHECKING:
-    from sferic.ir.ops.memory import Path
+    from sferic.ir.ops.memory import ViewPath
 
 RESULT = -1  # in place of an argument's position
 
@@ -47,7 +47,7 @@ class SavedTensor:
     # `locate_saves`, in transforms/autograd/exposure.py, fills in the rest.
     is_overwritten: bool = False  # the function writes to it afterwards, so eager's backward raises
     exposed: ExposedTensor | None = None  # the input or output whose memory it lies in
-    path: Path = ()  # the views that lead from the exposed tensor to this one
+    path: ViewPath = ()  # the views that lead from the exposed tensor to this one
     view_type: TensorType | None = None  # the type at the end of that path
 
     def value_in(self, node: Node) -> Value | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from attrs import frozen
@@ -58,6 +58,11 @@ class TensorType:
     @property
     def numel(self) -> Dim:
         return math.prod(self.shape)
+
+    @property
+    def byte_span(self) -> Dim:
+        """The bytes from the start of the first element to the end of the last."""
+        return (self.numel if self.is_dense else element_span(self.shape, self.strides)) * self.dtype.itemsize
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -156,6 +161,16 @@ def dense_strides(shape: tuple[Dim, ...], order: tuple[int, ...] | None = None) 
         strides[axis] = step
         step = step * (1 if shape[axis] == 0 else shape[axis])
     return tuple(strides)
+
+
+def element_span(shape: Sequence[Dim], strides: Sequence[Dim]) -> Any:
+    """How many elements lie from a tensor's first to its last, both included, if it isn't empty. An int for ints."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def byte_span(tensor: torch.Tensor) -> int:
+    """The bytes from the start of a tensor's first element to the end of its last."""
+    return tensor.nbytes if tensor.is_contiguous() else element_span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def size_hint(dim: Dim) -> int:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sferic.ir import traits
 from sferic.ir._torch import storage_of
 from sferic.ir.errors import CheckFailed, SfericError
 from sferic.ir.graph import Effect, Node
-from sferic.ir.inference import flatten_results
+from sferic.ir.inference import flatten_results, unwrapped
 from sferic.ir.operators import Op
 from sferic.ir.types import PLAIN_TENSORS, TensorType, format_type
 from sferic.ir.values import Value
@@ -41,13 +42,12 @@ def conform(tensor: torch.Tensor, strides: Sequence[int], must_share: bool = Fal
 
 
 Check = Callable[..., None]
-_WRAPPERS = ("memory.apply", "memory.apply_", "autograd.tape")  # their first argument names the op that they run
 
 
 def is_recorded_custom_op(node: Node) -> bool:
     """Whether this is a custom op whose layouts and aliasing are known only from the trace, so must be checked."""
-    op = _op_run_by(node)
-    is_custom = isinstance(op, Op) and not op.is_own and op.namespace != "aten" and "c10d" not in op.namespace
+    op, _ = unwrapped(node)
+    is_custom = isinstance(op, Op) and not op.is_own and op.namespace != "aten" and op not in traits.communicates
     return is_custom and node.effect in (Effect.RANDOM, Effect.EXTERNAL)
 
 
@@ -56,7 +56,7 @@ def result_check(node: Node, value: Value) -> Check:
 
     The result must lie in the memory of `shared`, unless that is None, and else in that of none of `others`.
     """
-    op, kind = _op_run_by(node), value.type
+    op, kind = unwrapped(node)[0], value.type
 
     def fail(what: str) -> None:
         raise CheckFailed(f"{op} returned {what}")
@@ -89,7 +89,3 @@ def _parts(tensor: Tensor) -> tuple[Any, ...]:
 def _lies_in(result: Tensor, arguments: Sequence[Any]) -> bool:
     storage = storage_of(result)
     return any(storage_of(tensor) == storage for tensor in flatten_results(arguments) if tensor is not None)
-
-
-def _op_run_by(node: Node) -> object:
-    return Op(node.args[0]) if node.op.name in _WRAPPERS else node.op

@@ -15,7 +15,7 @@ from sferic.ir._torch import version_of
 from sferic.ir.errors import Miss, SfericError, is_interruption
 from sferic.ir.graph import Node
 from sferic.ir.inference import flatten_results
-from sferic.ir.ops.memory import Path, update_in_place, views_along
+from sferic.ir.ops.memory import ViewPath, update_in_place, views_along
 from sferic.ir.values import Value
 from sferic.runtime._torch import set_version
 
@@ -81,7 +81,7 @@ def _save_indexed(x: Tensor, indices: Sequence[Tensor | None], *_: object) -> Ba
     return [(x, version_of(x), torch.ops.aten.index_put_.default, indices, torch.ops.aten.index.Tensor(x, indices))]
 
 
-def _save_view(x: Tensor, value: Tensor, path: Path) -> Backup:
+def _save_view(x: Tensor, value: Tensor, path: ViewPath) -> Backup:
     return [(x, version_of(x), update_in_place, views_along(x, path)[-1].clone(), path)]
 
 

@@ -15,7 +15,19 @@ from sferic.ir.builder import Builder
 from sferic.ir.errors import IRError, SfericError
 from sferic.ir.graph import Effect, Node
 from sferic.ir.operators import aten, prims
-from sferic.ir.ops.memory import Path, conform, follow, graft, is_plain, overlay, own, paths_of, update, view
+from sferic.ir.ops.memory import (
+    ViewPath,
+    conform,
+    follow,
+    graft,
+    is_plain,
+    is_primitive,
+    overlay,
+    own,
+    paths_of,
+    update,
+    view,
+)
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 
@@ -68,7 +80,7 @@ class AliasTable:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.aliases: dict[Value, Alias] = {}
-        self._paths: dict[Value, Path] = {}
+        self._paths: dict[Value, ViewPath] = {}
         self._untracked: dict[Value, Value] = {}
 
     def refuse(self, what: str) -> NoReturn:
@@ -115,7 +127,7 @@ class AliasTable:
         if alias.is_strided:
             return self._strided(alias)
         path, start = self._path(alias), len(self.builder.nodes)
-        if all(step[0].startswith("prims.") for step in path):
+        if is_primitive(path):
             try:
                 return follow(source, path)
             except IRError:
@@ -169,8 +181,8 @@ class AliasTable:
     def is_same_view(self, left: Alias, right: Alias) -> bool:
         return left.storage is right.storage and self._from_base(left) == self._from_base(right)
 
-    def _from_base(self, alias: Alias) -> tuple[Alias, Path]:
-        path: Path = ()
+    def _from_base(self, alias: Alias) -> tuple[Alias, ViewPath]:
+        path: ViewPath = ()
         while alias.view_node is not None and alias.parent is not None:
             alias, path = alias.parent, self._path(alias) + path
         return alias, path
@@ -188,11 +200,11 @@ class AliasTable:
         if any(strided) and (storage.input is not None or not strided[-1]):
             self.refuse("a write through `as_strided` of an input or of a view")
 
-    def _write_into(self, base: Alias, root: Value, value: Value, path: Path) -> Value:
+    def _write_into(self, base: Alias, root: Value, value: Value, path: ViewPath) -> Value:
         if not path:
             return value
         # An input keeps its `update`, which re-inplacing turns into a write of the view alone.
-        if base.storage.input is None and all(name in ("prims.permute", "prims.reshape") for name, *_ in path):
+        if base.storage.input is None and all(op in (prims.permute, prims.reshape) for op, *_ in path):
             return _invert_views(root, value, path)
         if not is_plain(path):
             root = self.in_eager_layout(root, base.recorded)
@@ -233,7 +245,7 @@ class AliasTable:
         self._untracked[grafted] = value
         return grafted
 
-    def _path(self, alias: Alias) -> Path:
+    def _path(self, alias: Alias) -> ViewPath:
         assert alias.view_node is not None
         if alias.recorded not in self._paths:
             self._paths.update(zip(alias.view_node.outputs, paths_of(alias.view_node), strict=True))
@@ -244,13 +256,13 @@ def _requires_grad_from(output: Value, source: Value) -> bool:
     return source.requires_grad and (output.dtype.is_floating_point or output.dtype.is_complex)
 
 
-def _invert_views(root: Value, value: Value, path: Path) -> Value:
+def _invert_views(root: Value, value: Value, path: ViewPath) -> Value:
     """The new root, from the new value of a view that only permutes and reshapes it."""
     shapes = [root.shape]
-    for name, (argument,) in path[:-1]:
-        shapes.append(argument if name == "prims.reshape" else tuple(shapes[-1][axis] for axis in argument))
-    for (name, (argument,)), shape in zip(reversed(path), reversed(shapes), strict=True):
-        if name == "prims.reshape":
+    for op, (argument,) in path[:-1]:
+        shapes.append(argument if op == prims.reshape else tuple(shapes[-1][axis] for axis in argument))
+    for (op, (argument,)), shape in zip(reversed(path), reversed(shapes), strict=True):
+        if op == prims.reshape:
             value = prims.reshape(value, shape)
         else:
             value = prims.permute(value, sorted(range(len(shape)), key=argument.__getitem__))

@@ -175,7 +175,7 @@ def _waits(node: Node, op: Op) -> bool:
     if node.outputs and all(isinstance(output.type, ScalarType) for output in node.outputs):
         return True
     if op.name == "memory.apply":
-        return _always_waits(Op(node.args[0]))
+        return _always_waits(node.args[0])
     if op.is_own:
         return False
     if op.packet in _INDEXING:  # tagged as a whole, but only a mask has to be counted first

@@ -6,20 +6,19 @@ An in-place op becomes its out-of-place form, and `aliases.py` carries the resul
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from attrs import evolve
 
-from sferic.ir._torch import overloads_of
+from sferic.ir import traits
 from sferic.ir.builder import Builder, as_computed, bind, choose
 from sferic.ir.definitions import type_rule
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming, known_at_least, known_equal
 from sferic.ir.graph import Effect, Graph, Node
-from sferic.ir.inference import writes_of
+from sferic.ir.inference import out_of_place, without_out, writes_of
 from sferic.ir.operators import Op, active_builder, aten, prims
 from sferic.ir.ops.memory import apply, depends_on_layout, own, unversioned, update
 from sferic.ir.regions import Region
@@ -29,43 +28,6 @@ from sferic.ir.storage import written_inputs
 from sferic.ir.values import Argument, Value, map_values, values_in
 from sferic.transforms.aliases import AliasTable
 from sferic.transforms.write_back import emit_write_back
-
-# A pure graph promises no layout, and these would fail on the wrong one.
-_STRICT_VIEWS = frozenset({"aten.view.default", "aten._unsafe_view.default", "aten.view_as.default"})
-_DETACHING = frozenset({"aten.detach.default", unversioned.name})
-_ELEMENTWISE_FOREACH = frozenset(
-    [
-        "abs",
-        "add",
-        "addcdiv",
-        "addcmul",
-        "clamp_max",
-        "clamp_min",
-        "copy",
-        "cos",
-        "div",
-        "erf",
-        "exp",
-        "expm1",
-        "lerp",
-        "log",
-        "log1p",
-        "maximum",
-        "minimum",
-        "mul",
-        "neg",
-        "pow",
-        "reciprocal",
-        "rsqrt",
-        "sigmoid",
-        "sign",
-        "sin",
-        "sqrt",
-        "sub",
-        "tanh",
-        "zero",
-    ]
-)
 
 
 def functionalize(graph: Graph, overlaps: Collection[Sequence[int]] = ()) -> Graph:
@@ -96,7 +58,7 @@ class _Functionalizer:
     def protect_saved_inputs(self) -> None:
         """Give the core a copy of each written input, or the write-back would overwrite what backward has saved."""
         targets = written_inputs(self.graph)
-        read = (value for node in self.graph.nodes if node.op.name not in _DETACHING for value in node.inputs)
+        read = (value for node in self.graph.nodes if node.op not in traits.detaches for value in node.inputs)
         if targets and any(value.requires_grad for value in read):
             for alias in map(self.table.alias, self.graph.inputs):
                 if alias.recorded in targets or any(other.recorded in targets for other in alias.storage.overlaps):
@@ -106,7 +68,7 @@ class _Functionalizer:
         has_data = any(node.op.name == unversioned.name for node in self.graph.nodes)
         for node in self.graph.nodes:
             self.builder.source = node.source
-            if "._foreach_" in node.op.name and (calls := _unroll_foreach(node)):
+            if node.op in traits.maps_over_lists and (calls := _unroll_foreach(node)):
                 self.foreach(node, [Node(op, args, (), node.source, writes=writes_of(op)) for op, args in calls])
             elif node.writes:
                 self.mutation(node)
@@ -121,7 +83,7 @@ class _Functionalizer:
     def with_current_args(self, node: Node) -> Node:
         """The node, with each argument replaced by its current value."""
         read = self.table.read
-        if node.op.name in _STRICT_VIEWS:
+        if node.op in traits.needs_viewable:  # a pure graph promises no layout
             args = (read(node.args[0]), node.output.shape)
             return Node(aten.reshape.default, args, node.outputs, node.source, aliases=node.aliases)
         if all(read(value) is value for value in node.inputs):
@@ -136,7 +98,7 @@ class _Functionalizer:
         if set(node.aliases) != {0} or type(node.args[0]) is not Value:
             table.refuse(f"{node.op}, whose results share memory with more than its first argument")
         parent = table.alias(node.args[0])
-        if node.op.name in _DETACHING:
+        if node.op in traits.detaches:
             alias = table.derive(node.output, table.untracked(table.current(parent)), parent, None)
             alias.is_data = node.op == unversioned
             return
@@ -160,9 +122,9 @@ class _Functionalizer:
     def mutation(self, node: Node) -> None:
         table = self.table
         assert isinstance(node.op, Op)
-        if not node.op.is_own and torch.Tag.inplace_view in node.op.overload.tags:
+        if node.op in traits.changes_metadata:
             table.refuse(f"{node.op}, which changes a tensor's shape or storage in place")
-        if node.op.name.startswith("c10d.recv"):  # `apply` would wait for it, perhaps before the matching send
+        if node.op in traits.receives:  # `apply` would wait for it, perhaps before the matching send
             table.refuse("a write by a point-to-point receive")
         targets = values_in(node.args[at] for at in node.writes)
         returned = _returned_targets(node)
@@ -189,7 +151,7 @@ class _Functionalizer:
         kept = [at for at, output in enumerate(node.outputs) if output not in returned]
         args = self.with_current_args(node).args
         start = len(self.builder.nodes)
-        results = _emit_out_of_place(op, args, node.effect)
+        results = _emit_emit_out_of_place(op, args, node.effect)
         if node.saves and len(self.builder.nodes) > start:  # the pure op comes first, and takes the same arguments
             self.builder.nodes[start] = evolve(self.builder.nodes[start], saves=node.saves)
         if results is None or len(results) != len(kept) + len(targets):
@@ -207,7 +169,7 @@ class _Functionalizer:
 
     def on_copies(self, node: Node, kept: list[int], finals: list[Value]) -> tuple[Value, ...]:
         """Run an op that has no out-of-place form on copies of the tensors that it writes to."""
-        args = (node.op.name, node.writes, tuple(kept), *map_values(node.args, self.read_in_layout))
+        args = (node.op, node.writes, tuple(kept), *map_values(node.args, self.read_in_layout))
         changed = [self.builder.value(as_computed(final.type), final.name) for final in finals]
         outputs = (*[node.outputs[at] for at in kept], *changed)
         saves = saves_of_applied(node, len(args) - len(node.args))
@@ -244,7 +206,7 @@ def _returned_targets(node: Node) -> dict[Value, Value]:
 def _unroll_foreach(node: Node) -> list[tuple[Op, tuple[Argument, ...]]] | None:
     """A `_foreach_` op as one ordinary op for each tensor, if it has that form."""
     name = node.op.packet.removeprefix("aten._foreach_")
-    if name.removesuffix("_") not in _ELEMENTWISE_FOREACH or node.op.name.endswith("out"):
+    if node.op.name.endswith("out"):
         return None
     name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")  # as torch does
     count = len(next(argument for argument in node.args if type(argument) is tuple))
@@ -255,7 +217,7 @@ def _unroll_foreach(node: Node) -> list[tuple[Op, tuple[Argument, ...]]] | None:
         return None
 
 
-def _emit_out_of_place(op: Op, args: tuple[Argument, ...], effect: Effect) -> tuple[Value, ...] | None:
+def _emit_emit_out_of_place(op: Op, args: tuple[Argument, ...], effect: Effect) -> tuple[Value, ...] | None:
     """Emit an op's out-of-place form, if it has one. Gives the op's other results, then the values that it writes."""
     builder = active_builder()
     start = len(builder.nodes)
@@ -265,7 +227,7 @@ def _emit_out_of_place(op: Op, args: tuple[Argument, ...], effect: Effect) -> tu
         elif effect or op.namespace != "aten":
             results = None
         else:
-            results = _without_out(op, args) if op.schema.is_out else _out_of_place(op, args)
+            results = _emit_without_out(op, args) if op.schema.is_out else _emit_out_of_place(op, args)
     except IRError:
         results = None
     if results is None:
@@ -274,34 +236,20 @@ def _emit_out_of_place(op: Op, args: tuple[Argument, ...], effect: Effect) -> tu
     return as_tuple(results)
 
 
-def _out_of_place(op: Op, args: tuple[Argument, ...]) -> Value | None:
-    packet = op.packet.replace(".__i", ".__") if ".__i" in op.packet else op.packet.removesuffix("_")
-    if packet == op.packet or writes_of(op) != (0,) or type(args[0]) is not Value:
-        return None
-    pure = choose(packet, args, {})
-    if _names(pure) != _names(op) or writes_of(pure) or type_rule.find(pure) is None:
+def _emit_out_of_place(op: Op, args: tuple[Argument, ...]) -> Value | None:
+    pure = out_of_place(op)
+    if pure is None or type_rule.find(pure) is None or writes_of(op) != (0,) or type(args[0]) is not Value:
         return None
     return _cast_like(pure(*args), args[0])
 
 
-def _without_out(op: Op, args: tuple[Argument, ...]) -> tuple[Value, ...] | None:
-    pure, writes = _overload_without_out(op), writes_of(op)
+def _emit_without_out(op: Op, args: tuple[Argument, ...]) -> tuple[Value, ...] | None:
+    pure, writes = without_out(op), writes_of(op)
     if pure is None or type_rule.find(pure) is None or any(type(args[at]) is not Value for at in writes):
         return None
     results = as_tuple(pure(*[argument for at, argument in enumerate(args) if at not in writes]))
     # Some ops compute in the dtype of `out`, so a cast afterwards would round differently.
     return results if [result.dtype for result in results] == [args[at].dtype for at in writes] else None
-
-
-@functools.cache
-def _overload_without_out(op: Op) -> Op | None:
-    wanted = [(p.name, p.type) for p in op.schema.parameters if not p.written]
-    candidates = (Op(f"{op.packet}.{overload}") for overload in overloads_of(*op.packet.split(".")))
-    return next((pure for pure in candidates if [(p.name, p.type) for p in pure.schema.parameters] == wanted), None)
-
-
-def _names(op: Op) -> list[str]:
-    return [parameter.name for parameter in op.schema.parameters]
 
 
 def _same_shape(left: Value, right: Value) -> bool:

@@ -16,7 +16,7 @@ from sferic.ir.graph import Effect, Graph, Node, dependencies, producers, users
 from sferic.ir.inference import in_place
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import (
-    Path,
+    ViewPath,
     apply,
     apply_,
     conform,
@@ -224,8 +224,8 @@ class _Reuse:
         same_view = is_torch and self.path_between(self.bare(node.args[0]), target) == node.args[2]
         return same_view and self.can_overwrite(at, node.args[0], node.output)
 
-    def path_between(self, root: Value, value: Value) -> Path | None:
-        path: Path = ()
+    def path_between(self, root: Value, value: Value) -> ViewPath | None:
+        path: ViewPath = ()
         while (value := self.bare(value)) != root:
             node = self.made_by.get(value)
             if node is None or isinstance(node.op, Region) or not node.aliases or node.op.namespace == "memory":

@@ -160,8 +160,8 @@ def _permute(node: Node, producers: Producers) -> Value | None:
     if producer is None or not _can_stand_for(producer.args[0], node.output):
         return None
     axes = list(range(node.output.ndim))
-    for name, args, *_ in paths_of(producer)[0] + paths_of(node)[0]:
-        if name != "prims.permute":
+    for op, args, *_ in paths_of(producer)[0] + paths_of(node)[0]:
+        if op != prims.permute:
             return None
         axes = [axes[axis] for axis in args[0]]
     return _operand(producer, producers) if axes == sorted(axes) else None

@@ -14,6 +14,7 @@ from attrs import evolve
 
 from sferic.frontends._torch import AMBIENT, DEVICE_GETTERS, active_transform, default_devices
 from sferic.frontends.recording import Recorder, concrete
+from sferic.ir import traits
 from sferic.ir._torch import ATTENTION, any_autocast, count_dispatch_modes, is_deterministic
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op
@@ -27,7 +28,6 @@ _OF_AUTOGRAD = ("grad", "_grad", "grad_fn", "is_leaf", "retains_grad", "grad_dty
 
 Getter: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "mtia")
-_ATTENDING = ("attention", "_transformer_encoder_layer")  # in the names of the ops that choose a kernel for it
 _ANY_GPU = torch.device("cuda")
 
 
@@ -160,7 +160,7 @@ class GlobalState:
 
     def guard_for(self, graph: Graph) -> Graph:
         """Guard the switches that a finished graph depends on, though the call never asked for them."""
-        if any(part in name for name in {node.op.name for node in graph.nodes} for part in _ATTENDING):
+        if any(node.op in traits.attends for node in graph.nodes):
             # Not before the op has run: torch settles the order of its kernels the first time that it chooses one.
             for getter in ATTENTION:
                 self.read(getter, ())

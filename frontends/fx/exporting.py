@@ -105,6 +105,8 @@ class _FxWriter:
     def read(self, argument: Argument) -> Any:
         if isinstance(argument, tuple):
             return tuple(map(self.read, argument))
+        if isinstance(argument, Op):  # FX can't print one in its code
+            return self.graph.get_attr(self.member(argument.name, argument))
         if isinstance(argument, Size) and argument not in self.nodes:
             terms = [self.term(monomial, coefficient) for monomial, coefficient in argument.terms]
             self.nodes[argument] = functools.reduce(functools.partial(self.call, operator.add), terms)

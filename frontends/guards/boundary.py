@@ -14,6 +14,7 @@ from attrs import frozen
 
 from sferic.frontends.guards.paths import AccessPath, Constant, describe, show
 from sferic.ir.facts import Condition
+from sferic.ir.types import byte_span
 
 
 class GuardKind(Enum):
@@ -158,11 +159,4 @@ def overlap_groups(
 def _span(tensor: torch.Tensor, whole_storage: bool) -> tuple[int, int]:
     if whole_storage:
         return tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
-    return tensor.data_ptr(), _extent(tensor)
-
-
-def _extent(tensor: torch.Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+    return tensor.data_ptr(), byte_span(tensor)

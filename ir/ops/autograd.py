@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge
 from torch.utils.weak import TensorWeakRef
 
 from sferic.ir._torch import base_of, history_of, set_grad_enabled, skip_dynamo_recursively, will_run
-from sferic.ir.definitions import alias_rule, effect_rule, gradient, implementation, type_rule
+from sferic.ir.definitions import alias_rule, effect_rule, gradient, implementation, type_rule, wrapped_call
 from sferic.ir.graph import Effect
 from sferic.ir.inference import call_overload, flatten_results
 from sferic.ir.operators import Op
@@ -278,8 +278,11 @@ class GradientTape:
     is_derived: bool = False  # it is the history of another tape's gradients, and may lead into that one's nodes
 
 
+wrapped_call(tape)(lambda op, tracked, *args: (op, args))
+
+
 @implementation(tape)
-def _tape(name: str, tracked: Sequence[bool], *args: Any) -> tuple[Any, ...]:
+def _tape(op: Op, tracked: Sequence[bool], *args: Any) -> tuple[Any, ...]:
     flags = iter(tracked)
     leaves: list[Tensor] = []
     pairs = []
@@ -296,7 +299,6 @@ def _tape(name: str, tracked: Sequence[bool], *args: Any) -> tuple[Any, ...]:
         pairs.append((TensorWeakRef(argument), TensorWeakRef(isolated)))
         return isolated
 
-    op = Op(name)
     function = implementation.find(op) if op.is_own else None
     with torch.enable_grad():
         args = isolate(args)

@@ -12,21 +12,29 @@ from torch import Tensor
 
 from sferic.ir import traits
 from sferic.ir.builder import Builder
-from sferic.ir.definitions import alias_rule, decomposition, error_rule, gradient, implementation, type_rule
+from sferic.ir.definitions import (
+    alias_rule,
+    decomposition,
+    error_rule,
+    gradient,
+    implementation,
+    type_rule,
+    wrapped_call,
+)
 from sferic.ir.graph import Effect, Node
 from sferic.ir.inference import call_overload, flatten_results
 from sferic.ir.operators import Op, prims
 from sferic.ir.raising import always, on_numbers
 from sferic.ir.rewriting import expand
 from sferic.ir.sizes import Dim
-from sferic.ir.types import TensorType
+from sferic.ir.types import TensorType, byte_span
 from sferic.ir.values import Value
 
 # Views, and writes through them.
 
-# A step is an op's name and its arguments after the first. If the op gives several views, an index follows.
-Step: TypeAlias = tuple[Any, ...]
-Path: TypeAlias = tuple[Step, ...]
+# How a view is cut from its root. Each step is a view op and its arguments after the first; if that op gives several
+# views, an index follows. `x[1]` is `((prims.slice, (0, 1, 1, 1)), (prims.reshape, ((3,),)))`.
+ViewPath: TypeAlias = tuple[tuple[Any, ...], ...]
 
 update = Op("memory.update")
 """`update(root, value, path)`: a copy of root in which the view at `path` holds `value`."""
@@ -43,26 +51,30 @@ traits.reads_layout(view)
 traits.reads_layout(update, when=lambda root, value, path: not is_plain(path))
 traits.reads_address(view)
 
-_PLAIN = frozenset({"prims.slice", "prims.permute", "prims.reshape"})
-_PRIMITIVE = _PLAIN | {"prims.broadcast"}
+_PLAIN = frozenset({prims.slice.name, prims.permute.name, prims.reshape.name})
 
 
-def is_plain(path: Path) -> bool:
+def is_plain(path: ViewPath) -> bool:
     """Whether the path picks the same elements in any layout, and each at most once."""
-    return all(step[0] in _PLAIN for step in path)
+    return all(op.name in _PLAIN for op, *_ in path)
 
 
-def paths_of(node: Node) -> list[Path]:
+def is_primitive(path: ViewPath) -> bool:
+    """Whether each step is a primitive, which needs no particular layout."""
+    return all(op.namespace == "prims" for op, *_ in path)
+
+
+def paths_of(node: Node) -> list[ViewPath]:
     """The path from a view node's first argument to each of its outputs, in primitive steps where it has them."""
-    name = node.op.name
-    several = isinstance(node.op, Op) and not node.op.is_own and "List" in node.op.schema.returns[0]
-    whole: list[Path] = [((name, node.args[1:], *[at] * several),) for at in range(len(node.outputs))]
-    if name in _PRIMITIVE:
+    op = node.op
+    several = isinstance(op, Op) and not op.is_own and "List" in op.schema.returns[0]
+    whole: list[ViewPath] = [((op, node.args[1:], *[at] * several),) for at in range(len(node.outputs))]
+    if op.name in _PLAIN or op == prims.broadcast:
         return whole
     with Builder() as scratch:
         scratch.reserve((*node.inputs, *node.outputs))
         results = expand(node)
-    known: dict[Value, Path] = {node.args[0]: ()}
+    known: dict[Value, ViewPath] = {node.args[0]: ()}
     for part in scratch.nodes:
         if part.aliases and isinstance(part.args[0], Value) and part.args[0] in known:
             known.update(zip(part.outputs, [known[part.args[0]] + path for path in paths_of(part)], strict=True))
@@ -71,10 +83,10 @@ def paths_of(node: Node) -> list[Path]:
     return [known[result] for result in results]
 
 
-def follow(root: Value, path: Path) -> Value:
+def follow(root: Value, path: ViewPath) -> Value:
     """Emit the views along a path."""
-    for name, args, *index in path:
-        result = Op(name)(root, *args)
+    for op, args, *index in path:
+        result = op(root, *args)
         root = result[index[0]] if index else result
     return root
 
@@ -100,34 +112,34 @@ def _runner(name: str) -> Callable[..., Any]:
     return implementation.find(op) or (lambda *args: call_overload(op, args))
 
 
-def views_along(root: Tensor, path: Path) -> list[Tensor]:
+def views_along(root: Tensor, path: ViewPath) -> list[Tensor]:
     """The root, then each view along the path."""
     views = [root]
-    for name, args, *index in path:
-        result = _runner(name)(views[-1], *args)
+    for op, args, *index in path:
+        result = _runner(op.name)(views[-1], *args)
         views.append(result[index[0]] if index else result)
     return views
 
 
 @implementation(update_)
-def update_in_place(root: Tensor, value: Tensor, path: Path) -> Tensor:
+def update_in_place(root: Tensor, value: Tensor, path: ViewPath) -> Tensor:
     views = views_along(root, path)
     if views[-1].data_ptr() != value.data_ptr() or not value.numel():  # else the value was made right there
         views[-1].copy_(value)
     for at in reversed(range(len(path))):
         # In another layout than eager's, a reshape may have had to copy.
-        if path[at][0] == "prims.reshape" and views[at + 1].data_ptr() != views[at].data_ptr():
+        if path[at][0].name == "prims.reshape" and views[at + 1].data_ptr() != views[at].data_ptr():
             views[at].copy_(views[at + 1].view(views[at].shape))
     return root
 
 
 @implementation(update)
-def _update(root: Tensor, value: Tensor, path: Path) -> Tensor:
+def _update(root: Tensor, value: Tensor, path: ViewPath) -> Tensor:
     return update_in_place(root.clone() if is_plain(path) else relaid(root, root.stride()), value, path)
 
 
 @type_rule(update, update_)
-def _(root: Value, value: Value, path: Path) -> TensorType:
+def _(root: Value, value: Value, path: ViewPath) -> TensorType:
     kind = root.tensor
     if kind.is_dense or not is_plain(path):
         return kind
@@ -135,7 +147,7 @@ def _(root: Value, value: Value, path: Path) -> TensorType:
 
 
 @gradient(update)
-def _(grad: Value, out: Value, root: Value, value: Value, path: Path) -> Any:
+def _(grad: Value, out: Value, root: Value, value: Value, path: ViewPath) -> Any:
     if not is_plain(path):
         return NotImplemented
     zeros = prims.full(value.shape, 0, value.dtype, value.device)
@@ -146,7 +158,7 @@ error_rule(view)(lambda root, path: on_numbers(path))
 
 
 @implementation(view)
-def _view(root: Tensor, path: Path) -> Tensor:
+def _view(root: Tensor, path: ViewPath) -> Tensor:
     return views_along(root, path)[-1]
 
 
@@ -239,7 +251,7 @@ def grafted(value: Tensor, history: Tensor) -> Tensor:
 # Writes that have no out-of-place form.
 
 apply = Op("memory.apply")
-"""`apply(name, writes, kept, *args)`: runs an op on private copies of the arguments at the positions `writes`.
+"""`apply(op, writes, kept, *args)`: runs `op` on private copies of the arguments at the positions `writes`.
 
 It gives the op's results at the positions `kept`, and then those copies.
 """
@@ -259,20 +271,20 @@ unversioned = Op("memory.unversioned")
 _WIDEST_ELEMENT = 16
 
 error_rule(apply, apply_)(always)
+wrapped_call(apply, apply_)(lambda op, writes, kept, *args: (op, args))
 traits.reads_layout(apply)
 traits.reads_address(overlay)
 traits.detaches(unversioned)
 
 
 @implementation(apply)
-def _apply(name: str, writes: Sequence[int], kept: Sequence[int], *args: Any) -> tuple[Any, ...]:
+def _apply(op: Op, writes: Sequence[int], kept: Sequence[int], *args: Any) -> tuple[Any, ...]:
     private = [_copied(argument) if at in writes else argument for at, argument in enumerate(args)]
-    return _apply_in_place(name, writes, kept, *private)
+    return _apply_in_place(op, writes, kept, *private)
 
 
 @implementation(apply_)
-def _apply_in_place(name: str, writes: Sequence[int], kept: Sequence[int], *args: Any) -> tuple[Any, ...]:
-    op = Op(name)
+def _apply_in_place(op: Op, writes: Sequence[int], kept: Sequence[int], *args: Any) -> tuple[Any, ...]:
     results = flatten_results(call_overload(op, args))
     if op.namespace == "c10d":
         # A collective may still be writing when it returns, and whoever reads the results doesn't know.
@@ -294,7 +306,7 @@ def _overlay(old: Tensor, new: Tensor, mine: Tensor, theirs: Tensor) -> Tensor:
     if not (mine.numel() and theirs.numel()):
         return old.detach().clone()
     start = min(mine.data_ptr(), theirs.data_ptr()) // _WIDEST_ELEMENT * _WIDEST_ELEMENT
-    blocks = (max(_end(mine), _end(theirs)) - start) // _WIDEST_ELEMENT + 1
+    blocks = (max(x.data_ptr() + byte_span(x) for x in (mine, theirs)) - start) // _WIDEST_ELEMENT + 1
     memory = torch.empty(blocks * _WIDEST_ELEMENT, dtype=torch.uint8, device=mine.device)
     places = [
         memory.view(x.dtype).as_strided(x.shape, x.stride(), (x.data_ptr() - start) // x.itemsize)
@@ -303,11 +315,6 @@ def _overlay(old: Tensor, new: Tensor, mine: Tensor, theirs: Tensor) -> Tensor:
     fill(places[0], old.detach())
     fill(places[1], new.detach())
     return places[0].clone()
-
-
-def _end(x: Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr() + (last + 1) * x.itemsize
 
 
 type_rule(unversioned)(lambda x: x.type)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from sferic.ir.operators import Op
 from sferic.ir.regions import Overwrite
 from sferic.ir.values import Argument
 
@@ -23,4 +24,16 @@ def migrate_region(kind: str, options: dict[str, Any]) -> tuple[str, dict[str, A
 
 def migrate_op(name: str, args: tuple[Argument, ...]) -> tuple[str, tuple[Argument, ...]]:
     """The name and the arguments of one of Sferic's own ops. Arguments that are up to date pass through unchanged."""
+    if name in ("memory.apply", "memory.apply_") and args and type(args[0]) is str:
+        args = (Op(args[0]), *args[1:])
+    elif name == "autograd.tape" and len(args) >= 2 and type(args[0]) is str:
+        inner, inner_args = migrate_op(args[0], args[2:])
+        args = (Op(inner), args[1], *inner_args)
+    elif name in ("memory.update", "memory.update_", "memory.view") and args and type(args[-1]) is tuple:
+        args = (*args[:-1], tuple(map(_migrate_step, args[-1])))
     return name, args
+
+
+def _migrate_step(step: Argument) -> Argument:
+    """Format 1 gave the op of a view path's step as a string."""
+    return (Op(step[0]), *step[1:]) if type(step) is tuple and step and type(step[0]) is str else step

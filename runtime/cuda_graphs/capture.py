@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import torch
 
 from sferic.ir._torch import version_of
+from sferic.ir.types import element_span
 from sferic.runtime import Run
 from sferic.runtime._torch import copy_all, cuda_settings, holders, raw_stream, release_blas_workspaces, storage_at
 
@@ -120,7 +121,7 @@ def _memory(tensor: torch.Tensor) -> int:
 def _aligned_like(tensor: torch.Tensor) -> torch.Tensor:
     """Fresh memory with the tensor's strides, expanded axes included, and as far from an aligned address as it is."""
     offset = tensor.data_ptr() % ALIGNMENT // tensor.element_size()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    span = element_span(tensor.shape, tensor.stride())
     return tensor.new_empty(offset + max(span, 0)).as_strided(tensor.shape, tensor.stride(), offset)
 
 

@@ -32,7 +32,7 @@ graph f(%x: f32[4, 3], %y: f32[3]) {
   %before: f32[2, 3] = aten.slice.Tensor(%x, start=0, end=2) aliases[0]
   %row: f32[3] = aten.select.int(%x, 0, 1) aliases[0]
   %add: f32[3] = aten.add.Tensor(%row, %y)
-  %update: f32[4, 3] = memory.update(%x, %add, [["prims.slice", [0, 1, 1, 1]], ["prims.reshape", [[3]]]])
+  %update: f32[4, 3] = memory.update(%x, %add, [[prims.slice, [0, 1, 1, 1]], [prims.reshape, [[3]]]])
   %slice: f32[2, 3] = prims.slice(%update, 0, 0, 2, 1) aliases[0]
   %total: f32[] = aten.sum(%slice)
   %total_1: f32[] = memory.own(%total, [])

@@ -13,7 +13,7 @@ FORMAT_1 = """
 graph bump(%x: f32[4, 3], %y: f32[3]) {
   %select: f32[3] = aten.select.int(%x, 0, 1) aliases[0]
   %add_1: f32[3] = aten.add.Tensor(%select, %y)
-  %update: f32[4, 3] = memory.update(%x, %add_1, [["prims.slice", [0, 1, 1, 1]], ["prims.reshape", [[3]]]])
+  %update: f32[4, 3] = memory.update(%x, %add_1, [[prims.slice, [0, 1, 1, 1]], [prims.reshape, [[3]]]])
   %sum: f32[] = aten.sum(%update)
   %sum_1: f32[] = memory.own(%sum, [])
   %own: f32[4, 3] = memory.own(%update, [3, 1])

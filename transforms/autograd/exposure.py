@@ -16,7 +16,7 @@ from sferic.ir.graph import Graph, Node
 from sferic.ir.inference import writes_of
 from sferic.ir.operators import Op, active_builder, aten
 from sferic.ir.ops.autograd import begin_checkpoint, custom, end_checkpoint, grad_via, leaf, reread
-from sferic.ir.ops.memory import Path, follow, own, paths_of, unversioned, view
+from sferic.ir.ops.memory import ViewPath, follow, is_primitive, own, paths_of, unversioned, view
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.saves import RESULT, ExposedTensor, SavedTensor
 from sferic.ir.storage import storages
@@ -94,7 +94,7 @@ def bases_of(nodes: Iterable[Node]) -> dict[Value, Value]:
 def saved_view(exposed: Value, saved: SavedTensor) -> Value:
     """Emit the views that lead from an exposed tensor to the one that is saved."""
     assert saved.view_type is not None
-    if all(name.startswith("prims.") for name, *_ in saved.path):
+    if is_primitive(saved.path):
         try:
             return follow(exposed, saved.path)
         except (IRError, Undecided):
@@ -225,9 +225,9 @@ class _Locator:
         exposed = ExposedTensor(position, is_output, is_itself, checks_version, bool(writes) and not is_output)
         return evolve(saved, exposed=exposed, path=path, view_type=value.tensor)
 
-    def _path(self, value: Value) -> tuple[Path, bool]:
+    def _path(self, value: Value) -> tuple[ViewPath, bool]:
         """The views that lead to the value from its root, and whether the two are one tensor object."""
-        path: Path = ()
+        path: ViewPath = ()
         is_root = True
         while value in self.parents:
             node = self.graph.nodes[self.defined_at[value]]

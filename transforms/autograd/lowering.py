@@ -205,7 +205,7 @@ class _GradientLowerer:
         tracked = tuple(value.requires_grad for value in node.inputs if value.is_tensor)
         outputs = (*node.outputs, self.builder.value(ObjectType(), "tape"))
         aliases = (*(None if at is None else at + 2 for at in node.aliases), None) if node.aliases else ()
-        args = (node.op.name, tracked, *node.args)
+        args = (node.op, tracked, *node.args)
         self.builder.append(Node(tape, args, outputs, node.source, node.effect, aliases=aliases))
         return [self._privately(value) if value in private and not aliases else value for value in node.outputs]
 
@@ -250,8 +250,7 @@ def _before_reshapes(saves: Saves, parts: Sequence[Node]) -> Saves:
     sources = {part.output: part.args[0] for part in parts if part.op == prims.reshape}
     found = [(sources[value], saved) for value, saved in saves if saved.argument == RESULT and value in sources]
     return [
-        (x, evolve(saved, path=(*saved.path, (prims.reshape.name, (x.shape,))), view_type=x.tensor))
-        for x, saved in found
+        (x, evolve(saved, path=(*saved.path, (prims.reshape, (x.shape,))), view_type=x.tensor)) for x, saved in found
     ]
 
 

@@ -56,7 +56,7 @@ def differentiate(graph: Graph, claims: Claims) -> Graph:
 
 def generic_ops(graph: Graph) -> list[str]:
     """The ops of a differentiated graph that have no rule and no decomposition, so that torch's formula runs."""
-    return sorted({node.args[0] for node in graph.walk() if node.op == tape})
+    return sorted({node.args[0].name for node in graph.walk() if node.op == tape})
 
 
 def _without_checkpoints(graph: Graph) -> Graph:

@@ -24,7 +24,6 @@ from sferic.executors.cpu.native.plan import (
     Scratch,
     plan,
 )
-from sferic.executors.cpu.native.runs import span
 from sferic.ir.emitter import PythonEmitter
 from sferic.ir.graph import Node, bindings
 from sferic.ir.sizes import Dim, Size
@@ -123,7 +122,7 @@ class _LauncherWriter:
 
     def _allocate(self, root: Value) -> None:
         name = self.names[root] = f"r{len(self.names)}"
-        dtype, size = str(root.dtype).removeprefix("torch."), span(root.tensor)
+        dtype, size = str(root.dtype).removeprefix("torch."), root.tensor.byte_span
         self.code.globals[dtype] = root.dtype
         plain = f"empty({root.shape}, {root.strides}, {dtype})"
         pooled = f"pool.tensor({root.shape}, {root.strides}, {dtype}, {size})"

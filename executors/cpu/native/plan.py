@@ -7,7 +7,7 @@ from typing import TypeAlias
 from attrs import define, field, frozen
 
 from sferic.executors.cpu.native.compiler import TranslationUnit
-from sferic.executors.cpu.native.runs import Placement, own_placement, result_placements, span, view_placement
+from sferic.executors.cpu.native.runs import Placement, own_placement, result_placements, view_placement
 from sferic.ir.graph import Graph, Node
 from sferic.ir.regions import Region, RunRegion
 from sferic.ir.sizes import Dim, Size, substitute, symbol
@@ -163,7 +163,7 @@ def plan(node: Node, lower: Lowering) -> RunPlan:
     for at, kernel in enumerate(kernels):
         call = lower(kernel)
         for value in filter(inside.__contains__, kernel.outputs):
-            locations[value] = layout.take(span(value.tensor))
+            locations[value] = layout.take(value.tensor.byte_span)
             ending.setdefault(last_use[value], []).append(locations[value])
         scratch = {
             position: layout.take(wanted.nbytes * THREADS if wanted.per_thread else wanted.nbytes)

@@ -59,14 +59,6 @@ def result_placements(kernel: Node, placements: Mapping[Value, Placement]) -> di
     }
 
 
-def span(kind: TensorType) -> Dim:
-    """The bytes from a tensor's first element to the end of its last."""
-    if kind.is_dense:
-        return kind.numel * kind.dtype.itemsize
-    last = sum((size - 1) * stride for size, stride in zip(kind.shape, kind.strides, strict=True))
-    return (last + 1) * kind.dtype.itemsize
-
-
 OutsideViews = dict[Value, tuple[Node, Placement]]
 
 
