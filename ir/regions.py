@@ -266,7 +266,7 @@ class CustomPiece(Piece):
 
     @property
     def slots(self) -> tuple[int | None, ...]:
-        return (*self.edges, *self.results, self.context, *(each and each.slot for each in self.saved))
+        return (*self.edges, *self.results, self.context, *(each.slot for each in self.saved if each))
 
 
 @frozen

@@ -53,7 +53,10 @@ def _attacher(piece: CompiledPiece | TapePiece | CustomPiece | EagerPiece, gener
     if isinstance(piece, EagerPiece):
         run, edges = generate(piece.graph, False), piece.edges
         return lambda slots: run(*_read(slots, edges))
-    attach = functools.partial(_attach_tape if isinstance(piece, TapePiece) else _attach_custom, piece)
+    if isinstance(piece, TapePiece):
+        attach = functools.partial(_attach_tape, piece)
+    else:
+        attach = functools.partial(_attach_custom, piece)
     return functools.partial(_attach_overwritten, attach) if piece.is_overwritten else attach
 
 
