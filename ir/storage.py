@@ -102,7 +102,7 @@ class Lifetimes:
         Its symbols may be small or huge, and its inputs may be freed as it goes, as a backward graph's are, or not.
         """
         inputs, found = set(self._graph.inputs), []
-        for measure, frees_inputs in itertools.product((typical_bytes, most_bytes), (False, True)):
+        for measure, frees_inputs in itertools.product((estimated_bytes, most_bytes), (False, True)):
             changes = [0] * (len(self._graph.nodes) + 2)
             for storage, (first, last) in self._spans.items():
                 size = measure(storage)
@@ -118,7 +118,7 @@ def is_large(value: Value) -> bool:
     return value.is_tensor and most_bytes(value) > FEW_BYTES
 
 
-def typical_bytes(value: Value) -> int:
+def estimated_bytes(value: Value) -> int:
     return _counts(value.shape)[0] * value.dtype.itemsize
 
 

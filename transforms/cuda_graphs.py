@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator
 import torch
 from attrs import evolve
 
+from sferic.ir import traits
 from sferic.ir.graph import Effect, Graph, Node, dependencies, users
-from sferic.ir.operators import Op
+from sferic.ir.inference import unwrapped
 from sferic.ir.ops.streams import switch
 from sferic.ir.regions import AutogradRegion, CompiledPiece, CudaGraphRegion, Region
 from sferic.ir.rewriting import outline
@@ -17,22 +18,6 @@ from sferic.ir.types import ObjectType, ScalarType
 from sferic.ir.values import Value, values_in
 
 __all__ = ["capture_cuda_graphs", "obstacles"]
-
-# Torch's tags miss these. Their kernels copy a status, a count or a range check back to the host.
-_WAITING = (
-    *("aten.linalg_", "aten._linalg_", "aten.cholesky", "aten.inverse", "aten.pinverse", "aten.svd", "aten.qr"),
-    *("aten.lu_", "aten.matrix_exp", "aten.matrix_power", "aten.triangular_solve", "aten.histc", "aten.quantile"),
-    *("aten.nanquantile", "aten.ctc_loss", "aten._ctc_loss", "aten._pack_padded", "aten._fused_moving_avg"),
-    *("aten.mode.", "aten.cov.", "aten.corrcoef", "aten.normal.Tensor_Tensor", "aten.normal.float_Tensor"),
-    *("aten.embedding_renorm", "aten._embedding_bag", "aten.embedding_bag", "aten._nested_tensor"),
-    *("aten.masked_fill.Tensor", "aten.index_fill.int_Tensor", "aten.narrow.Tensor", "aten.isin."),
-    *("aten.linspace.Tensor", "aten.linspace.Scalar_Tensor", "aten.logspace.Tensor", "aten.logspace.Scalar_Tensor"),
-    *("aten.masked_scatter_backward", "aten.segment_reduce", "aten._segment_reduce"),
-)
-_NEVER_WAITING = ("aten.linalg_vector_norm", "aten.linalg_cross", "aten.linalg_matmul", "aten.linalg_vecdot")
-_INDEXING = ("aten.index", "aten.index_put", "aten.index_put_", "aten._index_put_impl", "aten._index_put_impl_")
-_SAME_TENSOR = ("aten.detach", "memory.unversioned")
-_ADDRESSED = ("memory.overlay", "memory.view", "aten.as_strided")
 
 
 def capture_cuda_graphs(graph: Graph) -> Graph:
@@ -106,7 +91,7 @@ def _static_values(graph: Graph) -> set[Value]:
     """The static inputs, and the detached aliases through which the write-back writes to them."""
     static = {value for value in graph.inputs if value.is_tensor and value.tensor.static}
     for node in graph.nodes:
-        if node.op.packet in _SAME_TENSOR and node.args[0] in static:
+        if node.op in traits.detaches and node.args[0] in static:
             static.add(node.output)
     return static
 
@@ -118,7 +103,7 @@ def _static_writes_first(graph: Graph, static: set[Value]) -> Graph:
     waiting: set[Value] = set()
     for node in graph.nodes[start:]:
         if (
-            node.op.packet in ("aten.copy_", *_SAME_TENSOR)
+            (node.op.packet == "aten.copy_" or node.op in traits.detaches)
             and node.args[0] in static
             and waiting.isdisjoint(node.inputs)
         ):
@@ -166,27 +151,11 @@ def _obstacle(node: Node, static: set[Value]) -> str | None:
     if isinstance(node.op, Region):
         nested = (inner for inner in node.op.graph.nodes if _tensors(inner))
         return next(filter(None, (_obstacle(inner, set()) for inner in nested)), None)
-    if node.op.packet in _ADDRESSED:
+    if node.op in traits.reads_address:
         return "it depends on where its argument lies in memory"
-    return "it makes the host wait for the GPU" if _waits(node, node.op) else None
+    return "it makes the host wait for the GPU" if _waits(node) else None
 
 
-def _waits(node: Node, op: Op) -> bool:
-    if node.outputs and all(isinstance(output.type, ScalarType) for output in node.outputs):
-        return True
-    if op.name == "memory.apply":
-        return _always_waits(node.args[0])
-    if op.is_own:
-        return False
-    if op.packet in _INDEXING:  # tagged as a whole, but only a mask has to be counted first
-        return any(index.dtype in (torch.bool, torch.uint8) for index in values_in([node.args[1]]))
-    if op.packet == "aten.searchsorted":  # the range of a sorter is checked on the host
-        return node.args[-1] is not None
-    return _always_waits(op)
-
-
-def _always_waits(op: Op) -> bool:
-    if op.name.startswith(_WAITING) and not op.name.startswith(_NEVER_WAITING):
-        return True
-    tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
-    return any(tag in op.overload.tags for tag in tags)
+def _waits(node: Node) -> bool:
+    gives_numbers = bool(node.outputs) and all(isinstance(output.type, ScalarType) for output in node.outputs)
+    return gives_numbers or traits.waits_for_device.holds(*unwrapped(node))

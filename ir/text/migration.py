@@ -8,6 +8,8 @@ from sferic.ir.operators import Op
 from sferic.ir.regions import Overwrite
 from sferic.ir.values import Argument
 
+_RENAMED_OPS = {"autograd.watch": "autograd.grad_via", "autograd.pull": "autograd.vjp"}
+
 
 def migrate_region(kind: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The kind and the fields of a region, from the kind and the options that format 1 gave it."""
@@ -31,7 +33,7 @@ def migrate_op(name: str, args: tuple[Argument, ...]) -> tuple[str, tuple[Argume
         args = (Op(inner), args[1], *inner_args)
     elif name in ("memory.update", "memory.update_", "memory.view") and args and type(args[-1]) is tuple:
         args = (*args[:-1], tuple(map(_migrate_step, args[-1])))
-    return name, args
+    return _RENAMED_OPS.get(name, name), args
 
 
 def _migrate_step(step: Argument) -> Argument:

@@ -10,7 +10,7 @@ from sferic.ir.ops.layouts import expanded_strides, reshaped_strides
 from sferic.ir.regions import RunRegion
 from sferic.ir.rewriting import eliminate_dead_code, wrap
 from sferic.ir.sizes import Dim
-from sferic.ir.storage import SLACK_BYTES, Lifetimes, typical_bytes
+from sferic.ir.storage import SLACK_BYTES, Lifetimes, estimated_bytes
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 
@@ -104,7 +104,7 @@ class _RunBuilder:
         """Count what the run holds and nothing needs after this node."""
         for storage in self._held.intersection(self.lifetimes.touched(node)):
             if self.lifetimes.end(storage) == position:
-                self._spent_bytes += typical_bytes(storage)
+                self._spent_bytes += estimated_bytes(storage)
                 self._has_spent_symbolic |= bool(storage.type.symbols) and storage not in self.graph_inputs
         self.is_closed |= self._spent_bytes > SLACK_BYTES
 
