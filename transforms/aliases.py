@@ -37,7 +37,7 @@ class Storage:
     """One block of memory in the captured program."""
 
     input: Value | None = None  # the graph input that lies in it
-    version: int = 0  # goes up whenever the numbers change
+    version: int = 0  # goes up whenever the contents change
     written: bool = False
     bumps_version: bool = False  # whether a write advanced torch's version counter
     saved: bool = False  # whether an op that may save it for backward has read it

@@ -1,4 +1,8 @@
-"""Letting claimed nodes write into memory that is no longer needed, and into the inputs that the tail would write."""
+"""The `reinplace` pass, which turns pure nodes back into writes.
+
+A node may write its result over an argument whose storage nothing reads afterwards. If that storage is an input's, and
+the write-back would copy the result there anyway, that copy is dropped too.
+"""
 
 from __future__ import annotations
 
@@ -37,32 +41,33 @@ from sferic.transforms.pin import owned_already
 
 __all__ = ["reinplace"]
 
-_WRITE_BACK = "aten.copy_.default"
+_COPY = "aten.copy_.default"
 _APPLY_OFFSET = 3  # the arguments of `apply` that come before the op's own
 
 
 def reinplace(graph: Graph, outermost: bool = True) -> Graph:
-    """Turn pure nodes into writes wherever nobody can tell. Only the outermost graph's inputs have sure strides."""
+    """Write in place wherever that changes no result. Only the outermost graph's inputs have guaranteed strides."""
     graph = _without_needless_copies(graph, outermost)
     last_miss = -1
     if outermost and written_inputs(graph):
         graph, last_miss = _misses_first(graph)
     with assuming(graph.assumptions):
-        return _Reuse(graph, last_miss).run()
+        return _Reinplacer(graph, last_miss).run()
 
 
 def _misses_first(graph: Graph) -> tuple[Graph, int]:
-    """Put off what no miss depends on, so that it can write to inputs. Also gives the place of the last miss."""
-    urgent = set(misses(graph))
-    waits = dependencies(graph) if urgent else []
-    for position in range(max(urgent, default=-1), -1, -1):
-        if position in urgent:
-            urgent |= waits[position]
-    order = sorted(range(len(graph.nodes)), key=lambda position: position not in urgent)
-    return evolve(graph, nodes=tuple(graph.nodes[position] for position in order)), len(urgent) - 1
+    """Put the nodes that may fail first, so that the rest can write to inputs. Also gives the last one's position."""
+    early = set(misses(graph))
+    waits = dependencies(graph) if early else []
+    for position in range(max(early, default=-1), -1, -1):
+        if position in early:
+            early |= waits[position]
+    order = sorted(range(len(graph.nodes)), key=lambda position: position not in early)
+    return evolve(graph, nodes=tuple(graph.nodes[position] for position in order)), len(early) - 1
 
 
 def _without_needless_copies(graph: Graph, outermost: bool) -> Graph:
+    """Weaken each `own` of fresh memory to a `conform`, and drop each `conform` whose argument has its strides."""
     free = owned_already(graph)
     exact = set(graph.inputs if outermost else written_inputs(graph))
     replaced: dict[Value, Value] = {}
@@ -80,8 +85,8 @@ def _without_needless_copies(graph: Graph, outermost: bool) -> Graph:
     return evolve(graph, nodes=tuple(nodes), outputs=tuple([replaced.get(value, value) for value in graph.outputs]))
 
 
-class _Reuse:
-    """Liveness is that of storage, named by its root: a write reaches every view."""
+class _Reinplacer:
+    """Chooses the writes. It tracks storages, each named by its root value, since a write reaches every view."""
 
     def __init__(self, graph: Graph, last_miss: int) -> None:
         self.graph = graph
@@ -90,22 +95,24 @@ class _Reuse:
         self.made_by = producers(graph)
         self.readers = users(graph)
         self.choices = [list(_choices(node)) for node in graph.nodes]
-        # An input is written only once the call can't miss, and no stream that it waits for can still be reading.
+        # An input is written only after the last check, and the last wait for a stream that may still be reading it.
         waits = (Effect.CHECK, Effect.SYNC)
         self.last_check = max((at for at, node in enumerate(graph.nodes) if node.effect in waits), default=-1)
-        self.reads: dict[Value, list[int]] = defaultdict(list)
-        self.held: set[Value] = set()  # roots whose numbers must last: returned, or perhaps saved for backward
-        self.copied_to: dict[Value, set[Value]] = defaultdict(set)
-        self.bound_for: dict[Value, Value] = {}  # values that can be made in the input they are a step towards
-        self.home: dict[Value, Value] = {}  # values that are made in an input
-        self.uncounted: set[Value] = set()  # inputs whose version must stay, so only a kernel may write to them
+        self.reads: dict[Value, list[int]] = defaultdict(list)  # for each root, the positions that read it
+        self.preserved: set[Value] = set()  # roots that are returned, or may be saved for backward
+        self.copied_to: dict[Value, set[Value]] = defaultdict(set)  # for each root, the inputs that it is copied into
+        self.destination: dict[Value, Value] = {}  # the input that a value, or one computed over it, is copied into
+        self.placed_in: dict[Value, Value] = {}  # the input in whose memory a value is computed
+        self.keeps_version: set[Value] = (
+            set()
+        )  # inputs that only a fused kernel may write: torch would bump the version
         self.note_reads()
 
     def root(self, value: Value) -> Value:
         return self.roots.get(value, value)
 
-    def bare(self, value: Value) -> Value:
-        """The value without the wrappers that leave a tensor as it is."""
+    def unwrapped(self, value: Value) -> Value:
+        """The value before any `detach` or `conform` that leaves its memory and strides unchanged."""
         while (node := self.made_by.get(value)) and _is_same_tensor(node):
             if node.args[0].strides != value.strides:
                 break
@@ -114,47 +121,50 @@ class _Reuse:
 
     def note_reads(self) -> None:
         graph = self.graph
-        replaced: set[Value] = set()  # inputs, once they are written back: later readers want the new numbers
+        replaced: set[Value] = set()  # inputs, once they are written back: later nodes read the new contents
         for position, node in enumerate(graph.nodes):
             read = node.inputs
-            if node.op.name == _WRITE_BACK and self.bare(node.args[0]) not in self.made_by:
-                target, read = self.bare(node.args[0]), node.inputs[1:]
+            if node.op.name == _COPY and self.unwrapped(node.args[0]) not in self.made_by:
+                target, read = self.unwrapped(node.args[0]), node.inputs[1:]
                 self.copied_to[self.root(node.args[1])].add(target)
-                self.bound_for[self.bare(node.args[1])] = target
+                self.destination[self.unwrapped(node.args[1])] = target
                 replaced.add(target)
                 if node.args[0] in self.made_by and self.made_by[node.args[0]].op == unversioned:
-                    self.uncounted.add(target)
+                    self.keeps_version.add(target)
             roots = {self.root(value) for value in read} - replaced
             if _may_save(node):
-                self.held.update(roots, map(self.root, node.outputs))
+                self.preserved.update(roots, map(self.root, node.outputs))
             if not (node.aliases and isinstance(node.op, Op) and not node.writes and len(node.inputs) == 1):
                 for root in roots:
                     self.reads[root].append(position)
-        self.held.update({self.root(output) for output in graph.outputs} - replaced)
+        self.preserved.update({self.root(output) for output in graph.outputs} - replaced)
         for node, choices in zip(reversed(graph.nodes), reversed(self.choices), strict=True):
             for output, argument in choices:
-                if home := self.bound_for.get(node.outputs[output]):
-                    self.bound_for.setdefault(self.bare(node.args[argument]), home)
+                if owner := self.destination.get(node.outputs[output]):
+                    self.destination.setdefault(self.unwrapped(node.args[argument]), owner)
 
     def run(self) -> Graph:
         nodes: list[Node] = []
-        finished: list[Value] = []
+        overwritten: list[Value] = []  # inputs that fused kernels wrote, whose version counters must still advance
         replaced: dict[Value, Value] = {}
         for position, node in enumerate(self.graph.nodes):
-            if node.op.name == _WRITE_BACK and self.home.get(self.bare(node.args[1])) == self.bare(node.args[0]):
+            if node.op.name == _COPY and self.placed_in.get(self.unwrapped(node.args[1])) == self.unwrapped(
+                node.args[0]
+            ):
                 replaced[node.output] = node.args[0]
-                if isinstance(self.made_by[self.bare(node.args[1])].op, Region):
-                    finished.append(self.bare(node.args[0]))
+                if isinstance(self.made_by[self.unwrapped(node.args[1])].op, Region):
+                    overwritten.append(self.unwrapped(node.args[0]))
             else:
-                nodes.append(replace_inputs(self.in_place(position, node), replaced))
-        if finished := [value for value in finished if value not in self.uncounted]:
-            nodes.append(Node(written, (tuple(finished),), (), writes=(0,), executor="torch"))
+                nodes.append(replace_inputs(self.with_writes(position, node), replaced))
+        if overwritten := [value for value in overwritten if value not in self.keeps_version]:
+            nodes.append(Node(written, (tuple(overwritten),), (), writes=(0,), executor="torch"))
         outputs = tuple([replaced.get(value, value) for value in self.graph.outputs])
         graph = evolve(self.graph, nodes=tuple(nodes), outputs=outputs)
-        return eliminate_dead_code(graph, only=lambda node: _is_same_tensor(node))
+        return eliminate_dead_code(graph, only=_is_same_tensor)
 
-    def in_place(self, position: int, node: Node) -> Node:
-        chosen: dict[int, int] = {}
+    def with_writes(self, position: int, node: Node) -> Node:
+        """The node, writing each output over an argument where it can."""
+        chosen: dict[int, int] = {}  # from an output's position to an argument's
         # The memory of an input comes first, as it saves a copy too.
         for output, argument in sorted(self.choices[position], key=lambda pair: not self.input_of(node.args[pair[1]])):
             is_new = output not in chosen and argument not in chosen.values()
@@ -163,8 +173,8 @@ class _Reuse:
         if not chosen or (node.op.name == apply.name and len(chosen) < len(node.args[1])):
             return node
         for output, argument in chosen.items():
-            if (home := self.input_of(node.args[argument])) and self.bound_for.get(node.outputs[output]) == home:
-                self.home[node.outputs[output]] = home
+            if (owner := self.input_of(node.args[argument])) and self.destination.get(node.outputs[output]) == owner:
+                self.placed_in[node.outputs[output]] = owner
         before = node.aliases or (None,) * len(node.outputs)
         aliases = tuple(chosen.get(at, alias) for at, alias in enumerate(before))
         op = node.op if isinstance(node.op, Region) else _writing_form(node.op)
@@ -174,11 +184,11 @@ class _Reuse:
     def input_of(self, value: Value) -> Value | None:
         """The input in whose memory the value lies."""
         root = self.root(value)
-        return self.home.get(root) if root in self.made_by else root
+        return self.placed_in.get(root) if root in self.made_by else root
 
     def can_overwrite(self, position: int, target: Value, result: Value) -> bool:
         node, root = self.graph.nodes[position], self.root(target)
-        if root in self.held or sum(self.root(value) == root for value in node.inputs) > 1:
+        if root in self.preserved or sum(self.root(value) == root for value in node.inputs) > 1:
             return False
         if (target.dtype, target.shape) != (result.dtype, result.shape) or target.dtype.is_complex:
             return False
@@ -186,20 +196,22 @@ class _Reuse:
             return self.is_put_back(position, target, result)
         if not target.tensor.has_strides(result.strides):
             return False
-        if home := self.input_of(target):
-            if home in self.uncounted and not isinstance(node.op, Region):
+        if owner := self.input_of(target):
+            if owner in self.keeps_version and not isinstance(node.op, Region):
                 return False
-            return self.bare(target) == root and self.may_write_input(position) and self.ends_up_in(result, home)
-        return _is_ours(self.made_by[root]) and self.fills(target, root)
+            return self.unwrapped(target) == root and self.may_write_input(position) and self.ends_up_in(result, owner)
+        return _has_private_results(self.made_by[root]) and self.fills(target, root)
 
     def may_write_input(self, position: int) -> bool:
-        """Ahead of an op that may raise, the program saves what is overwritten, which pays only if that is little."""
+        """Only a small write may precede an op that may raise, since the program must save what it overwrites."""
         node = self.graph.nodes[position]
         is_partial = node.op in traits.scatters or node.op == apply or not any(v.ndim for v in node.outputs)
         return position > (self.last_check if is_partial else max(self.last_check, self.last_miss))
 
-    def ends_up_in(self, result: Value, home: Value) -> bool:
-        return self.bound_for.get(result) == home and result not in self.held and self.copied_to[result] <= {home}
+    def ends_up_in(self, result: Value, owner: Value) -> bool:
+        return (
+            self.destination.get(result) == owner and result not in self.preserved and self.copied_to[result] <= {owner}
+        )
 
     def fills(self, value: Value, root: Value) -> bool:
         """Whether the value holds each element of its root just once, whatever their layouts turn out to be."""
@@ -221,12 +233,13 @@ class _Reuse:
         if self.input_of(target) and position <= self.last_check:
             return False
         is_torch = not isinstance(self.graph.nodes[position].op, Region)
-        same_view = is_torch and self.path_between(self.bare(node.args[0]), target) == node.args[2]
+        same_view = is_torch and self.path_between(self.unwrapped(node.args[0]), target) == node.args[2]
         return same_view and self.can_overwrite(at, node.args[0], node.output)
 
     def path_between(self, root: Value, value: Value) -> ViewPath | None:
+        """The views that lead from `root` to `value`, or None if they can't be written as a path."""
         path: ViewPath = ()
-        while (value := self.bare(value)) != root:
+        while (value := self.unwrapped(value)) != root:
             node = self.made_by.get(value)
             if node is None or isinstance(node.op, Region) or not node.aliases or node.op.namespace == "memory":
                 return None
@@ -269,7 +282,7 @@ def _writing_form(op: Op) -> Op | None:
 
 
 def _may_save(node: Node) -> bool:
-    """Whether the node's tensors may be kept for later: by autograd, a closed region, or work that is unfinished."""
+    """Whether the node's tensors may be kept for later: by autograd, inside a region, or by asynchronous work."""
     if isinstance(node.op, Region):
         return not isinstance(node.op, FusionRegion | PatternRegion)
     if node.op.name.startswith("autograd.") or (node.effect >= Effect.SYNC and node.op.name != apply.name):
@@ -277,8 +290,8 @@ def _may_save(node: Node) -> bool:
     return any(output.requires_grad for output in node.outputs)
 
 
-def _is_ours(node: Node) -> bool:
-    """Whether nobody else holds the node's results. A custom kernel may hand out a buffer that it keeps."""
+def _has_private_results(node: Node) -> bool:
+    """Whether nothing else holds the node's results. A custom kernel may return a buffer that it keeps."""
     if isinstance(node.op, Region):
         return isinstance(node.op, FusionRegion)
     name = node.op.name
