@@ -14,12 +14,18 @@ from torch.overrides import TorchFunctionMode
 
 from sferic.frontends._torch import COMPOSITE, Interceptor, run_kernel
 from sferic.frontends.recording.building import TOO_LATE, Unrecordable, nowhere
-from sferic.frontends.recording.calls import ObservedCall
+from sferic.frontends.recording.calls import ObservedCall, observe_saves
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
 from sferic.frontends.recording.overlaps import guard_overlaps
-from sferic.frontends.recording.saves import observe_saves
+from sferic.frontends.recording.overloads import (
+    Arguments,
+    OverloadInfo,
+    autocast_device,
+    kernel_that_casts,
+    overload_info,
+    was_cast,
+)
 from sferic.frontends.recording.tracker import ValueTracker
-from sferic.frontends.recording.traits import Arguments, Traits, autocast_device, kernel_that_casts, traits_of, was_cast
 from sferic.frontends.recording.types import require_plain, result_types, specialize_symbols
 from sferic.ir._torch import any_autocast, without_autocast
 from sferic.ir.builder import bind
@@ -179,27 +185,27 @@ class Recorder(ValueTracker):
 
     def _run(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run one op, and record either it or, if `kernel` gets set, the ops which that kernel of it calls."""
-        traits = traits_of(overload)
+        info = overload_info(overload)
         device = autocast_device(args) if any_autocast() else None
         cast = device is not None and was_cast(overload, device)
         if device is not None and overload is torch.ops.aten.to.dtype and self._is_cached_cast(*args[:2]):
             return self._cached_cast(*args[:2])
         kernel = call = None
-        if self.builder.is_open and traits.op.namespace != "profiler":
+        if self.builder.is_open and info.op.namespace != "profiler":
             with _FailOnError(self):
-                if traits.op.packet in self.divided:
+                if info.op.packet in self.divided:
                     kernel = COMPOSITE
                 elif device is not None and not cast:
                     kernel = kernel_that_casts(overload, concrete(args), concrete(kwargs), device)
-                call = None if kernel else self._observe(traits, args, kwargs)
+                call = None if kernel else self._observe(info, args, kwargs)
         with without_autocast() if cast else nullcontext():
             if kernel is None:
-                result = self._execute(traits, call, args, kwargs)
+                result = self._execute(info, call, args, kwargs)
                 with _FailOnError(self):
-                    if call is not None and traits.op.packet == "aten.item":
+                    if call is not None and info.op.packet == "aten.item":
                         self.specialize(self.shape(args[0]))
                         return self._number_in(args[0], result)  # C++ passes it on, or specializes it
-                    if call is not None and not self._record(traits, call, result):
+                    if call is not None and not self._record(info, call, result):
                         kernel = COMPOSITE
             return result if kernel is None else self._record_parts(overload, kernel, args, kwargs)
 
@@ -218,21 +224,21 @@ class Recorder(ValueTracker):
         return cast
 
     def _execute(
-        self, traits: Traits, call: ObservedCall | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, info: OverloadInfo, call: ObservedCall | None, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         try:
-            return traits.overload(*concrete(args), **concrete(kwargs))
+            return info.overload(*concrete(args), **concrete(kwargs))
         except Exception as error:
             # The user's code may catch this, and then later calls must be sure to raise it too.
             self.specialize([*args, *kwargs.values()])
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or (call and self._may_depend_on_data(call)):
-                self.fail(f"{traits.op} raised {type(error).__name__} on this call's data", transient=True)
+                self.fail(f"{info.op} raised {type(error).__name__} on this call's data", transient=True)
             raise
 
     def _may_depend_on_data(self, call: ObservedCall) -> bool:
         """Whether a call that raised might succeed on other data of the same types."""
         try:
-            return may_raise(Node(call.traits.op, substitute_arguments(call.args, self.symbols.hints), ()))
+            return may_raise(Node(call.info.op, substitute_arguments(call.args, self.symbols.hints), ()))
         except Exception:  # the rules refuse these types too
             return False
 
@@ -242,18 +248,18 @@ class Recorder(ValueTracker):
         with Interceptor(self._handle):
             return run_kernel(overload, kernel, concrete(args), concrete(kwargs))
 
-    def _observe(self, traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ObservedCall | None:
+    def _observe(self, info: OverloadInfo, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ObservedCall | None:
         """Note the arguments before the op runs. None if the op needs no node of its own."""
-        if traits.op.packet == "aten.lift_fresh":
+        if info.op.packet == "aten.lift_fresh":
             self._add_literal(args[0])
             return None
-        if traits.op.packet == "aten.detach_" and not args[0].requires_grad:
+        if info.op.packet == "aten.detach_" and not args[0].requires_grad:
             return None
-        real = bind(traits.op, args, kwargs)
-        if traits.sized_by_floats:
+        real = bind(info.op, args, kwargs)
+        if info.sized_by_floats:
             real = map_numbers(real, lambda number: number.specialize() if type(number) is SymbolicFloat else number)
         tracking = torch.is_grad_enabled()
-        return ObservedCall(traits, real, self.argument(real, detach=not tracking), tracking)
+        return ObservedCall(info, real, self.argument(real, detach=not tracking), tracking)
 
     def _add_literal(self, tensor: torch.Tensor) -> None:
         """Make a constant of a tensor that torch has just filled from Python data."""
@@ -266,37 +272,37 @@ class Recorder(ValueTracker):
         # Each call gets a copy, which it may write to or return.
         self.bind(tensor, self.builder.add(aten.clone.default, (constant, None), [literal.type])[0])
 
-    def _record(self, traits: Traits, call: ObservedCall, result: Any) -> bool:
+    def _record(self, info: OverloadInfo, call: ObservedCall, result: Any) -> bool:
         """Record an op that has run. False if no single node describes it, so that its parts must be recorded."""
-        if traits.about_types:
+        if info.reads_only_types:
             specialize_symbols(self.symbols, call.args)
             return True
-        if traits.changes_metadata:
-            self._change_metadata(traits, call)
+        if info.changes_metadata:
+            self._change_metadata(info, call)
             return True
-        results = [] if traits.returns_nothing else flatten_results(result)
+        results = [] if info.returns_nothing else flatten_results(result)
         real = [self._type_of(item, call.tracking) for item in results]
-        if call.resized() and not traits.is_aten:
-            raise Unrecordable(f"{traits.op} resizes an argument")
+        if call.resized() and not info.is_aten:
+            raise Unrecordable(f"{info.op} resizes an argument")
         if any(self.is_input(tensor) or tensor.requires_grad for tensor in call.resized()):
             raise Unrecordable("an input is resized by `out=`")
         writes, aliases = call.writes(), call.aliases(results)
         if not writes and any(at is not None and type(call.args[at]) is not Value for at in aliases):
-            if not traits.is_composite:
-                raise Unrecordable(f"{traits.op} returns a view of a tensor in a list")
+            if not info.is_composite:
+                raise Unrecordable(f"{info.op} returns a view of a tensor in a list")
             return False
-        effect = self._effect(traits, call.args)
+        effect = self._effect(info, call.args)
         # Such an op is differentiated whole, which would give zeros for an argument where eager gives None.
-        is_opaque = traits.is_composite and not (gradient.find(traits.op) or decomposition.find(traits.op))
+        is_opaque = info.is_composite and not (gradient.find(info.op) or decomposition.find(info.op))
         if is_opaque and call.tracking and not (writes or effect) and call.ignores_a_gradient(results):
             return False
-        types = result_types(self.symbols, traits, call.args, real)
-        if traits.is_aten and not writes and aliases and all(map(call.is_argument, results)):
+        types = result_types(self.symbols, info, call.args, real)
+        if info.is_aten and not writes and aliases and all(map(call.is_argument, results)):
             self._guard_same_shapes(results, types)
             if effect and not results[0].numel():
                 self.specialize(results)  # dropout returns its argument only while that is empty
             return True
-        if writes and traits.is_aten and self.symbols.hints:
+        if writes and info.is_aten and self.symbols.hints:
             guard_overlaps(self.symbols, call.args, writes)
         self._bind_results(call, results, self._add_node(call, types, effect, writes, aliases))
         return True
@@ -309,10 +315,10 @@ class Recorder(ValueTracker):
         writes: tuple[int, ...],
         aliases: tuple[int | None, ...],
     ) -> tuple[Value, ...]:
-        traits, earlier_writes, is_late = call.traits, self.input_writes, self.builder.is_irreversible
-        outputs = self.builder.add(traits.op, call.args, types, effect, writes, aliases)
+        info, earlier_writes, is_late = call.info, self.input_writes, self.builder.is_irreversible
+        outputs = self.builder.add(info.op, call.args, types, effect, writes, aliases)
         tracked = outputs or self.builder.nodes[-1].inputs  # an in-place `_foreach_` op may return nothing
-        if traits.is_aten and (writes or (outputs and not aliases)) and any(value.requires_grad for value in tracked):
+        if info.is_aten and (writes or (outputs and not aliases)) and any(value.requires_grad for value in tracked):
             self.builder.nodes[-1] = evolve(self.builder.nodes[-1], saves=self._saves(call, writes))
         if self.input_writes > earlier_writes:
             self.writes_inference_input |= any(t.is_inference() for at, t in call.tensors if at in writes)
@@ -342,9 +348,9 @@ class Recorder(ValueTracker):
 
     def _saves(self, call: ObservedCall, writes: tuple[int, ...]) -> tuple[SavedTensor, ...]:
         """What eager's autograd saves for this call. Layers repeat, so each kind of call is observed once."""
-        key = call.traits.op, argument_key(map_values(call.args, lambda value: value.type))
+        key = call.info.op, argument_key(map_values(call.args, lambda value: value.type))
         if key not in self._saves_cache:
-            self._saves_cache[key] = observe_saves(call.traits.op, concrete(call.real), writes)
+            self._saves_cache[key] = observe_saves(call.info.op, concrete(call.real), writes)
         return self._saves_cache[key]
 
     def _guard_same_shapes(self, results: Sequence[torch.Tensor], types: Sequence[Any]) -> None:
@@ -354,23 +360,25 @@ class Recorder(ValueTracker):
                 for old, new in zip(self.argument(tensor).shape, kind.shape, strict=True):
                     self.symbols.specialize(old - new)
 
-    def _effect(self, traits: Traits, args: Arguments) -> Effect:
-        if traits.is_aten:
-            return effect_of(traits.op, args)
+    def _effect(self, info: OverloadInfo, args: Arguments) -> Effect:
+        if info.is_aten:
+            return effect_of(info.op, args)
         # A custom op may draw random numbers or keep state, so no two calls are merged.
-        return max(effect_of(traits.op, args), Effect.RANDOM)
+        return max(effect_of(info.op, args), Effect.RANDOM)
 
-    def _change_metadata(self, traits: Traits, call: ObservedCall) -> None:
+    def _change_metadata(self, info: OverloadInfo, call: ObservedCall) -> None:
         """`x.unsqueeze_(0)` becomes the view `x.unsqueeze(0)`, and `x` then stands for that view."""
         _, tensor = call.tensors[0]
         if self.is_input(tensor):
-            raise Unrecordable(f"{traits.op} changes an input's shape, memory or history")
-        view = out_of_place(traits.op)
+            raise Unrecordable(f"{info.op} changes an input's shape, memory or history")
+        view = out_of_place(info.op)
         if view is None or not any(at is not None for at in view.schema.aliases):
-            raise Unrecordable(f"{traits.op} changes a tensor's memory")
+            raise Unrecordable(f"{info.op} changes a tensor's memory")
         if tensor.requires_grad and not call.tracking:
-            raise Unrecordable(f"{traits.op} changes a tensor that requires grad, with grad mode off")
-        types = result_types(self.symbols, traits_of(view.overload), call.args, [self._type_of(tensor, call.tracking)])
+            raise Unrecordable(f"{info.op} changes a tensor that requires grad, with grad mode off")
+        types = result_types(
+            self.symbols, overload_info(view.overload), call.args, [self._type_of(tensor, call.tracking)]
+        )
         self.bind(tensor, self.builder.add(view, call.args, types, aliases=(0,))[0])
 
     def _type_of(self, result: Any, tracking: bool) -> Type:

@@ -13,8 +13,8 @@ from attrs import evolve
 
 from sferic.frontends._torch import is_zero_tensor
 from sferic.frontends.recording.building import Unrecordable
+from sferic.frontends.recording.overloads import Arguments, OverloadInfo
 from sferic.frontends.recording.symbols import Symbols
-from sferic.frontends.recording.traits import Arguments, Traits
 from sferic.ir.definitions import type_rule, view_rule
 from sferic.ir.facts import at_least, consulting, equal
 from sferic.ir.inference import flatten_results, out_of_place
@@ -84,19 +84,19 @@ def specialize_symbols(symbols: Symbols, args: Arguments) -> None:
         symbols.specialize(symbol(name))
 
 
-def result_types(symbols: Symbols, traits: Traits, args: Arguments, real: Sequence[Type]) -> Sequence[Type]:
+def result_types(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type]) -> Sequence[Type]:
     """An op whose rule is missing, or disagrees with the real result, specializes its symbols: slower, but right."""
-    by_data = traits.sized_by_data is not None and traits.sized_by_data(args)
+    by_data = info.sized_by_data is not None and info.sized_by_data(args)
     symbolic = bool(symbols.hints) and bool(symbols_in(args := symbols.current_arguments(args)))
-    varying = set() if traits.is_aten else _varying_axes(traits.op, substitute_arguments(args, symbols.hints), real)
+    varying = set() if info.is_aten else _varying_axes(info.op, substitute_arguments(args, symbols.hints), real)
     if not (symbolic or by_data or varying):
         return real
     # The layers of a model repeat, and the facts that a rule needed the first time still hold.
-    key = traits.op, argument_key(map_values(args, lambda value: value.type)), tuple(real)
+    key = info.op, argument_key(map_values(args, lambda value: value.type)), tuple(real)
     if key in symbols.rule_cache:
         return symbols.rule_cache[key]
     computed = len(symbols.computed)
-    types = _by_rule(symbols, traits, args, real)
+    types = _by_rule(symbols, info, args, real)
     if types is not None:
         if len(symbols.computed) == computed:
             symbols.rule_cache[key] = types
@@ -127,21 +127,21 @@ def _varying_axes(op: Op, args: Arguments, real: Sequence[Type]) -> set[tuple[in
     return {place for place, count in counts.items() if count > 1}
 
 
-def _by_rule(symbols: Symbols, traits: Traits, args: Arguments, real: Sequence[Type]) -> list[Type] | None:
+def _by_rule(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type]) -> list[Type] | None:
     """The results' types by the op's type rule, or None if it has none or gets them wrong."""
     try:
         with symbols.builder, consulting(symbols.decide):
-            if rule := view_rule.find(traits.op):
+            if rule := view_rule.find(info.op):
                 rule(*args)
-            _guard_int_ranges(symbols, traits.op, args, real)
-            predicted = _predict(traits, symbols.current_arguments(args))
+            _guard_int_ranges(symbols, info.op, args, real)
+            predicted = _predict(info, symbols.current_arguments(args))
             if predicted is NotImplemented:
-                log.debug("%s has no rule for these sizes", traits.op)
+                log.debug("%s has no rule for these sizes", info.op)
                 return None
             predicted = predicted if isinstance(predicted, tuple | list) else [predicted]
             return [_reconcile(symbols, *pair) for pair in zip(predicted, real, strict=True)]
     except Exception as error:
-        log.debug("the type rule of %s fails: %r", traits.op, error)
+        log.debug("the type rule of %s fails: %r", info.op, error)
         return None
 
 
@@ -164,10 +164,10 @@ def _guard_int_ranges(symbols: Symbols, op: Op, args: Arguments, real: Sequence[
                     break
 
 
-def _predict(traits: Traits, args: Arguments) -> Any:
-    op = traits.op
+def _predict(info: OverloadInfo, args: Arguments) -> Any:
+    op = info.op
     result = _apply_rule(op, args)
-    if result is not NotImplemented or traits.writes != (0,) or not traits.is_aten or traits.returns_nothing:
+    if result is not NotImplemented or info.writes != (0,) or not info.is_aten or info.returns_nothing:
         return result
     # An in-place op keeps its first argument's type, under the conditions of its out-of-place form.
     target, *others = values_in(args)

@@ -1,4 +1,4 @@
-"""What the recorder must know about an op beyond its schema."""
+"""How the recorder treats each of torch's overloads, with and without autocast."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ _UPDATES_WHEN = ("training", "use_input_stats", "train")
 
 
 @frozen
-class Traits:
+class OverloadInfo:
+    """The answers that recording needs from an op's schema and traits, worked out once."""
+
     overload: Any
     op: Op
     is_aten: bool
@@ -33,26 +35,27 @@ class Traits:
     statistics: tuple[int, ...]  # the positions of running statistics
     updates_when: int | None  # the position of the flag that has them updated
     changes_metadata: bool
-    about_types: bool
+    reads_only_types: bool
     sized_by_data: Callable[[Arguments], bool] | None
     sized_by_floats: bool
     is_composite: bool
     ignores_autocast: bool
 
     def written(self, args: Arguments) -> tuple[int, ...]:
+        """The positions that a call with these arguments writes to."""
         if self.statistics and (self.updates_when is None or args[self.updates_when]):
             return tuple(sorted({*self.writes, *(at for at in self.statistics if args[at] is not None)}))
         return self.writes
 
 
 @functools.cache
-def traits_of(overload: Any) -> Traits:
+def overload_info(overload: Any) -> OverloadInfo:
     op = Op.of(overload)
     is_aten = op.namespace == "aten"
     names = [parameter.name for parameter in op.schema.parameters]
     updates = op in traits.updates_statistics
     is_view = any(position is not None for position in op.schema.aliases)
-    return Traits(
+    return OverloadInfo(
         overload,
         op,
         is_aten,
@@ -61,7 +64,7 @@ def traits_of(overload: Any) -> Traits:
         statistics=tuple(at for at, parameter in enumerate(names) if updates and parameter in _STATISTICS),
         updates_when=next((at for at, parameter in enumerate(names) if parameter in _UPDATES_WHEN), None),
         changes_metadata=op in traits.changes_metadata,
-        about_types=op in traits.reads_only_types,
+        reads_only_types=op in traits.reads_only_types,
         sized_by_data=functools.partial(traits.sized_by_data.holds, op) if op in traits.sized_by_data else None,
         sized_by_floats=not is_aten or op in traits.sized_by_floats,
         is_composite=has_kernel(overload, COMPOSITE),
@@ -90,30 +93,31 @@ def kernel_that_casts(
     overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device
 ) -> str | None:
     """The dispatch key of the kernel to record in the op's place, if autocast acts inside it."""
-    facts = traits_of(overload)
-    if facts.ignores_autocast or facts.op in traits.communicates:
+    info = overload_info(overload)
+    if info.ignores_autocast or info.op in traits.communicates:
         return None
-    if facts.op in traits.autocasts_inside:
+    if info.op in traits.autocasts_inside:
         return backend_key(device)
-    if not facts.is_aten and not facts.is_composite:
-        raise Unrecordable(f"the custom op {facts.op} runs under autocast, and has no autocast rule")
-    if not facts.is_composite:
+    if not info.is_aten and not info.is_composite:
+        raise Unrecordable(f"the custom op {info.op} runs under autocast, and has no autocast rule")
+    if not info.is_composite:
         return None
-    can_rehearse = facts.is_aten and not facts.op.schema.random
-    return COMPOSITE if not can_rehearse or _reaches_autocast(overload, args, kwargs, device) else None
+    can_run_twice = info.is_aten and not info.op.schema.random
+    return COMPOSITE if not can_run_twice or _reaches_autocast(overload, args, kwargs, device) else None
 
 
 def _reaches_autocast(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> bool:
+    """Whether a trial run of a composite op reaches an op that autocast casts."""
     reached = []
 
     def descend(inner: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if was_cast(inner, device):
             reached.append(inner)
-        elif traits_of(inner).is_composite and not traits_of(inner).ignores_autocast:
+        elif overload_info(inner).is_composite and not overload_info(inner).ignores_autocast:
             with Interceptor(descend):
                 return run_kernel(inner, COMPOSITE, args, kwargs)
         return inner(*args, **kwargs)
 
-    with torch.no_grad():  # a rehearsal must not reach the hooks on saved tensors
+    with torch.no_grad():  # a trial run must not reach the hooks on saved tensors
         descend(overload, args, kwargs)
     return bool(reached)
