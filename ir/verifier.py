@@ -177,13 +177,13 @@ def require_types(graph: Graph, skipped: Collection[Node] = ()) -> Graph:
 
 
 def unproven_type(graph: Graph) -> str | None:
-    """Why no kernel may trust this graph, in which only the sizes that depend on data are symbols."""
+    """Why a type can't be proved, or None if all can. The graph's only symbols are the sizes that depend on data."""
     reasons = (f"at `{node}`, {error}" for node, error in _type_errors(graph, exact=True))
     return next(reasons, None) or (_unproven_view(graph) if any(node.writes for node in graph.nodes) else None)
 
 
 def _unproven_view(graph: Graph) -> str | None:
-    """A write shows through a reshape only at the sizes where that is a view."""
+    """A reshape is a view at some sizes and a copy at others, which decides whether a write shows through it."""
     with assuming(graph.assumptions):
         for node in graph.nodes:
             try:
@@ -211,7 +211,7 @@ def _type_errors(graph: Graph, skipped: Collection[Node] = (), exact: bool = Fal
     bound: set[str] = set()
     bindings(graph.inputs, bound)
     for node in graph.nodes:
-        binds = {name for name, *_ in bindings(node.outputs, bound)}
+        binds = {each.symbol for each in bindings(node.outputs, bound)}
         if not isinstance(node.op, Op) or node in skipped:
             continue
         try:
@@ -239,7 +239,7 @@ def _check_node(node: Node, op: Op, binds: set[str], exact: bool) -> None:
     except IRError:
         if not _torch_agrees(node, op):
             raise
-    except Exception as error:  # rules take their arguments' number and kind on trust
+    except Exception as error:  # a rule doesn't check the number or the kinds of its arguments
         raise Undecided(f"its arguments don't suit its rules ({error!r})") from None
 
 
@@ -258,7 +258,7 @@ def _check_by_rules(node: Node, op: Op, binds: set[str], scratch: _ScratchBuilde
         _compare(value, kind, binds, scratch.unknown)
     if not exact:
         return
-    is_kernel = op.namespace == "prims" or expand(node) is not None  # primitives refuse what other rules let pass
+    is_kernel = op.namespace == "prims" or expand(node) is not None  # expanding runs the primitives' stricter rules
     for value, kind in zip(node.outputs, kinds, strict=True):
         if is_kernel and value.is_tensor and not node.aliases and kind.is_dense and not value.tensor.is_dense:
             raise Undecided(f"{value} is new memory, but its strides leave gaps or overlap")
@@ -287,7 +287,7 @@ def _compare(value: Value, given: Type, binds: set[str], unknown: set[str]) -> N
 
 
 def _torch_agrees(node: Node, op: Op) -> bool:
-    """A second opinion, since a recorded type is a real result's, which a rule has only to match at symbolic sizes."""
+    """Whether torch's meta kernel gives the stated types. A rule may refuse constant sizes that the real op took."""
     sizes = {name: size_hint(symbol(name)) for name in node.symbols}
     try:
         given = infer_on_meta(op, substitute_arguments(node.args, sizes))
