@@ -9,8 +9,10 @@ import torch
 from torch.testing import assert_close
 
 import sferic
-from sferic.ir import evaluate, parse, verify
+from sferic.ir import Op, evaluate, parse, verify
 from sferic.ir.regions import CudaGraphRegion, NamedRegion, PatternRegion
+from sferic.ir.text.migration import migrate_op
+from sferic.ir.verifier import require_known
 
 HERE = Path(__file__).parent
 STAGES = sorted(path.stem for path in (HERE / "format_1").iterdir())
@@ -87,3 +89,8 @@ def test_options_become_fields():
     assert parse(f"graph f(%x: f32[2] @cuda:0) {{ {node} return %y }}").nodes[0].op == CudaGraphRegion(
         parse(inner), (0,)
     )
+
+
+def test_every_op_of_format_1_is_still_known():
+    for name in (HERE / "format_1_ops.txt").read_text().split():
+        require_known(Op(migrate_op(name, ())[0]))
