@@ -98,7 +98,7 @@ def _captured(vm: Interpreter, result: Any, boundary: Boundary, graph: Graph | N
     outside = vm.outside
     state = [
         Guard(GuardKind.EQUALS, CallResult(f, tuple(map(Constant, a))), value)
-        for f, a, value in vm.recorder.state_guards
+        for (f, a), value in vm.recorder.state.at_entry.items()
     ]
     if graph is None or vm.tentative_refusal:
         guards = (*state, *outside.guards[:_GUARDS_OF_A_REFUSAL], *_rough_guards(outside.inputs))
@@ -144,10 +144,10 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     outside.guard_aliases()
     vm.containers.guard_aliases()
     graph = recorder.finish(name)
-    for function, args in recorder.state_effects:
+    for function, args in recorder.state.changes():
         recipes.step(function, *args)
     written = tuple(sorted(recorder.written))
-    if (written or outside.effects or recorder.state_effects) and (node := raises_too_late(graph)):
+    if (written or outside.effects or recorder.state.changes()) and (node := raises_too_late(graph)):
         raise Unrecordable(f"an error of {node.op} would lose the call's writes, after an op that can't be undone")
     tracked = any(output.requires_grad for node in graph.nodes for output in node.outputs)
     with recorder.paused():
@@ -159,7 +159,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
         written=written,
         overlaps=overlaps,
         tracks_gradients=tracked,
-        autocast=tuple(recorder.autocast),
+        autocast=recorder.state.autocast,
         epilogue=tuple(recipes.steps),
         result=operand,
     )

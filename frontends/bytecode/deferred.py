@@ -122,7 +122,7 @@ class Concretizer:
         return result
 
     def replacement(self, value: Any, pending: list[Any]) -> Any:
-        """It can't fail, since the call's result passes through it: so it doesn't recurse, or hash a user's class."""
+        """The plain form of a value. Every result passes here, so it mustn't fail: no recursion, no hashing."""
         seen, waiting = self.seen, [value]
         while waiting:
             item = new = waiting.pop()

@@ -117,7 +117,7 @@ class Interpreter:
                     raise error
                 error = None
         finally:
-            error = None  # or its traceback would hold this frame, and this frame it
+            error = None  # or this frame and the traceback would keep each other alive
             del frames[floor:]
             self.nesting -= 1
 
@@ -273,7 +273,7 @@ def has_changed_nothing(vm: Interpreter) -> bool:
     if not vm.recording or vm.tentative_refusal or recorder.failure or outside.effects or outside.streams:
         return False
     effects = {node.effect for node in recorder.builder.nodes}
-    return not (recorder.input_writes or recorder.state_effects or effects & {Effect.RANDOM, Effect.EXTERNAL})
+    return not (recorder.input_writes or recorder.state.changes() or effects & {Effect.RANDOM, Effect.EXTERNAL})
 
 
 def rewind(vm: Interpreter, error: BaseException) -> bool:

@@ -40,21 +40,6 @@ class TorchRecorder(Recorder):
         self.state = GlobalState()
         return super().__enter__()
 
-    @property
-    def state_guards(self) -> list[tuple[Callable[..., Any], tuple[Any, ...], Any]]:
-        """`function(*args) == expected` must hold when a later call begins."""
-        return [(function, args, expected) for (function, args), expected in self.state.at_entry.items()]
-
-    @property
-    def state_effects(self) -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
-        """The calls that leave torch's state as this call has."""
-        return self.state.changes()
-
-    @property
-    def autocast(self) -> tuple[str, ...]:
-        """The device types for which the caller has autocast on."""
-        return self.state.autocast
-
     def finish(self, name: str = "graph") -> Graph:
         if torch.is_inference_mode_enabled() != self.state.inference:
             self.fail("the function leaves inference mode changed")
@@ -131,8 +116,8 @@ class GlobalState:
     """The state as one call found it, and the switches that the call has set."""
 
     def __init__(self) -> None:
-        self.at_entry: dict[Getter, Any] = {}
-        self.switched: dict[Getter, Callable[..., Any]] = {}
+        self.at_entry: dict[Getter, Any] = {}  # what each getter must give when a later call begins
+        self.switched: dict[Getter, Callable[..., Any]] = {}  # the setter of each switch that the call has set
         for getter, args in AMBIENT:
             self.read(getter, args)
         self.read(is_deterministic, ())  # it makes some ops raise
@@ -141,7 +126,7 @@ class GlobalState:
         self.at_entry[count_dispatch_modes, ()] = 0
         self.inference = torch.is_inference_mode_enabled()
         self.has_default_device = bool(default_devices()) and self.read(default_devices, ())
-        self.autocast: tuple[str, ...] = ()
+        self.autocast: tuple[str, ...] = ()  # the device types for which the caller has autocast on
         if any_autocast():
             self.autocast = tuple(kind for kind in _AUTOCAST_DEVICES if self.read(torch.is_autocast_enabled, (kind,)))
         for kind in self.autocast:

@@ -1,4 +1,4 @@
-"""Rules for the callables that can't be interpreted, or shouldn't be. Importing a module registers its rules.
+"""Rules for the callables that can't be interpreted, or shouldn't be. Each file here is imported, for its rules.
 
 A Python function with no rule is interpreted. A native one with no rule makes the call fall back. To add a rule, put it
 in the file for its subject (`torch_*.py` for torch's), and a program that uses it in tests/support/programs/library.py:
@@ -21,27 +21,8 @@ at most one rule. If it has none, or that one declines, the families are asked (
 callables that are too many to list. One of them covers all of torch's operators, so those need no rule.
 """
 
-from sferic.frontends.bytecode.rules import (
-    builtins,
-    environment,
-    iterators,
-    mappings,
-    objects,
-    pure,
-    randomness,
-    sequences,
-    text,
-    torch_autograd,
-    torch_bindings,
-    torch_indexing,
-    torch_modules,
-    torch_state,
-    torch_streams,
-    torch_tensors,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "builtins", "environment", "iterators", "mappings", "objects", "pure", "randomness", "sequences", "text",
-    "torch_autograd", "torch_bindings", "torch_indexing", "torch_modules", "torch_state", "torch_streams",
-    "torch_tensors",
-]  # fmt: skip
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -17,7 +17,7 @@ from sferic.frontends.bytecode.decoder import NULL
 from sferic.frontends.bytecode.deferred import visible_type
 from sferic.frontends.bytecode.kinds import Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes, items, operators, text
-from sferic.frontends.bytecode.rules.torch_bindings import call_torch, has_graph_value, run_directly
+from sferic.frontends.bytecode.rules.torch_bindings import call_torch, has_graph_value, run_directly, run_specialized
 from sferic.frontends.guards.paths import MISSING
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _operate(vm: Interpreter, function: Any, /, *operands: Any) -> Any:
 def _power(vm: Interpreter, callee: Any, /, base: Any, exp: Any, mod: Any = None) -> Any:
     if mod is None:
         return operators.binary(vm, "pow", base, exp)
-    return call_torch(vm, run_directly, pow, base, exp, mod) if has_graph_value((base, exp, mod)) else DECLINE
+    return call_torch(vm, run_specialized, pow, base, exp, mod) if has_graph_value((base, exp, mod)) else DECLINE
 
 
 @rule(divmod)

@@ -64,7 +64,7 @@ attributes.SHORTCUTS[id(Module.__getattr__)] = _find_member
 
 @rule(RemovableHandle.__init__)
 def _make_hook_handle(vm: Interpreter, callee: Any, handle: Any, hooks: Any, /, **options: Any) -> Any:
-    """A hook's number only has to be unique. If the call removes each hook that it adds, the counter plays no part."""
+    """A hook's id only has to be unique. If the call removes each hook that it adds, the id counter needs no guard."""
     outside, first = vm.outside, RemovableHandle.next_id
     counter = vm.containers.find(vm.containers.of_class(RemovableHandle))
 

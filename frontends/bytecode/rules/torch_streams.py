@@ -230,7 +230,7 @@ def _record_event(vm: Interpreter, callee: Any, stream: Any, /, event: Any = Non
 
 @rule(TensorBase.record_stream, torch.cuda.empty_cache, *members(torch.accelerator, "empty_cache"))
 def _call_allocator(vm: Interpreter, function: Any, /, *args: Any) -> Any:
-    """The graph looks after its own memory, so these matter only once it has run."""
+    """The graph manages its own memory, so later calls make these calls only after it has run."""
     if args and not _are_recordable(vm, *args[1:]):
         return DECLINE
     with vm.recorder.paused():

@@ -222,8 +222,6 @@ def _math(vm: Interpreter, function: Any, /, *args: Any) -> Any:
 def choose_extreme(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Of two floats or two data-dependent ints, the choice is left to the graph. Sizes are compared, and so guarded."""
     function = _CONVERSIONS.get(function, function)
-    if len(args) == 1 and isinstance(args[0], torch.Tensor):
-        vm.recorder.specialize(vm.recorder.shape(args[0])[:1])
     if kwargs or len(args) != 2 or not all(is_symbolic(n) or type(n) in (int, float) for n in args):
         return function(*args, **kwargs)
     if all(isinstance(number, float) for number in args):

@@ -151,3 +151,8 @@ def test_a_fallback_leaves_no_symbolic_number_behind():
     compiled = without_kernels(function, dynamic=True)
     with pytest.warns(sferic.SfericWarning):
         assert_call_matches(function, compiled, torch.randn(3))
+
+
+@pytest.mark.parametrize("power", [lambda n: pow(n, 2, 5), lambda n: pow(base=n, exp=2, mod=5)])
+def test_a_modular_power_of_a_changing_size(power):
+    serves(lambda x: x * power(x.shape[0]), [torch.randn(n) for n in (3, 4, 4, 3)], traces=2)
