@@ -1,4 +1,7 @@
-"""The table of what we know about each op. Every part is optional: an op with none still runs, through torch."""
+"""The kinds of rule that an op can have. Each is optional: an op with none still runs, through torch.
+
+The rules themselves are in `ir/ops/`, and yes-or-no facts about ops are in `ir/traits.py`.
+"""
 
 from __future__ import annotations
 
@@ -74,6 +77,7 @@ def defining_built_ins() -> Iterator[None]:
 
 @functools.cache
 def load_built_ins() -> None:
+    """Fill the tables. The files that do so import this one, so they are loaded on first use."""
     importlib.import_module("sferic.ir.ops")
 
 
@@ -104,7 +108,7 @@ alias_rule = RuleTable()
 view_rule = RuleTable()
 """`rule(*args)` tells whether eager shares the first argument's memory, for an op that does so only at some sizes.
 
-The recorder calls it for the questions that it asks of `facts`, which become guards.
+The recorder calls it so that the comparisons of sizes that it makes become guards.
 """
 
 wrapped_call = RuleTable()

@@ -20,11 +20,11 @@ from sferic.ir.values import Argument, Value, symbols_in
 
 __all__ = ["has_unknown_results", "may_raise", "misses", "raises_too_late"]
 
-# The usual error rules.
+# The error rules that most ops use.
 
 
 def never(*_: Argument) -> bool:
-    """The type rule asks all that the op asks of its arguments."""
+    """The op can't raise on arguments that its type rule accepts."""
     return False
 
 
@@ -33,7 +33,7 @@ def always(*_: Argument) -> bool:
 
 
 def on_indices(*_: Argument) -> bool:
-    """An index may be out of range. On a GPU that is an assertion, which ends the process's use of the device."""
+    """An index may be out of range. On a GPU that fails an assertion, from which no call can recover."""
     return True
 
 
@@ -54,27 +54,30 @@ def _varies(argument: Argument) -> bool:
 
 
 def may_raise(node: Node, assumptions: tuple[Condition, ...] = ()) -> bool:
-    """An ATen op that decomposes raises if a part does. Any other of torch's does unless its error rule says no."""
+    """Whether the node can fail on inputs that pass the guards.
+
+    An ATen op that decomposes can if one of its parts can. Any other op of torch's can, unless its error rule says no.
+    """
     with assuming(assumptions):
-        return _may_raise(node, asserts=True)
+        return _may_raise(node, counts_gpu_asserts=True)
 
 
 def misses(graph: Graph) -> list[int]:
-    """The positions of the nodes whose failure takes the call back. None does after an outside effect."""
+    """The positions of the nodes whose failure undoes the call. That is impossible after an external effect."""
     nodes = itertools.takewhile(lambda node: node.effect is not Effect.EXTERNAL, graph.nodes)
     with assuming(graph.assumptions):
         return [at for at, node in enumerate(nodes) if node.effect is Effect.CHECK or _may_raise(node)]
 
 
 def raises_too_late(graph: Graph) -> Node | None:
-    """The first node that may raise after an outside effect, when the call can't be taken back."""
+    """The first node that may raise after an external effect, when the call can't be undone."""
     nodes = itertools.dropwhile(lambda node: node.effect is not Effect.EXTERNAL, graph.nodes)
     with assuming(graph.assumptions):
         return next(filter(_may_raise, itertools.islice(nodes, 1, None)), None)
 
 
 def has_unknown_results(node: Node, assumptions: tuple[Condition, ...] = ()) -> bool:
-    """Whether only a look at the node's results can tell that they have their types."""
+    """Whether no rule guarantees the types of the node's results, so that the program must check them."""
     op = node.op
     if isinstance(op, Region) or op.is_own:
         return isinstance(op, Op) and type_rule.find(op) is None
@@ -83,18 +86,20 @@ def has_unknown_results(node: Node, assumptions: tuple[Condition, ...] = ()) -> 
     return bool(node.symbols) and may_raise(node, assumptions)
 
 
-def _may_raise(node: Node, asserts: bool = False) -> bool:
+def _may_raise(node: Node, counts_gpu_asserts: bool = False) -> bool:
     op = node.op
     if isinstance(op, Region):  # a CUDA graph's replay runs no code that could raise
-        return not isinstance(op, CudaGraphRegion) and any(_may_raise(part, asserts) for part in op.graph.nodes)
+        return not isinstance(op, CudaGraphRegion) and any(
+            _may_raise(part, counts_gpu_asserts) for part in op.graph.nodes
+        )
     if op.namespace == "aten":
         op = out_of_place(op) or op
         if (parts := _parts(node, op)) is not None:
-            return any(_may_raise(part, asserts) for part in parts)
+            return any(_may_raise(part, counts_gpu_asserts) for part in parts)
     rule = error_rule.find(op)
     if rule is None:
         return not op.is_own
-    if rule is on_indices and not asserts:
+    if rule is on_indices and not counts_gpu_asserts:
         return bool(node.args[0].device == CPU)
     return bool(rule(*node.args))
 

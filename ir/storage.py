@@ -13,8 +13,8 @@ from sferic.ir.sizes import Dim, evaluate
 from sferic.ir.types import size_hint
 from sferic.ir.values import Value, values_in
 
-SLACK_BYTES = 8 << 20  # what may always be held beyond need, for the sake of speed
-FEW_BYTES = 256 << 10  # a tensor whose lifetime is of no account
+SLACK_BYTES = 8 << 20  # extra memory that a faster plan may always use
+FEW_BYTES = 256 << 10  # the lifetime of a tensor up to this size doesn't matter
 _HUGE = 1 << 24
 
 
@@ -64,7 +64,7 @@ def written_inputs(graph: Graph) -> frozenset[Value]:
 
 
 class Lifetimes:
-    """A lifetime is that of a storage, named by the input or fresh value whose views share it."""
+    """From which node to which each storage is in use. A storage is named by the value that first has it."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._storages = graph, storages(graph)
@@ -119,11 +119,12 @@ def is_large(value: Value) -> bool:
 
 
 def estimated_bytes(value: Value) -> int:
+    """The size, with `size_hint` for each symbol."""
     return _counts(value.shape)[0] * value.dtype.itemsize
 
 
 def most_bytes(value: Value) -> int:
-    """A graph that was traced on small tensors may be called on huge ones."""
+    """The size if each symbol is huge, as it may be on a later call."""
     return _counts(value.shape)[1] * value.dtype.itemsize
 
 

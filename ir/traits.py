@@ -1,7 +1,7 @@
 """Yes-or-no facts about ops. Each op declares its own in `ir/ops/`, beside its rules, and passes ask for them here.
 
 traits.commutes(aten.add, prims.add)                                      # in ir/ops/
-traits.sized_by_data(aten.one_hot, when=lambda x, classes: classes == -1)
+traits.sized_by_data(aten.one_hot, when=lambda x, classes, *_: classes == -1)
 
 if node.op in traits.commutes: ...                                        # in a pass
 if traits.sized_by_data.holds(node.op, node.args): ...
@@ -107,8 +107,8 @@ receives = Trait()  # its write is complete only once another process has sent
 
 sized_by_data = Trait(torch.Tag.dynamic_output_shape)  # the size of a result depends on the numbers in a tensor
 sized_by_floats = Trait()  # the size of a result depends on a float argument
+# The host waits for the GPU, to read a count, a status or the result of a range check. No CUDA graph can hold it.
 waits_for_device = Trait(torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
-"""The host waits for the GPU, to read a count, a status or the result of a range check."""
 reads_only_types = Trait()  # it gives something that isn't a tensor, from its arguments' types alone
 ignores_autocast = Trait()  # views, writes and pointwise ops need no entry
 autocasts_inside = Trait()  # it isn't composite, yet its kernel calls other ops, which autocast reaches

@@ -10,7 +10,7 @@ from attrs import evolve
 
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Node
-from sferic.ir.ops.memory import relaid
+from sferic.ir.ops.memory import copy_with_strides
 from sferic.ir.regions import FusionRegion, Region
 from sferic.ir.rewriting import substitute_arguments, substitute_type
 from sferic.ir.sizes import Size
@@ -113,7 +113,7 @@ def _checked(kernel: Kernel, node: Node) -> Callable[[Sequence[Any]], Any]:
             _require_type(substitute_type(output.type, sizes), actual)
         if isinstance(node.op, FusionRegion):  # the program takes a fusion's strides on trust
             return tuple(
-                actual if actual.stride() == strides else relaid(actual, strides)
+                actual if actual.stride() == strides else copy_with_strides(actual, strides)
                 for output, actual in zip(node.outputs, results, strict=True)
                 for strides in substitute_arguments([output.strides], sizes)
             )

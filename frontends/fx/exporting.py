@@ -17,6 +17,7 @@ from sferic.ir.inference import flatten_results
 from sferic.ir.operators import Op
 from sferic.ir.regions import Region
 from sferic.ir.sizes import Apply, Atom, Size
+from sferic.ir.text.migration import migrate_op
 from sferic.ir.values import Argument, Value
 
 aten = torch.ops.aten
@@ -33,7 +34,9 @@ class OwnOp(torch.nn.Module):
         self.name = name
 
     def forward(self, *args: Any) -> list[Any]:
-        function = implementation.find(Op(self.name))
+        # FX can't hold an Op as an argument, so it has the op's name, as text of format 1 does.
+        name, args = migrate_op(self.name, args)
+        function = implementation.find(Op(name))
         if function is None:
             raise IRError(f"there is no op called {self.name}")
         return flatten_results(function(*args))
@@ -105,8 +108,8 @@ class _FxWriter:
     def read(self, argument: Argument) -> Any:
         if isinstance(argument, tuple):
             return tuple(map(self.read, argument))
-        if isinstance(argument, Op):  # FX can't print one in its code
-            return self.graph.get_attr(self.member(argument.name, argument))
+        if isinstance(argument, Op):
+            return argument.name
         if isinstance(argument, Size) and argument not in self.nodes:
             terms = [self.term(monomial, coefficient) for monomial, coefficient in argument.terms]
             self.nodes[argument] = functools.reduce(functools.partial(self.call, operator.add), terms)

@@ -1,13 +1,22 @@
-"""What we know about each op. Its type rule, decomposition and gradient stand together, in a file for its family."""
+"""What Sferic knows about each op. Its rules (`ir/definitions.py`) and traits (`ir/traits.py`) stand in one place.
+
+Each family of ops has a file, listed below. Four more files hold what the families are written with:
+
+- `defining`: decorators that give an op several rules at once, such as `pointwise` and `composite`.
+- `terms`: `Term`, whose Python operators emit primitives, so that a decomposition reads as a formula.
+- `layouts` and `promotion`: the shapes, strides and dtypes that eager gives to results.
+"""
 
 import importlib
 
 from sferic.ir.definitions import defining_built_ins
 
 _FAMILIES = (
-    "primitives", "scalars", "elementwise", "activations", "views", "factories", "copies", "reductions",
-    "normalization", "indexing", "losses", "matmul", "windows", "randomness", "attention",
-    "streams", "collectives", "memory", "autograd",
+    # Sferic's own ops.
+    "primitives", "scalars", "memory", "autograd", "streams", "collectives",
+    # ATen's.
+    "elementwise", "activations", "views", "factories", "copies", "reductions", "normalization", "indexing", "losses",
+    "matmul", "windows", "randomness", "attention",
 )  # fmt: skip
 
 with defining_built_ins():

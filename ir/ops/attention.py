@@ -14,7 +14,7 @@ from sferic.ir.facts import equal, known_at_least
 from sferic.ir.operators import aten, prims, scalar
 from sferic.ir.ops import layouts
 from sferic.ir.ops.copies import constant_pad, repeated
-from sferic.ir.ops.defining import lowering
+from sferic.ir.ops.defining import in_primitives
 from sferic.ir.ops.layouts import Shape, agreed, along, broadcast_shapes, ceil_div, padded
 from sferic.ir.ops.memory import conform
 from sferic.ir.ops.promotion import HALVES, is_ordinary, widened
@@ -67,7 +67,7 @@ def _result(query: Value, value: Value, shape: Shape | None = None) -> TensorTyp
 def _(query: Value, key: Value, value: Value, mask: Value | None, *settings: Argument) -> TensorType:
     agreed(query.shape[-1], key.shape[-1])
     agreed(key.shape[-2], value.shape[-2])
-    equal(query.shape[-1], value.shape[-1])  # asked so that the graph knows: the fused kernels need it
+    equal(query.shape[-1], value.shape[-1])  # leaves a guard, which the fused kernels rely on
     batches = [(*x.shape[:-3], 1) if settings[-1] else x.shape[:-2] for x in (key, value)]
     scores = (*broadcast_shapes(query.shape[:-2], *batches), query.shape[-2], key.shape[-2])
     if mask is not None:
@@ -76,7 +76,7 @@ def _(query: Value, key: Value, value: Value, mask: Value | None, *settings: Arg
 
 
 def _stand_in(x: Value | None, symbols: dict[str, int]) -> torch.Tensor | None:
-    """A tensor with all that the choice of a kernel depends on, in next to no memory."""
+    """A tiny tensor for which torch would choose the same attention kernel."""
     if x is None:
         return None
     shape = [size if isinstance(size, int) else max(evaluate(size, symbols), 2) for size in x.shape]
@@ -105,7 +105,7 @@ def _(query: Value, key: Value, value: Value, mask: Any, rate: Any, causal: bool
         return NotImplemented
     if kernel == "math":
         return _by_definition(query, key, value, mask, rate, causal, scale, grouped)
-    # The kernels need four axes, and take a unit stride in the last on trust.
+    # The kernels need four axes, and assume that the last has stride 1.
     inputs = [conform(x, x.strides) for x in (reshape(x, padded(x.shape, 4)) for x in (query, key, value))]
     masked = -math.inf
     if kernel == "cudnn" and mask is not None and mask.dtype is torch.bool:
@@ -265,7 +265,7 @@ def _(query: Value, key: Value, value: Value, width: int, heads: int, *rest: Any
     return layouts.fresh(query, query.shape), layouts.fresh(query, weights) if with_weights else NoneType()
 
 
-@lowering(aten._native_multi_head_attention)
+@in_primitives(aten._native_multi_head_attention)
 def _(*args: Any) -> Any:
     mask, with_weights = args[9:11]
     if mask is not None or with_weights or not _is_uniform(args):
@@ -276,7 +276,7 @@ def _(*args: Any) -> Any:
 type_rule(aten._transformer_encoder_layer_fwd)(lambda x, *_: layouts.fresh(x, x.shape))
 
 
-@lowering(aten._transformer_encoder_layer_fwd)
+@in_primitives(aten._transformer_encoder_layer_fwd)
 def _(x: Value, *args: Any) -> Any:
     use_gelu, norm_first, epsilon = args[6:9]
     if args[17] is not None or not _is_uniform((x, *args)):

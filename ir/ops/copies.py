@@ -9,11 +9,12 @@ import torch
 
 from sferic.ir import traits
 from sferic.ir.definitions import alias_rule, decomposition, error_rule, gradient, type_rule, view_rule
+from sferic.ir.errors import require
 from sferic.ir.facts import at_least, less
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
-from sferic.ir.ops.defining import composite, lowering, named
-from sferic.ir.ops.layouts import Shape, agreed, along, axis_of, padded, replaced, require, require_broadcast
+from sferic.ir.ops.defining import composite, in_primitives, named
+from sferic.ir.ops.layouts import Shape, agreed, along, axis_of, padded, replaced, require_broadcast
 from sferic.ir.ops.primitives import cat_type
 from sferic.ir.ops.promotion import ORDINARY, fits, result_type
 from sferic.ir.ops.terms import Term, broadcast, cast, filled, narrow, operand, positions, reshape, unsqueezed, where
@@ -22,7 +23,7 @@ from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Value
 
-# Conversions. Each overload is read as (dtype, device, memory format, whether it always copies, whether it pins).
+# Conversions. Each overload's arguments are read as (dtype, device, memory format, always copies, pin_memory).
 
 _CONVERSIONS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "to.dtype": lambda dtype, _, copy, form: (dtype, None, form, copy, False),
@@ -58,7 +59,7 @@ def _define_conversion(op: Any, read: Callable[..., tuple[Any, ...]]) -> None:
             layouts.ask_unit_sizes(x)
         return converted(x, *args) is x.type
 
-    @lowering(op)
+    @in_primitives(op)
     def _(x: Value, *args: Argument) -> Any:
         kind = converted(x, *args)
         if kind.device != x.device or read(*args)[-1]:
@@ -86,7 +87,7 @@ def contiguous_type(x: Value, memory_format: torch.memory_format) -> TensorType:
     return x.tensor if x.tensor.has_strides(strides) else layouts.viewed(x, x.shape, strides)
 
 
-@lowering(aten.contiguous)
+@in_primitives(aten.contiguous)
 def _(x: Value, memory_format: torch.memory_format) -> Any:
     kind = contiguous_type(x, memory_format)
     return x if kind is x.type else prims.copy(x, kind.strides)
@@ -103,7 +104,7 @@ def _(x: Value, source: Value, non_blocking: bool) -> TensorType:
     return layouts.like(x)
 
 
-@lowering(aten.copy.default)
+@in_primitives(aten.copy.default)
 def _(x: Value, source: Value, non_blocking: bool) -> Any:
     if source.device != x.device or source.ndim > x.ndim:
         return NotImplemented
@@ -161,9 +162,10 @@ def _(x: Value, shifts: Shape, dims: tuple[int, ...]) -> Any:
         size = rolled.shape[axis]
         if not less(0, size):
             return NotImplemented
-        tail = shift % size
-        if tail != 0:
-            rolled = prims.cat([narrow(rolled, axis, size - tail, tail), narrow(rolled, axis, 0, size - tail)], axis)
+        wrapped = shift % size
+        if wrapped != 0:
+            rest = size - wrapped
+            rolled = prims.cat([narrow(rolled, axis, rest, wrapped), narrow(rolled, axis, 0, rest)], axis)
     return reshape(rolled, x.shape)
 
 
@@ -185,7 +187,7 @@ def _(x: Value, widths: Shape, *_: Argument) -> TensorType:
     return layouts.image(x, shape)
 
 
-@lowering(aten.constant_pad_nd)
+@in_primitives(aten.constant_pad_nd)
 def constant_pad(x: Value, widths: Shape, value: Argument) -> Any:
     if not fits(value, x.dtype):
         return NotImplemented
@@ -202,7 +204,7 @@ def constant_pad(x: Value, widths: Shape, value: Argument) -> Any:
     return x
 
 
-@lowering(aten.pad)
+@in_primitives(aten.pad)
 def _(x: Value, widths: Shape, mode: str, value: Argument) -> Any:
     return constant_pad(x, widths, 0 if value is None else value) if mode == "constant" else NotImplemented
 
@@ -252,7 +254,7 @@ type_rule(aten.flip)(lambda x, dims: layouts.like(x))
 gradient(aten.flip)(lambda grad, out, x, dims: aten.flip(grad, dims))
 
 
-@lowering(aten.flip)
+@in_primitives(aten.flip)
 def _(x: Value, dims: tuple[int, ...]) -> Any:
     for axis in (axis_of(dim, x.ndim) for dim in dims if x.ndim):
         x = prims.take(x, axis, prims.sub(x.shape[axis] - 1, positions(x, axis).value))
@@ -271,8 +273,8 @@ def _triangle(keeps: Callable[[Term, Term], Term]) -> Callable[[Value, Dim], Any
 
 
 type_rule(aten.tril, aten.triu)(lambda x, diagonal: layouts.fresh(x, x.shape))
-lowering(aten.tril)(_triangle(lambda columns, limit: columns <= limit))
-lowering(aten.triu)(_triangle(lambda columns, limit: columns >= limit))
+in_primitives(aten.tril)(_triangle(lambda columns, limit: columns <= limit))
+in_primitives(aten.triu)(_triangle(lambda columns, limit: columns >= limit))
 traits.cheap(aten.tril, aten.triu)
 
 

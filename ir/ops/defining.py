@@ -35,8 +35,8 @@ def named(names: str) -> list[Any]:
     return [Op(f"aten.{name}") if "." in name else getattr(aten, name) for name in names.split()]
 
 
-def lowering(*ops: Any) -> Callable[[R], R]:
-    """Define a decomposition that holds only where primitives can compute on the arguments."""
+def in_primitives(*ops: Any) -> Callable[[R], R]:
+    """Define a decomposition that declines the arguments that primitives can't take, such as complex tensors."""
 
     def register(rule: R) -> R:
         decomposition(*ops)(functools.wraps(rule)(lambda *args: rule(*args) if is_ordinary(args) else NotImplemented))
@@ -51,11 +51,11 @@ def rearrangement(*ops: Any) -> Callable[[R], R]:
 
 
 def composite(*ops: Any) -> Callable[[R], R]:
-    """Define a `lowering`, and the type rule that follows from it."""
+    """Define a decomposition as `in_primitives` does, and the type rule that follows from it."""
 
     def register(rule: R) -> R:
         typed_by(*ops)(lambda *args: rule(*args) if is_ordinary(args) else NotImplemented)
-        return lowering(*ops)(rule)
+        return in_primitives(*ops)(rule)
 
     return register
 
@@ -134,7 +134,7 @@ def pointwise(
     def register(formula: R) -> R:
         pointwise_type(*ops, arity=arity, promotion=promotion)
 
-        @lowering(*ops)
+        @in_primitives(*ops)
         def _(*args: Argument) -> Any:
             tensors = [x for x in args[:arity] if is_tensor(x)]
             common, result = promotion(result_type(*args[:arity]))

@@ -17,7 +17,7 @@ from sferic.ir.ops.defining import (
     derivative,
     elementwise_type,
     floating,
-    lowering,
+    in_primitives,
     magnitude,
     named,
     pointwise,
@@ -124,7 +124,7 @@ def _(x: Argument, y: Argument, mode: str | None) -> Any:
     return elementwise_type(result_type(x, y) if mode else floating(result_type(x, y))[1], (x, y))
 
 
-@lowering(*_DIVIDE_BY_MODE)
+@in_primitives(*_DIVIDE_BY_MODE)
 def _(x: Argument, y: Argument, mode: str | None) -> Any:
     if mode is None:
         return aten.div.Tensor(x, y)
@@ -277,7 +277,7 @@ def _select(condition: Value, chosen: Argument, otherwise: Argument, dtype: torc
     return where(Term(condition), *(operand(x, dtype, condition.device) for x in (chosen, otherwise))).value
 
 
-@lowering(*_WHERE)
+@in_primitives(*_WHERE)
 def _(condition: Value, chosen: Argument, otherwise: Argument) -> Any:
     return _select(condition, chosen, otherwise, result_type(chosen, otherwise))
 
@@ -298,7 +298,7 @@ def _(x: Value, mask: Value, value: Argument) -> Any:
     return fresh(x, broadcast_shapes(x.shape, mask.shape))
 
 
-@lowering(aten.masked_fill)
+@in_primitives(aten.masked_fill)
 def _(x: Value, mask: Value, value: Argument) -> Any:
     return _select(mask, value, x, x.dtype)
 
@@ -401,7 +401,7 @@ def _(x: Value, *_: Argument) -> Any:
     return elementwise_type(x.dtype, (x,))
 
 
-@lowering(aten.nan_to_num)
+@in_primitives(aten.nan_to_num)
 def _(x: Value, *given: Argument) -> Any:
     if not x.dtype.is_floating_point or not all(n is None or (is_constant(n) and fits(n, x.dtype)) for n in given):
         return NotImplemented

@@ -10,10 +10,11 @@ import torch
 
 from sferic.ir import traits
 from sferic.ir.definitions import error_rule, gradient, type_rule
+from sferic.ir.errors import require
 from sferic.ir.facts import at_least, less
 from sferic.ir.operators import aten, prims
-from sferic.ir.ops.defining import lowering, named
-from sferic.ir.ops.layouts import Shape, ceil_div, formatted, like, placed, require
+from sferic.ir.ops.defining import in_primitives, named
+from sferic.ir.ops.layouts import Shape, ceil_div, formatted, like, placed
 from sferic.ir.ops.promotion import HALVES, dtype_of, fits, is_constant, is_tensor, kind_of
 from sferic.ir.ops.terms import Term, broadcast, cast, filled, positions
 from sferic.ir.raising import on_numbers
@@ -22,7 +23,7 @@ from sferic.ir.types import TensorType
 from sferic.ir.values import Argument, Value
 
 
-def made(shape: Shape, dtype: Any, layout: Any, device: Any, pinned: Any, memory_format: Any = None) -> Any:
+def made(shape: Shape, dtype: Any, layout: Any, device: Any, pin_memory: Any, memory_format: Any = None) -> Any:
     """The type of a new tensor, from a factory's trailing arguments."""
     if layout not in (None, torch.strided) or memory_format not in (None, torch.contiguous_format):
         return NotImplemented
@@ -30,14 +31,14 @@ def made(shape: Shape, dtype: Any, layout: Any, device: Any, pinned: Any, memory
     return TensorType.dense(dtype or torch.get_default_dtype(), shape, placed(device))
 
 
-def made_like(x: Value, dtype: Any, layout: Any, device: Any, pinned: Any, memory_format: Any) -> Any:
+def made_like(x: Value, dtype: Any, layout: Any, device: Any, pin_memory: Any, memory_format: Any) -> Any:
     if layout not in (None, torch.strided):
         return NotImplemented
     return TensorType(dtype or x.dtype, x.shape, formatted(x, memory_format), placed(device or x.device))
 
 
-def _made_new(x: Value, shape: Shape, dtype: Any, layout: Any, device: Any, pinned: Any) -> Any:
-    return made(shape, dtype or x.dtype, layout, device or x.device, pinned)
+def _made_new(x: Value, shape: Shape, dtype: Any, layout: Any, device: Any, pin_memory: Any) -> Any:
+    return made(shape, dtype or x.dtype, layout, device or x.device, pin_memory)
 
 
 def _full(kind: Any, number: Argument) -> Any:
@@ -46,22 +47,26 @@ def _full(kind: Any, number: Argument) -> Any:
     return prims.full(kind.shape, number, kind.dtype, kind.device)
 
 
-def _uniform(op: Any, rule: Callable[..., Any], number: Callable[..., Argument], pinned: int = -1) -> None:
+def _define_constant(
+    op: Any, rule: Callable[..., Any], number: Callable[..., Argument], pin_memory_at: int = -1
+) -> None:
     type_rule(op)(rule)
     error_rule(op)(on_numbers)
-    lowering(op)(lambda *args: NotImplemented if args[pinned] else _full(rule(*args), number(*args)))
+    in_primitives(op)(lambda *args: NotImplemented if args[pin_memory_at] else _full(rule(*args), number(*args)))
 
 
-_uniform(aten.zeros.default, made, lambda *_: 0)
-_uniform(aten.ones.default, made, lambda *_: 1)
-_uniform(aten.full.default, lambda shape, n, dtype, *rest: made(shape, dtype or dtype_of(n), *rest), lambda *a: a[1])
-_uniform(aten.scalar_tensor, lambda n, *rest: made((), *rest), lambda *args: args[0])
-_uniform(aten.zeros_like, made_like, lambda *_: 0, pinned=-2)
-_uniform(aten.ones_like, made_like, lambda *_: 1, pinned=-2)
-_uniform(aten.full_like, lambda x, n, *rest: made_like(x, *rest), lambda *args: args[1], pinned=-2)
-_uniform(aten.new_zeros, _made_new, lambda *_: 0)
-_uniform(aten.new_ones, _made_new, lambda *_: 1)
-_uniform(aten.new_full, lambda x, shape, n, *rest: _made_new(x, shape, *rest), lambda *args: args[2])
+_define_constant(aten.zeros.default, made, lambda *_: 0)
+_define_constant(aten.ones.default, made, lambda *_: 1)
+_define_constant(
+    aten.full.default, lambda shape, n, dtype, *rest: made(shape, dtype or dtype_of(n), *rest), lambda *a: a[1]
+)
+_define_constant(aten.scalar_tensor, lambda n, *rest: made((), *rest), lambda *args: args[0])
+_define_constant(aten.zeros_like, made_like, lambda *_: 0, pin_memory_at=-2)
+_define_constant(aten.ones_like, made_like, lambda *_: 1, pin_memory_at=-2)
+_define_constant(aten.full_like, lambda x, n, *rest: made_like(x, *rest), lambda *args: args[1], pin_memory_at=-2)
+_define_constant(aten.new_zeros, _made_new, lambda *_: 0)
+_define_constant(aten.new_ones, _made_new, lambda *_: 1)
+_define_constant(aten.new_full, lambda x, shape, n, *rest: _made_new(x, shape, *rest), lambda *args: args[2])
 
 type_rule(aten.empty.memory_format)(made)
 type_rule(aten.empty_like)(made_like)
@@ -78,11 +83,11 @@ def _real_range(ends: tuple[Argument, ...], steps: int, *options: Any) -> Any:
 
 
 @type_rule(aten.empty_strided)
-def _(shape: Shape, strides: Shape, dtype: Any, layout: Any, device: Any, pinned: Any) -> TensorType:
+def _(shape: Shape, strides: Shape, dtype: Any, layout: Any, device: Any, pin_memory: Any) -> TensorType:
     return TensorType(dtype or torch.get_default_dtype(), shape, strides, placed(device))
 
 
-@lowering(aten.fill, aten.zero)
+@in_primitives(aten.fill, aten.zero)
 def _(x: Value, value: Argument = 0) -> Any:
     if is_tensor(value):
         return broadcast(cast(value, x.dtype), x.shape) if value.device == x.device else NotImplemented
@@ -116,7 +121,7 @@ def arange_type(*args: Any) -> Any:
     return NotImplemented
 
 
-@lowering(*_ARANGE)
+@in_primitives(*_ARANGE)
 def _(*args: Any) -> Any:
     kind = arange_type(*args)
     if kind is NotImplemented or kind.dtype in HALVES or args[-1]:
@@ -136,7 +141,7 @@ def eye_type(*args: Any) -> Any:
     return made((args[0], args[-5]), *args[-4:])
 
 
-@lowering(aten.eye)
+@in_primitives(aten.eye)
 def _(*args: Any) -> Any:
     kind = eye_type(*args)
     if kind is NotImplemented or args[-1]:

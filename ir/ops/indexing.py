@@ -9,10 +9,11 @@ import torch
 from sferic.ir import traits
 from sferic.ir.builder import fresh_size
 from sferic.ir.definitions import error_rule, gradient, type_rule
+from sferic.ir.errors import require
 from sferic.ir.facts import at_least, equal, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
-from sferic.ir.ops.defining import lowering, named
+from sferic.ir.ops.defining import in_primitives, named
 from sferic.ir.ops.layouts import (
     Shape,
     agreed,
@@ -22,7 +23,6 @@ from sferic.ir.ops.layouts import (
     padded,
     product,
     replaced,
-    require,
     require_broadcast,
 )
 from sferic.ir.ops.terms import Term, cast, filled, narrow, needs_gradient, permute, reshape, sum_to, where
@@ -57,7 +57,7 @@ traits.waits_for_device("aten.embedding_renorm*", "aten.embedding_bag*", "aten._
 type_rule(aten.embedding)(lambda weight, index, *_: fresh(weight, (*index.shape, *weight.shape[1:])))
 
 
-@lowering(aten.embedding)
+@in_primitives(aten.embedding)
 def _(weight: Value, index: Value, padding: Dim, by_frequency: bool, sparse: bool) -> Any:
     return NotImplemented if sparse and weight.requires_grad else _take(weight, 0, index)
 
@@ -77,7 +77,7 @@ def _(x: Value, dim: int, index: Value) -> TensorType:
     return fresh(x, replaced(x.shape, axis_of(dim, x.ndim), index.tensor.numel) if x.ndim else ())
 
 
-@lowering(aten.index_select.default)
+@in_primitives(aten.index_select.default)
 def _(x: Value, dim: int, index: Value) -> Any:
     if not (x.ndim and known_at_least(x.tensor.numel, 1)):  # eager checks the indices even if the result is empty
         return NotImplemented
@@ -95,7 +95,7 @@ def _(x: Value, dim: int, index: Value, sparse: bool) -> TensorType:
     return fresh(x, index.shape)
 
 
-@lowering(aten.gather.default)
+@in_primitives(aten.gather.default)
 def _(x: Value, dim: int, index: Value, sparse: bool) -> Any:
     if not x.ndim or index.ndim != x.ndim or (sparse and x.requires_grad):
         return NotImplemented
@@ -163,7 +163,7 @@ def _from_the_front(index: Value, size: Dim) -> Term:
     return where(places < 0, places + size, places)
 
 
-@lowering(aten.index.Tensor, aten._unsafe_index.Tensor)
+@in_primitives(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _(x: Value, indices: Indices) -> Any:
     given, axes = [index for index in indices if index is not None], _indexed_axes(indices)
     if not given or _has_mask(indices) or any(index.device != x.device for index in given):

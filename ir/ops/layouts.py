@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import torch
 
-from sferic.ir.errors import IRError
+from sferic.ir.errors import IRError, require
 from sferic.ir.facts import equal, known_equal
 from sferic.ir.sizes import Dim
 from sferic.ir.types import CPU, TensorType, dense_strides, size_hint
@@ -24,17 +24,12 @@ _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 # Shapes and axes.
 
 
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise IRError(message)
-
-
 def product(sizes: Iterable[Dim]) -> Dim:
     return math.prod(sizes)
 
 
 def require_unrefuted(*margins: Dim) -> None:
-    """Refuse a view that evidently reaches outside its tensor: none of these may be a negative int."""
+    """Refuse a view that is known to reach outside its tensor. A margin is room to spare, and may be symbolic."""
     require(not any(isinstance(margin, int) and margin < 0 for margin in margins), "the view doesn't fit its tensor")
 
 
@@ -101,7 +96,7 @@ def _broadcast_sizes(left: Dim, right: Dim) -> Dim:
 
 
 def broadcasts_plainly(shape: Sequence[Dim], target: Sequence[Dim]) -> bool:
-    """Whether each size is the constant 1, or is known to be the target's: all that a kernel's strides can say."""
+    """Whether each size is the constant 1 or is known to be the target's, so that a stride of 0 can broadcast it."""
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size == 1 or known_equal(size, full) for size, full in pairs)
 
@@ -120,7 +115,7 @@ def ceil_div(left: Dim, right: Dim) -> Dim:
 
 
 def device_of(tensors: Sequence[Value]) -> torch.device:
-    """A CPU tensor with no axes may join tensors that are elsewhere."""
+    """The device of an op's result. A CPU tensor with no axes may be mixed with tensors on another device."""
     return next((tensor.device for tensor in tensors if tensor.device != CPU), CPU)
 
 
@@ -241,20 +236,20 @@ def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | Non
 
 
 def has_view(x: Value, target: Shape) -> bool:
-    """Whether `x` has a view in that shape. Where that isn't evident, it asks what the answer hangs on."""
+    """Whether `x` has a view in that shape. If that depends on symbols, they are compared, which leaves guards."""
     if reshaped_strides(x.shape, x.strides, target) is not None or equal(x.tensor.numel, 0):
         return True
     return _view_strides(x.shape, x.strides, target, equal) is not None
 
 
 def lies_as(shape: Shape, strides: Shape, wanted: Shape) -> bool:
-    """As `has_strides`, but it asks about the sizes at which a stride doesn't matter."""
+    """Whether the strides are the wanted ones, but for axes of size 1. It compares symbols, which leaves guards."""
     axes = zip(shape[::-1], strides[::-1], wanted[::-1], strict=True)
     return all(size == 1 or equal(a, b) or equal(size, 1) for size, a, b in axes) or any(equal(n, 0) for n in shape)
 
 
 def ask_unit_sizes(x: Value) -> None:
-    """Which layout a tensor resembles changes where a size is 1."""
+    """Guard whether each size is 1, since that changes which memory format the tensor's strides suggest."""
     for size in x.shape:
         equal(size, 1)
 

@@ -11,7 +11,7 @@ from sferic.ir.definitions import Rule, gradient, type_rule
 from sferic.ir.facts import known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.activations import sigmoid
-from sferic.ir.ops.defining import composite, lowering, named
+from sferic.ir.ops.defining import composite, in_primitives, named
 from sferic.ir.ops.elementwise import clamp, sign
 from sferic.ir.ops.layouts import agreed, along, fresh, replaced
 from sferic.ir.ops.normalization import below_peak
@@ -88,7 +88,7 @@ def _(x: Value, target: Value, weight: Value | None, reduction: int, *_: Argumen
     return fresh(x, rows if reduction == NONE else (), result_type(x, target, weight) if is_soft else x.dtype)
 
 
-@lowering(*_NLL)
+@in_primitives(*_NLL)
 def _(x: Value, target: Value, weight: Value | None, reduction: int, ignored: Dim) -> Any:
     if not _has_labels(x, target):
         return NotImplemented
@@ -97,7 +97,7 @@ def _(x: Value, target: Value, weight: Value | None, reduction: int, ignored: Di
     return _reduce_labelled(labels.weighted(-picked), labels, reduction, x)
 
 
-@lowering(aten.cross_entropy_loss)
+@in_primitives(aten.cross_entropy_loss)
 def _(x: Value, target: Value, weight: Value | None, reduction: int, ignored: Dim, smoothing: Argument) -> Any:
     axis = _class_axis(x)
     if not known_at_least(x.shape[axis], 1) or type(smoothing) is not float:

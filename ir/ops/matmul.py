@@ -10,6 +10,7 @@ import torch
 from sferic.ir import traits
 from sferic.ir.builder import fresh_size
 from sferic.ir.definitions import error_rule, gradient, type_rule
+from sferic.ir.errors import require
 from sferic.ir.facts import less
 from sferic.ir.operators import aten
 from sferic.ir.ops.defining import composite, named
@@ -21,7 +22,6 @@ from sferic.ir.ops.layouts import (
     fresh,
     product,
     reduced,
-    require,
     require_broadcast,
     viewed,
 )

@@ -1,4 +1,4 @@
-"""Ops by which a graph with no writes speaks of memory: who owns it, how it is laid out, and what is written."""
+"""The ops that stand for writes, aliasing and layout in a graph that has been functionalized."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ from sferic.ir.values import Value
 
 # Views, and writes through them.
 
-# How a view is cut from its root. Each step is a view op and its arguments after the first; if that op gives several
-# views, an index follows. `x[1]` is `((prims.slice, (0, 1, 1, 1)), (prims.reshape, ((3,),)))`.
+# The steps from a tensor, the root, to a view of it. Each is a view op and its arguments after the first; if that op
+# gives several views, an index follows. `x[1]` is `((prims.slice, (0, 1, 1, 1)), (prims.reshape, ((3,),)))`.
 ViewPath: TypeAlias = tuple[tuple[Any, ...], ...]
 
 update = Op("memory.update")
@@ -43,7 +43,7 @@ update_ = Op("memory.update_")
 """`update`, written into root. Only re-inplacing makes it."""
 
 view = Op("memory.view")
-"""`view(root, path)`: the view at `path`, cut from root's real memory, as `as_strided` needs."""
+"""`view(root, path)`: the view at `path`, taken from root in eager's layout, as `as_strided` needs."""
 
 traits.mergeable(update, update_)
 traits.scatters(update)
@@ -91,7 +91,7 @@ def follow(root: Value, path: ViewPath) -> Value:
     return root
 
 
-def relaid(x: Tensor, strides: Sequence[int]) -> Tensor:
+def copy_with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
     """A copy of x with exactly these strides."""
     result = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
     fill(result, x)
@@ -135,7 +135,7 @@ def update_in_place(root: Tensor, value: Tensor, path: ViewPath) -> Tensor:
 
 @implementation(update)
 def _update(root: Tensor, value: Tensor, path: ViewPath) -> Tensor:
-    return update_in_place(root.clone() if is_plain(path) else relaid(root, root.stride()), value, path)
+    return update_in_place(root.clone() if is_plain(path) else copy_with_strides(root, root.stride()), value, path)
 
 
 @type_rule(update, update_)
@@ -167,16 +167,16 @@ def _(*args: Any) -> int:
     return 0
 
 
-# Ops that keep a tensor's numbers, and settle where they lie or where their gradient goes.
+# Ops that keep a tensor's values, and fix its memory or its gradient's destination.
 
 own = Op("memory.own")
-"""`own(x, strides)`: x's numbers in that layout, in memory that nobody else holds. It is never merged or folded."""
+"""`own(x, strides)`: x in that layout, in memory that no other value shares. It is never merged or folded."""
 
 conform = Op("memory.conform")
 """`conform(x, strides)`: x itself if it has that layout, and otherwise a copy that has."""
 
 graft = Op("memory.graft")
-"""`graft(value, history)`: value's numbers, whose gradient goes to `history`."""
+"""`graft(value, history)`: `value`, but its gradient goes to `history`. A write under `no_grad` leaves this."""
 
 traits.mergeable(graft)
 traits.keeps_elements(graft)
@@ -204,12 +204,12 @@ def _(grad: Value, out: Value, x: Value, strides: tuple[Dim, ...]) -> Value:
     return grad
 
 
-implementation(own)(relaid)
+implementation(own)(copy_with_strides)
 
 
 @implementation(conform)
 def _conform(x: Tensor, strides: Sequence[int]) -> Tensor:
-    return x if x.stride() == strides else relaid(x, strides)
+    return x if x.stride() == strides else copy_with_strides(x, strides)
 
 
 @alias_rule(conform, graft)
@@ -260,15 +260,18 @@ apply_ = Op("memory.apply_")
 """`apply`, without the copies. Only re-inplacing makes it."""
 
 overlay = Op("memory.overlay")
-"""`overlay(old, new, mine, theirs)`: what input `mine`, holding `old`, holds once input `theirs` is given `new`."""
+"""`overlay(old, new, mine, theirs)`: the contents of the input `mine` after a write to an input that overlaps it.
+
+`old` is what `mine` held before, and `new` is what is written to `theirs`.
+"""
 
 written = Op("memory.written")
-"""`written(tensors)`: tells autograd that a kernel wrote to these tensors behind torch's back."""
+"""`written(tensors)`: tells autograd that a kernel wrote to these tensors without going through torch."""
 
 unversioned = Op("memory.unversioned")
-"""`unversioned(x)`: x's memory, in a tensor whose writes autograd doesn't count."""
+"""`unversioned(x)`: `x.data`, a write to which doesn't advance the version of x."""
 
-_WIDEST_ELEMENT = 16
+_WIDEST_ELEMENT = 16  # bytes
 
 error_rule(apply, apply_)(always)
 wrapped_call(apply, apply_)(lambda op, writes, kept, *args: (op, args))
@@ -298,7 +301,7 @@ def _apply_in_place(op: Op, writes: Sequence[int], kept: Sequence[int], *args: A
 def _copied(argument: Any) -> Any:
     if isinstance(argument, tuple | list):
         return [_copied(item) for item in argument]
-    return None if argument is None else relaid(argument, argument.stride())
+    return None if argument is None else copy_with_strides(argument, argument.stride())
 
 
 @implementation(overlay)

@@ -14,11 +14,12 @@ import torch
 
 from sferic.ir import traits
 from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.errors import require
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
-from sferic.ir.ops.defining import composite, lowering, named
-from sferic.ir.ops.layouts import Shape, agreed, along, axes_of, reduced, require
+from sferic.ir.ops.defining import composite, in_primitives, named
+from sferic.ir.ops.layouts import Shape, agreed, along, axes_of, reduced
 from sferic.ir.ops.promotion import HALVES, widened
 from sferic.ir.ops.reductions import moments
 from sferic.ir.ops.terms import Term, broadcast, cast, count, needs_gradient, operand, reshape, term, where
@@ -65,9 +66,11 @@ def _shares(shifted: Term, peak: Term, axes: Axes) -> Term:
     return weights * (1.0 / weights.sum(axes))
 
 
-lowering(*_SOFTMAX)(_softmax(_shares))
-lowering(aten._safe_softmax)(_softmax(lambda x, peak, axes: where(peak.eq(-math.inf), 0.0, _shares(x, peak, axes))))
-lowering(*_LOG_SOFTMAX)(_softmax(lambda shifted, peak, axes: shifted - shifted.exp().sum(axes).log()))
+in_primitives(*_SOFTMAX)(_softmax(_shares))
+in_primitives(aten._safe_softmax)(
+    _softmax(lambda x, peak, axes: where(peak.eq(-math.inf), 0.0, _shares(x, peak, axes)))
+)
+in_primitives(*_LOG_SOFTMAX)(_softmax(lambda shifted, peak, axes: shifted - shifted.exp().sum(axes).log()))
 
 
 @gradient(*_SOFTMAX, aten._safe_softmax)
@@ -153,7 +156,7 @@ def _layer_norm(x: Value, shape: Shape, weight: Any, bias: Any, epsilon: Argumen
     return _affine(statistics.centred * statistics.scale, *_widen(x, weight, bias)).into(x.dtype), statistics
 
 
-lowering(aten.layer_norm)(lambda *args: _layer_norm(*args[:5])[0])
+in_primitives(aten.layer_norm)(lambda *args: _layer_norm(*args[:5])[0])
 
 
 @composite(aten.native_layer_norm)
@@ -185,7 +188,7 @@ def _inverse_rms(x: Term, axes: Axes, epsilon: Argument) -> Term:
     return ((x * x).mean(axes) + (torch.finfo(x.dtype).eps if epsilon is None else epsilon)).rsqrt()
 
 
-@lowering(aten.rms_norm)
+@in_primitives(aten.rms_norm)
 def _(x: Value, shape: Shape, weight: Value | None, epsilon: Argument) -> Any:
     wide = term(x)
     return _affine(wide * _inverse_rms(wide, _trailing(x, shape), epsilon), *_widen(x, weight)).into(x.dtype)
@@ -233,7 +236,7 @@ def _(x: Value, *args: Any) -> TensorType:
     return layouts.image(x, x.shape)
 
 
-@lowering(aten.batch_norm)
+@in_primitives(aten.batch_norm)
 def batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *args: Any) -> Any:
     epsilon = args[1]
     if training:
@@ -244,7 +247,7 @@ def batch_norm(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, train
     return _channel_norm(x, Standardized(term(x) - centre, centre, (spread + epsilon).rsqrt()), weight, bias)
 
 
-@lowering(aten._native_batch_norm_legit_no_training)
+@in_primitives(aten._native_batch_norm_legit_no_training)
 def _(x: Value, weight: Any, bias: Any, mean: Value, variance: Value, momentum: Argument, epsilon: Argument) -> Any:
     if x.device.type != "cpu" or x.dtype in HALVES:
         return NotImplemented
@@ -262,7 +265,7 @@ def native_batch_norm_type(x: Value, *args: Any) -> Any:
     return layouts.image(x, x.shape), *[layouts.fresh(x, x.shape[1:2], dtype)] * 2
 
 
-@lowering(aten.native_batch_norm)
+@in_primitives(aten.native_batch_norm)
 def _(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *args: Any) -> Any:
     if not training or mean is not None or variance is not None:
         return NotImplemented
@@ -277,7 +280,7 @@ def _(x: Value, *args: Any) -> Any:
     return kinds if kinds is NotImplemented else (*kinds, *map(layouts.like, args[2:4]))
 
 
-@lowering(aten._native_batch_norm_legit_functional)
+@in_primitives(aten._native_batch_norm_legit_functional)
 def _(x: Value, weight: Any, bias: Any, mean: Value, variance: Value, training: bool, *args: Any) -> Any:
     """Gives what `native_batch_norm` does, then the new running statistics."""
     if not training:
@@ -367,7 +370,7 @@ def _(x: Value, groups: Dim, weight: Value | None, bias: Value | None, *_: Argum
     return layouts.image(x, x.shape) if x.device.type == "cpu" else layouts.fresh(x, x.shape)
 
 
-@lowering(aten.group_norm)
+@in_primitives(aten.group_norm)
 def group_norm(x: Value, groups: Dim, weight: Any, bias: Any, epsilon: Argument, *_: bool) -> Value:
     return _channel_norm(x, Groups(x, groups).standardize(epsilon), weight, bias)
 
@@ -380,7 +383,7 @@ def group_norm_gradient(grad: Value, out: Any, x: Value, groups: Dim, weight: An
     return by_input, None, *rest
 
 
-@lowering(aten.instance_norm)
+@in_primitives(aten.instance_norm)
 def _(x: Value, weight: Any, bias: Any, mean: Any, variance: Any, own_statistics: bool, *args: Any) -> Any:
     if not own_statistics:
         return batch_norm(x, weight, bias, mean, variance, False, *args)

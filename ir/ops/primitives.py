@@ -14,22 +14,12 @@ from torch import Tensor
 
 from sferic.ir import traits
 from sferic.ir.definitions import alias_rule, effect_rule, error_rule, gradient, implementation, type_rule
-from sferic.ir.errors import CheckFailed, Undecided
+from sferic.ir.errors import CheckFailed, Undecided, require
 from sferic.ir.facts import equal
 from sferic.ir.graph import Effect
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
-from sferic.ir.ops.layouts import (
-    Shape,
-    agreed,
-    broadcast_shapes,
-    padded,
-    product,
-    reduced,
-    replaced,
-    require,
-    require_unrefuted,
-)
+from sferic.ir.ops.layouts import Shape, agreed, broadcast_shapes, padded, product, reduced, replaced, require_unrefuted
 from sferic.ir.ops.promotion import is_constant, is_tensor, result_type
 from sferic.ir.ops.terms import Term, broadcast, filled, narrow, needs_gradient, positions, where
 from sferic.ir.raising import on_indices

@@ -19,7 +19,7 @@ from sferic.ir.definitions import (
 from sferic.ir.graph import Effect
 from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops import layouts
-from sferic.ir.ops.defining import lowering, named
+from sferic.ir.ops.defining import in_primitives, named
 from sferic.ir.ops.factories import made, made_like
 from sferic.ir.ops.layouts import broadcast_shapes
 from sferic.ir.ops.terms import Term, broadcast, term
@@ -94,7 +94,7 @@ def _(x: Value, rate: Argument, training: bool) -> Any:
     return dropout(x, rate, training)
 
 
-@lowering(aten.dropout)
+@in_primitives(aten.dropout)
 def dropout(x: Value, rate: Argument, training: bool) -> Any:
     if not _drops(x, rate, training):
         return x

@@ -11,10 +11,11 @@ import torch
 from sferic.ir import traits
 from sferic.ir.builder import fresh_size
 from sferic.ir.definitions import Rule, error_rule, gradient, type_rule
+from sferic.ir.errors import require
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
-from sferic.ir.ops.defining import composite, lowering, named
-from sferic.ir.ops.layouts import axes_of, axis_of, broadcast_shapes, fresh, reduced, replaced, require
+from sferic.ir.ops.defining import composite, in_primitives, named
+from sferic.ir.ops.layouts import axes_of, axis_of, broadcast_shapes, fresh, reduced, replaced
 from sferic.ir.ops.promotion import accumulated, inexact, is_constant, real_part, result_type
 from sferic.ir.ops.terms import Term, broadcast, cast, count, positions, reshape, term, where
 from sferic.ir.raising import never, on_sizes
@@ -85,7 +86,7 @@ def _define_reduction(
         return broadcast(result.value, x.shape) if isinstance(result, Term) else result
 
     if formula:
-        lowering(*ops)(decompose)
+        in_primitives(*ops)(decompose)
     if slope:
         gradient(*ops)(differentiate)
 

@@ -10,6 +10,7 @@ import torch
 
 from sferic.ir import traits
 from sferic.ir.definitions import R, error_rule, gradient, type_rule, view_rule
+from sferic.ir.errors import require
 from sferic.ir.facts import at_least, equal, less
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.defining import named, rearrangement
@@ -24,7 +25,6 @@ from sferic.ir.ops.layouts import (
     padded,
     product,
     replaced,
-    require,
     require_broadcast,
     viewed,
 )

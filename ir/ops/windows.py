@@ -10,12 +10,13 @@ import torch
 
 from sferic.ir import traits
 from sferic.ir.definitions import error_rule, gradient, training_form, type_rule
+from sferic.ir.errors import require
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten
 from sferic.ir.ops import layouts
 from sferic.ir.ops.copies import repeated
-from sferic.ir.ops.defining import lowering, named
-from sferic.ir.ops.layouts import Shape, agreed, ceil_div, padded, require
+from sferic.ir.ops.defining import in_primitives, named
+from sferic.ir.ops.layouts import Shape, agreed, ceil_div, padded
 from sferic.ir.ops.terms import needs_gradient, reshape, term
 from sferic.ir.raising import on_sizes
 from sferic.ir.sizes import Dim, Size
@@ -169,7 +170,7 @@ def _define_pooling(rank: int) -> None:
     type_rule(adaptive)(lambda x, space: _resized(x, _each(space, rank)))
     type_rule(adaptive_largest)(lambda x, space: _with_indices(_resized(x, _each(space, rank))))
 
-    @lowering(adaptive)
+    @in_primitives(adaptive)
     def _(x: Value, space: Shape) -> Any:
         is_global = all(size == 1 for size in space) and x.dtype.is_floating_point
         is_global &= all(known_at_least(size, 1) for size in x.shape[-rank:])
@@ -223,7 +224,7 @@ def _define_resampling(name: str, rank: int) -> None:
         return backward(grad, out.shape[2:], x.shape, *settings[:-1], *(settings[-1] or (None,) * rank))
 
     if "nearest" in name:
-        lowering(by_list)(_repeat_pixels)
+        in_primitives(by_list)(_repeat_pixels)
 
 
 def _whole_factors(x: Value, size: Shape | None, factors: tuple[Any, ...] | None) -> Shape | None:
