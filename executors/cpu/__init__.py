@@ -9,8 +9,6 @@ A fusion's loop IR becomes C through these files:
 `library/` has fixed C kernels for matmul, attention and convolution. `native/` compiles, loads and calls both kinds.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from sferic.executors.cpu import library, native
@@ -24,7 +22,6 @@ from sferic.ir.types import size_hint
 from sferic.registry.executor import Kernel
 
 __all__ = ["CpuExecutor", "executor"]
-
 
 MOST_BY_LANE = 2048
 

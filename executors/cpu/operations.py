@@ -1,14 +1,13 @@
 """How each dtype and each elementwise operation is written in C, for scalars and for vectors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
 import attrs
 import torch
 
-from sferic.executors.fusion.loop_ir import Immediate
+from sferic.executors.fusion.loop_ir import INFIX, Immediate, reduction_identity
+from sferic.ir.ops.primitives import COMPARISONS
 
 
 @attrs.frozen
@@ -36,17 +35,12 @@ TYPES = {
 }
 
 # In a template, {t} is the type that operands are held as, and {f} is the C library's suffix for it.
-_OPERATORS = {
-    "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}", "neg": "-{0}", "invert": "~{0}",
-    "bit_and": "{0} & {1}", "bit_or": "{0} | {1}", "bit_xor": "{0} ^ {1}",
-}  # fmt: skip
+_OPERATORS = {op: text for op, text in INFIX.items() if op not in COMPARISONS}  # these work on vectors too
 _FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt")
 _ROUNDINGS = ("floor", "ceil", "trunc")
 SCALAR = {
-    **_OPERATORS,
+    **INFIX,
     **{name: f"__builtin_{name}{{f}}({{0}})" for name in (*_FUNCTIONS, *_ROUNDINGS)},
-    "eq": "{0} == {1}", "ne": "{0} != {1}", "lt": "{0} < {1}", "le": "{0} <= {1}",
-    "gt": "{0} > {1}", "ge": "{0} >= {1}",
     "abs": "__builtin_fabs{f}({0})",
     "round": "__builtin_rint{f}({0})",
     "rsqrt": "1 / __builtin_sqrt{f}({0})",
@@ -74,7 +68,6 @@ VECTOR = {
     "i32": _INTEGER,
     "i64": _INTEGER,
 }
-COMBINING = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 
 @attrs.frozen
@@ -117,12 +110,7 @@ def constant(step: Immediate) -> CValue:
 
 
 def identity(op: str, dtype: torch.dtype) -> CValue:
-    """What a reduction starts from."""
-    if op == "sum":
-        return constant(Immediate(dtype, "0"))
-    if dtype.is_floating_point:
-        return constant(Immediate(dtype, "-inf" if op == "amax" else "inf"))
-    return constant(Immediate(dtype, str(torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max)))
+    return constant(Immediate(dtype, str(reduction_identity(op, dtype))))
 
 
 def scalar_expression(op: str, operands: Sequence[str], dtype: torch.dtype) -> str:

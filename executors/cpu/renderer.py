@@ -1,7 +1,5 @@
 """Writing a kernel as C: the loops of its schedule, around the statements of its steps."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterator, Sequence
@@ -13,12 +11,12 @@ import torch
 
 from sferic.executors.cpu import operations
 from sferic.executors.cpu.native import Scratch
-from sferic.executors.cpu.operations import COMBINING, CValue
+from sferic.executors.cpu.operations import CValue
 from sferic.executors.cpu.schedule import (
     WIDEST,
     Schedule,
     Sweep,
-    is_wide,
+    has_64_bit_lanes,
     schedule,
     sequential_accesses,
     size_of,
@@ -26,7 +24,7 @@ from sferic.executors.cpu.schedule import (
     trip_count,
 )
 from sferic.executors.cpu.statements import ArgumentSlot, CFunctionBody, CSignature
-from sferic.executors.fusion.loop_ir import Load, LoopKernel
+from sferic.executors.fusion.loop_ir import COMBINERS, Load, LoopKernel
 from sferic.ir.sizes import Dim, maximum, minimum
 
 LONG_SUM = 16  # past this many of the widest vectors, a sum is flushed into a wider total as it goes
@@ -82,7 +80,7 @@ class _Renderer:
         self._write_entry()
         entry = self._end_function(_ENTRY)
         source = f'#include "kernels.h"\n\n{work}\n{entry}'
-        flags = QUICK_BUILD * (not self.is_large) + ("-DWIDE",) * is_wide(self.kernel, self.plan.vector)
+        flags = QUICK_BUILD * (not self.is_large) + ("-DWIDE",) * has_64_bit_lanes(self.kernel, self.plan.vector)
         return RenderedKernel(source, tuple(self.signature.slots), self.threaded, flags)
 
     def _end_function(self, header: str) -> str:
@@ -202,12 +200,12 @@ class _Renderer:
         value = self.body.term(step.operand).vector
         if self.plan.vector in step.axes and self.body.count != "LANES":
             value = f"keep_{so_far.held}({value}, count, {self._identity(at).text})"
-        self.body.write(f"{so_far.text} = {COMBINING[step.op]}_{so_far.held}({so_far.text}, {value});")
+        self.body.write(f"{so_far.text} = {COMBINERS[step.op]}_{so_far.held}({so_far.text}, {value});")
 
     def _conclude(self, at: int, lanes: str) -> None:
         step = self.kernel.reduction(at)
         result = CValue(f"v{at}", step.dtype, self.plan.vector not in step.axes)
-        value = lanes if result.is_vector else f"fold_{COMBINING[step.op]}_{result.held}({lanes})"
+        value = lanes if result.is_vector else f"fold_{COMBINERS[step.op]}_{result.held}({lanes})"
         self.body.define(at, operations.fitted(value, result), result.is_vector)
         if at in self.split_reductions:
             self.split_reductions[at].add(self.body, result)
@@ -281,7 +279,7 @@ class _SplitReduction:
         return start.vector if like.is_vector else start.text
 
     def _combined(self, a: str, b: str, like: CValue) -> str:
-        op = COMBINING[self._step.op]
+        op = COMBINERS[self._step.op]
         return f"{op}_{like.held}({a}, {b})" if like.is_vector else operations.scalar_expression(op, [a, b], like.dtype)
 
     def _tasks(self) -> Dim:

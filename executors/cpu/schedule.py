@@ -9,25 +9,14 @@ The work is a list of tasks, which threads take in chunks. A task is one of:
 A reduction across tasks is split: each chunk gives a partial result, and those are combined at the end.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 
 import attrs
 
 from sferic.executors.cpu.native import constant
-from sferic.executors.fusion.loop_ir import (
-    Elementwise,
-    IndexValue,
-    Load,
-    LoopKernel,
-    Reduce,
-    Store,
-    depths,
-    operands,
-    varies,
-)
+from sferic.executors.fusion import loop_ir
+from sferic.executors.fusion.loop_ir import Elementwise, IndexValue, Load, LoopKernel, Reduce, Store, operands
 from sferic.executors.fusion.primitives import ELEMENTWISE
 from sferic.ir.sizes import Dim
 from sferic.ir.types import size_hint
@@ -68,7 +57,7 @@ class Schedule:
 
 
 def schedule(kernel: LoopKernel) -> Schedule:
-    axes, depth = range(len(kernel.sizes)), depths(kernel)
+    axes, depth = range(len(kernel.sizes)), loop_ir.depths(kernel)
     reductions = {at: step for at, step in enumerate(kernel.steps) if isinstance(step, Reduce)}
     split = [at for at, step in reductions.items() if step.axes != kernel.reduced]
     vector = _vector_axis(kernel, sorted(kernel.reduced) if split else axes)
@@ -95,7 +84,7 @@ def schedule(kernel: LoopKernel) -> Schedule:
     sweeps = _with_kept_values(
         kernel, [sweep for sweep in sweeps if sweep.reductions or sweep.stores], loops[-1], vector
     )
-    costs = [_cost(kernel, at) for at, along in enumerate(varies(kernel)) if vector in along]
+    costs = [_cost(kernel, at) for at, along in enumerate(loop_ir.varies(kernel)) if vector in along]
     threads = size_of(kernel, axes) * (1 + sum(costs) + ACCESS_COST * len(swept)) // WORK_PER_THREAD
     rows = tuple(number for number in stores if number not in swept)
     return Schedule(vector, tuple(tasks), tuple(loops), block, tuple(sweeps), rows, tuple(split), tuple(final), threads)
@@ -137,8 +126,7 @@ def _blocks(kernel: LoopKernel, vector: int, whole_rows: bool) -> tuple[list[int
     size = kernel.sizes[vector]
     if whole_rows:
         return others, None
-    accesses: list[Load | Store] = [*(step for step in kernel.steps if isinstance(step, Load)), *kernel.stores]
-    strided = [access.index for access in accesses if access.index.stride(vector) not in (0, 1)]
+    strided = [access.index for access in kernel.accesses if access.index.stride(vector) not in (0, 1)]
     across = next((axis for axis in others for index in strided if index.stride(axis) == 1), None)
     if across is not None:
         strides = [index.stride(vector) for index in strided]
@@ -155,7 +143,7 @@ def _cost(kernel: LoopKernel, at: int) -> int:
 
 def _with_kept_values(kernel: LoopKernel, sweeps: list[Sweep], innermost: int, vector: int) -> list[Sweep]:
     """Have each sweep keep the costly values that it computes and that a later one would compute again."""
-    along = varies(kernel)
+    along = loop_ir.varies(kernel)
     inner = [innermost in axes and vector in axes for axes in along]
     first: dict[int, int] = {}  # the sweep that first computes each step
     for turn, sweep in enumerate(sweeps):
@@ -190,9 +178,9 @@ def _with_kept_values(kernel: LoopKernel, sweeps: list[Sweep], innermost: int, v
     ]
 
 
-def is_wide(kernel: LoopKernel, vector: int) -> bool:
-    """Whether vectors of 64-bit lanes are computed with, and not just stored, cast or made of positions."""
-    along = varies(kernel)
+def has_64_bit_lanes(kernel: LoopKernel, vector: int) -> bool:
+    """Whether the kernel computes with vectors of 64-bit lanes, rather than only storing, casting or counting them."""
+    along = loop_ir.varies(kernel)
     used = (step for step in kernel.steps if not (isinstance(step, Elementwise) and step.op == "cast"))
     return any(
         vector in along[at] and kernel.steps[at].dtype.itemsize == 8 and not isinstance(kernel.steps[at], IndexValue)

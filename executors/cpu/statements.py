@@ -1,7 +1,5 @@
 """Writing a kernel's steps as C statements, each hoisted to the outermost loop where it can stand."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -12,21 +10,11 @@ from sferic.executors.cpu import operations
 from sferic.executors.cpu.native import Scratch
 from sferic.executors.cpu.operations import TYPES, CValue
 from sferic.executors.cpu.schedule import WIDEST
+from sferic.executors.fusion import loop_ir
 from sferic.executors.fusion.indices import Atom, Axis, Index, Indirect, exact_quotient
-from sferic.executors.fusion.loop_ir import (
-    CheckedIndex,
-    Elementwise,
-    Immediate,
-    IndexBelow,
-    IndexValue,
-    Load,
-    LoopKernel,
-    ScalarArgument,
-    operands,
-)
+from sferic.executors.fusion.loop_ir import Elementwise, IndexBelow, IndexValue, Load, LoopKernel
+from sferic.ir.ops.primitives import COMPARISONS
 from sferic.ir.sizes import Dim
-
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 @attrs.frozen
@@ -83,7 +71,7 @@ class CSignature:
         """A number that is passed as an argument even if it is 0 or 1."""
         return self._declare((role, value), value, role, "const i64 ", "i")
 
-    def constant(self, step: Immediate) -> CValue:
+    def constant(self, step: loop_ir.Immediate) -> CValue:
         value = step.value
         is_count_or_epsilon = isinstance(value, float) and ((value > 2 and value.is_integer()) or 0 < value < 1e-4)
         if not is_count_or_epsilon:
@@ -159,7 +147,7 @@ class CFunctionBody:
             at = pending.pop()
             if at not in missing and self._level(at) is None:
                 missing.add(at)
-                pending += operands(self.kernel.steps[at])
+                pending += loop_ir.operands(self.kernel.steps[at])
         for at in sorted(missing):
             self._write_step(at)
 
@@ -213,18 +201,20 @@ class CFunctionBody:
 
     def _write_step(self, at: int) -> None:
         step = self.kernel.steps[at]
-        axes = step.index.axes if isinstance(step, Load | IndexValue | IndexBelow) else frozenset()
+        axes = step.index.axes if isinstance(step, loop_ir.IndexedStep) else frozenset()
         levels = [level for level, scope in enumerate(self.scopes) if not axes.isdisjoint(scope.axes)]
-        scope = self.scopes[max([*levels, *(self._level(operand) or 0 for operand in operands(step))], default=0)]
-        if isinstance(step, Immediate):
+        scope = self.scopes[
+            max([*levels, *(self._level(operand) or 0 for operand in loop_ir.operands(step))], default=0)
+        ]
+        if isinstance(step, loop_ir.Immediate):
             scope.terms[at] = self.signature.constant(step)
             return
-        is_vector = self.vector in axes or any(self.term(operand).is_vector for operand in operands(step))
+        is_vector = self.vector in axes or any(self.term(operand).is_vector for operand in loop_ir.operands(step))
         result = CValue(
             f"v{at}", step.dtype, is_vector and not (isinstance(step, IndexBelow) and self._splits_no_vector(step))
         )
         match step:
-            case ScalarArgument():
+            case loop_ir.ScalarArgument():
                 lines = _definition(result, self.signature.input(step.parameter))
             case IndexValue():
                 lines = self._position(step, result)
@@ -232,7 +222,7 @@ class CFunctionBody:
                 lines = self._below(step, result)
             case Load():
                 lines = self._load(step, result)
-            case CheckedIndex():
+            case loop_ir.CheckedIndex():
                 lines = self._checked(step, result)
             case Elementwise():
                 lines = self._apply(step, result)
@@ -300,7 +290,7 @@ class CFunctionBody:
             *_definition(result, f"load_{kind.name}({lanes}, 1, LANES)"),
         ]
 
-    def _checked(self, step: CheckedIndex, result: CValue) -> list[str]:
+    def _checked(self, step: loop_ir.CheckedIndex, result: CValue) -> list[str]:
         index, inside = self.term(step.operand), f"{result.text}_inside"
         guard = CValue("1", torch.bool) if step.guard is None else self.term(step.guard)
         size = self.signature.number("bound", step.size)
@@ -318,7 +308,7 @@ class CFunctionBody:
         terms = [self.term(operand) for operand in step.operands]
         if step.op == "cast":
             return _definition(result, operations.fitted(operations.cast_expression(terms[0], step.dtype), result))
-        if step.op in _COMPARISONS and result.is_vector:
+        if step.op in COMPARISONS and result.is_vector:
             terms = self._as_lane_numbers(step, terms)
         scalar = operations.scalar_expression(step.op, [term.lane for term in terms], terms[-1].dtype)
         expression = operations.vector_expression(step.op, terms) if result.is_vector else scalar

@@ -1,7 +1,5 @@
 """The `cupy` executor: fused kernels in CUDA C, built by NVRTC and launched on torch's own stream and memory."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import struct

@@ -1,7 +1,5 @@
 """Writing a stage in CUDA C."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
@@ -9,10 +7,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from sferic.executors.fusion.indices import Axis, Index
-from sferic.executors.fusion.loop_ir import IndexBelow, IndexValue, Load, Store
+from sferic.executors.fusion.loop_ir import COMBINERS, INFIX, IndexBelow, IndexedStep, Load, Store
 from sferic.executors.gpu.stages import LaunchStage, operands
 from sferic.executors.gpu.tiling import VECTOR, WARP, Tile
-from sferic.executors.gpu.writer import COMBINERS, HALVES, KernelWriter, LaunchParameter, TileValue, span_of
+from sferic.executors.gpu.writer import HALVES, KernelWriter, LaunchParameter, TileValue, span_of
+from sferic.ir.ops.primitives import COMPARISONS
 
 TYPES = {
     torch.bool: "bool",
@@ -27,23 +26,11 @@ TYPES = {
     torch.float64: "double",
 }
 
-_INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "div": "/",
-    "bit_and": "&",
-    "bit_or": "|",
-    "bit_xor": "^",
-}
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LIBRARY = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt", "floor", "ceil", "trunc")
 OPS = {
-    **{op: f"{{0}} {sign} {{1}}" for op, sign in (_INFIX | _COMPARISONS).items()},
+    **INFIX,
     **{op: f"{op}({{0}})" for op in _LIBRARY},
-    "neg": "-{0}",
     "abs": "fabs({0})",
-    "invert": "~{0}",
     "where": "{0} ? {1} : {2}",
     "maximum": "maximum()({0}, {1})",
     "minimum": "minimum()({0}, {1})",
@@ -102,7 +89,7 @@ class CudaWriter(KernelWriter):
     def template(self, op: str, dtype: torch.dtype) -> str:
         if dtype == torch.bool and op == "invert":
             return "!{0}"
-        if dtype in HALVES and op in _COMPARISONS:
+        if dtype in HALVES and op in COMPARISONS:
             return OPS[op].format("widen({0})", "widen({1})")
         if not dtype.is_floating_point and op in FOR_INTEGERS:
             return FOR_INTEGERS[op].replace("{t}", "unsigned long long" if dtype == torch.int64 else "unsigned")
@@ -238,7 +225,7 @@ class CudaWriter(KernelWriter):
         """Whether a step has one value throughout each vector."""
         for at in self.stage.needed([root]):
             step = self.stage.steps[at]
-            if not isinstance(step, Load | IndexValue | IndexBelow) or self.stage.inner not in step.index.axes:
+            if not isinstance(step, IndexedStep) or self.stage.inner not in step.index.axes:
                 continue
             crosses_between_vectors = isinstance(step, IndexBelow) and self.tile.divides(self.width, step.limit)
             if operands(step) or not (crosses_between_vectors and self._is_contiguous(step.index)):

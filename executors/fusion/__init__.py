@@ -14,8 +14,6 @@ Lowering turns one region into what the C, Triton and CUDA C renderers read:
 - `lowering.py`: `lower`, from a region to its loop IR.
 """
 
-from __future__ import annotations
-
 import torch
 
 from sferic.executors.fusion import planner
@@ -30,7 +28,6 @@ from sferic.ir.values import Literal
 from sferic.registry.executor import Executor
 
 __all__ = ["FusingExecutor", "Limits", "LoopKernel", "kernel_name", "lower"]
-
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

@@ -14,16 +14,8 @@ from collections.abc import Iterable
 
 import attrs
 
-from sferic.executors.fusion import primitives
-from sferic.executors.fusion.indices import (
-    Index,
-    Indirect,
-    IterationDomain,
-    Point,
-    ReductionShape,
-    flatten,
-    reduction_shape,
-)
+from sferic.executors.fusion import indices, primitives
+from sferic.executors.fusion.indices import Index, Indirect, IterationDomain, Point, ReductionShape
 from sferic.executors.fusion.materialization import SMALL, Materialization
 from sferic.executors.fusion.primitives import Limits, iterated_tensor, name_of, numel_hint, reduced_dims, tensors_of
 from sferic.ir.graph import Node
@@ -85,7 +77,7 @@ class Grouper:
         It joins no group that is ordered before `fence`.
         """
         node, tree = self._producers[root], self._trees[root]
-        level = reduction_shape(iterated_tensor(node).shape, reduced_dims(node)) if reduced_dims(node) else FULL
+        level = indices.reduction_shape(iterated_tensor(node).shape, reduced_dims(node)) if reduced_dims(node) else FULL
         group = FusionGroup(
             position=position, members={root: level}, reference=iterated_tensor(node), leaves=set(tree.leaves),
             nodes=tree.nodes, reductions={level} - {FULL},
@@ -182,7 +174,7 @@ class Grouper:
                 continue
             seen.add(read)
             if value in group.members:
-                if flatten(point, value.shape) != flat_indices.get(group.members[value]):
+                if indices.flatten(point, value.shape) != flat_indices.get(group.members[value]):
                     return None
                 levels.add(group.members[value])
             elif value not in self._roots and not group.members.keys().isdisjoint(self._trees[value].leaves):

@@ -7,6 +7,7 @@ index `i * n + j`, and the transpose of an `[n, m]` one at `i + j * m`.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence, Set
 
 import attrs
@@ -63,6 +64,10 @@ class Index:
             yield atom
             if isinstance(atom, DivMod):
                 yield from atom.index.atoms()
+
+    def nested(self) -> list[Index]:
+        """This index, and those inside its DivMods."""
+        return [self, *(atom.index for atom in self.atoms() if isinstance(atom, DivMod))]
 
     @property
     def axes(self) -> frozenset[int]:
@@ -164,20 +169,13 @@ def reshaped(point: Point, shape: Sequence[Dim], target: Sequence[Dim]) -> Point
     result: list[Index] = []
     start = 0
     for end in range(1, len(shape)):
-        product = _product(shape[start:end])
+        product = math.prod(shape[start:end])
         stops = range(len(result) + 1, len(target))
-        stop = next((stop for stop in stops if _product(target[len(result) : stop]) == product), None)
+        stop = next((stop for stop in stops if math.prod(target[len(result) : stop]) == product), None)
         if stop is not None:
             result += unflatten(flatten(point[start:end], shape[start:end]), target[len(result) : stop])
             start = end
     return (*result, *unflatten(flatten(point[start:], shape[start:]), target[len(result) :]))
-
-
-def _product(sizes: Iterable[Dim]) -> Dim:
-    product: Dim = 1
-    for size in sizes:
-        product *= size
-    return product
 
 
 def _divide(index: Index, divisor: Dim) -> tuple[Index, Index] | None:

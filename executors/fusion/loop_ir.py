@@ -14,8 +14,7 @@ equal, hashable `LoopKernel`, whatever its tensors are called.
 Only loads, stores and casts touch float16 and bfloat16; all arithmetic on them is done in float32.
 """
 
-from __future__ import annotations
-
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +29,13 @@ from sferic.ir.types import ScalarType
 from sferic.ir.values import Value
 
 SCALAR_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}  # the elementwise op that each reduction repeats
+# The operators that C, CUDA C and Triton write alike.
+INFIX = {
+    "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}", "neg": "-{0}", "invert": "~{0}",
+    "bit_and": "{0} & {1}", "bit_or": "{0} | {1}", "bit_xor": "{0} ^ {1}", "eq": "{0} == {1}", "ne": "{0} != {1}",
+    "lt": "{0} < {1}", "le": "{0} <= {1}", "gt": "{0} > {1}", "ge": "{0} >= {1}",
+}  # fmt: skip
 _LOGIC = {"add": "bit_or", "maximum": "bit_or", "mul": "bit_and", "minimum": "bit_and", "ne": "bit_xor"}
 
 
@@ -122,7 +128,8 @@ class Reduce:
     axes: frozenset[int]
 
 
-LoopStep = Immediate | ScalarArgument | IndexValue | IndexBelow | Load | Elementwise | CheckedIndex | Reduce
+IndexedStep = Load | IndexValue | IndexBelow
+LoopStep = IndexedStep | Immediate | ScalarArgument | Elementwise | CheckedIndex | Reduce
 
 
 @attrs.frozen
@@ -168,6 +175,10 @@ class LoopKernel:
         return step
 
     @property
+    def accesses(self) -> list[Load | Store]:
+        return [*(step for step in self.steps if isinstance(step, Load)), *self.stores]
+
+    @property
     def checks_indices(self) -> bool:
         return any(isinstance(step, CheckedIndex) for step in self.steps)
 
@@ -188,11 +199,20 @@ def operands(step: LoopStep) -> tuple[int, ...]:
     return ()
 
 
+def reduction_identity(op: str, dtype: torch.dtype) -> float:
+    """What a reduction starts from."""
+    if op == "sum":
+        return 0
+    if dtype.is_floating_point:
+        return -math.inf if op == "amax" else math.inf
+    return torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max
+
+
 def varies(kernel: LoopKernel) -> list[frozenset[int]]:
     """For each step, the axes along which its value can change."""
     found: list[frozenset[int]] = []
     for step in kernel.steps:
-        axes = step.index.axes if isinstance(step, Load | IndexValue | IndexBelow) else frozenset()
+        axes = step.index.axes if isinstance(step, IndexedStep) else frozenset()
         axes = axes.union(*(found[operand] for operand in operands(step)))
         found.append(axes - step.axes if isinstance(step, Reduce) else axes)
     return found

@@ -1,42 +1,17 @@
 """Lowering a fusion region to the loop IR."""
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Generator, Hashable, Iterator, Mapping
+from collections.abc import Generator, Hashable, Mapping
 from typing import Any
 
 import attrs
 import torch
 from attrs import evolve
 
-from sferic.executors.fusion import primitives
-from sferic.executors.fusion.indices import (
-    Atom,
-    Axis,
-    DivMod,
-    Index,
-    Indirect,
-    IterationDomain,
-    Point,
-    ReductionShape,
-    combine,
-    reduction_shape,
-)
-from sferic.executors.fusion.loop_ir import (
-    SCALAR_DTYPES,
-    CheckedIndex,
-    IndexBelow,
-    IndexValue,
-    KernelParameter,
-    Load,
-    LoopBuilder,
-    LoopKernel,
-    LoopStep,
-    Reduce,
-    Store,
-)
+from sferic.executors.fusion import indices, loop_ir, primitives
+from sferic.executors.fusion.indices import Axis, DivMod, Index, IterationDomain, Point, ReductionShape, combine
+from sferic.executors.fusion.loop_ir import IndexedStep, Load, LoopKernel, LoopStep, Reduce, Store
 from sferic.executors.fusion.primitives import ELEMENTWISE, iterated_tensor, name_of, reduced_dims, tensors_of
 from sferic.ir.facts import assuming, known_at_least
 from sferic.ir.graph import Graph, Node
@@ -87,8 +62,8 @@ def _lower(region: _RegionKey) -> LoopKernel:
             stores = tuple(
                 lowering.store(value, fills=value.tensor.numel == reference.tensor.numel) for value in graph.outputs
             )
-            indices = [step.index for step in (*lowering.steps, *stores) if hasattr(step, "index")]
-            finer = domain.split_for(indices)
+            accessed = [step.index for step in (*lowering.steps, *stores) if hasattr(step, "index")]
+            finer = domain.split_for(accessed)
             if finer is None:
                 break
             domain = finer
@@ -98,15 +73,15 @@ def _lower(region: _RegionKey) -> LoopKernel:
 
 
 def _reduction_shape_of(reduction: Node) -> ReductionShape:
-    return reduction_shape(iterated_tensor(reduction).shape, reduced_dims(reduction))
+    return indices.reduction_shape(iterated_tensor(reduction).shape, reduced_dims(reduction))
 
 
-def _parameter(value: Value) -> KernelParameter:
+def _parameter(value: Value) -> loop_ir.KernelParameter:
     if not isinstance(value.type, ScalarType):
-        return KernelParameter(value.dtype, is_tensor=True)
+        return loop_ir.KernelParameter(value.dtype, is_tensor=True)
     size = value.type.size
     symbol = size.text if isinstance(size, Size) and size.is_symbol else None
-    return KernelParameter(SCALAR_DTYPES[value.type.kind], is_tensor=False, symbol=symbol)
+    return loop_ir.KernelParameter(loop_ir.SCALAR_DTYPES[value.type.kind], is_tensor=False, symbol=symbol)
 
 
 class _Lowering:
@@ -116,7 +91,7 @@ class _Lowering:
         self.domain = domain
         self.parameters = {value: number for number, value in enumerate(graph.inputs)}
         self.producers = {node.output: node for node in graph.nodes}
-        self.steps = LoopBuilder(self.parameters)
+        self.steps = loop_ir.LoopBuilder(self.parameters)
         self.known: dict[Request, int] = {}
         self.reductions: dict[Value, list[Node]] = {}  # the nearest ones that each value is computed from
         for node in graph.nodes:
@@ -164,7 +139,7 @@ class _Lowering:
         if name == "take":
             return (yield from self._take(node, point, guard))
         if name == "iota":
-            return self.steps.cast(self.steps.add(IndexValue(point[0])), value.dtype)
+            return self.steps.cast(self.steps.add(loop_ir.IndexValue(point[0])), value.dtype)
         if name == "full":
             return self.steps.cast(self.steps.number(node.args[1], value.dtype), value.dtype)
         steps = {}
@@ -188,7 +163,7 @@ class _Lowering:
                 result = yield part, inside, guard
                 break
             if not known_at_least(index.offset, end):
-                here = self.steps.add(IndexBelow(index, end))
+                here = self.steps.add(loop_ir.IndexBelow(index, end))
                 choices.append((here, (yield part, inside, self.steps.both(guard, here))))
                 guard = self.steps.both(guard, self.steps.apply("invert", [here], torch.bool))
         for here, step in reversed(choices):
@@ -198,8 +173,8 @@ class _Lowering:
     def _take(self, node: Node, point: Point, guard: int | None) -> Computation:
         source, dim, index = node.args
         wanted = yield index, primitives.broadcast_point(point, index.shape), guard
-        checked = self.steps.add(CheckedIndex(self.steps.cast(wanted, torch.int64), source.shape[dim], guard))
-        found = Index(((Indirect(checked, source.shape[dim]), 1),))
+        checked = self.steps.add(loop_ir.CheckedIndex(self.steps.cast(wanted, torch.int64), source.shape[dim], guard))
+        found = Index(((indices.Indirect(checked, source.shape[dim]), 1),))
         result = yield source, primitives.taken_point(node, point, found), guard
         if self.steps.depends(result, checked):
             return result
@@ -227,7 +202,8 @@ def _is_inside(point: Point, tensor: Value) -> bool:
 
 def _ordered_and_merged(kernel: LoopKernel) -> LoopKernel:
     """Put the kernel's axes in memory order, and merge neighbours that every access walks through as one."""
-    strides = [_strides(index) for index in _linear_parts(kernel)]
+    accessed = [item.index for item in (*kernel.steps, *kernel.stores) if isinstance(item, IndexedStep | Store)]
+    strides = [_strides(inner) for index in accessed for inner in index.nested()]
     runs: list[list[int]] = []
     for axis in _memory_order(kernel):
         outer = runs[-1][-1] if runs else None
@@ -244,7 +220,7 @@ def _ordered_and_merged(kernel: LoopKernel) -> LoopKernel:
         return frozenset(renamed[axis].number for axis in axes if axis in renamed)
 
     def rename_step(step: LoopStep) -> LoopStep:
-        if isinstance(step, Load | IndexValue | IndexBelow):
+        if isinstance(step, IndexedStep):
             return evolve(step, index=_rename(step.index, renamed))
         return evolve(step, axes=rename_axes(step.axes)) if isinstance(step, Reduce) else step
 
@@ -255,9 +231,8 @@ def _ordered_and_merged(kernel: LoopKernel) -> LoopKernel:
 
 def _memory_order(kernel: LoopKernel) -> list[int]:
     """The axes, outermost first. Each access votes on each pair, weighted by its bytes; a store counts double."""
-    accesses: list[Load | Store] = [*(step for step in kernel.steps if isinstance(step, Load)), *kernel.stores]
     votes = []
-    for access in accesses:
+    for access in kernel.accesses:
         count = math.prod([size_hint(kernel.sizes[axis]) for axis in access.index.axes])
         weight = 2.1 if isinstance(access, Store) else 1.0
         strides = {axis: size_hint(stride) for axis, stride in _strides(access.index).items()}
@@ -273,20 +248,12 @@ def _memory_order(kernel: LoopKernel) -> list[int]:
     return sorted(range(len(kernel.sizes)), key=functools.cmp_to_key(compare))  # type: ignore[arg-type]
 
 
-def _linear_parts(kernel: LoopKernel) -> Iterator[Index]:
-    for item in (*kernel.steps, *kernel.stores):
-        index = getattr(item, "index", None)
-        if index is not None:
-            yield index
-            yield from (atom.index for atom in index.atoms() if isinstance(atom, DivMod))
-
-
 def _strides(index: Index) -> dict[int | None, Dim]:
     return {atom.number: stride for atom, stride in index.terms if isinstance(atom, Axis)}
 
 
 def _rename(index: Index, renamed: Mapping[int, Axis]) -> Index:
-    terms: list[tuple[Atom, Dim]] = []
+    terms: list[tuple[indices.Atom, Dim]] = []
     for atom, stride in index.terms:
         if isinstance(atom, DivMod):
             terms.append((evolve(atom, index=_rename(atom.index, renamed)), stride))

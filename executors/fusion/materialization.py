@@ -4,24 +4,13 @@ A materialized value is called a root, since it is the root of the expression tr
 the reductions, what an unfused op reads, and costly values that are read more than once.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence, Set
 
 import attrs
 
-from sferic.executors.fusion.primitives import (
-    ELEMENTWISE,
-    VIEWS,
-    Limits,
-    is_view,
-    iterated_tensor,
-    name_of,
-    numel_hint,
-    reduced_dims,
-    tensors_of,
-)
+from sferic.executors.fusion import primitives
+from sferic.executors.fusion.primitives import VIEWS, Limits, name_of, numel_hint, reduced_dims, tensors_of
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.storage import FEW_BYTES, Lifetimes, most_bytes
@@ -80,7 +69,7 @@ def choose_roots(
 def _is_read_in_part(operand: Value, node: Node) -> bool:
     if name_of(node) in ("slice", "take") and operand == node.args[0]:
         return True
-    count = iterated_tensor(node).tensor.numel
+    count = primitives.iterated_tensor(node).tensor.numel
     return operand.tensor.numel != count and not known_at_least(count, 1)  # it may be broadcast to nothing
 
 
@@ -122,7 +111,7 @@ def _demand(nodes: Sequence[Node], needed: Set[Value]) -> tuple[set[Value], set[
         if value not in needed and value not in reads:
             continue
         reads.setdefault(value, 0)
-        if value in needed and is_view(node):
+        if value in needed and primitives.is_view(node):
             views.add(value)
             needed.add(node.args[0])
         elif value in needed:
@@ -137,7 +126,7 @@ def _elements_read(node: Node, operand: Value, own_reads: float) -> float:
     name = name_of(node)
     if name == "cat":
         return numel_hint(operand)
-    result = iterated_tensor(node)
+    result = primitives.iterated_tensor(node)
     if name in VIEWS and name != "broadcast":
         return own_reads
     if operand.shape != result.shape and name != "take" and _is_invariant(operand, result):
@@ -160,7 +149,7 @@ def _is_invariant(operand: Value, result: Value) -> bool:
 
 def _tree_of(node: Node, trees: dict[Value, ExpressionTree], roots: Set[Value]) -> ExpressionTree:
     leaves: dict[Value, None] = {}
-    nodes, cost, checks = 1, ELEMENTWISE.get(name_of(node), 0), name_of(node) == "take"
+    nodes, cost, checks = 1, primitives.ELEMENTWISE.get(name_of(node), 0), name_of(node) == "take"
     for operand in dict.fromkeys(tensors_of(node)):
         if operand in trees and operand not in roots:
             tree = trees[operand]

@@ -1,7 +1,5 @@
 """The fusion pass: it wraps an executor's primitives in regions, one for each kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence, Set
 
 from attrs import evolve

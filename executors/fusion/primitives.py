@@ -1,7 +1,5 @@
 """What the planner knows about primitives: which fuse, how many to a kernel, and what elements each one reads."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import attrs

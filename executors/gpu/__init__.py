@@ -5,8 +5,6 @@
 - `writer.py` writes a stage as operations on tiles. `triton/` and `cupy/` give only the syntax and the library calls.
 """
 
-from __future__ import annotations
-
 import abc
 import functools
 import importlib.util
@@ -84,14 +82,14 @@ class GpuExecutor(FusingExecutor, abc.ABC):
         return reason
 
     def build(self, nodes: Sequence[Node]) -> list[Kernel | Exception]:
-        """Equal nodes share a launcher. It is built and loaded now for typical sizes, and later for others."""
+        """Equal nodes share a launcher. It is built and loaded now for the size hints, and later for other sizes."""
         keys: list[Hashable] = [(lower(n), n.aliases, *(output.type for output in n.outputs)) for n in nodes]
         launchers = {key: _Launcher(self, node) for key, node in dict(zip(keys, nodes, strict=True)).items()}
         sources: dict[Hashable, list[KernelSource]] = {}
         kernels: dict[Hashable, Kernel | Exception] = {}
         for key, launcher in launchers.items():
             try:
-                sources[key] = launcher.typical_sources()
+                sources[key] = launcher.sources_for_size_hints()
             except Exception as error:
                 kernels[key] = error
         wanted = {(s, launchers[key].hardware.capability) for key, stages in sources.items() for s in stages}
@@ -172,7 +170,7 @@ class _Launcher:
         self._numbers = [(at, float if p.dtype.is_floating_point else int) for at, p in parameters if not p.is_tensor]
         self._plans: dict[tuple[int, ...], _LaunchPlan] = {}
 
-    def typical_sources(self) -> list[KernelSource]:
+    def sources_for_size_hints(self) -> list[KernelSource]:
         tiling = self._tiling({name: size_hint(symbol(name)) for name in self._symbols}, aligned=True)
         return list(map(self.executor.source, tiling.work.stages, tiling.tiles))
 

@@ -4,8 +4,6 @@ Columns are the reduced axes, and rows the others. Most kernels are one stage. A
 takes two: one stores partial results in a scratch tensor, and the next combines them.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -15,7 +13,7 @@ from torch import dtype as DType
 
 from sferic.executors.fusion import loop_ir
 from sferic.executors.fusion.indices import Axis, Index, flatten
-from sferic.executors.fusion.loop_ir import Elementwise, IndexBelow, IndexValue, Load, LoopKernel, Reduce, Store
+from sferic.executors.fusion.loop_ir import Elementwise, Load, LoopKernel, Reduce, Store
 from sferic.ir.sizes import Dim, symbol
 from sferic.ir.types import size_hint
 
@@ -77,7 +75,7 @@ class LaunchStage:
         found: dict[int, frozenset[int]] = {}
         for at in self.live:
             step = self.steps[at]
-            axes = step.index.axes if isinstance(step, Load | IndexValue | IndexBelow) else frozenset()
+            axes = step.index.axes if isinstance(step, loop_ir.IndexedStep) else frozenset()
             axes = axes.union(*(found[operand] for operand in operands(step)))
             found[at] = axes.difference(self.columns) if isinstance(step, Reduce | OnlineExpSum) else axes
         return found

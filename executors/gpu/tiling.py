@@ -1,16 +1,14 @@
 """Choosing, for real sizes, how a kernel is cut into blocks: by a heuristic, or by timing its alternatives."""
 
-from __future__ import annotations
-
 import functools
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from attrs import evolve, frozen
 
-from sferic.executors.fusion.indices import DivMod, Index
-from sferic.executors.fusion.loop_ir import CheckedIndex, Elementwise, IndexBelow, IndexValue, Load, LoopKernel, Reduce
+from sferic.executors.fusion import loop_ir
+from sferic.executors.fusion.loop_ir import Elementwise, IndexBelow, LoopKernel, Reduce
 from sferic.executors.fusion.primitives import ELEMENTWISE
 from sferic.executors.gpu.stages import PARTS, LaunchStage, StagedKernel, operands, split, unsplit, with_online_softmax
 from sferic.ir.sizes import Dim, Size, evaluate
@@ -198,12 +196,12 @@ def _describe(stage: LaunchStage, tile: Tile, sizes: Mapping[str, int]) -> Tile:
 def _dims(stage: LaunchStage) -> tuple[set[Dim], set[Dim]]:
     """What bounds the stage's integers, and the symbolic sizes and strides that decide whether it can use vectors."""
     steps = [stage.steps[at] for at in stage.live]
-    indices = [step.index for step in steps if isinstance(step, Load | IndexValue | IndexBelow)]
+    indices = [step.index for step in steps if isinstance(step, loop_ir.IndexedStep)]
     indices += [store.index for _, store in stage.stores]
     limits = [step.limit for step in steps if isinstance(step, IndexBelow)]
     bounds = {stage.extent(stage.rows), stage.extent(stage.columns), *limits}
-    bounds.update(step.size for step in steps if isinstance(step, CheckedIndex))
-    bounds.update(dim for index in indices for inner in _nested(index) for dim in (inner.offset, inner.largest))
+    bounds.update(step.size for step in steps if isinstance(step, loop_ir.CheckedIndex))
+    bounds.update(dim for index in indices for inner in index.nested() for dim in (inner.offset, inner.largest))
     if stage.crosswise:
         bounds.add(PARTS * stage.extent(stage.columns))
     aligning: set[Dim] = set()
@@ -215,11 +213,6 @@ def _dims(stage: LaunchStage) -> tuple[set[Dim], set[Dim]]:
                 aligning.update((step.index.offset, *(stride for _, stride in step.index.terms)))
                 aligning.update([step.limit] if isinstance(step, IndexBelow) else [])
     return bounds, {dim for dim in aligning if isinstance(dim, Size) and dim != PARTS}
-
-
-def _nested(index: Index) -> Iterator[Index]:
-    yield index
-    yield from (atom.index for atom in index.atoms() if isinstance(atom, DivMod))
 
 
 def _next_power_of_two(dim: Dim) -> int:

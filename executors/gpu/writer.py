@@ -1,7 +1,5 @@
 """Writing a stage as operations on tiles, in the language that a subclass gives."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import itertools
@@ -11,25 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from attrs import frozen
 
+from sferic.executors.fusion import loop_ir
 from sferic.executors.fusion.indices import Axis, Index, Indirect
-from sferic.executors.fusion.loop_ir import (
-    CheckedIndex,
-    Elementwise,
-    Immediate,
-    IndexBelow,
-    IndexValue,
-    Load,
-    Reduce,
-    ScalarArgument,
-    Store,
-)
+from sferic.executors.fusion.loop_ir import COMBINERS, Elementwise, Load, Reduce, Store
 from sferic.executors.gpu.stages import LaunchStage, OnlineExpSum
 from sferic.executors.gpu.tiling import Tile
+from sferic.ir.ops.primitives import COMPARISONS
 from sferic.ir.sizes import Dim
 
 HALVES = (torch.float16, torch.bfloat16)
-COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
-_JUMPS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "trunc", "round"})
+_DISCONTINUOUS = frozenset({*COMPARISONS, "floor", "ceil", "trunc", "round"})
 
 
 @frozen
@@ -125,12 +114,15 @@ class KernelWriter(abc.ABC):
         plain = {at: step for at in known if isinstance(step := stage.steps[at], Reduce) and at not in peaks}
         running = {at: self.filled(0, step.dtype, "xr") for at, step in sums.items()}
         if self.tile.looped:
-            running |= {at: self.filled(_identity(step.op, step.dtype), step.dtype, "xr") for at, step in plain.items()}
+            running |= {
+                at: self.filled(loop_ir.reduction_identity(step.op, step.dtype), step.dtype, "xr")
+                for at, step in plain.items()
+            }
         with self._over("r", self.tile.looped):
             wanted = [step.operand for step in plain.values()] + [step.operand for step in sums.values()]
             self._compute([*wanted, *totals, *(store.value for _, store in stores)])
             for at, step in plain.items():
-                term = self._masked(self.values[step.operand], "r", _identity(step.op, step.dtype))
+                term = self._masked(self.values[step.operand], "r", loop_ir.reduction_identity(step.op, step.dtype))
                 if self.tile.looped:
                     self.assign(running[at], self.apply(COMBINERS[step.op], running[at], term))
                 else:
@@ -175,22 +167,22 @@ class KernelWriter(abc.ABC):
 
     def _step(self, at: int) -> TileValue:
         match step := self.stage.steps[at]:
-            case Immediate():
+            case loop_ir.Immediate():
                 return self.constant(step.value, step.dtype)
-            case ScalarArgument():
+            case loop_ir.ScalarArgument():
                 dtype = torch.float64 if step.dtype.is_floating_point else torch.int64
                 name = self._parameter(step.parameter, LaunchParameter(f"n{step.parameter}", dtype, step.parameter))
                 return self.convert(TileValue(name, dtype), step.dtype)
-            case IndexValue():
+            case loop_ir.IndexValue():
                 return self.convert(self.index_value(self._index(step.index)), step.dtype)
-            case IndexBelow():
+            case loop_ir.IndexBelow():
                 index = self.index_value(self._index(step.index))
                 return self.define(torch.bool, index.span, f"{index.text} < {self.size(step.limit)}")
             case Load():
                 index, guard = self._index(step.index), self._guard(step.guard)
                 mask = self._mask(span_of([index, guard]), guard)
                 return self.load(self._tensor(step.parameter, step.dtype), index, mask, step)
-            case CheckedIndex():
+            case loop_ir.CheckedIndex():
                 return self._checked(step)
             case Elementwise(torch.float32, "cast", (operand,)) if (
                 unrounded := self._before_rounding(operand)
@@ -214,7 +206,7 @@ class KernelWriter(abc.ABC):
                 return self.values[operand]
         return None
 
-    def _checked(self, step: CheckedIndex) -> TileValue:
+    def _checked(self, step: loop_ir.CheckedIndex) -> TileValue:
         index, guard = self.values[step.operand], self._guard(step.guard)
         valid = self.define(torch.bool, index.span, f"({index.text} >= 0) & ({index.text} < {self.size(step.size)})")
         matters = self._mask(span_of([index, guard]), guard)
@@ -326,7 +318,7 @@ class KernelWriter(abc.ABC):
         return f"v{next(self._names)}"
 
     def apply(self, op: str, *operands: TileValue) -> TileValue:
-        dtype = torch.bool if op in ("eq", "ne", "lt", "le", "gt", "ge") else operands[-1].dtype
+        dtype = torch.bool if op in COMPARISONS else operands[-1].dtype
         text = self.template(op, operands[-1].dtype).format(*(operand.text for operand in operands))
         return self.define(dtype, span_of(operands), text)
 
@@ -408,14 +400,6 @@ class KernelWriter(abc.ABC):
     def finish(self, name: str, parameters: Sequence[LaunchParameter]) -> str: ...
 
 
-def _identity(op: str, dtype: torch.dtype) -> float:
-    if op == "sum":
-        return 0
-    if dtype.is_floating_point:
-        return -math.inf if op == "amax" else math.inf
-    return torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max
-
-
 def _approximable(stage: LaunchStage) -> set[int]:
     """The exponentials and divisions that may use the hardware's approximations, which cost a fifth as much.
 
@@ -433,7 +417,7 @@ def _approximable(stage: LaunchStage) -> set[int]:
     sensitive += [
         at
         for at, s in steps.items()
-        if isinstance(s, Elementwise) and (s.op in _JUMPS or not s.dtype.is_floating_point)
+        if isinstance(s, Elementwise) and (s.op in _DISCONTINUOUS or not s.dtype.is_floating_point)
     ]
     exact = set(stage.needed(sensitive))
     # A quotient of bfloat16s is never so near a tie that it would round otherwise. One of float16s can be.

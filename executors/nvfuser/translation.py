@@ -1,7 +1,5 @@
 """Turning a fusion's graph of primitives into an nvFuser definition."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

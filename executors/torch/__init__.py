@@ -1,7 +1,5 @@
 """The `torch` executor, which runs any op as eager does."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -23,8 +21,7 @@ from sferic.runtime._torch import boxed_call
 
 __all__ = ["executor"]
 
-
-# A public _binding costs about half as much as `torch.ops`. These take their schema's arguments, under the same names.
+# A public binding costs about half as much as `torch.ops`. These take their schema's arguments, under the same names.
 _PUBLIC = {
     torch: """
         abs add.Tensor addmm baddbmm bmm cat conv1d conv2d conv3d convolution cos div.Tensor embedding exp

@@ -1,7 +1,5 @@
 """The `triton` executor: fused kernels, written in Triton."""
 
-from __future__ import annotations
-
 import atexit
 import weakref
 from collections.abc import Sequence

@@ -1,17 +1,15 @@
 """Writing a stage in Triton."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from sferic.executors.fusion.loop_ir import Load, Store
+from sferic.executors.fusion.loop_ir import COMBINERS, INFIX, Load, Store
 from sferic.executors.gpu.stages import LaunchStage
 from sferic.executors.gpu.tiling import Tile
-from sferic.executors.gpu.writer import COMBINERS, KernelWriter, LaunchParameter, TileValue, span_of
+from sferic.executors.gpu.writer import KernelWriter, LaunchParameter, TileValue, span_of
 
 # A dtype's name in a kernel, and in its signature. A bool is a byte in memory.
 TYPES = {
@@ -27,15 +25,11 @@ TYPES = {
     torch.float64: ("tl.float64", "fp64"),
 }
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "bit_and": "&", "bit_or": "|", "bit_xor": "^", "fast_div": "/"}
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LIBRARY = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "rsqrt", "floor", "ceil", "trunc")
 OPS = {
-    **{op: f"{{0}} {sign} {{1}}" for op, sign in (_INFIX | _COMPARISONS).items()},
+    **INFIX,
     **{op: f"libdevice.{op}({{0}})" for op in _LIBRARY},
-    "neg": "-{0}",
     "abs": "tl.abs({0})",
-    "invert": "~{0}",
     "where": "tl.where({0}, {1}, {2})",
     "maximum": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
@@ -45,7 +39,7 @@ OPS = {
     ),
     "round": "libdevice.rint({0})",
     "pow": "libdevice.pow({0}, {1})",
-    "div": "{0} / {1}",
+    "fast_div": "{0} / {1}",
     "sqrt": "tl.sqrt({0})",
     # Triton rounds a quotient towards zero. The divisor is above zero.
     "floor_div": "{0} // {1} - ({0} % {1} < 0).to({1}.dtype)",

@@ -2,8 +2,7 @@
 
 This file is the library's part in each step of the `cpu` executor: `prepare`, `declines`, `fuse` and `build`.
 
-- `matmul.py`, `attention.py` and `convolution.py` each turn a node into a call of a C file, or say why torch should run
-  it.
+- `matmul.py`, `attention.py` and `convolution.py` each turn a node into a C call, or say why torch should run it.
 - `layout.py` makes convolutions channels-last.
 - `sources.py` reads the C files.
 """
@@ -27,9 +26,6 @@ from sferic.ir.regions import LibraryRegion, Region
 from sferic.ir.rewriting import expand, replace_inputs, rewrite, wrap
 from sferic.ir.values import Argument, Value
 from sferic.registry.executor import Kernel
-
-__all__ = ["build", "covers", "declines", "fuse", "prepare"]
-
 
 # Rewritten before claiming, so that each part goes to whichever executor is best for it.
 _EXPANSIONS: dict[str, Callable[[Node], Any]] = {

@@ -1,6 +1,6 @@
 """Matrix products: which of them the library takes, and as which kernel."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from sferic.executors.cpu.library.sources import c_call, has_wide_vectors, unit
 from sferic.executors.cpu.native import CCall, Scratch, constant
@@ -17,9 +17,15 @@ _SCRATCH = Scratch(4 * constant("matmul.c", "SCRATCH_FLOATS"), per_thread=True)
 _FEW_ROWS = 8
 _LONGEST_LONE_SUM = 4096
 
-# The size of an axis, then its stride in a, b, the addend and the result.
-_MatmulAxis: TypeAlias = tuple[Dim, ...]
-_ABSENT: _MatmulAxis = (1, 0, 0, 0, 0)
+
+class _MatmulAxis(NamedTuple):
+    """The size of an axis, and its stride in each tensor of `out = a @ b + addend`."""
+
+    size: Dim = 1
+    a: Dim = 0
+    b: Dim = 0
+    addend: Dim = 0
+    out: Dim = 0
 
 
 def lower(node: Node) -> CCall | str:
@@ -46,31 +52,30 @@ def lower(node: Node) -> CCall | str:
     if name == "aten.linear":
         b_depth, b_column = b_column, b_depth
     strides = ((*a_strides, 0), (*b_strides, 0, b_column), _strides(addend, rank), _strides(out, rank))
-    axes: list[_MatmulAxis] = list(zip(out.shape, *strides, strict=True))
-    *batch, rows, columns = axes
-    if columns[4] not in (0, 1):  # the result is stored transposed, so compute b^T a^T
-        *batch, columns, rows = [(size, of_b, of_a, *rest) for size, of_a, of_b, *rest in (*batch, rows, columns)]
+    *batch, rows, columns = map(_MatmulAxis._make, zip(out.shape, *strides, strict=True))
+    if columns.out not in (0, 1):  # the result is stored transposed, so compute b^T a^T
+        *batch, columns, rows = [axis._replace(a=axis.b, b=axis.a) for axis in (*batch, rows, columns)]
         a, b, a_depth, b_depth = b, a, b_depth, a_depth
     batch, rows = _merged(batch, rows)
     depth = node.args[name in ("aten.addmm", "aten.baddbmm")].shape[-1]
 
-    if len(batch) > 2 or columns[4] not in (0, 1) or (addend is not None and columns[3] != columns[4]):
+    if len(batch) > 2 or columns.out not in (0, 1) or (addend is not None and columns.addend != columns.out):
         return "the layouts are too irregular"
-    if not all(known_at_least(size, 1) for size in (depth, columns[0], *(axis[0] for axis in batch))):
+    if not all(known_at_least(size, 1) for size in (depth, columns.size, *(axis.size for axis in batch))):
         return "an operand may be empty"
     if size_hint(depth) > _LONGEST_LONE_SUM and size_hint(out.tensor.numel) < 1024:
         return "only the sum is long enough to share between threads"
 
-    outer, inner = [_ABSENT] * (2 - len(batch)) + batch
-    words: list[Any] = [outer[0], inner[0], rows[0], columns[0], depth]
-    words += [a, outer[1], inner[1], rows[1], a_depth, b, outer[2], inner[2], b_depth, columns[2]]
-    words += [addend, outer[3], inner[3], rows[3], 1, out, outer[4], inner[4], rows[4], 1]
-    few = _FEW_ROWS if a_depth == 1 and 1 in (b_depth, columns[2]) else 0
-    if few and isinstance(rows[0], int) and rows[0] <= few:
+    outer, inner = [_MatmulAxis()] * (2 - len(batch)) + batch
+    words: list[Any] = [outer.size, inner.size, rows.size, columns.size, depth]
+    words += [a, outer.a, inner.a, rows.a, a_depth, b, outer.b, inner.b, b_depth, columns.b]
+    words += [addend, outer.addend, inner.addend, rows.addend, 1, out, outer.out, inner.out, rows.out, 1]
+    few = _FEW_ROWS if a_depth == 1 and 1 in (b_depth, columns.b) else 0
+    if few and isinstance(rows.size, int) and rows.size <= few:
         return c_call("few_rows", *words)
     if not has_wide_vectors():
         return "torch's library is tuned for this processor"
-    few_rows = unit("few_rows") if few and isinstance(rows[0], Size) else None
+    few_rows = unit("few_rows") if few and isinstance(rows.size, Size) else None
     return c_call("matmul", *words, unit("panels"), _SCRATCH, few_rows, few)
 
 
@@ -87,12 +92,12 @@ def _merged(batch: list[_MatmulAxis], rows: _MatmulAxis) -> tuple[list[_MatmulAx
     merged = [rows]
     for axis in reversed(batch):
         size, *strides = merged[0]
-        if axis[0] == 1:
+        if axis.size == 1:
             continue
-        if size == 1 and axis[2] == 0:
+        if size == 1 and axis.b == 0:
             merged[0] = axis
         elif size != 1 and all(outer == size * stride for outer, stride in zip(axis[1:], strides, strict=True)):
-            merged[0] = (size * axis[0], *merged[0][1:])
+            merged[0] = merged[0]._replace(size=size * axis.size)
         else:
             merged.insert(0, axis)
     return merged[:-1], merged[-1]

@@ -59,7 +59,7 @@ class ArenaSlot:
     """A part of the arena that tensors of symbolic size use in turn. It is as long as the largest of them."""
 
     sizes: set[Size] = field(factory=set)
-    typical_size: int = 0
+    size_hint_bytes: int = 0
 
     @property
     def size_expression(self) -> str:
@@ -103,15 +103,15 @@ class ArenaLayout:
     def _take_slot(self, size: Size) -> ArenaSlot:
         """The nearest free slot in size. Of equals, the one freed last, which is likeliest to be in the cache."""
         wanted = max(size_hint(substitute(size, {THREADS.text: 4})), _ALIGNMENT)
-        fitting = [slot for slot in reversed(self._free) if slot.typical_size <= _WORST_FIT * wanted]
+        fitting = [slot for slot in reversed(self._free) if slot.size_hint_bytes <= _WORST_FIT * wanted]
         if fitting:
-            slot = min(fitting, key=lambda slot: abs(slot.typical_size - wanted))
+            slot = min(fitting, key=lambda slot: abs(slot.size_hint_bytes - wanted))
             self._free.remove(slot)
         else:
             slot = ArenaSlot()
             self.slots.append(slot)
         slot.sizes.add(size)
-        slot.typical_size = max(slot.typical_size, wanted)
+        slot.size_hint_bytes = max(slot.size_hint_bytes, wanted)
         return slot
 
 
