@@ -82,6 +82,12 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def saves_number(result: torch.Tensor) -> bool:
+    """Whether the result's op has saved a Python number as a tensor, which saved-tensor hooks never see."""
+    saved = getattr(result.grad_fn, "_raw_saved_other", None)
+    return saved is not None and saved.data is not None
+
+
 def checkpoint_decorators() -> list[Any]:
     """What `checkpoint` calls as `(function, args, kwargs, **options)` when it is a decorator, if it can be one."""
     from torch.utils import checkpoint

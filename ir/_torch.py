@@ -212,12 +212,6 @@ def will_run(node: Any) -> bool:
         return True
 
 
-def saves_number(result: Tensor) -> bool:
-    """Whether the result's op has saved a Python number as a tensor, which saved-tensor hooks never see."""
-    saved = getattr(result.grad_fn, "_raw_saved_other", None)
-    return saved is not None and saved.data is not None
-
-
 def process_group(name: str) -> Any:
     return _C._distributed_c10d._resolve_process_group(name)
 

@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import hashlib
 import itertools
 import linecache
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+_live_functions: collections.Counter[str] = collections.Counter()  # by file name, which equal texts share
+
 
 def compile_python(text: str, title: str) -> CodeType:
-    """Compile generated text so that tracebacks, debuggers and `inspect` can show its lines."""
+    """Compile text that defines a function. While that lives, tracebacks and `inspect` can show its lines."""
     filename = f"<{title} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    code = compile(text, filename, "exec")
+    _live_functions[filename] += 1
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
-    return compile(text, filename, "exec")
+    functions = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    weakref.finalize(functions[-1], _forget_lines, filename).atexit = False
+    return code
+
+
+def _forget_lines(filename: str) -> None:
+    _live_functions[filename] -= 1
+    if _live_functions[filename] <= 0:
+        del _live_functions[filename]
+        linecache.cache.pop(filename, None)
 
 
 class PythonEmitter:

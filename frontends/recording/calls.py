@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from sferic.frontends._torch import saves_number
 from sferic.frontends.recording.overloads import Arguments, OverloadInfo
-from sferic.ir._torch import base_of, saves_number, storage_of, version_of
+from sferic.ir._torch import base_of, storage_of, version_of
 from sferic.ir.inference import call_overload, flatten_results
 from sferic.ir.operators import Op
 from sferic.ir.saves import RESULT, SavedTensor
