@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from sferic.ir.reference import evaluate, run_node
 from sferic.ir.regions import Region
 from sferic.registry import Kernel
 from sferic.runtime import Run
-from sferic.runtime.misses import Mismatch, default_generator, restore_random_state, save_random_state
+from sferic.runtime.misses import Mismatch, default_generators, restore_random_state, save_random_state
 from sferic.runtime.modes import without_autocast
 
 # Allowed error as a share of a tensor's root mean square. Kernels sum in other orders than eager does.
@@ -64,10 +65,7 @@ def check_first_call(run: Run, stages: dict[str, Graph], autocast: Sequence[str]
     wait: Callable[[], None] = torch.cuda.synchronize if is_asynchronous else lambda: None
 
     def run_reference(graph: Graph, inputs: Sequence[Any], state: Any) -> list[Any]:
-        def run_graph(*copies: Any) -> tuple[Any, ...]:
-            return evaluate(graph, *copies)
-
-        reference: Run = run_graph
+        reference: Run = functools.partial(evaluate, graph)
         for device_type in autocast:
             reference = without_autocast(reference, device_type)
         copies = _copies(inputs)
@@ -100,8 +98,7 @@ def check_first_call(run: Run, stages: dict[str, Graph], autocast: Sequence[str]
 
 
 def _generators(inputs: Sequence[Any]) -> list[object]:
-    devices = {torch.device("cpu"), *(x.device for x in inputs if isinstance(x, torch.Tensor) and not x.is_meta)}
-    return [*map(default_generator, devices), *inputs]
+    return [*default_generators(x.device for x in inputs if isinstance(x, torch.Tensor)), *inputs]
 
 
 @contextlib.contextmanager

@@ -10,11 +10,11 @@ import torch
 from attrs import frozen
 
 from sferic.ir.errors import SfericError
-from sferic.ir.graph import Graph, Node
-from sferic.ir.regions import PatternRegion, Region
+from sferic.ir.graph import Graph
+from sferic.ir.regions import PatternRegion
 from sferic.ir.text import in_colour
 from sferic.ir.text.printer import format_graph
-from sferic.pipeline import PROFILER_PREFIX, Program
+from sferic.pipeline import PROFILER_PREFIX, Program, claimed_nodes
 from sferic.report import FallbackEvent, Report, TraceEvent, report_of
 
 _MAX_LISTED_OPS = 12
@@ -96,7 +96,7 @@ def _claims(program: Program) -> Iterator[str]:
     taken: dict[str, dict[str, None]] = defaultdict(dict)
     for decision in program.decisions:
         taken[decision.executor.name][decision.op + ("*" if decision.decomposition else "")] = None
-    nodes = list(_kernel_nodes(program.stages["reinplace"]))
+    nodes = list(claimed_nodes(program.stages["reinplace"].nodes))
     for node in nodes:
         if isinstance(node.op, PatternRegion):
             taken[str(node.executor)][f"({' + '.join(str(inner.op) for inner in node.op.graph.nodes)})"] = None
@@ -105,15 +105,6 @@ def _claims(program: Program) -> Iterator[str]:
         yield textwrap.fill(f"{executor}: {count} calls, for {ops}", 116, subsequent_indent="    ")
     if any(decision.decomposition for decision in program.decisions):
         yield "* decomposed into primitives"
-
-
-def _kernel_nodes(graph: Graph) -> Iterator[Node]:
-    """The nodes that each become one call, those of forward, backward and CUDA graphs included."""
-    for node in graph.nodes:
-        if node.executor is None and isinstance(node.op, Region):
-            yield from (unit for inner in node.op.compiled_graphs for unit in _kernel_nodes(inner))
-        else:
-            yield node
 
 
 def _refusals(program: Program) -> Iterator[str]:

@@ -12,8 +12,6 @@ from sferic.ir.errors import SfericError, warn_or_raise
 from sferic.registry import Executor
 from sferic.transforms.order import check_transforms
 
-FRONTENDS = ("bytecode", "fx")
-
 
 class OptionError(SfericError, ValueError, TypeError):
     """An option of `compile` is unknown, or has a value that it can't take."""
@@ -72,11 +70,8 @@ class Options:
 
 _NAMES = [option.name for option in fields(Options) if option.init]
 _warned_by_default: set[tuple[str, str]] = set()
-_BOOLEANS = (True, False)
-_CHOICES: dict[str, tuple[object, ...]] = {
-    "frontend": FRONTENDS, "dynamic": (None, *_BOOLEANS),
-    "cuda_graphs": _BOOLEANS, "strict": _BOOLEANS, "check": _BOOLEANS,
-}  # fmt: skip
+_CHOICES: dict[str, tuple[object, ...]] = {"frontend": ("bytecode", "fx"), "dynamic": (None, True, False)}
+_CHOICES |= dict.fromkeys(("cuda_graphs", "strict", "check"), (True, False))
 
 
 def _listed(name: str, value: object) -> tuple[Any, ...]:

@@ -179,7 +179,7 @@ class Linker:
 
     def _build(self, nodes: Sequence[Node]) -> set[str | None]:
         """Gives the names of the executors that have built a kernel."""
-        nodes, working = list(_claimed_nodes(nodes)), set()
+        nodes, working = list(claimed_nodes(nodes)), set()
         for node, kernel in zip(nodes, build_kernels(nodes, list(self.executors.values())), strict=True):
             if isinstance(kernel, Kernel):
                 self.kernels[id(node)] = kernel
@@ -226,13 +226,14 @@ class Linker:
         return Kernel(functools.partial(evaluate, region.graph), region.kind)
 
 
-def _claimed_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
+def claimed_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
+    """The nodes that each become one kernel, those in forward, backward and CUDA graphs included."""
     for node in nodes:
         if node.executor is not None:
             yield node
         elif isinstance(node.op, AutogradRegion | CudaGraphRegion):
             for inner in node.op.compiled_graphs:
-                yield from _claimed_nodes(inner.nodes)
+                yield from claimed_nodes(inner.nodes)
 
 
 def _merged_graph(node: Node) -> Graph | None:

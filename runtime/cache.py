@@ -16,19 +16,6 @@ from attrs import frozen
 
 from sferic.ir.errors import SfericWarning
 
-__all__ = [
-    "CachedFile",
-    "clear",
-    "directory",
-    "entries",
-    "key",
-    "private_folder",
-    "read",
-    "refusal",
-    "size_limit",
-    "store",
-]
-
 _FORMAT = "kernels-v1"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DEFAULT_MEGABYTES = 1024

@@ -41,9 +41,6 @@ def conform(tensor: torch.Tensor, strides: Sequence[int], must_share: bool = Fal
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor).expand(shape)
 
 
-Check = Callable[..., None]
-
-
 def is_recorded_custom_op(node: Node) -> bool:
     """Whether this is a custom op whose layouts and aliasing are known only from the trace, so must be checked."""
     op, _ = unwrapped(node)
@@ -51,7 +48,7 @@ def is_recorded_custom_op(node: Node) -> bool:
     return is_custom and node.effect in (Effect.RANDOM, Effect.EXTERNAL)
 
 
-def result_check(node: Node, value: Value) -> Check:
+def result_check(node: Node, value: Value) -> Callable[..., None]:
     """`check(result, shape)`, or for a recorded custom op `check(result, shape, strides, shared, others)`.
 
     The result must lie in the memory of `shared`, unless that is None, and else in that of none of `others`.
@@ -69,8 +66,8 @@ def result_check(node: Node, value: Value) -> Check:
         if type(result) not in PLAIN_TENSORS:
             return None if result is None and may_be_absent else fail(f"a {type(result).__name__}, not a plain tensor")
         if result.shape != shape or result.dtype is not dtype or result.device != device:
-            found, wanted = (TensorType.dense(*parts) for parts in (_parts(result), (dtype, shape, device)))
-            fail(f"{format_type(found)}, not {format_type(wanted)}")
+            found = TensorType.dense(result.dtype, result.shape, result.device)
+            fail(f"{format_type(found)}, not {format_type(TensorType.dense(dtype, shape, device))}")
         if strides is None:
             return None
         if result.is_sparse or result.is_neg() or not (result.stride() == strides or has_strides(result, strides)):
@@ -80,10 +77,6 @@ def result_check(node: Node, value: Value) -> Check:
         return None
 
     return check
-
-
-def _parts(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.device
 
 
 def _lies_in(result: Tensor, arguments: Sequence[Any]) -> bool:

@@ -5,7 +5,7 @@ That is a *miss*: a check on data has failed, or an op has raised.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,12 +29,10 @@ class Mismatch(SfericError):
     """`check=True` found a result that differs from eager's. Never taken for a miss."""
 
 
-def default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(device)
-    generator: torch.Generator = module.default_generators[device.index or 0]
-    return generator
+def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
+    """Those of the CPU and of these devices."""
+    others = [device for device in set(devices) if device.type not in ("cpu", "meta")]
+    return [torch.default_generator, *(torch.get_device_module(d).default_generators[d.index or 0] for d in others)]
 
 
 def save_random_state(candidates: Sequence[object]) -> RandomState:

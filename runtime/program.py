@@ -21,7 +21,7 @@ from sferic.registry.executor import Kernel
 from sferic.runtime import Run
 from sferic.runtime._torch import PROFILER_IS_ON, profiler_state
 from sferic.runtime.conform import conform, is_recorded_custom_op, result_check
-from sferic.runtime.misses import backup_for, default_generator, save_random_state, take_back
+from sferic.runtime.misses import backup_for, default_generators, save_random_state, take_back
 
 
 class Convention(enum.Enum):
@@ -103,10 +103,7 @@ class _ProgramEmitter(PythonEmitter):
         state = "[]"
         random = [node for node in self.graph.walk() if node.effect is Effect.RANDOM]
         if random:
-            devices = {value.device for node in random for value in node.outputs if value.is_tensor}
-            defaults = [
-                default_generator(device) for device in devices | {torch.device("cpu")} if device.type != "meta"
-            ]
+            defaults = default_generators(value.device for node in random for value in node.outputs if value.is_tensor)
             objects = [value for value in self.graph.inputs if isinstance(value.type, ObjectType)]
             self.line(f"state = save_random_state({self.render((*defaults, *objects))})")
             state = "state"

@@ -17,16 +17,15 @@ from torch.compiler import is_dynamo_compiling
 
 from sferic.dispatch.dynamic import DynamicPolicy
 from sferic.dispatch.variants import (
+    RETRIES,
     Args,
-    CompiledVariant,
     Kwargs,
     RecordedVariant,
     RefusedVariant,
     UnbuildableVariant,
-    UncompiledVariant,
-    Variant,
     VariantGuards,
     VariantTable,
+    first_to_fit,
 )
 from sferic.frontends import bytecode
 from sferic.frontends._torch import call_without_dynamo, dynamo_frame_callback, run_at_trace_time, wants_whole_graph
@@ -129,7 +128,7 @@ class Dispatcher:
             return self._fall_back(Refusal(reason, None, calls_modules=False), args, kwargs), None
         table = self.table
         variants = table.variants
-        variant = _first_to_fit(variants, args, kwargs, failures)
+        variant = first_to_fit(variants, args, kwargs, failures)
         nearest = max(failures, key=lambda failure: failure.progress, default=None)
         match variant:
             case RecordedVariant():
@@ -137,7 +136,7 @@ class Dispatcher:
                     self._build(variant)
             case UnbuildableVariant():
                 return self._fall_back(variant.refusal, args, kwargs), None
-            case RefusedVariant(is_due_for_retry=False):
+            case RefusedVariant() if variant.calls not in RETRIES:
                 variant.calls += 1
                 return self._fall_back(variant.refusal, args, kwargs), None
             case _ if len(self.faults) >= MAX_FAULTS:
@@ -181,7 +180,7 @@ class Dispatcher:
         self.traces += not retried
         refusal, build_later = captured.refusal if will_recur or not captured.is_tentative else None, None
         if captured.graph:
-            recorded = RecordedVariant.of(guards, captured.graph, captured.boundary, event, grad_enabled)
+            recorded = RecordedVariant(guards, captured.graph, captured.boundary, event, grad_enabled)
             self.table.add(recorded, instead_of=retried)
             if will_recur or self.options.strict or self.options.check:
                 refusal = self._build(recorded)
@@ -270,18 +269,6 @@ class Dispatcher:
         return FallbackEvent(
             refusal.reason, where, "This call runs eagerly" if refusal.transient else "It runs eagerly"
         )
-
-
-def _first_to_fit(
-    variants: tuple[Variant, ...], args: Args, kwargs: Kwargs, failures: list[Failure]
-) -> UncompiledVariant | None:
-    """The first variant with no program whose guards the call passes. The guards that it fails join `failures`."""
-    for variant in variants:
-        if not isinstance(variant, CompiledVariant):
-            if (failure := variant.guards.failure(args, kwargs)) is None:
-                return variant
-            failures.append(failure)
-    return None
 
 
 def _why_nothing_can_be_traced() -> str | None:

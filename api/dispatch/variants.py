@@ -10,7 +10,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeAlias
 
 from attrs import define, frozen
@@ -64,30 +64,17 @@ class RecordedVariant:
 
     guards: VariantGuards
     graph: Graph
+    boundary: Boundary
     event: TraceEvent
     grad_enabled: bool
-    overlaps: Sequence[Sequence[int]]
-    autocast: Sequence[str]
-    switches: dict[Callable[[], Any], Any]  # torch's global settings that passes read, as they were in the trace
-
-    @staticmethod
-    def of(
-        guards: VariantGuards, graph: Graph, boundary: Boundary, event: TraceEvent, grad_enabled: bool
-    ) -> RecordedVariant:
-        switches = {
-            guard.path.function: guard.expected
-            for guard in boundary.guards
-            if guard.kind is GuardKind.EQUALS
-            and type(guard.path) is CallResult
-            and guard.path.function in READ_BY_PASSES
-        }
-        return RecordedVariant(guards, graph, event, grad_enabled, boundary.overlaps, boundary.autocast, switches)
 
     def build(self, options: Options) -> CompiledVariant | RecordedVariant:
-        """While a switch differs from the trace's, the passes would build the wrong program, so it stays as it is."""
-        if any(getter() != value for getter, value in self.switches.items()):
-            return self
-        program = pipeline.build(self.graph, options, self.overlaps, self.grad_enabled, self.autocast)
+        """It stays as it is while a global setting that passes read differs from the trace's."""
+        for guard in self.boundary.guards:
+            getter = guard.path.function if guard.kind is GuardKind.EQUALS and type(guard.path) is CallResult else None
+            if getter is not None and getter in READ_BY_PASSES and getter() != guard.expected:
+                return self
+        program = pipeline.build(self.graph, options, self.boundary.overlaps, self.grad_enabled, self.boundary.autocast)
         self.event.program = program
         return CompiledVariant(self.guards.entry.linked(program.run, program))
 
@@ -100,10 +87,6 @@ class RefusedVariant:
     refusal: Refusal
     calls: int = 0
 
-    @property
-    def is_due_for_retry(self) -> bool:
-        return self.calls in RETRIES
-
 
 @frozen(eq=False)
 class UnbuildableVariant:
@@ -113,8 +96,18 @@ class UnbuildableVariant:
     refusal: Refusal
 
 
-UncompiledVariant: TypeAlias = RecordedVariant | RefusedVariant | UnbuildableVariant
-Variant: TypeAlias = CompiledVariant | UncompiledVariant
+Uncompiled: TypeAlias = RecordedVariant | RefusedVariant | UnbuildableVariant
+Variant: TypeAlias = CompiledVariant | Uncompiled
+
+
+def first_to_fit(variants: Iterable[Variant], args: Args, kwargs: Kwargs, failed: list[Failure]) -> Uncompiled | None:
+    """The first variant with no program whose guards the call passes. The guards that it fails join `failed`."""
+    for variant in variants:
+        if not isinstance(variant, CompiledVariant):
+            if (failure := variant.guards.failure(args, kwargs)) is None:
+                return variant
+            failed.append(failure)
+    return None
 
 
 class VariantTable:

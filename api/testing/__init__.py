@@ -17,8 +17,8 @@ from attrs import frozen
 
 import sferic
 from sferic import registry
-from sferic.ir.graph import Graph, Node
-from sferic.ir.regions import Region
+from sferic.ir.graph import Node
+from sferic.pipeline import claimed_nodes
 from sferic.testing.cases import CASES, Case, Draw
 
 __all__ = ["CASES", "Case", "Draw", "Outcome", "check"]
@@ -53,7 +53,7 @@ def check(executor: Any, case: Case | str, device: str | torch.device = "cpu") -
         graph = sferic.graphs(compiled)["reinplace"]
         assert sferic.stats(compiled).hits == turn, f"call {turn + 1} was not served by the first compiled code"
     name = registry.find(executor).name
-    nodes = list(_computing(graph))
+    nodes = list(filter(_computes_a_tensor, claimed_nodes(graph.nodes)))
     return Outcome(tuple(n for n in nodes if n.executor == name), tuple(n for n in nodes if n.executor != name))
 
 
@@ -95,15 +95,6 @@ def _expect_error(compiled: Callable[..., Any], inputs: Sequence[Any], error: ty
     raise AssertionError(f"eager raises {error.__name__}, but the compiled call returned")
 
 
-def _computing(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        if isinstance(node.op, Region) and node.executor is None:
-            for inner in node.op.compiled_graphs:
-                yield from _computing(inner)
-        elif (
-            node.op.name != "prims.constant"
-            and node.outputs
-            and node.outputs[0].is_tensor
-            and (node.writes or not node.aliases)
-        ):
-            yield node
+def _computes_a_tensor(node: Node) -> bool:
+    is_view = bool(node.aliases) and not node.writes
+    return node.op.name != "prims.constant" and bool(node.outputs) and node.outputs[0].is_tensor and not is_view

@@ -28,7 +28,6 @@ from sferic.ir.ops.autograd import detour, leaf_like, note_saves
 from sferic.ir.ops.memory import grafted
 from sferic.ir.reference import evaluate
 from sferic.ir.regions import CompiledPiece
-from sferic.ir.types import CPU
 from sferic.ir.values import Value
 from sferic.runtime._torch import (
     has_saved_tensor_hooks,
@@ -38,7 +37,7 @@ from sferic.runtime._torch import (
     unchecked_saved_tensors,
     without_transforms,
 )
-from sferic.runtime.misses import default_generator, restore_random_state, save_random_state
+from sferic.runtime.misses import default_generators, restore_random_state, save_random_state
 
 _MODIFIED = -1  # a version that no tensor has
 
@@ -315,8 +314,8 @@ class _Replay:
     @functools.cached_property
     def _generators(self) -> list[torch.Generator]:
         random = [node for node in self.graph.nodes if node.effect is Effect.RANDOM]
-        devices = {CPU, *(value.device for node in random for value in node.outputs if value.is_tensor)}
-        return [default_generator(device) for device in devices if random and device.type != "meta"]
+        devices = [value.device for node in random for value in node.outputs if value.is_tensor]
+        return default_generators(devices) if random else []
 
 
 @contextmanager

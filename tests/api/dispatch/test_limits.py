@@ -153,7 +153,7 @@ def test_a_refusal_on_rare_data_is_tried_again():
     fast = without_kernels(step)
     with pytest.warns(sferic.SfericWarning):
         fast(-X)
-        for _ in range(dispatch.variants.RETRIES[0] + 1):
+        for _ in range(dispatch.RETRIES[0] + 1):
             fast(X)
     assert_same(served(fast, X * 2), X * 2 + 1)
     assert_same(fast(-X), step(-X))
