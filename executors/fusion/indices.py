@@ -238,8 +238,7 @@ def reduction_shape(shape: tuple[Dim, ...], dims: Set[int]) -> ReductionShape:
 
 @attrs.frozen
 class IterationDomain:
-    """The axes that a kernel loops over: a row-major shape, each of whose dimensions is one axis or is split into
-    several.
+    """The axes that a kernel loops over: a row-major shape, whose dimensions may each be split into several axes.
 
     A tensor with as many elements as the domain maps onto it in row-major order, whatever its own shape. So does a
     reduction's result, onto the axes that the reduction keeps.

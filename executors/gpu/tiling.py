@@ -19,9 +19,9 @@ VECTOR = 8  # elements that one thread moves at once: 16 bytes of the narrowest 
 MOST_WARPS = 16  # more would leave a thread under 128 registers
 REGISTERS = 80  # of those 128, what values may fill; addresses and library functions need the rest
 BLOCKS = 8  # per multiprocessor: enough loads in flight to saturate memory
-LONGEST_CROSSWISE = 8192
+LONGEST_CROSSWISE = 8192  # see `Limits.crosswise_row`
 REPEATS = 9  # timings of each alternative
-MANY_CALLS = 8
+MANY_CALLS = 8  # from this many calls of math functions on, a kernel is bound by compute
 
 
 @frozen

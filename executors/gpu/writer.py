@@ -65,7 +65,7 @@ class KernelWriter(abc.ABC):
         self.indent = 1
         self.parameters: dict[object, LaunchParameter] = {}
         self.values: dict[int, TileValue] = {}  # by step
-        self.positions: dict[object, TileValue] = {}  # positions and masks, each computed once in a scope
+        self.positions: dict[object, TileValue] = {}  # row and column numbers and masks, each computed once in a scope
         self._names = itertools.count()
         self._approximate = _approximable(stage)
 
