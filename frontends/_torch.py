@@ -82,6 +82,18 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def nodes_since(mark: torch.Tensor, results: list[torch.Tensor]) -> set[Any]:
+    """The autograd nodes in the results' history that are newer than that of `mark`."""
+    start, found = mark.grad_fn._sequence_nr(), set()  # type: ignore[union-attr]
+    pending: list[Any] = [result.grad_fn for result in results]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found and node.next_functions and node._sequence_nr() > start:
+            found.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return found
+
+
 def saves_number(result: torch.Tensor) -> bool:
     """Whether the result's op has saved a Python number as a tensor, which saved-tensor hooks never see."""
     saved = getattr(result.grad_fn, "_raw_saved_other", None)

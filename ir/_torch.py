@@ -212,6 +212,14 @@ def will_run(node: Any) -> bool:
         return True
 
 
+def statistics_saved_for(result: Tensor) -> list[Tensor]:
+    """The mean and the reciprocal deviation that a norm has saved. Instance norm's result is a view of the norm's."""
+    node: Any = result.grad_fn
+    if not hasattr(type(node), "_saved_result1"):
+        node = node.next_functions[0][0]
+    return [node._saved_result1, node._saved_result2]
+
+
 def process_group(name: str) -> Any:
     return _C._distributed_c10d._resolve_process_group(name)
 

@@ -184,6 +184,8 @@ class Piece:
 
     edges: tuple[int | None, ...]
     results: tuple[int | None, ...]
+    # Its gradients have no history even with `create_graph=True`, as inside a reentrant checkpoint.
+    is_first_order: bool = field(default=False, kw_only=True)
 
     @property
     def slots(self) -> tuple[int | None, ...]:
@@ -206,6 +208,7 @@ class HeldSlot:
     slot: int
     is_itself: bool = False
     writes: int | None = None  # by how much the function itself will advance its version. None if it isn't checked
+    overlaps: tuple[int, ...] = ()  # other inputs that the function will write to, which may advance it too
 
 
 @frozen
@@ -228,7 +231,7 @@ class CompiledPiece(Piece):
 
     @property
     def slots(self) -> tuple[int | None, ...]:
-        return self.edges + self.results + self.saved
+        return (*self.edges, *self.results, *self.saved, *(slot for each in self.held for slot in each.overlaps))
 
 
 @frozen

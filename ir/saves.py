@@ -29,6 +29,7 @@ class ExposedTensor:
     is_itself: bool  # eager holds the tensor itself, so it sees `tensor.data = other`. A view or an alias would not
     checks_version: bool  # backward raises if the tensor has been written to
     is_written: bool  # it is an input, and was saved after the function had written to it
+    overlaps: tuple[int, ...] = ()  # the other inputs in its storage, whose version counter it may share
 
     @property
     def is_saveable(self) -> bool:

@@ -45,6 +45,13 @@ def has_saved_tensor_hooks() -> bool:
     return saved_tensor_hooks(True) is not None
 
 
+def version_after(tensor: Tensor, written: list[Tensor]) -> int:
+    """The tensor's version after one write to each of these. Only trying tells which share its counter."""
+    with torch.autograd._unsafe_preserve_version_counter(tuple(written)):
+        torch.autograd.graph.increment_version(written)
+        return 0 if tensor.is_inference() else tensor._version
+
+
 def unchecked_saved_tensors(ctx: Any) -> list[Tensor]:
     """What a node has saved without hooks, whether or not it has been written to."""
     return [saved.data for saved in ctx._raw_saved_tensors]

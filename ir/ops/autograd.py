@@ -13,7 +13,14 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils.weak import TensorWeakRef
 
-from sferic.ir._torch import base_of, history_of, set_grad_enabled, skip_dynamo_recursively, will_run
+from sferic.ir._torch import (
+    base_of,
+    history_of,
+    set_grad_enabled,
+    skip_dynamo_recursively,
+    statistics_saved_for,
+    will_run,
+)
 from sferic.ir.definitions import alias_rule, effect_rule, gradient, implementation, type_rule, wrapped_call
 from sferic.ir.graph import Effect
 from sferic.ir.inference import call_overload, flatten_results
@@ -42,7 +49,10 @@ leaf = Op("autograd.leaf")
 
 begin_checkpoint = Op("autograd.begin_checkpoint")
 end_checkpoint = Op("autograd.end_checkpoint")
-"""The nodes between the two are recomputed in backward, and not saved. The first takes the checkpoint's arguments."""
+"""The nodes between the two are recomputed in backward, and not saved.
+
+The first takes the checkpoint's arguments. The second takes True if the checkpoint is reentrant.
+"""
 
 reread = Op("autograd.reread")
 """`reread(x)` is x as a checkpoint reads it. Backward reads it again, so nothing computed from it can be saved."""
@@ -105,6 +115,16 @@ def _(*_: Value) -> Effect:
 @implementation(begin_checkpoint, end_checkpoint)
 def _nothing(*_: Tensor) -> tuple[()]:
     return ()
+
+
+def make_first_order(node: Any) -> None:
+    """Make an autograd node give gradients with no history, as all inside a reentrant checkpoint do in eager."""
+    node.register_hook(_detach_gradients)
+
+
+@skip_dynamo_recursively
+def _detach_gradients(grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...] | None:
+    return tuple(None if grad is None else grad.detach() for grad in grads) if torch.is_grad_enabled() else None
 
 
 @type_rule(placeholder)
@@ -354,6 +374,9 @@ def _without_gradient(position: int, grads: tuple[Tensor | None, ...]) -> tuple[
 restore = Op("autograd.restore")
 """`restore(result, values, is_saved)` puts forward's values into a result, and if `is_saved` into what its op saved."""
 
+restore_statistics = Op("autograd.restore_statistics")
+"""`restore_statistics(result, statistics)` puts forward's statistics in place of those that a norm has just saved."""
+
 note_saves = Op("autograd.note_saves")
 """`note_saves(results, exposed, is_overwritten)` says that in eager the op with these results saves tensors.
 
@@ -374,6 +397,13 @@ def _restore(result: Tensor, values: Tensor, is_saved: bool) -> None:
         result.data.copy_(values)
     else:
         result.data = values
+
+
+@implementation(restore_statistics)
+def _restore_statistics(result: Tensor, statistics: Sequence[Tensor]) -> None:
+    for saved, values in zip(statistics_saved_for(result), statistics, strict=True) if result.numel() else ():
+        # Ours may repeat each group's value for every channel.
+        saved.data.copy_(values.reshape(*saved.shape, -1)[..., 0])
 
 
 @implementation(note_saves)

@@ -396,3 +396,18 @@ def _(grad: Value, out: Value, x: Value, weight: Any, bias: Any, *args: Any) -> 
         return NotImplemented
     by_input, _, *rest = group_norm_gradient(grad, out, x, x.shape[1], weight, bias, args[4])
     return by_input, *rest
+
+
+def saved_statistics(op: object, args: tuple[Any, ...]) -> tuple[Value, ...]:
+    """Emit the mean and the reciprocal deviation that torch saves for this op's backward, if it saves those."""
+    if op in (aten.layer_norm.default, aten.native_layer_norm.default):
+        statistics = _standardize(term(args[0]), _trailing(*args[:2]), args[4])
+    elif op in (aten.batch_norm.default, aten.native_batch_norm.default) and args[5]:
+        statistics, _ = _batch_statistics(args[0], args[7])
+    elif op == aten.instance_norm.default and args[5]:
+        statistics = Groups(args[0], args[0].shape[1]).standardize(args[7])
+    elif op == aten.group_norm.default:
+        statistics = Groups(*args[:2]).standardize(args[4])
+    else:
+        return ()
+    return statistics.mean.value, statistics.scale.value

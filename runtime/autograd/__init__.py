@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from sferic.ir._torch import set_grad_enabled
 from sferic.ir.graph import Graph
-from sferic.ir.ops.autograd import Custom, CustomContext, FinishedForward
+from sferic.ir.ops.autograd import Custom, CustomContext, FinishedForward, make_first_order
 from sferic.ir.ops.memory import grafted
 from sferic.ir.regions import AutogradRegion, CompiledPiece, CustomPiece, EagerPiece, TapePiece
 from sferic.runtime._torch import has_saved_tensor_hooks
@@ -48,16 +48,19 @@ class Bridge:
 
 
 def _attacher(piece: CompiledPiece | TapePiece | CustomPiece | EagerPiece, generate: Generate) -> Attach:
+    attach: Attach
     if isinstance(piece, CompiledPiece):
-        return CompiledBackward(piece, generate(piece.backward, True)).attach
-    if isinstance(piece, EagerPiece):
+        attach = CompiledBackward(piece, generate(piece.backward, True)).attach
+    elif isinstance(piece, TapePiece):
+        attach = functools.partial(_attach_tape, piece)
+    elif isinstance(piece, CustomPiece):
+        attach = functools.partial(_attach_custom, piece)
+    else:
         run, edges = generate(piece.graph, False), piece.edges
         return lambda slots: run(*_read(slots, edges))
-    if isinstance(piece, TapePiece):
-        attach = functools.partial(_attach_tape, piece)
-    else:
-        attach = functools.partial(_attach_custom, piece)
-    return functools.partial(_attach_overwritten, attach) if piece.is_overwritten else attach
+    if isinstance(piece, TapePiece | CustomPiece) and piece.is_overwritten:
+        attach = functools.partial(_attach_with_hook, attach, _make_raise)
+    return functools.partial(_attach_with_hook, attach, make_first_order) if piece.is_first_order else attach
 
 
 def _attach_tape(piece: TapePiece, slots: list[Any]) -> Any:
@@ -82,13 +85,15 @@ def _attach_custom(piece: CustomPiece, slots: list[Any]) -> Any:
     return Custom.apply(FinishedForward(context, results, piece.differentiable, saved, piece.materialize), *edges)
 
 
-def _attach_overwritten(attach: Attach, slots: list[Any]) -> Sequence[Any]:
-    """Make backward raise as eager's does. Under saved-tensor hooks, eager checks no version."""
+def _attach_with_hook(attach: Attach, add_hook: Callable[[Any], None], slots: list[Any]) -> Sequence[Any]:
     results = attach(slots)
-    if not has_saved_tensor_hooks():
-        node = next(result.grad_fn for result in results if result is not None and result.requires_grad)
-        node.register_prehook(_raise_overwritten)
+    add_hook(next(result.grad_fn for result in results if result is not None and result.requires_grad))
     return results
+
+
+def _make_raise(node: Any) -> None:
+    if not has_saved_tensor_hooks():  # under those, eager checks no version
+        node.register_prehook(_raise_overwritten)
 
 
 def _raise_overwritten(grads: object) -> NoReturn:

@@ -35,6 +35,7 @@ from sferic.runtime._torch import (
     release_saved_tensors,
     retains_graph,
     unchecked_saved_tensors,
+    version_after,
     without_transforms,
 )
 from sferic.runtime.misses import default_generators, restore_random_state, save_random_state
@@ -157,7 +158,8 @@ class _SavedState:
             self.held.append(tensor if each.is_itself else tensor.detach())
             self.expected_types.append((at, _type_of(tensor)))
             if each.writes is not None and not self.has_hooks:
-                self.versions[at] = version_of(tensor) + each.writes
+                others = [slots[slot] for slot in each.overlaps]
+                self.versions[at] = (version_after(tensor, others) if others else version_of(tensor)) + each.writes
 
     def unpack(self, ctx: Any) -> list[Any]:
         """The backward's inputs. This raises and frees only for the ops that eager would run in this backward."""

@@ -160,8 +160,7 @@ class _Locator:
         # For each exposed root, its position and whether that is among the outputs.
         outputs = {self.root(output): (at, True) for at, output in enumerate(graph.outputs)}
         self.exposed = outputs | {value: (at, False) for at, value in enumerate(graph.inputs)}
-        for at in (at for group in overlaps for at in group):  # whether they share a version counter isn't known
-            self.exposed.pop(graph.inputs[at], None)
+        self.overlaps = {graph.inputs[at]: tuple(k for k in group if k != at) for group in overlaps for at in group}
 
     def _parents_in(self, node: Node) -> Iterator[tuple[Value, Value]]:
         if node.op in (grad_via, leaf):
@@ -203,6 +202,8 @@ class _Locator:
         later = {write.counter for write in writes if write.position >= position + is_after}
         if self.counter(value) in later:
             return evolve(saved, is_overwritten=saved.is_certain and not in_checkpoint)
+        if any(write.position >= position + is_after for write in self._overlapping_writes(self.root(value))):
+            raise SfericError(f"can't compile a write to an input overlapping one that is saved at {node.source}")
         if saved.is_certain and later - {None} and self.root(value) not in self.exposed:
             raise SfericError(f"can't compile a write through `.data` to a tensor that is saved at {node.source}")
         return self.with_exposure(saved, value, None, checks_version=True) if saved.is_certain or not later else saved
@@ -212,7 +213,7 @@ class _Locator:
     ) -> SavedTensor:
         """`saved`, with the input or output that the value lies in, unless that is written from `unchanged_from` on."""
         root = self.root(value)
-        writes = self.writes.get(root, ())
+        writes = [*self.writes.get(root, ()), *self._overlapping_writes(root)]
         is_changed = unchanged_from is not None and any(write.position >= unchanged_from for write in writes)
         if root not in self.exposed or is_changed:
             return saved
@@ -222,8 +223,12 @@ class _Locator:
         position, is_output = self.exposed[root]
         is_itself = saved.is_itself and is_root and (not is_output or self._path(self.graph.outputs[position])[1])
         checks_version = checks_version and self.counter(value) == root
-        exposed = ExposedTensor(position, is_output, is_itself, checks_version, bool(writes) and not is_output)
+        is_written, overlaps = bool(writes) and not is_output, self.overlaps.get(root, ())
+        exposed = ExposedTensor(position, is_output, is_itself, checks_version, is_written, overlaps)
         return evolve(saved, exposed=exposed, path=path, view_type=value.tensor)
+
+    def _overlapping_writes(self, root: Value) -> list[_Write]:
+        return [write for at in self.overlaps.get(root, ()) for write in self.writes.get(self.graph.inputs[at], ())]
 
     def _path(self, value: Value) -> tuple[ViewPath, bool]:
         """The views that lead to the value from its root, and whether the two are one tensor object."""

@@ -23,7 +23,7 @@ from sferic.ir.graph import Graph, Node, binders, bindings, producers
 from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops.autograd import begin_checkpoint, cached_cast, custom, end_checkpoint, grad_via, leaf, reread, tape
 from sferic.ir.ops.memory import conform, own
-from sferic.ir.ops.promotion import HALVES
+from sferic.ir.ops.normalization import saved_statistics
 from sferic.ir.ops.terms import sum_to, term
 from sferic.ir.rewriting import expand, replace_inputs
 from sferic.ir.saves import RESULT, ExposedTensor, SavedTensor
@@ -47,6 +47,7 @@ class ReplayStep:
     checked: tuple[Value, ...]  # the exposed tensors whose versions eager's op checks
     is_overwritten: bool
     returned: tuple[Value, Value] | None  # a result that eager saves and users hold, and its exposed tensor
+    statistics: tuple[Value, ...] = ()  # of a norm whose input is exposed
 
 
 @frozen
@@ -62,7 +63,7 @@ class JointPiece:
     @property
     def replay_reads(self) -> list[Value]:
         """The values that a replay needs at hand, even if the gradients could do without them."""
-        return list(dict.fromkeys(value for step in self.steps for value in step.reads.values()))
+        return list(dict.fromkeys(value for step in self.steps for value in (*step.reads.values(), *step.statistics)))
 
 
 @frozen
@@ -313,8 +314,12 @@ class _BackwardEmitter:
         for value, grad in found:
             _accumulate(grads, value, substitutes.get(grad, grad))
         step = self._step(node, needed, position, piece)
-        is_exposed_norm = node.op == aten.layer_norm.default and node.args[0] in substitutes
-        return self._with_statistics(step) if is_exposed_norm and not saver.is_checkpoint else step
+        if saver.is_checkpoint or not any(value in substitutes for value in node.inputs[:1]):
+            return step
+        # A replayed norm must not take its statistics from an input that may have been written to.
+        statistics = saved_statistics(node.op, node.args)
+        self.reads.statistics += statistics
+        return evolve(step, statistics=statistics)
 
     def _saver(self, position: int) -> EagerOp:
         """What saves tensors for this node in eager: the checkpoint around it, or else its op."""
@@ -339,18 +344,6 @@ class _BackwardEmitter:
         is_overwritten = saves and any(saved.is_overwritten for saved in certain)
         return ReplayStep(node, reads, saves, tuple(dict.fromkeys(checked)), is_overwritten, returned)
 
-    def _with_statistics(self, step: ReplayStep) -> ReplayStep:
-        """Give a replayed norm forward's statistics, since its input may have been written to."""
-        if step.node.args[0].dtype in HALVES:  # their dtype depends on the device
-            return step
-        aten.native_layer_norm.default(*step.node.args[:5])
-        native = self.builder.nodes.pop()
-        _, *statistics = expand(native) or self.builder.append(native).outputs
-        self.reads.statistics += statistics
-        outputs = [Value(value.name, evolve(value.tensor, requires_grad=False)) for value in native.outputs[1:]]
-        reads = step.reads | dict(zip(outputs, statistics, strict=True))
-        return evolve(step, node=evolve(native, outputs=(step.node.output, *outputs)), reads=reads)
-
     def _as_in_eager(self, steps: dict[int, ReplayStep], piece: PiecePlan) -> Iterator[ReplayStep]:
         """The steps in order, with a decomposed op whole again where it is known what torch's formula needs."""
         for op, positions in itertools.groupby(sorted(steps), self.lowered.eager_ops.__getitem__):
@@ -364,7 +357,9 @@ class _BackwardEmitter:
             yield self._step(node, needed, parts[0], piece)
 
     def _can_replay_whole(self, node: Node, op: EagerOp, parts: Sequence[int]) -> bool:
-        if node.effect or node.saves is None or self.forward.reached.intersection(op.positions) != set(parts):
+        if node.effect or node.saves is None or op.saves_parts:
+            return False
+        if self.forward.reached.intersection(op.positions) != set(parts):
             return False
         made = {output for at in op.positions for output in self.lowered.graph.nodes[at].outputs}
         if not (made.issuperset(node.outputs) and all(saved.is_certain for _, saved in op.saves)):
@@ -419,5 +414,8 @@ def _simplified(piece: JointPiece, now: dict[Value, Value], made_by: dict[Value,
     """The piece after simplification. Equal gradients become one tensor, which torch knows not to keep twice."""
     first = {(seed, seed.strides): seed for seed in piece.seeds}  # by the arguments of the gradient's `own`
     gradients = [grad and first.setdefault(made_by[now[grad]].args, now[grad]) for grad in piece.gradients]
-    steps = [evolve(step, reads={value: now[read] for value, read in step.reads.items()}) for step in piece.steps]
+    steps = []
+    for step in piece.steps:
+        reads = {value: now[read] for value, read in step.reads.items()}
+        steps.append(evolve(step, reads=reads, statistics=tuple(map(now.__getitem__, step.statistics))))
     return evolve(piece, steps=tuple(steps), gradients=tuple(gradients))

@@ -10,11 +10,11 @@ from attrs import define, evolve, frozen
 from sferic.ir import traits
 from sferic.ir.builder import Builder, as_computed, normalize
 from sferic.ir.definitions import Rule, decomposition, gradient, is_built_in, training_form
-from sferic.ir.errors import Undecided
+from sferic.ir.errors import SfericError, Undecided
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op, aten, prims
-from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, grad_via, reread, tape
+from sferic.ir.ops.autograd import grad_via, reread, tape
 from sferic.ir.ops.memory import apply, own
 from sferic.ir.raising import may_raise
 from sferic.ir.regions import Region
@@ -24,7 +24,7 @@ from sferic.ir.types import ObjectType, TensorType
 from sferic.ir.values import Argument, Value, argument_key, map_values
 from sferic.transforms import Claims
 from sferic.transforms.autograd.exposure import data_of
-from sferic.transforms.autograd.pieces import PieceKind, kind_of
+from sferic.transforms.autograd.pieces import PieceKind, checkpoints, kind_of
 
 # At a tie or with crossed bounds, their gradient is not their decomposition's, and differs between versions of torch.
 _LEFT_TO_TORCH = frozenset({aten.clamp.Tensor, aten.clip.Tensor, aten.clamp_min.Tensor, aten.clamp_max.Tensor})
@@ -84,7 +84,7 @@ def lower(graph: Graph, claims: Claims) -> LoweredGraph:
             eager_ops.update(dict.fromkeys(positions, op))
     lowered = _keeping_errors(builder.finish([replaced.get(output, output) for output in graph.outputs]))
     rules = {at: lowerer.rules[node.outputs] for at, node in enumerate(lowered.nodes) if node.outputs in lowerer.rules}
-    return LoweredGraph(lowered, rules, eager_ops, _checkpoints(lowered, eager_ops))
+    return LoweredGraph(lowered, rules, eager_ops, _checkpoints_as_ops(lowered, eager_ops))
 
 
 def apply_rule(rule: Rule, node: Node, given: tuple[Value | None, ...]) -> list[tuple[Value, Value]] | None:
@@ -194,6 +194,9 @@ class _GradientLowerer:
 
     def _on_tape(self, node: Node, within: object) -> Sequence[Value]:
         """A tape saves the very tensors that its op gets. So each must be private, unless it is exposed in eager."""
+        is_custom = isinstance(node.op, Op) and not node.op.is_own and node.op.namespace != "aten"
+        if is_custom and any(saved.exposed and saved.exposed.is_written for _, saved in self.saves):
+            raise SfericError(f"can't compile a write to an input that {node.op} may then save, at {node.source}")
         if within is None and node.op != apply:
             private = {value for value, saved in self.saves if saved.exposed is None or saved.exposed.is_written}
         else:  # it isn't known what this op saves
@@ -254,17 +257,12 @@ def _before_reshapes(saves: Saves, parts: Sequence[Node]) -> Saves:
     ]
 
 
-def _checkpoints(graph: Graph, eager_ops: dict[int, EagerOp]) -> dict[int, EagerOp]:
+def _checkpoints_as_ops(graph: Graph, eager_ops: dict[int, EagerOp]) -> dict[int, EagerOp]:
     found: dict[int, EagerOp] = {}
-    open_at: list[int] = []
-    for end, node in enumerate(graph.nodes):
-        if node.op == begin_checkpoint:
-            open_at.append(end)
-        elif node.op == end_checkpoint:
-            positions = range(open_at.pop(), end)
-            rereads = [at for at in positions if graph.nodes[at].op == reread]
-            saves: Saves = [(graph.nodes[at].output, saved) for at in rereads for _, saved in eager_ops[at].saves]
-            found.update(dict.fromkeys(positions, EagerOp(positions, saves, is_checkpoint=True)))
+    for positions in checkpoints(graph):
+        rereads = [at for at in positions if graph.nodes[at].op == reread]
+        saves: Saves = [(graph.nodes[at].output, saved) for at in rereads for _, saved in eager_ops[at].saves]
+        found.update(dict.fromkeys(positions, EagerOp(positions, saves, is_checkpoint=True)))
     return found
 
 

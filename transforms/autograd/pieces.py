@@ -7,16 +7,17 @@ backward is still running, and DDP can reduce them meanwhile.
 
 from __future__ import annotations
 
+import bisect
 import enum
 import graphlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from attrs import frozen
 
 from sferic.ir.graph import Graph, Node
-from sferic.ir.ops.autograd import custom, grad_via, leaf, tape
+from sferic.ir.ops.autograd import begin_checkpoint, custom, end_checkpoint, grad_via, leaf, tape
 from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
@@ -43,6 +44,7 @@ class PiecePlan:
     positions: tuple[int, ...]
     edges: tuple[Value | None, ...]
     results: tuple[Value | None, ...]
+    is_first_order: bool  # it stands in a reentrant checkpoint
 
 
 def kind_of(node: Node) -> PieceKind:
@@ -62,7 +64,8 @@ def gradient_routes(graph: Graph) -> dict[Value, Value]:
 
 def divide(graph: Graph) -> list[PiecePlan]:
     """The graph's pieces, each after those that it passes gradients to."""
-    groups = [part for group in _group_by_source(graph) for part in _split(graph, group)]
+    reentrant = [each for each in checkpoints(graph) if any(graph.nodes[each.stop].args)]
+    groups = [part for group in _group_by_source(graph, reentrant) for part in _split(graph, group)]
     nodes = [[graph.nodes[position] for position in group] for group in groups]
     group_of = {output: at for at, group in enumerate(nodes) for node in group for output in node.outputs}
     edges = [_edges(group) for group in nodes]
@@ -75,20 +78,35 @@ def divide(graph: Graph) -> list[PiecePlan]:
     # Users' backwards and torch's formulas run in eager's order, which matters if they hold collectives.
     for earlier, later in itertools.pairwise(at for at, group in enumerate(nodes) if group[0].op in (custom, tape)):
         needs[later].add(earlier)
-    return [
-        PiecePlan(kind_of(nodes[at][0]), tuple(groups[at]), edges[at], _results(nodes[at], crossing))
-        for at in graphlib.TopologicalSorter(needs).static_order()
-    ]
+    plans = []
+    for at in graphlib.TopologicalSorter(needs).static_order():
+        results, is_first_order = _results(nodes[at], crossing), any(groups[at][0] in each for each in reentrant)
+        plans.append(PiecePlan(kind_of(nodes[at][0]), tuple(groups[at]), edges[at], results, is_first_order))
+    return plans
 
 
-def _group_by_source(graph: Graph) -> list[list[int]]:
-    """Group the positions of the nodes that a gradient reaches, by the set of places that it can come from."""
+def checkpoints(graph: Graph) -> Iterator[range]:
+    """The positions from each checkpoint's first marker up to its second, inner ones first."""
+    open_at: list[int] = []
+    for at, node in enumerate(graph.nodes):
+        if node.op == begin_checkpoint:
+            open_at.append(at)
+        elif node.op == end_checkpoint:
+            yield range(open_at.pop(), at)
+
+
+def _group_by_source(graph: Graph, reentrant: Sequence[range]) -> list[list[int]]:
+    """Group the positions of the nodes that a gradient reaches, by the set of places that it can come from.
+
+    No group crosses the border of a reentrant checkpoint.
+    """
+    borders = sorted(border for each in reentrant for border in (each.start, each.stop))
     sources: dict[Value, int] = defaultdict(int)  # sets, with one bit for each place
     for bit, output in enumerate(graph.outputs):
         if output.requires_grad:
             sources[output] |= 1 << bit
     bit = len(graph.outputs)
-    groups: dict[int, list[int]] = defaultdict(list)
+    groups: dict[Hashable, list[int]] = defaultdict(list)
     for position in reversed(range(len(graph.nodes))):
         node = graph.nodes[position]
         reached = 0
@@ -97,7 +115,7 @@ def _group_by_source(graph: Graph) -> list[list[int]]:
         if not reached or node.op == grad_via:
             continue
         kind = kind_of(node)
-        groups[reached if kind is PieceKind.COMPILED else -1 - position].append(position)
+        groups[(reached, bisect.bisect(borders, position)) if kind is PieceKind.COMPILED else position].append(position)
         if kind is PieceKind.COMPILED:
             for value in node.inputs:
                 if value.requires_grad:

@@ -100,7 +100,9 @@ class _RegionBuilder:
         self.slots = _Slots(self.joint, self.extractor.forward(saved), gradient_routes(graph) | self.returned)
 
     def build(self) -> AutogradRegion:
-        pieces = tuple(self._piece(at, plan) for at, plan in enumerate(self.plans))
+        pieces = tuple(
+            evolve(self._piece(at, plan), is_first_order=plan.is_first_order) for at, plan in enumerate(self.plans)
+        )
         outputs = self.slots.of(self.lowered.graph.outputs)
         return AutogradRegion(self.core, self.slots.finish_forward(), pieces, outputs)
 
@@ -166,7 +168,10 @@ class _RegionBuilder:
             else:
                 write = self.input_writes.get(tensor, InputWrite())
                 is_itself = each.is_itself and not write.is_tracked and slot not in results
-                held.append(HeldSlot(slot, is_itself, int(write.advances_version) if each.checks_version else None))
+                writes = int(write.advances_version) if each.checks_version else None
+                others = [self.core.inputs[at] for at in each.overlaps]
+                written = [other for other in others if self.input_writes.get(other, InputWrite()).advances_version]
+                held.append(HeldSlot(slot, is_itself, writes, slots.of(written)))
         unreached = tuple(edge for edge, grad in enumerate(self.joint.pieces[at].gradients) if grad is None)
         graphs = {"backward": simplify(extracted.backward, keep_errors=False), "replay": extracted.replay}
         return CompiledPiece(edges, results, non_tensors, private, tuple(exposed), tuple(held), unreached, **graphs)

@@ -14,7 +14,7 @@ from attrs import evolve
 from sferic.ir.builder import Builder, as_computed
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op, aten, prims
-from sferic.ir.ops.autograd import detour, divert, note_saves, reread, restore
+from sferic.ir.ops.autograd import detour, divert, note_saves, reread, restore, restore_statistics
 from sferic.ir.ops.memory import conform, graft, own
 from sferic.ir.types import TensorType, Type
 from sferic.ir.values import Argument, Value, map_values
@@ -97,6 +97,8 @@ class _ReplayEmitter:
         if node.op in (own, conform):  # its reader gets data that is already laid out
             node, args = evolve(node, op=aten.alias.default), args[:1]
         self.copier.append(evolve(node, args=args, outputs=tuple(results.values()), executor=None))
+        if step.statistics:
+            self._do(restore_statistics, results[node.outputs[0]], tuple(self.data[each] for each in step.statistics))
         for output, result in results.items():
             if output in step.reads or (output.requires_grad and self._is_private(self.holds.get(output))):
                 self._do(restore, result, self.data[self.holds[output]], output in step.reads and not node.aliases)

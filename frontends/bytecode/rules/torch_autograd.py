@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, MethodType
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from sferic.frontends._torch import checkpoint_decorators, leaves_of
+from sferic.frontends._torch import checkpoint_decorators, leaves_of, nodes_since
 from sferic.frontends.bytecode.calls import DECLINE, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.deferred import current_value
 from sferic.ir._torch import runs_every_node
@@ -25,6 +26,7 @@ from sferic.ir.ops.autograd import (
     custom,
     end_checkpoint,
     fill_context,
+    make_first_order,
     observe,
 )
 
@@ -188,13 +190,15 @@ def _checkpoint(vm: Interpreter, callee: Any, function: Any = None, /, *args: An
     if not vm.recording:
         return call_unrecorded(vm, checkpoint, (function, *args), given)
     draws_again = not options.get("preserve_rng_state", True)
-    checkpointed = _CheckpointedFunction(function, kwargs, lambda: _record(vm, function, args, kwargs, draws_again))
+    record = functools.partial(_record, vm, function, args, kwargs, draws_again, is_reentrant)
+    checkpointed = _CheckpointedFunction(function, kwargs, record)
     vm.kept_by_torch.append(checkpointed)
     with vm.recorder.paused():
+        mark = torch.empty((), requires_grad=True).view(())  # older than every autograd node of the checkpoint
         result = checkpoint(
             checkpointed, *[current_value(arg, copy=True) for arg in args], use_reentrant=False, **options
         )
-    return _as_reentrant(vm, result) if is_reentrant else result
+    return _as_reentrant(vm, result, mark) if is_reentrant else result
 
 
 class _Reentrant(torch.autograd.Function):
@@ -214,12 +218,14 @@ class _Reentrant(torch.autograd.Function):
         return grads
 
 
-def _as_reentrant(vm: Interpreter, result: Any) -> Any:
+def _as_reentrant(vm: Interpreter, result: Any, mark: Tensor) -> Any:
     items = vm.items(result) if isinstance(result, tuple) else [result]
     tensors = [item for item in items if isinstance(item, Tensor)]
     nested = leaves_of([item for item in items if not isinstance(item, Tensor)])
     if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in nested):
         vm.refuse("a reentrant checkpoint returns tensors in a container, and torch gives those no gradient")
+    for node in nodes_since(mark, tensors):
+        make_first_order(node)
     passed = iter(apply_function(vm, _Reentrant, *tensors) if tensors else ())
     items = [next(passed) if isinstance(item, Tensor) else item for item in items]
     return tuple(items) if isinstance(result, tuple) else items[0]
@@ -230,7 +236,9 @@ def _decorated(vm: Interpreter, callee: Any, function: Any, args: Any, kwargs: A
     return _checkpoint(vm, checkpoint, function, *args, **options, **kwargs)
 
 
-def _record(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], draws_again: bool) -> Any:
+def _record(
+    vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], draws_again: bool, is_reentrant: bool
+) -> Any:
     recorder = vm.recorder
     writes, effects, nodes = recorder.input_writes, vm.effect_count(), len(recorder.builder.nodes)
     with recorder.resumed():
@@ -240,7 +248,7 @@ def _record(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[
         try:
             result = vm.call(function, args, dict(kwargs))
         finally:
-            recorder.append(end_checkpoint, (), (), Effect.CHECK)
+            recorder.append(end_checkpoint, (True,) if is_reentrant else (), (), Effect.CHECK)
         if (
             recorder.input_writes > writes
             or vm.effect_count() > effects

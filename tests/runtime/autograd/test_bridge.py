@@ -407,3 +407,29 @@ def test_a_checkpoint_around_compiled_calls(reentrant):
             sum(result.sum() for result in results).backward()
         assert_close([p.grad for p in twin.parameters()], [p.grad for p in net.parameters()])
     assert sferic.stats(compiled).hits and not sferic.stats(compiled).fallbacks
+
+
+def test_dynamo_does_not_trace_a_backward():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad * ctx.saved_tensors[0]
+
+    def function(x):
+        return Square.apply(x.sin()).cumprod(0).tanh().sum()  # a compiled piece, a custom one and a tape
+
+    def backend(module, examples):
+        traced.append(module)
+        return module
+
+    traced, x = [], leaf(4)
+    loss = warmed(function, x)(x)
+    torch.compiler.reset()
+    torch.compile(lambda total: total.backward(), backend=backend)(loss)
+    assert not traced
+    assert_close(x.grad, torch.autograd.grad(function(x), x)[0])

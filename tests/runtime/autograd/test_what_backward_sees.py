@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sferic
-from tests.support.eager import backward_of_sum
+from tests.support.eager import assert_call_matches, backward_of_sum, without_kernels
 from tests.support.training import PLAIN, agree, leaf, saved_bytes, warmed
 
 
@@ -308,6 +308,76 @@ def test_create_graph_after_a_norms_input_is_written_to():
     agree(FUNCTIONS["norm"], two_matrices, use, tolerance=1e-3)
 
 
+NORMS = {
+    "layer": lambda x, w: F.layer_norm(x, (4,), w),
+    "native layer": lambda x, w: torch.native_layer_norm(x, (4,), w, None, 1e-5)[0],
+    "group": lambda x, w: F.group_norm(x, 2, w, w * 2),
+    "instance": lambda x, w: F.instance_norm(x, weight=w),
+    "batch": lambda x, w: F.batch_norm(x, None, None, w, training=True),
+    "root mean square": lambda x, w: F.rms_norm(x, (4,), w),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
+def test_a_second_derivative_keeps_a_norms_statistics(name, dtype, tolerance):
+    def use(run, x, w):
+        total = run(x, w).float().sin().sum()
+        x.data.mul_(0.5).add_(0.5)
+        penalty(total, x)
+
+    def make_inputs():
+        x = torch.randn(2, 4, 3, 4, dtype=dtype) * 4
+        layout = torch.channels_last if name == "group" and dtype is torch.float32 else torch.contiguous_format
+        return x.to(memory_format=layout).requires_grad_(), (torch.rand(4, dtype=dtype) + 1).requires_grad_()
+
+    agree(NORMS[name], make_inputs, use, calls=2, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("write", [lambda tensor: None, stepped, through_numpy])
+@pytest.mark.parametrize("shares_counter", [False, True])
+def test_later_writes_to_a_saved_input_that_overlaps_a_written_one(write, shares_counter):
+    def function(written, saved, w):
+        written.add_(1)
+        return (saved * w).sin()
+
+    def use(run, base, w):
+        total = run(base[:4] if shares_counter else base[:4].data, base[2:], w).sum()
+        write(base)
+        return complaint(total.backward)
+
+    agree(function, lambda: (torch.randn(6), leaf(4)), use)
+
+
+def writes_over_a_saved_input(base, w):
+    result = (base[1] * w).sin()
+    base[0].add_(1)
+    return result
+
+
+def gives_a_custom_op_a_written_input(base, w):
+    return gated(base[1].mul_(w), w)
+
+
+@pytest.mark.parametrize(
+    ("function", "first", "reason"),
+    [
+        (writes_over_a_saved_input, slice(4), "overlapping"),
+        (gives_a_custom_op_a_written_input, None, "may then save"),
+    ],
+)
+def test_a_saved_input_whose_writes_cannot_be_followed_runs_eagerly(function, first, reason):
+    def use(run, base, w):
+        total = run([first and base[first].data, base[2:]], w).sum()
+        through_numpy(base)
+        total.backward()
+
+    compiled = without_kernels(function)
+    with pytest.warns(sferic.SfericWarning, match=reason):
+        for _ in range(3):
+            assert not assert_call_matches(function, compiled, torch.randn(6), leaf(4), use=use)
+
+
 def test_a_result_that_comes_only_from_a_view_without_grad_goes_backward():
     def function(x, w):
         with torch.no_grad():
@@ -410,6 +480,22 @@ def test_a_reentrant_checkpoint_goes_backward_only_whole():
         return complaint(lambda: torch.autograd.grad(run(x, w).sum(), x)), backward_of_sum(run, x, w)
 
     agree(function, two_matrices, use)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("name", ["linear", "generic rule", "custom function"])
+def test_a_reentrant_checkpoint_gives_gradients_without_a_history(name):
+    def function(x, w):
+        return checkpoint(lambda t: FUNCTIONS[name](t, w), x.sin(), use_reentrant=True).sin()
+
+    def use(run, x, w):
+        run(x, w).sum().backward(create_graph=True)
+        slope, has_history = x.grad, w.grad.requires_grad
+        x.grad = w.grad = None
+        slope.square().sum().backward()
+        return has_history
+
+    agree(function, two_matrices, use, tolerance=1e-3)
 
 
 def test_results_have_the_flags_of_the_mode_that_they_were_made_in():
