@@ -16,6 +16,8 @@ from sferic.ir.text import in_colour
 from sferic.ir.text.printer import format_graph
 from sferic.pipeline import PROFILER_PREFIX, Program, claimed_nodes
 from sferic.report import FallbackEvent, Report, TraceEvent, report_of
+from sferic.transforms.autograd import generic_ops
+from sferic.transforms.cuda_graphs import obstacles
 
 _MAX_LISTED_OPS = 12
 
@@ -40,8 +42,6 @@ def explain(compiled: object, *, profile: Callable[[], object] | None = None) ->
 
     `profile` is a function that calls it, such as `lambda: fast(x)`. It runs twice, and each kernel is timed.
     """
-    from sferic.transforms.autograd import generic_ops  # it loads every op's rules, which `import sferic` must not
-
     report = report_of(compiled)
     sections = {"Run time by kernel": list(_run_times(profile))} if profile else {}
     sections = {"Traces and fallbacks": [line for event in report.events for line in _event(*event)]} | sections
@@ -120,8 +120,6 @@ def _refusals(program: Program) -> Iterator[str]:
 def _cuda_graphs(program: Program) -> Iterator[str]:
     if "cuda_graphs" not in program.stages:
         return
-    from sferic.transforms.cuda_graphs import obstacles
-
     yield from (kernel.call.report() for kernel in program.kernels.values() if kernel.name == "cuda_graph")  # type: ignore[attr-defined]
     for node, reason in obstacles(program.stages["autograd"]):
         yield f"{node.op}{f' at {node.source}' if node.source else ''} stays outside: {reason}"
