@@ -20,6 +20,7 @@ from sferic.ir.facts import assuming, known_at_least, known_equal
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.inference import out_of_place, without_out, writes_of
 from sferic.ir.operators import Op, active_builder, aten, prims
+from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint
 from sferic.ir.ops.memory import apply, depends_on_layout, own, unversioned, update
 from sferic.ir.regions import Region
 from sferic.ir.rewriting import as_tuple, inline, rewrite
@@ -66,8 +67,10 @@ class _Functionalizer:
 
     def run(self) -> None:
         has_data = any(node.op.name == unversioned.name for node in self.graph.nodes)
+        checkpoints = 0
         for node in self.graph.nodes:
             self.builder.source = node.source
+            checkpoints += (node.op == begin_checkpoint) - (node.op == end_checkpoint)
             if node.op in traits.maps_over_lists and (calls := _unroll_foreach(node)):
                 self.foreach(node, [Node(op, args, (), node.source, writes=writes_of(op)) for op, args in calls])
             elif node.writes:
@@ -77,7 +80,9 @@ class _Functionalizer:
             else:
                 self.builder.append(self.with_current_args(node))
             if has_data and (node.writes or not node.aliases) and any(out.requires_grad for out in node.outputs):
-                for value in node.inputs + node.outputs:
+                # A checkpoint runs again in backward, and so reads all its arguments then.
+                saved = None if node.saves is None or checkpoints else [each.value_in(node) for each in node.saves]
+                for value in node.inputs + node.outputs if saved is None else filter(None, saved):
                     self.table.alias(value).storage.saved = True
 
     def with_current_args(self, node: Node) -> Node:
