@@ -7,12 +7,14 @@ of the core can't reach into it. Later passes see its nodes, since they merge it
 
 from __future__ import annotations
 
+import itertools
+
 from attrs import evolve
 
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph
 from sferic.ir.operators import aten
-from sferic.ir.ops.memory import graft, own, unversioned
+from sferic.ir.ops.memory import graft, own, rebase, unversioned
 from sferic.ir.regions import WriteBackRegion
 from sferic.ir.rewriting import replace_inputs, wrap
 from sferic.ir.values import Value
@@ -38,19 +40,18 @@ def emit_write_back(table: AliasTable, graph: Graph) -> list[Value]:
     changes = [(alias, _final_contents(table, alias)) for alias in inputs if alias.storage.written]
 
     start = len(builder.nodes)
+    without_history = []
     # Torch gives a view that is older than a write a new history, straight from the base. So it must be older here too.
-    for chain in (
-        chain for storage, group in chains.items() if storage.input and storage.bumps_version for chain in group
-    ):
+    written = (group for storage, group in chains.items() if storage.input and storage.bumps_version)
+    for chain in itertools.chain.from_iterable(written):
         older = [alias for alias in chain[1:] if alias.made_at < alias.storage.version]
-        if (
-            older
-            and all(alias.view_node and len(alias.view_node.outputs) == 1 for alias in older)
-            and _is_tracked(chain[0])
-        ):
-            _rebuild(table, older[-1], rebuilt)
+        are_plain = all(alias.view_node and len(alias.view_node.outputs) == 1 for alias in older)
+        if older and are_plain and _is_tracked(chain[0]):
+            view = _rebuild(table, older[-1], rebuilt)
+            without_history += [] if view.requires_grad else [older[-1]]
     for alias, new in changes:
         aten.copy_.default(_target(table, alias), new)
+    rebuilt.update({alias: rebase(rebuilt[alias]) for alias in without_history})
     outputs = [
         _rebuild(table, table.alias(output), rebuilt) if output.is_tensor else table.read(output)
         for output in graph.outputs

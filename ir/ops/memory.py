@@ -271,6 +271,9 @@ written = Op("memory.written")
 unversioned = Op("memory.unversioned")
 """`unversioned(x)`: `x.data`, a write to which doesn't advance the version of x."""
 
+rebase = Op("memory.rebase")
+"""`rebase(view)`: the view, once torch has noticed that a write gave its base a history."""
+
 _WIDEST_ELEMENT = 16  # bytes
 
 error_rule(apply, apply_)(always)
@@ -320,7 +323,7 @@ def _overlay(old: Tensor, new: Tensor, mine: Tensor, theirs: Tensor) -> Tensor:
     return places[0].clone()
 
 
-type_rule(unversioned)(lambda x: x.type)
+type_rule(unversioned, rebase)(lambda x: x.type)
 
 
 @implementation(unversioned)
@@ -328,7 +331,13 @@ def _unversioned(x: Tensor) -> Tensor:
     return x.data
 
 
-@alias_rule(unversioned)
+@implementation(rebase)
+def _rebase(view: Tensor) -> Tensor:
+    _ = view.grad_fn  # until this is read, `retain_grad` takes the view for a leaf
+    return view
+
+
+@alias_rule(unversioned, rebase)
 def _(x: Any) -> int:
     return 0
 

@@ -8,6 +8,7 @@ import sferic
 from sferic.ir import aten, parse, rewrite
 from sferic.ir.builder import Builder
 from sferic.ir.regions import WriteBackRegion
+from tests.support.eager import follow_eager
 
 FORMAT_1 = """
 graph bump(%x: f32[4, 3], %y: f32[3]) {
@@ -69,3 +70,19 @@ def test_a_printed_write_back_runs():
 
 def test_a_write_back_of_format_1_runs():
     assert_bumps(sferic.compile(parse(FORMAT_1), executors=["torch"]))
+
+
+def test_a_view_that_a_write_gave_a_history_can_retain_its_gradient():
+    def fill(buffer, row):
+        head = buffer[:-1]
+        head.copy_(row)
+        return head
+
+    def use(run, buffer, row):
+        head = run(buffer, row)
+        head.retain_grad()
+        head.square().sum().backward()
+        return head.grad
+
+    calls = [(torch.zeros(3, 2), torch.randn(2, requires_grad=True)) for _ in range(3)]
+    follow_eager(fill, calls, hits=2, use=use, executors=["torch"])
