@@ -21,6 +21,7 @@ retains_graph: Callable[[], bool] = private("torch._C:_autograd._get_current_gra
 without_transforms: Callable[[], Any] = private("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 # Given True: the innermost (pack, unpack) hooks on saved tensors, or None.
 saved_tensor_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
+_preserving_versions = private("torch.autograd.grad_mode:_unsafe_preserve_version_counter")
 _has_storage = private("torch._C:_has_storage")
 _set_versions = private("torch._C:_autograd._unsafe_set_version_counter")
 
@@ -47,7 +48,7 @@ def has_saved_tensor_hooks() -> bool:
 
 def version_after(tensor: Tensor, written: list[Tensor]) -> int:
     """The tensor's version after one write to each of these. Only trying tells which share its counter."""
-    with torch.autograd._unsafe_preserve_version_counter(tuple(written)):
+    with _preserving_versions(tuple(written)):
         torch.autograd.graph.increment_version(written)
         return 0 if tensor.is_inference() else tensor._version
 

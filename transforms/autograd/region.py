@@ -173,8 +173,9 @@ class _RegionBuilder:
                 written = [other for other in others if self.input_writes.get(other, InputWrite()).advances_version]
                 held.append(HeldSlot(slot, is_itself, writes, slots.of(written)))
         unreached = tuple(edge for edge, grad in enumerate(self.joint.pieces[at].gradients) if grad is None)
-        graphs = {"backward": simplify(extracted.backward, keep_errors=False), "replay": extracted.replay}
-        return CompiledPiece(edges, results, non_tensors, private, tuple(exposed), tuple(held), unreached, **graphs)
+        saved = non_tensors, private, tuple(exposed), tuple(held)
+        backward = simplify(extracted.backward, keep_errors=False)
+        return CompiledPiece(edges, results, *saved, unreached, backward=backward, replay=extracted.replay)
 
     def _eager_piece(self, node: Node) -> EagerPiece:
         if node.op == rebase:  # for the pieces after this one, autograd has seen the write already

@@ -10,7 +10,8 @@ from attrs import evolve
 from torch import nn
 
 import sferic
-from sferic.ir import Effect, aten, gradient
+from sferic.ir import Effect, aten, gradient, verify
+from sferic.ir.errors import IRError
 from sferic.ir.operators import active_builder
 from sferic.ir.rewriting import rewrite
 from sferic.ir.text.parser import parse
@@ -143,6 +144,22 @@ def test_static_marks_reach_both_graphs_and_the_text_parses_back():
         assert sum(value.tensor.static for value in graphs[f"{stage}.forward"].inputs) == 4
         assert [value.shape for value in graphs[f"{stage}.backward"].inputs if value.tensor.static] == [(2, 4), (4, 3)]
     assert parse(str(graphs["autograd"])) == graphs["autograd"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("TapePiece(edges=[3]", "TapePiece(edges=[30]", "no slot 30"),
+        ("private=[4],", "", "backward_1 to take 2 values"),
+        ("outputs=[2]", "outputs=[]", "a slot for each output"),
+    ],
+)
+def test_pieces_that_do_not_fit_their_region_are_refused(old, new, reason):
+    compiled = warmed(lambda x, w: (x @ w).tanh().cumprod(0).sum(), torch.randn(2, 3), leaf(3, 3))
+    text = str(sferic.graphs(compiled)["autograd"])
+    assert old in text
+    with pytest.raises(IRError, match=reason):
+        verify(parse(text.replace(old, new)))
 
 
 def test_sizes_and_numbers_that_change():
