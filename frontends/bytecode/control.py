@@ -5,17 +5,15 @@ from __future__ import annotations
 import inspect
 import sys
 from types import CellType, CoroutineType, FunctionType, GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.decoder import NULL
 from sferic.frontends.bytecode.deferred import current_value, visible_type
 from sferic.frontends.bytecode.frames import LEAVE, LOOP, Frame, Yielded, operation
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators
 from sferic.frontends.guards.paths import MISSING
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _SEQUENCE, _MAPPING, _MATCHES_ITSELF = 1 << 5, 1 << 6, 1 << 22  # flags of a type
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from types import CellType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sferic.frontends.bytecode.decoder import NULL, too_many_values
 from sferic.frontends.bytecode.deferred import CELL_CONTENTS
 from sferic.frontends.bytecode.frames import Frame, operation
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import TENSORS
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators, text
 from sferic.frontends.guards.paths import MISSING
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 
 @operation

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -17,13 +17,11 @@ from torch.utils.checkpoint import checkpoint
 
 from sferic.frontends._torch import INPUT_CHECKER, example_of, higher_order_name
 from sferic.frontends.bytecode.calls import rule
+from sferic.frontends.bytecode.interpreter import Interpreter
+from sferic.frontends.bytecode.outside import Policy
 from sferic.frontends.guards.paths import AccessPath, Constant, Item
 from sferic.ir.graph import Source
 from sferic.ir.inference import flatten_results
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
-    from sferic.frontends.bytecode.outside import Policy
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH = torch.__path__[0]

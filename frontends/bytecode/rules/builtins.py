@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,13 +15,11 @@ from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.decoder import NULL
 from sferic.frontends.bytecode.deferred import visible_type
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes, items, operators, text
 from sferic.frontends.bytecode.rules.torch_bindings import call_torch, has_graph_value, run_directly, run_specialized
 from sferic.frontends.guards.paths import MISSING
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _OPERATORS: dict[Any, tuple[Callable[..., Any], str]] = {
     getattr(operator, f"__{name}__"): (protocol, name)

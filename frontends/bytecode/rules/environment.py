@@ -10,15 +10,13 @@ import sys
 import threading
 import time
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.deferred import current_value
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.outside import SideEffect
 from sferic.frontends.guards.paths import MISSING, CallResult, Constant
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 

@@ -7,9 +7,10 @@ import itertools
 import math
 from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sferic.frontends.bytecode.calls import DECLINE, family, members, rule
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import TENSORS, is_builtin_iterator
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators
 from sferic.frontends.bytecode.protocols.iteration import each
@@ -19,9 +20,6 @@ from sferic.frontends.bytecode.rules.torch_bindings import call_torch
 from sferic.frontends.bytecode.rules.torch_tensors import choose_extreme
 from sferic.frontends.guards.paths import MISSING
 from sferic.frontends.recording import is_symbolic
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _RESUMABLE = ("generator", "coroutine", "coroutine_wrapper", "async_generator")
 

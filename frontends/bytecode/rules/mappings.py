@@ -6,16 +6,14 @@ import collections
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sferic.frontends.bytecode.calls import DECLINE, family, members, rule
 from sferic.frontends.bytecode.containers import proxied_mapping, raw_items
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators
 from sferic.frontends.bytecode.protocols.items import as_key
 from sferic.frontends.guards.paths import MISSING
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _DICTS = (dict, OrderedDict, defaultdict)
 _VIEWS = tuple(type(getattr(cls(), name)()) for cls in _DICTS[:2] for name in ("keys", "values", "items"))

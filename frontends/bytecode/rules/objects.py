@@ -11,7 +11,7 @@ import operator
 import types
 from collections import OrderedDict, defaultdict, deque
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -19,14 +19,12 @@ from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import DECLINE, family, members, rule
 from sferic.frontends.bytecode.containers import builtin_base
 from sferic.frontends.bytecode.deferred import slots_of, visible_type
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TUPLE_GETTER, is_immutable_class
 from sferic.frontends.bytecode.protocols import attributes, items, operators, text
 from sferic.frontends.bytecode.protocols.attributes import builtin_field, call_special, lookup
 from sferic.frontends.bytecode.rules.pure import is_readable
 from sferic.frontends.guards.paths import MISSING, Constant
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _EXCEPTIONS = tuple(cls for cls in vars(builtins).values() if isinstance(cls, type) and issubclass(cls, BaseException))
 _STORING = (object, list, dict, set, deque, OrderedDict, defaultdict, types.SimpleNamespace, *_EXCEPTIONS)

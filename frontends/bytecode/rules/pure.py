@@ -12,7 +12,7 @@ import os
 import re
 import sys
 from types import BuiltinFunctionType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -20,6 +20,7 @@ from sferic.frontends.bytecode import settings
 from sferic.frontends.bytecode.calls import DECLINE, RULES, family, members, rule
 from sferic.frontends.bytecode.containers import raw_items
 from sferic.frontends.bytecode.deferred import current_value, visible_type
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import (
     ATOMS,
     C_METHODS,
@@ -36,9 +37,6 @@ from sferic.frontends.bytecode.rules.torch_tensors import convert_number
 from sferic.frontends.guards.paths import MISSING
 from sferic.frontends.recording import is_symbolic
 from sferic.ir.values import Value
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _MODULES = ("math", "cmath", "unicodedata", "_struct", "binascii", "_string", "_codecs")
 _IMPURE_METHODS = ("now", "today", "utcnow", "cwd", "home")

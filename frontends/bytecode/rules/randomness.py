@@ -6,15 +6,13 @@ import functools
 import operator
 import random
 from types import BuiltinFunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sferic.frontends.bytecode.calls import DECLINE, family, members, rule
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import items
 from sferic.frontends.guards.boundary import GuardKind, RandomStream
 from sferic.frontends.guards.paths import AccessPath, CallResult, Constant, Item
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _NUMBERS = """
     random getrandbits seed randrange randint uniform triangular gauss normalvariate lognormvariate expovariate

@@ -7,18 +7,16 @@ import functools
 import heapq
 import sys
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.containers import builtin_base, raw_items
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import iteration, operators
 from sferic.frontends.bytecode.protocols.operators import as_index
 from sferic.frontends.guards.paths import MISSING
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _ALL = (list, tuple, deque, torch.Size)
 _MUTABLE = (list, deque)

@@ -11,19 +11,17 @@ import string
 import sys
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sferic.frontends.bytecode import settings
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.containers import raw_items
 from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.frames import called_from
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import ATOMS
 from sferic.frontends.bytecode.protocols import items, operators, text
 from sferic.frontends.bytecode.rules.pure import call_pure
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _FILES = (io.TextIOWrapper, io.StringIO)
 

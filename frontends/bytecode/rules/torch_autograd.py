@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from sferic.frontends._torch import checkpoint_decorators, leaves_of, nodes_since
 from sferic.frontends.bytecode.calls import DECLINE, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.deferred import current_value
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.ir._torch import runs_every_node
 from sferic.ir.graph import Effect
 from sferic.ir.ops.autograd import (
@@ -29,9 +30,6 @@ from sferic.ir.ops.autograd import (
     make_first_order,
     observe,
 )
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _OPTIONS = (
     "preserve_rng_state",

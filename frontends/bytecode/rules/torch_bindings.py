@@ -5,21 +5,19 @@ from __future__ import annotations
 import re
 import types
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from sferic.frontends._torch import CONSTANT, OPERATOR_MODULES, OPERATOR_TYPES, UNOBSERVABLE, UNRECORDABLE, TensorBase
 from sferic.frontends.bytecode.calls import DECLINE, R, Rule, family, rule
 from sferic.frontends.bytecode.deferred import DeferredText
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.guards.paths import MISSING
 from sferic.frontends.recording import concrete, is_symbolic
 from sferic.ir._torch import existing
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _NUMBER_HOOKS = ("__index__", "__int__", "__float__", "__torch_function__", "__array__", "__getitem__")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)

@@ -8,18 +8,16 @@ torch, with its sizes specialized. Methods are taken from `TensorBase`, since ea
 from __future__ import annotations
 
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from sferic.frontends._torch import LEGACY_TENSOR_TYPE, TensorBase
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.rules.pure import tensor_from_array
 from sferic.frontends.bytecode.rules.torch_bindings import as_torch_rule, call_torch, torch_rule
 from sferic.frontends.recording import Recorder, concrete, is_symbolic
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 aten = torch.ops.aten
 

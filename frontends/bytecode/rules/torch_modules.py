@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
@@ -21,12 +21,10 @@ from sferic.frontends._torch import (
 )
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Constant, Item
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 
 @rule(MODULE_CALL)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from sferic.frontends._torch import (
     SET_EVAL_FRAME,
     TensorBase,
 )
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.rules.torch_bindings import read_state, run_refused, run_unrecorded, torch_rule
 from sferic.frontends.recording import concrete
 from sferic.ir._torch import ATTENTION, ATTENTION_ORDER_GETTER, ATTENTION_SWITCHES, attention_order, existing
@@ -25,9 +26,6 @@ from sferic.ir.graph import Effect
 from sferic.ir.inference import flatten_results
 from sferic.ir.ops.collectives import collective, encode_option, run_collective
 from sferic.ir.ops.randomness import GENERATOR_OPS
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _ATTENTION = "aten.scaled_dot_product_attention"
 _SWITCHES = dict(

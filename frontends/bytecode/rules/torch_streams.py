@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from sferic.frontends._torch import TensorBase
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
+from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.guards.paths import CallResult, Constant
 from sferic.ir.graph import Effect
 from sferic.ir.operators import Op, aten
 from sferic.ir.ops import streams
-
-if TYPE_CHECKING:
-    from sferic.frontends.bytecode.interpreter import Interpreter
 
 _STREAMS = (torch.cuda.Stream, torch.Stream)
 _EVENTS = (torch.cuda.Event, torch.Event)
