@@ -1,7 +1,5 @@
 """The manual frontend: a graph written by hand, with operators and ATen ops."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self

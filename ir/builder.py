@@ -1,7 +1,5 @@
 """Building a graph node by node: each call of an op is matched to a schema, and its types are inferred."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence

@@ -3,8 +3,6 @@
 The rules themselves are in `ir/ops/`, and yes-or-no facts about ops are in `ir/traits.py`.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 from collections.abc import Callable, Iterator

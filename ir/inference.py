@@ -1,7 +1,5 @@
 """What applying an op gives: its outputs' types, its effect, and the memory that it shares or writes."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

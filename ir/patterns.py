@@ -1,7 +1,5 @@
 """Finding patterns of ops. A pattern is a function that applies ops to its parameters, which match any argument."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Whether a node may raise on some later call, although it didn't when it was recorded."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The reference meaning of a graph: each op in turn, through torch. Slow, and meant for tests, checks and folding."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -3,8 +3,6 @@
 They rewrite node by node, inline graphs and decompositions, drop dead code, replace symbols, and wrap nodes in regions.
 """
 
-from __future__ import annotations
-
 import collections
 import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence

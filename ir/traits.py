@@ -7,8 +7,6 @@ if node.op in traits.commutes: ...                                        # in a
 if traits.sized_by_data.holds(node.op, node.args): ...
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any

@@ -5,8 +5,6 @@
 trust those types.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from typing import Any
 

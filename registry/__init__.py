@@ -1,7 +1,5 @@
 """The registry of executors, which finds the installed ones and chooses those that a compilation uses."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 from collections.abc import Iterable

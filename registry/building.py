@@ -1,7 +1,5 @@
 """Building the kernels of claimed nodes, with a fallback for those that fail when they run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

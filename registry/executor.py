@@ -1,7 +1,5 @@
 """The interface that built-in executors and plugins implement."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar

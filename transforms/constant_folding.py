@@ -1,7 +1,5 @@
 """Constant folding: computing at compile time the values that depend on no input."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

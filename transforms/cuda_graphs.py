@@ -1,7 +1,5 @@
 """The `cuda_graphs` pass, which wraps the nodes that a CUDA graph can replay in regions."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 

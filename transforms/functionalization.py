@@ -4,8 +4,6 @@ An in-place op becomes its out-of-place form, and `aliases.py` carries the resul
 `write_back.py` ends the graph with the writes and views that the caller must see.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ To add a step to a pass, call it in that pass's function below. To add a pass wi
 function and list it in `PASSES`.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 

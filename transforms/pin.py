@@ -4,8 +4,6 @@ Elsewhere a type's strides are only a preference. But outputs must have eager's 
 an op whose result depends on them, such as `rand_like` or a custom op.
 """
 
-from __future__ import annotations
-
 from attrs import evolve
 
 from sferic.ir.builder import Builder

@@ -1,7 +1,5 @@
 """Users' own passes: where each runs among the built-in ones, and the checks on what it returns."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from attrs import frozen

@@ -4,8 +4,6 @@ A node may write its result over an argument whose storage nothing reads afterwa
 the write-back would copy the result there anyway, that copy is dropped too.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Iterator

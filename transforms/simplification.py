@@ -3,8 +3,6 @@
 One sweep applies exact identities, merges common subexpressions, and folds constants. Dead code goes last.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias

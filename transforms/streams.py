@@ -4,8 +4,6 @@ The user's own waits are enough for the ops that the user wrote. But passes drop
 so `order.py` runs these steps before and after them.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Iterator

@@ -5,8 +5,6 @@ before it are the graph's *core*, which is pure. The write-back is one region un
 of the core can't reach into it. Later passes see its nodes, since they merge its copies with the kernels before them.
 """
 
-from __future__ import annotations
-
 import itertools
 
 from attrs import evolve

@@ -1,7 +1,5 @@
 """Run one call in the interpreter: to capture it or, where that has failed, to reach the modules that it calls."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from types import CodeType, FunctionType, MethodType

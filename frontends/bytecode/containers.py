@@ -3,8 +3,6 @@
 Guards describe a container as it was at entry, and only as far as the call looked: appending to a list guards nothing.
 """
 
-from __future__ import annotations
-
 import gc
 from collections import OrderedDict, deque
 from collections.abc import Callable

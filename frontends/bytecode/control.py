@@ -1,7 +1,5 @@
 """The instructions that change the flow of control: jumps, calls, generators, exceptions, imports and `match`."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from types import CellType, CoroutineType, FunctionType, GeneratorType

@@ -1,7 +1,5 @@
 """Translate CPython's bytecode into one instruction set. All differences between Python versions are here."""
 
-from __future__ import annotations
-
 import dis
 import sys
 from collections.abc import Callable, Iterator

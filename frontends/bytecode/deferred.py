@@ -3,8 +3,6 @@
 They exist only inside the interpreter. `Concretizer` replaces them before anyone else can see them.
 """
 
-from __future__ import annotations
-
 from collections import OrderedDict, deque
 from collections.abc import Callable, Container
 from functools import cache, partial

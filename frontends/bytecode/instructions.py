@@ -1,7 +1,5 @@
 """The instructions that move values, build containers and apply operators."""
 
-from __future__ import annotations
-
 from types import CellType
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Sort Python types by how a guard can recognise one of their instances."""
 
-from __future__ import annotations
-
 import collections
 import contextvars
 import enum

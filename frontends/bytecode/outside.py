@@ -4,8 +4,6 @@ Every object that the interpreter can reach is either *outside*, with a path in 
 this call. To keep that true, nothing is taken out of an outside object except through `Outside.read`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from types import CellType
 from typing import Any, NamedTuple, Protocol

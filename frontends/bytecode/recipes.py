@@ -1,7 +1,5 @@
 """Describe how to make again the fresh objects that outlive a call."""
 
-from __future__ import annotations
-
 import functools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable

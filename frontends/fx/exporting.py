@@ -1,7 +1,5 @@
 """Converting a graph of any stage to a `torch.fx.GraphModule`."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Sequence

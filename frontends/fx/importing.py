@@ -4,8 +4,6 @@ A node may call any Python function or module, so the bytecode interpreter makes
 guards and variants as a Python function has.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Hashable, Sequence

@@ -3,8 +3,6 @@
 The epilogue is the list of calls that repeat the function's Python side effects and rebuild the objects that it made.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum
 from typing import Any

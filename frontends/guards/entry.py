@@ -1,7 +1,5 @@
 """The entry of a variant: a generated function that checks the guards, runs the program, then runs the epilogue."""
 
-from __future__ import annotations
-
 import functools
 import keyword
 import re

@@ -1,7 +1,5 @@
 """The nodes that a recording has added so far, or the reason why it failed."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """Observing one real call of an op: what it writes, what its results alias, and what autograd saves of it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 

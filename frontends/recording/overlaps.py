@@ -4,8 +4,6 @@ Eager raises if such views overlap in part, as in `x[1:n].add_(x[:n-1])`. With s
 later call only, so the graph must assume that they lie as they do in this one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from attrs import evolve

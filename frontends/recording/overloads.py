@@ -1,7 +1,5 @@
 """How the recorder treats each of torch's overloads, with and without autocast."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The symbols of a recording: their values in this call, and what the call has assumed about them."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Hashable, Sequence
 

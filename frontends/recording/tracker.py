@@ -1,7 +1,5 @@
 """Which value of the graph each real tensor and number stands for."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The symbolic types of a recording's real tensors."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import logging

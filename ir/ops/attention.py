@@ -1,7 +1,5 @@
 """Attention. It stays whole; for training it becomes the fused kernel that eager picks, with that kernel's backward."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -3,8 +3,6 @@
 A node makes the very call that eager does, on copies, so ranks agree whether or not each of them runs compiled code.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Ops that copy elements, to another dtype, device, layout or arrangement."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

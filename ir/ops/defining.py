@@ -1,7 +1,5 @@
 """Decorators that define several of an op's rules from one function."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

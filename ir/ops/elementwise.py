@@ -1,7 +1,5 @@
 """Elementwise ops: arithmetic, comparisons, logic, selection and mathematical functions."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

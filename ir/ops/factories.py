@@ -1,7 +1,5 @@
 """Ops that make a tensor from numbers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

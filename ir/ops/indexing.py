@@ -1,7 +1,5 @@
 """Ops that read or write elements at computed places."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The shapes and strides that eager gives to results. Any size may be symbolic."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

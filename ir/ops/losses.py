@@ -1,7 +1,5 @@
 """Loss functions."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

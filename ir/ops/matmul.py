@@ -1,7 +1,5 @@
 """Matrix products and the ops that are built on them. They stay whole, for a library to run."""
 
-from __future__ import annotations
-
 import string
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The ops that stand for writes, aliasing and layout in a graph that has been functionalized."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias

@@ -4,8 +4,6 @@ A gradient here computes its statistics with the same primitives as the decompos
 graph, and the partitioner may save the statistics.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ Elementwise primitives broadcast but never promote. Any of their operands may be
 the tensors' dtype. Their gradients stand beside those of the ATen ops that they match.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

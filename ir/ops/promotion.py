@@ -1,7 +1,5 @@
 """Eager's rules for the dtype of a result."""
 
-from __future__ import annotations
-
 import torch
 
 from sferic.ir.facts import known_at_least

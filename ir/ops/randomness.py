@@ -1,7 +1,5 @@
 """Ops that draw random numbers. Torch always does the drawing, so that the stream is eager's."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

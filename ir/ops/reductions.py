@@ -1,7 +1,5 @@
 """Ops that combine the elements along an axis: reductions, scans, sorts and Fourier transforms."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

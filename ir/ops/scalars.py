@@ -1,7 +1,5 @@
 """Python's operators and math functions, on numbers that are known only at run time."""
 
-from __future__ import annotations
-
 import builtins
 import math
 import operator

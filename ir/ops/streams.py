@@ -1,7 +1,5 @@
 """Ops that order the host and the GPU's streams. Their streams and events are inputs of the graph."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

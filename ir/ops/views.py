@@ -1,7 +1,5 @@
 """Ops that see the same memory in another shape."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any

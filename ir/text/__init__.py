@@ -3,8 +3,6 @@
 `printer.py` writes the text, `parser.py` reads it back, and `migration.py` brings older text up to date.
 """
 
-from __future__ import annotations
-
 import difflib
 import html
 import os

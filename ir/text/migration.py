@@ -1,7 +1,5 @@
 """Reading text of format 1, which carries no version mark: each node is brought up to date as it is parsed."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from sferic.ir.operators import Op

@@ -1,7 +1,5 @@
 """The printed form of a graph, which the parser reads back."""
 
-from __future__ import annotations
-
 import base64
 import enum
 import json

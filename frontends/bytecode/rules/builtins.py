@@ -1,7 +1,5 @@
 """Rules for the builtins, and the functions of `operator`, that stand for a protocol or look at their caller."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import sys

@@ -1,7 +1,5 @@
 """Rules for the state of the process: context variables, imports, clocks, locks and weak references."""
 
-from __future__ import annotations
-
 import builtins
 import contextvars
 import importlib

@@ -1,7 +1,5 @@
 """Rules for Python's object model: classes, instances, the methods that every object has, and descriptors."""
 
-from __future__ import annotations
-
 import abc
 import builtins
 import copyreg

@@ -1,7 +1,5 @@
 """Rules for the native functions that compute only from their arguments, such as those of `math`, `re` and NumPy."""
 
-from __future__ import annotations
-
 import builtins
 import collections
 import contextlib

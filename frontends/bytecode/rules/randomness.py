@@ -1,7 +1,5 @@
 """Rules for Python's and NumPy's random numbers. The guards draw them anew, and they enter the graph as inputs."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import random

@@ -1,7 +1,5 @@
 """Rules for making text and putting it out, which freeze none of the tensors and symbolic numbers in it."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import io

@@ -1,7 +1,5 @@
 """Calls into torch: `torch_rule`, the ready-made rules, and the rule for the native functions that have no other."""
 
-from __future__ import annotations
-
 import re
 import types
 from collections.abc import Callable, Iterable

@@ -5,8 +5,6 @@ an int, and the recorder would see neither. So indexing is lowered to ops here. 
 torch, with its sizes specialized. Methods are taken from `TensorBase`, since eager wouldn't call a user's replacement.
 """
 
-from __future__ import annotations
-
 import numbers
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Rules that cut through `nn.Module` and torch's wrappers, which would be two fifths of a model's instructions."""
 
-from __future__ import annotations
-
 from types import FunctionType
 from typing import Any
 

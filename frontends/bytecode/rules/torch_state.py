@@ -1,7 +1,5 @@
 """Rules for torch's global state: its switches, the current device, generators and process groups."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

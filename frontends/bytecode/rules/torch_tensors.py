@@ -1,7 +1,5 @@
 """Rules for reading sizes, strides and numbers out of tensors, as symbolic numbers, so that nothing is frozen."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence
