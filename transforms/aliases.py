@@ -15,19 +15,8 @@ from sferic.ir.builder import Builder
 from sferic.ir.errors import IRError, SfericError
 from sferic.ir.graph import Effect, Node
 from sferic.ir.operators import aten, prims
-from sferic.ir.ops.memory import (
-    ViewPath,
-    conform,
-    follow,
-    graft,
-    is_plain,
-    is_primitive,
-    overlay,
-    own,
-    paths_of,
-    update,
-    view,
-)
+from sferic.ir.ops import memory
+from sferic.ir.ops.memory import ViewPath
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
 
@@ -127,9 +116,9 @@ class AliasTable:
         if alias.is_strided:
             return self._strided(alias)
         path, start = self._path(alias), len(self.builder.nodes)
-        if is_primitive(path):
+        if memory.is_primitive(path):
             try:
-                return follow(source, path)
+                return memory.follow(source, path)
             except IRError:
                 del self.builder.nodes[start:]
         return self.replay(alias, self.in_eager_layout(source, alias.parent.recorded))
@@ -146,7 +135,7 @@ class AliasTable:
     def in_eager_layout(self, value: Value, recorded: Value) -> Value:
         if not value.is_tensor or value.strides == recorded.strides:
             return value
-        return conform(value, recorded.strides)  # type: ignore[no-any-return]
+        return memory.conform(value, recorded.strides)  # type: ignore[no-any-return]
 
     def untracked(self, value: Value) -> Value:
         if value.requires_grad and value not in self._untracked:
@@ -206,16 +195,16 @@ class AliasTable:
         # An input keeps its `update`, which re-inplacing turns into a write of the view alone.
         if base.storage.input is None and all(op in (prims.permute, prims.reshape) for op, *_ in path):
             return _invert_views(root, value, path)
-        if not is_plain(path):
+        if not memory.is_plain(path):
             root = self.in_eager_layout(root, base.recorded)
-        return update(root, value, path)  # type: ignore[no-any-return]
+        return memory.update(root, value, path)  # type: ignore[no-any-return]
 
     def _strided(self, alias: Alias) -> Value:
         """`as_strided` may reach outside its argument, so it is applied to the root."""
         *views, root = alias.ancestry()
         source = root.value
         if root.storage.input is None:
-            source = own(source, root.recorded.strides)
+            source = memory.own(source, root.recorded.strides)
         elif source is not root.storage.input:
             self.refuse("`as_strided` of an input that is written to")
         if any(member.view_node is None and member.history for member in views):
@@ -223,7 +212,9 @@ class AliasTable:
         tracked = all(member.view_node is not None for member in views) and source.requires_grad
         path = tuple(step for member in reversed(views) if member.view_node is not None for step in self._path(member))
         kind = evolve(alias.recorded.tensor, requires_grad=tracked)
-        return self.builder.emit_typed(view, (source if tracked else self.untracked(source), path), (kind,)).output
+        return self.builder.emit_typed(
+            memory.view, (source if tracked else self.untracked(source), path), (kind,)
+        ).output
 
     def _update_overlapping(self, other: Alias, storage: Storage, new: Value) -> None:
         """Let an input see a write to another one that overlaps it."""
@@ -233,7 +224,7 @@ class AliasTable:
         args = (self.untracked(old), self.untracked(new), other.storage.input, storage.input)
         seen = self.builder.value(TensorType.dense(old.dtype, old.shape, old.device, old.tensor.order), old.name)
         # It reads real addresses. As a check, it stays ahead of writes to inputs, and outside CUDA graphs.
-        self.builder.append(Node(overlay, args, (seen,), self.builder.source, Effect.CHECK))
+        self.builder.append(Node(memory.overlay, args, (seen,), self.builder.source, Effect.CHECK))
         other.storage.version += 1
         other.value = self._with_history(seen, old if old.requires_grad else None)
         other.version = other.storage.version
@@ -241,14 +232,14 @@ class AliasTable:
     def _with_history(self, value: Value, history: Value | None) -> Value:
         if history is None:
             return value
-        grafted: Value = graft(value, history)
+        grafted: Value = memory.graft(value, history)
         self._untracked[grafted] = value
         return grafted
 
     def _path(self, alias: Alias) -> ViewPath:
         assert alias.view_node is not None
         if alias.recorded not in self._paths:
-            self._paths.update(zip(alias.view_node.outputs, paths_of(alias.view_node), strict=True))
+            self._paths.update(zip(alias.view_node.outputs, memory.paths_of(alias.view_node), strict=True))
         return self._paths[alias.recorded]
 
 

@@ -17,19 +17,8 @@ from sferic.ir.facts import assuming
 from sferic.ir.graph import Effect, Graph, Node, dependencies, producers, users
 from sferic.ir.inference import in_place
 from sferic.ir.operators import Op
-from sferic.ir.ops.memory import (
-    ViewPath,
-    apply,
-    apply_,
-    conform,
-    is_plain,
-    own,
-    paths_of,
-    unversioned,
-    update,
-    update_,
-    written,
-)
+from sferic.ir.ops import memory
+from sferic.ir.ops.memory import ViewPath, apply
 from sferic.ir.raising import misses
 from sferic.ir.regions import FusionRegion, PatternRegion, Region
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
@@ -72,12 +61,12 @@ def _without_needless_copies(graph: Graph, outermost: bool) -> Graph:
     nodes = []
     for node in graph.nodes:
         node = replace_inputs(node, replaced)
-        if node.op.name == own.name and node.output in free:
-            node = evolve(node, op=conform, aliases=(0,))
-        if node.op.name == conform.name and node.args[0] in exact and node.args[0].strides == node.args[1]:
+        if node.op.name == memory.own.name and node.output in free:
+            node = evolve(node, op=memory.conform, aliases=(0,))
+        if node.op.name == memory.conform.name and node.args[0] in exact and node.args[0].strides == node.args[1]:
             replaced[node.output] = node.args[0]
             continue
-        if isinstance(node.op, FusionRegion) or node.op.name in ("prims.copy", own.name, conform.name):
+        if isinstance(node.op, FusionRegion) or node.op.name in ("prims.copy", memory.own.name, memory.conform.name):
             exact.update(node.outputs)
         nodes.append(node)
     return evolve(graph, nodes=tuple(nodes), outputs=tuple([replaced.get(value, value) for value in graph.outputs]))
@@ -127,7 +116,7 @@ class _Reinplacer:
                 self.copied_to[self.root(node.args[1])].add(target)
                 self.destination[self.unwrapped(node.args[1])] = target
                 replaced.add(target)
-                if node.args[0] in self.made_by and self.made_by[node.args[0]].op == unversioned:
+                if node.args[0] in self.made_by and self.made_by[node.args[0]].op == memory.unversioned:
                     self.keeps_version.add(target)
             roots = {self.root(value) for value in read} - replaced
             if _may_save(node):
@@ -155,7 +144,7 @@ class _Reinplacer:
             else:
                 nodes.append(replace_inputs(self.with_writes(position, node), replaced))
         if overwritten := [value for value in overwritten if value not in self.keeps_version]:
-            nodes.append(Node(written, (tuple(overwritten),), (), writes=(0,), executor="torch"))
+            nodes.append(Node(memory.written, (tuple(overwritten),), (), writes=(0,), executor="torch"))
         outputs = tuple([replaced.get(value, value) for value in self.graph.outputs])
         graph = evolve(self.graph, nodes=tuple(nodes), outputs=outputs)
         return eliminate_dead_code(graph, only=_is_same_tensor)
@@ -226,7 +215,7 @@ class _Reinplacer:
         if others or self.reads[self.root(target)][-2:] != [position, at]:
             return False
         node = self.graph.nodes[at]
-        if node.op.name != update.name or not self.choices[at] or node.args[1] != result:
+        if node.op.name != memory.update.name or not self.choices[at] or node.args[1] != result:
             return False
         if self.input_of(target) and position <= self.last_check:
             return False
@@ -242,7 +231,7 @@ class _Reinplacer:
             if node is None or isinstance(node.op, Region) or not node.aliases or node.op.namespace == "memory":
                 return None
             try:
-                path = paths_of(node)[node.outputs.index(value)] + path
+                path = memory.paths_of(node)[node.outputs.index(value)] + path
             except IRError:
                 return None
             value = node.args[0]
@@ -260,22 +249,22 @@ def _choices(node: Node) -> Iterator[tuple[int, int]]:
         _, writes, kept, *args = node.args
         if all(type(args[at]) is Value for at in writes):
             yield from ((len(kept) + number, _APPLY_OFFSET + at) for number, at in enumerate(writes))
-    elif op.name == update.name:
-        if is_plain(node.args[2]):
+    elif op.name == memory.update.name:
+        if memory.is_plain(node.args[2]):
             yield 0, 0
     elif not node.effect and _writing_form(op) and type(node.args[0]) is Value and node.args[0].is_tensor:
         yield 0, 0
 
 
 def _is_same_tensor(node: Node) -> bool:
-    return node.op in traits.detaches or node.op == conform
+    return node.op in traits.detaches or node.op == memory.conform
 
 
 @functools.cache
 def _writing_form(op: Op) -> Op | None:
     """The op that writes the same result into its first argument, and so saves a copy of that."""
     if op.namespace != "aten":
-        return {update: update_, apply: apply_}.get(op)
+        return {memory.update: memory.update_, apply: memory.apply_}.get(op)
     return in_place(op) if op in traits.scatters or torch.Tag.pointwise in op.overload.tags else None
 
 

@@ -11,14 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from sferic.frontends._torch import is_static
-from sferic.frontends.bytecode.deferred import (
-    CELL_CONTENTS,
-    DeferredCall,
-    DeferredText,
-    OutsideString,
-    current_value,
-    read_field,
-)
+from sferic.frontends.bytecode import deferred
+from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, OutsideString
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, kind_of, parts
 from sferic.frontends.bytecode.recorder import TorchRecorder
 from sferic.frontends.guards.boundary import Guard, GuardKind, RandomStream
@@ -107,7 +101,7 @@ class Outside:
         if kind is Kind.TUPLE:
             return all(map(self.is_constant, parts(value)))
         if kind is Kind.IDENTITY:
-            return id(value) not in self.fresh_identities and current_value(value) is value
+            return id(value) not in self.fresh_identities and deferred.current_value(value) is value
         return kind is Kind.VALUE or is_free_builtin(value)
 
     def guard(self, kind: GuardKind, path: AccessPath, expected: Any) -> None:
@@ -213,18 +207,18 @@ class Outside:
         """A slot, a cell's contents or another field kept in C; MISSING if it is empty."""
         base = self.path_of(owner)
         if base is None:
-            return read_field(field, owner)
+            return deferred.read_field(field, owner)
         values = self.fields.setdefault(field, {})
         if id(owner) not in values:
-            value = read_field(field, owner)
+            value = deferred.read_field(field, owner)
             if path is None or value is MISSING:
-                path = CallResult(read_field, (Constant(field), base))
+                path = CallResult(deferred.read_field, (Constant(field), base))
             values[id(owner)] = self.read(path, value)
         return values[id(owner)]
 
     def cell_contents(self, cell: CellType) -> Any:
         path = self.paths.get(id(cell))
-        return self.field(cell, CELL_CONTENTS, path and Attribute(path, "cell_contents"))
+        return self.field(cell, deferred.CELL_CONTENTS, path and Attribute(path, "cell_contents"))
 
     def set_field(self, owner: Any, field: Any, value: Any) -> None:
         """Write a field, or with MISSING, empty it."""
@@ -232,7 +226,7 @@ class Outside:
         if self.path_of(owner) is None:
             method(owner, *args)
             return
-        method(owner, *map(current_value, args))
+        method(owner, *map(deferred.current_value, args))
         self.add_effect(method, owner, *args)
         self.fields.setdefault(field, {})[id(owner)] = value
         self.written_fields.add(field)
@@ -263,7 +257,7 @@ class Outside:
         elif kind_of(cls) is Kind.TUPLE:
             for item in parts(value):
                 self.specialize(item)
-        return current_value(value)
+        return deferred.current_value(value)
 
     def _specialize_all(self, value: Any) -> None:
         if type(value) in (tuple, list, dict):

@@ -10,28 +10,13 @@ import torch
 from torch import Tensor
 
 from sferic.frontends._torch import is_untracked_view
+from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.containers import raw_items
-from sferic.frontends.bytecode.deferred import (
-    CELL_CONTENTS,
-    DeferredCall,
-    DeferredText,
-    OutsideString,
-    PrintedObject,
-    instance_dict,
-    read_field,
-    slots_of,
-)
+from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, OutsideString, PrintedObject
 from sferic.frontends.bytecode.kinds import Kind, from_parts, is_array, is_immutable_class, kind_of, parts
 from sferic.frontends.bytecode.outside import Outside
-from sferic.frontends.guards.boundary import (
-    EpilogueCall,
-    EpilogueResult,
-    GraphOutput,
-    Operand,
-    make_dict,
-    make_list,
-    make_tuple,
-)
+from sferic.frontends.guards import boundary
+from sferic.frontends.guards.boundary import EpilogueCall, EpilogueResult, GraphOutput, Operand
 from sferic.frontends.guards.paths import MISSING, Constant
 from sferic.frontends.recording import Unrecordable, is_symbolic
 from sferic.ir._torch import base_of
@@ -92,7 +77,7 @@ class Recipes:
         if cls in (list, dict):
             return self._describe_container(value)
         if cls is tuple:
-            return self.step(make_tuple, *value)
+            return self.step(boundary.make_tuple, *value)
         if cls is PrintedObject:
             return Constant(value)
         if cls is MethodType:
@@ -110,7 +95,7 @@ class Recipes:
         self.unfinished[id(value)] = None
         operands = [self.operand(item) for item in flat]
         early = self.unfinished.pop(id(value))
-        whole = self._add(make_list if type(value) is list else make_dict, *operands)
+        whole = self._add(boundary.make_list if type(value) is list else boundary.make_dict, *operands)
         if early:  # it holds itself
             self._add(list.extend if type(value) is list else dict.update, early, whole)
         return early or whole
@@ -149,15 +134,15 @@ class Recipes:
             self.step(deque.__init__, value, raw_items(value), value.maxlen)
         elif isinstance(value, list | set):
             self.step(list.extend if isinstance(value, list) else set.update, value, raw_items(value))
-        fields = slots_of(cls)
+        fields = deferred.slots_of(cls)
         if cls is FunctionType:
             fields = [vars(FunctionType)[name] for name in _FUNCTION_FIELDS]
         elif cls is CellType or isinstance(value, defaultdict):
-            fields.append(CELL_CONTENTS if cls is CellType else vars(defaultdict)["default_factory"])
+            fields.append(deferred.CELL_CONTENTS if cls is CellType else vars(defaultdict)["default_factory"])
         for field in fields:
-            if (item := read_field(field, value)) is not MISSING:
+            if (item := deferred.read_field(field, value)) is not MISSING:
                 self.step(field.__set__, value, item)
-        if namespace := instance_dict(value):
+        if namespace := deferred.instance_dict(value):
             if isinstance(value, SimpleNamespace):
                 self._add(dict.update, self.step(vars, value), self.operand(namespace))
             else:

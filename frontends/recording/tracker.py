@@ -7,16 +7,9 @@ from typing import Any
 import torch
 
 from sferic.frontends._torch import NumberNode, identity_of, is_own_leaf
+from sferic.frontends.recording import numbers
 from sferic.frontends.recording.building import RecordingBuilder, Unrecordable
-from sferic.frontends.recording.numbers import (
-    SYMBOLIC,
-    WRAPPED,
-    SymbolicFloat,
-    SymbolicInt,
-    as_argument,
-    from_size,
-    map_numbers,
-)
+from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt
 from sferic.frontends.recording.symbols import Symbols
 from sferic.frontends.recording.types import fit, input_type, require_plain, require_resolved, specialize_symbols
 from sferic.ir.builder import Builder
@@ -150,9 +143,9 @@ class ValueTracker:
             return thing
         if kind is list or kind is tuple or kind is torch.Size:
             return tuple([self.argument(item, detach) for item in thing])
-        if kind in SYMBOLIC:
-            return as_argument(thing) if thing.symbols is self.symbols else thing.specialize()
-        if kind in WRAPPED and type(thing.node) is NumberNode:
+        if kind in numbers.SYMBOLIC:
+            return numbers.as_argument(thing) if thing.symbols is self.symbols else thing.specialize()
+        if kind in numbers.WRAPPED and type(thing.node) is NumberNode:
             return self.argument(thing.node.number)
         if isinstance(thing, torch.Tensor):
             value = self._tensor(thing)
@@ -188,14 +181,16 @@ class ValueTracker:
     def shape(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         """The tensor's sizes, symbolic where the graph's are."""
         value = self.value(tensor)
-        return tuple(tensor.shape if value is None else [from_size(self.symbols, dim) for dim in value.shape])
+        return tuple(tensor.shape if value is None else [numbers.from_size(self.symbols, dim) for dim in value.shape])
 
     def strides(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         value = self.value(tensor)
         if value is None:
             return tensor.stride()
         pairs = zip(value.strides, tensor.stride(), strict=True)
-        return tuple(from_size(self.symbols, dim) if self.symbols.hint(dim) == real else real for dim, real in pairs)
+        return tuple(
+            numbers.from_size(self.symbols, dim) if self.symbols.hint(dim) == real else real for dim, real in pairs
+        )
 
     def specialize(self, thing: Any) -> Any:
         """Serve only the present values of these numbers, or sizes of these tensors. Returns the plain values."""
@@ -204,7 +199,7 @@ class ValueTracker:
         elif type(thing) in (tuple, list):
             for item in thing:
                 self.specialize(item)
-        return map_numbers(thing, lambda number: number.specialize())
+        return numbers.map_numbers(thing, lambda number: number.specialize())
 
     def output(self, thing: Any) -> int:
         """Make a tensor or symbolic number an output, and give its position."""

@@ -10,24 +10,14 @@ from sferic.ir._torch import chosen_kernel, cudnn_masked_score, has_narrow_atten
 from sferic.ir.definitions import error_rule, gradient, training_form, type_rule
 from sferic.ir.facts import equal, known_at_least
 from sferic.ir.operators import aten, prims, scalar
-from sferic.ir.ops import layouts
+from sferic.ir.ops import layouts, terms
 from sferic.ir.ops.copies import constant_pad, repeated
 from sferic.ir.ops.defining import in_primitives
 from sferic.ir.ops.layouts import Shape, agreed, along, broadcast_shapes, ceil_div, padded
 from sferic.ir.ops.memory import conform
 from sferic.ir.ops.promotion import HALVES, is_ordinary, widened
 from sferic.ir.ops.randomness import draws_only_if_positive
-from sferic.ir.ops.terms import (
-    Term,
-    broadcast,
-    cast,
-    narrow,
-    needs_gradient,
-    positions,
-    reshape,
-    term,
-    transposed,
-)
+from sferic.ir.ops.terms import Term, reshape
 from sferic.ir.raising import never
 from sferic.ir.sizes import evaluate
 from sferic.ir.types import CPU, NoneType, ScalarType, TensorType, size_hint
@@ -129,10 +119,10 @@ def _by_kernel(kernel: str, query: Value, key: Value, value: Value, bias: Any, *
 
 def _aligned(bias: Value, shape: Shape) -> Value:
     """The memory-efficient kernel needs each row of the bias to start on a multiple of 16 elements."""
-    rows = broadcast(bias, (*bias.shape[:-1], shape[-1]))
+    rows = terms.broadcast(bias, (*bias.shape[:-1], shape[-1]))
     wide = constant_pad(rows, (0, ceil_div(shape[-1], 16) * 16 - shape[-1]), 0.0)
     wide = conform(wide, layouts.formatted(wide, torch.contiguous_format))
-    return broadcast(narrow(wide, wide.ndim - 1, 0, shape[-1]), shape)
+    return terms.broadcast(terms.narrow(wide, wide.ndim - 1, 0, shape[-1]), shape)
 
 
 def _by_definition(
@@ -145,15 +135,15 @@ def _by_definition(
     if scale is None:
         width = query.shape[-1]
         scale = width**-0.5 if isinstance(width, int) else scalar.pow(width, -0.5)
-    scores = Term(aten.matmul.default((term(query) * scale).value, transposed(cast(key, wide))))
+    scores = Term(aten.matmul.default((terms.term(query) * scale).value, terms.transposed(terms.cast(key, wide))))
     if causal:
-        rows, columns = (positions(scores.value, scores.value.ndim - back) for back in (2, 1))
+        rows, columns = (terms.positions(scores.value, scores.value.ndim - back) for back in (2, 1))
         mask = (columns <= rows).value
     if mask is not None:
         scores = scores + Term(_additive(mask, wide), wide)
     shares = aten._safe_softmax.default(scores.value, -1)
-    return cast(
-        aten.matmul.default(aten.dropout(shares, rate, True) if rate else shares, cast(value, wide)), query.dtype
+    return terms.cast(
+        aten.matmul.default(aten.dropout(shares, rate, True) if rate else shares, terms.cast(value, wide)), query.dtype
     )
 
 
@@ -230,7 +220,7 @@ def _(grads: Any, outs: Any, query: Value, key: Value, value: Value, bias: Any, 
 @gradient(_EFFICIENT)
 def _(grads: Any, outs: Any, query: Value, key: Value, value: Value, bias: Any, *rest: Any) -> Any:
     _, rate, causal, scale = rest
-    wanted = (True, True, True, needs_gradient(bias))
+    wanted = (True, True, True, terms.needs_gradient(bias))
     *by_inputs, by_bias = _EFFICIENT_BACKWARD(grads[0], query, key, value, bias, *outs, rate, wanted, causal, scale)
     return *by_inputs, by_bias if wanted[3] else None
 
@@ -242,14 +232,14 @@ def _multi_head(query: Value, key: Value, value: Value, width: int, heads: int, 
     in_weight, in_bias, out_weight, out_bias = weights
     if query == key == value:
         projected = aten.linear(query, in_weight, in_bias)
-        parts = [narrow(projected, 2, at * width, width) for at in range(3)]
+        parts = [terms.narrow(projected, 2, at * width, width) for at in range(3)]
     else:
         parts = [
-            aten.linear(x, narrow(in_weight, 0, at * width, width), narrow(in_bias, 0, at * width, width))
+            aten.linear(x, terms.narrow(in_weight, 0, at * width, width), terms.narrow(in_bias, 0, at * width, width))
             for at, x in enumerate((query, key, value))
         ]
-    split = [transposed(reshape(part, (*part.shape[:2], heads, width // heads)), 1, 2) for part in parts]
-    return aten.linear(reshape(transposed(_ATTENTION(*split), 1, 2), query.shape), out_weight, out_bias)
+    split = [terms.transposed(reshape(part, (*part.shape[:2], heads, width // heads)), 1, 2) for part in parts]
+    return aten.linear(reshape(terms.transposed(_ATTENTION(*split), 1, 2), query.shape), out_weight, out_bias)
 
 
 def _is_uniform(args: tuple[Argument, ...]) -> bool:

@@ -10,17 +10,8 @@ from torch import Tensor
 from sferic.ir import traits
 from sferic.ir.definitions import error_rule, gradient, type_rule
 from sferic.ir.operators import aten, prims
-from sferic.ir.ops.defining import (
-    boolean,
-    derivative,
-    elementwise_type,
-    floating,
-    in_primitives,
-    magnitude,
-    named,
-    pointwise,
-    pointwise_type,
-)
+from sferic.ir.ops import defining
+from sferic.ir.ops.defining import boolean, derivative, floating, named, pointwise, pointwise_type
 from sferic.ir.ops.layouts import broadcast_shapes, fresh
 from sferic.ir.ops.promotion import fits, inexact, is_constant, is_tensor, real_part, result_type
 from sferic.ir.ops.terms import Operand, Term, apply, needs_gradient, operand, term, where
@@ -119,10 +110,10 @@ _DIVIDE_BY_MODE = named("div.Tensor_mode div.Scalar_mode divide.Tensor_mode divi
 
 @type_rule(*_DIVIDE_BY_MODE)
 def _(x: Argument, y: Argument, mode: str | None) -> Any:
-    return elementwise_type(result_type(x, y) if mode else floating(result_type(x, y))[1], (x, y))
+    return defining.elementwise_type(result_type(x, y) if mode else floating(result_type(x, y))[1], (x, y))
 
 
-@in_primitives(*_DIVIDE_BY_MODE)
+@defining.in_primitives(*_DIVIDE_BY_MODE)
 def _(x: Argument, y: Argument, mode: str | None) -> Any:
     if mode is None:
         return aten.div.Tensor(x, y)
@@ -264,7 +255,7 @@ traits.waits_for_device("aten.masked_fill.Tensor*")  # it reads its value on the
 
 @type_rule(*_WHERE)
 def _(condition: Value, chosen: Argument, otherwise: Argument) -> Any:
-    return elementwise_type(result_type(chosen, otherwise), (condition, chosen, otherwise))
+    return defining.elementwise_type(result_type(chosen, otherwise), (condition, chosen, otherwise))
 
 
 def _select(condition: Value, chosen: Argument, otherwise: Argument, dtype: torch.dtype) -> Any:
@@ -275,7 +266,7 @@ def _select(condition: Value, chosen: Argument, otherwise: Argument, dtype: torc
     return where(Term(condition), *(operand(x, dtype, condition.device) for x in (chosen, otherwise))).value
 
 
-@in_primitives(*_WHERE)
+@defining.in_primitives(*_WHERE)
 def _(condition: Value, chosen: Argument, otherwise: Argument) -> Any:
     return _select(condition, chosen, otherwise, result_type(chosen, otherwise))
 
@@ -296,7 +287,7 @@ def _(x: Value, mask: Value, value: Argument) -> Any:
     return fresh(x, broadcast_shapes(x.shape, mask.shape))
 
 
-@in_primitives(aten.masked_fill)
+@defining.in_primitives(aten.masked_fill)
 def _(x: Value, mask: Value, value: Argument) -> Any:
     return _select(mask, value, x, x.dtype)
 
@@ -376,7 +367,7 @@ def sign(x: Term) -> Term:
 
 derivative(aten.sign, aten.sgn)(_flat)
 
-pointwise(*named("abs absolute"), promotion=magnitude)(abs)
+pointwise(*named("abs absolute"), promotion=defining.magnitude)(abs)
 derivative(*named("abs absolute"), prims.abs)(lambda grad, out, x: grad * sign(x))
 
 # NaN and infinity.
@@ -396,10 +387,10 @@ pointwise_type(aten.signbit, aten.isreal, promotion=boolean)
 
 @type_rule(aten.nan_to_num)
 def _(x: Value, *_: Argument) -> Any:
-    return elementwise_type(x.dtype, (x,))
+    return defining.elementwise_type(x.dtype, (x,))
 
 
-@in_primitives(aten.nan_to_num)
+@defining.in_primitives(aten.nan_to_num)
 def _(x: Value, *given: Argument) -> Any:
     if not x.dtype.is_floating_point or not all(n is None or (is_constant(n) and fits(n, x.dtype)) for n in given):
         return NotImplemented

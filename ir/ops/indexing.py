@@ -12,17 +12,7 @@ from sferic.ir.facts import at_least, equal, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import in_primitives, named
-from sferic.ir.ops.layouts import (
-    Shape,
-    agreed,
-    axis_of,
-    broadcast_shapes,
-    fresh,
-    padded,
-    product,
-    replaced,
-    require_broadcast,
-)
+from sferic.ir.ops.layouts import Shape, axis_of, fresh, replaced
 from sferic.ir.ops.terms import Term, cast, filled, narrow, needs_gradient, permute, reshape, sum_to, where
 from sferic.ir.raising import on_indices, on_sizes
 from sferic.ir.sizes import Dim
@@ -41,7 +31,7 @@ error_rule(*named("nonzero argwhere slice_scatter select_scatter diagonal_scatte
 def _take(x: Value, axis: int, index: Value) -> Value:
     """Replace one axis of `x` by all the axes of `index`."""
     listed = index.shape or (1,)
-    source = reshape(x, replaced(x.shape, axis, *padded(x.shape[axis : axis + 1], len(listed))))
+    source = reshape(x, replaced(x.shape, axis, *layouts.padded(x.shape[axis : axis + 1], len(listed))))
     spread = reshape(cast(index, torch.int64), replaced((1,) * x.ndim, axis, *listed))
     return reshape(prims.take(source, axis + len(listed) - 1, spread), replaced(x.shape, axis, *index.shape))
 
@@ -107,7 +97,7 @@ def _(x: Value, dim: int, index: Value, sparse: bool) -> Any:
 def _(x: Value, index: Value, dim: int | None) -> TensorType:
     if dim is None:
         return fresh(x, (index.tensor.numel,))
-    return fresh(x, broadcast_shapes(replaced(x.shape, axis_of(dim, x.ndim), 1), index.shape) if x.ndim else ())
+    return fresh(x, layouts.broadcast_shapes(replaced(x.shape, axis_of(dim, x.ndim), 1), index.shape) if x.ndim else ())
 
 
 type_rule(aten.take)(lambda x, index: fresh(x, index.shape))
@@ -149,7 +139,7 @@ def index_type(x: Value, indices: Indices) -> Any:
     axes = _indexed_axes(indices)
     if not axes:
         return NotImplemented
-    shape = broadcast_shapes((), *[i.shape for i in indices if i is not None and i.dtype not in _MASKS])
+    shape = layouts.broadcast_shapes((), *[i.shape for i in indices if i is not None and i.dtype not in _MASKS])
     if _has_mask(indices):
         shape = (*shape[:-1], fresh_size())
     before, after = _gathered(x, axes)
@@ -170,10 +160,10 @@ def _(x: Value, indices: Indices) -> Any:
     flat, *places = map(_from_the_front, given, sizes)
     # One index out of range must not alias another element, so it makes the flat index negative.
     for at, place in enumerate(places, 1):
-        is_valid = (flat >= 0) & (flat < product(sizes[:at])) & (place >= 0) & (place < sizes[at])
+        is_valid = (flat >= 0) & (flat < layouts.product(sizes[:at])) & (place >= 0) & (place < sizes[at])
         flat = where(is_valid, flat * sizes[at] + place, -1)
     before, after = _gathered(x, axes)
-    merged = [*(x.shape[axis] for axis in before), product(sizes), *(x.shape[axis] for axis in after)]
+    merged = [*(x.shape[axis] for axis in before), layouts.product(sizes), *(x.shape[axis] for axis in after)]
     return _take(reshape(permute(x, [*before, *axes, *after]), merged), len(before), flat.value)
 
 
@@ -192,7 +182,7 @@ type_rule(*named("index_fill put slice_scatter select_scatter diagonal_scatter")
 @type_rule(aten.index_put.default, aten._unsafe_index_put)
 def _(x: Value, indices: Indices, values: Value, accumulate: bool) -> TensorType:
     if not _has_mask(indices) and _indexed_axes(indices):
-        require_broadcast(values.shape, index_type(x, indices).shape)
+        layouts.require_broadcast(values.shape, index_type(x, indices).shape)
     return layouts.like(x)
 
 
@@ -200,7 +190,7 @@ def _(x: Value, indices: Indices, values: Value, accumulate: bool) -> TensorType
 def _(x: Value, dim: int, index: Value, source: Value, *_: Argument) -> TensorType:
     if source.ndim == x.ndim > 0:
         for size, wanted in zip(source.shape, replaced(x.shape, axis_of(dim, x.ndim), index.tensor.numel), strict=True):
-            agreed(size, wanted)
+            layouts.agreed(size, wanted)
     return layouts.like(x)
 
 
@@ -268,7 +258,7 @@ def _part_gradient(scatter: Any, view: Any) -> None:
 _part_gradient(aten.slice_scatter.default, aten.slice.Tensor)
 _part_gradient(aten.select_scatter.default, aten.select.int)
 
-type_rule(aten.masked_scatter)(lambda x, mask, source: fresh(x, broadcast_shapes(x.shape, mask.shape)))
+type_rule(aten.masked_scatter)(lambda x, mask, source: fresh(x, layouts.broadcast_shapes(x.shape, mask.shape)))
 type_rule(aten.masked_scatter_backward)(lambda grad, mask, shape: fresh(grad, shape))
 
 
@@ -304,7 +294,7 @@ type_rule(aten.masked_select)(lambda x, mask: fresh(x, (fresh_size(),)))
 
 @gradient(aten.masked_select)
 def _(grad: Value, out: Value, x: Value, mask: Value) -> Any:
-    return aten.masked_scatter(filled(x, 0, broadcast_shapes(x.shape, mask.shape)), mask, grad)
+    return aten.masked_scatter(filled(x, 0, layouts.broadcast_shapes(x.shape, mask.shape)), mask, grad)
 
 
 @type_rule(aten.bincount)

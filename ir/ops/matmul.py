@@ -11,18 +11,9 @@ from sferic.ir.definitions import error_rule, gradient, type_rule
 from sferic.ir.errors import require
 from sferic.ir.facts import less
 from sferic.ir.operators import aten
+from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import composite, named
-from sferic.ir.ops.layouts import (
-    Shape,
-    agreed,
-    axis_of,
-    broadcast_shapes,
-    fresh,
-    product,
-    reduced,
-    require_broadcast,
-    viewed,
-)
+from sferic.ir.ops.layouts import Shape, fresh
 from sferic.ir.ops.randomness import draws_only_if_positive
 from sferic.ir.ops.terms import needs_gradient, reshape, sum_to, transposed, unsqueezed
 from sferic.ir.raising import never, on_sizes
@@ -44,13 +35,13 @@ traits.follows_precision["matmul"]("*mm.*", "*matmul*", "*linear.*", "*einsum*",
 def product_type(left: Value, right: Value) -> TensorType:
     require(left.ndim > 0 and right.ndim > 0, "a matrix product needs tensors with axes")
     require(left.dtype is right.dtype, f"a matrix product needs one dtype, not {left.dtype} and {right.dtype}")
-    agreed(left.shape[-1], right.shape[-min(2, right.ndim)])
+    layouts.agreed(left.shape[-1], right.shape[-min(2, right.ndim)])
     columns = right.shape[-1:] if right.ndim > 1 else ()
-    return fresh(left, (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), *left.shape[-2:-1], *columns))
+    return fresh(left, (*layouts.broadcast_shapes(left.shape[:-2], right.shape[:-2]), *left.shape[-2:-1], *columns))
 
 
 def _rows(x: Value) -> Value:
-    return reshape(x, (product(x.shape[:-1]), x.shape[-1]))
+    return reshape(x, (layouts.product(x.shape[:-1]), x.shape[-1]))
 
 
 def _product_like(left: Value, right: Value, like: Value) -> Value:
@@ -82,7 +73,7 @@ def product_gradient(grad: Value, out: Value, left: Value, right: Value) -> tupl
 
 def _with_addend(kind: TensorType, addend: Value | None) -> TensorType:
     if addend is not None:
-        require_broadcast(addend.shape, kind.shape)
+        layouts.require_broadcast(addend.shape, kind.shape)
     return kind
 
 
@@ -102,7 +93,7 @@ def _(grad: Value, out: Value, addend: Value, left: Value, right: Value, beta: A
 @type_rule(aten.linear)
 def _(x: Value, weight: Value, bias: Value | None) -> TensorType:
     require(x.dtype is weight.dtype, f"a linear layer needs one dtype, not {x.dtype} and {weight.dtype}")
-    agreed(x.shape[-1], weight.shape[-1])
+    layouts.agreed(x.shape[-1], weight.shape[-1])
     return _with_addend(fresh(x, (*x.shape[:-1], *weight.shape[:-1])), bias)
 
 
@@ -122,7 +113,9 @@ composite(aten.outer, aten.ger)(lambda left, right: unsqueezed(left, 1) * right)
 @type_rule(aten.tensordot)
 def _(left: Value, right: Value, left_dims: tuple[int, ...], right_dims: tuple[int, ...]) -> TensorType:
     pairs = ((left, left_dims), (right, right_dims))
-    kept = [reduced(x.shape, [axis_of(dim, x.ndim) for dim in dims], keepdim=False) for x, dims in pairs]
+    kept = [
+        layouts.reduced(x.shape, [layouts.axis_of(dim, x.ndim) for dim in dims], keepdim=False) for x, dims in pairs
+    ]
     return fresh(left, kept[0] + kept[1])
 
 
@@ -131,7 +124,7 @@ type_rule(aten.bilinear)(lambda left, right, weight, bias: fresh(left, (*left.sh
 
 @type_rule(aten.cdist)
 def _(left: Value, right: Value, *_: Argument) -> TensorType:
-    return fresh(left, (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-2]))
+    return fresh(left, (*layouts.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-2]))
 
 
 @type_rule(aten._grouped_mm)
@@ -166,7 +159,7 @@ def _(left: Value, right: Value, cutoff: Argument, driver: str | None) -> Any:
     # The solution is the top of a buffer of columns, which is as tall as the larger side.
     sides = () if is_vector else right.shape[-1:]
     strides = dense_strides((*batch, *sides, maximum(rows, columns)))
-    solution = viewed(left, (*batch, columns, *sides), (*strides[: len(batch)], 1, *strides[len(batch) : -1]))
+    solution = layouts.viewed(left, (*batch, columns, *sides), (*strides[: len(batch)], 1, *strides[len(batch) : -1]))
     return solution, fresh(left, residuals), fresh(left, rank, torch.int64), fresh(left, singular)
 
 
@@ -195,7 +188,7 @@ def _(equation: str, operands: tuple[Value, ...], path: Any) -> Any:
     sizes: dict[str, Shape] = {}
     for letters, x in zip(inputs, operands, strict=True):
         for letter, size in zip(letters, x.shape, strict=True):
-            sizes[letter] = broadcast_shapes(sizes.get(letter, (1,)), (size,))
+            sizes[letter] = layouts.broadcast_shapes(sizes.get(letter, (1,)), (size,))
     return fresh(operands[0], [sizes[letter][0] for letter in result])
 
 
@@ -211,7 +204,9 @@ def _(grad: Value, out: Value, equation: str, operands: tuple[Value, ...], path:
             return NotImplemented
         else:
             part = aten.einsum.default(f"{','.join(spelled)}->{letters}", others)
-            grads.append(aten.expand(part, broadcast_shapes(part.shape, x.shape)) if part.shape != x.shape else part)
+            grads.append(
+                aten.expand(part, layouts.broadcast_shapes(part.shape, x.shape)) if part.shape != x.shape else part
+            )
     return None, tuple(grads)
 
 

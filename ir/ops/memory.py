@@ -8,17 +8,9 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
-from sferic.ir import traits
+from sferic.ir import definitions, traits
 from sferic.ir.builder import Builder
-from sferic.ir.definitions import (
-    alias_rule,
-    decomposition,
-    error_rule,
-    gradient,
-    implementation,
-    type_rule,
-    wrapped_call,
-)
+from sferic.ir.definitions import implementation
 from sferic.ir.graph import Effect, Node
 from sferic.ir.inference import call_overload, flatten_results
 from sferic.ir.operators import Op, prims
@@ -136,7 +128,7 @@ def _update(root: Tensor, value: Tensor, path: ViewPath) -> Tensor:
     return update_in_place(root.clone() if is_plain(path) else copy_with_strides(root, root.stride()), value, path)
 
 
-@type_rule(update, update_)
+@definitions.type_rule(update, update_)
 def _(root: Value, value: Value, path: ViewPath) -> TensorType:
     kind = root.tensor
     if kind.is_dense or not is_plain(path):
@@ -144,7 +136,7 @@ def _(root: Value, value: Value, path: ViewPath) -> TensorType:
     return evolve(kind, strides=TensorType.dense(kind.dtype, kind.shape, order=kind.order).strides)
 
 
-@gradient(update)
+@definitions.gradient(update)
 def _(grad: Value, out: Value, root: Value, value: Value, path: ViewPath) -> Any:
     if not is_plain(path):
         return NotImplemented
@@ -152,7 +144,7 @@ def _(grad: Value, out: Value, root: Value, value: Value, path: ViewPath) -> Any
     return update(grad, zeros, path) if path else zeros, follow(grad, path), None
 
 
-error_rule(view)(lambda root, path: on_numbers(path))
+definitions.error_rule(view)(lambda root, path: on_numbers(path))
 
 
 @implementation(view)
@@ -160,7 +152,7 @@ def _view(root: Tensor, path: ViewPath) -> Tensor:
     return views_along(root, path)[-1]
 
 
-@alias_rule(view, update_)
+@definitions.alias_rule(view, update_)
 def _(*args: Any) -> int:
     return 0
 
@@ -192,12 +184,12 @@ def depends_on_layout(node: Node) -> bool:
     return is_custom or node.effect is Effect.RANDOM or traits.reads_layout.holds(op, node.args)
 
 
-@type_rule(own, conform)
+@definitions.type_rule(own, conform)
 def _(x: Value, strides: tuple[Dim, ...]) -> TensorType:
     return evolve(x.tensor, strides=strides)
 
 
-@gradient(own, conform)
+@definitions.gradient(own, conform)
 def _(grad: Value, out: Value, x: Value, strides: tuple[Dim, ...]) -> Value:
     return grad
 
@@ -210,22 +202,22 @@ def _conform(x: Tensor, strides: Sequence[int]) -> Tensor:
     return x if x.stride() == strides else copy_with_strides(x, strides)
 
 
-@alias_rule(conform, graft)
+@definitions.alias_rule(conform, graft)
 def _(*args: Any) -> int:
     return 0
 
 
-@type_rule(graft)
+@definitions.type_rule(graft)
 def _(value: Value, history: Value) -> TensorType:
     return value.tensor
 
 
-@decomposition(graft)
+@definitions.decomposition(graft)
 def _(value: Value, history: Value) -> Value:
     return value
 
 
-@gradient(graft)
+@definitions.gradient(graft)
 def _(grad: Value, out: Value, value: Value, history: Value) -> tuple[None, Value]:
     return None, grad
 
@@ -274,8 +266,8 @@ rebase = Op("memory.rebase")
 
 _WIDEST_ELEMENT = 16  # bytes
 
-error_rule(apply, apply_)(always)
-wrapped_call(apply, apply_)(lambda op, writes, kept, *args: (op, args))
+definitions.error_rule(apply, apply_)(always)
+definitions.wrapped_call(apply, apply_)(lambda op, writes, kept, *args: (op, args))
 traits.reads_layout(apply)
 traits.reads_address(overlay)
 traits.detaches(unversioned)
@@ -321,7 +313,7 @@ def _overlay(old: Tensor, new: Tensor, mine: Tensor, theirs: Tensor) -> Tensor:
     return places[0].clone()
 
 
-type_rule(unversioned, rebase)(lambda x: x.type)
+definitions.type_rule(unversioned, rebase)(lambda x: x.type)
 
 
 @implementation(unversioned)
@@ -335,7 +327,7 @@ def _rebase(view: Tensor) -> Tensor:
     return view
 
 
-@alias_rule(unversioned, rebase)
+@definitions.alias_rule(unversioned, rebase)
 def _(x: Any) -> int:
     return 0
 

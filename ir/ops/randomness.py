@@ -4,16 +4,8 @@ from typing import Any
 
 import torch
 
-from sferic.ir import traits
-from sferic.ir.definitions import (
-    alias_rule,
-    effect_rule,
-    error_rule,
-    gradient,
-    implementation,
-    training_form,
-    type_rule,
-)
+from sferic.ir import definitions, traits
+from sferic.ir.definitions import type_rule
 from sferic.ir.graph import Effect
 from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops import layouts
@@ -37,8 +29,8 @@ type_rule(aten.rand_like, aten.randn_like, aten.randint_like)(lambda x, *args: m
 type_rule(aten.bernoulli, aten.poisson, aten.normal.Tensor_float)(lambda x, *_: layouts.fresh(x, x.shape))
 type_rule(aten.normal.Tensor_Tensor)(lambda mean, std, _: layouts.fresh(mean, broadcast_shapes(mean.shape, std.shape)))
 type_rule(aten.multinomial)(lambda x, samples, *_: layouts.fresh(x, (*x.shape[:-1], samples), torch.int64))
-error_rule(aten.rand, aten.randn, aten.rand_like, aten.randn_like)(never)
-error_rule(aten.randint, aten.randint_like.default, aten.randperm, aten.bernoulli.p)(on_numbers)
+definitions.error_rule(aten.rand, aten.randn, aten.rand_like, aten.randn_like)(never)
+definitions.error_rule(aten.randint, aten.randint_like.default, aten.randperm, aten.bernoulli.p)(on_numbers)
 traits.waits_for_device("aten.normal.Tensor_Tensor*", "aten.normal.float_Tensor*")  # they check the deviations
 
 # Making and seeding generators.
@@ -49,9 +41,9 @@ GENERATOR_OPS: dict[Any, Op] = {
     torch.Generator.manual_seed: Op("random.seed"),
 }
 for _function, _op in GENERATOR_OPS.items():
-    implementation(_op)(_function)
+    definitions.implementation(_op)(_function)
     type_rule(_op)(lambda *_: ObjectType())
-    effect_rule(_op)(lambda *_: Effect.RANDOM)
+    definitions.effect_rule(_op)(lambda *_: Effect.RANDOM)
 
 # Dropout.
 
@@ -63,9 +55,11 @@ def _drops(x: Value, rate: Argument, training: bool | None) -> bool:
     return training is not False and rate != 0
 
 
-effect_rule(*_DROPOUTS, aten.native_dropout)(lambda *args: Effect.RANDOM if _drops(*args) or args[2] else Effect.NONE)
-error_rule(*_DROPOUTS, aten.native_dropout)(on_numbers)
-alias_rule(*_DROPOUTS)(lambda *args: None if _drops(*args) else 0)
+definitions.effect_rule(*_DROPOUTS, aten.native_dropout)(
+    lambda *args: Effect.RANDOM if _drops(*args) or args[2] else Effect.NONE
+)
+definitions.error_rule(*_DROPOUTS, aten.native_dropout)(on_numbers)
+definitions.alias_rule(*_DROPOUTS)(lambda *args: None if _drops(*args) else 0)
 type_rule(*_DROPOUTS)(lambda x, *args: layouts.like(x) if _drops(x, *args) else x.tensor)
 type_rule(aten.native_dropout)(lambda x, *_: (layouts.like(x), layouts.like(x, torch.bool)))
 
@@ -83,7 +77,7 @@ def _is_proper(rate: Argument) -> bool:
     return type(rate) is float and 0 < rate < 1
 
 
-@training_form(aten.dropout)
+@definitions.training_form(aten.dropout)
 def _(x: Value, rate: Argument, training: bool) -> Any:
     if not (training and _is_proper(rate)) or 0 in x.shape:
         return NotImplemented
@@ -104,7 +98,7 @@ def dropout(x: Value, rate: Argument, training: bool) -> Any:
     return _kept(x, aten.bernoulli.p(shaped, 1 - rate), rate)
 
 
-@gradient(aten.native_dropout)
+@definitions.gradient(aten.native_dropout)
 def _(grads: tuple[Value, None], outs: tuple[Value, Value], x: Value, rate: Argument, training: bool | None) -> Any:
     return _kept(grads[0], outs[1], rate) if training is not False and _is_proper(rate) else NotImplemented
 
@@ -112,7 +106,7 @@ def _(grads: tuple[Value, None], outs: tuple[Value, Value], x: Value, rate: Argu
 def draws_only_if_positive(op: Op, *names: str) -> None:
     """Say that an op draws nothing when one of the named arguments is zero or false."""
 
-    @effect_rule(op)
+    @definitions.effect_rule(op)
     def _(*args: Argument) -> Effect:
         settings = [x for parameter, x in zip(op.schema.parameters, args, strict=True) if parameter.name in names]
         return Effect.NONE if 0 in settings else Effect.RANDOM

@@ -11,21 +11,9 @@ from sferic.ir.definitions import R, error_rule, gradient, type_rule, view_rule
 from sferic.ir.errors import require
 from sferic.ir.facts import at_least, equal, less
 from sferic.ir.operators import aten, prims
+from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import named, rearrangement
-from sferic.ir.ops.layouts import (
-    Shape,
-    along,
-    axis_of,
-    broadcast_shapes,
-    ceil_div,
-    has_view,
-    lies_as,
-    padded,
-    product,
-    replaced,
-    require_broadcast,
-    viewed,
-)
+from sferic.ir.ops.layouts import Shape, axis_of, replaced
 from sferic.ir.ops.promotion import real_part
 from sferic.ir.ops.terms import broadcast, filled, narrow, permute, reshape, transposed, unsqueezed
 from sferic.ir.raising import on_sizes
@@ -56,7 +44,7 @@ def _reshaping(*ops: Any) -> Callable[[R], R]:
 
     def register(shape_of: R) -> R:
         rearrangement(*ops)(lambda x, *args: reshape(x, shape_of(x, *args)))
-        view_rule(*ops)(lambda x, *args: has_view(x, shape_of(x, *args)))
+        view_rule(*ops)(lambda x, *args: layouts.has_view(x, shape_of(x, *args)))
         return shape_of
 
     return register
@@ -65,11 +53,11 @@ def _reshaping(*ops: Any) -> Callable[[R], R]:
 def _resolved(shape: Shape, numel: Dim) -> Shape:
     if -1 in shape:
         axis = shape.index(-1)
-        known = product(replaced(shape, axis))
+        known = layouts.product(replaced(shape, axis))
         require(less(0, known), "the size to be inferred could be anything")
         shape = replaced(shape, axis, numel // known)
     require(all(at_least(size, 0) for size in shape), "a size can't be negative")
-    require(equal(product(shape), numel), f"{numel} elements don't fill the shape {list(shape)}")
+    require(equal(layouts.product(shape), numel), f"{numel} elements don't fill the shape {list(shape)}")
     return shape
 
 
@@ -81,11 +69,11 @@ rearrangement(aten.unsqueeze)(lambda x, dim: unsqueezed(x, axis_of(dim, x.ndim +
 @_reshaping(aten.flatten.using_ints)
 def _(x: Value, start: int, end: int) -> Shape:
     first, last = axis_of(start, x.ndim), axis_of(end, x.ndim) + 1
-    return (*x.shape[:first], product(x.shape[first:last]), *x.shape[last:])
+    return (*x.shape[:first], layouts.product(x.shape[first:last]), *x.shape[last:])
 
 
 rearrangement(aten.ravel)(lambda x: reshape(x, (x.tensor.numel,)))
-view_rule(aten.ravel)(lambda x: lies_as(x.shape, x.strides, dense_strides(x.shape)))
+view_rule(aten.ravel)(lambda x: layouts.lies_as(x.shape, x.strides, dense_strides(x.shape)))
 
 
 @_reshaping(aten.unflatten.int)
@@ -104,10 +92,10 @@ def _(x: Value, dims: int | Sequence[int] | None = None) -> Value:
 @rearrangement(*named("expand broadcast_to"))
 def expand(x: Value, shape: Shape, implicit: bool = False) -> Value:
     require(len(shape) >= x.ndim, "an expansion can't drop axes")
-    old = padded(x.shape, len(shape))
+    old = layouts.padded(x.shape, len(shape))
     new = tuple(size if wanted == -1 else wanted for size, wanted in zip(old, shape, strict=True))
     require(all(at_least(size, 0) for size in new), "a size can't be negative")
-    require_broadcast(old, new)
+    layouts.require_broadcast(old, new)
     return broadcast(x, new)
 
 
@@ -116,7 +104,7 @@ rearrangement(aten.expand_as)(lambda x, other: expand(x, other.shape))
 
 @rearrangement(aten.broadcast_tensors)
 def _(tensors: tuple[Value, ...]) -> Any:
-    shape = broadcast_shapes(*[x.shape for x in tensors])
+    shape = layouts.broadcast_shapes(*[x.shape for x in tensors])
     return [broadcast(x, shape) for x in tensors]
 
 
@@ -127,7 +115,8 @@ def _(vectors: tuple[Value, ...], indexing: str = "ij") -> list[Value]:
         axes[:2] = reversed(axes[:2])
     shape = [vectors[axis].tensor.numel for axis in axes]
     return [
-        broadcast(reshape(x, along(axis, shape[axis], len(axes))), shape) for axis, x in zip(axes, vectors, strict=True)
+        broadcast(reshape(x, layouts.along(axis, shape[axis], len(axes))), shape)
+        for axis, x in zip(axes, vectors, strict=True)
     ]
 
 
@@ -175,7 +164,7 @@ def slice_(x: Value, dim: int, start: Dim | None, end: Dim | None, step: Dim = 1
     size = x.shape[axis]
     first = 0 if start is None else _clamped(start, size)
     last = size if end is None else _clamped(end, size)
-    return narrow(x, axis, first, ceil_div(last - first, step) if at_least(last, first) else 0, step)
+    return narrow(x, axis, first, layouts.ceil_div(last - first, step) if at_least(last, first) else 0, step)
 
 
 @rearrangement(aten.narrow.default)
@@ -213,7 +202,7 @@ def split(x: Value, length: Dim, dim: int) -> Any:
 @rearrangement(*named("chunk unsafe_chunk"))
 def _(x: Value, chunks: int, dim: int) -> Any:
     size = x.shape[axis_of(dim, x.ndim)]
-    return split_with_sizes(x, [0] * chunks, dim) if equal(size, 0) else split(x, ceil_div(size, chunks), dim)
+    return split_with_sizes(x, [0] * chunks, dim) if equal(size, 0) else split(x, layouts.ceil_div(size, chunks), dim)
 
 
 @rearrangement(aten.tensor_split.sections)
@@ -259,7 +248,7 @@ def _(x: Value, offset: int, dim1: int, dim2: int) -> TensorType:
     length = rows if at_least(columns, rows) else columns
     others = [axis for axis in range(x.ndim) if axis not in (first, second)]
     shape = [*(x.shape[axis] for axis in others), length if at_least(length, 0) else 0]
-    return viewed(x, shape, [*(x.strides[axis] for axis in others), x.strides[first] + x.strides[second]])
+    return layouts.viewed(x, shape, [*(x.strides[axis] for axis in others), x.strides[first] + x.strides[second]])
 
 
 @type_rule(aten.unfold)
@@ -269,10 +258,10 @@ def _(x: Value, dim: int, size: int, step: int) -> Any:
     axis = axis_of(dim, x.ndim)
     require(at_least(x.shape[axis], size), "the window is longer than the axis")
     shape = replaced(x.shape, axis, (x.shape[axis] - size) // step + 1)
-    return viewed(x, (*shape, size), (*replaced(x.strides, axis, x.strides[axis] * step), x.strides[axis]))
+    return layouts.viewed(x, (*shape, size), (*replaced(x.strides, axis, x.strides[axis] * step), x.strides[axis]))
 
 
-type_rule(aten.as_strided)(lambda x, shape, strides, offset: viewed(x, shape, strides))
+type_rule(aten.as_strided)(lambda x, shape, strides, offset: layouts.viewed(x, shape, strides))
 
 
 @type_rule(aten.view.dtype)

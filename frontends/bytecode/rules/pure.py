@@ -14,21 +14,12 @@ from typing import Any
 
 import torch
 
-from sferic.frontends.bytecode import settings
+from sferic.frontends.bytecode import kinds, settings
 from sferic.frontends.bytecode.calls import DECLINE, RULES, family, members, rule
 from sferic.frontends.bytecode.containers import raw_items
 from sferic.frontends.bytecode.deferred import current_value, visible_type
 from sferic.frontends.bytecode.interpreter import Interpreter
-from sferic.frontends.bytecode.kinds import (
-    ATOMS,
-    C_METHODS,
-    TENSORS,
-    Kind,
-    array_root,
-    is_array,
-    is_immutable_class,
-    kind_of,
-)
+from sferic.frontends.bytecode.kinds import Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes, operators
 from sferic.frontends.bytecode.rules.torch_bindings import call_torch, has_graph_value, run_directly
 from sferic.frontends.bytecode.rules.torch_tensors import convert_number
@@ -56,7 +47,7 @@ _WRITING_FILES = ("tofile", "dump")
 def is_readable(vm: Interpreter, value: Any, depth: int = 0) -> bool:
     """Whether native code may read all of the value. Asking guards its contents, and specializes its numbers."""
     cls = type(value)
-    if cls in ATOMS or vm.outside.is_constant(value):
+    if cls in kinds.ATOMS or vm.outside.is_constant(value):
         return True
     if visible_type(value) is not cls:
         vm.outside.specialize(value)
@@ -67,9 +58,9 @@ def is_readable(vm: Interpreter, value: Any, depth: int = 0) -> bool:
         return all(is_readable(vm, item, depth + 1) for item in inside)
     if cls is slice:
         return is_readable(vm, (value.start, value.stop, value.step), depth + 1)
-    if is_array(value) and id(array_root(value)) in vm.outside.shared_arrays:
+    if kinds.is_array(value) and id(kinds.array_root(value)) in vm.outside.shared_arrays:
         return False
-    is_own_memory = cls in (re.Match, bytearray) or is_array(value) or kind_of(cls) is Kind.IDENTITY
+    is_own_memory = cls in (re.Match, bytearray) or kinds.is_array(value) or kind_of(cls) is Kind.IDENTITY
     return is_own_memory and id(value) not in vm.outside.paths
 
 
@@ -102,7 +93,7 @@ def _convert(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> An
         return args[0]
     may_have_method = args and kind_of(visible_type(args[0])) in (Kind.OBJECT, Kind.IDENTITY)
     if may_have_method and not (
-        type(args[0]) in TENSORS and operators.is_unpatched(vm, args[0], _CONVERSIONS[function])
+        type(args[0]) in kinds.TENSORS and operators.is_unpatched(vm, args[0], _CONVERSIONS[function])
     ):
         method = attributes.lookup(vm, type(args[0]), _CONVERSIONS[function])
         if type(method) is FunctionType:
@@ -139,7 +130,7 @@ def _pure(function: Any) -> Any:
     if cls is FunctionType:
         is_typing = function.__module__ in ("typing", "typing_extensions") and "." in function.__qualname__
         return call_pure if is_typing else None
-    if cls in C_METHODS:
+    if cls in kinds.C_METHODS:
         owner, name = function.__objclass__, function.__name__
         if owner is type and name not in ("__or__", "__ror__", "__repr__"):
             return None
@@ -152,7 +143,9 @@ def _pure(function: Any) -> Any:
         owner = function.__self__
         if function.__module__ in _MODULES or (isinstance(owner, type) and kind_of(owner) is Kind.VALUE):
             return call_pure
-    is_value_class = isinstance(function, type) and is_immutable_class(function) and kind_of(function) is Kind.VALUE
+    is_value_class = (
+        isinstance(function, type) and kinds.is_immutable_class(function) and kind_of(function) is Kind.VALUE
+    )
     is_builtin = any(function is builtin for builtin in (pow, divmod, str))
     return call_pure if is_value_class or is_builtin else None
 
@@ -186,7 +179,7 @@ def _call_array_method(vm: Interpreter, method: Any, array: Any, /, *args: Any, 
         return call_pure(vm, method, array, *args, **kwargs)
     # The guards read one number again. More would have to be copied or compared on each call.
     args = vm.outside.specialize(args)
-    if method.__name__ in _ARRAY_READERS and is_array(array) and not kwargs and vm.outside.is_constant(args):
+    if method.__name__ in _ARRAY_READERS and kinds.is_array(array) and not kwargs and vm.outside.is_constant(args):
         with contextlib.suppress(Exception):
             if vm.outside.is_constant(method(array, *args)):
                 return vm.outside.guarded_call(method, array, *args, may_vary=True)
@@ -198,7 +191,7 @@ def _numpy(function: Any) -> Any:
     numpy = sys.modules.get("numpy")
     if numpy is None:
         return None
-    if type(function) in C_METHODS:
+    if type(function) in kinds.C_METHODS:
         is_arrays = function.__objclass__ in (numpy.ndarray, numpy.generic) and function.__name__ not in _WRITING_FILES
         return _call_array_method if is_arrays and not function.__name__.endswith(("attr__", "attribute__")) else None
     if type(function) is numpy.ufunc:
@@ -211,14 +204,18 @@ def _numpy(function: Any) -> Any:
 @rule(torch.from_numpy, torch.FloatTensor, torch.LongTensor)
 def tensor_from_array(vm: Interpreter, function: Any, array: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The tensor is a literal of the graph. It may share the array's memory, so the array may not be used again."""
-    if not is_array(array) or kwargs.get("requires_grad") or not is_readable(vm, (array, *args, *kwargs.values())):
+    if (
+        not kinds.is_array(array)
+        or kwargs.get("requires_grad")
+        or not is_readable(vm, (array, *args, *kwargs.values()))
+    ):
         return DECLINE
     with vm.recorder.paused():
         tensor = function(array, *args, **kwargs)
     if not tensor.is_contiguous():
         return DECLINE
     if function is not torch.tensor:
-        vm.outside.shared_arrays[id(array_root(array))] = array
+        vm.outside.shared_arrays[id(kinds.array_root(array))] = array
     literal = torch.tensor(array.ravel().tolist(), dtype=tensor.dtype, device=tensor.device).view(tensor.shape)
     if isinstance(value := vm.recorder.value(literal.clone()), Value):
         vm.recorder.bind(tensor, value)

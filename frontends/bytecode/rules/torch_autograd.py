@@ -19,17 +19,8 @@ from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.ir._torch import runs_every_node
 from sferic.ir.graph import Effect
-from sferic.ir.ops.autograd import (
-    Custom,
-    CustomContext,
-    FinishedForward,
-    begin_checkpoint,
-    custom,
-    end_checkpoint,
-    fill_context,
-    make_first_order,
-    observe,
-)
+from sferic.ir.ops import autograd
+from sferic.ir.ops.autograd import Custom, CustomContext, FinishedForward
 
 _OPTIONS = (
     "preserve_rng_state",
@@ -88,8 +79,8 @@ def _attach(
         attributes.pop(name, None)
     tensors = [item if isinstance(item, Tensor) else None for item in results]
     context = CustomContext()
-    fill_context(context, function, attributes)
-    vm.outside.add_effect(fill_context, context, function, attributes, observable=False)
+    autograd.fill_context(context, function, attributes)
+    vm.outside.add_effect(autograd.fill_context, context, function, attributes, observable=False)
     if dirty:
         vm.refuse(f"{function.__qualname__} writes to its argument")
     known = {id(tensor) for tensor in inputs}
@@ -105,7 +96,7 @@ def _attach(
         args = recorder.value((inputs, tensors, differentiable, saved, materialize))
         if args is not None:
             outputs = [*(tensor for tensor in attached if tensor is not None), context]
-            recorder.append(custom, args, outputs, like=[*(value for value in args[1] if value), None])
+            recorder.append(autograd.custom, args, outputs, like=[*(value for value in args[1] if value), None])
     return [item if tensor is None else tensor for item, tensor in zip(results, attached, strict=True)]
 
 
@@ -141,7 +132,7 @@ def _register_hook(vm: Interpreter, callee: Any, tensor: Tensor, /, hook: Callab
         handle = tensor.register_hook(hook)
         alias = tensor.view_as(tensor) if value is not None and not recorder.is_input(tensor) else None
     if alias is not None:  # the hook belongs to the tensor as it is now, and it may yet be written to
-        recorder.append(observe, (value,), [alias], like=[value])
+        recorder.append(autograd.observe, (value,), [alias], like=[value])
     vm.outside.add_effect(Tensor.register_hook, tensor if alias is None else alias, hook, observable=False)
     return handle
 
@@ -223,7 +214,7 @@ def _as_reentrant(vm: Interpreter, result: Any, mark: Tensor) -> Any:
     if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in nested):
         vm.refuse("a reentrant checkpoint returns tensors in a container, and torch gives those no gradient")
     for node in nodes_since(mark, tensors):
-        make_first_order(node)
+        autograd.make_first_order(node)
     passed = iter(apply_function(vm, _Reentrant, *tensors) if tensors else ())
     items = [next(passed) if isinstance(item, Tensor) else item for item in items]
     return tuple(items) if isinstance(result, tuple) else items[0]
@@ -241,12 +232,15 @@ def _record(
     writes, effects, nodes = recorder.input_writes, vm.effect_count(), len(recorder.builder.nodes)
     with recorder.resumed():
         recorder.append(
-            begin_checkpoint, recorder.value([a for a in args if isinstance(a, Tensor)]) or (), (), Effect.CHECK
+            autograd.begin_checkpoint,
+            recorder.value([a for a in args if isinstance(a, Tensor)]) or (),
+            (),
+            Effect.CHECK,
         )
         try:
             result = vm.call(function, args, dict(kwargs))
         finally:
-            recorder.append(end_checkpoint, (True,) if is_reentrant else (), (), Effect.CHECK)
+            recorder.append(autograd.end_checkpoint, (True,) if is_reentrant else (), (), Effect.CHECK)
         if (
             recorder.input_writes > writes
             or vm.effect_count() > effects

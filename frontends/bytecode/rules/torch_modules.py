@@ -6,17 +6,7 @@ from typing import Any
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from sferic.frontends._torch import (
-    DYNAMO_ORIGINAL,
-    GLOBAL_MODULE_HOOKS,
-    HIDDEN_FROM_DYNAMO,
-    MODULE_CALL,
-    MODULE_HOOKS,
-    MODULE_INNER_CALL,
-    MODULE_MEMBERS,
-    dynamo_bookkeeping,
-    is_dynamo_wrapper,
-)
+from sferic.frontends import _torch
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
 from sferic.frontends.bytecode.interpreter import Interpreter
@@ -25,28 +15,28 @@ from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Constant, Item
 
 
-@rule(MODULE_CALL)
+@rule(_torch.MODULE_CALL)
 def _call_module(vm: Interpreter, callee: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
     own, containers = attributes.namespace(vm, module), vm.containers
     if Module not in vm.rule_state:
-        for hooks in GLOBAL_MODULE_HOOKS:
+        for hooks in _torch.GLOBAL_MODULE_HOOKS:
             vm.outside.register(Constant(hooks, "the global module hooks"), hooks)
         vm.rule_state[Module] = True
-    if not all(map(containers.is_empty, GLOBAL_MODULE_HOOKS)):
+    if not all(map(containers.is_empty, _torch.GLOBAL_MODULE_HOOKS)):
         return DECLINE
-    name = MODULE_INNER_CALL.__name__
+    name = _torch.MODULE_INNER_CALL.__name__
     inner_call = attributes.lookup(vm, type(module), name)
     vm.outside.guard_identity(inner_call)
-    if inner_call is not MODULE_INNER_CALL or containers.get(own, name) is not MISSING:
+    if inner_call is not _torch.MODULE_INNER_CALL or containers.get(own, name) is not MISSING:
         return DECLINE
-    if not all(containers.holds_empty(own, name) for name in MODULE_HOOKS):
+    if not all(containers.holds_empty(own, name) for name in _torch.MODULE_HOOKS):
         return DECLINE
     return calls.start(vm, attributes.get(vm, module, "forward"), args, kwargs)
 
 
 def _find_member(vm: Interpreter, module: Module, name: str) -> Any:
     own = attributes.namespace(vm, module)
-    for group in MODULE_MEMBERS:
+    for group in _torch.MODULE_MEMBERS:
         members = vm.containers.get(own, group)
         if not isinstance(members, dict):
             break
@@ -77,20 +67,20 @@ def _make_hook_handle(vm: Interpreter, callee: Any, handle: Any, hooks: Any, /, 
     return DECLINE
 
 
-@rule(HIDDEN_FROM_DYNAMO)
+@rule(_torch.HIDDEN_FROM_DYNAMO)
 def _unwrap(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What was hidden from `torch.compile`, or compiled by it, is still an ordinary function."""
-    name = DYNAMO_ORIGINAL if is_dynamo_wrapper(wrapper) else "__wrapped__"
+    name = _torch.DYNAMO_ORIGINAL if _torch.is_dynamo_wrapper(wrapper) else "__wrapped__"
     return calls.start(vm, vm.getattr(wrapper, name), args, kwargs)
 
 
 @family
 def _dynamo_wrappers(function: Any) -> Any:
-    return _unwrap if type(function) is FunctionType and is_dynamo_wrapper(function) else None
+    return _unwrap if type(function) is FunctionType and _torch.is_dynamo_wrapper(function) else None
 
 
 @family
 def _dynamo_bookkeeping(function: Any) -> Any:
     """Dynamo has `Module.__init__` note each new module. This is a family since Dynamo may be imported at any time."""
-    is_noting = type(function) is FunctionType and function in dynamo_bookkeeping()
+    is_noting = type(function) is FunctionType and function in _torch.dynamo_bookkeeping()
     return (lambda *_: None) if is_noting else None
