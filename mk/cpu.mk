@@ -1,4 +1,4 @@
-.PHONY: test-sanitized test-targets test-isa accuracy
+.PHONY: test-sanitized test-targets test-library-targets test-isa accuracy
 
 test-sanitized: $(READY) ## run generated C under AddressSanitizer and UBSan
 	$(PYTHON) -m pytest -m slow -n auto tests/executors/cpu/test_targets.py -k sanitized
@@ -20,3 +20,13 @@ test-isa: $(READY) ## run the tests with torch and our kernels held to ISA, whic
 	ATEN_CPU_CAPABILITY=$(call isa_name,1) ONEDNN_MAX_CPU_ISA=$(call isa_name,2) \
 		MKL_ENABLE_INSTRUCTIONS=$(call isa_name,3) CC="$(CC) -march=$(call isa_name,4)" \
 		$(PYTHON) -m pytest -q $(or $(ARGS),-n 2)
+
+LIBRARY_TESTS := $(wildcard tests/executors/cpu/library/test_*.py)
+
+test-library-targets: $(READY) ## run the library kernels built for AVX2, for SSE, by clang, and under sanitizers (x86-64)
+	CC="gcc -march=haswell" $(PYTHON) -m pytest -q $(LIBRARY_TESTS)
+	CC="gcc -march=x86-64" $(PYTHON) -m pytest -q $(LIBRARY_TESTS)
+	CC=clang $(PYTHON) -m pytest -q $(LIBRARY_TESTS)
+	CC="gcc -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libubsan.so)" \
+		$(PYTHON) -m pytest -q -s $(LIBRARY_TESTS)

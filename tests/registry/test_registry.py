@@ -1,3 +1,5 @@
+"""Finding and choosing executors, and plugins that fail to load."""
+
 import os
 import shutil
 import subprocess

@@ -1,3 +1,5 @@
+"""Printing, parsing, drawing and comparing graphs."""
+
 import contextlib
 import importlib
 import pkgutil
