@@ -1,3 +1,5 @@
+"""The docs' samples run, and the links, paths, make targets and names that they mention exist."""
+
 import ast
 import itertools
 import pkgutil
@@ -9,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FOLDERS = [path.name for path in ROOT.iterdir() if path.is_dir() and path.name.isalpha() and path.name != "build"]
 
 
 def samples(page):
@@ -27,10 +30,56 @@ def test_the_samples_run(page):
     exec(compile(samples(page), str(page), "exec"), {"__name__": "samples"})
 
 
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text())
+
+
+def anchors(page):
+    """The anchor that GitHub gives to each heading."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield link
+
+
+def missing_paths(page):
+    """A path starts at a folder of the repository. A source file may also be named alone, in backquotes."""
+    paths = re.findall(rf"(?<![\w./-])(?:{'|'.join(FOLDERS)})/[\w./*-]*", page.read_text())
+    yield from (path for path in paths if not any(ROOT.glob(path.rstrip("./"))))
+    for name in re.findall(r"`(\w+\.(?:py|c|h|cuh|cpp))`", prose(page)):
+        if name != "model.py" and not any(any((ROOT / folder).rglob(name)) for folder in FOLDERS):  # ir.md's example
+            yield name
+
+
+def missing_targets(page):
+    makefiles = "\n".join(path.read_text() for path in (ROOT / "Makefile", *ROOT.glob("mk/*.mk")))
+    named = re.findall(r"(?m)(?:`|^(?:\w+=\S+ )?)make ([a-z][\w-]*)", page.read_text())
+    return [target for target in named if f"\n{target}:" not in makefiles]
+
+
+def stale_references(page):
+    return [*broken_links(page), *missing_paths(page), *missing_targets(page)]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_the_links_paths_and_make_targets_exist(page):
+    assert stale_references(page) == []
+
+
+def test_planted_stale_references_are_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# A `check=True` page\n```python\n# comment\n```\n"
+        "[a](#a-checktrue-page) [b](page.md#comment) [c](#gone) [d](gone.md)\n"
+        "`ir/ops/`, ir/graph.py. `ir/gone.py` `graph.py` `gone.py` `make lint` `make gone`\n"
+    )
+    assert stale_references(page) == ["page.md#comment", "#gone", "gone.md", "ir/gone.py", "gone.py", "gone"]
 
 
 def indexed_names():
