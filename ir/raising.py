@@ -87,9 +87,8 @@ def has_unknown_results(node: Node, assumptions: tuple[Condition, ...] = ()) -> 
 def _may_raise(node: Node, counts_gpu_asserts: bool = False) -> bool:
     op = node.op
     if isinstance(op, Region):  # a CUDA graph's replay runs no code that could raise
-        return not isinstance(op, CudaGraphRegion) and any(
-            _may_raise(part, counts_gpu_asserts) for part in op.graph.nodes
-        )
+        inner = () if isinstance(op, CudaGraphRegion) else op.graph.nodes
+        return any(_may_raise(part, counts_gpu_asserts) for part in inner)
     if op.namespace == "aten":
         op = out_of_place(op) or op
         if (parts := _parts(node, op)) is not None:

@@ -362,11 +362,8 @@ def _map_graphs(value: Any, transform: Callable[[Graph], Graph], compiled_only: 
 def _graph_fields(record: type, compiled_only: bool) -> tuple[str, ...]:
     """The names of the fields that may hold graphs, in the order in which the classes declare them."""
     fields = attrs.fields_dict(record)
-    return tuple(
-        name
-        for name, hint in _field_types(record).items()
-        if Graph in classes_in(hint) and (fields[name].metadata != UNCOMPILED or not compiled_only)
-    )
+    names = [name for name, hint in _field_types(record).items() if Graph in classes_in(hint)]
+    return tuple(name for name in names if fields[name].metadata != UNCOMPILED or not compiled_only)
 
 
 @functools.cache

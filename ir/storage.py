@@ -28,11 +28,8 @@ def shared_arguments(node: Node) -> tuple[Value | None, ...]:
         return tuple([argument if type(argument) is Value else None for argument in shared])
     if type(node.op) is Op and _may_return_argument(node.op.name) and len(node.outputs) == 1:
         source, result = node.args[0], node.outputs[0]
-        if (
-            type(source) is Value
-            and source.is_tensor
-            and (source.dtype, source.device) == (result.dtype, result.device)
-        ):
+        is_tensor = type(source) is Value and source.is_tensor
+        if is_tensor and (source.dtype, source.device) == (result.dtype, result.device):
             return (source,)
     return ()
 

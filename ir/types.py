@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from attrs import frozen
@@ -121,18 +121,14 @@ class ScalarType:
 class ObjectType:
     """Something that ops pass on without our looking inside, such as a generator or a process group."""
 
-    @property
-    def symbols(self) -> frozenset[str]:
-        return frozenset()
+    symbols: ClassVar[frozenset[str]] = frozenset()
 
 
 @frozen
 class NoneType:
     """An output that the op leaves undefined."""
 
-    @property
-    def symbols(self) -> frozenset[str]:
-        return frozenset()
+    symbols: ClassVar[frozenset[str]] = frozenset()
 
 
 Type: TypeAlias = TensorType | ScalarType | ObjectType | NoneType

@@ -62,15 +62,12 @@ def _load(name: str, origin: str) -> Candidate:
     except Exception as error:
         return Candidate(name, origin, None, f"the plugin {origin} failed to import: {type(error).__name__}: {error}")
     if not isinstance(executor, Executor):
-        return Candidate(
-            name, origin, None, f"the plugin {origin} is a {type(executor).__name__}, not a sferic.Executor"
-        )
-    if getattr(executor, "name", None) != name:
-        called = getattr(executor, "name", None)
-        return Candidate(
-            name, origin, None, f"the plugin {origin} is called {called!r}, but its entry point is {name!r}"
-        )
-    return Candidate(name, origin, executor)
+        problem = f"is a {type(executor).__name__}, not a sferic.Executor"
+    elif (called := getattr(executor, "name", None)) != name:
+        problem = f"is called {called!r}, but its entry point is {name!r}"
+    else:
+        return Candidate(name, origin, executor)
+    return Candidate(name, origin, None, f"the plugin {origin} {problem}")
 
 
 def installed() -> list[Candidate]:

@@ -86,9 +86,8 @@ class AliasTable:
 
     def derive(self, recorded: Value, value: Value, parent: Alias, view_node: Node | None) -> Alias:
         version = parent.storage.version
-        alias = self.aliases[recorded] = Alias(
-            parent.storage, recorded, value, parent, view_node, version, made_at=version
-        )
+        alias = Alias(parent.storage, recorded, value, parent, view_node, version, made_at=version)
+        self.aliases[recorded] = alias
         return alias
 
     def read(self, value: Value) -> Value:
@@ -178,9 +177,8 @@ class AliasTable:
 
     def _require_writable(self, alias: Alias) -> None:
         storage, chain = alias.storage, list(alias.ancestry())
-        if any(
-            member.recorded.tensor.overlaps_itself for member in chain if member is alias or member.view_node is None
-        ):
+        bases = [member for member in chain if member.view_node is None]
+        if any(member.recorded.tensor.overlaps_itself for member in (alias, *bases)):
             self.refuse("a write to a tensor whose elements share memory")
         is_saved = storage.saved or any(other.storage.saved for other in storage.overlaps)
         if is_saved and any(member.is_data for member in chain):

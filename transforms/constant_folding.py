@@ -12,7 +12,7 @@ from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import prims
 from sferic.ir.reference import run_node
-from sferic.ir.storage import storages
+from sferic.ir.storage import estimated_bytes, storages
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Literal, Value, map_values
 
@@ -35,7 +35,7 @@ class ConstantFolder:
         if not all(isinstance(out.type, TensorType | ScalarType) and not out.requires_grad for out in node.outputs):
             return
         tensors = [output for output in node.outputs if output.is_tensor]
-        size = 0 if node.aliases else sum(map(_bytes, tensors))
+        size = 0 if node.aliases else sum(map(estimated_bytes, tensors))
         if size > min(LARGEST_CONSTANT, self._bytes_left) or any(tensor.device.type == "meta" for tensor in tensors):
             return
         # Torch's settings can lower some ops to TF32 or bfloat16, and may change before the constant is read.
@@ -43,10 +43,8 @@ class ConstantFolder:
         if any(x.dtype is torch.float32 and lowers_precision(x.device, kind) for kind in kinds for x in tensors):
             return
         # An op that fails stays in the graph, and raises when it runs.
-        with (
-            contextlib.suppress(Exception),
-            torch.autocast(tensors[0].device.type if tensors else "cpu", enabled=False),
-        ):
+        device_type = tensors[0].device.type if tensors else "cpu"
+        with contextlib.suppress(Exception), torch.autocast(device_type, enabled=False):
             results = dict(zip(node.outputs, run_node(node, map_values(node.args, known.__getitem__)), strict=True))
             if all((results[out].dtype, results[out].shape) == (out.dtype, out.shape) for out in tensors):
                 self._bytes_left -= size
@@ -77,15 +75,9 @@ class ConstantFolder:
         return evolve(graph, nodes=tuple(reversed(backwards)))
 
 
-def _bytes(value: Value) -> int:
-    numel = value.tensor.numel
-    assert isinstance(numel, int)
-    return numel * value.dtype.itemsize
-
-
 def _can_embed(value: Value) -> bool:
     """A broadcast stays a view of the small tensor that it repeats."""
-    return value.is_tensor and value.tensor.is_dense and _bytes(value) <= LARGEST_CONSTANT
+    return value.is_tensor and value.tensor.is_dense and estimated_bytes(value) <= LARGEST_CONSTANT
 
 
 def _contents(builder: Builder, value: Value, tensor: torch.Tensor, exposed: bool, origin: Node) -> list[Node]:

@@ -100,11 +100,8 @@ def _static_writes_first(graph: Graph, static: set[Value]) -> Graph:
     early, late = list(graph.nodes[:start]), []
     waiting: set[Value] = set()
     for node in graph.nodes[start:]:
-        if (
-            (node.op.packet == "aten.copy_" or node.op in traits.detaches)
-            and node.args[0] in static
-            and waiting.isdisjoint(node.inputs)
-        ):
+        is_write_back = node.op.packet == "aten.copy_" or node.op in traits.detaches
+        if is_write_back and node.args[0] in static and waiting.isdisjoint(node.inputs):
             early.append(node)
         else:
             late.append(node)
@@ -122,11 +119,8 @@ def _device(node: Node) -> torch.device:
 
 def _launches(node: Node) -> bool:
     is_view = bool(node.aliases) and None not in node.aliases and not node.writes
-    return (
-        not is_view
-        and node.op.name != "autograd.placeholder"
-        and any(value.device.type == "cuda" for value in _tensors(node))
-    )
+    does_work = not is_view and node.op.name != "autograd.placeholder"
+    return does_work and any(value.device.type == "cuda" for value in _tensors(node))
 
 
 def _obstacle(node: Node, static: set[Value]) -> str | None:

@@ -154,7 +154,7 @@ class _Functionalizer:
         kept = [at for at, output in enumerate(node.outputs) if output not in returned]
         args = self.with_current_args(node).args
         start = len(self.builder.nodes)
-        results = _emit_emit_out_of_place(op, args, node.effect)
+        results = _emit_out_of_place(op, args, node.effect)
         if node.saves and len(self.builder.nodes) > start:  # the pure op comes first, and takes the same arguments
             self.builder.nodes[start] = evolve(self.builder.nodes[start], saves=node.saves)
         if results is None or len(results) != len(kept) + len(targets):
@@ -220,7 +220,7 @@ def _unroll_foreach(node: Node) -> list[tuple[Op, tuple[Argument, ...]]] | None:
         return None
 
 
-def _emit_emit_out_of_place(op: Op, args: tuple[Argument, ...], effect: Effect) -> tuple[Value, ...] | None:
+def _emit_out_of_place(op: Op, args: tuple[Argument, ...], effect: Effect) -> tuple[Value, ...] | None:
     """Emit an op's out-of-place form, if it has one. Gives the op's other results, then the values that it writes."""
     builder = active_builder()
     start = len(builder.nodes)
@@ -230,7 +230,7 @@ def _emit_emit_out_of_place(op: Op, args: tuple[Argument, ...], effect: Effect) 
         elif effect or op.namespace != "aten":
             results = None
         else:
-            results = _emit_without_out(op, args) if op.schema.is_out else _emit_out_of_place(op, args)
+            results = _emit_without_out(op, args) if op.schema.is_out else _emit_without_write(op, args)
     except IRError:
         results = None
     if results is None:
@@ -239,7 +239,7 @@ def _emit_emit_out_of_place(op: Op, args: tuple[Argument, ...], effect: Effect) 
     return as_tuple(results)
 
 
-def _emit_out_of_place(op: Op, args: tuple[Argument, ...]) -> Value | None:
+def _emit_without_write(op: Op, args: tuple[Argument, ...]) -> Value | None:
     pure = out_of_place(op)
     if pure is None or type_rule.find(pure) is None or writes_of(op) != (0,) or type(args[0]) is not Value:
         return None

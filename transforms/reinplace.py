@@ -90,9 +90,7 @@ class _Reinplacer:
         self.copied_to: dict[Value, set[Value]] = defaultdict(set)  # for each root, the inputs that it is copied into
         self.destination: dict[Value, Value] = {}  # the input that a value, or one computed over it, is copied into
         self.placed_in: dict[Value, Value] = {}  # the input in whose memory a value is computed
-        self.keeps_version: set[Value] = (
-            set()
-        )  # inputs that only a fused kernel may write: torch would bump the version
+        self.keeps_version: set[Value] = set()  # inputs that only a fused kernel may write: torch bumps the version
         self.note_reads()
 
     def root(self, value: Value) -> Value:
@@ -135,12 +133,11 @@ class _Reinplacer:
         overwritten: list[Value] = []  # inputs that fused kernels wrote, whose version counters must still advance
         replaced: dict[Value, Value] = {}
         for position, node in enumerate(self.graph.nodes):
-            if node.op.name == _COPY and self.placed_in.get(self.unwrapped(node.args[1])) == self.unwrapped(
-                node.args[0]
-            ):
+            target = self.unwrapped(node.args[0]) if node.op.name == _COPY else None
+            if target is not None and self.placed_in.get(self.unwrapped(node.args[1])) == target:
                 replaced[node.output] = node.args[0]
                 if isinstance(self.made_by[self.unwrapped(node.args[1])].op, Region):
-                    overwritten.append(self.unwrapped(node.args[0]))
+                    overwritten.append(target)
             else:
                 nodes.append(replace_inputs(self.with_writes(position, node), replaced))
         if overwritten := [value for value in overwritten if value not in self.keeps_version]:
@@ -196,9 +193,8 @@ class _Reinplacer:
         return position > (self.last_check if is_partial else max(self.last_check, self.last_miss))
 
     def ends_up_in(self, result: Value, owner: Value) -> bool:
-        return (
-            self.destination.get(result) == owner and result not in self.preserved and self.copied_to[result] <= {owner}
-        )
+        is_private = result not in self.preserved
+        return self.destination.get(result) == owner and is_private and self.copied_to[result] <= {owner}
 
     def fills(self, value: Value, root: Value) -> bool:
         """Whether the value holds each element of its root just once, whatever their layouts turn out to be."""

@@ -70,9 +70,7 @@ def _sweep(graph: Graph, keep_errors: bool, may_merge_large: bool) -> tuple[Grap
                 continue
             node = result or node
             earlier = seen.setdefault((node.op.name, argument_key(node.args)), node)
-            if earlier is not node and all(
-                a.type == b.type for a, b in zip(earlier.outputs, node.outputs, strict=True)
-            ):
+            if earlier is not node and [out.type for out in earlier.outputs] == [out.type for out in node.outputs]:
                 takes_memory = not node.aliases and any(map(is_large, node.outputs))
                 if may_merge_large or not takes_memory:
                     has_merged_large |= takes_memory
@@ -168,11 +166,8 @@ def _permute(node: Node, producers: Producers) -> Value | None:
 def _cast(node: Node, producers: Producers) -> Value:
     producer = _producer_with(node, producers, traits.casts)
     # Gradients from other readers of the wide value are summed before they are rounded.
-    if (
-        producer is not None
-        and not node.output.requires_grad
-        and node.args[0].dtype in _WIDER.get(node.output.dtype, ())
-    ):
+    is_from_wider = node.args[0].dtype in _WIDER.get(node.output.dtype, ())
+    if producer is not None and is_from_wider and not node.output.requires_grad:
         return _operand(producer, producers)
     return _operand(node, producers)
 

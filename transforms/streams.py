@@ -102,9 +102,7 @@ class _StreamTracker:
         self.roots = storages(graph)
         self.writes: dict[Value, dict[Value, int]] = defaultdict(dict)  # when each stream last wrote a storage
         self.touches: dict[Value, dict[Value, int]] = defaultdict(dict)  # and last read or wrote it
-        self.recorded_on: dict[
-            Value, set[Value]
-        ] = {}  # the streams on which the allocator knows a storage to be in use
+        self.recorded_on: dict[Value, set[Value]] = {}  # the streams on which the allocator knows a storage is in use
         self.latest: dict[Value, int] = {}  # each stream's last work
         self.waited_until: dict[tuple[Value, Value], int] = {}  # up to when one stream has waited for another
 

@@ -10,6 +10,7 @@ A fusion's loop IR becomes C through these files:
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from sferic.executors.cpu import library, native
 from sferic.executors.cpu.operations import is_by_lane
@@ -61,14 +62,9 @@ def _slower_than_torch(node: Node) -> str | None:
 def fusion_call(node: Node) -> native.CCall:
     """The C function of a fusion, with this node's arguments."""
     rendering = render(lower(node))
-    arguments = tuple(
-        node.args[slot.position]
-        if isinstance(slot, InputSlot)
-        else node.outputs[slot.position]
-        if isinstance(slot, OutputSlot)
-        else slot
-        for slot in rendering.slots
-    )
+    given: dict[object, Any] = {InputSlot(at): argument for at, argument in enumerate(node.args)}
+    given |= {OutputSlot(at): output for at, output in enumerate(node.outputs)}
+    arguments = tuple(given[slot] if isinstance(slot, InputSlot | OutputSlot) else slot for slot in rendering.slots)
     return native.CCall(kernel_name(node), rendering.source, arguments, rendering.flags, rendering.threaded)
 
 

@@ -139,11 +139,8 @@ def is_by_lane(op: str, dtype: torch.dtype) -> bool:
 def cast_expression(operand: CValue, dtype: torch.dtype) -> str:
     held = TYPES[dtype].held
     if dtype == torch.bool:
-        return (
-            f"ne_{operand.held}({operand.text}, (v{operand.held}){{0}})"
-            if operand.is_vector
-            else f"{operand.text} != 0"
-        )
+        text = operand.text
+        return f"ne_{operand.held}({text}, (v{operand.held}){{0}})" if operand.is_vector else f"{text} != 0"
     if not operand.is_vector:
         return f"({held}){operand.text}"
     text = f"-{operand.text}" if operand.dtype == torch.bool else operand.text
@@ -155,6 +152,5 @@ def fitted(expression: str, result: CValue) -> str:
     kind = TYPES[result.dtype]
     if not kind.is_narrow:
         return expression
-    return (
-        f"fit_{kind.name}({expression})" if result.is_vector else f"fit_{kind.name}(splat_{kind.held}({expression}))[0]"
-    )
+    fit = f"fit_{kind.name}"
+    return f"{fit}({expression})" if result.is_vector else f"{fit}(splat_{kind.held}({expression}))[0]"

@@ -92,9 +92,8 @@ class _Renderer:
         limit = self.signature.extent(axis)
         if axis != self.plan.vector:
             return _Counter(f"i{axis}", limit, "1")
-        return (
-            _Counter("start", limit, str(self.plan.block)) if self.plan.block else _Counter(f"i{axis}", limit, "LANES")
-        )
+        block = self.plan.block
+        return _Counter("start", limit, str(block)) if block else _Counter(f"i{axis}", limit, "LANES")
 
     def _write_work(self) -> None:
         body, plan = self.body, self.plan
@@ -119,13 +118,12 @@ class _Renderer:
             body.write("if (tasks) error = work(a, 0, tasks, 0, 0);")
             return
         threads = f"most(least(a[0].i, {signature.setting('threads', self.plan.threads)}), 1)" if self.threaded else "1"
-        chunk = (
-            signature.setting("chunk", split_reductions[0].chunk_size) if split_reductions else "pieces(tasks, threads)"
-        )
+        first = split_reductions[0] if split_reductions else None
+        chunk = signature.setting("chunk", first.chunk_size) if first else "pieces(tasks, threads)"
         body.write(f"const int threads = {threads};", f"error = share(work, a, tasks, {chunk}, threads);")
-        if split_reductions:
+        if first:
             body.write(f"const i64 chunks = pieces(tasks, {chunk});")
-            with self._loops(split_reductions[0].columns):
+            with self._loops(first.columns):
                 for split in split_reductions:
                     split.finish(body)
                 self._stores(self.plan.final_stores)

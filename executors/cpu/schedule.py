@@ -81,9 +81,8 @@ def schedule(kernel: LoopKernel) -> Schedule:
         Sweep(tuple(at for at in reductions if depth[at] == turn + 1), tuple(n for n in swept if swept[n] == turn))
         for turn in range(max(depth) + 1)
     ]
-    sweeps = _with_kept_values(
-        kernel, [sweep for sweep in sweeps if sweep.reductions or sweep.stores], loops[-1], vector
-    )
+    sweeps = [sweep for sweep in sweeps if sweep.reductions or sweep.stores]
+    sweeps = _with_kept_values(kernel, sweeps, loops[-1], vector)
     costs = [_cost(kernel, at) for at, along in enumerate(loop_ir.varies(kernel)) if vector in along]
     threads = size_of(kernel, axes) * (1 + sum(costs) + ACCESS_COST * len(swept)) // WORK_PER_THREAD
     rows = tuple(number for number in stores if number not in swept)
@@ -166,14 +165,9 @@ def _with_kept_values(kernel: LoopKernel, sweeps: list[Sweep], innermost: int, v
             costs[at] = 1
     work = [sum(_cost(kernel, at) for at in first if first[at] == turn) for turn in range(len(sweeps))]
     busiest = work.index(max(work)) if work else None
+    kept_in = [tuple(at for at in kept if first[at] == turn) for turn in range(len(sweeps))]
     return [
-        Sweep(
-            sweep.reductions,
-            sweep.stores,
-            tuple(at for at in kept if first[at] == turn),
-            turn == busiest,
-            work[turn] < LIGHT,
-        )
+        attrs.evolve(sweep, kept=kept_in[turn], prefetches=turn == busiest, is_light=work[turn] < LIGHT)
         for turn, sweep in enumerate(sweeps)
     ]
 
@@ -193,13 +187,8 @@ def sequential_accesses(kernel: LoopKernel, vector: int) -> list[tuple[int, Load
     """The position of each input or output that is accessed once and sequentially, with one of its accesses."""
     loads = {step.parameter: step for step in reversed(kernel.steps) if isinstance(step, Load)}
     accesses: list[tuple[int, Load | Store]] = [*loads.items(), *enumerate(kernel.stores)]
-    return [
-        (position, access)
-        for position, access in accesses
-        if access.index.stride(vector) == 1
-        and len(access.index.axes) == len(kernel.sizes)
-        and not access.index.indirect_steps
-    ]
+    whole = [(at, access) for at, access in accesses if len(access.index.axes) == len(kernel.sizes)]
+    return [(at, each) for at, each in whole if each.index.stride(vector) == 1 and not each.index.indirect_steps]
 
 
 def targets(kernel: LoopKernel, sweep: Sweep) -> list[int]:

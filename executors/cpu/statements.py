@@ -49,12 +49,10 @@ class CSignature:
 
     def input(self, position: int) -> str:
         parameter = self._kernel.parameters[position]
-        kind = TYPES[parameter.dtype]
+        kind, slot = TYPES[parameter.dtype], InputSlot(position)
         if parameter.is_tensor:
-            return self._declare(InputSlot(position), InputSlot(position), "in", f"const {kind.stored} *", "p")
-        return self._declare(
-            InputSlot(position), InputSlot(position), "x", f"const {kind.held} ", "f" if kind.held == "f64" else "i"
-        )
+            return self._declare(slot, slot, "in", f"const {kind.stored} *", "p")
+        return self._declare(slot, slot, "x", f"const {kind.held} ", "f" if kind.held == "f64" else "i")
 
     def output(self, position: int) -> str:
         stored = TYPES[self._kernel.stores[position].dtype].stored
@@ -203,16 +201,14 @@ class CFunctionBody:
         step = self.kernel.steps[at]
         axes = step.index.axes if isinstance(step, loop_ir.IndexedStep) else frozenset()
         levels = [level for level, scope in enumerate(self.scopes) if not axes.isdisjoint(scope.axes)]
-        scope = self.scopes[
-            max([*levels, *(self._level(operand) or 0 for operand in loop_ir.operands(step))], default=0)
-        ]
+        levels += [self._level(operand) or 0 for operand in loop_ir.operands(step)]
+        scope = self.scopes[max(levels, default=0)]
         if isinstance(step, loop_ir.Immediate):
             scope.terms[at] = self.signature.constant(step)
             return
         is_vector = self.vector in axes or any(self.term(operand).is_vector for operand in loop_ir.operands(step))
-        result = CValue(
-            f"v{at}", step.dtype, is_vector and not (isinstance(step, IndexBelow) and self._splits_no_vector(step))
-        )
+        is_vector = is_vector and not (isinstance(step, IndexBelow) and self._splits_no_vector(step))
+        result = CValue(f"v{at}", step.dtype, is_vector)
         match step:
             case loop_ir.ScalarArgument():
                 lines = _definition(result, self.signature.input(step.parameter))
@@ -236,12 +232,8 @@ class CFunctionBody:
         return None if any(self.term(at).is_vector for at in index.indirect_steps) else index.stride(self.vector)
 
     def _splits_no_vector(self, step: IndexBelow) -> bool:
-        others = [
-            stride for atom, stride in step.index.terms if not isinstance(atom, Axis) or atom.number != self.vector
-        ]
-        return self._lane_stride(step.index) == 1 and all(
-            map(_fills_vectors, (step.limit - step.index.offset, *others))
-        )
+        dims = (step.limit - step.index.offset, *step.index.other_strides(self.vector))
+        return self._lane_stride(step.index) == 1 and all(map(_fills_vectors, dims))
 
     def _position(self, step: IndexValue, result: CValue) -> list[str]:
         if not result.is_vector:
@@ -249,9 +241,8 @@ class CFunctionBody:
         stride = self._lane_stride(step.index)
         if stride is None:
             return self._by_lane(result, self.index(step.index, by_lane=True))
-        return _definition(
-            result, f"CONVERT(LANE_NUMBERS, vi64) * {self.stride(self.vector, stride)} + ({self.index(step.index)})"
-        )
+        apart = self.stride(self.vector, stride)
+        return _definition(result, f"CONVERT(LANE_NUMBERS, vi64) * {apart} + ({self.index(step.index)})")
 
     def _below(self, step: IndexBelow, result: CValue) -> list[str]:
         limit = self.signature.number("limit", step.limit)
@@ -326,10 +317,8 @@ class CFunctionBody:
         return terms
 
     def _by_lane(self, result: CValue, expression: str) -> list[str]:
-        return [
-            f"{result.c_type} {result.text} = {{0}};",
-            f"EACH_LANE({self.count}) {result.text}[lane] = {expression};",
-        ]
+        name = result.text
+        return [f"{result.c_type} {name} = {{0}};", f"EACH_LANE({self.count}) {name}[lane] = {expression};"]
 
 
 def _definition(result: CValue, expression: str) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from sferic.executors.fusion.indices import Axis, Index
+from sferic.executors.fusion.indices import Index
 from sferic.executors.fusion.loop_ir import COMBINERS, INFIX, IndexBelow, IndexedStep, Load, Store
 from sferic.executors.gpu.stages import LaunchStage, operands
 from sferic.executors.gpu.tiling import VECTOR, WARP, Tile
@@ -57,7 +57,6 @@ class CudaWriter(KernelWriter):
     def __init__(self, stage: LaunchStage, tile: Tile) -> None:
         super().__init__(stage, tile)
         self.inner, self.outer = ("r", "x") if stage.inner in stage.columns else ("x", "r")
-        self.lengths = {"x": tile.rows, "r": tile.columns}
         self.threads = tile.warps * WARP
         length = self.lengths[self.inner]
         widest = min(VECTOR, 16 // min(max(access.dtype.itemsize, 2) for access in stage.accesses), length)
@@ -81,9 +80,8 @@ class CudaWriter(KernelWriter):
     def literal(self, number: float, dtype: torch.dtype) -> TileValue:
         if not dtype.is_floating_point:
             return self.define(dtype, "", f"{int(number) % 2**64}ull" if abs(number) >= 2**31 else str(int(number)))
-        special = (
-            "__int_as_float(0x7fc00000)" if math.isnan(number) else "-" * (number < 0) + "__int_as_float(0x7f800000)"
-        )
+        infinity = "-" * (number < 0) + "__int_as_float(0x7f800000)"
+        special = "__int_as_float(0x7fc00000)" if math.isnan(number) else infinity
         return self.define(dtype, "", repr(float(number)) if math.isfinite(number) else special)
 
     def template(self, op: str, dtype: torch.dtype) -> str:
@@ -117,9 +115,8 @@ class CudaWriter(KernelWriter):
         start, axis = f"{group}_start", self._grid_axis(group)
         step = f"gridDim.{axis} * {self.lengths[group]}" if axis else self.lengths[group]
         self.line('_Pragma("unroll 1")')
-        self.line(
-            f"for ({TYPES[self.index_type]} {start} = {self._start(group)}; {start} < {extent}; {start} += {step}) {{"
-        )
+        declaration = f"{TYPES[self.index_type]} {start} = {self._start(group)}"
+        self.line(f"for ({declaration}; {start} < {extent}; {start} += {step}) {{")
         self.indent += 1
         yield self._position(group, start)
         self.indent -= 1
@@ -135,7 +132,7 @@ class CudaWriter(KernelWriter):
         if self.inner in span and (step.guard is None or self._is_uniform(step.guard)):
             if self._is_contiguous(step.index):
                 width = self.width
-            elif self._is_constant(step.index):
+            elif self._stride(step.index) == 0:
                 width, helper = self.width, "repeat"
         call = f"{helper}<{width}>(&{variable.text}, {tensor.text} + ({index.text}), {mask.text if mask else 'true'})"
         self.line(f"{declaration}; {self._each(span, width)}{call};")
@@ -180,11 +177,8 @@ class CudaWriter(KernelWriter):
         return variable, f"{TYPES[dtype]} {name}" + "".join(f"[{self.counts[group]}]" for group in groups)
 
     def _each(self, span: str, width: int = 1) -> str:
-        loops = [
-            (_COUNTERS[g], self.counts[g], width if g == self.inner else 1)
-            for g in (self.outer, self.inner)
-            if g in span
-        ]
+        groups = [group for group in (self.outer, self.inner) if group in span]
+        loops = [(_COUNTERS[group], self.counts[group], width if group == self.inner else 1) for group in groups]
         return "".join(f"EACH({k}, {n}) " if step == 1 else f"EVERY({k}, {n}, {step}) " for k, n, step in loops)
 
     def _lane(self, group: str) -> str:
@@ -208,14 +202,9 @@ class CudaWriter(KernelWriter):
 
     def _is_contiguous(self, index: Index) -> bool:
         """Whether the index runs through one aligned vector, as the position does."""
-        others = [
-            stride for atom, stride in index.terms if not (isinstance(atom, Axis) and atom.number == self.stage.inner)
-        ]
-        aligned = all(self.tile.divides(self.width, dim) for dim in (index.offset, *others))
+        dims = (index.offset, *index.other_strides(self.stage.inner))
+        aligned = all(self.tile.divides(self.width, dim) for dim in dims)
         return self._stride(index) == 1 and aligned
-
-    def _is_constant(self, index: Index) -> bool:
-        return self._stride(index) == 0
 
     def _stride(self, index: Index) -> object:
         is_regular = self.stage.inner is not None and all(map(self._is_uniform, index.indirect_steps))

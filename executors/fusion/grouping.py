@@ -109,9 +109,8 @@ class Grouper:
             return None
         after = max((item.position for item in (own.sources | other.sources) - pair), default=-1)
         before = min((item.position for item in (own.consumers | other.consumers) - pair), default=math.inf)
-        position = (
-            latest if latest < before else other.position if after < other.position < before else (after + before) / 2
-        )
+        between = other.position if after < other.position < before else (after + before) / 2
+        position = latest if latest < before else between
         level = self._level(root, own, other) if after < position < before else None
         reused = None if level is None else self._reductions_read(root, level, other)
         if level is None or reused is None:
@@ -141,9 +140,8 @@ class Grouper:
         """The level that the root would have in the merged group, or None if their points don't match."""
         read = [leaf for leaf in self._trees[root].leaves if leaf in other.members]
         if own.reference.tensor.numel == other.reference.tensor.numel:
-            return (
-                own.members[root] if read or _merged_layout(own.reference) == _merged_layout(other.reference) else None
-            )
+            is_aligned = read or _merged_layout(own.reference) == _merged_layout(other.reference)
+            return own.members[root] if is_aligned else None
         if len(own.members) > 1 or own.reductions:
             return None
         return next((other.members[leaf] for leaf in read if leaf.tensor.numel == root.tensor.numel), None)

@@ -87,6 +87,10 @@ class Index:
                 found = stride
         return found
 
+    def other_strides(self, axis: int | None) -> list[Dim]:
+        """The strides of all terms but that of `axis` itself."""
+        return [stride for atom, stride in self.terms if not (isinstance(atom, Axis) and atom.number == axis)]
+
     @property
     def largest(self) -> Dim:
         """An upper bound. Strides are never negative, so `offset` is the lower bound."""
@@ -248,9 +252,8 @@ class IterationDomain:
 
     @staticmethod
     def of(sizes: Iterable[Dim]) -> IterationDomain:
-        return IterationDomain(
-            tuple(Axis(number, size) for number, size in enumerate(size for size in sizes if size != 1))
-        )
+        kept = (size for size in sizes if size != 1)
+        return IterationDomain(tuple(Axis(number, size) for number, size in enumerate(kept)))
 
     @property
     def sizes(self) -> tuple[Dim, ...]:

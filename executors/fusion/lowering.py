@@ -50,11 +50,8 @@ def _lower(region: _RegionKey) -> LoopKernel:
     reductions = [node for node in graph.nodes if reduced_dims(node)]
     # In a crosswise kernel, a reduction along the rows decides the domain.
     leader = max(reductions, key=lambda node: _reduction_shape_of(node)[-1][1], default=None)
-    reference = (
-        iterated_tensor(leader)
-        if leader
-        else max(graph.outputs, key=lambda value: (size_hint(value.tensor.numel), value.ndim))
-    )
+    largest = max(graph.outputs, key=lambda value: (size_hint(value.tensor.numel), value.ndim))
+    reference = iterated_tensor(leader) if leader else largest
     with assuming(graph.assumptions):
         domain = IterationDomain.of(reference.shape)
         while True:

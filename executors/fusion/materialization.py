@@ -170,9 +170,5 @@ def _is_cheap(value: Value, tree: ExpressionTree) -> bool:
 def _spreads_over_short_axis(copy: Node) -> bool:
     """A small tensor whose elements each repeat a few times would give the kernels that read it a short inner loop."""
     source = copy.args[0]
-    return (
-        source.ndim > 0
-        and source.strides[-1] == 0
-        and size_hint(source.shape[-1]) < LONG_LOOP
-        and numel_hint(source) <= SMALL
-    )
+    repeats = source.ndim > 0 and source.strides[-1] == 0
+    return repeats and size_hint(source.shape[-1]) < LONG_LOOP and numel_hint(source) <= SMALL

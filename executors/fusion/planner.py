@@ -103,12 +103,8 @@ class _SectionPlanner:
                 definer = item if at in definers else definer
                 fence = item if self._is_fence((*node.inputs, *node.outputs)) else fence
             elif node.output in self.roots.roots:
-                scalars = [
-                    value
-                    for inner in self._inlined_nodes([node.output])
-                    for value in inner.inputs
-                    if not value.is_tensor
-                ]
+                inputs = (value for inner in self._inlined_nodes([node.output]) for value in inner.inputs)
+                scalars = [value for value in inputs if not value.is_tensor]
                 grouper.add(node.output, at, definer, fence, scalars)
                 if self._is_fence((node.output, *self.roots.trees[node.output].leaves)):
                     fence = items[node.output]
@@ -202,12 +198,8 @@ def _producers_to_cross(take: Node, elementwise: dict[Value, tuple[int, Node]]) 
     values = [take.args[0]]
     for value in values:
         for operand in tensors_of(elementwise[value][1]):
-            if (
-                operand in elementwise
-                and operand not in values
-                and _varies(operand, take)
-                and len(values) < _MOST_OPS_CROSSED
-            ):
+            is_new = operand in elementwise and operand not in values
+            if is_new and _varies(operand, take) and len(values) < _MOST_OPS_CROSSED:
                 values.append(operand)
     return [node for _, node in sorted(elementwise[value] for value in values)]
 
@@ -218,11 +210,8 @@ def _emit_hoisted(take: Node, producers: list[Node]) -> None:
 
     def take_from(value: Value) -> Value:
         if value.is_tensor and value not in taken and _varies(value, take):
-            ranked = (
-                value
-                if value.ndim == index.ndim
-                else prims.reshape(value, (1,) * (index.ndim - value.ndim) + value.shape)
-            )
+            missing = index.ndim - value.ndim
+            ranked = prims.reshape(value, (1,) * missing + value.shape) if missing else value
             taken[value] = prims.take(ranked, dim, index)
         return taken.get(value, value)
 

@@ -198,9 +198,8 @@ class _Launcher:
     def _tiling(self, sizes: Mapping[str, int], aligned: bool) -> Tiling:
         tiling = choose(self.kernel, sizes, self.hardware)
         overwrites = bool(self._aliases)
-        return evolve(
-            tiling, tiles=tuple(evolve(tile, aligned=aligned, overwrites=overwrites) for tile in tiling.tiles)
-        )
+        tiles = tuple(evolve(tile, aligned=aligned, overwrites=overwrites) for tile in tiling.tiles)
+        return evolve(tiling, tiles=tiles)
 
     def _plan(self, key: tuple[int, ...], values: Sequence[Any]) -> _LaunchPlan:
         tiling = self._tiling(dict(zip(self._symbols, key[1:], strict=True)), aligned=bool(key[0]))
@@ -211,11 +210,7 @@ class _Launcher:
         layouts = [(real(kind.shape), real(kind.strides), kind.dtype) for kind in self._types]
         layouts += [(real([length]), (1,), dtype) for dtype, length in tiling.work.scratch]
         pairs = zip(tiling.work.stages, tiling.tiles, strict=True)
-        stages = [
-            (stage, tile)
-            for stage, tile in pairs
-            if evaluate(stage.extent(stage.rows), tiling.sizes) or stage.crosswise
-        ]
+        stages = [(stage, tile) for stage, tile in pairs if real([stage.extent(stage.rows)])[0] or stage.crosswise]
         if self.executor.tune:
             # Trial runs write to outputs of their own, which spares an argument that the kernel overwrites.
             spare = [self._allocate(layout) for layout in layouts]

@@ -182,11 +182,8 @@ def with_online_softmax(stage: LaunchStage) -> LaunchStage:
             case Reduce(dtype, "sum", term) if (shifted := _operands_of(stage.steps[term], "exp")) is not None:
                 value, shift = _operands_of(stage.steps[shifted[0]], "sub") or (-1, -1)
                 peak = peaks.get(value, at)
-                if (
-                    peak < at
-                    and not stage.varies_by_column(stage.varies[shift])
-                    and stage.depths[shift] == stage.depths[peak]
-                ):
+                is_per_row = peak < at and not stage.varies_by_column(stage.varies[shift])
+                if is_per_row and stage.depths[shift] == stage.depths[peak]:
                     steps[at] = OnlineExpSum(dtype, value, peaks.pop(value), shift)
     return evolve(stage, steps=tuple(steps))
 

@@ -131,17 +131,16 @@ def milliseconds(run: Callable[[], None], device: torch.device) -> float:
 
 
 def _tile(stage: LaunchStage, sizes: Mapping[str, int]) -> Tile:
-    # Of symbolic sizes, only a reduced row's length counts, and only its power of two: so few need a new kernel.
     """The heuristic's tile for a stage."""
+    # Of symbolic sizes, only a reduced row's length counts, and only its power of two: so few need a new kernel.
     most_rows, most_columns = (_next_power_of_two(stage.extent(axes)) for axes in (stage.rows, stage.columns))
     per_thread = max(VECTOR, min(32, _next_power_of_two(REGISTERS // _pressure(stage) + 1) // 2))
     # A long computation hides the wait for memory behind other warps, and needs its registers for itself.
     usual = min(per_thread, VECTOR if len(stage.live) > 64 else 2 * VECTOR)
     if not stage.columns:
         # With many library functions a kernel doesn't wait for memory, and a whole vector would spill.
-        calls = sum(
-            isinstance(step, Elementwise) and ELEMENTWISE[step.op] >= ELEMENTWISE["exp"] for step in stage.steps
-        )
+        costs = [ELEMENTWISE[step.op] for step in stage.steps if isinstance(step, Elementwise)]
+        calls = sum(cost >= ELEMENTWISE["exp"] for cost in costs)
         usual = VECTOR if calls < MANY_CALLS else 2
         return _fitted(min(most_rows, 4 * WARP * usual), 1, usual, looped=False)
     if not stage.reduces and not stage.crosswise:
@@ -150,11 +149,8 @@ def _tile(stage: LaunchStage, sizes: Mapping[str, int]) -> Tile:
         rows = min(most_rows, 128 if stage.is_split else 32)
         return _fitted(rows, min(most_columns, 4 * WARP * usual // rows), usual, looped=True)
     length = evaluate(stage.extent(stage.columns), sizes)
-    columns = (
-        _next_power_of_two(length)
-        if isinstance(stage.extent(stage.columns), int)
-        else max(_next_power_of_two(length), 64)
-    )
+    fewest_columns = 1 if isinstance(stage.extent(stage.columns), int) else 64
+    columns = max(_next_power_of_two(length), fewest_columns)
     if stage.crosswise or (not stage.is_split and 0 < length <= MOST_WARPS * WARP * per_thread):
         rows = min(most_rows, max(1, 4 * WARP * usual // columns))
         return _fitted(rows, columns, usual, looped=False)

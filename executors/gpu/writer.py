@@ -61,6 +61,7 @@ class KernelWriter(abc.ABC):
         self.stage, self.tile = stage, tile
         self.index_type = torch.int64 if tile.long_indices else torch.int32
         self.groups = {"x": stage.rows, "r": stage.columns}
+        self.lengths = {"x": tile.rows, "r": tile.columns}
         self.lines: list[str] = []
         self.indent = 1
         self.parameters: dict[object, LaunchParameter] = {}
@@ -71,16 +72,14 @@ class KernelWriter(abc.ABC):
 
     def write(self) -> KernelSource:
         stage = self.stage
-        wide = [item for item in stage.stores if stage.varies_by_column(item[1].index.axes) or self._only_tiles()]
-        sweeps = [stage.depths[store.value] + 1 for _, store in wide] + [
-            stage.depths[at] + 1 for _, at in stage.crosswise
-        ]
+        only_tiles = stage.is_split and not stage.reduces
+        wide = [item for item in stage.stores if stage.varies_by_column(item[1].index.axes) or only_tiles]
+        sweeps = [stage.depths[store.value] + 1 for _, store in wide]
+        sweeps += [stage.depths[at] + 1 for _, at in stage.crosswise]
         last = max([*sweeps, *stage.depths.values()]) - 1
         totals = {at: self.filled(0, stage.steps[at].dtype, "xr") for _, at in stage.crosswise}
         with self._over("x", looped=bool(stage.crosswise)):
-            self._compute(
-                at for at in stage.live if stage.depths[at] == 0 and not stage.varies_by_column(stage.varies[at])
-            )
+            self._compute(self._per_row(0))
             for depth in range(last + 1):
                 # Stores wait for the last sweep, since one may overwrite what an earlier sweep reads.
                 self._sweep(depth, wide if depth == last else [], totals if depth == last else {})
@@ -91,33 +90,27 @@ class KernelWriter(abc.ABC):
             address = TileValue(f"{row.text} * {length} + {column.text}", self.index_type, "xr")
             mask = self.define(torch.bool, "r", f"{column.text} < {length}")
             self.store(self._tensor(slot, totals[at].dtype), address, totals[at], mask, None)
-        ops = [
-            step.op
-            for at in stage.live
-            if isinstance(step := stage.steps[at], Elementwise | Reduce) and step.op != "cast"
-        ]
+        steps = (stage.steps[at] for at in stage.live)
+        ops = [step.op for step in steps if isinstance(step, Elementwise | Reduce) and step.op != "cast"]
         name = "_".join(["sferic", *list(dict.fromkeys(ops))[:6]])
         parameters = tuple(sorted(self.parameters.values(), key=lambda p: (not p.is_tensor, p.slot is None, p.slot)))
         return KernelSource(name, self.finish(name, parameters), parameters, self.tile)
 
-    def _only_tiles(self) -> bool:
-        return self.stage.is_split and not self.stage.reduces
+    def _per_row(self, depth: int) -> list[int]:
+        """The steps that have one value for each row, and are known after this many sweeps."""
+        stage = self.stage
+        return [at for at in stage.live if stage.depths[at] == depth and not stage.varies_by_column(stage.varies[at])]
 
     def _sweep(self, depth: int, stores: Sequence[tuple[int, Store]], totals: dict[int, TileValue]) -> None:
         """One pass over the columns, then all that its reductions make known about each row."""
-        stage = self.stage
-        known = [
-            at for at in stage.live if stage.depths[at] == depth + 1 and not stage.varies_by_column(stage.varies[at])
-        ]
+        stage, known = self.stage, self._per_row(depth + 1)
         sums = {at: step for at in known if isinstance(step := stage.steps[at], OnlineExpSum)}
         peaks = {step.peak: self.filled(-math.inf, step.dtype, "x") for step in sums.values()}
         plain = {at: step for at in known if isinstance(step := stage.steps[at], Reduce) and at not in peaks}
         running = {at: self.filled(0, step.dtype, "xr") for at, step in sums.items()}
         if self.tile.looped:
-            running |= {
-                at: self.filled(loop_ir.reduction_identity(step.op, step.dtype), step.dtype, "xr")
-                for at, step in plain.items()
-            }
+            for at, step in plain.items():
+                running[at] = self.filled(loop_ir.reduction_identity(step.op, step.dtype), step.dtype, "xr")
         with self._over("r", self.tile.looped):
             wanted = [step.operand for step in plain.values()] + [step.operand for step in sums.values()]
             self._compute([*wanted, *totals, *(store.value for _, store in stores)])
@@ -252,9 +245,8 @@ class KernelWriter(abc.ABC):
         if (start, stop) == (0, len(axes)):
             return position
         if (group, start, stop) not in self.positions:
-            text = self._digit(
-                position.text, self.stage.extent(axes[stop:]), self.stage.extent(axes[start:stop]), start > 0
-            )
+            divisor, size = self.stage.extent(axes[stop:]), self.stage.extent(axes[start:stop])
+            text = self._digit(position.text, divisor, size, wraps=start > 0)
             self.positions[group, start, stop] = self.define(self.index_type, group, text)
         return self.positions[group, start, stop]
 
@@ -291,7 +283,7 @@ class KernelWriter(abc.ABC):
         masks = [condition for condition in conditions if condition]
         for group in span:
             extent = self.stage.extent(self.groups[group])
-            if not (isinstance(extent, int) and extent % (self.tile.rows if group == "x" else self.tile.columns) == 0):
+            if not (isinstance(extent, int) and extent % self.lengths[group] == 0):
                 if (group, "mask") not in self.positions:
                     text = f"{self.positions[group].text} < {self.size(extent)}"
                     self.positions[group, "mask"] = self.define(torch.bool, group, text)
@@ -414,17 +406,11 @@ def _approximable(stage: LaunchStage) -> set[int]:
         return set()
     steps = {at: stage.steps[at] for at in stage.live}
     sensitive = [s.value for _, s in stage.stores if s.dtype not in HALVES and is_full_size(s.index.axes)]
-    sensitive += [
-        at
-        for at, s in steps.items()
-        if isinstance(s, Elementwise) and (s.op in _DISCONTINUOUS or not s.dtype.is_floating_point)
-    ]
+    elementwise = {at: step for at, step in steps.items() if isinstance(step, Elementwise)}
+    sensitive += [at for at, s in elementwise.items() if s.op in _DISCONTINUOUS or not s.dtype.is_floating_point]
     exact = set(stage.needed(sensitive))
     # A quotient of bfloat16s is never so near a tie that it would round otherwise. One of float16s can be.
     ops = ("exp",) if any(step.dtype == torch.float16 for step in steps.values()) else ("exp", "div")
-    return {
-        at
-        for at, step in steps.items()
-        if isinstance(step, OnlineExpSum) or (isinstance(step, Elementwise) and step.op in ops)
-        if step.dtype == torch.float32 and at not in exact
-    }
+    found = {at for at, step in elementwise.items() if step.op in ops}
+    found |= {at for at, step in steps.items() if isinstance(step, OnlineExpSum)}
+    return {at for at in found - exact if steps[at].dtype == torch.float32}

@@ -80,12 +80,8 @@ class NvFuserKernel:
         self.definition = translation.definition
         self._dims = tuple(translation.dims)
         self._executor = executor
-        kinds = [value.type for value in self.graph.inputs]
-        self._symbols = {
-            kind.size.text: at
-            for at, kind in enumerate(kinds)
-            if isinstance(kind, ScalarType) and type(kind.size) is Size
-        }
+        sizes = [value.type.size if isinstance(value.type, ScalarType) else None for value in self.graph.inputs]
+        self._symbols = {size.text: at for at, size in enumerate(sizes) if type(size) is Size}
         self._lock = threading.Lock()  # a definition is not made for threads
 
     def compile(self) -> None:

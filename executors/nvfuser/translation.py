@@ -70,9 +70,8 @@ class Translation:
             operands = [self._operand(arg, dtype, len(shape)) for arg, dtype in zip(node.args, dtypes, strict=True)]
             return getattr(ops, ELEMENTWISE[name])(*operands)
         if name == "full":
-            return ops.full(
-                self._shape(shape), self._operand(node.args[1], node.output.dtype), self._dtype(node.output.dtype)
-            )
+            dtype = node.output.dtype
+            return ops.full(self._shape(shape), self._operand(node.args[1], dtype), self._dtype(dtype))
         if name == "iota":
             return ops.iota(self._size(shape[0]), self._size(0), self._size(1), self._dtype(torch.int64))
         if name == "cat":

@@ -83,9 +83,8 @@ class TritonWriter(KernelWriter):
         text = repr(float(number) if dtype.is_floating_point else int(number))
         if dtype.is_floating_point and number == 0 and math.copysign(1, number) < 0:
             return self.apply("neg", self.literal(0.0, dtype))  # Triton makes every zero constant positive
-        return self.define(
-            dtype, "", f"tl.full([], {text if math.isfinite(number) else f'float({text!r})'}, {TYPES[dtype][0]})"
-        )
+        text = text if math.isfinite(number) else f"float({text!r})"
+        return self.define(dtype, "", f"tl.full([], {text}, {TYPES[dtype][0]})")
 
     def template(self, op: str, dtype: torch.dtype) -> str:
         return FOR_DTYPE.get((op, dtype)) or OPS[op]
@@ -109,7 +108,7 @@ class TritonWriter(KernelWriter):
 
     @contextlib.contextmanager
     def loop(self, group: str, extent: str) -> Iterator[TileValue]:
-        grid_axis, length = self._grid_axis(group), self._length(group)
+        grid_axis, length = self._grid_axis(group), self.lengths[group]
         step = str(length) if grid_axis is None else f"tl.num_programs({grid_axis}) * {length}"
         self.line(f"for {group}_start in range({self._start(group) or 0}, {extent}, {step}):")
         self.indent += 1
@@ -145,9 +144,6 @@ class TritonWriter(KernelWriter):
         head = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in parameters)}):\n"
         return "\n\n".join([HEADER, *self.combiners.values(), head + "\n".join(self.lines) + "\n"])
 
-    def _length(self, group: str) -> int:
-        return self.tile.rows if group == "x" else self.tile.columns
-
     def _grid_axis(self, group: str) -> int | None:
         return 0 if group == "x" else 1 if self.stage.is_split else None
 
@@ -156,9 +152,9 @@ class TritonWriter(KernelWriter):
 
     def _start(self, group: str) -> str | None:
         grid_axis = self._grid_axis(group)
-        return None if grid_axis is None else f"{self._program(grid_axis)} * {self._length(group)}"
+        return None if grid_axis is None else f"{self._program(grid_axis)} * {self.lengths[group]}"
 
     def _position(self, group: str, start: str | None) -> TileValue:
-        text = f"tl.arange(0, {self._length(group)})" + ".to(tl.int64)" * self.tile.long_indices
+        text = f"tl.arange(0, {self.lengths[group]})" + ".to(tl.int64)" * self.tile.long_indices
         text += "" if not self.stage.columns else "[:, None]" if group == "x" else "[None, :]"
         return self.define(self.index_type, group, f"{start} + {text}" if start else text)

@@ -101,9 +101,8 @@ def _captured(vm: Interpreter, result: Any, boundary: Boundary, graph: Graph | N
     if graph is None or vm.tentative_refusal:
         guards = (*state, *outside.guards[:_GUARDS_OF_A_REFUSAL], *_rough_guards(outside.inputs))
         boundary = Boundary(boundary.positional, boundary.keywords, guards, boundary.streams)
-        return CapturedCall(
-            result, boundary, None, (), vm.refusal or vm.tentative_refusal, is_tentative=vm.refusal is None
-        )
+        refusal = vm.refusal or vm.tentative_refusal
+        return CapturedCall(result, boundary, None, (), refusal, is_tentative=vm.refusal is None)
     examples = tuple(value for _, value in outside.inputs)
     return CapturedCall(result, evolve(boundary, guards=(*state, *outside.guards)), graph, examples, None)
 

@@ -133,12 +133,10 @@ class Concretizer:
                 new = _map_parts(item, lambda part: seen[id(part)][1])
             elif type(type(item)).__hash__ is None:
                 pending += [item] * (id(item) not in self.outside)
-            elif (
-                (new := current_value(item)) is item
-                and kind_of(type(item)) is Kind.OBJECT
-                and id(item) not in self.outside
-            ):
-                pending.append(item)
+            else:
+                new = current_value(item)
+                if new is item and kind_of(type(item)) is Kind.OBJECT and id(item) not in self.outside:
+                    pending.append(item)
             seen[id(item)] = item, new
         return seen[id(value)][1]
 

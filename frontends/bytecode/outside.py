@@ -15,17 +15,9 @@ from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, OutsideString
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, kind_of, parts
 from sferic.frontends.bytecode.recorder import TorchRecorder
+from sferic.frontends.guards import paths
 from sferic.frontends.guards.boundary import Guard, GuardKind, RandomStream
-from sferic.frontends.guards.paths import (
-    MISSING,
-    AccessPath,
-    Attribute,
-    CallResult,
-    Constant,
-    Item,
-    describe,
-    last_step,
-)
+from sferic.frontends.guards.paths import AccessPath, Attribute, CallResult, Constant, Item
 from sferic.frontends.recording import is_symbolic
 
 
@@ -70,26 +62,14 @@ class Outside:
     def close(self) -> None:
         """From now on everything counts as fresh."""
         self.is_open = False
-        for table in (
-            self.paths,
-            self.objects,
-            self.fresh_identities,
-            self.shared_arrays,
-            self.values,
-            self.fields,
-            self.effects,
-        ):
+        known_objects = self.paths, self.objects, self.fresh_identities, self.shared_arrays
+        for table in (*known_objects, self.values, self.fields, self.effects):
             table.clear()
 
     def path_of(self, value: Any) -> AccessPath | None:
         path = self.paths.get(id(value))
-        if (
-            path is None
-            and self.is_open
-            and kind_of(type(value)) is Kind.IDENTITY
-            and id(value) not in self.fresh_identities
-        ):
-            return Constant(value)
+        if path is None and self.is_open and kind_of(type(value)) is Kind.IDENTITY:
+            return None if id(value) in self.fresh_identities else Constant(value)
         return path
 
     def is_constant(self, value: Any) -> bool:
@@ -145,7 +125,7 @@ class Outside:
         """Make a number an input of the graph."""
         self.guard(GuardKind.TYPE, path, type(value))
         self.inputs.append((path, value))
-        return self.recorder.add_number(value, describe(path))
+        return self.recorder.add_number(value, paths.describe(path))
 
     def _varies(self, path: AccessPath, value: Any) -> bool:
         cls = type(value)
@@ -211,7 +191,7 @@ class Outside:
         values = self.fields.setdefault(field, {})
         if id(owner) not in values:
             value = deferred.read_field(field, owner)
-            if path is None or value is MISSING:
+            if path is None or value is paths.MISSING:
                 path = CallResult(deferred.read_field, (Constant(field), base))
             values[id(owner)] = self.read(path, value)
         return values[id(owner)]
@@ -222,7 +202,7 @@ class Outside:
 
     def set_field(self, owner: Any, field: Any, value: Any) -> None:
         """Write a field, or with MISSING, empty it."""
-        method, args = (field.__delete__, ()) if value is MISSING else (field.__set__, (value,))
+        method, args = (field.__delete__, ()) if value is paths.MISSING else (field.__set__, (value,))
         if self.path_of(owner) is None:
             method(owner, *args)
             return
@@ -276,8 +256,8 @@ class Outside:
         elif path := self.paths.get(id(value)):
             self.distinguished[id(value)] = path
 
-    def keep_distinct(self, paths: Iterable[AccessPath]) -> None:
-        first, *others = [*paths] or [Constant(None)]
+    def keep_distinct(self, objects: Iterable[AccessPath]) -> None:
+        first, *others = [*objects] or [Constant(None)]
         if others and any(type(path) is not Constant for path in (first, *others)):
             self.guard(GuardKind.DISTINCT, first, tuple(others))
 
@@ -294,8 +274,8 @@ class Outside:
             return
         self.inputs.append((path, value))
         if isinstance(value, torch.Tensor):
-            static = is_static(value) or (type(path) is Item and last_step(path.base) == "_buffers")
+            static = is_static(value) or (type(path) is Item and paths.last_step(path.base) == "_buffers")
             sizes, strides = self.policy.varying_axes(path, value, static)
-            self.recorder.add_input(value, describe(path), static, sizes, strides)
+            self.recorder.add_input(value, paths.describe(path), static, sizes, strides)
         else:
-            self.recorder.add_object(value, describe(path))
+            self.recorder.add_object(value, paths.describe(path))

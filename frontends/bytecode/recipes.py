@@ -183,6 +183,5 @@ def _as_untracked_view(output: Tensor, base: Tensor) -> Tensor:
 
 def _as_inference_tensor(output: Tensor) -> Tensor:
     with torch.inference_mode():
-        return output.new_empty(0).set_(
-            output.untyped_storage(), output.storage_offset(), output.shape, output.stride()
-        )
+        layout = output.storage_offset(), output.shape, output.stride()
+        return output.new_empty(0).set_(output.untyped_storage(), *layout)

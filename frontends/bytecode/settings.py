@@ -43,9 +43,8 @@ def compute(vm: Interpreter, function: Callable[..., Any], /, *args: Any, **kwar
         vm.refuse(f"`{name}` raises an error that may depend on the process's settings", transient=True)
         raise
     if vm.outside.is_constant(result):
-        vm.outside.guard(
-            GuardKind.EQUALS, CallResult(functools.update_wrapper(again, function, updated=()), ()), result
-        )
+        repeated = CallResult(functools.update_wrapper(again, function, updated=()), ())
+        vm.outside.guard(GuardKind.EQUALS, repeated, result)
     else:
         vm.refuse(f"what `{name}` does here depends on the process's settings")
     return result

@@ -193,17 +193,12 @@ class _EntryEmitter(_PathEmitter):
     def check_all(self, inputs: Sequence[Value], examples: Sequence[Any]) -> list[str]:
         """Write the guards, and read all that the program and the epilogue need. Returns the inputs' variables."""
         boundary = self.boundary
-        tensors = [
-            (path, value.type, example)
-            for path, value, example in zip(boundary.inputs, inputs, examples, strict=True)
-            if isinstance(value.type, TensorType)
-        ]
+        triples = zip(boundary.inputs, inputs, examples, strict=True)
+        tensors = [(path, value.tensor, example) for path, value, example in triples if value.is_tensor]
         guards = self.needed_guards({path for path, _, _ in tensors})
         operands = [operand for call in boundary.epilogue for operand in call.args] + [boundary.result]
-        kept = [
-            *boundary.inputs,
-            *(operand for operand in operands if not isinstance(operand, GraphOutput | EpilogueResult)),
-        ]
+        read_later = [operand for operand in operands if not isinstance(operand, GraphOutput | EpilogueResult)]
+        kept = [*boundary.inputs, *read_later]
         self.count_uses(guards, kept)
         self.check_signature()
         # The arguments go first, since they are what most often tells variants apart.
@@ -281,13 +276,8 @@ class _EntryEmitter(_PathEmitter):
             return
         paths, types, examples = zip(*tensors, strict=True)
         shapes = [[size if type(size) is int else None for size in kind.shape] for kind in types]
-        strides = [
-            [
-                stride if type(stride) is int and size != 1 else None
-                for size, stride in zip(kind.shape, kind.strides, strict=True)
-            ]
-            for kind in types
-        ]
+        layouts = (zip(kind.shape, kind.strides, strict=True) for kind in types)
+        strides = [[step if type(step) is int and size != 1 else None for size, step in axes] for axes in layouts]
         names = ", ".join(map(self.variable, paths))
         check = self.constant(tensor_checker(list(map(_as_at_entry, examples, types)), shapes, strides))
         self.require(f"not {check}({names})", functools.partial(_explain_tensors, paths, types), names)
@@ -317,11 +307,8 @@ class _EntryEmitter(_PathEmitter):
             elif isinstance(kind, TensorType):
                 strides = [stride if size != 1 else 0 for size, stride in zip(kind.shape, kind.strides, strict=True)]
                 for suffix, dims in ((".shape", kind.shape), (".stride()", strides)):
-                    axes = [
-                        axis
-                        for axis, dim in enumerate(dims)
-                        if type(dim) is Size and legend.get(str(dim)) != f"{label[value]}{suffix}[{axis}]"
-                    ]
+                    symbolic = [axis for axis, dim in enumerate(dims) if type(dim) is Size]
+                    axes = [at for at in symbolic if legend.get(str(dims[at])) != f"{label[value]}{suffix}[{at}]"]
                     if axes:
                         self.line(f"dims = {name}{suffix}")
                     for axis in axes:
@@ -389,10 +376,8 @@ def _difference(expected: TensorType, tensor: Any) -> tuple[str, object, object]
     for name in ("dtype", "device", "requires_grad", "ndim"):
         if getattr(tensor, name) != getattr(expected, name):
             return f".{name}", getattr(expected, name), getattr(tensor, name)
-    for name, wanted, found in (
-        (".shape", expected.shape, tensor.shape),
-        (".stride()", expected.strides, tensor.stride()),
-    ):
+    layout = (".shape", expected.shape, tensor.shape), (".stride()", expected.strides, tensor.stride())
+    for name, wanted, found in layout:
         if any(type(a) is int and a != b for a, b in zip(wanted, found, strict=True)):
             return name, f"({', '.join(map(str, wanted))})", tuple(found)
     return None

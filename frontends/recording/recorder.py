@@ -376,9 +376,8 @@ class Recorder(ValueTracker):
             raise Unrecordable(f"{info.op} changes a tensor's memory")
         if tensor.requires_grad and not call.tracking:
             raise Unrecordable(f"{info.op} changes a tensor that requires grad, with grad mode off")
-        types = result_types(
-            self.symbols, overload_info(view.overload), call.args, [self._type_of(tensor, call.tracking)]
-        )
+        real = self._type_of(tensor, call.tracking)
+        types = result_types(self.symbols, overload_info(view.overload), call.args, [real])
         self.bind(tensor, self.builder.add(view, call.args, types, aliases=(0,))[0])
 
     def _type_of(self, result: Any, tracking: bool) -> Type:

@@ -125,7 +125,7 @@ class ValueTracker:
         self._tensors.set(tensor, value)
 
     def name(self, thing: object, name: str) -> None:
-        """ObservedName a tensor's value after the user's variable. The first name stays."""
+        """Name a tensor's value after the user's variable. The first name stays."""
         if isinstance(thing, torch.Tensor) and (value := self._tensors.get(thing)):
             self._names.setdefault(value.name, name)
 

@@ -116,9 +116,8 @@ def _sizes_seen(op: Op, arguments: Hashable) -> set[tuple[int, int, Dim]]:
 
 def _varying_axes(op: Op, args: Arguments, real: Sequence[Type]) -> set[tuple[int, int]]:
     """Each (result, axis) of a custom op that has differed between recordings, and so depends on the data."""
-    sizes = {
-        (at, *axis) for at, kind in enumerate(real) if isinstance(kind, TensorType) for axis in enumerate(kind.shape)
-    }
+    shapes = {at: kind.shape for at, kind in enumerate(real) if isinstance(kind, TensorType)}
+    sizes = {(at, axis, size) for at, shape in shapes.items() for axis, size in enumerate(shape)}
     seen = _sizes_seen(op, argument_key(map_values(args, lambda value: value.type)))
     counts = collections.Counter((at, axis) for at, axis, _ in seen | sizes)
     seen.update(size for size in sizes if counts[size[:2]] <= 2)

@@ -189,14 +189,10 @@ def _elementwise_strides(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...])
 def _iteration_order(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...]) -> tuple[int, ...]:
     """The axes, outermost first. The first operand that tells two axes apart decides between them."""
     ndim, sizes = len(shape), [size_hint(size) for size in shape]
-    operands = [
-        [0] * (ndim - len(own))
-        + [
-            0 if a == 1 != b else size_hint(step)
-            for a, b, step in zip(own, shape[ndim - len(own) :], steps, strict=True)
-        ]
-        for own, steps in layouts
-    ]
+    operands = []
+    for own, steps in layouts:
+        axes = zip(own, shape[ndim - len(own) :], steps, strict=True)
+        operands.append([0] * (ndim - len(own)) + [0 if a == 1 != b else size_hint(step) for a, b, step in axes])
 
     def is_outside(a: int, b: int) -> bool | None:
         for strides in operands:

@@ -222,11 +222,7 @@ def _spread_readers(name: str) -> dict[str, Reader]:
     return {
         f"{name}.default": lambda unbiased: (None, False, int(unbiased)),
         f"{name}.dim": lambda dims, unbiased, keepdim: (dims, keepdim, int(unbiased)),
-        f"{name}.correction": lambda dims, correction, keepdim: (
-            dims,
-            keepdim,
-            1 if correction is None else correction,
-        ),
+        f"{name}.correction": lambda dims, given, keepdim: (dims, keepdim, 1 if given is None else given),
     }
 
 

@@ -76,10 +76,7 @@ def _define_convolution(ops: list[Any], read: Callable[..., Convolution]) -> Non
         given, rank = read(*settings), weight.ndim - 2
         *batch, channels = x.shape[: x.ndim - rank]
         space, full = x.shape[x.ndim - rank :], given.spelled_out(weight)
-        if given.transposed:
-            agreed(channels, weight.shape[0])
-        else:
-            agreed(channels, weight.shape[1] * given.groups)
+        agreed(channels, weight.shape[0] if given.transposed else weight.shape[1] * given.groups)
         if full is not None:
             axes = zip(space, weight.shape[2:], full.stride, full.padding, full.dilation, strict=True)
             space = tuple(
@@ -98,9 +95,8 @@ def _define_convolution(ops: list[Any], read: Callable[..., Convolution]) -> Non
             return NotImplemented
         wanted = tuple(map(needs_gradient, (x, weight, bias)))
         upstream, images = (reshape(each, padded(each.shape, weight.ndim)) for each in (grad, x))
-        grads = aten.convolution_backward.default(
-            upstream, images, weight, None if bias is None else bias.shape, *full, wanted
-        )
+        bias_shape = None if bias is None else bias.shape
+        grads = aten.convolution_backward.default(upstream, images, weight, bias_shape, *full, wanted)
         return tuple(
             reshape(each, like.shape) if like is not None and wants else None
             for each, like, wants in zip(grads, (x, weight, bias), wanted, strict=True)
@@ -143,9 +139,9 @@ def _pooled(x: Value, rank: int, kernel: Shape, stride: Shape, padding: Shape, d
     return _resized(x, space)
 
 
-def _resized(x: Value, space: Any, dtype: torch.dtype | None = None) -> TensorType:
+def _resized(x: Value, space: Any) -> TensorType:
     shape = (*x.shape[: x.ndim - len(space)], *space)
-    return layouts.image(x, shape, dtype) if x.ndim == len(space) + 2 else layouts.fresh(x, shape, dtype)
+    return layouts.image(x, shape) if x.ndim == len(space) + 2 else layouts.fresh(x, shape)
 
 
 def _with_indices(kind: TensorType) -> tuple[TensorType, TensorType]:

@@ -40,9 +40,8 @@ def lower(node: Node) -> CCall | str:
     if a.ndim < 2 or b.ndim < 2:
         return "an operand is a vector"
 
-    if not all(broadcasts_plainly(x.shape[:-2], out.shape[:-2]) for x in (a, b)) or not (
-        addend is None or broadcasts_plainly(addend.shape, out.shape)
-    ):
+    has_plain_batches = all(broadcasts_plainly(x.shape[:-2], out.shape[:-2]) for x in (a, b))
+    if not has_plain_batches or not (addend is None or broadcasts_plainly(addend.shape, out.shape)):
         return "a size that varies may be broadcast"
 
     # Every operand is seen with the axes (*batch, rows, columns, depth).

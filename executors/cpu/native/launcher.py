@@ -185,11 +185,9 @@ class _LauncherWriter:
         return _plus(f"{self.names[placement.root]}.data_ptr()", offset)
 
     def _in_arena(self, location: ArenaLocation, offset: Dim) -> _Addends:
-        return (
-            _plus(f"base + {self.starts[location]}", offset)
-            if isinstance(location, ArenaSlot)
-            else _plus("base", offset + location)
-        )
+        if isinstance(location, ArenaSlot):
+            return _plus(f"base + {self.starts[location]}", offset)
+        return _plus("base", offset + location)
 
     def _constant(self, argument: Any) -> Dim:
         if type(argument) is TranslationUnit:
@@ -203,11 +201,8 @@ class _LauncherWriter:
     def _result(self, value: Value) -> str:
         placement = self.plan.placements[value]
         root = self.names[placement.root]
-        if (
-            value.shape == placement.root.shape
-            and placement.offset == 0
-            and placement.root.tensor.has_strides(placement.strides)
-        ):
+        is_whole = value.shape == placement.root.shape and placement.offset == 0
+        if is_whole and placement.root.tensor.has_strides(placement.strides):
             return root
         return f"{root}.as_strided({value.shape}, {placement.strides}, {root}.storage_offset() + {placement.offset})"
 

@@ -141,21 +141,16 @@ def plan(node: Node, lower: Lowering) -> RunPlan:
     """The plan of a run, or of one kernel as a run of its own."""
     if isinstance(node.op, RunRegion):
         graph = node.op.graph
-        parameters = tuple(
-            inner if type(arg) is Value else arg for inner, arg in zip(graph.inputs, node.args, strict=True)
-        )
+        pairs = zip(graph.inputs, node.args, strict=True)
+        parameters = tuple(inner if type(arg) is Value else arg for inner, arg in pairs)
     else:
         graph, parameters = Graph("kernel", node.inputs, (node,), node.outputs), node.args
     placements = _placements(graph)
     kernels = [member for member in graph.nodes if isinstance(member.op, Region)]
     fresh = [value for kernel in kernels for value in kernel.outputs if placements[value].root == value]
     escaping = {placements[value].root for value in graph.outputs}
-    last_use = {
-        placements[v].root: at
-        for at, kernel in enumerate(kernels)
-        for v in kernel.inputs + kernel.outputs
-        if v.is_tensor
-    }
+    uses = ((value, at) for at, kernel in enumerate(kernels) for value in kernel.inputs + kernel.outputs)
+    last_use = {placements[value].root: at for value, at in uses if value.is_tensor}
 
     inside = set(fresh) - escaping
     layout, steps, locations = ArenaLayout(), [], {}
@@ -173,9 +168,8 @@ def plan(node: Node, lower: Lowering) -> RunPlan:
         steps.append(PlannedCall(call, scratch))
         for location in (*scratch.values(), *ending.pop(at, ())):
             layout.release(location)
-    return RunPlan(
-        parameters, graph.outputs, steps, placements, layout, locations, [root for root in fresh if root in escaping]
-    )
+    returned = [root for root in fresh if root in escaping]
+    return RunPlan(parameters, graph.outputs, steps, placements, layout, locations, returned)
 
 
 def _placements(graph: Graph) -> dict[Value, Placement]:

@@ -92,11 +92,8 @@ class _RunBuilder:
                 if value not in self.made and placement.root != value:
                     self._copy_views(value)
         self.members[id(node)] = node
-        self._held.update(
-            self.lifetimes.storage(placement.root)
-            for placement in placements.values()
-            if placement.root not in self.made
-        )
+        roots = (placement.root for placement in placements.values())
+        self._held.update(self.lifetimes.storage(root) for root in roots if root not in self.made)
         self.made.update(result_placements(node, placements))
         return True
 

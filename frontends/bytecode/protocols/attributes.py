@@ -16,7 +16,7 @@ from sferic.frontends.bytecode.frames import is_library
 from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TENSORS, Kind, is_immutable_class, kind_of
 from sferic.frontends.bytecode.recorder import OUTSIDE
 from sferic.frontends.guards.boundary import GuardKind
-from sferic.frontends.guards.paths import MISSING, Attribute, Constant
+from sferic.frontends.guards.paths import MISSING, Attribute, Constant, Marker
 from sferic.frontends.recording import is_symbolic
 
 if TYPE_CHECKING:
@@ -31,9 +31,8 @@ _SUPER_FIELDS = [vars(super)[name] for name in ("__thisclass__", "__self__", "__
 def type_name(value: Any) -> str:
     """The name of a value's type, as CPython's messages give it."""
     cls = visible_type(value)
-    return (
-        f"{cls.__module__}.{cls.__name__}" if is_immutable_class(cls) and cls.__module__ != "builtins" else cls.__name__
-    )
+    is_qualified = is_immutable_class(cls) and cls.__module__ != "builtins"
+    return f"{cls.__module__}.{cls.__name__}" if is_qualified else cls.__name__
 
 
 def lookup(vm: Interpreter, cls: type, name: str) -> Any:
@@ -111,10 +110,7 @@ def namespace(vm: Interpreter, owner: Any) -> Any:
         found = threading.local.__getattribute__(owner, "__dict__") if is_local else instance_dict(owner)
         if found is not None and vm.outside.path_of(owner) is not None:
             vm.outside.objects.append(owner)
-            plainly = type(getter) in C_METHODS and type(lookup(vm, type(owner), "__dict__")) in (
-                *FIELDS,
-                type(MISSING),
-            )
+            plainly = type(getter) in C_METHODS and type(lookup(vm, type(owner), "__dict__")) in (*FIELDS, Marker)
             vm.namespaces[id(owner)] = vm.containers.of_instance(owner, found, plainly)
     return found
 
@@ -194,11 +190,9 @@ def _of_proxy(vm: Interpreter, proxy: Any, name: str) -> Any:
 
 def _look_up_natively(vm: Interpreter, owner: Any, name: str) -> Any:
     """Leave a look-up to the object itself, such as a module that imports on demand, and have the guards repeat it."""
-    return (
-        vm.outside.guarded_call(getattr, owner, name, MISSING)
-        if vm.outside.operand(owner)
-        else getattr(owner, name, MISSING)
-    )
+    if vm.outside.operand(owner):
+        return vm.outside.guarded_call(getattr, owner, name, MISSING)
+    return getattr(owner, name, MISSING)
 
 
 _GETTERS: dict[Any, Callable[[Interpreter, Any, str], Any]] = {
@@ -232,15 +226,13 @@ def get(vm: Interpreter, owner: Any, name: str, required: bool = True) -> Any:
         if name == "__class__":
             return visible_type(owner)
         if is_symbolic(owner):
-            return getattr(
-                vm.outside.specialize(owner) if hasattr(visible_type(owner), name) else owner.__class__(), name
-            )
+            plain = vm.outside.specialize(owner) if hasattr(visible_type(owner), name) else owner.__class__()
+            return getattr(plain, name)
         return getattr(owner if hasattr(str, name) else "", name)
     if name == "tzinfo" and kind_of(cls) is Kind.VALUE:  # the one part of a value that may be any object
         return vm.outside.guarded_call(getattr, owner, name)
-    if kind_of(cls) is Kind.VALUE or (
-        is_immutable_class(cls) and not cls.__dictoffset__ and vm.outside.is_constant(owner)
-    ):
+    is_sealed = is_immutable_class(cls) and not cls.__dictoffset__
+    if kind_of(cls) is Kind.VALUE or (is_sealed and vm.outside.is_constant(owner)):
         return getattr(owner, name)
     getter = lookup(vm, cls, "__getattribute__")
     is_builtin = type(getter) in C_METHODS
@@ -258,14 +250,10 @@ def get(vm: Interpreter, owner: Any, name: str, required: bool = True) -> Any:
     if id(hook) in SHORTCUTS and (value := SHORTCUTS[id(hook)](vm, owner, name)) is not MISSING:
         vm.outside.guard_identity(hook)
         return value
-    if _is_lazy(cls) and vm.outside.operand(owner):
+    if issubclass(cls, (ModuleType, *OPERATOR_TYPES)) and vm.outside.operand(owner):  # these look names up lazily
         value = _look_up_natively(vm, owner, name)
         return getattr(owner, name) if value is MISSING and required else value
     return call_method(vm, hook, owner, name)
-
-
-def _is_lazy(cls: type) -> bool:
-    return issubclass(cls, (ModuleType, *OPERATOR_TYPES))
 
 
 def find(vm: Interpreter, owner: Any, name: str) -> Any:

@@ -115,8 +115,6 @@ def freeze(vm: Interpreter, value: Any, within: tuple[int, ...] = ()) -> Any:
     as_repr = render(vm, repr, value)
     has_str = lookup(vm, cls, "__str__") is not object.__str__
     texts = (render(vm, str, value) if has_str else as_repr, as_repr)
-    return (
-        DeferredCall(PrintedObject, texts, PrintedObject(*current_value(texts)))
-        if _varies(vm, texts)
-        else PrintedObject(*texts)
-    )
+    if _varies(vm, texts):
+        return DeferredCall(PrintedObject, texts, PrintedObject(*current_value(texts)))
+    return PrintedObject(*texts)

@@ -204,11 +204,8 @@ def _numpy(function: Any) -> Any:
 @rule(torch.from_numpy, torch.FloatTensor, torch.LongTensor)
 def tensor_from_array(vm: Interpreter, function: Any, array: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The tensor is a literal of the graph. It may share the array's memory, so the array may not be used again."""
-    if (
-        not kinds.is_array(array)
-        or kwargs.get("requires_grad")
-        or not is_readable(vm, (array, *args, *kwargs.values()))
-    ):
+    is_plain = kinds.is_array(array) and not kwargs.get("requires_grad")
+    if not is_plain or not is_readable(vm, (array, *args, *kwargs.values())):
         return DECLINE
     with vm.recorder.paused():
         tensor = function(array, *args, **kwargs)

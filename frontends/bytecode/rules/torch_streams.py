@@ -170,11 +170,9 @@ def _exit(vm: Interpreter, callee: Any, stream: Any, /, *error: Any) -> Any:
 
 @rule(*members(_STREAMS, "__eq__ __ne__"))
 def _compare(vm: Interpreter, method: Any, stream: Any, other: Any, /) -> Any:
-    return (
-        vm.outside.guarded_call(getattr(operator, method.__name__), stream, other)
-        if _are_recordable(vm, stream, other)
-        else DECLINE
-    )
+    if not _are_recordable(vm, stream, other):
+        return DECLINE
+    return vm.outside.guarded_call(getattr(operator, method.__name__), stream, other)
 
 
 @rule(torch.cuda.synchronize, torch.accelerator.synchronize)
