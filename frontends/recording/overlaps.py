@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from sferic.frontends.recording.overloads import Arguments
+from sferic.frontends.recording.calls import Arguments
 from sferic.frontends.recording.symbols import Symbols
 from sferic.frontends.recording.types import specialize_symbols
 from sferic.ir.builder import Builder

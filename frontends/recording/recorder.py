@@ -13,18 +13,11 @@ from attrs import evolve
 from torch.overrides import TorchFunctionMode
 
 from sferic.frontends._torch import COMPOSITE, Interceptor, run_kernel
+from sferic.frontends.recording import calls
 from sferic.frontends.recording.building import TOO_LATE, Unrecordable, nowhere
-from sferic.frontends.recording.calls import ObservedCall, observe_saves
+from sferic.frontends.recording.calls import Arguments, ObservedCall, OverloadInfo
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
 from sferic.frontends.recording.overlaps import guard_overlaps
-from sferic.frontends.recording.overloads import (
-    Arguments,
-    OverloadInfo,
-    autocast_device,
-    kernel_that_casts,
-    overload_info,
-    was_cast,
-)
 from sferic.frontends.recording.tracker import ValueTracker
 from sferic.frontends.recording.types import require_plain, result_types, specialize_symbols
 from sferic.ir._torch import any_autocast, without_autocast
@@ -185,9 +178,9 @@ class Recorder(ValueTracker):
 
     def _run(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run one op, and record either it or, if `kernel` gets set, the ops which that kernel of it calls."""
-        info = overload_info(overload)
-        device = autocast_device(args) if any_autocast() else None
-        cast = device is not None and was_cast(overload, device)
+        info = calls.overload_info(overload)
+        device = calls.autocast_device(args) if any_autocast() else None
+        cast = device is not None and calls.was_cast(overload, device)
         if device is not None and overload is torch.ops.aten.to.dtype and self._is_cached_cast(*args[:2]):
             return self._cached_cast(*args[:2])
         kernel = call = None
@@ -196,7 +189,7 @@ class Recorder(ValueTracker):
                 if info.op.packet in self.divided:
                     kernel = COMPOSITE
                 elif device is not None and not cast:
-                    kernel = kernel_that_casts(overload, concrete(args), concrete(kwargs), device)
+                    kernel = calls.kernel_that_casts(overload, concrete(args), concrete(kwargs), device)
                 call = None if kernel else self._observe(info, args, kwargs)
         with without_autocast() if cast else nullcontext():
             if kernel is None:
@@ -350,7 +343,7 @@ class Recorder(ValueTracker):
         """What eager's autograd saves for this call. Layers repeat, so each kind of call is observed once."""
         key = call.info.op, argument_key(map_values(call.args, lambda value: value.type))
         if key not in self._saves_cache:
-            self._saves_cache[key] = observe_saves(call.info.op, concrete(call.real), writes)
+            self._saves_cache[key] = calls.observe_saves(call.info.op, concrete(call.real), writes)
         return self._saves_cache[key]
 
     def _guard_same_shapes(self, results: Sequence[torch.Tensor], types: Sequence[Any]) -> None:
@@ -377,7 +370,7 @@ class Recorder(ValueTracker):
         if tensor.requires_grad and not call.tracking:
             raise Unrecordable(f"{info.op} changes a tensor that requires grad, with grad mode off")
         real = self._type_of(tensor, call.tracking)
-        types = result_types(self.symbols, overload_info(view.overload), call.args, [real])
+        types = result_types(self.symbols, calls.overload_info(view.overload), call.args, [real])
         self.bind(tensor, self.builder.add(view, call.args, types, aliases=(0,))[0])
 
     def _type_of(self, result: Any, tracking: bool) -> Type:

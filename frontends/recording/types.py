@@ -11,7 +11,7 @@ from attrs import evolve
 
 from sferic.frontends._torch import is_zero_tensor
 from sferic.frontends.recording.building import Unrecordable
-from sferic.frontends.recording.overloads import Arguments, OverloadInfo
+from sferic.frontends.recording.calls import Arguments, OverloadInfo
 from sferic.frontends.recording.symbols import Symbols
 from sferic.ir.definitions import type_rule, view_rule
 from sferic.ir.facts import at_least, consulting, equal

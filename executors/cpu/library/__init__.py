@@ -3,7 +3,7 @@
 This file is the library's part in each step of the `cpu` executor: `prepare`, `declines`, `fuse` and `build`.
 
 - `matmul.py`, `attention.py` and `convolution.py` each turn a node into a C call, or say why torch should run it.
-- `layout.py` makes convolutions channels-last.
+- `convolution.py` also makes convolutions channels-last.
 - `sources.py` reads the C files.
 """
 
@@ -15,7 +15,6 @@ from attrs import evolve
 
 from sferic.executors.cpu import native
 from sferic.executors.cpu.library import attention, convolution, matmul
-from sferic.executors.cpu.library.layout import carry_channels_last
 from sferic.executors.cpu.native import CCall, Lowering
 from sferic.executors.cpu.native.runs import EXECUTOR
 from sferic.ir.builder import Builder
@@ -50,7 +49,7 @@ def prepare(graph: Graph) -> Graph:
     with assuming(graph.assumptions):
         if not (found := _convolutions(graph)):
             return graph
-        graph = carry_channels_last(graph, set(found))
+        graph = convolution.carry_channels_last(graph, set(found))
         starts = [at for at in _convolutions(graph) if declines(graph.nodes[at]) is None]
     nodes = dict(enumerate(graph.nodes))
     for chain in convolution.epilogue_chains(graph, starts):
