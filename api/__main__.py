@@ -1,7 +1,5 @@
 """`python -m sferic`: the executors that can run here, and the kernel cache."""
 
-from __future__ import annotations
-
 import argparse
 import platform
 from collections import Counter

@@ -1,7 +1,5 @@
 """`sferic.explain`: who claimed what, why each trace and fallback happened, and where the time went."""
 
-from __future__ import annotations
-
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator

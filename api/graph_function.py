@@ -1,7 +1,5 @@
 """Calling a `Graph` that was built by hand or parsed."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Hashable, Sequence

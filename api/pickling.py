@@ -1,7 +1,5 @@
 """How anything that `compile` returned is pickled: as its eager target and its options, with no program."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from typing import Any

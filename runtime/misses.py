@@ -3,8 +3,6 @@
 That is a *miss*: a check on data has failed, or an op has raised.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Deciding which sizes, numbers and strings a trace leaves symbolic."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 

@@ -7,8 +7,6 @@ def test_against_eager(name):
 ```
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@
 `tapes.py` that of a tape, and `checkpoints.py` serves a compiled call that stands inside a user's checkpoint.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias

@@ -4,8 +4,6 @@ A checkpoint matches the tensors that its recomputation saves with those of its 
 compiled variant save different ones.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Joining a tape, which is an autograd graph of its own, to the user's graph, for derivatives of any order."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 

@@ -1,7 +1,5 @@
 """CUDA graphs: deciding, call by call, whether a region warms up, is captured, is replayed or just runs."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import threading

@@ -4,8 +4,6 @@ A *seed* is the gradient that arrives at a piece's result. Seeds are inputs of t
 tensors that eager saves, a second time: by backward they may hold other values than forward read.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence

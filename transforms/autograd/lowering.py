@@ -1,7 +1,5 @@
 """Putting each op that a gradient reaches into a form that has a gradient rule, or else on a tape."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 

@@ -1,7 +1,5 @@
 """Choosing what forward saves, and so what backward recomputes, by a minimum cut."""
 
-from __future__ import annotations
-
 import enum
 import math
 from collections import deque

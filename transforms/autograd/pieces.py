@@ -5,8 +5,6 @@ all, as each of its ops would in eager. A large piece is cut further, so that pa
 backward is still running, and DDP can reduce them meanwhile.
 """
 
-from __future__ import annotations
-
 import bisect
 import enum
 import graphlib

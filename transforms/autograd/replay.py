@@ -4,8 +4,6 @@ The graph runs each of the piece's ops again, with grad mode on. An argument on 
 was never saved, so zeros stand in for it. The result is then wrong, until `autograd.restore` gives it forward's values.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Rules for where a program speaks to autograd: custom `Function`s, hooks on tensors, and checkpoints."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Sequence
