@@ -8,9 +8,9 @@ From the top down, each importing only from those below it (the interpreter is p
     capture.py        the way in: runs one call, and assembles its graph, guards and effects
     recipes.py        how later calls rebuild the fresh objects that outlive the call
     rules/            what to do for each callable that isn't interpreted. Its docstring says how to add a rule
-    interpreter.py    the loop over instructions, exceptions, and refusals
     control.py        instructions: jumps, calls, generators, exceptions, imports and `match`
     instructions.py   instructions: variables, containers and operators
+    interpreter.py    the loop over instructions, exceptions, and refusals
     calls.py          the table of rules, and the choice of how each call is made
     protocols/        attributes, items, operators, iteration and text, step by step as CPython does them
     settings.py       pure functions that turn out to read the locale or another setting
