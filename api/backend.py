@@ -22,7 +22,7 @@ from sferic.frontends._torch import (
     with_own_code,
 )
 from sferic.frontends.fx.importing import run_graph
-from sferic.ir._torch import skip_dynamo
+from sferic.ir._torch import is_eager_forced, skip_dynamo
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Source
 from sferic.options import OptionError, Options
@@ -58,7 +58,7 @@ def compile_with_fx(function: Callable[..., Any], report: Report) -> Callable[..
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or dynamo_frame_callback():
             return call_under_dynamo(call, function, report.name, args, kwargs)
-        return call(*args, **kwargs)
+        return (function if is_eager_forced() else call)(*args, **kwargs)
 
     return compiled
 

@@ -17,7 +17,7 @@ from sferic.frontends._torch import (
     set_dynamo_original,
 )
 from sferic.ir._torch import missing_names, skip_dynamo_recursively
-from sferic.options import Options
+from sferic.options import Options, is_disabled
 from sferic.report import Report
 
 
@@ -83,7 +83,7 @@ def compile_callable(function: Callable[..., Any], report: Report) -> Any:
     """A real Python function or method, with the signature of the one that it wraps."""
     if isinstance(function, MethodType):
         return MethodType(compile_callable(function.__func__, report), function.__self__)
-    if report.options.frontend == "fx" and not missing_names:
+    if report.options.frontend == "fx" and not missing_names and not is_disabled():
         from sferic.backend import compile_with_fx  # only this frontend pays for the import
 
         compiled = compile_with_fx(function, report)

@@ -11,7 +11,7 @@ from attrs import evolve
 from sferic import pickling
 from sferic.frontends._torch import READ_BY_PASSES, call_without_dynamo, dynamo_frame_callback
 from sferic.ir import parse, sizes, traits
-from sferic.ir._torch import missing_names, skip_dynamo, why_unusable
+from sferic.ir._torch import is_eager_forced, missing_names, skip_dynamo, why_unusable
 from sferic.ir.errors import Miss, SfericError
 from sferic.ir.graph import Graph
 from sferic.ir.inference import as_output
@@ -21,7 +21,7 @@ from sferic.ir.rewriting import check_assumptions, inline, replace_inputs, rewri
 from sferic.ir.types import ScalarType, TensorType, format_type
 from sferic.ir.values import Value
 from sferic.ir.verifier import require_types, unproven_type, verify
-from sferic.options import Options
+from sferic.options import Options, is_disabled
 from sferic.pipeline import Program, build
 from sferic.report import FallbackEvent, Report, TraceEvent
 from sferic.runtime.conform import conform
@@ -41,6 +41,7 @@ class GraphFunction:
         self._overlapping = [at for at, v in enumerate(graph.inputs) if v.is_tensor and v.tensor.overlaps_itself]
         self._programs: dict[Hashable, Program] = {}
         self._lock = threading.Lock()
+        self._is_disabled = is_disabled()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduce(str(self.graph), self.options)  # printed IR loads in every release; its classes may move
@@ -60,7 +61,9 @@ class GraphFunction:
             reason = "an input's elements are distinct, but its type's strides have them share memory"
         elif self._writes and not reason:
             reason = _why_unsafe_to_write(args, laid_out, tracked)
-        if reason:
+        if self._is_disabled or is_eager_forced():
+            outputs = evaluate(self.graph, *args)
+        elif reason:
             outputs = self._fall_back(reason, args)
         else:
             program = self._program(environment.symbols, tracked)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -72,6 +73,11 @@ _NAMES = [option.name for option in fields(Options) if option.init]
 _warned_by_default: set[tuple[str, str]] = set()
 _CHOICES: dict[str, tuple[object, ...]] = {"frontend": ("bytecode", "fx"), "dynamic": (None, True, False)}
 _CHOICES |= dict.fromkeys(("cuda_graphs", "strict", "check"), (True, False))
+
+
+def is_disabled() -> bool:
+    """The off switch. It is read when something is compiled, so that it costs a call nothing."""
+    return os.environ.get("SFERIC_DISABLE") == "1"
 
 
 def _listed(name: str, value: object) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from attrs import evolve, frozen
 
 from sferic.checking import check_first_call, checked_kernel
 from sferic.ir.builder import Builder
-from sferic.ir.errors import IRError, is_interruption, warn_or_raise
+from sferic.ir.errors import IRError, warn_or_raise
 from sferic.ir.graph import Graph, Node
 from sferic.ir.ops.memory import own
 from sferic.ir.reference import evaluate
@@ -79,7 +79,7 @@ def build(
                     run, source = linker.link(stages["finish"], unmerged=stages["reinplace"])
                 break
             except ExecutorError as error:
-                if error.executor is executors[-1] or is_interruption(error.__cause__ or error):
+                if error.executor is executors[-1]:
                     raise
                 failures.report(error)
                 executors.remove(error.executor)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from collections import deque
 from collections.abc import Callable, Hashable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from attrs import Factory, define, frozen
+from attrs import Factory, astuple, define, frozen
 
-from sferic.ir.errors import warn_or_raise
+from sferic.frontends.bytecode.frames import is_library, is_users
+from sferic.ir.errors import SfericError, warn_or_raise
+from sferic.ir.graph import Source
 from sferic.options import Options
 
 if TYPE_CHECKING:
-    from sferic.ir.graph import Source
     from sferic.pipeline import Program
 
 _REMEMBERED_EVENTS = 100
@@ -20,7 +24,10 @@ _REMEMBERED_EVENTS = 100
 
 @frozen
 class Stats:
-    """Each call is a hit (compiled code served it), a trace (it ran eagerly, and was recorded) or a fallback."""
+    """Each call is a hit (compiled code served it), a trace (it ran eagerly, and was recorded) or a fallback.
+
+    The calls of the modules that are compiled under a fallback count too.
+    """
 
     calls: int
     hits: int
@@ -60,14 +67,26 @@ class Report:
     events: deque[tuple[int, TraceEvent | FallbackEvent]] = Factory(lambda: deque(maxlen=_REMEMBERED_EVENTS))
     warned: set[Hashable] = Factory(set)  # the keys of the fallbacks that have had their warning
     last: Program | None = None  # that served the last call, or was made by it
+    children: list[Report] = Factory(list)  # of the modules that are compiled under its fallbacks
+    _streak: tuple[int, int] = (0, 0)  # the latest call that fell back, and how many had done so in a row
     _unbuilt: tuple[int, TraceEvent, Callable[[], None]] | None = None  # a call, its trace, and how to build that
 
     @property
     def calls(self) -> int:
         return self.hits + self.traces + self.fallbacks
 
+    @property
+    def fallbacks_in_a_row(self) -> int:
+        call, length = self._streak
+        return length if call == self.hits + self.traces + self.fallbacks else 0
+
     def stats(self) -> Stats:
-        return Stats(self.calls, self.hits, self.traces, self.fallbacks)
+        parts = [Stats(self.calls, self.hits, self.traces, self.fallbacks), *map(Report.stats, self.children)]
+        return Stats(*map(sum, zip(*map(astuple, parts), strict=True)))
+
+    def for_child(self, name: str) -> Report:
+        self.children.append(child := Report(name, self.options, warned=self.warned))
+        return child
 
     def last_program(self) -> Program | None:
         if self._unbuilt is not None:
@@ -92,8 +111,12 @@ class Report:
         self.traces += 1
 
     def record_fallback(self, event: FallbackEvent | None, key: Hashable = None) -> None:
+        self._streak = self.calls + 1, self.fallbacks_in_a_row + 1
         self.fallbacks += 1
         self.last = None
+        if event and self.options.transforms:
+            self.events.append((self.calls, event))
+            raise self.passes_error(event)
         if event:
             self.warn_once(event, key)
 
@@ -117,6 +140,15 @@ class Report:
         else:
             self.hits += 1
 
+    def would_tell(self, key: Hashable) -> bool:
+        """Whether a fallback with this key would warn or raise."""
+        return key not in self.warned or self.options.strict or bool(self.options.transforms)
+
+    def passes_error(self, event: FallbackEvent) -> SfericError:
+        """Eager code lacks the user's passes, so its result is no substitute."""
+        place = f" at {event.where}" if event.where else ""
+        return SfericError(f"the passes in `transforms` can't be applied to {self.name}{place}: {event.reason}")
+
     def warn_once(self, event: FallbackEvent, key: Hashable = None) -> None:
         """Warn once for each key, which by default is the reason. Under `strict=True`, raise every time."""
         key = key or event.reason
@@ -125,6 +157,20 @@ class Report:
             self.events.append((self.calls, event))
             place = f" at {event.where}" if event.where else ""
             warn_or_raise(f"{self.name}{event.verdict}{place}: {event.reason}", event.remedy, self.options.strict)
+
+
+def users_place(where: Source | None, function: object = None) -> Source | None:
+    """The line to show for what happened at `where`, in `function`: that line, its definition, or its caller's line.
+
+    If the whole program is an installed package, no line is known to be the user's. Then any will do but torch's.
+    """
+    places = [where] if where else []
+    if isinstance(function, FunctionType):
+        places.append(Source(function.__code__.co_filename, function.__code__.co_firstlineno))
+    stack = traceback.walk_stack(inspect.currentframe().f_back)  # type: ignore[union-attr]
+    places += [Source(frame.f_code.co_filename, line) for frame, line in stack]
+    ranked = [place for place in places if is_users(place.file)] or [p for p in places if not is_library(p.file)]
+    return ranked[0] if ranked else None
 
 
 def report_of(compiled: object) -> Report:

@@ -50,7 +50,6 @@ def main():
     model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 256))
     fast = sferic.compile(model, transforms=[quantize])
     with torch.no_grad():
-        fast(torch.randn(8, 256))  # the first call runs eagerly, and is recorded
         x = torch.randn(8, 256)
         error = (fast(x) - model(x)).norm() / model(x).norm()
     print(sferic.graphs(fast)["quantize"])

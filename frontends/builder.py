@@ -8,7 +8,7 @@ import torch
 from attrs import evolve
 
 from sferic.ir.builder import Builder, normalize
-from sferic.ir.errors import IRError
+from sferic.ir.errors import IRError, reraise_interruption
 from sferic.ir.facts import Condition, consulting
 from sferic.ir.graph import Graph, Node, Source
 from sferic.ir.inference import call_overload, flatten_results, meta_arguments
@@ -97,6 +97,7 @@ class _CheckingBuilder(Builder):
                 result = super().emit(op, *args, **kwargs)
             self.nodes[-1] = self._try_on_meta(self.nodes[-1])
         except Exception as error:
+            reraise_interruption(error)
             del self.nodes[count:], self.assumptions[assumed:]
             described = ", ".join(map(_describe, args))
             raise IRError(f"{self.source}: {op}({described}): {error}") from None

@@ -1,9 +1,12 @@
 """The exceptions that every layer shares."""
 
 import inspect
+import signal
 import sys
-import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
 
 __all__ = ["CheckFailed", "IRError", "SfericError", "SfericWarning", "Undecided"]
 
@@ -44,19 +47,47 @@ def warn_or_raise(problem: str, remedy: str, strict: bool = False) -> None:
 
 
 def is_interruption(error: BaseException) -> bool:
-    """Whether a signal handler raised this, as a timeout does. It is nobody's fault, and must reach the caller.
-
-    A handler is known by its argument: the very frame that it interrupted.
-    """
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame is sys._getframe(1):  # reading the locals of a frame that still runs would keep them alive
-            continue
-        parameters = inspect.getargvalues(frame)
-        values = [parameters.locals.get(name) for name in parameters.args]
-        rest = parameters.locals.get(parameters.varargs or "")
-        if frame.f_back and any(value is frame.f_back for value in (*values, *(rest if type(rest) is tuple else ()))):
+    """Whether a signal handler raised this, as a timeout does. It is nobody's fault, and must reach the caller."""
+    running = []  # reading the locals of a frame that still runs would keep them alive
+    caller: FrameType | None = sys._getframe(1)
+    while caller is not None and len(running) < 4:
+        running.append(caller)
+        caller = caller.f_back
+    entry = error.__traceback__
+    while entry is not None:
+        if entry.tb_frame not in running and _is_signal_handler(entry.tb_frame):
             return True
+        entry = entry.tb_next
     return False
+
+
+def _is_signal_handler(frame: FrameType) -> bool:
+    """A handler is known by its argument: the very frame that it interrupted. If it has deleted that, by its code."""
+    parameters = inspect.getargvalues(frame)
+    values = [parameters.locals.get(name) for name in parameters.args]
+    rest = parameters.locals.get(parameters.varargs or "")
+    if frame.f_back and any(value is frame.f_back for value in (*values, *(rest if type(rest) is tuple else ()))):
+        return True
+    if all(name in parameters.locals for name in (*parameters.args, parameters.varargs) if name):
+        return False
+    handlers = (getattr(handler, "func", handler) for handler in map(signal.getsignal, signal.valid_signals()))
+    return any(getattr(handler, "__code__", None) is frame.f_code for handler in handlers)
+
+
+def reraise_interruption(error: BaseException) -> None:
+    """Call this first in an `except` clause that could catch a signal handler's exception, and would keep it."""
+    if is_interruption(error):
+        raise error
+
+
+@contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """As `contextlib.suppress`, but for what a signal handler raises. Note that a `TimeoutError` is an `OSError`."""
+    try:
+        yield
+    except kinds as error:
+        if is_interruption(error):
+            raise
 
 
 def require(condition: bool, message: str) -> None:

@@ -13,7 +13,7 @@ from attrs import evolve
 
 from sferic.ir.builder import Builder, legal_name, normalize, strongest_effect
 from sferic.ir.definitions import decomposition, implementation, type_rule, view_rule
-from sferic.ir.errors import IRError, Undecided, require
+from sferic.ir.errors import IRError, Undecided, require, reraise_interruption
 from sferic.ir.facts import Condition, assuming, equal
 from sferic.ir.graph import Graph, Node, bindings
 from sferic.ir.inference import infer_on_meta, out_of_place, writes_of
@@ -100,7 +100,8 @@ def require_known(op: Op) -> None:
         return
     try:
         op.schema  # noqa: B018
-    except (AttributeError, ValueError, RuntimeError):
+    except (AttributeError, ValueError, RuntimeError) as error:
+        reraise_interruption(error)
         raise IRError(f"torch has no op called {op}. If it is a custom op, import its library first") from None
 
 
@@ -238,6 +239,7 @@ def _check_node(node: Node, op: Op, binds: set[str], exact: bool) -> None:
         if not _torch_agrees(node, op):
             raise
     except Exception as error:  # a rule doesn't check the number or the kinds of its arguments
+        reraise_interruption(error)
         raise Undecided(f"its arguments don't suit its rules ({error!r})") from None
 
 
@@ -292,6 +294,7 @@ def _torch_agrees(node: Node, op: Op) -> bool:
         pairs = zip(node.outputs, given if isinstance(given, tuple) else (given,), strict=True)
         for value, kind in pairs:
             _compare(Value(value.name, substitute_type(value.type, sizes)), kind, set(), set())
-    except Exception:
+    except Exception as error:
+        reraise_interruption(error)
         return False
     return True

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from attrs import frozen
 
-from sferic.ir.errors import SfericError
+from sferic.ir.errors import SfericError, reraise_interruption
 from sferic.registry.executor import Executor, Kernel
 
 __all__ = ["Executor", "Kernel"]
@@ -35,6 +35,7 @@ class Candidate:
         try:
             return self.load_error if self.executor is None else self.executor.unavailable()
         except Exception as error:
+            reraise_interruption(error)
             return f"its availability check raised {type(error).__name__}: {error}"
 
 
@@ -60,6 +61,7 @@ def _load(name: str, origin: str) -> Candidate:
         if isinstance(executor, type) and issubclass(executor, Executor):
             executor = executor()
     except Exception as error:
+        reraise_interruption(error)
         return Candidate(name, origin, None, f"the plugin {origin} failed to import: {type(error).__name__}: {error}")
     if not isinstance(executor, Executor):
         problem = f"is a {type(executor).__name__}, not a sferic.Executor"

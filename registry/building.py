@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from attrs import evolve
 
-from sferic.ir.errors import SfericError
+from sferic.ir.errors import SfericError, reraise_interruption
 from sferic.ir.graph import Node
 from sferic.ir.ops.memory import copy_with_strides
 from sferic.ir.regions import FusionRegion, Region
@@ -74,6 +74,7 @@ def replaceable(
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as cause:
+            reraise_interruption(cause)
             error = ExecutorError(executor, f"running {kernel.name}{_place(node)}", cause)
             if node.has_effect and not kernel.loads_late and (node.effect or before is None):
                 raise error from cause

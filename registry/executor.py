@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from attrs import frozen
 
 from sferic.ir.definitions import Rule, name_of
-from sferic.ir.errors import SfericError
+from sferic.ir.errors import SfericError, reraise_interruption
 from sferic.ir.graph import Graph, Node
 from sferic.ir.patterns import Pattern
 from sferic.ir.regions import PatternRegion, Region
@@ -168,4 +168,5 @@ def blaming(executor: Executor, doing: str) -> Iterator[None]:
     except ExecutorError:
         raise
     except Exception as error:
+        reraise_interruption(error)
         raise ExecutorError(executor, doing, error) from error

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.ir._torch import ATTENTION, existing, find_overload, private
+from sferic.ir._torch import ATTENTION, existing, find_overload, private, saved_tensor_hooks
 
 _C: Any = torch._C  # some names are looked up only when called, since a build without CUDA lacks them
 
@@ -19,11 +19,8 @@ _C: Any = torch._C  # some names are looked up only when called, since a build w
 # Whether the running backward pass has `retain_graph` set.
 retains_graph: Callable[[], bool] = private("torch._C:_autograd._get_current_graph_task_keep_graph")
 without_transforms: Callable[[], Any] = private("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
-# Given True: the innermost (pack, unpack) hooks on saved tensors, or None.
-saved_tensor_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
 _preserving_versions = private("torch.autograd.grad_mode:_unsafe_preserve_version_counter")
 _has_storage = private("torch._C:_has_storage")
-_set_versions = private("torch._C:_autograd._unsafe_set_version_counter")
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -35,11 +32,6 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_lazy(tensor: Tensor) -> bool:
     return tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
-
-
-def set_version(tensor: torch.Tensor, version: int) -> None:
-    if not tensor.is_inference():
-        _set_versions((tensor,), (version,))
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -9,12 +9,11 @@ import os
 import stat
 import tempfile
 import warnings
-from contextlib import suppress
 from pathlib import Path
 
 from attrs import frozen
 
-from sferic.ir.errors import SfericWarning
+from sferic.ir.errors import SfericWarning, ignoring, reraise_interruption
 
 _FORMAT = "kernels-v1"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -63,11 +62,11 @@ def refusal() -> str | None:
     """Why the cache's folder can't be trusted, if it can't."""
     root = Path(os.path.realpath(directory()))
     for folder in (root / _FORMAT, root):
-        with suppress(OSError):
+        with ignoring(OSError):
             if not _is_private(folder.stat()):
                 return f"other users can write to {folder}. Run `chmod 700` on it, or set SFERIC_CACHE_DIR"
     for folder in root.parents:
-        with suppress(OSError):
+        with ignoring(OSError):
             if folder.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
                 return f"other users can replace what is in {folder}. Set SFERIC_CACHE_DIR to a private folder"
     return None
@@ -81,12 +80,13 @@ def read(kind: str, key: str, suffix: str) -> bytes | None:
     try:
         with path.open("rb") as file:
             content = file.read() if _is_private(os.fstat(file.fileno())) else b""
-    except OSError:
+    except OSError as error:
+        reraise_interruption(error)
         return None
     data = content[:-_CHECKSUM_BYTES]
     if content[-_CHECKSUM_BYTES:] != _checksum(path, data):
         return None
-    with suppress(OSError):  # a read-only cache still serves
+    with ignoring(OSError):  # a read-only cache still serves
         os.utime(path)
     return data
 
@@ -102,6 +102,7 @@ def store(kind: str, key: str, suffix: str, data: bytes) -> Path | None:
         _make_room(len(data) + _CHECKSUM_BYTES)
         _write_atomically(path, data + _checksum(path, data))
     except OSError as error:
+        reraise_interruption(error)
         _warn_once(f"{directory()} can't be written to ({error.strerror}), so each process builds its kernels anew")
         return None
     return path
@@ -119,9 +120,9 @@ def private_folder() -> Path | None:
 def entries() -> list[CachedFile]:
     """All entries, the least recently used first."""
     found = []
-    with suppress(OSError), os.scandir(directory() / _FORMAT) as files:
+    with ignoring(OSError), os.scandir(directory() / _FORMAT) as files:
         for file in files:
-            with suppress(OSError):  # another process removed it
+            with ignoring(OSError):  # another process removed it
                 status = file.stat(follow_symlinks=False)
                 found.append(CachedFile(Path(file.path), file.name.partition("-")[0], status.st_size, status.st_mtime))
     return sorted(found, key=lambda entry: entry.used)
@@ -183,6 +184,7 @@ def _make_room(size: int) -> None:
 def _remove(entry: CachedFile) -> int:
     try:
         entry.path.unlink()
-    except OSError:
+    except OSError as error:
+        reraise_interruption(error)
         return 0
     return entry.size

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.ir._torch import version_of
+from sferic.ir._torch import set_version, version_of
 from sferic.ir.errors import Miss, SfericError, is_interruption
 from sferic.ir.graph import Node
 from sferic.ir.inference import flatten_results
 from sferic.ir.ops.memory import ViewPath, update_in_place, views_along
 from sferic.ir.values import Value
-from sferic.runtime._torch import set_version
 
 RandomState = list[tuple[torch.Generator, Tensor]]
 # For each write: (tensor, its version, restore, *saved), where `restore(tensor, *saved)` puts the old values back.

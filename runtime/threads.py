@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from sferic.ir.errors import warn_or_raise
+from sferic.ir.errors import reraise_interruption, warn_or_raise
 
 _PAUSE_SOFT = 1  # OpenMP's omp_pause_soft, which keeps the settings
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
@@ -41,7 +41,8 @@ def _use_one_thread() -> None:
 def _was_forked() -> bool:
     try:
         flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
-    except OSError:
+    except OSError as error:
+        reraise_interruption(error)
         return False
     return bool(int(flags) & _FORKED_WITHOUT_EXEC)
 
@@ -50,6 +51,7 @@ def _has_gnu_openmp(process: int | str) -> bool:
     try:
         return b"/libgomp" in Path(f"/proc/{process}/maps").read_bytes()
     except OSError as error:
+        reraise_interruption(error)
         return isinstance(error, PermissionError)
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from attrs import frozen
 
-from sferic.ir.errors import IRError, SfericError
+from sferic.ir.errors import IRError, SfericError, reraise_interruption
 from sferic.ir.graph import Graph
 from sferic.ir.rewriting import Pass
 from sferic.ir.values import Value
@@ -32,6 +32,7 @@ class Placed:
         try:
             result = self.transform(graph)
         except Exception as error:
+            reraise_interruption(error)
             raise TransformError(f"the pass {self.name!r} raised {type(error).__name__}: {error}") from error
         if not isinstance(result, Graph):
             raise TransformError(f"the pass {self.name!r} returned a {type(result).__name__}, not a Graph")

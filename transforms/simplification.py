@@ -3,7 +3,6 @@
 One sweep applies exact identities, merges common subexpressions, and folds constants. Dead code goes last.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
@@ -14,6 +13,7 @@ from attrs import evolve
 from sferic.ir import traits
 from sferic.ir._torch import lowers_precision, restricts_attention
 from sferic.ir.builder import Builder
+from sferic.ir.errors import ignoring
 from sferic.ir.graph import Effect, Graph, Node, tracks_gradients
 from sferic.ir.operators import Op, prims
 from sferic.ir.ops.memory import paths_of
@@ -288,7 +288,7 @@ class ConstantFolder:
             return
         # An op that fails stays in the graph, and raises when it runs.
         device_type = tensors[0].device.type if tensors else "cpu"
-        with contextlib.suppress(Exception), torch.autocast(device_type, enabled=False):
+        with ignoring(Exception), torch.autocast(device_type, enabled=False):
             results = dict(zip(node.outputs, run_node(node, map_values(node.args, known.__getitem__)), strict=True))
             if all((results[out].dtype, results[out].shape) == (out.dtype, out.shape) for out in tensors):
                 self._bytes_left -= size

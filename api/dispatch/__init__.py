@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from sys import modules
+from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -15,6 +16,7 @@ from attrs import evolve
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
+from sferic.dispatch.children import Children
 from sferic.dispatch.dynamic import DynamicPolicy
 from sferic.dispatch.variants import (
     RETRIES,
@@ -33,12 +35,19 @@ from sferic.frontends.bytecode import Refusal, calls
 from sferic.frontends.bytecode.calls import rule
 from sferic.frontends.bytecode.recorder import unsupported_state
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure
-from sferic.ir._torch import missing_names, skip_dynamo, why_unusable
-from sferic.ir.errors import SfericError, is_interruption, warn_or_raise
-from sferic.ir.graph import Source
+from sferic.ir._torch import (
+    DYNAMO_FRAMES,
+    call_module,
+    is_eager_forced,
+    missing_names,
+    saved_tensor_hooks,
+    skip_dynamo,
+    why_unusable,
+)
+from sferic.ir.errors import SfericError, reraise_interruption, warn_or_raise
+from sferic.options import is_disabled
 from sferic.registry.executor import ExecutorError
-from sferic.report import FallbackEvent, Report, TraceEvent
-from sferic.runtime._torch import saved_tensor_hooks
+from sferic.report import FallbackEvent, Report, TraceEvent, users_place
 from sferic.runtime.autograd.checkpoints import checkpoint_log
 
 if TYPE_CHECKING:
@@ -47,7 +56,10 @@ if TYPE_CHECKING:
 MAX_VARIANTS = 32
 MAX_MISSES = 2  # past that limit, how many variants one call may run in part before it runs eagerly
 MAX_FAULTS = 3  # errors of Sferic's own, after which a function is traced no more
-MAX_DELEGATIONS = 10  # levels of child modules that are compiled under a fallback; each takes more stack than eager
+MAX_DEPTH = 10  # levels of child modules that are compiled under a fallback; each takes more stack than eager
+MAX_SEARCHES = 64  # past the limit on traces, after so many calls in a row that no variant takes...
+SEARCH_SPACING = 16  # ...only one call in so many tries them all
+SLOW_TRACE_SECONDS = 1.0  # a refusal that took longer skips its first retry
 
 Entries: TypeAlias = tuple[EntryCall, ...]
 Served: TypeAlias = tuple[Any, EntryCall | None]  # a result, and the entry that gave it
@@ -59,6 +71,8 @@ def dispatching(function: Callable[..., Any], report: Report) -> Callable[..., A
     """A Python function that stands for `function`. It tries the first variant itself, so that a hit costs least."""
     dispatcher = Dispatcher(function, report)
     table = dispatcher.table
+    if is_disabled():
+        return lambda *args, **kwargs: function(*args, **kwargs)
     if missing_names:
         return lambda *args, **kwargs: dispatcher(*args, **kwargs)
 
@@ -66,6 +80,8 @@ def dispatching(function: Callable[..., Any], report: Report) -> Callable[..., A
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or dynamo_frame_callback():
             return call_under_dynamo(this(), function, report.name, args, kwargs)
+        if DYNAMO_FRAMES in modules and is_eager_forced():
+            return function(*args, **kwargs)
         if is_grad_enabled() and saved_tensor_hooks(True) and (log := checkpoint_log(dispatcher)) is not None:
             return dispatcher.serve_in_checkpoint(log, args, kwargs)
         entries = table.entries
@@ -91,13 +107,16 @@ class Dispatcher:
         self.traces = 0  # that count towards MAX_VARIANTS
         self.faults: list[Refusal] = []
         self.depth = depth  # how many modules above this one have fallen back
-        self.children: dict[int, tuple[weakref.ref[Any], Dispatcher]] = {}  # by the id of their module
+        self.children = Children()
+        self.limit: Refusal | None = None  # once a call has met the limit on traces
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.serve(args, kwargs, self.table.entries, [])[0]
 
     def serve(self, args: Args, kwargs: Kwargs, entries: Entries, failures: list[Failure]) -> Served:
         """Try the compiled variants in turn. `failures` holds the answers of the first few, if they have been tried."""
+        if self.limit and (misses := self.report.fallbacks_in_a_row) > MAX_SEARCHES and misses % SEARCH_SPACING:
+            return self._fall_back(self.limit, args, kwargs), None
         for entry in entries[len(failures) :]:
             result = entry(args, kwargs)
             if type(result) is not Failure:
@@ -125,31 +144,34 @@ class Dispatcher:
                 return self._repeat_after_op_error(failure.error, args, kwargs), None
         missed = [entry for entry, failure in zip(tried, failures, strict=True) if failure.progress == MISSED]
         if reason := _why_nothing_can_be_traced():
-            return self._fall_back(Refusal(reason, None, calls_modules=False), args, kwargs), None
+            return self._fall_back(Refusal(reason, None), args, kwargs, alone=True), None
         table = self.table
         variants = table.variants
         variant = first_to_fit(variants, args, kwargs, failures)
         nearest = max(failures, key=lambda failure: failure.progress, default=None)
         match variant:
-            case RecordedVariant():
+            case RecordedVariant() if bytecode.has_stack_room():
                 with table:
                     self._build(variant)
             case UnbuildableVariant():
                 return self._fall_back(variant.refusal, args, kwargs), None
-            case RefusedVariant() if variant.calls not in RETRIES:
+            case RefusedVariant() if variant.calls not in variant.retries:
                 variant.calls += 1
                 return self._fall_back(variant.refusal, args, kwargs), None
             case _ if len(self.faults) >= MAX_FAULTS:
                 return self._fall_back(self.faults[0], args, kwargs), None
             case _ if self.traces >= MAX_VARIANTS:
                 return self._fall_back_past_limit(nearest, missed, args, kwargs), None
+            case _ if not bytecode.has_stack_room():
+                refusal = Refusal("it is called too near to Python's recursion limit", None)
+                return self._fall_back(refusal, args, kwargs, alone=True), None
             case _:
                 with table:
                     if table.entries is tried and table.variants is variants:  # or another thread has just traced
-                        return self._trace(args, kwargs, nearest, variant), None
+                        return self._trace(args, kwargs, nearest, variant)
         return self.serve(args, kwargs, table.entries, [])
 
-    def _trace(self, args: Args, kwargs: Kwargs, nearest: Failure | None, retried: RefusedVariant | None) -> Any:
+    def _trace(self, args: Args, kwargs: Kwargs, nearest: Failure | None, retried: RefusedVariant | None) -> Served:
         """Run the call in the interpreter, and keep what that records. Hold the table's lock."""
         report, grad_enabled, start = self.report, is_grad_enabled(), time.perf_counter()
         reason = str(nearest) if nearest else "no variant has been kept" if report.calls else "the first call"
@@ -158,40 +180,56 @@ class Dispatcher:
         if retried:
             retried.calls += 1
         try:
-            captured = bytecode.capture(self.function, args, kwargs, self.policy, report.name, report)
+            rehearse = bool(self.options.transforms)
+            captured = bytecode.capture(self.function, args, kwargs, self.policy, report.name, report, rehearse)
         except bytecode.Repeatable as error:
             captured, raised = None, str(error)
         except BaseException:
             report.record_failed_trace()
             raise
         if captured is None:
-            return self._repeat_after_trace_error(raised, args, kwargs)
+            return self._repeat_after_trace_error(raised, args, kwargs), None
         event = TraceEvent(reason, time.perf_counter() - start)
         try:
             guards = VariantGuards(captured, report)
         except Exception as error:
-            if is_interruption(error):
-                raise
+            reraise_interruption(error)
             _log.debug("writing the guards of %s failed", report.name, exc_info=error)
             self._record_fault(f"its guards can't be written ({bytecode.summary(error)})")
-            return captured.result
+            return captured.result, None
         # A call that changes what its own guards read, as lazy set-up does, may never come again.
         will_recur = guards.failure(args, kwargs) is None
         self.traces += not retried
-        refusal, build_later = captured.refusal if will_recur or not captured.is_tentative else None, None
+        refusal, build_later = captured.refusal if will_recur or rehearse or not captured.is_tentative else None, None
         if captured.graph:
             recorded = RecordedVariant(guards, captured.graph, captured.boundary, event, grad_enabled)
             self.table.add(recorded, instead_of=retried)
-            if will_recur or self.options.strict or self.options.check:
+            if will_recur or rehearse or self.options.strict or self.options.check:
                 refusal = self._build(recorded)
             build_later = partial(_build_for_display, weakref.ref(self), weakref.ref(recorded))
         elif refusal and not refusal.transient and not retried:
-            self.table.add(RefusedVariant(guards, refusal))
+            self.table.add(RefusedVariant(guards, refusal, RETRIES[event.seconds > SLOW_TRACE_SECONDS :]))
         if refusal:
             self._record_fallback(refusal if will_recur else evolve(refusal, transient=True))
         else:
             report.record_trace(event, build_later)
-        return captured.result
+        return self._serve_rehearsed(args, kwargs) if rehearse else (captured.result, None)
+
+    def _serve_rehearsed(self, args: Args, kwargs: Kwargs) -> Served:
+        """The trace was taken back, since it lacks the user's passes. Its program makes the call."""
+        entry = self.table.entries[0]
+        if type(result := entry(args, kwargs)) is not Failure:
+            self.report.hits -= 1  # the call has been counted as a trace
+            return result, entry
+        self.table.evict([entry])
+        self.traces -= 1
+        if result.error is not None:
+            problem = f"with them, an op raises {type(result.error).__name__}: {result.error}"
+        elif result.progress == MISSED:
+            problem = f"with them, the data takes another branch than it does in eager, where {result}"
+        else:
+            problem = f"its trace can't be taken back, since {result}"
+        raise self.report.passes_error(self._event(Refusal(problem, None))) from result.error
 
     def _build(self, variant: RecordedVariant) -> Refusal | None:
         """Put a compiled variant in its place, or give the reason why there can be none. Hold the table's lock."""
@@ -200,10 +238,8 @@ class Dispatcher:
                 self.table.replace(variant, variant.build(self.options))
             return None
         except Exception as error:
-            for link in (error, error.__cause__):  # passes and executors put their own errors around it
-                if link and is_interruption(link):
-                    raise link from None
-            if self.options.strict and isinstance(error, SfericError):
+            reraise_interruption(error)
+            if (self.options.strict or self.options.transforms) and isinstance(error, SfericError):
                 self.table.remove(variant)
                 raise
             _log.debug("compiling %s failed", self.report.name, exc_info=error)
@@ -232,50 +268,38 @@ class Dispatcher:
     ) -> Any:
         if wasteful := missed[MAX_MISSES:]:
             self.table.evict(wasteful)
-        reason = f"it has been traced {MAX_VARIANTS} times, the limit, and {nearest or 'its state keeps changing'}"
-        self._record_fallback(Refusal(reason, None), key=MAX_VARIANTS)
-        return self.function(*args, **kwargs)
+        if self.limit is None or self.options.strict:
+            cause = nearest or "its state keeps changing"
+            self.limit = Refusal(f"it has been traced {MAX_VARIANTS} times, the limit, and {cause}", None)
+        return self._fall_back(self.limit, args, kwargs)
 
-    def _fall_back(self, refusal: Refusal, args: Args, kwargs: Kwargs) -> Any:
-        """Run the function eagerly, but compile the modules that it calls."""
+    def _fall_back(self, refusal: Refusal, args: Args, kwargs: Kwargs, alone: bool = False) -> Any:
+        """Run the function eagerly, but compile the modules that it calls, unless it must run `alone`."""
         self._record_fallback(refusal)
-        if not refusal.calls_modules or self.depth >= MAX_DELEGATIONS:
+        if alone or self.depth >= MAX_DEPTH:
             return self.function(*args, **kwargs)
-        function, inner = (args[0], args[1:]) if self.function is _call_module else (self.function, args)
-        result, refusal.calls_modules = bytecode.run_delegating(function, inner, kwargs, refusal.codes, self._child)
-        return result
+        return self.children.run(self, args, kwargs)
 
-    def _child(self, module: torch.nn.Module) -> Callable[..., Any]:
-        """Each child module has its own variants, since layers that look alike differ in what they read."""
-        key, children = id(module), self.children
-        if key not in children:
-            report = Report(type(module).__name__, self.options, warned=self.report.warned)
-            child = Dispatcher(_call_module, report, self.depth + 1)
-            children[key] = weakref.ref(module, lambda _: children.pop(key, None)), child
-        return MethodType(children[key][1], module)
+    def for_child(self, module: torch.nn.Module) -> Dispatcher:
+        return Dispatcher(call_module, self.report.for_child(type(module).__name__), self.depth + 1)
 
     def _record_fault(self, reason: str) -> None:
         """No guards tell which calls would meet the fault again. All of a function's faults share one warning."""
-        self.faults.append(Refusal(reason, None, calls_modules=False))
+        self.faults.append(Refusal(reason, None))
         self._record_fallback(self.faults[0])
 
-    def _record_fallback(self, refusal: Refusal, key: Hashable = None) -> None:
-        self.report.record_fallback(self._event(refusal), key or (refusal.reason, refusal.where))
+    def _record_fallback(self, refusal: Refusal) -> None:
+        key = refusal.reason, refusal.where
+        self.report.record_fallback(self._event(refusal) if self.report.would_tell(key) else None, key)
 
     def _event(self, refusal: Refusal) -> FallbackEvent:
-        where, function = refusal.where, self.function
-        if not where and isinstance(function, FunctionType):
-            where = Source(function.__code__.co_filename, function.__code__.co_firstlineno)
-        return FallbackEvent(
-            refusal.reason, where, "This call runs eagerly" if refusal.transient else "It runs eagerly"
-        )
+        remedy = "This call runs eagerly" if refusal.transient else "It runs eagerly"
+        return FallbackEvent(refusal.reason, users_place(refusal.where, self.function), remedy)
 
 
 def _why_nothing_can_be_traced() -> str | None:
     if bytecode.VERSION not in bytecode.KNOWN_VERSIONS:
         return "the interpreter doesn't know Python {}.{}".format(*bytecode.VERSION)
-    if not bytecode.has_stack_room():
-        return "it is called too near to Python's recursion limit"
     try:
         return why_unusable() or unsupported_state()
     except AttributeError as error:
@@ -287,10 +311,6 @@ def _build_for_display(owner: weakref.ref[Dispatcher], recorded: weakref.ref[Rec
     if (dispatcher := owner()) and (variant := recorded()):
         with dispatcher.table:
             dispatcher._build(variant)
-
-
-def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module(*args, **kwargs)
 
 
 # Calls that come from code which is itself being compiled, by Dynamo or by Sferic.
@@ -313,6 +333,9 @@ def _is_left_to_dynamo(name: str) -> bool:
 def _inline(vm: Interpreter, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A compiled function that another calls becomes part of the caller's graph, which then serves it too."""
     report = vm.getattr(compiled, "__sferic__")
+    if report.options.transforms and report is not vm.owner:
+        vm.refuse(f"it calls {report.name}, which is compiled with passes of its own")
+        return calls.call_unrecorded(vm, compiled, args, kwargs)
     if report is vm.owner:  # a module's forward that wraps its earlier self is still one call
         vm.outside.guard_identity(report)
     else:

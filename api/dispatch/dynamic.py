@@ -7,6 +7,7 @@ import torch
 
 from sferic.frontends.guards.boundary import same_value
 from sferic.frontends.guards.paths import AccessPath, CallArgument, Item, fetch, last_step
+from sferic.ir.errors import reraise_interruption
 
 
 class _Layout(NamedTuple):
@@ -73,7 +74,8 @@ class DynamicPolicy:
         for path, before in self.layouts.items():
             try:
                 layout = None if before.static else _layout(fetch(path, args, kwargs), False)
-            except Exception:  # the path leads nowhere in this call
+            except Exception as error:  # the path leads nowhere in this call
+                reraise_interruption(error)
                 continue
             if layout is not None and self._note_changes(path, layout):
                 tensors.append((last_step(path), layout, self.axes.setdefault((path, len(layout.shape)), set())))

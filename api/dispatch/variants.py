@@ -81,10 +81,11 @@ class RecordedVariant:
 
 @define(eq=False)
 class RefusedVariant:
-    """The interpreter couldn't record such a call, so they run eagerly, with a new attempt at each of `RETRIES`."""
+    """The interpreter couldn't record such a call, so they run eagerly, with a new attempt at each of `retries`."""
 
     guards: VariantGuards
     refusal: Refusal
+    retries: tuple[int, ...]
     calls: int = 0
 
 

@@ -21,6 +21,7 @@ from sferic.executors.fusion import FusingExecutor, Limits, lower
 from sferic.executors.gpu.stages import LaunchStage
 from sferic.executors.gpu.tiling import LONGEST_CROSSWISE, Hardware, Tile, Tiling, alternatives, choose, fastest
 from sferic.executors.gpu.writer import KernelSource, KernelWriter
+from sferic.ir.errors import reraise_interruption
 from sferic.ir.graph import Node
 from sferic.ir.sizes import Dim, evaluate, symbol
 from sferic.ir.types import size_hint
@@ -91,6 +92,7 @@ class GpuExecutor(FusingExecutor, abc.ABC):
             try:
                 sources[key] = launcher.sources_for_size_hints()
             except Exception as error:
+                reraise_interruption(error)
                 kernels[key] = error
         wanted = {(s, launchers[key].hardware.capability) for key, stages in sources.items() for s in stages}
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
@@ -106,6 +108,7 @@ class GpuExecutor(FusingExecutor, abc.ABC):
                     builds[source, launcher.hardware.capability].result()
                     self.launch(source, launcher.device)
             except Exception as error:
+                reraise_interruption(error)
                 kernels[key] = error
             else:
                 text = "\n".join(source.text for source in stages)

@@ -13,6 +13,7 @@ from sferic.executors.fusion import FusingExecutor, Limits, lower
 from sferic.executors.fusion.primitives import name_of, tensors_of
 from sferic.executors.gpu import missing
 from sferic.executors.nvfuser.translation import DTYPES, OPS, Translation
+from sferic.ir.errors import reraise_interruption
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.regions import Region
@@ -59,6 +60,7 @@ class NvFuserExecutor(FusingExecutor, built_in=True):
                 built[key] = Kernel(fusion, "fusion", str(fusion.definition), loads_late=True)
                 fusion.compile()
             except Exception as error:
+                reraise_interruption(error)
                 built[key] = error
         return [built[key] for key in keys]
 

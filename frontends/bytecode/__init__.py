@@ -17,6 +17,7 @@ From the top down, each importing only from those below it (the interpreter is p
     containers.py     guards and effects for outside dicts, lists, deques and sets
     outside.py        the path of each outside object, with the call's guards, inputs and effects
     recorder.py       the recorder of tensor ops, extended with tensors' attributes and torch's global state
+    rehearsal.py      how to take a trace back, so that a user's pass applies to that call too
     frames.py         interpreted frames, and real frames and generators that stand for them
     deferred.py       text that later calls make anew
     kinds.py          which types are guarded by value, by identity or by their contents
@@ -24,11 +25,11 @@ From the top down, each importing only from those below it (the interpreter is p
 """
 
 from sferic.frontends.bytecode import control, instructions, rules
-from sferic.frontends.bytecode.capture import CapturedCall, Repeatable, capture, run_delegating
+from sferic.frontends.bytecode.capture import CapturedCall, Repeatable, capture
 from sferic.frontends.bytecode.decoder import KNOWN_VERSIONS, VERSION
 from sferic.frontends.bytecode.interpreter import Refusal, has_stack_room, summary
 
 __all__ = [
     "KNOWN_VERSIONS", "VERSION", "CapturedCall", "Refusal", "Repeatable", "capture", "control",
-    "has_stack_room", "instructions", "rules", "run_delegating", "summary",
+    "has_stack_room", "instructions", "rules", "summary",
 ]  # fmt: skip

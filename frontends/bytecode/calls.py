@@ -152,7 +152,7 @@ def call_unknown(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -
 def call_unrecorded(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Make a call after the recording has stopped."""
     concretize = Concretizer(vm.outside_ids)
-    args, kwargs = (args, kwargs) if vm.delegate else (concretize(args), concretize(kwargs))
+    args, kwargs = concretize(args), concretize(kwargs)
     call = called_from([frame.site for frame in vm.frames[:-4:-1]], function)
     handled = vm.handled()
     if handled is None:
@@ -170,11 +170,6 @@ def _start_unrecorded(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs
         result = _apply(vm, RULES[id(function)], function, args, kwargs)
         if result is not DECLINE:
             return result
-    if vm.delegate:
-        choice = vm.delegate(function)
-        if choice is None:
-            return enter(vm, *_unbind(vm, function, args), kwargs)
-        function = choice
     return call_unrecorded(vm, function, args, kwargs)
 
 

@@ -1,30 +1,27 @@
-"""Run one call in the interpreter: to capture it or, where that has failed, to reach the modules that it calls."""
+"""Run one call in the interpreter, and assemble its graph, guards and effects."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from attrs import evolve, frozen
-from torch.nn import Module
 
-from sferic.frontends._torch import MODULE_CALL, MODULE_INNER_CALL
-from sferic.frontends.bytecode.frames import is_library, without_interpreter
+from sferic.frontends.bytecode.frames import without_interpreter
 from sferic.frontends.bytecode.interpreter import Interpreter, Refusal, has_changed_nothing, summary
 from sferic.frontends.bytecode.outside import Policy
 from sferic.frontends.bytecode.recipes import CannotRebuild, Recipes
+from sferic.frontends.bytecode.rehearsal import Rehearsal
 from sferic.frontends.guards.boundary import Boundary, Guard, GuardKind, overlap_groups
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, CallResult, Constant
 from sferic.frontends.recording import Unrecordable
-from sferic.ir.errors import is_interruption
-from sferic.ir.graph import Graph
+from sferic.ir._torch import saved_tensor_hooks
+from sferic.ir.errors import is_interruption, reraise_interruption
+from sferic.ir.graph import Effect, Graph
 from sferic.ir.raising import raises_too_late
 
-MAX_NODES = 200_000
-MAX_GUARDS = 100_000  # with effects
 _GUARDS_OF_A_REFUSAL = 5_000
-_MODULE_CALL_CODES = (MODULE_CALL.__code__, MODULE_INNER_CALL.__code__)
 
 
 class Repeatable(Exception):
@@ -50,22 +47,35 @@ def capture(
     policy: Policy,
     name: str,
     owner: object = None,
+    rehearse: bool = False,
 ) -> CapturedCall:
-    """The call really runs, whether or not it can be recorded. What it raises comes through, or as `Repeatable`."""
+    """The call really runs, whether or not it can be recorded. What it raises comes through, or as `Repeatable`.
+
+    With `rehearse`, a call that gives a graph is then taken back.
+    """
     vm = Interpreter(policy, owner)
+    vm.recorder.rehearsal = vm.outside.rehearsal = rehearsal = Rehearsal() if rehearse else None
     try:
         with ExitStack() as exits:
+            if rehearsal and saved_tensor_hooks(True):  # a checkpoint around the call counts what is saved
+                exits.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
             try:
                 exits.enter_context(vm.recorder)
             except Exception as error:
+                reraise_interruption(error)
                 raise Repeatable(summary(error)) from None
             result, boundary, graph = _run(vm, function, args, kwargs, name)
-        return _captured(vm, result, boundary, graph)
+        captured = _captured(vm, result, boundary, graph)
+        if rehearsal and captured.graph:
+            vm.recorder.state.restore()
+            rehearsal.undo()
+        return captured
     except BaseException as error:
         error.__traceback__ = without_interpreter(error.__traceback__)
         raise
     finally:
         vm.release()
+        vm.outside.end_rehearsal()
 
 
 def _run(
@@ -117,15 +127,11 @@ def _finish(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tupl
     except RecursionError:
         vm.refuse("it makes objects that are nested too deeply to be made again")
     except Exception as error:
-        if is_interruption(error):
-            raise
+        reraise_interruption(error)
         vm.refuse(f"its recording can't be finished ({summary(error)})")
     else:
-        if len(graph.nodes) > MAX_NODES:
-            vm.refuse(f"it runs more than {MAX_NODES:,} tensor ops")
-        elif len(vm.outside.guards) + len(whole.epilogue) > MAX_GUARDS:
-            vm.refuse(f"it reads or writes more than {MAX_GUARDS:,} Python values")
-        else:
+        vm.check_limits(more_effects=len(whole.epilogue) - len(vm.outside.effects))
+        if vm.recording:
             return whole, graph
     return boundary, None
 
@@ -146,6 +152,10 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     written = tuple(sorted(recorder.written))
     if (written or outside.effects or recorder.state.changes()) and (node := raises_too_late(graph)):
         raise Unrecordable(f"an error of {node.op} would lose the call's writes, after an op that can't be undone")
+    if outside.rehearsal and (node := next((n for n in graph.nodes if n.effect is Effect.EXTERNAL), None)):
+        raise Unrecordable(f"it would have to run {node.op} twice, whose effect can't be undone")
+    if outside.rehearsal and outside.rehearsal.rewrites_history():
+        raise Unrecordable("it writes to an input that has an autograd history, which can't be undone")
     tracked = any(output.requires_grad for node in graph.nodes for output in node.outputs)
     with recorder.paused():
         overlaps = overlap_groups([value for _, value in outside.inputs], written, tracked) if written else ()
@@ -183,34 +193,3 @@ def _parameter_names(function: Any, count: int) -> list[str]:
     code = function.__code__ if isinstance(function, FunctionType) else None
     names = list(code.co_varnames[skipped : code.co_argcount]) if code else []
     return names + [f"args[{at}]" for at in range(len(names), count)]
-
-
-def run_delegating(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    codes: Collection[CodeType],
-    compiled_call: Callable[[Module], Callable[..., Any]],
-) -> tuple[Any, bool]:
-    """Run a function that can't be recorded, with its modules compiled. Gives the result, and whether it called one.
-
-    The functions with these codes, and the methods of modules, are interpreted without recording. The rest is native.
-    """
-    has_modules = False
-
-    def delegate(callee: Any) -> Any:
-        nonlocal has_modules
-        if isinstance(callee, Module):
-            has_modules = True
-            return compiled_call(callee)
-        is_method = type(callee) is MethodType
-        inner = callee.__func__ if is_method else callee
-        if type(inner) is not FunctionType:
-            return callee
-        code = inner.__code__
-        may_call_modules = code in _MODULE_CALL_CODES or "forward" in code.co_name or not is_library(code.co_filename)
-        is_wanted = is_method and isinstance(callee.__self__, Module) and may_call_modules
-        return None if is_wanted or code in codes or callee is function else callee
-
-    entry = function.__call__ if isinstance(function, Module) else function
-    return Interpreter.unrecorded(delegate).call(entry, args, kwargs), has_modules

@@ -51,10 +51,6 @@ class SharedContainer:
         self.was_empty: bool | None = None
         self.is_probed = False  # the call depends on more of it than the items in `known`
 
-    def note_write(self) -> None:
-        if self.before is None:
-            self.before = raw_items(self.real)
-
     def shadow(self, items: Any) -> Any:
         """A copy that stands in for the container, to hold symbolic values, which the real one must never hold."""
         return deque(items, self.real.maxlen) if self.base is deque else self.base(items)
@@ -128,7 +124,7 @@ class Containers:
             self.has(mapping, key)
         if shared.view is None and self.outside.operand(key) is None:
             self.read_all(mapping)
-        shared.note_write()
+        self._note_write(shared, of_class=owner if through else None)
         self._prepare_to_store(shared, value)
         method(owner, key, *map(current_value, args))
         self.outside.add_effect(method, owner, key, *args)
@@ -136,6 +132,12 @@ class Containers:
         shared.known[key] = value
         if shared.view is not None and shared.view is not mapping:
             (base.__delitem__ if value is MISSING else base.__setitem__)(shared.view, key, *args)
+
+    def _note_write(self, shared: SharedContainer, of_class: type | None = None) -> None:
+        if shared.before is None:
+            shared.before = raw_items(shared.real)
+            if self.outside.rehearsal:
+                self.outside.rehearsal.before_change(shared.real, shared.base, of_class)
 
     def _prepare_to_store(self, shared: SharedContainer, value: Any) -> None:
         """Get ready to store a value that may be symbolic, which the real container must never hold."""
@@ -238,7 +240,7 @@ class Containers:
         if shared is None or shared.view is not None:
             self.change(method, sequence, value)
             return
-        shared.note_write()
+        self._note_write(shared)
         shared.appended.append(value)
         method(sequence, current_value(value))
         self.outside.add_effect(method, sequence, value)
@@ -249,7 +251,7 @@ class Containers:
         if shared is None:
             return method(container, *args)
         self.read_all(container)
-        shared.note_write()
+        self._note_write(shared)
         self._prepare_to_store(shared, args)
         result = method(container, *map(current_value, args))
         self.outside.add_effect(method, container, *args)

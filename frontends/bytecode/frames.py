@@ -179,6 +179,11 @@ def is_library(filename: str) -> bool:
     return in_standard_library or filename.startswith((_TORCH, _PACKAGE, *_OURS, "<frozen ", "<string>"))
 
 
+def is_users(filename: str) -> bool:
+    """Whether the file is the user's own, and no part of an installed package."""
+    return not is_library(filename) and "-packages" + os.sep not in filename and not filename.startswith("<sferic")
+
+
 class CallSite(NamedTuple):
     """Where an interpreted frame is at present."""
 
@@ -280,7 +285,7 @@ async def _asynchronous_generator(vm: Interpreter, frame: Frame) -> AsyncGenerat
 
 
 def _resume(vm: Interpreter, frame: Frame, sent: Any, error: BaseException | None) -> Any:
-    if not vm.recording and not vm.delegate:
+    if not vm.recording:
         concretize = Concretizer(vm.outside_ids)
         concretize(frame.locals), concretize(frame.stack)
     if frame.next == 0:

@@ -6,15 +6,15 @@ import builtins
 import contextlib
 import traceback
 from collections.abc import Callable
-from types import CodeType, MethodType, TracebackType
-from typing import Any, cast
+from types import MethodType, TracebackType
+from typing import Any
 
 from attrs import define
 
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.containers import Containers
 from sferic.frontends.bytecode.deferred import Concretizer
-from sferic.frontends.bytecode.frames import LOOP, Frame, is_library, traceback_frame, without_interpreter
+from sferic.frontends.bytecode.frames import LOOP, Frame, is_library, is_users, traceback_frame, without_interpreter
 from sferic.frontends.bytecode.outside import Outside, Policy
 from sferic.frontends.bytecode.protocols import attributes, iteration
 from sferic.frontends.bytecode.recorder import TorchRecorder
@@ -25,6 +25,9 @@ from sferic.ir.graph import Effect, Source
 MAX_DEPTH = 400  # interpreted frames
 MAX_NESTING = 48  # of those, the ones called by a descriptor, an operator or a builtin, which use Python's own stack
 MAX_INSTRUCTIONS = 5_000_000
+MAX_NODES = 200_000
+MAX_GUARDS = 100_000  # with effects
+_CHECK_SPACING = 100  # instructions
 _FRAMES_TO_TRACE = 150  # of Python's stack, for the interpreter, the recorder and the passes
 
 _SURELY_OURS = (RecursionError, AssertionError, SfericError)
@@ -38,9 +41,7 @@ class Refusal:
 
     reason: str
     where: Source | None
-    codes: tuple[CodeType, ...] = ()  # of the functions that were running
     transient: bool = False  # another call may well be recorded
-    calls_modules: bool = True  # until an eager run shows that it doesn't
 
 
 class Interpreter:
@@ -58,6 +59,7 @@ class Interpreter:
         self.nesting = 0
         self.deepest = 4  # the nesting for which Python's stack is known to have room
         self.budget = MAX_INSTRUCTIONS
+        self.next_check = MAX_INSTRUCTIONS  # the budget at which the limits are next looked at
         self.class_attributes: dict[int, dict[str | None, Any]] = {}  # what `lookup` has found in each class
         self.namespaces: dict[int, Any] = {}  # the `__dict__` of each outside object
         self.functions: dict[int, Any] = {}  # the outside functions whose code is guarded
@@ -66,15 +68,6 @@ class Interpreter:
         self.finalizers: list[Callable[[], None]] = []  # what rules have left to do once the call has returned
         self.kept_by_torch: list[Any] = []  # fresh objects that torch keeps, though they are neither result nor effect
         self.outside_ids: set[int] = set()  # the objects that were outside when the recording stopped
-        self.delegate: Callable[[Any], Any] | None = None  # see `unrecorded`
-
-    @staticmethod
-    def unrecorded(delegate: Callable[[Any], Any]) -> Interpreter:
-        """One that records nothing. `delegate` gives what to call natively for a callee, or None to interpret it."""
-        vm = Interpreter(cast(Policy, None))
-        vm.recording = vm.outside.is_open = False
-        vm.delegate = delegate
-        return vm
 
     def call(self, function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
         """Make a call as the program would, and give its result."""
@@ -134,18 +127,28 @@ class Interpreter:
                 signal = operation(self, frame, arg)
             self.budget -= count
             frame.before = None
+            if self.budget < self.next_check:
+                self.check_limits()
             if type(signal) is Frame:
                 frames.append(signal)
                 if len(frames) >= MAX_DEPTH:
                     self.refuse(f"its calls nest more than {MAX_DEPTH} deep")
             elif signal is LOOP:
-                if self.budget < 0:
-                    self.refuse(f"it runs more than {MAX_INSTRUCTIONS:,} Python instructions")
+                continue
             elif len(frames) == floor + 1:
                 return frame.stack.pop()
             else:
                 frames.pop()
                 frames[-1].stack.append(frame.stack.pop())
+
+    def check_limits(self, more_effects: int = 0) -> None:
+        self.next_check = self.budget - _CHECK_SPACING
+        if self.budget < 0:
+            self.refuse(f"it runs more than {MAX_INSTRUCTIONS:,} Python instructions")
+        elif len(self.recorder.builder.nodes) > MAX_NODES:
+            self.refuse(f"it runs more than {MAX_NODES:,} tensor ops")
+        elif len(self.outside.guards) + len(self.outside.effects) + more_effects > MAX_GUARDS:
+            self.refuse(f"it reads or writes more than {MAX_GUARDS:,} Python values")
 
     def _unwind(self, error: BaseException, floor: int) -> bool:
         """Find the handler of an exception, adding each frame that it leaves to its traceback."""
@@ -190,6 +193,11 @@ class Interpreter:
         frame = frame or (self.frames[-1] if self.frames else None)
         return None if frame is None else Source(frame.code.native.co_filename, frame.line)
 
+    def users_line(self) -> Source | None:
+        """The current line of the innermost frame that belongs to no library, installed ones included."""
+        frame = next((frame for frame in reversed(self.frames) if is_users(frame.code.native.co_filename)), None)
+        return None if frame is None else Source(frame.code.native.co_filename, frame.line)
+
     def is_catching(self) -> bool:
         """Whether the program might catch an error that an op raised here."""
         exits = (item for frame in self.frames for item in frame.stack if type(item) is MethodType)
@@ -206,13 +214,16 @@ class Interpreter:
         self.tentative_refusal = self.tentative_refusal or self._refusal(reason, False, None)
 
     def _refusal(self, reason: str, transient: bool, where: Source | None) -> Refusal:
-        return Refusal(reason, where or self.locate(), tuple(frame.code.native for frame in self.frames), transient)
+        if where is None or not is_users(where.file):
+            where = self.users_line() or where or self.locate()
+        return Refusal(reason, where, transient)
 
     def refuse(self, reason: str, transient: bool = False, where: Source | None = None) -> None:
         """Give up recording. The caller goes on, and from here on whatever it asks for is done natively."""
         if self.recording:
             self.refusal = self._refusal(reason, transient, where)
             self.stop()
+            self.outside.end_rehearsal()
 
     def stop(self, result: Any = None) -> Any:
         """End the recording, and leave no symbolic value in the result or in anything else that lives on."""
@@ -283,7 +294,7 @@ def rewind(vm: Interpreter, error: BaseException) -> bool:
     if before is None or not vm.recording or vm.recorder.failure or not isinstance(error, Exception):
         return False
     stack, keywords, effects, nodes = before
-    if frame.code.decoded.instructions[frame.next - 1][0] in _NOT_REPEATED:
+    if frame.code.decoded.instructions[frame.next - 1][0] in _NOT_REPEATED or is_interruption(error):
         return False
     if not isinstance(error, _SURELY_OURS) and _may_be_caught(vm, error):
         return False

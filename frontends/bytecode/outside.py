@@ -15,6 +15,7 @@ from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, OutsideString
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, kind_of, parts
 from sferic.frontends.bytecode.recorder import TorchRecorder
+from sferic.frontends.bytecode.rehearsal import Rehearsal
 from sferic.frontends.guards import paths
 from sferic.frontends.guards.boundary import Guard, GuardKind, RandomStream
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallResult, Constant, Item
@@ -45,6 +46,7 @@ class Outside:
         self.recorder = recorder
         self.policy = policy
         self.is_open = True
+        self.rehearsal: Rehearsal | None = None  # if the call is to be taken back
         self.paths: dict[int, AccessPath] = {}
         self.objects: list[Any] = []  # kept alive, so that no id is used again
         self.fresh_identities: dict[int, Any] = {}  # the fresh objects of the kind IDENTITY, such as classes
@@ -65,6 +67,12 @@ class Outside:
         known_objects = self.paths, self.objects, self.fresh_identities, self.shared_arrays
         for table in (*known_objects, self.values, self.fields, self.effects):
             table.clear()
+
+    def end_rehearsal(self) -> None:
+        """Whatever hasn't been undone by now stands."""
+        rehearsal, self.rehearsal, self.recorder.rehearsal = self.rehearsal, None, None
+        if rehearsal:
+            rehearsal.keep()
 
     def path_of(self, value: Any) -> AccessPath | None:
         path = self.paths.get(id(value))
@@ -206,7 +214,10 @@ class Outside:
         if self.path_of(owner) is None:
             method(owner, *args)
             return
+        old = deferred.read_field(field, owner)
         method(owner, *map(deferred.current_value, args))
+        if self.rehearsal:
+            self.rehearsal.after_field_change(owner, field, old)
         self.add_effect(method, owner, *args)
         self.fields.setdefault(field, {})[id(owner)] = value
         self.written_fields.add(field)

@@ -6,14 +6,17 @@ What a call reads of the global state is guarded, and what it leaves changed is 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Self, TypeAlias
 
 import torch
 from attrs import evolve
 
 from sferic.frontends._torch import AMBIENT, DEVICE_GETTERS, active_transform, default_devices
+from sferic.frontends.bytecode.rehearsal import Rehearsal, has_history
 from sferic.frontends.recording import Recorder, concrete
+from sferic.frontends.recording.calls import ObservedCall, OverloadInfo
 from sferic.ir import traits
 from sferic.ir._torch import ATTENTION, any_autocast, count_dispatch_modes, is_deterministic
 from sferic.ir.graph import Graph, Node
@@ -35,6 +38,7 @@ class TorchRecorder(Recorder):
     """The recorder of one interpreted call."""
 
     state: GlobalState
+    rehearsal: Rehearsal | None = None
 
     def __enter__(self) -> Self:
         self.state = GlobalState()
@@ -48,6 +52,24 @@ class TorchRecorder(Recorder):
         elif self.state.has_left_device and any(map(_is_custom, self.builder.nodes)):
             self.fail("the function changes the current GPU, on which a custom op may depend")
         return self.state.guard_for(super().finish(name))
+
+    def _execute(
+        self, info: OverloadInfo, call: ObservedCall | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if call is None or self.rehearsal is None:
+            return super()._execute(info, call, args, kwargs)
+        if info.op.schema.random or not info.is_aten:
+            self.rehearsal.before_draw([*call.real, *(tensor for _, tensor in call.tensors)])
+        declared = info.written(call.args)
+        # A custom op may write without saying so.
+        written = [tensor for at, tensor in call.tensors if at in declared or not (info.is_aten or declared)]
+        inputs = [tensor for tensor in written if (v := self.value(tensor)) and v.name in self.builder.origins]
+        for tensor in inputs:
+            self.rehearsal.before_write(tensor)
+        # Nothing could take the write off a history again, and nobody goes backward through a rehearsal.
+        extends_history = info.is_aten and inputs and len(inputs) == len(written) and all(map(has_history, inputs))
+        with torch.no_grad() if extends_history else nullcontext():
+            return super()._execute(info, call, args, kwargs)
 
     def give_up(self, reason: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """End the recording, and run the function as eager would."""
@@ -154,6 +176,10 @@ class GlobalState:
             return graph
         self.first_device()
         return evolve(graph, nodes=tuple(map(_on_its_device, graph.nodes)))
+
+    def restore(self) -> None:
+        for (getter, args), setter in self.switched.items():
+            setter(*args, self.at_entry[getter, args])
 
     def changes(self) -> list[Getter]:
         """The calls of setters that lead from the state at entry to the present one."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import CallResult
+from sferic.ir.errors import reraise_interruption
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -88,7 +89,8 @@ def _reports_errors(vm: Interpreter, function: Any, args: tuple[Any, ...], kwarg
     with numpy.errstate(all="call", call=lambda kind, _: met.add(_NUMPY_ERRORS[kind])):
         try:
             function(*_snapshot(args), **_snapshot(kwargs))
-        except Exception:  # the real call raises it too
+        except Exception as error:  # the real call raises it too
+            reraise_interruption(error)
             return False
     return any(vm.outside.guarded_call(_numpy_handling, kind) != "ignore" for kind in sorted(met))
 

@@ -28,7 +28,7 @@ from sferic.frontends.guards.boundary import (
 )
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, CallResult, Constant, Item, describe
 from sferic.ir.emitter import PythonEmitter
-from sferic.ir.errors import Miss, is_interruption
+from sferic.ir.errors import Miss, reraise_interruption
 from sferic.ir.graph import bindings
 from sferic.ir.sizes import Size
 from sferic.ir.types import ScalarType, TensorType
@@ -51,7 +51,8 @@ class Failure:
     def __str__(self) -> str:
         try:
             return self.explain(*self.details) if callable(self.explain) else f"the guard `{self.explain}` failed"
-        except Exception:  # it looks at users' objects, which may raise anything
+        except Exception as error:  # it looks at users' objects, which may raise anything
+            reraise_interruption(error)
             return "a guard failed"
 
 
@@ -83,8 +84,7 @@ def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[A
 
 def _raised(guard_at_line: dict[int, object], error: Exception) -> Failure:
     """A path that can't be followed fails the next guard, which is the one that needs it."""
-    if is_interruption(error):
-        raise error
+    reraise_interruption(error)
     line = error.__traceback__.tb_lineno if error.__traceback__ else 0
     at = min((at for at in guard_at_line if at >= line), default=max(guard_at_line))
     return Failure(guard_at_line[at], at)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir.errors import SfericError, warn_or_raise
+from sferic.ir.errors import SfericError, reraise_interruption, warn_or_raise
 from sferic.ir.graph import Effect, Node
 from sferic.ir.regions import CudaGraphRegion
 from sferic.ir.values import argument_key
@@ -121,6 +121,7 @@ class CapturedRegion:
         try:
             capture = CapturedGraph(recording, args, copied, self._uncopied, pool)
         except (RuntimeError, SfericError) as error:
+            reraise_interruption(error)
             self._is_capturable = False
             self._refuse(f"the capture failed: {(str(error) or repr(error)).splitlines()[0]}")
             return None

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from attrs import define, field, frozen
 
-from sferic.ir.errors import SfericError
+from sferic.ir.errors import SfericError, reraise_interruption
 from sferic.runtime.cache import key
 
 _HERE = Path(__file__).parent
@@ -121,7 +121,8 @@ def cpu_description() -> str:
                     break
                 if line.partition(":")[0].strip() in _CPU_FIELDS:
                     lines.append(line)
-    except OSError:
+    except OSError as error:
+        reraise_interruption(error)
         lines = []
     return f"{sys.platform} {platform.machine()} {''.join(lines) or platform.node()}"
 
@@ -163,7 +164,8 @@ def compile_all(
             workers = stack.enter_context(futures.ThreadPoolExecutor(cores()))
             stack.callback(batch.stop)
             libraries = workers.map(batch.compile, longest_first)
-        except RuntimeError:  # Python starts no workers once the main thread has ended
+        except RuntimeError as error:  # Python starts no workers once the main thread has ended
+            reraise_interruption(error)
             libraries = map(batch.compile, longest_first)
         return dict(zip(longest_first, libraries, strict=True))
 
@@ -183,6 +185,7 @@ class _CompileBatch:
             with tempfile.TemporaryDirectory(prefix="sferic-", ignore_cleanup_errors=True) as folder:
                 return self._compile_in(Path(folder), unit)
         except OSError as error:
+            reraise_interruption(error)
             return BuildError(f"the C compiler could not be run: {error}")
 
     def stop(self) -> None:

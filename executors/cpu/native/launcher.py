@@ -25,6 +25,7 @@ from sferic.executors.cpu.native.plan import (
     plan,
 )
 from sferic.ir.emitter import PythonEmitter
+from sferic.ir.errors import reraise_interruption
 from sferic.ir.graph import Node, bindings
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import ScalarType
@@ -67,6 +68,7 @@ def _plan_or_error(node: Node, lower: Lowering) -> RunPlan | Exception:
     try:
         return plan(node, lower)
     except Exception as error:  # the registry reports it, and offers the node to the next executor
+        reraise_interruption(error)
         return error
 
 

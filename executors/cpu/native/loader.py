@@ -11,7 +11,6 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 
 from sferic.executors.cpu.native.compiler import (
     DIALECTS,
@@ -23,7 +22,7 @@ from sferic.executors.cpu.native.compiler import (
     find_compiler,
     unavailable,
 )
-from sferic.ir.errors import SfericWarning
+from sferic.ir.errors import SfericWarning, ignoring, reraise_interruption
 from sferic.runtime import cache
 
 CFunction = Callable[[bytes], int]
@@ -95,7 +94,7 @@ def _load_cached(key: str) -> bool:
     bundle = cache.read("cpu", key, ".member")
     places = [(bundle.decode(), _symbol(key))] if bundle else []
     for file, name in (*places, (key, "kernel")):
-        with suppress(OSError, AttributeError):
+        with ignoring(OSError, AttributeError):
             if file not in _libraries and (image := cache.read("cpu", file, ".so")):
                 _libraries[file] = _open(file, image)
             if file in _libraries:
@@ -128,6 +127,7 @@ def _install(
         library = _open(key, image)
         _loaded.update({member: library[_symbol(member)] for member in members} or {key: library["kernel"]})
     except (OSError, AttributeError) as error:
+        reraise_interruption(error)
         return BuildError(f"the C compiler {compiler.words[0]} gave a library that can't be loaded: {error}")
     cache.store("cpu", key, ".so", image)
     for member in members:
@@ -141,7 +141,8 @@ def _open(key: str, image: bytes) -> ctypes.CDLL:
         raise OSError("it is truncated or damaged")
     try:
         return _open_in(None, key, image)
-    except OSError:  # the temporary folder may be full, or run no code
+    except OSError as error:  # the temporary folder may be full, or run no code
+        reraise_interruption(error)
         if (folder := cache.private_folder()) is None:
             raise
         return _open_in(str(folder), key, image)
@@ -184,7 +185,7 @@ def _choose_dialect(compiler: CCompiler, first_error: BuildError) -> None:
     for dialect in DIALECTS:
         image = compile_all(compiler, dialect, [_PROBE])[_PROBE]
         if isinstance(image, bytes):
-            with suppress(OSError, AttributeError):
+            with ignoring(OSError, AttributeError):
                 _open(cache.key(image), image)["kernel"]
                 compiler.dialect, compiler.has_worked = dialect, True
                 if not dialect.has_openmp:

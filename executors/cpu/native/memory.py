@@ -17,6 +17,7 @@ from contextlib import suppress
 import torch
 from attrs import define
 
+from sferic.ir.errors import ignoring, reraise_interruption
 from sferic.runtime._torch import empty_strided, references
 
 POOLED_BYTES = 128 << 10  # the C allocator itself reuses smaller blocks
@@ -62,10 +63,11 @@ class Arena(_Buffer):
         try:
             self._pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
+            reraise_interruption(error)
             raise MemoryError(f"no room for {size} bytes of intermediate results") from error
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
         self.size, self.address = size, start + -start % _HUGE_PAGE
-        with suppress(AttributeError, OSError):  # huge pages spread evenly over the cache's sets
+        with ignoring(AttributeError, OSError):  # huge pages spread evenly over the cache's sets
             self._pages.madvise(mmap.MADV_HUGEPAGE)
         self.lock = threading.Lock()
         self.lock.acquire()

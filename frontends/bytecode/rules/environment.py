@@ -1,6 +1,7 @@
 """Rules for the state of the process: context variables, imports, clocks, locks and weak references."""
 
 import builtins
+import contextlib
 import contextvars
 import importlib
 import os
@@ -95,9 +96,16 @@ def _get_variable(vm: Interpreter, callee: Any, variable: Any, /, *default: Any)
 @rule(contextvars.ContextVar.set)
 def _set_variable(vm: Interpreter, callee: Any, variable: Any, value: Any, /) -> Any:
     token = variable.set(current_value(value))
+    if vm.outside.rehearsal:
+        vm.outside.rehearsal.on_undo(id(token), _reset_unless_done, variable, token)
     vm.outside.add_effect(contextvars.ContextVar.set, variable, value)
     _settings(vm).setdefault(variable, []).append(_Setting(token, value, vm.outside.effects[-1]))
     return token
+
+
+def _reset_unless_done(variable: Any, token: Any) -> None:
+    with contextlib.suppress(RuntimeError):
+        variable.reset(token)
 
 
 @rule(contextvars.ContextVar.reset)

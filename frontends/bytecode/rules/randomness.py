@@ -22,6 +22,8 @@ _NUMPY_NUMBERS = "random random_sample rand randn randint integers uniform norma
 def _draw(vm: Interpreter, stream: RandomStream, owner: Any, function: Any, *args: Any) -> Any:
     outside = vm.outside
     outside.guard_identity(owner)
+    if outside.rehearsal and id(owner) not in outside.streams:
+        outside.rehearsal.on_undo(id(owner), stream.restore, stream.save())
     outside.streams.setdefault(id(owner), stream)
     path = CallResult(function, tuple(map(Constant, args)), serial=len(outside.guards))
     return _as_input(vm, path, function(*args))

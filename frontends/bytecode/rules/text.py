@@ -98,9 +98,10 @@ def _apply(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 
 def _emit(vm: Interpreter, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The arguments are frozen, or are outside objects that later calls find again."""
+    output = functools.partial(function, *current_value(args, copy=True), **current_value(kwargs, copy=True))
     try:
         with vm.recorder.paused():
-            result = function(*current_value(args, copy=True), **current_value(kwargs, copy=True))
+            result = vm.outside.rehearsal.hold_back(output) if vm.outside.rehearsal else output()
     except Exception:
         vm.refuse("printing, logging or warning raised an exception", transient=True)
         raise
@@ -127,6 +128,8 @@ def _write(vm: Interpreter, method: Any, stream: Any, /, *texts: Any) -> Any:
     frame = vm.frames[-1]
     if frame.code.decoded.instructions[frame.next][0] != "pop":  # the count that it returns is used
         vm.outside.specialize(texts)
+        if vm.outside.rehearsal and texts:
+            return _emit(vm, method, (stream, *texts), {}) or len(texts[0])
     return _emit(vm, method, (stream, *texts), {})
 
 

@@ -129,6 +129,8 @@ def _register_hook(vm: Interpreter, callee: Any, tensor: Tensor, /, hook: Callab
     with recorder.paused(), torch.enable_grad():
         handle = tensor.register_hook(hook)
         alias = tensor.view_as(tensor) if value is not None and not recorder.is_input(tensor) else None
+    if vm.outside.rehearsal:
+        vm.outside.rehearsal.on_undo(handle, handle.remove)
     if alias is not None:  # the hook belongs to the tensor as it is now, and it may yet be written to
         recorder.append(autograd.observe, (value,), [alias], like=[value])
     vm.outside.add_effect(Tensor.register_hook, tensor if alias is None else alias, hook, observable=False)

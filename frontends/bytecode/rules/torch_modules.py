@@ -13,25 +13,29 @@ from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Constant, Item
+from sferic.ir._torch import call_module
 
 
-@rule(_torch.MODULE_CALL)
+@rule(_torch.MODULE_CALL, call_module)
 def _call_module(vm: Interpreter, callee: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    name = "forward" if _only_calls_forward(vm, module) else _torch.MODULE_INNER_CALL.__name__
+    return calls.start(vm, attributes.get(vm, module, name), args, kwargs)
+
+
+def _only_calls_forward(vm: Interpreter, module: Module) -> bool:
     own, containers = attributes.namespace(vm, module), vm.containers
     if Module not in vm.rule_state:
         for hooks in _torch.GLOBAL_MODULE_HOOKS:
             vm.outside.register(Constant(hooks, "the global module hooks"), hooks)
         vm.rule_state[Module] = True
     if not all(map(containers.is_empty, _torch.GLOBAL_MODULE_HOOKS)):
-        return DECLINE
+        return False
     name = _torch.MODULE_INNER_CALL.__name__
     inner_call = attributes.lookup(vm, type(module), name)
     vm.outside.guard_identity(inner_call)
     if inner_call is not _torch.MODULE_INNER_CALL or containers.get(own, name) is not MISSING:
-        return DECLINE
-    if not all(containers.holds_empty(own, name) for name in _torch.MODULE_HOOKS):
-        return DECLINE
-    return calls.start(vm, attributes.get(vm, module, "forward"), args, kwargs)
+        return False
+    return all(containers.holds_empty(own, name) for name in _torch.MODULE_HOOKS)
 
 
 def _find_member(vm: Interpreter, module: Module, name: str) -> Any:

@@ -4,7 +4,6 @@ import copy
 import ctypes
 import gc
 import os
-import sys
 import threading
 import traceback
 import tracemalloc
@@ -113,37 +112,6 @@ def test_a_lock_is_fine_for_set_up_but_not_on_every_call():
     assert_same(served(fast), X * 2)
     (message,), _ = warnings_of(always, (), ())
     assert "lock" in message
-
-
-def test_the_children_of_a_refused_module_are_compiled():
-    entered = []
-
-    class Child(nn.Linear):
-        def forward(self, x):
-            return super().forward(x).tanh()
-
-    class Stubborn(nn.Module):
-        def __init__(self, inner):
-            super().__init__()
-            self.first, self.inner = Child(3, 3), inner
-
-        def forward(self, x):
-            return self.inner(self.first(x) * unknown(2))
-
-    net = Stubborn(Stubborn(Child(3, 3)))
-    fast = without_kernels(net)
-    with pytest.warns(sferic.SfericWarning) as caught:
-        for _ in range(4):
-            fast(X)
-    x = torch.randn(3)
-    sys.setprofile(lambda frame, event, _: entered.append(frame.f_code))
-    try:
-        got = fast(x)
-    finally:
-        sys.setprofile(None)
-    assert_same(got, net(x))
-    assert len(caught) == 1 and Child.forward.__code__ not in entered
-    assert not any(code.co_name == "capture" for code in entered)
 
 
 def test_a_refusal_on_rare_data_is_tried_again():

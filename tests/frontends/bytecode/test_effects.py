@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import sferic
+from sferic import pipeline
 from tests.support.eager import assert_same, served, without_kernels
 
 CALLS = 0
@@ -207,14 +208,15 @@ def test_hooks_that_the_function_adds(removes):
     assert sferic.stats(fast).hits == (3 if removes else 0)
 
 
-def test_a_trace_that_may_never_recur_is_built_on_demand():
-    built, state = [], {"calls": 0}
+def test_a_trace_that_may_never_recur_is_built_on_demand(monkeypatch):
+    built, state, build = [], {"calls": 0}, pipeline.build
+    monkeypatch.setattr(pipeline, "build", lambda *args: built.append(None) or build(*args))
 
     def step(x):
         state["calls"] += 1
         return x + 1
 
-    fast = without_kernels(step, transforms=[lambda graph: built.append(graph) or graph])
+    fast = without_kernels(step)
     fast(torch.ones(1))
     assert not built
     assert "captured" in sferic.graphs(fast) and len(built) == 1

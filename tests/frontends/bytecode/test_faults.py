@@ -97,7 +97,7 @@ def broken(*_, **__):
         (recorder.Recorder, "__enter__"),
         (frames, "decode"),
         (attributes, "by_builtin"),
-        (recorder, "overload_info"),
+        (recorder.calls, "overload_info"),
         (recorder, "result_types"),
         (recipes.Recipes, "operand"),
         (sys.modules[capture.__module__], "overlap_groups"),

@@ -2,11 +2,13 @@
 
 import dis
 import functools
+from types import FunctionType
 
 import pytest
 
 import sferic
-from sferic.frontends.bytecode import decoder, frames
+from sferic.frontends.bytecode import calls, decoder, frames
+from sferic.frontends.bytecode.frames import is_library
 from tests.support.eager import assert_same, served, without_kernels
 from tests.support.programs import LANGUAGE, LIBRARY, library
 
@@ -25,15 +27,19 @@ def test_language(name):
 
 
 @pytest.mark.parametrize("name", LANGUAGE)
-def test_language_after_a_refusal(name):
+def test_language_after_a_refusal(name, monkeypatch):
     """Frames that are running when the recording stops are finished by the interpreter."""
-    from sferic.frontends.bytecode import run_delegating
+    start = calls.start
 
-    def program():
-        return LANGUAGE[name]()
+    def interpret_all(vm, function, args, kwargs):
+        if type(function) is FunctionType and not is_library(function.__code__.co_filename):
+            vm.refuse("the test says so")
+            return calls.enter(vm, function, args, kwargs)
+        return start(vm, function, args, kwargs)
 
-    codes = type("Everything", (), {"__contains__": lambda self, code: True})()
-    assert_same(run_delegating(program, (), {}, codes, None)[0], program())
+    monkeypatch.setattr(calls, "start", interpret_all)
+    with pytest.warns(sferic.SfericWarning, match="the test says so"):
+        assert_same(without_kernels(LANGUAGE[name])(), LANGUAGE[name]())
 
 
 @pytest.mark.parametrize("name", LIBRARY)
@@ -41,9 +47,9 @@ def test_library(name):
     program = LIBRARY[name]
     program(library.State())  # fills the caches of the standard library
     fast = without_kernels(program, strict=True)
-    for calls in (3, 1):
+    for count in (3, 1):
         got_state, want_state = library.State(), library.State()
-        for _ in range(calls):
+        for _ in range(count):
             assert_same(fast(got_state), program(want_state))
             assert_same(got_state, want_state)
     assert sferic.stats(fast).hits

@@ -1,0 +1,156 @@
+"""Running a fallback in Python's own frames, with the modules that it calls compiled.
+
+A module passes its calls to the function in its `CALL_OVERRIDE` attribute, if it has one. Each known child has ours
+there while the fallback runs. Children become known in a *survey*: a call that is watched by a profile function.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch.nn import Module
+
+from sferic.frontends._torch import MODULE_CALL
+from sferic.frontends.bytecode.recorder import unsupported_state
+from sferic.ir._torch import (
+    CALL_OVERRIDE,
+    DYNAMO_FRAMES,
+    call_module,
+    saved_tensor_hooks,
+    skip_dynamo,
+    skip_dynamo_recursively,
+)
+from sferic.runtime._torch import active_checkpoint
+
+if TYPE_CHECKING:
+    from sferic.dispatch import Dispatcher
+
+SURVEY_SPACING = 4  # calls 1, 4, 16 and so on are surveys, since a branch may reach new modules
+MAX_IDLE_EVENTS = 20_000  # after so many calls and returns with no module among them, a survey ends
+MAX_FALLBACKS = 4  # a child that falls back so often in a row is left eager until the next survey
+
+
+class Child(NamedTuple):
+    module: weakref.ref[Module]
+    dispatcher: Dispatcher  # its own, since layers that look alike differ in what they read
+
+
+class _Serving(threading.local):
+    children: dict[int, Child] = {}  # noqa: RUF012 (of the innermost fallback in this thread, and never written to)
+
+
+_active = _Serving()
+
+
+class Children:
+    """The modules that one function calls when it falls back."""
+
+    def __init__(self) -> None:
+        self.known: dict[int, Child] = {}  # by the id of their module
+        self.served: dict[int, Child] = {}  # those whose calls come to us
+        self.calls = 0
+        self.next_survey = 1
+        self.running: list[None] = []  # an item for each call that is under way, in any thread
+
+    def run(self, parent: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the parent's function."""
+        self.calls += 1
+        profile = sys.getprofile()
+        if self.calls < self.next_survey or not (profile is None or type(profile) is _Survey):
+            return self._run_served(parent.function, args, kwargs) if self.served else parent.function(*args, **kwargs)
+        self.next_survey = self.calls * SURVEY_SPACING
+        survey = _Survey(self, parent)
+        try:
+            sys.setprofile(survey)
+            return self._run_served(parent.function, args, kwargs)
+        finally:
+            if sys.getprofile() in (survey, None):  # or the function has started a profiler
+                sys.setprofile(profile)
+
+    def _run_served(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer = _active.children
+        self.running.append(None)
+        try:
+            _active.children = self.served
+            for key, child in self.served.copy().items():
+                if (module := child.module()) is None:
+                    self.served.pop(key, None), self.known.pop(key, None)
+                else:
+                    module.__dict__.setdefault(CALL_OVERRIDE, _serve_child)
+            return function(*args, **kwargs)
+        finally:
+            _active.children = outer
+            self.running.pop()
+            if not self.running:
+                self._release()
+
+    def _release(self) -> None:
+        """Leave the modules as they were. A child that keeps falling back gives its place to its own children."""
+        for key, (reference, dispatcher) in self.served.copy().items():
+            if (module := reference()) is not None and module.__dict__.get(CALL_OVERRIDE) is _serve_child:
+                module.__dict__.pop(CALL_OVERRIDE, None)
+            if dispatcher.report.fallbacks and dispatcher.report.fallbacks_in_a_row >= MAX_FALLBACKS:
+                self.served.pop(key, None)
+                self.served.update(dispatcher.children.served)
+
+    def adopt(self, module: Module, parent: Dispatcher) -> None:
+        child = self.served.get(id(module)) or self.known.get(id(module))
+        if child is None or child.module() is not module:
+            child = self.known[id(module)] = Child(weakref.ref(module), parent.for_child(module))
+        self.served[id(module)] = child
+        module.__dict__.setdefault(CALL_OVERRIDE, _serve_child)
+
+
+class _Survey:
+    """A profile function, which adopts each module just before that looks for its override."""
+
+    def __init__(self, children: Children, parent: Dispatcher) -> None:
+        self.children = children
+        self.parent = parent
+        self.idle_events = 0
+
+    @skip_dynamo_recursively
+    def __call__(self, frame: FrameType, event: str, _: object) -> None:
+        self.idle_events += 1
+        if event == "call" and frame.f_code is MODULE_CALL.__code__:
+            self.idle_events = 0
+            if not (unsupported_state() or _is_in_checkpoint() or _is_under_dynamo(frame)):
+                self.children.adopt(frame.f_locals["self"], self.parent)
+        elif self.idle_events > MAX_IDLE_EVENTS:
+            sys.setprofile(None)
+
+
+def _is_in_checkpoint() -> bool:
+    """Its recomputation comes after the fallback, and so is eager. The forward must save the same tensors."""
+    return active_checkpoint() is not None
+
+
+def _is_under_dynamo(frame: FrameType | None) -> bool:
+    """Whether the fallback has called `torch.compile`d code, or code that is kept from compilers."""
+    while frame is not None and frame.f_globals is not globals():
+        if frame.f_globals.get("__name__") == DYNAMO_FRAMES:
+            return True
+        frame = frame.f_back
+    return False
+
+
+@skip_dynamo
+def _serve_child(*args: Any, **kwargs: Any) -> Any:
+    """It finds the module in its caller's frame. Were it bound to one, a module's copy would call the original."""
+    module = sys._getframe(1).f_locals["self"]
+    child = _active.children.get(id(module))
+    if child is None or (saved_tensor_hooks(True) and _is_in_checkpoint()):
+        return call_module(module, *args, **kwargs)
+    dispatcher, survey = child.dispatcher, sys.getprofile()
+    if type(survey) is not _Survey:
+        return dispatcher.serve((module, *args), kwargs, dispatcher.table.entries, [])[0]
+    sys.setprofile(None)
+    try:
+        return dispatcher(module, *args, **kwargs)
+    finally:
+        sys.setprofile(survey)
