@@ -303,6 +303,12 @@ def has_kernel(overload: Any, key: str) -> bool:
     return bool(_has_any_kernel(name) and _has_kernel_for(name, key))
 
 
+def positions_of(overload: Any, kind: str) -> tuple[int, ...]:
+    """The parameters of this type, or lists of it. Unlike our schemas, this tells `int` from `SymInt`."""
+    arguments = overload._schema.arguments
+    return tuple(at for at, argument in enumerate(arguments) if argument.real_type.str().strip("[]?") == kind)
+
+
 def run_kernel(overload: Any, key: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Run the C++ kernel that is registered under `key`, whatever the arguments' own keys."""
     return overload._op_dk(getattr(_Key, key), *args, **kwargs)

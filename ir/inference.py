@@ -9,11 +9,12 @@ from attrs import evolve
 
 from sferic.ir import traits
 from sferic.ir._torch import Parameter, overloads_of
-from sferic.ir.definitions import alias_rule, effect_rule, type_rule, wrapped_call
+from sferic.ir.definitions import alias_rule, decomposition, effect_rule, type_rule, wrapped_call
 from sferic.ir.errors import IRError
 from sferic.ir.graph import Effect, Node
 from sferic.ir.operators import Op
 from sferic.ir.regions import Region
+from sferic.ir.sizes import Size
 from sferic.ir.types import CPU, NoneType, ScalarType, TensorType, Type
 from sferic.ir.values import Argument, Value, map_values, symbols_in, values_in
 
@@ -90,6 +91,27 @@ def unwrapped(node: Node) -> tuple[Op | Region, tuple[Argument, ...]]:
     while rule := wrapped_call.find(op):
         op, args = rule(*args)
     return op, args
+
+
+def has_typing_rule(op: Op) -> bool:
+    """Whether a type rule or a decomposition may give the types of the op's results."""
+    op = out_of_place(op) or op
+    return bool(type_rule.find(op) or decomposition.find(op))
+
+
+def is_untyped(node: Node) -> bool:
+    """Whether the node's sizes or numbers vary, and no rule says what its results' types then are.
+
+    Only the op's own kernel can run such a node. The program reads new sizes from its results, and checks all else.
+    """
+    op, _ = unwrapped(node)
+    if not isinstance(op, Op) or op.is_own or op in traits.communicates:
+        return False
+    if not (has_typing_rule(op) or writes_of(op)):
+        return bool(node.symbols) or any(type(value.type) is ScalarType for value in node.inputs)
+    sizes = [size for value in node.outputs if value.is_tensor for size in value.shape]
+    new = {size.text for size in sizes if type(size) is Size and size.is_symbol and size.text[0] == "u"}
+    return bool(new) and op not in traits.sized_by_data and not new <= symbols_in(node.args)
 
 
 def call_overload(op: Op, args: Sequence[Any]) -> Any:

@@ -8,7 +8,7 @@ from sferic.ir.definitions import decomposition, error_rule, type_rule
 from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition, assuming
 from sferic.ir.graph import Effect, Graph, Node
-from sferic.ir.inference import out_of_place
+from sferic.ir.inference import is_untyped, out_of_place
 from sferic.ir.operators import Op
 from sferic.ir.regions import CudaGraphRegion, Region
 from sferic.ir.rewriting import fitted_arguments
@@ -79,8 +79,10 @@ def has_unknown_results(node: Node, assumptions: tuple[Condition, ...] = ()) -> 
     op = node.op
     if isinstance(op, Region) or op.is_own:
         return isinstance(op, Op) and type_rule.find(op) is None
-    if op.namespace != "aten" or type_rule.find(out_of_place(op) or op) is None:
+    if op.namespace != "aten" or type_rule.find(out_of_place(op) or op) is None or is_untyped(node):
         return True
+    if any("float" in each.type and _varies(arg) for each, arg in zip(op.schema.parameters, node.args, strict=True)):
+        return True  # the rule may have declined
     return bool(node.symbols) and may_raise(node, assumptions)
 
 
@@ -89,6 +91,8 @@ def _may_raise(node: Node, counts_gpu_asserts: bool = False) -> bool:
     if isinstance(op, Region):  # a CUDA graph's replay runs no code that could raise
         inner = () if isinstance(op, CudaGraphRegion) else op.graph.nodes
         return any(_may_raise(part, counts_gpu_asserts) for part in inner)
+    if is_untyped(node):
+        return True
     if op.namespace == "aten":
         op = out_of_place(op) or op
         if (parts := _parts(node, op)) is not None:

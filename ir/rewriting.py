@@ -11,11 +11,13 @@ from typing import Any, TypeAlias
 import torch
 from attrs import evolve
 
+from sferic.ir._torch import Parameter
 from sferic.ir.builder import Builder, normalize, strongest_effect
 from sferic.ir.definitions import Rule, decomposition
 from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition, assuming, follows
 from sferic.ir.graph import Effect, Graph, Node, binders, bindings, dependencies, users
+from sferic.ir.inference import is_untyped
 from sferic.ir.operators import active_builder, prims, scalar
 from sferic.ir.regions import Region
 from sferic.ir.sizes import Dim, Size, substitute, symbol, symbols_of
@@ -79,7 +81,7 @@ def expand(node: Node, rule: Rule | None = None) -> tuple[Value, ...] | None:
     A freshly computed result takes the layout that the node's own had.
     """
     rule = rule or decomposition.find(node.op)
-    if rule is None or node.writes:
+    if rule is None or node.writes or is_untyped(node):
         return None
     builder = active_builder()
     start = len(builder.nodes)
@@ -118,9 +120,14 @@ def fitted_arguments(node: Node) -> tuple[Argument, ...]:
     if dtype not in (torch.float32, torch.bfloat16):
         return args
     return tuple(
-        scalar.fit(arg, dtype) if "number" in parameter.type and type(arg) is Value and arg.type == _FLOAT else arg
+        scalar.fit(arg, dtype) if _is_element(parameter) and type(arg) is Value and arg.type == _FLOAT else arg
         for parameter, arg in zip(op.schema.parameters, args, strict=True)
     )
+
+
+def _is_element(parameter: Parameter) -> bool:
+    """Whether the op converts the parameter to a tensor's dtype. `pad` declares its value a float, yet does so."""
+    return "number" in parameter.type or parameter.name == "value"
 
 
 def eliminate_dead_code(

@@ -7,6 +7,7 @@ A symbol's first letter gives its range: `s` is at least 2 (sizes 0 and 1 are sp
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -15,6 +16,9 @@ from typing import Any, Literal, TypeAlias
 from attrs import field, frozen
 
 __all__ = ["Dim", "Size", "evaluate", "lower_bound", "maximum", "minimum", "substitute", "symbol", "symbols_of"]
+
+_MOST_TERMS = 16
+_LONGEST_TEXT = 2000
 
 
 @frozen(cache_hash=True)
@@ -115,6 +119,16 @@ def symbols_of(dim: Dim) -> frozenset[str]:
     return dim.symbols if isinstance(dim, Size) else frozenset()
 
 
+def is_unwieldy(dim: Dim) -> bool:
+    """Whether the size should become a new symbol, since arithmetic on it would grow without bound."""
+    return isinstance(dim, Size) and (len(dim.terms) > _MOST_TERMS or len(dim.text) > _LONGEST_TEXT)
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    """As `sum`, which would sort the terms again after each addition."""
+    return _collect(term for dim in dims for term in _terms(dim))
+
+
 def maximum(left: Dim, right: Dim) -> Dim:
     if never_negative(left - right):
         return left
@@ -132,7 +146,7 @@ _KINDS: dict[str, Callable[[Any, Any], Dim]] = {"//": operator.floordiv, "max": 
 
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     """Replace the symbols that `values` names, and simplify."""
-    if not isinstance(dim, Size) or dim.symbols.isdisjoint(values):
+    if not isinstance(dim, Size) or values.keys().isdisjoint(dim.symbols):
         return dim
 
     def replace(atom: Atom) -> Dim:
@@ -185,13 +199,7 @@ def _atom_bound(atom: Atom) -> int | None:
 
 
 def _map_atoms(size: Size, replace: Callable[[Atom], Dim]) -> Dim:
-    total: Dim = 0
-    for monomial, coefficient in size.terms:
-        term: Dim = coefficient
-        for atom in monomial:
-            term = term * replace(atom)
-        total = total + term
-    return total
+    return total(math.prod(map(replace, monomial), start=coefficient) for monomial, coefficient in size.terms)
 
 
 def _bracketed(dim: Dim) -> str:

@@ -10,6 +10,7 @@ from attrs import evolve, frozen
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import Rule
 from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.inference import is_untyped
 from sferic.ir.operators import active_builder
 from sferic.ir.patterns import Match, Pattern
 from sferic.ir.raising import may_raise
@@ -134,7 +135,8 @@ class Claimer:
         refusals: list[tuple[str, str]] = []
         for executor in self.executors:
             with blaming(executor, f"claiming {node.op}"):
-                reason = executor.declines(node)
+                cannot_allocate = executor.fuses and node.op.name.startswith("aten.") and is_untyped(node)
+                reason = "no rule gives the sizes of its results" if cannot_allocate else executor.declines(node)
                 if reason is None:
                     return Decision(str(node.op), executor, tuple(refusals))
                 if not isinstance(reason, str):

@@ -49,7 +49,7 @@ def is_recorded_custom_op(node: Node) -> bool:
 
 
 def result_check(node: Node, value: Value) -> Callable[..., None]:
-    """`check(result, shape)`, or for a recorded custom op `check(result, shape, strides, shared, others)`.
+    """`check(result, shape)`, or for a custom or untyped op `check(result, shape, strides, shared, others)`.
 
     The result must lie in the memory of `shared`, unless that is None, and else in that of none of `others`.
     """
@@ -75,6 +75,18 @@ def result_check(node: Node, value: Value) -> Callable[..., None]:
         if not _lies_in(result, [shared]) if shared is not None else _lies_in(result, others):
             fail("a tensor that shares other memory than when it was recorded")
         return None
+
+    return check
+
+
+def count_check(node: Node) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`check(results)` gives them back, if the op has returned as many as the node has."""
+    op, count = unwrapped(node)[0], len(node.outputs)
+
+    def check(results: Sequence[Any]) -> Sequence[Any]:
+        if len(results) != count:
+            raise CheckFailed(f"{op} returned another number of tensors than when it was recorded")
+        return results
 
     return check
 

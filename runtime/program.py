@@ -11,6 +11,7 @@ import torch
 
 from sferic.ir.emitter import PythonEmitter
 from sferic.ir.graph import Effect, Graph, Node, bindings, users
+from sferic.ir.inference import is_untyped
 from sferic.ir.raising import has_unknown_results, misses
 from sferic.ir.regions import PatternRegion, Region
 from sferic.ir.sizes import Size
@@ -20,7 +21,7 @@ from sferic.ir.values import Argument, Literal, Value, values_in
 from sferic.registry.executor import Kernel
 from sferic.runtime import Run
 from sferic.runtime._torch import PROFILER_IS_ON, profiler_state
-from sferic.runtime.conform import conform, is_recorded_custom_op, result_check
+from sferic.runtime.conform import conform, count_check, is_recorded_custom_op, result_check
 from sferic.runtime.misses import backup_for, default_generators, save_random_state, take_back
 
 
@@ -153,6 +154,8 @@ class _ProgramEmitter(PythonEmitter):
         if kernel.arguments is not None:
             arguments = [_keyword(name, arguments[position]) for position, name in kernel.arguments]
         line = f"{self.constant(kernel.call, kernel.name)}({', '.join(arguments)})"
+        if kernel.returns_tuple and node.outputs and is_untyped(node):
+            line = f"{self.constant(count_check(node), 'count')}({line})"
         if node.outputs:
             unpack = is_region or kernel.returns_tuple or len(node.outputs) > 1
             line = (f"[{self.declare(node.outputs)}]" if unpack else self.declare(node.outputs)) + f" = {line}"
@@ -164,15 +167,15 @@ class _ProgramEmitter(PythonEmitter):
         return lines
 
     def check_results(self, node: Node) -> list[str]:
-        is_custom = is_recorded_custom_op(node)
+        in_full = is_recorded_custom_op(node) or is_untyped(node)
         tensors = tuple(value for value in node.inputs if value.is_tensor)
         lines = []
         for value, at in zip(node.outputs, node.aliases or (None,) * len(node.outputs), strict=True):
-            if value.is_tensor and (is_custom or self.readers[value]):
+            if value.is_tensor and (in_full or self.readers[value]):
                 expected: list[Argument] = [value, value.shape]
-                if is_custom:
+                if in_full:
                     expected += [value.strides, None if at is None else node.args[at], tensors]
-            elif is_custom and isinstance(value.type, NoneType):
+            elif in_full and isinstance(value.type, NoneType):
                 expected = [value]
             else:
                 continue

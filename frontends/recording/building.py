@@ -34,6 +34,7 @@ class RecordingBuilder(Builder):
         super().__init__()
         self.locate = locate
         self.failure: Unrecordable | None = None
+        self.op: str | None = None  # the op that is being recorded, unless Python code is running
         self.is_open = True  # until the recording fails or is finished
         self.origins: dict[str, int] = {}  # for an input, and each view of it, the input's position
         self.views: dict[str, tuple[Node, int]] = {}  # the node that makes each view, and which output that is

@@ -1,6 +1,7 @@
 """What the recorder finds out about a call of an op: from its overload beforehand, and by observing the real call."""
 
 import functools
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,21 +10,30 @@ from attrs import frozen
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from sferic.frontends._torch import COMPOSITE, Interceptor, backend_key, has_kernel, run_kernel, saves_number
+from sferic.frontends._torch import (
+    COMPOSITE,
+    Interceptor,
+    backend_key,
+    has_kernel,
+    positions_of,
+    run_kernel,
+    saves_number,
+)
 from sferic.frontends.recording.building import Unrecordable
 from sferic.ir import traits
 from sferic.ir._torch import base_of, storage_of, version_of
-from sferic.ir.inference import call_overload, flatten_results, writes_of
+from sferic.ir.inference import call_overload, flatten_results, has_typing_rule, writes_of
 from sferic.ir.operators import Op
 from sferic.ir.saves import RESULT, SavedTensor
 from sferic.ir.types import CPU
-from sferic.ir.values import Argument
+from sferic.ir.values import Argument, Value
 
 Arguments = tuple[Argument, ...]
 
 # The parameters by which an op is told to update running statistics, which its schema doesn't call a write.
 _STATISTICS = ("running_mean", "running_var")
 _UPDATES_WHEN = ("training", "use_input_stats", "train")
+_FEW_VALUES = re.compile("dim|axis|path|reduction|mode|layers")  # in the name of an `int` parameter
 
 
 @frozen
@@ -41,6 +51,8 @@ class OverloadInfo:
     reads_only_types: bool
     sized_by_data: Callable[[Arguments], bool] | None
     sized_by_floats: bool
+    float_positions: tuple[int, ...]  # the `float` parameters
+    int_positions: tuple[int, ...]  # the `int` parameters that may stay symbolic, which makes the node untyped
     is_composite: bool
     ignores_autocast: bool
 
@@ -69,11 +81,23 @@ def overload_info(overload: Any) -> OverloadInfo:
         changes_metadata=op in traits.changes_metadata,
         reads_only_types=op in traits.reads_only_types,
         sized_by_data=functools.partial(traits.sized_by_data.holds, op) if op in traits.sized_by_data else None,
-        sized_by_floats=not is_aten or op in traits.sized_by_floats,
+        sized_by_floats=op in traits.sized_by_floats,
+        float_positions=positions_of(overload, "float"),
+        int_positions=() if is_view else _free_ints(op),
         is_composite=has_kernel(overload, COMPOSITE),
         ignores_autocast=is_aten
         and bool(is_view or writes_of(op) or torch.Tag.pointwise in overload.tags or op in traits.ignores_autocast),
     )
+
+
+def _free_ints(op: Op) -> tuple[int, ...]:
+    """Where an op has rules, a variant for each of the few axes or modes is better than doing without them."""
+    positions = positions_of(op.overload, "int")
+    if not has_typing_rule(op):
+        return positions
+    if writes_of(op) or op in traits.sized_by_data or op in traits.updates_statistics:
+        return ()
+    return tuple(at for at in positions if not _FEW_VALUES.search(op.schema.parameters[at].name))
 
 
 def autocast_device(args: Sequence[Any]) -> torch.device | None:
@@ -152,6 +176,14 @@ class ObservedCall:
 
     def is_argument(self, result: object) -> bool:
         return id(result) in self._positions
+
+    def value_of(self, result: object) -> Value | None:
+        """What stands in the graph for a result that is one of the arguments."""
+        at = self._positions.get(id(result))
+        if at is None:
+            return None
+        pairs = zip(flatten_results(self.real[at]), flatten_results(self.args[at]), strict=True)
+        return next(value for tensor, value in pairs if tensor is result)  # type: ignore[no-any-return]
 
     def writes(self) -> tuple[int, ...]:
         """The positions of the arguments that the op wrote to."""

@@ -18,7 +18,7 @@ import torch
 from sferic.frontends._torch import NumberNode
 from sferic.frontends.recording.symbols import Symbols
 from sferic.ir.facts import Condition
-from sferic.ir.sizes import Dim, Size
+from sferic.ir.sizes import Dim, Size, is_unwieldy
 from sferic.ir.values import Argument, Value
 
 # Applied to sizes, these give a size, and need no node.
@@ -82,12 +82,16 @@ class Symbolic:
 
     def specialize(self) -> Any:
         """The plain value. The graph then serves only that value."""
+        builder = self.symbols.builder
+        if self.symbols.postponed is not None:
+            self.symbols.postponed[id(self)] = self
+            return self.hint
         if isinstance(self.argument, Size):
             return self.symbols.specialize(self.argument)
-        if self.hint != self.hint:
-            calculate("ne", operator.ne, self, self)
-        else:
-            calculate("eq", operator.eq, self, self.hint)
+        if builder.is_open:
+            test = ("ne", (self.argument,) * 2) if self.hint != self.hint else ("eq", (self.argument, self.hint))
+            needs = f"{builder.op} needs a number to be" if builder.op else "a number is"
+            builder.check(builder.compute(*test, bool), True, f"{needs} {self.hint}")
         if type(self.hint) is float and self.hint == 0:  # -0.0 equals 0.0
             bool(calculate("copysign", math.copysign, 1.0, self) > 0)
         return self.hint
@@ -215,7 +219,7 @@ def calculate(name: str, function: Callable[..., Any], *operands: Any) -> Any:
     if integral and name in ("floordiv", "mod", "truediv"):
         bool(operands[1])  # later calls must not divide by zero
     if integral and name in _POLYNOMIAL:
-        return from_size(symbols, function(*args))
+        return from_size(symbols, _abbreviated(symbols, function(*args)))
     if integral and name == "pow" and type(hint) is int:
         power = specialize_number(operands[1])
         return math.prod([operands[0]] * power) if power <= _LARGEST_POWER else specialize_number(operands[0]) ** power
@@ -234,6 +238,16 @@ def calculate(name: str, function: Callable[..., Any], *operands: Any) -> Any:
     if integral and name == "truediv":
         result.ratio = operands[0], operands[1]
     return result
+
+
+def _abbreviated(symbols: Symbols, dim: Dim) -> Dim:
+    """The size, or if it is unwieldy a new symbol that a node defines as it."""
+    if not is_unwieldy(dim):
+        return dim
+    size = symbols.for_result(symbols.builder.fresh_symbol("n"), symbols.hint(dim))
+    symbols.defined.add(size.text)
+    symbols.builder.compute("int", (dim,), int, size)
+    return size
 
 
 def map_numbers(value: Any, function: Callable[[Symbolic], Any]) -> Any:
@@ -255,6 +269,13 @@ def map_numbers(value: Any, function: Callable[[Symbolic], Any]) -> Any:
     if all(map(operator.is_, mapped, items)):
         return value
     return dict(zip(value, mapped, strict=True)) if kind is dict else slice(*mapped) if kind is slice else kind(mapped)
+
+
+def symbolic_in(value: Any) -> list[Symbolic]:
+    """The symbolic numbers in plain containers."""
+    found: list[Symbolic] = []
+    map_numbers(value, found.append)
+    return found
 
 
 def concrete(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -14,20 +15,21 @@ from torch.overrides import TorchFunctionMode
 
 from sferic.frontends._torch import COMPOSITE, Interceptor, run_kernel
 from sferic.frontends.recording import calls
+from sferic.frontends.recording.bindings import BindingCall
 from sferic.frontends.recording.building import TOO_LATE, Unrecordable, nowhere
 from sferic.frontends.recording.calls import Arguments, ObservedCall, OverloadInfo
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
 from sferic.frontends.recording.overlaps import guard_overlaps
 from sferic.frontends.recording.tracker import ValueTracker
-from sferic.frontends.recording.types import require_plain, result_types, specialize_symbols
+from sferic.frontends.recording.types import require_plain, result_types, specialize_symbols, specialized_types
 from sferic.ir._torch import any_autocast, without_autocast
 from sferic.ir.builder import bind
-from sferic.ir.definitions import decomposition, gradient
+from sferic.ir.definitions import decomposition, effect_rule, gradient, type_rule
 from sferic.ir.graph import Effect, Node, Source
-from sferic.ir.inference import call_overload, effect_of, flatten_results, meta_arguments, out_of_place
+from sferic.ir.inference import call_overload, effect_of, flatten_results, is_untyped, meta_arguments, out_of_place
 from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops.autograd import autocast_caches, cached_cast, read_autocast_cache
-from sferic.ir.raising import may_raise
+from sferic.ir.raising import may_raise, on_numbers
 from sferic.ir.rewriting import substitute_arguments
 from sferic.ir.saves import SavedTensor
 from sferic.ir.sizes import Size
@@ -72,6 +74,7 @@ class Recorder(ValueTracker):
         self.divided: frozenset[str] = frozenset()  # composite ops whose parts are recorded in their place
         self.writes_inference_input = False
         self._interceptor: Interceptor | None = None
+        self._binding: BindingCall | None = None  # the one whose op is awaited
         self._saves_cache: dict[Hashable, tuple[SavedTensor, ...]] = {}
         self._stopped = False
         self._exits = ExitStack()
@@ -148,6 +151,17 @@ class Recorder(ValueTracker):
             if was_off:
                 self._suspend()
 
+    def call_binding(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call one of torch's Python bindings. The symbolic numbers that it only hands to its op stay symbolic."""
+        if not self.symbols.has_numbers or self._binding is not None:
+            return function(*args, **kwargs)
+        binding = self._binding = BindingCall(self.symbols, function, args, kwargs)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._binding = None
+            binding.settle()
+
     def item(self, tensor: torch.Tensor) -> Any:
         """`tensor.item()`, symbolic if it is an int or a float."""
         self.specialize(self.shape(tensor))
@@ -171,14 +185,22 @@ class Recorder(ValueTracker):
     def _handle(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         # The dispatcher has taken the mode off for as long as this runs.
         interceptor, self._interceptor = self._interceptor, None
+        info, outer = calls.overload_info(overload), self.builder.op
+        self.builder.op = outer or info.op.packet
         try:
-            return self._run(overload, args, kwargs)
+            # Autocast casts the arguments between a binding and its op.
+            if self._binding is not None and not (overload is torch.ops.aten.to.dtype and any_autocast()):
+                binding, self._binding = self._binding, None
+                with _FailOnError(self):
+                    args, kwargs = binding.restore(info, args, kwargs)
+                binding.settle()
+            return self._run(info, args, kwargs)
         finally:
-            self._interceptor = interceptor
+            self._interceptor, self.builder.op = interceptor, outer
 
-    def _run(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _run(self, info: OverloadInfo, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run one op, and record either it or, if `kernel` gets set, the ops which that kernel of it calls."""
-        info = calls.overload_info(overload)
+        overload = info.overload
         device = calls.autocast_device(args) if any_autocast() else None
         cast = device is not None and calls.was_cast(overload, device)
         if device is not None and overload is torch.ops.aten.to.dtype and self._is_cached_cast(*args[:2]):
@@ -249,10 +271,27 @@ class Recorder(ValueTracker):
         if info.op.packet == "aten.detach_" and not args[0].requires_grad:
             return None
         real = bind(info.op, args, kwargs)
-        if info.sized_by_floats:
-            real = map_numbers(real, lambda number: number.specialize() if type(number) is SymbolicFloat else number)
+        if self.symbols.has_numbers:
+            real = self._specialize_numbers(info, real)
         tracking = torch.is_grad_enabled()
         return ObservedCall(info, real, self.argument(real, detach=not tracking), tracking)
+
+    def _specialize_numbers(self, info: OverloadInfo, real: Arguments, always: bool = False) -> Arguments:
+        """The arguments, with plain numbers in the `float` and `int` parameters whose values the op's rules need."""
+        op = info.op
+        # A user's rules are promised plain floats.
+        always |= not info.is_aten and any(table.find(op) for table in (type_rule, decomposition, gradient))
+
+        def visit(at: int, number: Any) -> Any:
+            if type(number) is SymbolicInt:
+                is_needed = always and at in info.int_positions
+            elif always:
+                is_needed = at in info.float_positions or info.sized_by_floats or not info.is_aten
+            else:  # at a rate of zero, an op such as dropout draws nothing, and may return its argument
+                is_needed = at in info.float_positions and effect_rule.find(op) is not None and not number
+            return number.specialize() if is_needed else number
+
+        return tuple(map_numbers(argument, functools.partial(visit, at)) for at, argument in enumerate(real))
 
     def _add_literal(self, tensor: torch.Tensor) -> None:
         """Make a constant of a tensor that torch has just filled from Python data."""
@@ -289,9 +328,13 @@ class Recorder(ValueTracker):
         is_opaque = info.is_composite and not (gradient.find(info.op) or decomposition.find(info.op))
         if is_opaque and call.tracking and not (writes or effect) and call.ignores_a_gradient(results):
             return False
-        types = result_types(self.symbols, info, call.args, real)
+        types = self._result_types(call, info, real, [call.value_of(item) for item in results])
         if info.is_aten and not writes and aliases and all(map(call.is_argument, results)):
             self._guard_same_shapes(results, types)
+            args = self.symbols.current_arguments(call.args)
+            if is_untyped(Node(info.op, args, ())) or on_numbers(*(args[at] for at in info.float_positions)):
+                # No rule says that it always does so, or that it takes any number. The node is only there to check.
+                self.builder.add(info.op, call.args, types, effect or Effect.CHECK, aliases=aliases)
             if effect and not results[0].numel():
                 self.specialize(results)  # dropout returns its argument only while that is empty
             return True
@@ -299,6 +342,17 @@ class Recorder(ValueTracker):
             guard_overlaps(self.symbols, call.args, writes)
         self._bind_results(call, results, self._add_node(call, types, effect, writes, aliases))
         return True
+
+    def _result_types(
+        self, call: ObservedCall, info: OverloadInfo, real: Sequence[Type], returned: Sequence[Value | None]
+    ) -> Sequence[Type]:
+        """Where the types can't follow the op's sizes and numbers, those are specialized: slower, but right."""
+        types = result_types(self.symbols, info, call.args, real, returned)
+        if types is not None:
+            return types
+        call.real = self._specialize_numbers(call.info, tuple(call.real), always=True)
+        call.args = self.argument(call.real, detach=not call.tracking)
+        return specialized_types(self.symbols, info, call.args, real)
 
     def _add_node(
         self,
@@ -370,7 +424,7 @@ class Recorder(ValueTracker):
         if tensor.requires_grad and not call.tracking:
             raise Unrecordable(f"{info.op} changes a tensor that requires grad, with grad mode off")
         real = self._type_of(tensor, call.tracking)
-        types = result_types(self.symbols, calls.overload_info(view.overload), call.args, [real])
+        types = self._result_types(call, calls.overload_info(view.overload), [real], [None])
         self.bind(tensor, self.builder.add(view, call.args, types, aliases=(0,))[0])
 
     def _type_of(self, result: Any, tracking: bool) -> Type:

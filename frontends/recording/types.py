@@ -13,15 +13,17 @@ from sferic.frontends._torch import is_zero_tensor
 from sferic.frontends.recording.building import Unrecordable
 from sferic.frontends.recording.calls import Arguments, OverloadInfo
 from sferic.frontends.recording.symbols import Symbols
-from sferic.ir.definitions import type_rule, view_rule
+from sferic.ir import traits
+from sferic.ir.builder import Builder
+from sferic.ir.definitions import decomposition, gradient, type_rule, view_rule
 from sferic.ir.facts import at_least, consulting, equal
-from sferic.ir.inference import flatten_results, out_of_place
+from sferic.ir.inference import flatten_results, has_typing_rule, out_of_place
 from sferic.ir.operators import Op
 from sferic.ir.ops.promotion import INTEGERS
-from sferic.ir.rewriting import substitute_arguments
-from sferic.ir.sizes import Dim, Size, symbol
-from sferic.ir.types import PLAIN_TENSORS, TensorType, Type, dense_strides
-from sferic.ir.values import argument_key, map_values, symbols_in, values_in
+from sferic.ir.rewriting import as_tuple, substitute_arguments
+from sferic.ir.sizes import Dim, Size, is_unwieldy, symbol
+from sferic.ir.types import PLAIN_TENSORS, ScalarType, TensorType, Type, dense_strides
+from sferic.ir.values import Value, argument_key, map_values, symbols_in, values_in
 
 log = logging.getLogger("sferic")
 
@@ -82,50 +84,133 @@ def specialize_symbols(symbols: Symbols, args: Arguments) -> None:
         symbols.specialize(symbol(name))
 
 
-def result_types(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type]) -> Sequence[Type]:
-    """An op whose rule is missing, or disagrees with the real result, specializes its symbols: slower, but right."""
-    by_data = info.sized_by_data is not None and info.sized_by_data(args)
+def result_types(
+    symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type], returned: Sequence[Value | None]
+) -> Sequence[Type] | None:
+    """The types that an op's results have at any size. None if its rule is wrong, or has to know the sizes and numbers.
+
+    `returned` has the value of each result that is one of the op's arguments.
+    """
     symbolic = bool(symbols.hints) and bool(symbols_in(args := symbols.current_arguments(args)))
-    varying = set() if info.is_aten else _varying_axes(info.op, substitute_arguments(args, symbols.hints), real)
-    if not (symbolic or by_data or varying):
+    floats = [args[at] for at in info.float_positions] if info.is_aten and not info.sized_by_floats else args
+    has_floats = symbols.has_numbers and any(type(value.type) is ScalarType for value in values_in(floats))
+    by_data = _is_sized_by_data(info, args)
+    if not (symbolic or by_data or has_floats or not info.is_aten):
+        return real
+    varying = _varying_axes(symbols, info, args, real) if has_floats or not info.is_aten else set()
+    if not (symbolic or by_data or has_floats or varying):
         return real
     # The layers of a model repeat, and the facts that a rule needed the first time still hold.
     key = info.op, argument_key(map_values(args, lambda value: value.type)), tuple(real)
     if key in symbols.rule_cache:
         return symbols.rule_cache[key]
     computed = len(symbols.computed)
-    types = _by_rule(symbols, info, args, real)
-    if types is not None:
-        if len(symbols.computed) == computed:
-            symbols.rule_cache[key] = types
-        return types
+    # Rules are written for constants in the place of an `int`.
+    evades_rule = info.is_aten and has_typing_rule(info.op) and symbols_in(args[at] for at in info.int_positions)
+    if evades_rule and not any(isinstance(kind, TensorType) and kind.ndim for kind in real):
+        return None  # only a new size would mark the node as untyped
+    types = NotImplemented if evades_rule else _by_rule(symbols, info, args, real)
+    if types is NotImplemented:
+        if not _can_be_untyped(symbols, info, args, returned):
+            return None
+        is_free = symbolic or (has_floats and info.sized_by_floats)
+        return _read_from_results(symbols, info, symbols.current_arguments(args), real, returned, is_free, varying)
+    if types is not None and len(symbols.computed) == computed:
+        symbols.rule_cache[key] = types
+    return types  # type: ignore[no-any-return]
+
+
+def specialized_types(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type]) -> Sequence[Type]:
+    """Serve only the present sizes of the arguments. Those of the results may still depend on data."""
     specialize_symbols(symbols, args)
-    return [
-        _with_data_sizes(symbols, kind, [axis for axis in range(kind.ndim) if by_data or (at, axis) in varying])
-        if isinstance(kind, TensorType) and (by_data or kind.is_dense)
-        else kind
-        for at, kind in enumerate(real)
-    ]
+    varying = set() if info.is_aten else _varying_axes(symbols, info, args, real)
+    return _read_from_results(symbols, info, args, real, [None] * len(real), False, varying)
+
+
+def _is_sized_by_data(info: OverloadInfo, args: Arguments) -> bool:
+    return info.sized_by_data is not None and info.sized_by_data(args)
+
+
+def _can_be_untyped(symbols: Symbols, info: OverloadInfo, args: Arguments, returned: Sequence[Value | None]) -> bool:
+    """Whether a node may leave its results' types to the checks that the program makes as it runs."""
+    op = info.op
+    if symbols.builder.is_irreversible or op in traits.communicates:
+        return False  # a failed check could not be undone
+    if op.schema.is_out or op in traits.reshapes:
+        return False  # passes rebuild these from their results' sizes
+    if has_typing_rule(op):
+        return op not in traits.sized_by_data and (bool(info.writes) or not any(returned))
+    # A user's gradient rule counts on the relations between sizes that a type rule would give.
+    return info.is_aten or not (gradient.find(op) and any(value.requires_grad for value in values_in(args)))
+
+
+def _read_from_results(
+    symbols: Symbols,
+    info: OverloadInfo,
+    args: Arguments,
+    real: Sequence[Type],
+    returned: Sequence[Value | None],
+    is_free: bool,
+    varying: Collection[tuple[int, int]],
+) -> list[Type]:
+    """The real types with a new symbol for each size that depends on data, or if `is_free`, on the arguments."""
+    by_data = _is_sized_by_data(info, args)
+    # A rule or a pass would take constant sizes on trust. With neither, sizes 0 and 1 can get variants of their own.
+    is_checked = not (has_typing_rule(info.op) or info.writes or info.op in traits.maps_over_lists)
+    known = symbols_in(args)
+
+    def new_size(at: int, axis: int, size: Dim) -> Dim:
+        if by_data or (at, axis) in varying or (is_free and not is_checked):
+            return _data_size(symbols, size)
+        if not is_free or size in (0, 1):
+            return size
+        new = symbols.for_untyped_result(symbols.hint(size), frozenset(known))
+        known.add(new.text)
+        return new
+
+    types = list(real)
+    for at, (kind, value) in enumerate(zip(real, returned, strict=True)):
+        if isinstance(kind, TensorType) and value is not None:
+            same = symbols.current_type(value.type)
+            types[at] = evolve(same, requires_grad=kind.requires_grad, static=False)
+        elif isinstance(kind, TensorType):
+            types[at] = _resized(symbols, kind, tuple(new_size(at, *axis) for axis in enumerate(kind.shape)))
+    return types
+
+
+def _data_size(symbols: Symbols, size: Dim) -> Size:
+    return symbols.for_result(symbols.builder.fresh_symbol("u"), symbols.hint(size))
+
+
+def _resized(symbols: Symbols, real: TensorType, shape: tuple[Dim, ...]) -> TensorType:
+    """The real type with these symbolic sizes. Strides that don't follow from sizes are symbols too."""
+    if shape == real.shape:
+        return real
+    if real.is_dense:
+        return evolve(real, shape=shape, strides=dense_strides(shape, None if real.is_contiguous else real.order))
+    strides = tuple(stride if stride in (0, 1) else _data_size(symbols, stride) for stride in real.strides)
+    return evolve(real, shape=shape, strides=strides)
 
 
 @functools.lru_cache(maxsize=1024)
 def _sizes_seen(op: Op, arguments: Hashable) -> set[tuple[int, int, Dim]]:
-    """Each (result, axis, size) that recordings have had from a custom op, on arguments of these types."""
+    """Each (result, axis, size) that recordings have had from an op, on arguments of these types."""
     return set()
 
 
-def _varying_axes(op: Op, args: Arguments, real: Sequence[Type]) -> set[tuple[int, int]]:
-    """Each (result, axis) of a custom op that has differed between recordings, and so depends on the data."""
+def _varying_axes(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type]) -> set[tuple[int, int]]:
+    """Each (result, axis) that has differed between recordings, and so depends on the data or on a float."""
     shapes = {at: kind.shape for at, kind in enumerate(real) if isinstance(kind, TensorType)}
     sizes = {(at, axis, size) for at, shape in shapes.items() for axis, size in enumerate(shape)}
-    seen = _sizes_seen(op, argument_key(map_values(args, lambda value: value.type)))
+    args = substitute_arguments(args, symbols.hints)
+    seen = _sizes_seen(info.op, argument_key(map_values(args, lambda value: value.type)))
     counts = collections.Counter((at, axis) for at, axis, _ in seen | sizes)
     seen.update(size for size in sizes if counts[size[:2]] <= 2)
     return {place for place, count in counts.items() if count > 1}
 
 
-def _by_rule(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type]) -> list[Type] | None:
-    """The results' types by the op's type rule, or None if it has none or gets them wrong."""
+def _by_rule(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type]) -> Any:
+    """The results' types by the op's rule. NotImplemented if it has none for these arguments; None if it errs."""
     try:
         with symbols.builder, consulting(symbols.decide):
             if rule := view_rule.find(info.op):
@@ -133,13 +218,25 @@ def _by_rule(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequen
             _guard_int_ranges(symbols, info.op, args, real)
             predicted = _predict(info, symbols.current_arguments(args))
             if predicted is NotImplemented:
-                log.debug("%s has no rule for these sizes", info.op)
-                return None
+                return NotImplemented
             predicted = predicted if isinstance(predicted, tuple | list) else [predicted]
-            return [_reconcile(symbols, *pair) for pair in zip(predicted, real, strict=True)]
+            types = [_reconcile(symbols, *pair) for pair in zip(predicted, real, strict=True)]
+            if not any(is_unwieldy(dim) for kind in types if isinstance(kind, TensorType) for dim in kind.shape):
+                return types
+            is_new_memory = info.is_aten and all(at is None for at in info.op.schema.aliases)
+            if not (is_new_memory and _can_be_untyped(symbols, info, args, ())):
+                return types
+            return [_abbreviated(symbols, *pair) for pair in zip(types, real, strict=True)]
     except Exception as error:
         log.debug("the type rule of %s fails: %r", info.op, error)
         return None
+
+
+def _abbreviated(symbols: Symbols, kind: Type, real: Type) -> Type:
+    """The type with a new symbol in place of each unwieldy size, which makes its node an untyped one."""
+    if not (isinstance(kind, TensorType) and isinstance(real, TensorType) and any(map(is_unwieldy, kind.shape))):
+        return kind
+    return _resized(symbols, real, tuple(_data_size(symbols, dim) if is_unwieldy(dim) else dim for dim in kind.shape))
 
 
 def _guard_int_ranges(symbols: Symbols, op: Op, args: Arguments, real: Sequence[Type]) -> None:
@@ -154,6 +251,7 @@ def _guard_int_ranges(symbols: Symbols, op: Op, args: Arguments, real: Sequence[
     for number in numbers:
         # An int that is an input fits 64 bits, but a product of two may not.
         is_large = not number.is_symbol and "n" in number.text and symbols.is_known(number)
+        is_large |= not symbols.defined.isdisjoint(number.symbols)
         for dtype in INTEGERS:
             if is_large if dtype is torch.int64 else dtype in dtypes:
                 limits = torch.iinfo(dtype)
@@ -175,12 +273,16 @@ def _predict(info: OverloadInfo, args: Arguments) -> Any:
     result = NotImplemented if pure is None else _apply_rule(pure, args)
     if result is NotImplemented:
         return NotImplemented if others else target.type
+    result = result[0] if isinstance(result, list) else result
     return target.type if all(map(equal, result.shape, target.shape)) else NotImplemented
 
 
 def _apply_rule(op: Op, args: Arguments) -> Any:
-    rule = type_rule.find(op)
-    return NotImplemented if rule is None else rule(*args)
+    if rule := type_rule.find(op):
+        return rule(*args)
+    with Builder():
+        result = rule(*args) if (rule := decomposition.find(op)) else NotImplemented
+    return result if result is NotImplemented else [value.type for value in as_tuple(result)]
 
 
 def _broadcasts(shape: Sequence[Dim], target: Sequence[Dim]) -> bool:
@@ -204,14 +306,3 @@ def _reconcile(symbols: Symbols, predicted: Type, real: Type) -> Type:
         if isinstance(dim, Size) and not (dim.is_symbol and dim.text[0] == "u"):
             at_least(dim, 0)
     return fitted
-
-
-def _with_data_sizes(symbols: Symbols, real: TensorType, axes: Collection[int]) -> TensorType:
-    """The real type with a new symbol for the size of each of these axes."""
-    if not axes:
-        return real
-    shape = tuple(
-        symbols.for_result(symbols.builder.fresh_symbol("u"), symbols.hint(size)) if axis in axes else size
-        for axis, size in enumerate(real.shape)
-    )
-    return evolve(real, shape=shape, strides=dense_strides(shape, None if real.is_contiguous else real.order))

@@ -12,7 +12,7 @@ from sferic.ir import definitions, traits
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import implementation
 from sferic.ir.graph import Effect, Node
-from sferic.ir.inference import call_overload, flatten_results
+from sferic.ir.inference import call_overload, flatten_results, is_untyped
 from sferic.ir.operators import Op, prims
 from sferic.ir.raising import always, on_numbers
 from sferic.ir.rewriting import expand
@@ -176,12 +176,13 @@ def depends_on_layout(node: Node) -> bool:
     """Whether the node needs its arguments laid out as in eager.
 
     Random ops draw in memory order, and a custom kernel may count on the strides that it has always been given.
+    An untyped node's results are held to eager's strides, which may follow those of its arguments.
     """
     op = node.op
     if not isinstance(op, Op):
         return False
     is_custom = op.namespace != "aten" and not op.is_own
-    return is_custom or node.effect is Effect.RANDOM or traits.reads_layout.holds(op, node.args)
+    return is_custom or node.effect is Effect.RANDOM or traits.reads_layout.holds(op, node.args) or is_untyped(node)
 
 
 @definitions.type_rule(own, conform)

@@ -21,7 +21,7 @@ from sferic.ir.ops.layouts import Shape, agreed, broadcast_shapes, padded, produ
 from sferic.ir.ops.promotion import is_constant, is_tensor, result_type
 from sferic.ir.ops.terms import Term, broadcast, filled, narrow, needs_gradient, positions, where
 from sferic.ir.raising import on_indices
-from sferic.ir.sizes import Dim, Size
+from sferic.ir.sizes import Dim, Size, total
 from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Literal, Value
 
@@ -263,7 +263,8 @@ def cat_type(parts: tuple[Value, ...], dim: int, dtype: torch.dtype) -> TensorTy
     for part in parts[1:]:
         require(part.ndim == len(shape), "tensors to be joined must have the same number of axes")
         pairs = enumerate(zip(shape, part.shape, strict=True))
-        shape = tuple(a + b if axis == dim else agreed(a, b) for axis, (a, b) in pairs)
+        shape = tuple(a if axis == dim else agreed(a, b) for axis, (a, b) in pairs)
+    shape = replaced(shape, dim, total(part.shape[dim] for part in parts))
     orders = {layouts.suggested_order(part) for part in parts}
     return TensorType.dense(dtype, shape, parts[0].device, orders.pop() if len(orders) == 1 else None)
 

@@ -204,6 +204,7 @@ def _target(x: Value, size: Shape | None, factors: tuple[Any, ...] | None) -> An
 def _define_resampling(name: str, rank: int) -> None:
     by_list, by_size, backward = named(f"{name}.vec {name}.default {name}_backward.default")
     error_rule(by_list, by_size)(on_sizes)
+    traits.sized_by_floats(by_list)
     type_rule(by_size)(lambda x, size, *_: _resized(x, size))
     type_rule(backward)(lambda grad, size, shape, *_: layouts.image(grad, shape))
     gradient(by_size)(lambda grad, out, x, size, *settings: backward(grad, size, x.shape, *settings))

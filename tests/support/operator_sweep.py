@@ -8,13 +8,14 @@ import multiprocessing
 import random
 import re
 import sys
+import types
 import warnings
 from unittest import mock
 
 import attrs
 import torch
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import sferic
 import sferic.ir.ops
@@ -23,7 +24,7 @@ from sferic.ir import decomposition
 DTYPES = ["float32", "bfloat16", "int64", "bool"]
 # The relative tolerance; the absolute one is a tenth of it, times the largest finite element.
 TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4, torch.complex64: 1e-4}
-FAILURES = ("fallback", "wrong")
+FAILURES = ("fallback", "retraced", "wrong")
 MOST_SAMPLES_READ = 200
 
 
@@ -31,8 +32,8 @@ MOST_SAMPLES_READ = 200
 class Verdict:
     operator: str
     dtype: str
-    form: str  # "plain", "strided", "empty", "gradient", "in-place" or "error"
-    outcome: str  # "compiled", "fallback" or "wrong"; or "raises", if eager raises the same error
+    form: str  # "plain", "strided", "empty", "gradient", "in-place", "error" or "resized"
+    outcome: str  # "compiled", "fallback", "retraced" or "wrong"; or "raises", if eager raises the same error
     detail: str = ""
 
 
@@ -144,8 +145,7 @@ def compare(info, operator, sample, warm_up, options):
             if isinstance(want, Exception) or isinstance(got, Exception):
                 assert type(got) is type(want), f"it gave {got!r:.200}, where eager gave {want!r:.100}"
                 return "raises", ""
-            varies = getattr(info, "has_nondeterministic_output", False)  # older versions of torch lack the mark
-            assert_same(got, want, has_values=not varies and "empty" not in info.name)
+            assert_same(got, want, has_values(info))
             if sferic.stats(compiled).hits > hits:
                 break
         else:
@@ -153,6 +153,71 @@ def compare(info, operator, sample, warm_up, options):
             return "fallback", told[0] if told else "no call was served by compiled code"
     told = [str(each.message) for each in caught if re.search("(executor.*|capture) failed", str(each.message))]
     return ("fallback", told[0]) if told else ("compiled", "")
+
+
+def compare_sizes(info, samples, options):
+    """Two sizes are traced, and then compiled code should serve a third."""
+    compiled = sferic.compile(call, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for sample in samples:
+            before = sferic.stats(compiled)
+            got = attempt(compiled, info.op, copied(sample))
+            assert not isinstance(got, Exception), f"it raised {got!r:.200}"
+            assert_same(got, attempt(call, info.op, copied(sample)), has_values(info))
+    if told := [str(each.message) for each in caught if issubclass(each.category, sferic.SfericWarning)]:
+        return "fallback", told[0]
+    is_served = sferic.stats(compiled).hits > before.hits
+    return (
+        ("compiled", "")
+        if is_served
+        else ("retraced", str(tree_map_only(torch.Tensor, torch.Tensor.size, vars(sample))))
+    )
+
+
+def has_values(info):
+    varies = getattr(info, "has_nondeterministic_output", False)  # older versions of torch lack the mark
+    return not varies and "empty" not in info.name
+
+
+def resized(sample, old, new, numbers_too):
+    """The sample with each axis of size `old` cut or repeated to `new`, and perhaps each such int changed as well."""
+
+    def resize(leaf):
+        if not is_plain(leaf):
+            return new if numbers_too and type(leaf) is int and leaf == old else leaf
+        tensor = leaf.detach()
+        for axis in (axis for axis, size in enumerate(leaf.shape) if size == old):
+            tensor = tensor.index_select(axis, torch.arange(new, device=leaf.device) % old)
+        return tensor.requires_grad_(leaf.requires_grad)
+
+    first, args, kwargs = tree_map(resize, (sample.input, sample.args, sample.kwargs))
+    return types.SimpleNamespace(input=first, args=args, kwargs=kwargs)
+
+
+def at_three_sizes(info, sample):
+    """The sample at three sizes that eager accepts, if some can be found."""
+    leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
+    sizes = [size for leaf in leaves if is_plain(leaf) for size in leaf.shape]
+    is_factory = not any(isinstance(leaf, torch.Tensor) for leaf in leaves)
+    sizes = [leaf for leaf in leaves if type(leaf) is int and leaf < 1000] if is_factory else sizes
+    for old in dict.fromkeys(size for size in sizes if size > 1):
+        # Growing keeps indices in range, and shrinking keeps a matrix invertible.
+        choices = [(old, 2 * old, 3 * old)] + [(old, old - 1, old - 2)] * (old > 3)
+        for numbers_too, news in itertools.product((True,) if is_factory else (False, True), choices):
+            samples = [resized(sample, old, new, numbers_too) for new in news]
+            if not any(isinstance(attempt(call, info.op, copied(each)), Exception) for each in samples):
+                return samples
+    return None
+
+
+def resized_forms(info, dtype, count, seed, device):
+    torch.manual_seed(seed)
+    is_tracked = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
+    samples = list(itertools.islice(info.sample_inputs(device, dtype, requires_grad=is_tracked), MOST_SAMPLES_READ))
+    random.Random(f"{seed} {info.full_name}").shuffle(samples)
+    found = filter(None, (at_three_sizes(info, sample) for sample in samples))
+    return (("resized", info.op, each) for each in itertools.islice(found, count))
 
 
 def shrink(tensor):
@@ -189,20 +254,23 @@ def forms(info, dtype, count, seed, device):
             yield "error", info.op, error.sample_input
 
 
-def sweep(info, dtype_name, count, seed=0, device="cpu", **options):
-    """The verdicts on one operator of the database."""
-    dtype, verdicts = getattr(torch, dtype_name), []
+def sweep(info, dtype_name, count, seed=0, device="cpu", sizes=False, **options):
+    """The verdicts on one operator of the database. With `sizes`, they say whether a third size needs a new trace."""
+    dtype, verdicts, choose = getattr(torch, dtype_name), [], resized_forms if sizes else forms
     # The database reseeds around each random op, through private calls; here the whole call is seeded instead.
     with warnings.catch_warnings(), mock.patch.object(database(), "wrapper_set_seed", _directly):
         warnings.simplefilter("ignore")
         for form, operator, sample in (
-            forms(info, dtype, count, seed, device) if info.supports_dtype(dtype, device) else ()
+            choose(info, dtype, count, seed, device) if info.supports_dtype(dtype, device) else ()
         ):
             try:
                 # Zeros are valid indices, so an error that depends on data first shows in compiled code.
-                outcome = compare(info, operator, sample, torch.Tensor.zero_ if form == "error" else shrink, options)
+                warm_up = torch.Tensor.zero_ if form == "error" else shrink
+                outcome = (
+                    compare_sizes(info, sample, options) if sizes else compare(info, operator, sample, warm_up, options)
+                )
             except AssertionError as error:
-                outcome = "wrong", f"{error} on {sample.summary()}"
+                outcome = "wrong", str(error) if sizes else f"{error} on {sample.summary()}"
             verdicts.append(Verdict(info.full_name, dtype_name, form, outcome[0], " ".join(outcome[1].split())))
     return verdicts
 
@@ -264,6 +332,7 @@ def main():
     parser.add_argument("--executors", help="default: cpu, or torch for CUDA")
     parser.add_argument("--dynamic", action="store_true", help="make sizes and numbers symbolic")
     parser.add_argument("--fused", action="store_true", help="only operators named after an op that decomposes")
+    parser.add_argument("--sizes", action="store_true", help="trace two sizes, and see whether a third is served")
     arguments = parser.parse_args()
     on_cuda = arguments.device == "cuda"
     executors = (arguments.executors or ("torch" if on_cuda else "cpu")).split(",")
@@ -277,7 +346,7 @@ def main():
     for dtype in arguments.dtypes.split(","):
         verdicts = []
         for info in infos:
-            found = run(info, dtype, arguments.samples, arguments.seed, **options)
+            found = run(info, dtype, arguments.samples, arguments.seed, sizes=arguments.sizes, **options)
             for each in {(v.outcome, v.form == "in-place"): v for v in found if v.outcome in FAILURES}.values():
                 print(f"{each.outcome:8} {each.operator} {dtype} {each.form}: {each.detail[:500]}", flush=True)
             verdicts += found

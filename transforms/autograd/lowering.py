@@ -11,6 +11,7 @@ from sferic.ir.definitions import Rule, decomposition, gradient, is_built_in, tr
 from sferic.ir.errors import SfericError, Undecided
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
+from sferic.ir.inference import is_untyped
 from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops.autograd import grad_via, reread, tape
 from sferic.ir.ops.memory import apply, own
@@ -134,7 +135,12 @@ class _GradientLowerer:
         rule = gradient.find(node.op)
         if foreign := self.claims.gradient(node) or (None if is_built_in(rule) else rule):
             rule = foreign
-        elif _is_complex(node) or traits.has_sparse_gradient.holds(node.op, node.args) or self._eager_saves_more(node):
+        elif (
+            is_untyped(node)
+            or _is_complex(node)
+            or traits.has_sparse_gradient.holds(node.op, node.args)
+            or self._eager_saves_more(node)
+        ):
             return self._on_tape(node, within)
         elif _saves_exposed_input(node, self.saves, _SAVES_NORMALIZED):
             rule = None

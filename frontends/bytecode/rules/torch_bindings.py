@@ -115,7 +115,7 @@ def _guarded(vm: Interpreter, value: Any) -> Any:
 
 def run_directly(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a function whose every dealing with tensors goes through the dispatcher."""
-    return function(*args, **kwargs)
+    return vm.recorder.call_binding(function, args, kwargs)
 
 
 def run_specialized(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from attrs import evolve
 
 from sferic.frontends._torch import GROUP_BY_TYPE, INFER_SIZE, MESHGRID, TensorBase
 from sferic.frontends.bytecode.interpreter import Interpreter
@@ -20,7 +19,6 @@ aten = torch.ops.aten
 
 _ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 _MOST_LISTED = 1024  # each element of a `tolist` takes two nodes
-_MOMENTUM = 6  # its position among the arguments of `torch.batch_norm`
 _MATH = "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh erf fabs"
 _CONVERSIONS = {TensorBase.__int__: int, TensorBase.__float__: float, TensorBase.__index__: operator.index}
 _CONVERSIONS |= {torch.sym_int: int, torch.sym_float: float, torch.sym_max: max, torch.sym_min: min}
@@ -226,20 +224,6 @@ def choose_extreme(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any)
     if dims and all(isinstance(number, int) for number in args) and not vm.recorder.symbols.is_known(dims[0] - dims[1]):
         return from_size(vm.recorder.symbols, (minimum if function is min else maximum)(*dims))
     return function(*args)
-
-
-@torch_rule(torch.batch_norm)
-def _batch_norm(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The binding would specialize the momentum, like any `float`, but a cumulative average changes it each call."""
-    at = _MOMENTUM
-    if len(args) <= at or not is_symbolic(args[at]):
-        return function(*args, **kwargs)
-    momentum = vm.recorder.value(args[at])
-    result = function(*args[:at], concrete(args[at]), *args[at + 1 :], **kwargs)
-    if vm.recorder.failure is None:
-        node = vm.recorder.builder.nodes[-1]
-        vm.recorder.builder.nodes[-1] = evolve(node, args=(*node.args[:at], momentum, *node.args[at + 1 :]))
-    return result
 
 
 # Symbolic numbers and the dispatcher see to these themselves.

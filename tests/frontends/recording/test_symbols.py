@@ -63,11 +63,12 @@ def test_strides_follow_from_sizes_where_they_can():
     assert [str(value.strides) for value in recorder.finish().inputs] == ["(4, 4*s0, 1)", "(s1, 1)"]
 
 
-def test_an_op_without_a_rule_pins():
+def test_an_op_without_a_rule_gives_new_sizes():
     graph = record(
         lambda x, y: (torch.kron(x, x), y.sin()), torch.ones(3), torch.ones(4), dynamic={0: [0], 1: [0]}
     ).graph
-    assert shapes(verify(graph)) == ["[3]", "[s1]"]
+    assert shapes(verify(graph)) == ["[s0]", "[s1]"]
+    assert str(graph.outputs[0].shape) == "(u0,)"
 
 
 def test_a_wrong_rule_pins(monkeypatch):
