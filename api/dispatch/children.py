@@ -2,17 +2,20 @@
 
 A module passes its calls to the function in its `CALL_OVERRIDE` attribute, if it has one. Each known child has ours
 there while the fallback runs. Children become known in a *survey*: a call that is watched by a profile function.
+A tiny module costs more to enter compiled than it saves, so the later surveys are followed by a *race* against eager.
 """
 
 from __future__ import annotations
 
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch.nn import Module
 
 from sferic.frontends._torch import MODULE_CALL
@@ -33,6 +36,9 @@ if TYPE_CHECKING:
 SURVEY_SPACING = 4  # calls 1, 4, 16 and so on are surveys, since a branch may reach new modules
 MAX_IDLE_EVENTS = 20_000  # after so many calls and returns with no module among them, a survey ends
 MAX_FALLBACKS = 4  # a child that falls back so often in a row is left eager until the next survey
+FIRST_RACE = 64  # the call after which surveys are followed by a race
+RACE_CALLS = 8  # half of them with the children compiled, and half without
+MAX_SLOWDOWN = 1.05  # children that make the call slower than this stay eager until the next survey
 
 
 class Child(NamedTuple):
@@ -55,15 +61,25 @@ class Children:
         self.served: dict[int, Child] = {}  # those whose calls come to us
         self.calls = 0
         self.next_survey = 1
+        self.race: list[float] | None = None  # while one is on, the seconds of its calls
         self.running: list[None] = []  # an item for each call that is under way, in any thread
 
     def run(self, parent: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the parent's function."""
         self.calls += 1
-        profile = sys.getprofile()
-        if self.calls < self.next_survey or not (profile is None or type(profile) is _Survey):
-            return self._run_served(parent.function, args, kwargs) if self.served else parent.function(*args, **kwargs)
+        if self.calls >= self.next_survey and (sys.getprofile() is None or type(sys.getprofile()) is _Survey):
+            return self._run_surveyed(parent, args, kwargs)
+        if not self.served:
+            return parent.function(*args, **kwargs)
+        if (race := self.race) is not None:
+            return self._run_raced(race, parent.function, args, kwargs)
+        return self._run_served(parent.function, args, kwargs)
+
+    def _run_surveyed(self, parent: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.next_survey = self.calls * SURVEY_SPACING
+        # The host's clock doesn't show what a GPU saves.
+        self.race = [] if self.calls >= FIRST_RACE and not torch.cuda.is_initialized() else None
+        profile = sys.getprofile()
         survey = _Survey(self, parent)
         try:
             sys.setprofile(survey)
@@ -71,6 +87,18 @@ class Children:
         finally:
             if sys.getprofile() in (survey, None):  # or the function has started a profiler
                 sys.setprofile(profile)
+
+    def _run_raced(
+        self, race: list[float], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        start = time.perf_counter()
+        result = function(*args, **kwargs) if len(race) % 2 else self._run_served(function, args, kwargs)
+        race.append(time.perf_counter() - start)
+        if len(race) >= RACE_CALLS:
+            self.race = None
+            if min(race[::2]) > MAX_SLOWDOWN * min(race[1::2]):
+                self.served = {}
+        return result
 
     def _run_served(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer = _active.children

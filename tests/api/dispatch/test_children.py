@@ -1,8 +1,10 @@
 """A call that falls back runs in Python's own frames, and the modules that it calls stay compiled."""
 
 import copy
+import itertools
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -84,7 +86,8 @@ def test_a_child_that_keeps_falling_back_is_passed_over():
     assert sferic.stats(fast).fallbacks == before + 1
 
 
-def test_children_stay_compiled_past_the_limit_on_traces():
+def test_children_stay_compiled_past_the_limit_on_traces(monkeypatch):
+    monkeypatch.setattr(children, "FIRST_RACE", 1000)
     block = Block()
     function = lambda x, mode: block(x) * len(mode)  # noqa: E731
     fast, x = without_kernels(function, dynamic=False), torch.randn(3)
@@ -96,6 +99,17 @@ def test_children_stay_compiled_past_the_limit_on_traces():
     for _ in range(17):
         fast(x, "a")
     assert entered_by(fast, x, "a").count(function.__code__) == 0
+
+
+@pytest.mark.parametrize(("seconds", "stays"), [(0.5, True), (1.04, True), (1.2, False)])
+def test_children_that_lose_a_race_against_eager_are_left_eager(monkeypatch, seconds, stays):
+    fast = without_kernels(Stubborn(Block()))
+    readings = itertools.accumulate(itertools.cycle([0, seconds, 0, 1]))
+    monkeypatch.setattr(children, "time", SimpleNamespace(perf_counter=readings.__next__))
+    monkeypatch.setattr(torch.cuda, "is_initialized", bool)
+    for _ in range(children.FIRST_RACE + children.RACE_CALLS + 2):
+        fast(torch.randn(2, 3))
+    assert entered_by(fast, torch.randn(2, 3)).count(Block.forward.__code__) == (0 if stays else 2)
 
 
 def test_a_module_on_a_later_branch_is_found():
