@@ -119,7 +119,7 @@ def _device(node: Node) -> torch.device:
 
 def _launches(node: Node) -> bool:
     is_view = bool(node.aliases) and None not in node.aliases and not node.writes
-    does_work = not is_view and node.op.name != "autograd.placeholder"
+    does_work = not is_view and not node.op.name.startswith(("autograd.placeholder", "aten.empty", "aten.new_empty"))
     return does_work and any(value.device.type == "cuda" for value in _tensors(node))
 
 
@@ -143,7 +143,7 @@ def _obstacle(node: Node, static: set[Value]) -> str | None:
     if isinstance(node.op, Region):
         nested = (inner for inner in node.op.graph.nodes if _tensors(inner))
         return next(filter(None, (_obstacle(inner, set()) for inner in nested)), None)
-    if node.op in traits.reads_address:
+    if traits.reads_address.holds(*unwrapped(node)):
         return "it depends on where its argument lies in memory"
     return "it makes the host wait for the GPU" if _waits(node) else None
 

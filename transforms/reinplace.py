@@ -15,10 +15,11 @@ from sferic.ir import traits
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Effect, Graph, Node, dependencies, producers, users
-from sferic.ir.inference import in_place
+from sferic.ir.inference import in_place, unwrapped
 from sferic.ir.operators import Op
 from sferic.ir.ops import memory
 from sferic.ir.ops.memory import ViewPath, apply
+from sferic.ir.ops.triton_kernels import launch
 from sferic.ir.raising import misses
 from sferic.ir.regions import FusionRegion, PatternRegion, Region
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
@@ -90,7 +91,7 @@ class _Reinplacer:
         self.copied_to: dict[Value, set[Value]] = defaultdict(set)  # for each root, the inputs that it is copied into
         self.destination: dict[Value, Value] = {}  # the input that a value, or one computed over it, is copied into
         self.placed_in: dict[Value, Value] = {}  # the input in whose memory a value is computed
-        self.keeps_version: set[Value] = set()  # inputs that only a fused kernel may write: torch bumps the version
+        self.keeps_version: set[Value] = set()  # inputs that only a raw kernel may write: torch bumps the version
         self.note_reads()
 
     def root(self, value: Value) -> Value:
@@ -130,13 +131,13 @@ class _Reinplacer:
 
     def run(self) -> Graph:
         nodes: list[Node] = []
-        overwritten: list[Value] = []  # inputs that fused kernels wrote, whose version counters must still advance
+        overwritten: list[Value] = []  # inputs that raw kernels wrote, whose version counters must still advance
         replaced: dict[Value, Value] = {}
         for position, node in enumerate(self.graph.nodes):
             target = self.unwrapped(node.args[0]) if node.op.name == _COPY else None
             if target is not None and self.placed_in.get(self.unwrapped(node.args[1])) == target:
                 replaced[node.output] = node.args[0]
-                if isinstance(self.made_by[self.unwrapped(node.args[1])].op, Region):
+                if _skips_version(self.made_by[self.unwrapped(node.args[1])]):
                     overwritten.append(target)
             else:
                 nodes.append(replace_inputs(self.with_writes(position, node), replaced))
@@ -181,7 +182,7 @@ class _Reinplacer:
         if not target.tensor.has_strides(result.strides):
             return False
         if owner := self.input_of(target):
-            if owner in self.keeps_version and not isinstance(node.op, Region):
+            if owner in self.keeps_version and not _skips_version(node):
                 return False
             return self.unwrapped(target) == root and self.may_write_input(position) and self.ends_up_in(result, owner)
         return _has_private_results(self.made_by[root]) and self.fills(target, root)
@@ -250,6 +251,11 @@ def _choices(node: Node) -> Iterator[tuple[int, int]]:
             yield 0, 0
     elif not node.effect and _writing_form(op) and type(node.args[0]) is Value and node.args[0].is_tensor:
         yield 0, 0
+
+
+def _skips_version(node: Node) -> bool:
+    """Whether the node is a raw kernel, ours or the user's, whose writes torch doesn't count."""
+    return isinstance(node.op, Region) or unwrapped(node)[0] == launch
 
 
 def _is_same_tensor(node: Node) -> bool:

@@ -282,7 +282,7 @@ def _apply(op: Op, writes: Sequence[int], kept: Sequence[int], *args: Any) -> tu
 
 @implementation(apply_)
 def _apply_in_place(op: Op, writes: Sequence[int], kept: Sequence[int], *args: Any) -> tuple[Any, ...]:
-    results = flatten_results(call_overload(op, args))
+    results = flatten_results(_runner(op.name)(*args))
     if op.namespace == "c10d":
         # A collective may still be writing when it returns, and whoever reads the results doesn't know.
         for result in results:

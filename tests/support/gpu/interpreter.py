@@ -40,6 +40,17 @@ class Interpreted(OnHost, TritonExecutor):
         return launch
 
 
+def interpret(kernel, grid, kinds, values, constants):
+    """Run a `triton.jit` function on raw addresses and numbers, of these kinds."""
+
+    def call(function, *args, **kwargs):
+        return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
+
+    arguments = {name: _argument(kinds[name], value) for name, value in values.items()}
+    with _mended(), np.errstate(all="ignore"), mock.patch.object(type(kernel), "__call__", call):
+        interpreter.InterpretedFunction(kernel.fn)[grid](**arguments, **constants)
+
+
 def _argument(kind, value):
     dtype = tl.str_to_ty(kind, None)
     return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)

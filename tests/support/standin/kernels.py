@@ -1,5 +1,6 @@
-"""The numbers of the executors' kernels. They are built for sm_90, loaded and launched as on a GPU; the driver then
-hands the grid and the arguments that reached it to Triton's interpreter, or to the CUDA C built for the host."""
+"""The numbers of the executors' kernels, and of users' Triton kernels. They are built for sm_90, loaded and launched as
+on a GPU; the driver then hands the grid and the arguments that reached it to Triton's interpreter, or to the CUDA C
+built for the host."""
 
 import ctypes
 import functools
@@ -7,6 +8,7 @@ import struct
 import threading
 
 import torch
+import triton
 
 from sferic.executors.cupy import CupyExecutor
 from sferic.executors.gpu.tiling import WARP
@@ -14,6 +16,7 @@ from sferic.executors.triton import TritonExecutor
 from tests.support.gpu import H100
 
 FORMATS = {torch.float64: "d", torch.int64: "q", torch.int32: "i"}
+TRITON_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d", "u1": "?", "i1": "?"}
 
 _kernels = []
 _numbers = {}  # of the kernels, by their cubins
@@ -41,9 +44,32 @@ class Kernel:
     def __call__(self, x, y, z, threads, arguments):
         if (z, threads) != (1, self.source.tile.warps * WARP):
             raise ValueError(f"it was launched {z} blocks deep, with {threads} threads")
-        words = ctypes.string_at(arguments, 8 * len(self.formats))
         with _one_at_a_time:
-            self.launch((x, y), [struct.unpack_from(kind, words, 8 * at)[0] for at, kind in enumerate(self.formats)])
+            self.launch((x, y), _unpack(self.formats, arguments))
+
+
+class UserKernel:
+    """A `triton.jit` function, as built for one launch. Its constexprs are built in, and don't reach the driver."""
+
+    def __init__(self, source):
+        self.source = source
+        self.kinds = {name: kind for name, kind in source.signature.items() if kind != "constexpr"}
+        self.formats = ["Q" if kind[0] == "*" else TRITON_FORMATS[kind] for kind in self.kinds.values()]
+        self.sizes = bytes(map(struct.calcsize, self.formats))
+
+    def __call__(self, x, y, z, threads, arguments):
+        from tests.support.gpu.interpreter import interpret
+
+        function = self.source.fn
+        constants = {function.arg_names[path[0]]: value for path, value in self.source.constants.items()}
+        values = dict(zip(self.kinds, _unpack(self.formats, arguments), strict=True))
+        with _one_at_a_time:
+            interpret(function, (x, y, z), self.kinds, values, constants)
+
+
+def _unpack(formats, arguments):
+    words = ctypes.string_at(arguments, 8 * len(formats))
+    return [struct.unpack_from(kind, words, 8 * at)[0] for at, kind in enumerate(formats)]
 
 
 def serve(driver):
@@ -63,6 +89,7 @@ def serve(driver):
     driver.standin_delegate(identify, compute)
     _note_builds(TritonExecutor, lambda binary: binary.asm["cubin"])
     _note_builds(CupyExecutor, lambda binary: binary)
+    _note_user_builds()
     _spare_cupy_its_runtime()
 
 
@@ -71,12 +98,29 @@ def _note_builds(kind, cubin_of):
 
     def compile(executor, source, capability):
         binary = build(executor, source, capability)
-        with _one_at_a_time:
-            _numbers[_cubin_at(cubin_of(binary))] = len(_kernels)
-            _kernels.append(Kernel(kind.name, source))
+        _note(cubin_of(binary), Kernel(kind.name, source))
         return binary
 
     kind.compile = compile
+
+
+def _note_user_builds():
+    """`kernel[grid]` builds through this name, and the `triton` executor through `triton.compile`."""
+    build = triton.compiler.compile
+
+    def compile(source, *args, **kwargs):
+        binary = build(source, *args, **kwargs)
+        if all(type(kind) is str for kind in source.signature.values()):  # one that takes a tuple gets no numbers
+            _note(binary.asm["cubin"], UserKernel(source))
+        return binary
+
+    triton.compiler.compile = compile
+
+
+def _note(cubin, kernel):
+    with _one_at_a_time:
+        _numbers[_cubin_at(cubin)] = len(_kernels)
+        _kernels.append(kernel)
 
 
 def _cubin_at(address):
