@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from sferic.frontends.guards.boundary import same_value
-from sferic.frontends.guards.paths import AccessPath, CallArgument, Item, fetch, last_step
+from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, Item, fetch, last_step
 from sferic.ir.errors import reraise_interruption
+
+_SETTLED_TRACES = 2  # so many traces leave the sizes of a tensor that is marked static fixed
 
 
 class _Layout(NamedTuple):
@@ -26,15 +28,26 @@ class DynamicPolicy:
         self.layouts: dict[AccessPath, _Layout] = {}
         self.axes: dict[tuple[AccessPath, int], set[int]] = {}  # by path and rank
         self.strides: dict[tuple[AccessPath, int], set[int]] = {}
+        self.traces = 0
+        self.likely: dict[tuple[AccessPath, int], set[int]] = {}  # has each tensor that has been seen
+        self.expects_change = False  # some size has changed, so those that are seen for the first time will too
+        self.changing_arguments: set[int | str] = set()  # an int that is found in one of these is likely to be a size
 
     def varies(self, path: AccessPath, value: float | str) -> bool:
         """Whether the number or string at this path should be symbolic."""
         if self.dynamic is False:
             return False
+        is_new = self.changing_arguments and path not in self.values
+        is_new_size = is_new and type(value) is int and value > 1 and _argument_of(path) in self.changing_arguments
         before = self.values.setdefault(path, value)
-        if not same_value(before, value) or (self.dynamic and _is_argument(path)):
+        if is_new_size or not same_value(before, value) or (self.dynamic and _is_argument(path)):
             self.varying_values.add(path)
         return path in self.varying_values
+
+    def will_vary(self, path: AccessPath, value: object) -> bool:
+        """Whether this is the first change of a number or string that later traces leave symbolic."""
+        before = self.values.get(path, value)
+        return path not in self.varying_values and type(before) is type(value) and before is not value
 
     def varying_axes(
         self, path: AccessPath, tensor: torch.Tensor, static: bool
@@ -46,8 +59,21 @@ class DynamicPolicy:
         before = self._note_changes(path, layout)
         self.layouts[path] = layout
         key = path, tensor.ndim
+        self.likely[key] = likely = {*self._likely_axes(path, tensor, static), *self.likely.get(key, ())}
         axes = range(tensor.ndim) if self.dynamic and not static else self.axes.get(key, ())
-        return {axis: before and before.shape[axis] for axis in axes}, self.strides.get(key, set())
+        return dict.fromkeys(likely) | {axis: before and before.shape[axis] for axis in axes}, self.strides.get(
+            key, set()
+        )
+
+    def _likely_axes(self, path: AccessPath, tensor: torch.Tensor, static: bool) -> range:
+        """The axes that are expected to change, though they haven't yet. An op that needs one fixed still fixes it."""
+        if not self.expects_change or isinstance(tensor, torch.nn.Parameter):
+            return range(0)
+        if static and (self.traces <= _SETTLED_TRACES or _argument_of(path) not in self.changing_arguments):
+            return range(0)
+        if (path, tensor.ndim) not in self.likely:
+            return range(tensor.ndim - tensor.is_floating_point())  # features seldom change, and kernels gain by that
+        return range(1 if self.axes.get((path, tensor.ndim)) else 0)  # where a length changes, so will the batch
 
     def _note_changes(self, path: AccessPath, layout: _Layout) -> _Layout | None:
         """Note what has changed since the last trace. Gives the layout that it saw, if that had the same rank."""
@@ -68,6 +94,7 @@ class DynamicPolicy:
         If one layer's `keys` have grown, so will the other layers' `keys`, and then any tensor with an axis of that
         size. Without this, a cache of several parts would cost a trace for each.
         """
+        self.traces += 1
         if self.dynamic is not None:
             return
         tensors: list[tuple[object, _Layout, set[int]]] = []  # each with its name, and its set of symbolic axes
@@ -92,6 +119,10 @@ class DynamicPolicy:
             matching = [axis for axis, size in enumerate(layout.shape) if size in spread_sizes and size > 1]
             if len(matching) == 1 and not axes:
                 axes.update(matching)
+        self.expects_change = any(self.axes.values())
+        if self.expects_change and self.traces > _SETTLED_TRACES:
+            given = (*enumerate(args), *kwargs.items())
+            self.changing_arguments = {key for key, value in given if not isinstance(value, torch.nn.Module)}
 
 
 def _layout(tensor: Any, static: bool) -> _Layout | None:
@@ -105,6 +136,13 @@ def _is_implied(layout: _Layout, axis: int) -> bool:
     stride = layout.strides[axis]
     others = (size * step for at, (size, step) in enumerate(zip(*layout[:2], strict=True)) if at != axis and size > 1)
     return layout.shape[axis] <= 1 or stride <= 1 or stride in others
+
+
+def _argument_of(path: AccessPath) -> int | str | None:
+    """The position or keyword of the argument in which a path starts."""
+    while isinstance(path, Item | Attribute):
+        path = path.base
+    return path.key if type(path) is CallArgument else None
 
 
 def _is_argument(path: AccessPath) -> bool:
