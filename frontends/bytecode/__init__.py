@@ -6,6 +6,7 @@ becomes a guard or a graph input, and a write becomes an effect. A *refusal* end
 From the top down, each importing only from those below it (the interpreter is passed down as `vm`):
 
     capture.py        the way in: runs one call, and assembles its graph, guards and effects
+    causes.py         what the recording has assumed, in the user's terms
     recipes.py        how later calls rebuild the fresh objects that outlive the call
     rules/            what to do for each callable that isn't interpreted. Its docstring says how to add a rule
     control.py        instructions: jumps, calls, generators, exceptions, imports and `match`
@@ -13,13 +14,15 @@ From the top down, each importing only from those below it (the interpreter is p
     interpreter.py    the loop over instructions, exceptions, and refusals
     calls.py          the table of rules, and the choice of how each call is made
     protocols/        attributes, items, operators, iteration and text, step by step as CPython does them
+    number_lists.py   outside lists of numbers that the guards turn into tensors
+    lookups.py        look-ups with a changing key, which the guards repeat
     settings.py       pure functions that turn out to read the locale or another setting
     containers.py     guards and effects for outside dicts, lists, deques and sets
     outside.py        the path of each outside object, with the call's guards, inputs and effects
     recorder.py       the recorder of tensor ops, extended with tensors' attributes and torch's global state
     rehearsal.py      how to take a trace back, so that a user's pass applies to that call too
     frames.py         interpreted frames, and real frames and generators that stand for them
-    deferred.py       text that later calls make anew
+    deferred.py       text and NumPy scalars that later calls make anew
     kinds.py          which types are guarded by value, by identity or by their contents
     decoder.py        each Python version's bytecode as one instruction set
 """

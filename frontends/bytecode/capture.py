@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from attrs import evolve, frozen
 
+from sferic.frontends.bytecode.causes import explain_recording
 from sferic.frontends.bytecode.frames import without_interpreter
 from sferic.frontends.bytecode.interpreter import Interpreter, Refusal, has_changed_nothing, summary
 from sferic.frontends.bytecode.outside import Policy
@@ -146,7 +147,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     operand = recipes.operand(result)
     outside.guard_aliases()
     vm.containers.guard_aliases()
-    graph = recorder.finish(name)
+    graph, causes = explain_recording(recorder.finish(name), recorder.symbols, [path for path, _ in outside.inputs])
     for function, args in recorder.state.changes():
         recipes.step(function, *args)
     written = tuple(sorted(recorder.written))
@@ -169,6 +170,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
         autocast=recorder.state.autocast,
         epilogue=tuple(recipes.steps),
         result=operand,
+        causes=causes,
     )
     return whole, graph
 

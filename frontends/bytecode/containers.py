@@ -45,6 +45,8 @@ class SharedContainer:
         self.before: tuple[Any, ...] | None = None  # the items or keys at entry, once there is a write
         self.written: set[Any] = set()
         self.appended: list[Any] = []
+        self.popped = 0  # how many of the items at entry are gone, all from one end
+        self.pops_front = False
         # Once it is read whole: the container, or if it should hold symbolic values, a `shadow` that does.
         self.view: Any = None
         self.is_iterated = False
@@ -167,7 +169,9 @@ class Containers:
             outside.guard(GuardKind.LENGTH, path, len(before))
             if shared.base is deque:
                 outside.attribute(real, "maxlen")
-            items = [self._read_item(shared, path, index, item) for index, item in enumerate(before)]
+            first = shared.popped * shared.pops_front
+            kept = range(first, first + len(before) - shared.popped)
+            items = [self._read_item(shared, path, index, before[index]) for index in kept]
             items += shared.appended
             return real if all(current_value(item) is item for item in items) else shared.shadow(items)
         if before:
@@ -194,7 +198,7 @@ class Containers:
     def item(self, sequence: Any, index: int) -> Any:
         """An item of a list, or MISSING if the list must be read whole."""
         shared = self.find(sequence)
-        if shared is None or shared.view is not None or type(sequence) is not list:
+        if shared is None or shared.view is not None or shared.popped or type(sequence) is not list:
             return MISSING
         added = len(shared.appended)
         if -added <= index < 0:
@@ -211,9 +215,10 @@ class Containers:
         if shared.written or (shared.appended and shared.base is deque):
             return shared.base.__len__(self.read_all(container))
         path, values = self._length(shared), self.outside.values
+        growth = len(shared.appended) - shared.popped
         if path not in values:
-            values[path] = self.outside.read(path, shared.base.__len__(container) - len(shared.appended))
-        return values[path] + len(shared.appended)
+            values[path] = self.outside.read(path, shared.base.__len__(container) - growth)
+        return values[path] + growth
 
     def is_empty(self, container: Any) -> bool:
         shared = self.find(container)
@@ -244,6 +249,22 @@ class Containers:
         shared.appended.append(value)
         method(sequence, current_value(value))
         self.outside.add_effect(method, sequence, value)
+
+    def pop(self, method: Any, sequence: Any, *index: Any) -> Any:
+        """`pop` or `popleft`. Taking from one end guards only the item that is taken, and not the length."""
+        shared = self.find(sequence)
+        is_front = method is deque.popleft or index == (0,)
+        is_at_end = not index or (method is list.pop and index in ((0,), (-1,)))
+        if shared is None or shared.view is not None or shared.appended or not (is_at_end and shared.is_exact):
+            return self.change(method, sequence, *index)
+        if not sequence or (shared.popped and shared.pops_front != is_front):
+            return self.change(method, sequence, *index)
+        self._note_write(shared)
+        position = shared.popped if is_front else -1 - shared.popped
+        item = self._read_item(shared, shared.path, position, method(sequence, *index))
+        shared.popped, shared.pops_front = shared.popped + 1, is_front
+        self.outside.add_effect(method, sequence, *index)
+        return item
 
     def change(self, method: Callable[..., Any], container: Any, *args: Any) -> Any:
         """Call a C method that changes a container, and that neither calls back nor keeps a list that it is given."""

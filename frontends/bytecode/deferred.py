@@ -1,8 +1,9 @@
-"""Values that later calls compute anew: symbolic numbers, and text made from them.
+"""Values that later calls compute anew: symbolic numbers, and the text and NumPy scalars made from them.
 
 They exist only inside the interpreter. `Concretizer` replaces them before anyone else can see them.
 """
 
+import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Container
 from functools import cache, partial
@@ -46,11 +47,35 @@ class DeferredText(str):
         return text
 
 
+def _specializing(function: Callable[..., Any]) -> Any:
+    return lambda self, *others: function(self.__class__(self.number.specialize()), *others)
+
+
+class DeferredScalar:
+    """A NumPy scalar that holds a symbolic number. Native code that converts or compares it specializes that."""
+
+    __slots__ = ("number", "recipe")
+
+    def __init__(self, cls: type, number: Any) -> None:
+        self.number = number
+        self.recipe = DeferredCall(cls, (number,), cls(concrete(number)))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.recipe.value)
+
+    __bool__, __int__, __float__, __index__ = map(_specializing, (bool, int, float, operator.index))
+    __eq__, __hash__, __repr__, __str__, __format__ = map(_specializing, (operator.eq, hash, repr, str, format))
+
+
+DEFERRED = (DeferredText, DeferredScalar)  # each has a `recipe`
+
+
 def visible_type(value: Any) -> type:
     """The type that the value would have in an eager run."""
     cls = type(value)
-    if cls is DeferredText:
-        return str
+    if cls in DEFERRED:
+        return type(value.recipe.value)
     return python_type(value) if is_symbolic(value) else cls
 
 
@@ -59,7 +84,7 @@ def current_value(value: Any, copy: bool = False) -> Any:
     cls = type(value)
     if cls in ATOMS:
         return value
-    if cls is DeferredText:
+    if cls in DEFERRED:
         return value.recipe.value
     if cls is DeferredCall:
         return value.value

@@ -10,6 +10,7 @@ from types import MethodType, TracebackType
 from typing import Any
 
 from attrs import define
+from torch.nn import Module
 
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.containers import Containers
@@ -18,7 +19,7 @@ from sferic.frontends.bytecode.frames import LOOP, Frame, is_library, is_users, 
 from sferic.frontends.bytecode.outside import Outside, Policy
 from sferic.frontends.bytecode.protocols import attributes, iteration
 from sferic.frontends.bytecode.recorder import TorchRecorder
-from sferic.frontends.guards.paths import MISSING
+from sferic.frontends.guards.paths import MISSING, AccessPath, describe
 from sferic.ir.errors import SfericError, is_interruption
 from sferic.ir.graph import Effect, Source
 
@@ -64,6 +65,7 @@ class Interpreter:
         self.namespaces: dict[int, Any] = {}  # the `__dict__` of each outside object
         self.functions: dict[int, Any] = {}  # the outside functions whose code is guarded
         self.families: dict[int, tuple[Any, list[Any]]] = {}  # the rules found for a code object or a C method
+        self.module_names: dict[AccessPath, str] = {}
         self.rule_state: dict[Any, Any] = {}  # what rules keep from one call of theirs to the next
         self.finalizers: list[Callable[[], None]] = []  # what rules have left to do once the call has returned
         self.kept_by_torch: list[Any] = []  # fresh objects that torch keeps, though they are neither result nor effect
@@ -191,7 +193,17 @@ class Interpreter:
         """The line that the user would call the current one."""
         frame = next((frame for frame in reversed(self.frames) if not frame.code.is_library), None)
         frame = frame or (self.frames[-1] if self.frames else None)
-        return None if frame is None else Source(frame.code.native.co_filename, frame.line)
+        return None if frame is None else Source(frame.code.native.co_filename, frame.line, self._running_module())
+
+    def _running_module(self) -> str:
+        """The path of the innermost outside module that has a method running."""
+        for frame in reversed(self.frames):
+            owner = frame.locals[0] if frame.locals else None
+            if issubclass(type(owner), Module) and (path := self.outside.paths.get(id(owner))):
+                if path not in self.module_names:
+                    self.module_names[path] = describe(path)
+                return self.module_names[path]
+        return ""
 
     def users_line(self) -> Source | None:
         """The current line of the innermost frame that belongs to no library, installed ones included."""

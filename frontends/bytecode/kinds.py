@@ -117,5 +117,11 @@ def is_array(value: Any) -> bool:
     return type(value).__name__ == "ndarray" and type(value).__module__ == "numpy" and value.dtype.kind != "O"
 
 
+@_per_class
+def is_numpy_number(cls: type) -> bool:
+    """Whether this is a class of NumPy's whose scalars a Python int or float can hold."""
+    return cls.__module__ == "numpy" and bool(re.fullmatch(r"float(16|32|64)|u?int\d+", cls.__name__))
+
+
 def array_root(array: Any) -> Any:
     return array if array.base is None else array.base

@@ -13,7 +13,7 @@ import torch
 from sferic.frontends._torch import is_static
 from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, OutsideString
-from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, kind_of, parts
+from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, is_numpy_number, kind_of, parts
 from sferic.frontends.bytecode.recorder import TorchRecorder
 from sferic.frontends.bytecode.rehearsal import Rehearsal
 from sferic.frontends.guards import paths
@@ -94,7 +94,7 @@ class Outside:
 
     def guard(self, kind: GuardKind, path: AccessPath, expected: Any) -> None:
         if self.is_open:
-            self.guards.append(Guard(kind, path, expected))
+            self.guards.append(Guard(kind, path, expected, self.recorder.builder.locate()))
 
     def read(self, path: AccessPath, value: Any, may_vary: bool = True) -> Any:
         """Guard a value that was found at a path, and give what the interpreter should work with."""
@@ -109,6 +109,10 @@ class Outside:
         elif may_vary and cls is str and self.policy.varies(path, value):
             self.guard(GuardKind.TYPE, path, str)
             return DeferredText(OutsideString(path, value))
+        elif may_vary and is_numpy_number(cls) and self._varies(path, value.item()):
+            self.guard(GuardKind.TYPE, path, cls)
+            number = value.item()
+            return deferred.DeferredScalar(cls, self.symbolic_number(CallResult(type(number), (path,)), number))
         elif kind is Kind.VALUE or is_free_builtin(value):
             self.guard(GuardKind.EQUALS, path, value)
         elif kind is Kind.TUPLE:
@@ -143,7 +147,7 @@ class Outside:
         if type(value) in (tuple, torch.Size):
             varying = [self._holds_varying(Item(path, index), item) for index, item in enumerate(value)]
             return any(varying)  # of a list, so that the policy sees every item
-        return self._varies(path, value)
+        return self._varies(path, value.item() if is_numpy_number(type(value)) else value)
 
     def _read_tuple(self, path: AccessPath, value: Any, may_vary: bool) -> Any:
         cls, old = type(value), parts(value)
@@ -237,7 +241,7 @@ class Outside:
     def specialize(self, value: Any) -> Any:
         """Guard or check that the symbolic numbers in a value are what they are now, and give the plain value."""
         cls = type(value)
-        if cls is DeferredText:
+        if cls in deferred.DEFERRED:
             self.specialize(value.recipe)
         elif cls is OutsideString:
             self.guard(GuardKind.EQUALS, value.path, value.value)

@@ -12,7 +12,7 @@ from torch import Tensor
 from sferic.frontends._torch import is_untracked_view
 from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.containers import raw_items
-from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, OutsideString, PrintedObject
+from sferic.frontends.bytecode.deferred import DeferredCall, OutsideString, PrintedObject
 from sferic.frontends.bytecode.kinds import Kind, from_parts, is_array, is_immutable_class, kind_of, parts
 from sferic.frontends.bytecode.outside import Outside
 from sferic.frontends.guards import boundary
@@ -70,7 +70,7 @@ class Recipes:
         cls = type(value)
         if is_symbolic(value):
             return GraphOutput(self.outside.recorder.output(value))
-        if cls is DeferredText:
+        if cls in deferred.DEFERRED:
             return value.recipe.path if isinstance(value.recipe, OutsideString) else self.operand(value.recipe)
         if cls is DeferredCall:
             return self.step(value.function, *value.args)

@@ -3,15 +3,17 @@
 The epilogue is the list of calls that repeat the function's Python side effects and rebuild the objects that it made.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
 import torch
-from attrs import frozen
+from attrs import Factory, field, frozen
 
-from sferic.frontends.guards.paths import AccessPath, Constant, describe, show
+from sferic.frontends.guards.paths import AccessPath, Constant, describe, show, with_names
 from sferic.ir.facts import Condition
+from sferic.ir.graph import Source
+from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import byte_span
 
 
@@ -39,6 +41,7 @@ class Guard:
     kind: GuardKind
     path: AccessPath
     expected: Any
+    where: Source | None = field(default=None, eq=False)  # the line that read the value
 
     def __str__(self) -> str:
         if self.kind is GuardKind.DISTINCT:
@@ -100,6 +103,8 @@ class Boundary:
     autocast: tuple[str, ...] = ()  # the device types whose autocast is on at entry
     epilogue: tuple[EpilogueCall, ...] = ()
     result: Operand = _NOTHING
+    # Why it holds, for messages: by condition, check's message, fixed value (`x.shape[0]`) or op with a fixed result.
+    causes: Mapping[str | Condition, str] = Factory(dict)
 
 
 # Epilogue calls that the entry writes as literals.
@@ -115,6 +120,18 @@ def make_list(*items: Any) -> list[Any]:
 
 def make_dict(*keys_and_values: Any) -> dict[Any, Any]:
     return dict(zip(keys_and_values[::2], keys_and_values[1::2], strict=True))
+
+
+def spell_condition(condition: Condition, names: Mapping[str, str]) -> str:
+    """`x.shape[0] == 26` for `s0 - 26 == 0`."""
+    size, relation = condition.size, str(condition.relation)
+    if not isinstance(size, Size):
+        return str(condition)
+    right: Dim = sum(Size(((term, -factor),)) if term else -factor for term, factor in size.terms if factor < 0)
+    left = size + right
+    if not isinstance(left, Size):
+        left, right, relation = right, left, relation.replace(">", "<")
+    return with_names(f"{left} {relation} {right}", names)
 
 
 def same_value(a: Any, b: Any) -> bool:

@@ -2,8 +2,7 @@
 
 import functools
 import keyword
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -25,16 +24,27 @@ from sferic.frontends.guards.boundary import (
     make_tuple,
     overlap_groups,
     same_value,
+    spell_condition,
 )
-from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, CallResult, Constant, Item, describe
+from sferic.frontends.guards.paths import (
+    AccessPath,
+    Attribute,
+    CallArgument,
+    CallResult,
+    Constant,
+    Item,
+    describe,
+    with_names,
+)
 from sferic.ir.emitter import PythonEmitter
 from sferic.ir.errors import Miss, reraise_interruption
 from sferic.ir.graph import bindings
-from sferic.ir.sizes import Size
+from sferic.ir.sizes import Dim, Size, symbols_of
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Value
 
 MISSED = 1 << 60  # the `progress` of a call that passed every guard, but whose program missed
+_MOST_SHOWN = 4  # values, in the reason why a condition failed
 
 
 class Failure:
@@ -77,7 +87,8 @@ def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[A
     """`inputs` are the graph's, and `examples` their real values. Torch's modes must be those of the recorded call."""
     emitter = _EntryEmitter(boundary)
     emitter.write(inputs, examples)
-    emitter.globals.update(Failure=Failure, Miss=Miss, same=same_value, missed=_missed, report=report)
+    emitter.globals.update(Failure=Failure, Miss=Miss, same=same_value, report=report)
+    emitter.globals.update(missed=functools.partial(_missed, boundary.causes))
     emitter.globals.update(raised=functools.partial(_raised, emitter.guard_at_line))
     return EntryCode(emitter.define("sferic entry").__code__, emitter.globals, boundary.streams)
 
@@ -90,8 +101,20 @@ def _raised(guard_at_line: dict[int, object], error: Exception) -> Failure:
     return Failure(guard_at_line[at], at)
 
 
-def _missed(miss: Miss) -> Failure:
-    return Failure(str, MISSED, (str(miss),), miss.error)
+def _missed(causes: Mapping[Any, str], miss: Miss) -> Failure:
+    return Failure(_explain_check, MISSED, (str(miss), causes), miss.error)
+
+
+def _explain_check(message: str, causes: Mapping[Any, str]) -> str:
+    if message in causes:
+        return f"the check `{message}` failed. {causes[message]}"
+    cause = causes.get(message.partition(" returned ")[0])
+    return f"{message}. {cause}" if cause else message
+
+
+def _explain_size(wanted: str, names: Sequence[str], cause: str | None, *values: int) -> str:
+    found = ", ".join(f"`{name}` is {value}" for name, value in zip(names, values, strict=True))
+    return f"the guard `{wanted}` failed: {found}" + (f". {cause}" if cause else "")
 
 
 def _restoring_random_state(call: EntryCall, streams: Sequence[RandomStream]) -> EntryCall:
@@ -280,7 +303,9 @@ class _EntryEmitter(_PathEmitter):
         strides = [[step if type(step) is int and size != 1 else None for size, step in axes] for axes in layouts]
         names = ", ".join(map(self.variable, paths))
         check = self.constant(tensor_checker(list(map(_as_at_entry, examples, types)), shapes, strides))
-        self.require(f"not {check}({names})", functools.partial(_explain_tensors, paths, types), names)
+        self.require(
+            f"not {check}({names})", functools.partial(_explain_tensors, paths, types, self.boundary.causes), names
+        )
 
     def check_sizes(self, inputs: Sequence[Value], names: Sequence[str]) -> None:
         """Read each symbol from the first size or stride that has it, then check all the others against it."""
@@ -295,15 +320,19 @@ class _EntryEmitter(_PathEmitter):
                 self.require(f"not {-(2**62)} < {symbol} < {2**62}", f"abs({legend[symbol]}) < 2 ** 62")
             if symbol[0] in "su":
                 least = 2 if symbol[0] == "s" else 0
-                self.require(f"{symbol} < {least}", f"{legend[symbol]} >= {least}")
+                cause = "Sizes 0 and 1 get variants of their own" if least else None
+                self.require_size(
+                    f"{symbol} < {least}", f"{legend[symbol]} >= {least}", {symbol: legend[symbol]}, cause
+                )
 
-        def readable(expression: object) -> str:
-            return re.sub(r"\b[sun]\d+\b", lambda match: legend.get(match[0], match[0]), str(expression))
+        def require_equal(found: str, place: str, size: Dim) -> None:
+            wanted = f"{place} == {with_names(size, legend)}"
+            self.require_size(f"{found} != {size}", wanted, {found: place}, self.boundary.causes.get(place))
 
         for value, name in name_of.items():
             kind = value.type
             if isinstance(kind, ScalarType) and kind.size is not None and legend.get(str(kind.size)) != label[value]:
-                self.require(f"{name} != {kind.size}", f"{label[value]} == {readable(kind.size)}")
+                require_equal(name, label[value], kind.size)
             elif isinstance(kind, TensorType):
                 strides = [stride if size != 1 else 0 for size, stride in zip(kind.shape, kind.strides, strict=True)]
                 for suffix, dims in ((".shape", kind.shape), (".stride()", strides)):
@@ -312,10 +341,15 @@ class _EntryEmitter(_PathEmitter):
                     if axes:
                         self.line(f"dims = {name}{suffix}")
                     for axis in axes:
-                        wanted = f"{label[value]}{suffix}[{axis}] == {readable(dims[axis])}"
-                        self.require(f"dims[{axis}] != {dims[axis]}", wanted)
+                        require_equal(f"dims[{axis}]", f"{label[value]}{suffix}[{axis}]", dims[axis])
         for condition in self.boundary.conditions:
-            self.require(f"not ({condition})", readable(condition))
+            shown = {symbol: legend[symbol] for symbol in sorted(symbols_of(condition.size))[:_MOST_SHOWN]}
+            cause = self.boundary.causes.get(condition)
+            self.require_size(f"not ({condition})", spell_condition(condition, legend), shown, cause)
+
+    def require_size(self, violation: str, wanted: str, shown: Mapping[str, str], cause: str | None) -> None:
+        """`shown` has the expressions whose values the failure reports, each with its name in the user's terms."""
+        self.require(violation, functools.partial(_explain_size, wanted, [*shown.values()], cause), ", ".join(shown))
 
     def check_aliases(self, names: Sequence[str]) -> None:
         if self.boundary.written and len(names) > 1:
@@ -357,11 +391,17 @@ def _overlaps_are(expected: tuple[tuple[int, ...], ...], written: frozenset[int]
     return overlap_groups(inputs, written, whole) == expected
 
 
-def _explain_tensors(paths: Sequence[AccessPath], types: Sequence[TensorType], *tensors: Any) -> str:
+def _explain_tensors(
+    paths: Sequence[AccessPath], types: Sequence[TensorType], causes: Mapping[Any, str], *tensors: Any
+) -> str:
     for path, expected, tensor in zip(paths, types, tensors, strict=True):
         if difference := _difference(expected, tensor):
             attribute, wanted, found = difference
-            return f"the guard `{describe(path)}{attribute} == {wanted}` failed: it is {found}"
+            subject = describe(path) + attribute
+            sizes = zip(expected.shape, tensor.shape, strict=True) if attribute == ".shape" else ()
+            changed = [f"{subject}[{axis}]" for axis, (a, b) in enumerate(sizes) if type(a) is int and a != b]
+            cause = next((f". {causes[place]}" for place in changed if place in causes), "")
+            return f"the guard `{subject} == {wanted}` failed: it is {found}{cause}"
     if len({*map(id, tensors)}) < len(tensors):
         return "the guard that the tensors are distinct failed: one is given twice"
     return "the guard on the tensors' classes, and on torch's modes, failed"
@@ -379,5 +419,5 @@ def _difference(expected: TensorType, tensor: Any) -> tuple[str, object, object]
     layout = (".shape", expected.shape, tensor.shape), (".stride()", expected.strides, tensor.stride())
     for name, wanted, found in layout:
         if any(type(a) is int and a != b for a, b in zip(wanted, found, strict=True)):
-            return name, f"({', '.join(map(str, wanted))})", tuple(found)
+            return name, f"({', '.join(str(a) if type(a) is int else 'any' for a in wanted)})", tuple(found)
     return None

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from attrs import field, frozen
+
+from sferic.ir.sizes import Size, evaluate
 
 
 class Marker:
@@ -92,6 +95,16 @@ class CallResult:
     serial: int = 0
 
 
+@frozen
+class Formula:
+    """A size, as the function of a `CallResult`. It takes the values of its symbols, in alphabetical order."""
+
+    size: Size
+
+    def __call__(self, *values: int) -> int:
+        return evaluate(self.size, dict(zip(sorted(self.size.symbols), values, strict=True)))
+
+
 AccessPath = Constant | CallArgument | Attribute | Item | CallResult
 
 # Left out of descriptions, so that a path reads `model.layers.0.weight`.
@@ -147,9 +160,16 @@ def describe(path: AccessPath, steps: int = 100) -> str:
             return inner(base)
         case CallResult(function, (base, key, _)) if function is dict.get:
             return f"{inner(base)}[{inner(key)}]"
+        case CallResult(Formula(size), args):
+            return with_names(size, dict(zip(sorted(size.symbols), map(inner, args), strict=True)))
         case CallResult(function, args):
             return f"{show(function)}({', '.join(map(inner, args))})"
     raise TypeError(f"not a path: {path!r}")
+
+
+def with_names(expression: object, names: Mapping[str, str]) -> str:
+    """The text of a size or a condition, with these names in place of its symbols."""
+    return re.sub(r"\b[a-z]\d+\b", lambda match: names.get(match[0], match[0]), str(expression))
 
 
 def show(value: object) -> str:

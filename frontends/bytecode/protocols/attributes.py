@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from sferic.frontends._torch import OPERATOR_TYPES
-from sferic.frontends.bytecode.deferred import instance_dict, visible_type
+from sferic.frontends.bytecode.deferred import DeferredScalar, instance_dict, visible_type
 from sferic.frontends.bytecode.frames import is_library
 from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TENSORS, Kind, is_immutable_class, kind_of
 from sferic.frontends.bytecode.recorder import OUTSIDE
@@ -225,7 +226,9 @@ def get(vm: Interpreter, owner: Any, name: str, required: bool = True) -> Any:
     if visible_type(owner) is not cls:
         if name == "__class__":
             return visible_type(owner)
-        if is_symbolic(owner):
+        if cls is DeferredScalar and name == "item":
+            return partial(visible_type(owner.number), owner)
+        if is_symbolic(owner) or cls is DeferredScalar:
             plain = vm.outside.specialize(owner) if hasattr(visible_type(owner), name) else owner.__class__()
             return getattr(plain, name)
         return getattr(owner if hasattr(str, name) else "", name)

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.frontends.bytecode.deferred import slots_of, visible_type
+from sferic.frontends.bytecode.deferred import DeferredScalar, slots_of, visible_type
 from sferic.frontends.bytecode.kinds import ATOMS, TENSORS, Kind, is_array, kind_of, parts
+from sferic.frontends.bytecode.lookups import Lookup
+from sferic.frontends.bytecode.number_lists import as_input
 from sferic.frontends.bytecode.protocols import attributes, iteration, operators
 from sferic.frontends.bytecode.protocols.attributes import call_special, lookup, type_name
 from sferic.frontends.guards.paths import MISSING
@@ -17,9 +19,13 @@ if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
 
 
-def _without_arrays(vm: Interpreter, index: Any) -> Any:
-    if type(index) is tuple and any(map(is_array, index)):
-        return tuple(_without_arrays(vm, part) for part in index)
+def _as_tensors(vm: Interpreter, index: Any) -> Any:
+    """An index with tensors in place of its arrays, and of its lists of ints that change."""
+    if type(index) is tuple and any(is_array(part) or type(part) is list for part in index):
+        return tuple(_as_tensors(vm, part) for part in index)
+    if type(index) is list and index and all(type(item) is int for item in index):
+        tensor = as_input(vm, index, None)
+        return index if tensor is None else tensor
     return vm.call(torch.tensor, (index,)) if is_array(index) and index.ndim else index
 
 
@@ -28,7 +34,9 @@ def get(vm: Interpreter, container: Any, key: Any) -> Any:
     if not vm.recording:
         return container[key]
     if cls in TENSORS and operators.is_unpatched(vm, container, "__getitem__"):
-        key = _without_arrays(vm, key)
+        key = _as_tensors(vm, key)
+    if cls is tuple and (found := Lookup.of(vm, container, key)) and (item := found.item()) is not MISSING:
+        return item
     if cls is tuple or cls is torch.Size:
         return container[operators.as_index(vm, key)]
     value = call_special(vm, container, "__getitem__", key)
@@ -45,6 +53,8 @@ def get(vm: Interpreter, container: Any, key: Any) -> Any:
 
 
 def put(vm: Interpreter, container: Any, key: Any, value: Any) -> None:
+    if type(value) is DeferredScalar and isinstance(container, torch.Tensor) and not isinstance(value, float):
+        value = vm.outside.specialize(value)  # torch accepts only some of NumPy's classes here
     if not vm.recording:
         container[key] = value
     elif call_special(vm, container, "__setitem__", key, value) is MISSING:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.frontends.bytecode import settings
-from sferic.frontends.bytecode.deferred import visible_type
+from sferic.frontends.bytecode.deferred import DeferredScalar, visible_type
 from sferic.frontends.bytecode.kinds import C_METHODS, TENSORS, Kind, kind_of
+from sferic.frontends.bytecode.protocols import scalars
 from sferic.frontends.bytecode.protocols.attributes import call_method, call_special, is_user_code, lookup, type_name
 from sferic.frontends.guards.paths import MISSING
 from sferic.frontends.recording import is_symbolic
@@ -98,6 +99,10 @@ def binary(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
     if not vm.recording:
         return getattr(operator, f"__{name}__")(left, right)
     plain = name if name in BINARY else name[1:]
+    if scalars.are_involved(left, right):
+        if (result := scalars.operate(plain, left, right)) is not MISSING:
+            return result
+        left, right = scalars.native_operands(vm, left, right)
     is_native = _are_native(left, right) and is_unpatched(vm, left, f"__{name}__", f"__{plain}__")
     if is_native and (type(left) is type(right) or is_unpatched(vm, right, f"__r{plain}__")):
         return _operate(vm, name, left, right)
@@ -124,6 +129,10 @@ def binary(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
 def compare(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
     if not vm.recording:
         return getattr(operator, name)(left, right)
+    if scalars.are_involved(left, right):
+        if (result := scalars.operate(name, left, right)) is not MISSING:
+            return result
+        left, right = scalars.native_operands(vm, left, right)
     is_plain = (type(left) in _COMPARABLE and type(right) in _COMPARABLE) or _are_native(left, right)
     if is_plain and is_unpatched(vm, left, f"__{name}__") and is_unpatched(vm, right, f"__{_MIRRORED[name]}__"):
         return _operate(vm, name, left, right)
@@ -155,6 +164,8 @@ def identical(vm: Interpreter, left: Any, right: Any) -> bool:
 def unary(vm: Interpreter, name: str, value: Any) -> Any:
     if not vm.recording:
         return getattr(operator, name)(value)
+    if type(value) is DeferredScalar and (result := scalars.operate(name, value)) is not MISSING:
+        return result
     if _is_number(value) and is_unpatched(vm, value, f"__{name}__"):
         return _operate(vm, name, value)
     result = call_special(vm, value, f"__{name}__")
@@ -167,6 +178,8 @@ def truth(vm: Interpreter, value: Any) -> bool:
     cls = type(value)
     if not vm.recording or (cls in _COMPARABLE and is_unpatched(vm, value, "__bool__")) or is_symbolic(value):
         return bool(value)
+    if cls is DeferredScalar:
+        return bool(value.number)
     answer = call_special(vm, value, "__bool__")
     if answer is not MISSING:
         if type(answer) is not bool:

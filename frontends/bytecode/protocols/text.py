@@ -10,6 +10,7 @@ import torch
 from sferic.frontends.bytecode import settings
 from sferic.frontends.bytecode.deferred import (
     DeferredCall,
+    DeferredScalar,
     DeferredText,
     PrintedObject,
     current_value,
@@ -33,7 +34,8 @@ def render(vm: Interpreter, function: Any, value: Any, *spec: Any) -> Any:
         return value
     if function is ascii:
         return compose(vm, _escaped, render(vm, repr, value))
-    if not vm.recording or cls in ATOMS or cls in TENSORS or _has_fixed_text(vm, value):
+    is_plain = cls in ATOMS or cls in TENSORS or type(value) is DeferredScalar
+    if not vm.recording or is_plain or _has_fixed_text(vm, value):
         return compose(vm, function, value, *spec)
     method = lookup(vm, cls, _METHODS[function])
     if method is object.__str__:

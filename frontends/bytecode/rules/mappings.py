@@ -9,8 +9,9 @@ from types import MappingProxyType
 from typing import Any
 
 from sferic.frontends.bytecode.calls import DECLINE, family, members, rule
-from sferic.frontends.bytecode.containers import proxied_mapping, raw_items
+from sferic.frontends.bytecode.containers import builtin_base, proxied_mapping, raw_items
 from sferic.frontends.bytecode.interpreter import Interpreter
+from sferic.frontends.bytecode.lookups import Lookup
 from sferic.frontends.bytecode.protocols import attributes, items, iteration, operators
 from sferic.frontends.bytecode.protocols.items import as_key
 from sferic.frontends.guards.paths import MISSING
@@ -24,12 +25,16 @@ _OPERATORS = (
 _QUERIES = "union intersection difference symmetric_difference issubset issuperset isdisjoint copy __iter__"
 
 
+def _find(vm: Interpreter, mapping: Any, key: Any) -> Any:
+    lookup = Lookup.of(vm, mapping, key)
+    return lookup.value() if lookup else vm.containers.get(mapping, as_key(vm, key))
+
+
 @rule(dict.__getitem__)
 def _get_item(vm: Interpreter, callee: Any, mapping: Any, key: Any, /) -> Any:
-    key = as_key(vm, key)
-    value = vm.containers.get(mapping, key)
+    value = _find(vm, mapping, key)
     if value is MISSING and (value := attributes.call_special(vm, mapping, "__missing__", key)) is MISSING:
-        raise KeyError(key)
+        raise KeyError(as_key(vm, key))
     return value
 
 
@@ -37,7 +42,7 @@ def _get_item(vm: Interpreter, callee: Any, mapping: Any, key: Any, /) -> Any:
 def _make_missing(vm: Interpreter, callee: Any, mapping: Any, key: Any, /) -> Any:
     factory = attributes.builtin_field(vm, mapping, "default_factory")
     if factory is None:
-        raise KeyError(key)
+        raise KeyError(as_key(vm, key))
     value = vm.call(factory)
     items.put(vm, mapping, key, value)
     return value
@@ -45,13 +50,14 @@ def _make_missing(vm: Interpreter, callee: Any, mapping: Any, key: Any, /) -> An
 
 @rule(dict.get)
 def _get(vm: Interpreter, callee: Any, mapping: Any, key: Any, default: Any = None, /) -> Any:
-    value = vm.containers.get(mapping, as_key(vm, key))
+    value = _find(vm, mapping, key)
     return default if value is MISSING else value
 
 
 @rule(dict.__contains__)
 def _contains(vm: Interpreter, callee: Any, mapping: Any, key: Any, /) -> bool:
-    return vm.containers.has(mapping, as_key(vm, key))
+    lookup = Lookup.of(vm, mapping, key)
+    return lookup.has(dict) if lookup else vm.containers.has(mapping, as_key(vm, key))
 
 
 @rule(*members(_DICTS, "__setitem__ __delitem__"))
@@ -209,6 +215,8 @@ def _new_frozenset(vm: Interpreter, callee: Any, cls: Any, iterable: Any = (), /
 
 @rule(*members(_SETS, "__contains__"))
 def _set_contains(vm: Interpreter, callee: Any, container: Any, item: Any, /) -> bool:
+    if lookup := Lookup.of(vm, container, item):
+        return lookup.has(builtin_base(container))
     return vm.containers.has(container, frozenset(_keys(vm, item)) if type(item) is set else as_key(vm, item))
 
 

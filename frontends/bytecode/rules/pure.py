@@ -14,16 +14,16 @@ from typing import Any
 
 import torch
 
-from sferic.frontends.bytecode import kinds, settings
+from sferic.frontends.bytecode import kinds, lookups, settings
 from sferic.frontends.bytecode.calls import DECLINE, RULES, family, members, rule
 from sferic.frontends.bytecode.containers import raw_items
-from sferic.frontends.bytecode.deferred import current_value, visible_type
+from sferic.frontends.bytecode.deferred import DeferredScalar, current_value, visible_type
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes, operators
 from sferic.frontends.bytecode.rules.torch_bindings import call_torch, has_graph_value, run_directly
 from sferic.frontends.bytecode.rules.torch_tensors import convert_number
-from sferic.frontends.guards.paths import MISSING
+from sferic.frontends.guards.paths import MISSING, Item
 from sferic.frontends.recording import is_symbolic
 from sferic.ir.values import Value
 
@@ -89,6 +89,8 @@ rule(
 
 @rule(*_CONVERSIONS)
 def _convert(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if args and type(args[0]) is DeferredScalar and function is not round:
+        args = (args[0].number, *args[1:])
     if args and is_symbolic(args[0]) and function is operator.index and visible_type(args[0]) is int:
         return args[0]
     may_have_method = args and kind_of(visible_type(args[0])) in (Kind.OBJECT, Kind.IDENTITY)
@@ -178,6 +180,11 @@ def _call_array_method(vm: Interpreter, method: Any, array: Any, /, *args: Any, 
     if id(array) not in vm.outside.paths:
         return call_pure(vm, method, array, *args, **kwargs)
     # The guards read one number again. More would have to be copied or compared on each call.
+    is_plain_item = method.__name__ == "__getitem__" and kinds.is_array(array) and current_value(args) is not args
+    if is_plain_item and (index := lookups.path_to(vm, *args)):
+        with contextlib.suppress(IndexError):
+            if vm.outside.is_constant(item := array[current_value(*args)]):
+                return lookups.read_found(vm, Item(vm.outside.paths[id(array)], index), item)
     args = vm.outside.specialize(args)
     if method.__name__ in _ARRAY_READERS and kinds.is_array(array) and not kwargs and vm.outside.is_constant(args):
         with contextlib.suppress(Exception):

@@ -13,7 +13,11 @@ import torch
 
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.containers import builtin_base, raw_items
+from sferic.frontends.bytecode.deferred import visible_type
 from sferic.frontends.bytecode.interpreter import Interpreter
+from sferic.frontends.bytecode.kinds import parts
+from sferic.frontends.bytecode.lookups import Lookup
+from sferic.frontends.bytecode.number_lists import derived
 from sferic.frontends.bytecode.protocols import iteration, operators
 from sferic.frontends.bytecode.protocols.operators import as_index
 from sferic.frontends.guards.paths import MISSING
@@ -43,6 +47,8 @@ def _items(vm: Interpreter, sequence: Any) -> tuple[Any, ...]:
 
 @rule(list, tuple)
 def _make(vm: Interpreter, cls: type, iterable: Any = (), /) -> Any:
+    if cls is list and type(iterable) is list and (copy := derived(vm, list.copy, iterable)) is not None:
+        return copy
     return iterable if cls is tuple and type(iterable) is tuple else cls(iteration.each(vm, iterable))
 
 
@@ -64,6 +70,11 @@ def _length(vm: Interpreter, callee: Any, container: Any, /) -> Any:
 
 @rule(*members(_ALL, "__getitem__"))
 def _get_item(vm: Interpreter, method: Any, sequence: Any, index: Any, /) -> Any:
+    if (lookup := Lookup.of(vm, sequence, index)) and (item := lookup.item()) is not MISSING:
+        return item
+    is_slice = type(index) is slice and {*map(visible_type, parts(index))} <= {int, type(None)}
+    if is_slice and (part := derived(vm, method, sequence, index)) is not None:
+        return part
     index = as_index(vm, index)
     if type(index) is int and (item := vm.containers.item(sequence, index)) is not MISSING:
         return item
@@ -77,7 +88,8 @@ def _iterate(vm: Interpreter, method: Any, sequence: Any, /) -> Any:
 
 @rule(*members(_ALL, "copy __copy__ __getnewargs__ __add__ __radd__"))
 def _read(vm: Interpreter, method: Any, /, *sequences: Any) -> Any:
-    return method(*map(vm.containers.read_all, sequences))
+    result = derived(vm, method, *sequences)
+    return method(*map(vm.containers.read_all, sequences)) if result is None else result
 
 
 @rule(*members(_ALL, "__mul__ __rmul__"))
@@ -141,12 +153,17 @@ def _extend_left(vm: Interpreter, method: Any, sequence: Any, iterable: Any, /) 
     return vm.containers.change(method, sequence, tuple(vm.items(iterable)))
 
 
-@rule(*members(_MUTABLE, "clear reverse popleft appendleft"))
+@rule(*members(_MUTABLE, "pop popleft"))
+def _pop(vm: Interpreter, method: Any, sequence: Any, /, *index: Any) -> Any:
+    return vm.containers.pop(method, sequence, *(as_index(vm, at) for at in index))
+
+
+@rule(*members(_MUTABLE, "clear reverse appendleft"))
 def _change(vm: Interpreter, method: Any, sequence: Any, /, *items: Any) -> Any:
     return vm.containers.change(method, sequence, *items)
 
 
-@rule(*members(_MUTABLE, "pop insert rotate __setitem__ __delitem__ __imul__"))
+@rule(*members(_MUTABLE, "insert rotate __setitem__ __delitem__ __imul__"))
 def _change_at(vm: Interpreter, method: Any, sequence: Any, /, *args: Any) -> Any:
     if args and type(args[0]) is slice:
         args = (args[0], *(tuple(vm.items(iterable)) for iterable in args[1:]))

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from sferic.frontends.bytecode import settings
+from sferic.frontends.bytecode import lookups, settings
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.containers import raw_items
 from sferic.frontends.bytecode.deferred import current_value
@@ -27,6 +27,17 @@ _FILES = (io.TextIOWrapper, io.StringIO)
 @rule(str.__add__)
 def _concatenate(vm: Interpreter, callee: Any, left: Any, right: Any, /) -> Any:
     return text.compose(vm, operator.add, left, right) if isinstance(right, str) else str.__add__(left, right)
+
+
+@rule(str.__eq__, str.__ne__)
+def _compare(vm: Interpreter, method: Any, left: Any, right: Any, /) -> Any:
+    """The guards compare the strings again, so all the strings that differ from one share a variant."""
+    if not isinstance(right, str):
+        return NotImplemented
+    strings = left, right
+    if current_value(strings) is not strings and (path := lookups.call_path(vm, method, *strings)):
+        return vm.outside.read(path, method(*current_value(strings)))
+    return method(*vm.outside.specialize(strings))
 
 
 @rule(str.join)

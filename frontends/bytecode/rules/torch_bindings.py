@@ -9,7 +9,7 @@ import torch
 
 from sferic.frontends._torch import CONSTANT, OPERATOR_MODULES, OPERATOR_TYPES, UNOBSERVABLE, UNRECORDABLE, TensorBase
 from sferic.frontends.bytecode.calls import DECLINE, R, Rule, family, rule
-from sferic.frontends.bytecode.deferred import DeferredText
+from sferic.frontends.bytecode.deferred import DeferredScalar, DeferredText
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes
@@ -20,6 +20,8 @@ from sferic.ir._torch import existing
 _NUMBER_HOOKS = ("__index__", "__int__", "__float__", "__torch_function__", "__array__", "__getitem__")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _VALUE_TYPES = (torch.device, torch.dtype, torch.finfo, torch.iinfo)
+# To these, a NumPy scalar is not the same as the Python number that it holds.
+_KEEPING_TYPES = frozenset(map(id, (min, max, pow, divmod, round, torch.sym_min, torch.sym_max)))
 
 # Most of torch's bindings only choose an overload and call the dispatcher, where the recorder sees them.
 _BINDINGS = frozenset(
@@ -71,6 +73,8 @@ def has_graph_value(args: Iterable[Any]) -> bool:
 
 def call_torch(vm: Interpreter, perform: Rule, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Apply a rule, once the containers among the arguments are guarded whole and the tensors are in the graph."""
+    if id(function) in _KEEPING_TYPES:
+        args = tuple(vm.outside.specialize(arg) if type(arg) is DeferredScalar else arg for arg in args)
     args = tuple([_guarded(vm, arg) for arg in args])
     kwargs = {name: _guarded(vm, arg) for name, arg in kwargs.items()}
     recorder = vm.recorder
@@ -94,6 +98,8 @@ def _guarded(vm: Interpreter, value: Any) -> Any:
         return value
     if cls is DeferredText:
         return vm.outside.specialize(value)
+    if cls is DeferredScalar:
+        return value.number
     if issubclass(cls, list | tuple | dict):
         view = vm.containers.read_all(value)
         old = list(dict.values(view) if issubclass(cls, dict) else view)

@@ -12,9 +12,12 @@ import torch
 
 from sferic.frontends._torch import LEGACY_TENSOR_TYPE, TensorBase
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
+from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.interpreter import Interpreter
+from sferic.frontends.bytecode.kinds import is_numpy_number
+from sferic.frontends.bytecode.number_lists import as_input
 from sferic.frontends.bytecode.rules.pure import tensor_from_array
-from sferic.frontends.bytecode.rules.torch_bindings import as_torch_rule, call_torch, torch_rule
+from sferic.frontends.bytecode.rules.torch_bindings import call_torch, torch_rule
 from sferic.frontends.recording import Recorder, concrete, is_symbolic
 
 aten = torch.ops.aten
@@ -171,10 +174,38 @@ def _is_literal(leaf: Any) -> bool:
 @rule(torch.tensor, torch.as_tensor, torch.asarray)
 def _from_data(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensor = tensor_from_array(vm, function, *args, **kwargs) if args else DECLINE
+    if tensor is DECLINE:
+        tensor = _from_changing_list(vm, function, args, kwargs)
+    if tensor is not DECLINE:
+        return tensor
+    data = current_value(args[0] if args else kwargs.get("data", kwargs.get("obj")), copy=True)
+    leaves = _leaves(data)
+    if kwargs.get("dtype") is None and any(is_numpy_number(type(x)) for x in leaves) and all(map(_is_literal, leaves)):
+        with vm.recorder.paused():  # NumPy's scalars decide the dtype, but those that change arrive as plain numbers
+            kwargs["dtype"] = function(data).dtype
+    return call_torch(vm, _construct, function, *args, **kwargs)
+
+
+@rule(TensorBase.new_tensor)
+def _new_tensor(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tensor = _from_changing_list(vm, function, args, kwargs)
     return call_torch(vm, _construct, function, *args, **kwargs) if tensor is DECLINE else tensor
 
 
-@torch_rule(TensorBase.new_tensor)
+def _from_changing_list(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A copy of the input that the guards make of an outside list, or DECLINE."""
+    is_method = function is TensorBase.new_tensor
+    if len(args) != 1 + is_method or type(args[-1]) is not list or not kwargs.keys() <= {"dtype", "device"}:
+        return DECLINE
+    if not all(map(vm.outside.is_constant, kwargs.values())) or (is_method and vm.recorder.value(args[0]) is None):
+        return DECLINE
+    with vm.recorder.paused():
+        empty = function(*args[:-1], [], **kwargs)
+    infers_dtype = function in (torch.tensor, torch.as_tensor, torch.asarray) and kwargs.get("dtype") is None
+    tensor = as_input(vm, args[-1], None if infers_dtype else empty.dtype)
+    return DECLINE if tensor is None else TensorBase.to(tensor, empty.device, copy=True)
+
+
 def _construct(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = [*args[function is TensorBase.new_tensor :], *(kwargs[name] for name in _DATA_KEYWORDS if name in kwargs)]
     items = [] if not given or isinstance(given[0], torch.Tensor) else _leaves(given[0])
@@ -216,4 +247,9 @@ def _legacy_constructor(vm: Interpreter, function: Any, /, *args: Any, **kwargs:
 
 @family
 def _legacy_types(function: Any) -> Any:
-    return as_torch_rule(_legacy_constructor) if type(function) is LEGACY_TENSOR_TYPE else None
+    return _legacy_type if type(function) is LEGACY_TENSOR_TYPE else None
+
+
+def _legacy_type(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tensor = _from_changing_list(vm, function, args, kwargs)
+    return call_torch(vm, _legacy_constructor, function, *args, **kwargs) if tensor is DECLINE else tensor

@@ -9,7 +9,9 @@ from torch.utils.hooks import RemovableHandle
 from sferic.frontends import _torch
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
+from sferic.frontends.bytecode.deferred import DeferredText
 from sferic.frontends.bytecode.interpreter import Interpreter
+from sferic.frontends.bytecode.lookups import Lookup
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Constant, Item
@@ -50,6 +52,22 @@ def _find_member(vm: Interpreter, module: Module, name: str) -> Any:
 
 
 attributes.SHORTCUTS[id(Module.__getattr__)] = _find_member
+
+
+def child_named(vm: Interpreter, module: Any, name: Any) -> Any:
+    """`getattr` for a name that changes from call to call and leads to a child module. Otherwise MISSING."""
+    cls = type(module)
+    if type(name) is not DeferredText or not issubclass(cls, Module):
+        return MISSING
+    getter, hook = (attributes.lookup(vm, cls, special) for special in ("__getattribute__", "__getattr__"))
+    if getter is not object.__getattribute__ or id(hook) not in attributes.SHORTCUTS:
+        return MISSING
+    vm.outside.guard_identity(hook)
+    own = attributes.namespace(vm, module)
+    members = [vm.containers.get(own, group) for group in _torch.MODULE_MEMBERS]
+    places = [*map(vm.containers.of_class, cls.__mro__), own, *members]
+    *earlier, children = (Lookup.of(vm, place, name) for place in places)
+    return children.value() if children and all(place and not place.has(dict) for place in earlier) else MISSING
 
 
 @rule(RemovableHandle.__init__)
