@@ -10,7 +10,7 @@ import torch
 from attrs import evolve
 
 from sferic import executors, ir, transforms
-from sferic.explanation import explain, show
+from sferic.explanation import explain, program_of, show
 from sferic.frontends._torch import mark_static
 from sferic.frontends.builder import GraphBuilder
 from sferic.frontends.fx import to_graph_module
@@ -61,6 +61,7 @@ def compile(
     transforms: Sequence[Any] = (),
     cuda_graphs: bool = False,
     dynamic: bool | None = None,
+    max_traces: int = 32,
     strict: bool = False,
     check: bool = False,
     **unknown: Any,
@@ -74,11 +75,14 @@ def compile(
         transforms: your own passes.
         cuda_graphs: capture and replay CUDA regions.
         dynamic: when sizes and numbers turn symbolic: once seen to change (None), at once (True) or never (False).
+        max_traces: how often the target may be traced. Past that, a call that no variant serves falls back.
         strict: raise a `SfericError` wherever the default would warn and fall back.
         check: compare each new program with eager, and raise a `SfericError` that names the first node to differ.
     """
     given = {"executors": executors, "frontend": frontend, "transforms": transforms, "cuda_graphs": cuda_graphs}
-    options = Options.parse(given | {"dynamic": dynamic, "strict": strict, "check": check} | unknown)
+    options = Options.parse(
+        given | {"dynamic": dynamic, "max_traces": max_traces, "strict": strict, "check": check} | unknown
+    )
     return functools.partial(_compile, options=options) if target is ... else _compile(target, options)
 
 
@@ -101,7 +105,10 @@ def stats(compiled: object) -> Stats:
     return report_of(compiled).stats()
 
 
-def graphs(compiled: object) -> dict[str, Graph]:
-    """The last call's graph after each stage, in order. Empty if that call had no graph."""
-    program = report_of(compiled).last_program()
+def graphs(compiled: object, *, call: int | None = None) -> dict[str, Graph]:
+    """The last call's graph after each stage, in order. Empty if that call had no graph.
+
+    `call` is the number of an earlier call that traced, as `explain` gives it.
+    """
+    program = program_of(report_of(compiled), call)
     return {} if program is None else dict(program.stages)

@@ -1,32 +1,37 @@
 """`sferic.explain`: who claimed what, why each trace and fallback happened, and where the time went."""
 
+import re
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from attrs import frozen
 
 from sferic.ir.errors import SfericError
-from sferic.ir.graph import Graph
+from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.operators import Op
 from sferic.ir.regions import PatternRegion
 from sferic.ir.text import in_colour
 from sferic.ir.text.printer import format_graph
+from sferic.ir.types import format_type
 from sferic.pipeline import PROFILER_PREFIX, Program, claimed_nodes
 from sferic.report import FallbackEvent, Report, TraceEvent, report_of
 from sferic.transforms.autograd import generic_ops
 from sferic.transforms.cuda_graphs import obstacles
 
 _MAX_LISTED_OPS = 12
+_MAX_LISTED_INPUTS = 4
 
 
 @frozen(repr=False)
 class Explanation:
-    """Print it. `kernels` holds the source of each generated kernel by name, and `program` the generated Python."""
+    """Print it. `kernels` holds the source of each generated kernel by name, and `program` the last call's Python."""
 
     text: str
     kernels: dict[str, str]
     program: str | None
+    programs: dict[int, str]  # the Python of each variant, by the number of the call that traced it
 
     def __repr__(self) -> str:
         return self.text
@@ -43,35 +48,48 @@ def explain(compiled: object, *, profile: Callable[[], object] | None = None) ->
     report = report_of(compiled)
     sections = {"Run time by kernel": list(_run_times(profile))} if profile else {}
     sections = {"Traces and fallbacks": [line for event in report.events for line in _event(*event)]} | sections
-    program = report.last_program()
-    if program is not None:
-        sections |= {
-            "Claims in the last program": list(_claims(program)),
-            "Declined": list(_refusals(program)),
-            "Gradients by torch's own formula, for want of a rule": generic_ops(program.stages["autograd"]),
-            "CUDA graphs": list(_cuda_graphs(program)),
-            "Compile time": list(_compile_times(report, program)),
-        }
+    last, programs = report.last_program(), report.programs()
+    for call, program in programs.items():
+        title = f"Claims in the program of call {call}" + ", which is the last call's" * (program is last)
+        sections[title] = [*_inputs(program), *_claims(program)]
+    generic = [op for program in programs.values() for op in generic_ops(program.stages["autograd"])]
+    sections |= {
+        "Declined": list(_refusals(programs.values())),
+        "Gradients by torch's own formula, for want of a rule": list(dict.fromkeys(generic)),
+        "CUDA graphs": [line for program in programs.values() for line in _cuda_graphs(program)],
+        "Compile time": list(_compile_times(report, programs.values())) if programs else [],
+    }
     stats = report.stats()
     text = f"{report.name}: {stats.calls} calls, {stats.hits} hits, {stats.traces} traces, {stats.fallbacks} fallbacks"
     for title, lines in sections.items():
         if lines:
             text += f"\n\n{title}\n" + textwrap.indent("\n".join(lines), "  ")
-    if program is None:
-        return Explanation(text, {}, None)
-    return Explanation(text, _sources(program), program.source)
+    sources = {call: program.source for call, program in programs.items()}
+    return Explanation(text, _sources(programs.values()), last.source if last else None, sources)
 
 
-def show(target: object, stage: str | None = None, *, kernels: bool = False) -> None:
+def program_of(report: Report, call: int | None) -> Program | None:
+    """The program that this call traced, or by default, the last call's."""
+    if call is None:
+        return report.last_program()
+    programs = report.programs()
+    if call not in programs:
+        known = ", ".join(map(str, programs)) or "none"
+        raise SfericError(f"call {call!r} of {report.name} made no program. The calls that did are: {known}")
+    return programs[call]
+
+
+def show(target: object, stage: str | None = None, *, kernels: bool = False, call: int | None = None) -> None:
     """Print a graph, or a stage of a compiled function (default: the last), in colour on a terminal.
 
-    With `kernels=True`, each generated kernel's source follows its node in the last stage.
+    With `kernels=True`, each generated kernel's source follows its node in the last stage. `call` is the number of a
+    call that traced, as `explain` gives it.
     """
     if isinstance(target, Graph):
         print(in_colour(str(target)))
         return
     report = report_of(target)
-    program = report.last_program()
+    program = program_of(report, call)
     if program is None:
         raise SfericError(f"{report.name} has no graph: call it first, or see `sferic.explain` for why it fell back")
     if stage is not None and stage not in program.stages:
@@ -86,30 +104,66 @@ def _event(call: int, event: TraceEvent | FallbackEvent) -> Iterator[str]:
         place = f" at {event.where}" if event.where and str(event.where) not in event.reason else ""
         yield f"call {call}: fell back{place}: {event.reason}"
     else:
-        yield f"call {call}: traced: {event.reason}"
+        first, *rest = re.split(r"\. (?=[A-Za-z])", event.reason)
+        yield f"call {call}: traced: {first}"
+        yield from (f"  {sentence}" for sentence in rest)
         yield from (f"  {note}" for note in (event.program.notes if event.program else ()))
 
 
+def _inputs(program: Program) -> Iterator[str]:
+    """What tells one program from another, so no weights."""
+    inputs = [value for value in program.stages["captured"].inputs if not (value.is_tensor and value.tensor.static)]
+    shown = [f"{value.name}: {format_type(value.type)}" for value in inputs[:_MAX_LISTED_INPUTS]]
+    if shown:
+        yield _wrapped(f"for {', '.join(shown)}{', ...' * (len(inputs) > len(shown))}")
+
+
+def _wrapped(line: str) -> str:
+    return textwrap.fill(line, 116, subsequent_indent="    ")
+
+
+def _is_bookkeeping(node: Node) -> bool:
+    """Whether a node that is left to torch computes no tensor: a view, a check, or arithmetic on Python's numbers."""
+    if node.executor != "torch" or not isinstance(node.op, Op) or node.writes or node.effect > Effect.CHECK:
+        return False
+    if not any(output.is_tensor for output in node.outputs):
+        return node.op.is_own
+    return bool(node.aliases) and None not in node.aliases
+
+
+def _bookkeeping_ops(program: Program) -> set[str]:
+    nodes = [*claimed_nodes(program.stages["claim"].nodes), *claimed_nodes(program.stages["reinplace"].nodes)]
+    work = {str(node.op) for node in nodes if not _is_bookkeeping(node)}
+    return {str(node.op) for node in nodes} - work
+
+
 def _claims(program: Program) -> Iterator[str]:
+    nodes = list(claimed_nodes(program.stages["reinplace"].nodes))
+    work = [node for node in nodes if not _is_bookkeeping(node)]
     taken: dict[str, dict[str, None]] = defaultdict(dict)
     for decision in program.decisions:
-        taken[decision.executor.name][decision.op + ("*" if decision.decomposition else "")] = None
-    nodes = list(claimed_nodes(program.stages["reinplace"].nodes))
-    for node in nodes:
+        if decision.executor.name != "torch":
+            taken[decision.executor.name][decision.op + ("*" if decision.decomposition else "")] = None
+    for node in work:
         if isinstance(node.op, PatternRegion):
             taken[str(node.executor)][f"({' + '.join(str(inner.op) for inner in node.op.graph.nodes)})"] = None
-    for executor, count in Counter(str(node.executor) for node in nodes).most_common():
-        ops = ", ".join(taken[executor]) or "views and copies"
-        yield textwrap.fill(f"{executor}: {count} calls, for {ops}", 116, subsequent_indent="    ")
+        elif node.executor == "torch":
+            taken["torch"][str(node.op)] = None
+    for executor, count in Counter(str(node.executor) for node in work).most_common():
+        yield _wrapped(f"{executor}: {count} calls, for {', '.join(taken[executor]) or 'views and copies'}")
+    if len(nodes) > len(work):
+        yield f"bookkeeping: {len(nodes) - len(work)} views, checks and sums of Python numbers"
     if any(decision.decomposition for decision in program.decisions):
         yield "* decomposed into primitives"
 
 
-def _refusals(program: Program) -> Iterator[str]:
+def _refusals(programs: Iterable[Program]) -> Iterator[str]:
     ops: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for decision in program.decisions:
-        for refusal in decision.refusals:
-            ops[refusal][decision.op] = None
+    for program in programs:
+        bookkeeping = _bookkeeping_ops(program)
+        for decision in program.decisions:
+            for refusal in () if decision.op in bookkeeping else decision.refusals:
+                ops[refusal][decision.op] = None
     for (executor, reason), refused in sorted(ops.items(), key=lambda item: item[0][0]):
         more = f" and {len(refused) - _MAX_LISTED_OPS} more" if len(refused) > _MAX_LISTED_OPS else ""
         yield f"{executor}: {', '.join(list(refused)[:_MAX_LISTED_OPS])}{more}: {reason}"
@@ -123,11 +177,13 @@ def _cuda_graphs(program: Program) -> Iterator[str]:
         yield f"{node.op}{f' at {node.source}' if node.source else ''} stays outside: {reason}"
 
 
-def _compile_times(report: Report, program: Program) -> Iterator[str]:
-    recording = sum(
-        event.seconds for _, event in report.events if type(event) is TraceEvent and event.program is program
-    )
-    seconds = {"capture (the first call)": recording} | program.seconds
+def _compile_times(report: Report, programs: Iterable[Program]) -> Iterator[str]:
+    """Summed over the programs."""
+    seconds: dict[str, float] = defaultdict(float)
+    seconds["capture"] = sum(event.seconds for _, event in report.events if type(event) is TraceEvent)
+    for program in programs:
+        for stage, spent in program.seconds.items():
+            seconds[stage] += spent
     yield from (f"{1e3 * spent:8.1f} ms  {stage}" for stage, spent in seconds.items())
     yield f"{1e3 * sum(seconds.values()):8.1f} ms  in all"
 
@@ -145,10 +201,11 @@ def _run_times(call: Callable[[], object]) -> Iterator[str]:
         yield "no compiled code ran"
 
 
-def _sources(program: Program) -> dict[str, str]:
+def _sources(programs: Iterable[Program]) -> dict[str, str]:
     names: Counter[str] = Counter()
     sources = {}
-    for source, name in {kernel.source: kernel.name for kernel in program.kernels.values() if kernel.source}.items():
+    kernels = [kernel for program in programs for kernel in program.kernels.values()]
+    for source, name in {kernel.source: kernel.name for kernel in kernels if kernel.source}.items():
         names[name] += 1
         sources[name if names[name] == 1 else f"{name}_{names[name]}"] = source
     return sources

@@ -27,6 +27,7 @@ class Options:
     transforms: tuple[Any, ...] = ()
     cuda_graphs: bool = False
     dynamic: bool | None = None
+    max_traces: int = 32
     strict: bool = False
     check: bool = False
     _warned: set[tuple[str, str]] = field(factory=set, init=False, eq=False, repr=False)
@@ -39,6 +40,8 @@ class Options:
             choices = _CHOICES.get(name)
             if choices and not any(type(value) is type(choice) and value == choice for choice in choices):
                 raise OptionError(f"{name} can't be {value!r}. It can be: {', '.join(map(repr, choices))}")
+        if type(limit := given.get("max_traces", 1)) is not int or limit < 1:
+            raise OptionError(f"max_traces can't be {limit!r}. It can be any int from 1 up")
         settings = dict(given)
         if given.get("executors") is not None:
             settings["executors"] = tuple(map(registry.find, _listed("executors", given["executors"])))

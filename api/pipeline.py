@@ -12,12 +12,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
+import torch
 from attrs import evolve, frozen
 
 from sferic.checking import check_first_call, checked_kernel
 from sferic.ir.builder import Builder
-from sferic.ir.errors import IRError, warn_or_raise
+from sferic.ir.errors import IRError, SfericError, reraise_interruption, warn_or_raise
 from sferic.ir.graph import Graph, Node
+from sferic.ir.inference import flatten_results
 from sferic.ir.ops.memory import own
 from sferic.ir.reference import evaluate
 from sferic.ir.regions import AutogradRegion, CudaGraphRegion, Region
@@ -32,13 +34,14 @@ from sferic.runtime._torch import named_range
 from sferic.runtime.autograd import Bridge
 from sferic.runtime.modes import under_modes
 from sferic.runtime.program import Convention, generate
-from sferic.transforms.order import PassContext, ordered_passes
+from sferic.transforms.order import PASSES, PassContext, ordered_passes
 from sferic.transforms.pin import pin
 from sferic.transforms.reinplace import reinplace
 
 PROFILER_PREFIX = "sferic::"
 QUIET_SECONDS = 1.5  # a compilation that takes longer shows its stage on a terminal
 _REFRESH_SECONDS = 0.2
+_MOST_SHAPES = 4  # in the name of a kernel's profiler range
 
 _log = logging.getLogger("sferic")
 
@@ -101,13 +104,33 @@ def _run_passes(
     stages = {"captured": verify(graph) if verifying else graph}
     for name, transform in ordered_passes(context, options.transforms):
         with progress.stage(name):
-            graph = stages[name] = transform(graph)
-        if verifying:
             try:
-                verify(graph)
-            except IRError as error:
-                raise IRError(f"after the pass {name!r}, {error}") from None
+                graph = stages[name] = transform(graph)
+            except Exception as error:
+                _blame(error, name, stages)
+                raise
+        if verifying:
+            _verify_after(name, graph)
     return stages, claimer
+
+
+def _verify_after(name: str, graph: Graph) -> None:
+    try:
+        verify(graph)
+    except IRError as error:
+        raise IRError(f"after the pass {name!r}, {error}") from None
+
+
+def _blame(error: Exception, name: str, earlier: dict[str, Graph]) -> None:
+    """Raise an error that names the faulty pass, which may be a user's that has left this one an ill-formed graph."""
+    reraise_interruption(error)
+    for stage, graph in earlier.items():
+        if stage not in ("captured", *PASSES):
+            _verify_after(stage, graph)
+    is_refusal = name in PASSES and isinstance(error, SfericError) and not isinstance(error, IRError)
+    if not is_refusal:
+        kind = IRError if isinstance(error, IRError) else SfericError
+        raise kind(f"the pass {name!r} raised {type(error).__name__}: {error}") from error
 
 
 def _with_backward(stages: dict[str, Graph]) -> dict[str, Graph]:
@@ -281,10 +304,13 @@ def _link_for_profiler(
 
 def _in_profiler_range(kernel: Kernel, node: Node) -> Kernel:
     place = f" ({os.path.basename(node.source.file)}:{node.source.line})" if node.source else ""
-    label, function = f"{PROFILER_PREFIX}{node.executor}::{kernel.name}{place}", kernel.call
+    module = f" in {node.source.module}" if node.source and node.source.module else ""
+    label, function = f"{PROFILER_PREFIX}{node.executor}::{kernel.name}{place}{module}", kernel.call
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with named_range(label):
+        shapes = [str(list(arg.shape)) for arg in flatten_results(args) if isinstance(arg, torch.Tensor)]
+        shown = shapes if len(shapes) <= _MOST_SHAPES else [*shapes[:_MOST_SHAPES], "..."]
+        with named_range(f"{label} on {', '.join(shown)}" if shown else label):
             return function(*args, **kwargs)
 
     return evolve(kernel, call=call)

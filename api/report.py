@@ -42,6 +42,7 @@ class TraceEvent:
     reason: str  # why no earlier program served it
     seconds: float = 0.0  # spent interpreting and recording
     program: Program | None = None  # filled in when the graph is built, which may be in a later call
+    build: Callable[[], None] | None = None  # builds it now, for whoever asks to see it
 
 
 @frozen
@@ -96,13 +97,25 @@ class Report:
                 self.last = event.program
         return self.last
 
+    def programs(self) -> dict[int, Program]:
+        """The program of each trace that is remembered, and of the last call, by the number of the call."""
+        found = {}
+        for call, event in list(self.events):
+            if type(event) is TraceEvent:
+                if event.program is None and event.build:
+                    event.build()
+                if event.program:
+                    found[call] = event.program
+        last = self.last_program()
+        return found if last is None or last in found.values() else found | {self.calls: last}
+
     def record_hit(self) -> None:
         self.hits += 1
 
     def record_trace(self, event: TraceEvent, build: Callable[[], None] | None) -> None:
         """If the event has no program yet, `build` makes it for whoever asks to see it before the next call."""
         self.traces += 1
-        self.last = event.program
+        self.last, event.build = event.program, build
         self._unbuilt = (self.calls, event, build) if build and not event.program else None
         self.events.append((self.calls, event))
 

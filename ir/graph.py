@@ -38,6 +38,7 @@ class Source:
 
     file: str
     line: int
+    module: str = field(default="", eq=False)  # the path of the `nn.Module` that was running, if any
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

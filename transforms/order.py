@@ -140,4 +140,10 @@ def _run_built_in(name: str, context: PassContext, graph: Graph) -> Graph:
 
 
 def _run_user_pass(transform: Pass, graph: Graph) -> Graph:
-    return without_stale_saves(graph, transform(_inside(transform, graph)))
+    def checked(given: Graph) -> Graph:
+        result: object = transform(given)
+        if not isinstance(result, Graph):
+            raise TypeError(f"it must return a Graph, not {type(result).__name__}")
+        return result
+
+    return without_stale_saves(graph, checked(_inside(checked, graph)))

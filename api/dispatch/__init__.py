@@ -16,6 +16,7 @@ from attrs import evolve
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
+from sferic.dispatch import retraces
 from sferic.dispatch.children import Children
 from sferic.dispatch.dynamic import DynamicPolicy
 from sferic.dispatch.variants import (
@@ -53,7 +54,6 @@ from sferic.runtime.autograd.checkpoints import checkpoint_log
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
 
-MAX_VARIANTS = 32
 MAX_MISSES = 2  # past that limit, how many variants one call may run in part before it runs eagerly
 MAX_FAULTS = 3  # errors of Sferic's own, after which a function is traced no more
 MAX_DEPTH = 10  # levels of child modules that are compiled under a fallback; each takes more stack than eager
@@ -104,7 +104,7 @@ class Dispatcher:
         self.options = report.options
         self.table = VariantTable()
         self.policy = DynamicPolicy(self.options.dynamic)
-        self.traces = 0  # that count towards MAX_VARIANTS
+        self.traces = 0  # that count towards `max_traces`
         self.faults: list[Refusal] = []
         self.depth = depth  # how many modules above this one have fallen back
         self.children = Children()
@@ -160,7 +160,7 @@ class Dispatcher:
                 return self._fall_back(variant.refusal, args, kwargs), None
             case _ if len(self.faults) >= MAX_FAULTS:
                 return self._fall_back(self.faults[0], args, kwargs), None
-            case _ if self.traces >= MAX_VARIANTS:
+            case _ if self.traces >= self.options.max_traces:
                 return self._fall_back_past_limit(nearest, missed, args, kwargs), None
             case _ if not bytecode.has_stack_room():
                 refusal = Refusal("it is called too near to Python's recursion limit", None)
@@ -174,7 +174,7 @@ class Dispatcher:
     def _trace(self, args: Args, kwargs: Kwargs, nearest: Failure | None, retried: RefusedVariant | None) -> Served:
         """Run the call in the interpreter, and keep what that records. Hold the table's lock."""
         report, grad_enabled, start = self.report, is_grad_enabled(), time.perf_counter()
-        reason = str(nearest) if nearest else "no variant has been kept" if report.calls else "the first call"
+        reason = retraces.reason_for(nearest, args, kwargs, self.policy, is_first=not report.calls)
         _log.info("tracing %s: %s", report.name, reason)
         self.policy.predict_changes(args, kwargs)
         if retried:
@@ -213,6 +213,7 @@ class Dispatcher:
             self._record_fallback(refusal if will_recur else evolve(refusal, transient=True))
         else:
             report.record_trace(event, build_later)
+            retraces.warn_if_wasteful(report, self.traces, reason)
         return self._serve_rehearsed(args, kwargs) if rehearse else (captured.result, None)
 
     def _serve_rehearsed(self, args: Args, kwargs: Kwargs) -> Served:
@@ -269,8 +270,10 @@ class Dispatcher:
         if wasteful := missed[MAX_MISSES:]:
             self.table.evict(wasteful)
         if self.limit is None or self.options.strict:
-            cause = nearest or "its state keeps changing"
-            self.limit = Refusal(f"it has been traced {MAX_VARIANTS} times, the limit, and {cause}", None)
+            cause = retraces.reason_for(nearest, args, kwargs, self.policy) if nearest else "its state keeps changing"
+            self.limit = Refusal(
+                f"it has been traced {self.traces} times, the limit that `max_traces` sets, and {cause}", None
+            )
         return self._fall_back(self.limit, args, kwargs)
 
     def _fall_back(self, refusal: Refusal, args: Args, kwargs: Kwargs, alone: bool = False) -> Any:

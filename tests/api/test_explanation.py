@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from attrs import evolve
 from torch.testing import assert_close
 
 import sferic
@@ -44,7 +45,7 @@ def test_explain_gives_claims_refusals_retraces_and_times():
     assert text.startswith("block: 3 calls, 1 hits, 2 traces, 0 fallbacks")
     retrace = next(line for line in text.splitlines() if "call 3: traced" in line)
     assert "x" in retrace and "float" in retrace
-    claims, declined = text.split("Claims")[1].split("Declined")
+    claims, declined = text.split("Claims")[-1].split("Declined")
     assert "aten.tanh*" in claims and "torch: " in claims
     assert "cpu: " in declined and "aten.cumsum" in declined
     assert "ms  functionalize" in text and "ms  build" in text
@@ -66,6 +67,62 @@ def test_kernels_are_timed_by_name_and_line():
     assert any(event.key.startswith("sferic::cpu::") for event in profiler.key_averages())
     timed = str(sferic.explain(fast, profile=lambda: fast(*args))).split("Run time")[1]
     assert f"torch::aten.cumsum (test_explanation.py:{LINE + 2})" in timed
+
+
+def test_explain_covers_a_variant_that_no_later_call_has_needed(capsys):
+    def step(x, state):
+        state.append(x.cumsum(0) if not state else x.flip(0))
+
+    fast, state = sferic.compile(step, executors=["torch"]), []
+    for _ in range(3):
+        fast(torch.ones(3), state)
+    explanation = sferic.explain(fast)
+    first, second = str(explanation).split("Claims in the program of call ")[1:]
+    assert first.startswith("1") and "x: f32[3]" in first and "aten.cumsum" in first and "aten.flip" in second
+    assert list(explanation.programs) == [1, 2] and explanation.program == explanation.programs[2]
+    sferic.show(fast, "captured", call=1)
+    assert "aten.cumsum" in capsys.readouterr().out and "aten.cumsum" in str(sferic.graphs(fast, call=1)["finish"])
+    with pytest.raises(sferic.SfericError, match="The calls that did are: 1, 2"):
+        sferic.graphs(fast, call=3)
+
+
+def test_bookkeeping_is_not_work_left_to_torch():
+    def step(x, rate):
+        return x.cumsum(0).t()[1:].cumprod(0) if rate * 2 > 0 else x
+
+    fast = sferic.compile(step, dynamic=True)
+    fast(torch.ones(3, 4), 0.5)
+    text = str(sferic.explain(fast))
+    assert "torch: 2 calls, for aten.cumsum, aten.cumprod\n" in text and "bookkeeping: " in text
+    assert "scalar." not in text and "prims.check" not in text
+
+
+def test_the_profile_gives_modules_and_shapes():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Sequential(torch.nn.Linear(6, 2)))
+    fast = sferic.compile(model, executors=["torch"], dynamic=True)
+    with torch.no_grad():
+        fast(torch.ones(3, 4))
+        text = str(sferic.explain(fast, profile=lambda: fast(torch.ones(5, 4))))
+    assert "in self.0 on [5, 4], [6, 4]" in text and "in self.1.0 on [5, 6], [2, 6]" in text
+
+
+def raises(graph):
+    raise KeyError("missing")
+
+
+def forgets_to_return(graph):
+    pass
+
+
+def drops_a_node(graph):
+    return evolve(graph, nodes=graph.nodes[1:])
+
+
+@pytest.mark.parametrize("faulty", [raises, forgets_to_return, drops_a_node])
+def test_a_faulty_pass_is_named(faulty, monkeypatch):
+    monkeypatch.delenv("SFERIC_VERIFY", raising=False)
+    with pytest.raises(sferic.SfericError, match=f"the pass '{faulty.__name__}'"):
+        called(block, transforms=[faulty])
 
 
 def test_show_puts_each_kernels_source_under_its_region(capsys):

@@ -30,8 +30,8 @@ def unknown(number):
     return ctypes.c_int(number).value
 
 
-def warnings_of(function, *calls):
-    fast = without_kernels(function)
+def warnings_of(function, *calls, **options):
+    fast = without_kernels(function, **options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for args in calls:
@@ -131,23 +131,21 @@ def test_variants_are_capped_and_the_warning_names_the_guard():
     def step(x, mode):
         return x * len(mode)
 
-    (message,), fast = warnings_of(step, *[(X, "a" * n) for n in range(dispatch.MAX_VARIANTS + 3)])
-    assert "mode == " in message
-    assert (sferic.stats(fast).traces, sferic.stats(fast).fallbacks) == (dispatch.MAX_VARIANTS, 3)
+    (early, message), fast = warnings_of(step, *[(X, "a" * n) for n in range(35)])
+    assert "mode == " in early and "mode == " in message and "limit" in message
+    assert (sferic.stats(fast).traces, sferic.stats(fast).fallbacks) == (32, 3)
     assert_same(served(fast, X, "aa"), X * 2)
 
 
-def test_endless_branching_on_data_stays_right_past_the_cap(monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_VARIANTS", 5)
-
+def test_endless_branching_on_data_stays_right_past_the_cap():
     def count_down(x):
         while x > 0:
             x = x - 1
         return x
 
-    (message,), fast = warnings_of(count_down, *[(torch.tensor(n + 0.5),) for n in range(dispatch.MAX_VARIANTS + 2)])
+    (message,), fast = warnings_of(count_down, *[(torch.tensor(n + 0.5),) for n in range(7)], max_traces=5)
     assert "limit" in message
-    assert_same(served(fast, torch.tensor(dispatch.MAX_VARIANTS - 0.25)), torch.tensor(-0.25))
+    assert_same(served(fast, torch.tensor(4.75)), torch.tensor(-0.25))
 
 
 def test_deep_recursion_and_long_loops(monkeypatch):
