@@ -22,6 +22,7 @@ from sferic.ir._torch import (
     any_autocast,
     count_dispatch_modes,
     existing,
+    innermost_mode,
     missing_names,
     private,
     set_grad_enabled,
@@ -296,6 +297,20 @@ class Interceptor(DispatchMode):
             hidden = _VIEW_KEY if torch.is_inference_mode_enabled() else self._hidden_set
             with _forced_keys(included, _excluded_keys() - hidden):
                 return self.handle(overload, args, kwargs or {})
+
+
+def dispatch_restorer() -> Callable[[], None]:
+    """A function that undoes what interceptors have left since now, as they do if a signal cuts their work short."""
+    depth, inference = count_dispatch_modes(), torch.is_inference_mode_enabled()
+    active_keys = [key for key in _AUTOGRAD_KEYS if not _is_excluded(key)]
+
+    def restore() -> None:
+        while count_dispatch_modes() > depth and type(mode := innermost_mode()) is Interceptor:
+            mode.__exit__()
+        for key in active_keys if torch.is_inference_mode_enabled() == inference else ():
+            _set_excluded(key, False)
+
+    return restore
 
 
 def has_kernel(overload: Any, key: str) -> bool:

@@ -157,6 +157,11 @@ _pop_mode = private("torch._C:_pop_torch_dispatch_stack")
 _mode_at = private("torch._C:_get_dispatch_stack_at")
 
 
+def innermost_mode() -> Any:
+    depth = count_dispatch_modes()
+    return _mode_at(depth - 1) if depth else None
+
+
 class DispatchMode:
     """Gives every op to `handle`. It isn't a `TorchDispatchMode`, which would import Dynamo."""
 
@@ -167,8 +172,7 @@ class DispatchMode:
         _push_mode(self)
 
     def __exit__(self, *_: object) -> None:
-        depth = count_dispatch_modes()
-        if depth and _mode_at(depth - 1) is self:  # Ctrl-C may have cut entering or leaving short
+        if innermost_mode() is self:  # Ctrl-C may have cut entering or leaving short
             _pop_mode(None)
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

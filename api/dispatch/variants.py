@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from attrs import define, frozen
@@ -37,14 +38,18 @@ class VariantGuards:
     """The guards of one trace, as generated code that can be run alone or linked to a program."""
 
     def __init__(self, captured: CapturedCall, report: Report) -> None:
-        inputs = captured.graph.inputs if captured.graph else ()
-        self.entry = make_entry(captured.boundary, inputs, captured.examples, report)
-        self._alone = self.entry.linked(_stop_after_guards, None)
+        if captured.graph or captured.boundary.streams:
+            inputs = captured.graph.inputs if captured.graph else ()
+            self.entry = make_entry(captured.boundary, inputs, captured.examples, report)
+            self._alone = self.entry.linked(_stop_after_guards, None)
+        else:  # nothing follows the guards, so each fallback is spared an exception
+            self.entry = make_entry(captured.boundary, (), (), SimpleNamespace(hits=0))
+            self._alone = self.entry.linked(tuple, None)
 
     def failure(self, args: Args, kwargs: Kwargs) -> Failure | None:
         """The guard that a call fails, if any."""
-        failure: Failure = self._alone(args, kwargs)
-        return None if failure.progress == MISSED else failure
+        failure: Failure | None = self._alone(args, kwargs)
+        return None if failure is None or failure.progress == MISSED else failure
 
 
 def _stop_after_guards(*_: object) -> None:

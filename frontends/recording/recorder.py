@@ -13,7 +13,7 @@ import torch
 from attrs import evolve
 from torch.overrides import TorchFunctionMode
 
-from sferic.frontends._torch import COMPOSITE, Interceptor, run_kernel
+from sferic.frontends._torch import COMPOSITE, Interceptor, dispatch_restorer, run_kernel
 from sferic.frontends.recording import calls
 from sferic.frontends.recording.bindings import BindingCall
 from sferic.frontends.recording.building import TOO_LATE, Unrecordable, nowhere
@@ -25,6 +25,7 @@ from sferic.frontends.recording.types import require_plain, result_types, specia
 from sferic.ir._torch import any_autocast, without_autocast
 from sferic.ir.builder import bind
 from sferic.ir.definitions import decomposition, effect_rule, gradient, type_rule
+from sferic.ir.errors import is_interruption, reraise_interruption
 from sferic.ir.graph import Effect, Node, Source
 from sferic.ir.inference import call_overload, effect_of, flatten_results, is_untyped, meta_arguments, out_of_place
 from sferic.ir.operators import Op, aten, prims
@@ -90,6 +91,7 @@ class Recorder(ValueTracker):
             if _active.recorder is not None:
                 self._exits.enter_context(_active.recorder.paused())
             self._exits.callback(setattr, _active, "recorder", _active.recorder)
+            self._exits.callback(dispatch_restorer())
             _active.recorder = self
             torch.set_autocast_cache_enabled(False)
             self._resume()
@@ -99,8 +101,8 @@ class Recorder(ValueTracker):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._switch_off()
-        self._exits.close()
+        with self._exits:
+            self._switch_off()
         # The callbacks lead to the caller's tensors, which must not wait for the collector.
         self.discover, self.catching, self.builder.locate = lambda _: None, bool, nowhere
 
@@ -254,7 +256,8 @@ class Recorder(ValueTracker):
         """Whether a call that raised might succeed on other data of the same types."""
         try:
             return may_raise(Node(call.info.op, substitute_arguments(call.args, self.symbols.hints), ()))
-        except Exception:  # the rules refuse these types too
+        except Exception as error:  # the rules refuse these types too
+            reraise_interruption(error)
             return False
 
     def _record_parts(self, overload: Any, kernel: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -390,7 +393,8 @@ class Recorder(ValueTracker):
         if node.op.namespace != "aten" and node.outputs and node.effect is not Effect.EXTERNAL:
             try:
                 call_overload(node.op, meta_arguments(node.op, substitute_arguments(node.args, self.symbols.hints)))
-            except Exception:
+            except Exception as error:
+                reraise_interruption(error)
                 raise Unrecordable(f"{TOO_LATE}: no fake kernel gives the sizes of the results of {node.op}") from None
 
     def _saves(self, call: ObservedCall, writes: tuple[int, ...]) -> tuple[SavedTensor, ...]:
@@ -464,7 +468,7 @@ class _FailOnError:
         pass
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or is_interruption(error):
             return False
         if not isinstance(error, Unrecordable):
             log.debug("the recorder failed", exc_info=error)

@@ -16,6 +16,7 @@ from sferic.frontends.recording.symbols import Symbols
 from sferic.ir import traits
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import decomposition, gradient, type_rule, view_rule
+from sferic.ir.errors import reraise_interruption
 from sferic.ir.facts import at_least, consulting, equal
 from sferic.ir.inference import flatten_results, has_typing_rule, out_of_place
 from sferic.ir.operators import Op
@@ -228,6 +229,7 @@ def _by_rule(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequen
                 return types
             return [_abbreviated(symbols, *pair) for pair in zip(types, real, strict=True)]
     except Exception as error:
+        reraise_interruption(error)
         log.debug("the type rule of %s fails: %r", info.op, error)
         return None
 

@@ -37,7 +37,21 @@ def test_another_exception_is_no_interruption():
         plain(0, None)
 
 
-@pytest.mark.parametrize("where", ["fold", "run_node", "claim", "make_entry"])
+@pytest.mark.parametrize(
+    "where",
+    [
+        "_handle",
+        "__hash__",
+        "_suspend",
+        "_observe",
+        "_record",
+        "_result_types",
+        "fold",
+        "run_node",
+        "claim",
+        "make_entry",
+    ],
+)
 @pytest.mark.parametrize("kind", [TimeoutError, KeyboardInterrupt])
 def test_a_signal_in_a_first_call(where, kind):
     def function(x):
@@ -61,6 +75,7 @@ def test_a_signal_in_a_first_call(where, kind):
     finally:
         sys.setprofile(None)
         signal.signal(signal.SIGUSR1, before)
-    assert torch.is_grad_enabled()
+    assert torch.is_grad_enabled() and not torch._C._len_torch_dispatch_stack()
+    assert torch.ones(1, requires_grad=True).sin().grad_fn
     fast(x)
     assert_same(served(fast, x + 1), function(x + 1))
