@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 
 from attrs import define, field
 
+from sferic.ir.errors import reraise_interruption
 from sferic.ir.ops.triton_kernels import layers
 
 Parameters: TypeAlias = frozenset[str]
@@ -48,7 +49,8 @@ def pointer_use(kernel: Any, known: dict[FunctionType, PointerUse]) -> PointerUs
         known[function] = PointerUse(has_other_effects=True)  # what a recursive call finds
         try:
             tree = ast.parse(getattr(decorated, "src", None) or textwrap.dedent(inspect.getsource(function)))
-        except (OSError, SyntaxError):
+        except (OSError, SyntaxError) as error:
+            reraise_interruption(error)
             return known[function]
         if isinstance(definition := tree.body[0], ast.FunctionDef):
             known[function] = _Reader(function, known).read(definition)

@@ -10,6 +10,7 @@ from typing import Any
 
 from attrs import field, frozen
 
+from sferic.ir.errors import reraise_interruption
 from sferic.ir.sizes import Size, evaluate
 
 
@@ -177,5 +178,6 @@ def show(value: object) -> str:
     try:
         name = getattr(value, "__qualname__", None)
         return name if type(name) is str else reprlib.repr(value)
-    except Exception:
+    except Exception as error:
+        reraise_interruption(error)
         return f"<{type(value).__name__}>"

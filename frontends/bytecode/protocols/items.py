@@ -14,6 +14,7 @@ from sferic.frontends.bytecode.number_lists import as_input
 from sferic.frontends.bytecode.protocols import attributes, iteration, operators
 from sferic.frontends.bytecode.protocols.attributes import call_special, lookup, type_name
 from sferic.frontends.guards.paths import MISSING
+from sferic.ir.errors import reraise_interruption
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -113,7 +114,8 @@ def _guard_key_methods(vm: Interpreter, key: Any) -> None:
     try:
         call_special(vm, key, "__hash__")
         call_special(vm, key, "__eq__", key)
-    except Exception:
+    except Exception as error:
+        reraise_interruption(error)
         effects = -1
     # `__eq__` may have stopped at `self is other`, and would read more of another object.
     vm.outside.note_identity(key)

@@ -25,6 +25,7 @@ from sferic.frontends.bytecode.rules.torch_bindings import call_torch, has_graph
 from sferic.frontends.bytecode.rules.torch_tensors import convert_number
 from sferic.frontends.guards.paths import MISSING, Item
 from sferic.frontends.recording import is_symbolic
+from sferic.ir.errors import ignoring
 from sferic.ir.values import Value
 
 _MODULES = ("math", "cmath", "unicodedata", "_struct", "binascii", "_string", "_codecs")
@@ -187,7 +188,7 @@ def _call_array_method(vm: Interpreter, method: Any, array: Any, /, *args: Any, 
                 return lookups.read_found(vm, Item(vm.outside.paths[id(array)], index), item)
     args = vm.outside.specialize(args)
     if method.__name__ in _ARRAY_READERS and kinds.is_array(array) and not kwargs and vm.outside.is_constant(args):
-        with contextlib.suppress(Exception):
+        with ignoring(Exception):
             if vm.outside.is_constant(method(array, *args)):
                 return vm.outside.guarded_call(method, array, *args, may_vary=True)
     return DECLINE
