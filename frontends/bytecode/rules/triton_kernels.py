@@ -191,8 +191,12 @@ class _LaunchNode:
         recorder.append(launch, (name_for(self.kernel), table, *self.arguments, *memory), (), writes=writes)
         nodes = recorder.builder.nodes
         nodes[-1] = evolve(nodes[-1], source=self.vm.users_line() or nodes[-1].source)  # not the line in Triton
-        inputs = (root for root in self.written if root.name in recorder.builder.origins)
-        recorder.writes_inference_input |= any(self.memory[root][0].is_inference() for root in inputs)
+        inputs = [self.memory[root][0] for root in self.written if root.name in recorder.builder.origins]
+        recorder.writes_inference_input |= any(map(Tensor.is_inference, inputs))
+        if recorder.rehearsal:
+            with recorder.paused():
+                for tensor in inputs:
+                    recorder.rehearsal.before_write(tensor)
 
     def data_of(self, root: Value) -> Value:
         """Autograd sees nothing of a kernel, and versions don't advance: it acts as if through `.data`."""

@@ -322,3 +322,12 @@ def test_the_manuals_example_runs_in_tritons_interpreter(tmp_path):
     page = (Path(__file__).parents[4] / "docs" / "gpu.md").read_text()
     (tmp_path / "example.py").write_text(re.search(r"(?s)```py\n(.*?)```", page)[1])
     subprocess.run([sys.executable, "example.py"], cwd=tmp_path, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+def test_a_launch_writes_once_in_a_call_that_is_traced_for_a_users_pass():
+    def function(x, total):
+        accumulate[(1,)](x, total, None, negate, tl.float32)
+
+    x, total = randn(4), torch.zeros(4, device=DEVICE)
+    without_kernels(function, transforms=[lambda graph: graph])(x, total)
+    assert total.equal(-x)
