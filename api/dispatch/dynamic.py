@@ -121,7 +121,7 @@ class DynamicPolicy:
                 axes.update(matching)
         self.expects_change = any(self.axes.values())
         if self.expects_change and self.traces > _SETTLED_TRACES:
-            given = (*enumerate(args), *kwargs.items())
+            given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
             self.changing_arguments = {key for key, value in given if not isinstance(value, torch.nn.Module)}
 
 

@@ -21,6 +21,7 @@ _INFIX = {
 }  # fmt: skip
 _UNWRITTEN = ("item", "is_nonzero", "_local_scalar_dense", "detach", "float")  # the user needn't have spelled these
 _DEEPEST = 4
+_LONGEST = 100  # characters of one expression
 
 
 def places(inputs: Iterable[Value], labels: Iterable[str]) -> list[tuple[str, str]]:
@@ -69,7 +70,7 @@ def explain_recording(
 
 
 def _is_check(node: Node) -> bool:
-    return node.op == prims.check
+    return bool(node.op == prims.check)
 
 
 def _cause(where: Source | None, op: str | None, fixes: bool) -> str:
@@ -116,5 +117,7 @@ class _Speller:
 
     def _operand(self, argument: Argument, depth: int) -> str:
         text = self.spell(argument, depth)
+        if len(text) > _LONGEST:
+            return argument.name if isinstance(argument, Value) else "..."
         outermost = text.partition("(")[0] + text.rpartition(")")[2]
         return f"({text})" if " " in outermost else text

@@ -64,8 +64,10 @@ class DeferredScalar:
     def __class__(self) -> type:
         return type(self.recipe.value)
 
-    __bool__, __int__, __float__, __index__ = map(_specializing, (bool, int, float, operator.index))
-    __eq__, __hash__, __repr__, __str__, __format__ = map(_specializing, (operator.eq, hash, repr, str, format))
+    __bool__, __index__ = _specializing(bool), _specializing(operator.index)
+    __int__, __float__ = _specializing(int), _specializing(float)
+    __eq__, __hash__ = _specializing(operator.eq), _specializing(hash)
+    __repr__, __str__, __format__ = _specializing(repr), _specializing(str), _specializing(format)
 
 
 DEFERRED = (DeferredText, DeferredScalar)  # each has a `recipe`

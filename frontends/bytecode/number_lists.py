@@ -64,7 +64,7 @@ def as_input(vm: Interpreter, data: list[Any], dtype: torch.dtype | None) -> tor
     if changed and (shared is None or shared in changed or list in map(type, data)):
         return None
     path = _path_to(vm, data, _DEEPEST)
-    return path and _convert(vm, path, data, dtype)
+    return None if path is None else _convert(vm, path, data, dtype)
 
 
 def _path_to(vm: Interpreter, data: Any, depth: int) -> AccessPath | None:
