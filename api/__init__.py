@@ -13,6 +13,7 @@ from sferic import executors, ir, transforms
 from sferic.explanation import explain, program_of, show
 from sferic.frontends._torch import mark_static
 from sferic.frontends.builder import GraphBuilder
+from sferic.frontends.bytecode.rules.opaque import opaque
 from sferic.frontends.fx import to_graph_module
 from sferic.function import CompiledFunction
 from sferic.graph_function import GraphFunction
@@ -36,6 +37,7 @@ __all__ = [
     "graphs",
     "ir",
     "mark_static",
+    "opaque",
     "show",
     "stats",
     "to_graph_module",

@@ -48,6 +48,7 @@ def explain(compiled: object, *, profile: Callable[[], object] | None = None) ->
     report = report_of(compiled)
     sections = {"Run time by kernel": list(_run_times(profile))} if profile else {}
     sections = {"Traces and fallbacks": [line for event in report.events for line in _event(*event)]} | sections
+    sections["Opaque calls"] = list(_opaque_calls(report))
     last, programs = report.last_program(), report.programs()
     for call, program in programs.items():
         title = f"Claims in the program of call {call}" + ", which is the last call's" * (program is last)
@@ -135,6 +136,12 @@ def _bookkeeping_ops(program: Program) -> set[str]:
     nodes = [*claimed_nodes(program.stages["claim"].nodes), *claimed_nodes(program.stages["reinplace"].nodes)]
     work = {str(node.op) for node in nodes if not _is_bookkeeping(node)}
     return {str(node.op) for node in nodes} - work
+
+
+def _opaque_calls(report: Report) -> Iterator[str]:
+    yield from (f"{call.where}: {call.reason}" if call.where else call.reason for call in report.opaque_calls)
+    for child in report.children:
+        yield from _opaque_calls(child)
 
 
 def _claims(program: Program) -> Iterator[str]:

@@ -17,6 +17,7 @@ from sferic.ir.graph import Source
 from sferic.options import Options
 
 if TYPE_CHECKING:
+    from sferic.frontends.bytecode import OpaqueCall
     from sferic.pipeline import Program
 
 _REMEMBERED_EVENTS = 100
@@ -67,6 +68,7 @@ class Report:
     # Each with the number of its call.
     events: deque[tuple[int, TraceEvent | FallbackEvent]] = Factory(lambda: deque(maxlen=_REMEMBERED_EVENTS))
     warned: set[Hashable] = Factory(set)  # the keys of the fallbacks that have had their warning
+    opaque_calls: list[OpaqueCall] = Factory(list)
     last: Program | None = None  # that served the last call, or was made by it
     children: list[Report] = Factory(list)  # of the modules that are compiled under its fallbacks
     _streak: tuple[int, int] = (0, 0)  # the latest call that fell back, and how many had done so in a row

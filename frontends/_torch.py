@@ -6,7 +6,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -123,6 +123,17 @@ _functorch = private("torch._C:_functorch")
 
 OPERATOR_TYPES = (private("torch._ops:OpOverload"), private("torch._ops:OpOverloadPacket"))
 OPERATOR_MODULES = [private(f"torch._C:_{name}") for name in ("VariableFunctions", "nn", "linalg", "special", "fft")]
+
+
+def has_python_kernel(operator: Any) -> bool:
+    """Whether a custom op has a body that `torch.library` has registered, for a device or for all."""
+    namespace, _, name = str(operator).partition(".")
+    prefix = f"{namespace}/{name.partition('.')[0]}"
+    if namespace in ("aten", "prims", "_c10d_functional"):
+        return False
+    kernels = (key for key in list(private("torch.library:_impls")) if key.startswith((f"{prefix}/", f"{prefix}.")))
+    return any(not key.endswith(("/Meta", "/Autograd")) for key in kernels)
+
 
 HAS_TORCH_FUNCTION = existing(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic")
 MESHGRID = private("torch._C:_VariableFunctions.meshgrid")
@@ -454,10 +465,18 @@ _hide = private("torch:_disable_dynamo")
 HIDDEN_FROM_DYNAMO: CodeType = (_hide if missing_names else _hide(len)).__code__
 
 DYNAMO_ORIGINAL = "_torchdynamo_orig_callable"
+_DYNAMO_WRAPPING = ("torch._dynamo.eval_frame", "torch._dynamo.external_utils")
 
 
 def is_dynamo_wrapper(function: Any) -> bool:
-    return DYNAMO_ORIGINAL in function.__dict__ and function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    return DYNAMO_ORIGINAL in function.__dict__ and function.__globals__.get("__name__") in _DYNAMO_WRAPPING
+
+
+def is_disabled_by_user(wrapper: Any) -> bool:
+    """Whether `torch.compiler.disable` has made this of a function that isn't torch's own."""
+    original = wrapper.__dict__.get(DYNAMO_ORIGINAL)
+    is_torchs = type(original) is FunctionType and str(original.__module__).startswith("torch.")
+    return bool(wrapper.__dict__.get("_torchdynamo_disable")) and not is_torchs
 
 
 def set_dynamo_original(wrapper: Any, function: Callable[..., Any]) -> None:

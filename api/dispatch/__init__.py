@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from sferic.dispatch import retraces
 from sferic.dispatch.children import Children
 from sferic.dispatch.dynamic import DynamicPolicy
+from sferic.dispatch.splitting import make_plan, run_split
 from sferic.dispatch.variants import (
     RETRIES,
     Args,
@@ -32,7 +33,7 @@ from sferic.dispatch.variants import (
 )
 from sferic.frontends import bytecode
 from sferic.frontends._torch import call_without_dynamo, dynamo_frame_callback, run_at_trace_time, wants_whole_graph
-from sferic.frontends.bytecode import Refusal, calls
+from sferic.frontends.bytecode import Opacity, Plan, Refusal, calls
 from sferic.frontends.bytecode.calls import rule
 from sferic.frontends.bytecode.recorder import unsupported_state
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure
@@ -49,6 +50,7 @@ from sferic.ir.errors import SfericError, reraise_interruption, warn_or_raise
 from sferic.options import is_disabled
 from sferic.registry.executor import ExecutorError
 from sferic.report import FallbackEvent, Report, TraceEvent, users_place
+from sferic.runtime._torch import active_checkpoint
 from sferic.runtime.autograd.checkpoints import checkpoint_log
 
 if TYPE_CHECKING:
@@ -98,7 +100,7 @@ def dispatching(function: Callable[..., Any], report: Report) -> Callable[..., A
 class Dispatcher:
     """Serves the calls of one function. Read it from `serve`."""
 
-    def __init__(self, function: Callable[..., Any], report: Report, depth: int = 0) -> None:
+    def __init__(self, function: Callable[..., Any], report: Report, depth: int = 0, plan: Plan | None = None) -> None:
         self.function = function
         self.report = report
         self.options = report.options
@@ -108,6 +110,10 @@ class Dispatcher:
         self.faults: list[Refusal] = []
         self.depth = depth  # how many modules above this one have fallen back
         self.children = Children()
+        self.is_segment = plan is not None  # of the function whose plan that is
+        self.plan = plan or make_plan(report, Dispatcher)
+        self.is_split = False  # whatever its variants don't serve is run in segments
+        self.has_met_opaque_call = False
         self.limit: Refusal | None = None  # once a call has met the limit on traces
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -142,6 +148,11 @@ class Dispatcher:
         for failure in failures:
             if failure.error is not None:
                 return self._repeat_after_op_error(failure.error, args, kwargs), None
+        if self.is_split and self.plan.accepted is not Opacity.NEVER and not _why_nothing_can_be_traced():
+            if active_checkpoint():
+                refusal = Refusal("it makes an opaque call, and a checkpoint around it will run it again", None)
+                return self._fall_back(refusal, args, kwargs, alone=True), None
+            return run_split(self.function, self.plan, self.report, args, kwargs), None
         missed = [entry for entry, failure in zip(tried, failures, strict=True) if failure.progress == MISSED]
         if reason := _why_nothing_can_be_traced():
             return self._fall_back(Refusal(reason, None), args, kwargs, alone=True), None
@@ -181,7 +192,9 @@ class Dispatcher:
             retried.calls += 1
         try:
             rehearse = bool(self.options.transforms)
-            captured = bytecode.capture(self.function, args, kwargs, self.policy, report.name, report, rehearse)
+            captured = bytecode.capture(
+                self.function, args, kwargs, self.policy, report.name, report, rehearse, self.plan
+            )
         except bytecode.Repeatable as error:
             captured, raised = None, str(error)
         except BaseException:
@@ -190,6 +203,8 @@ class Dispatcher:
         if captured is None:
             return self._repeat_after_trace_error(raised, args, kwargs), None
         event = TraceEvent(reason, time.perf_counter() - start)
+        if captured.is_cut and self.is_segment:
+            return captured.result, None
         try:
             guards = VariantGuards(captured, report)
         except Exception as error:
@@ -199,6 +214,9 @@ class Dispatcher:
             return captured.result, None
         # A call that changes what its own guards read, as lazy set-up does, may never come again.
         will_recur = guards.failure(args, kwargs) is None
+        if self._splits(captured, will_recur):
+            report.record_trace(event, None)
+            return captured.result, None
         self.traces += not retried
         refusal, build_later = captured.refusal if will_recur or rehearse or not captured.is_tentative else None, None
         if captured.graph:
@@ -215,6 +233,17 @@ class Dispatcher:
             report.record_trace(event, build_later)
             retraces.warn_if_wasteful(report, self.traces, reason)
         return self._serve_rehearsed(args, kwargs) if rehearse else (captured.result, None)
+
+    def _splits(self, captured: bytecode.CapturedCall, will_recur: bool) -> bool:
+        """Whether the trace has met an opaque call. One that belongs to lazy set-up leaves the function whole."""
+        refusal = captured.refusal
+        if refusal and captured.is_tentative and will_recur and refusal.opacity >= self.plan.accepted:
+            self.plan.note(refusal.reason, refusal.where)
+        elif not captured.is_cut:
+            return False
+        self.is_split |= will_recur or self.has_met_opaque_call
+        self.has_met_opaque_call = True
+        return True
 
     def _serve_rehearsed(self, args: Args, kwargs: Kwargs) -> Served:
         """The trace was taken back, since it lacks the user's passes. Its program makes the call."""

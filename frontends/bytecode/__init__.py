@@ -7,6 +7,9 @@ From the top down, each importing only from those below it (the interpreter is p
 
     capture.py        the way in: runs one call, and assembles its graph, guards and effects
     causes.py         what the recording has assumed, in the user's terms
+    driver.py         runs a function that makes opaque calls, and learns where to split it
+    segments.py       a function's barriers, and the segments between them
+    loops.py          lets a segment go round a loop that began before it
     recipes.py        how later calls rebuild the fresh objects that outlive the call
     rules/            what to do for each callable that isn't interpreted. Its docstring says how to add a rule
     control.py        instructions: jumps, calls, generators, exceptions, imports and `match`
@@ -30,9 +33,11 @@ From the top down, each importing only from those below it (the interpreter is p
 from sferic.frontends.bytecode import control, instructions, rules
 from sferic.frontends.bytecode.capture import CapturedCall, Repeatable, capture
 from sferic.frontends.bytecode.decoder import KNOWN_VERSIONS, VERSION
-from sferic.frontends.bytecode.interpreter import Refusal, has_stack_room, summary
+from sferic.frontends.bytecode.driver import Driver, OpaqueCall, Plan
+from sferic.frontends.bytecode.interpreter import Opacity, Refusal, has_stack_room, summary
+from sferic.frontends.bytecode.segments import UNCOMPILED, Segment
 
 __all__ = [
-    "KNOWN_VERSIONS", "VERSION", "CapturedCall", "Refusal", "Repeatable", "capture", "control",
-    "has_stack_room", "instructions", "rules", "summary",
+    "KNOWN_VERSIONS", "UNCOMPILED", "VERSION", "CapturedCall", "Driver", "Opacity", "OpaqueCall", "Plan", "Refusal",
+    "Repeatable", "Segment", "capture", "control", "has_stack_room", "instructions", "rules", "summary",
 ]  # fmt: skip

@@ -6,6 +6,7 @@ The table of rules is here. `rules/` fills it, and says how to write one.
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -104,6 +105,10 @@ def is_known(vm: Interpreter, function: Any) -> bool:
     return type(function) is FunctionType or id(function) in RULES or any(_family_rules(vm, function))
 
 
+def has_rule(vm: Interpreter, function: FunctionType) -> bool:
+    return id(function) in RULES or id(function.__code__) in RULES or any(_family_rules(vm, function))
+
+
 def _family_rules(vm: Interpreter, function: Any) -> Iterable[Rule]:
     found = (rule for find in _FAMILIES if (rule := find(function)))
     key = function.__code__ if type(function) is FunctionType else function if type(function) in C_METHODS else None
@@ -145,15 +150,19 @@ def call_unknown(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -
     module = getattr(function, "__module__", None)
     name = getattr(function, "__qualname__", None) or f"a {type(function).__qualname__} object"
     prefix = f"{module}." if type(function) is BuiltinFunctionType and module not in (None, "builtins") else ""
-    vm.refuse(f"it calls {prefix}{name}, which is native code whose effects can't be recorded")
+    refuse = vm.refuse if function is sys._getframe else vm.refuse_opaque  # only real frames can answer it
+    refuse(f"it calls {prefix}{name}, which is native code whose effects can't be recorded")
     return call_unrecorded(vm, function, args, kwargs)
 
 
 def call_unrecorded(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Make a call after the recording has stopped."""
-    concretize = Concretizer(vm.outside_ids)
-    args, kwargs = concretize(args), concretize(kwargs)
-    call = called_from([frame.site for frame in vm.frames[:-4:-1]], function)
+    if vm.has_recorded:
+        args, kwargs = Concretizer(vm.outside_ids)((args, kwargs))
+    return call_while_handling(vm, called_from([frame.site for frame in vm.frames[:-4:-1]], function), args, kwargs)
+
+
+def call_while_handling(vm: Interpreter, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     handled = vm.handled()
     if handled is None:
         return call(*args, **kwargs)
@@ -170,7 +179,7 @@ def _start_unrecorded(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs
         result = _apply(vm, RULES[id(function)], function, args, kwargs)
         if result is not DECLINE:
             return result
-    return call_unrecorded(vm, function, args, kwargs)
+    return (vm.driver.start if vm.driver else call_unrecorded)(vm, function, args, kwargs)
 
 
 def _guard_code(vm: Interpreter, function: Any) -> None:
@@ -199,6 +208,10 @@ def enter(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
         vm.refuse(f"{code.co_qualname} uses the instruction {error}, which the interpreter doesn't know")
         return call_unrecorded(vm, function, args, kwargs)
     _guard_code(vm, function)
+    if vm.recording:
+        vm.entered.add(id(code))
+    elif vm.driver:
+        prepared = vm.driver.plan.split(prepared).served
 
     def default(position: int) -> Any:
         if position < code.co_argcount:

@@ -9,11 +9,13 @@ import torch
 from attrs import evolve, frozen
 
 from sferic.frontends.bytecode.causes import explain_recording
+from sferic.frontends.bytecode.driver import Plan
 from sferic.frontends.bytecode.frames import without_interpreter
 from sferic.frontends.bytecode.interpreter import Interpreter, Refusal, has_changed_nothing, summary
 from sferic.frontends.bytecode.outside import Policy
 from sferic.frontends.bytecode.recipes import CannotRebuild, Recipes
 from sferic.frontends.bytecode.rehearsal import Rehearsal
+from sferic.frontends.bytecode.segments import Segment
 from sferic.frontends.guards.boundary import Boundary, Guard, GuardKind, overlap_groups
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, CallResult, Constant
 from sferic.frontends.recording import Unrecordable
@@ -39,6 +41,7 @@ class CapturedCall:
     examples: tuple[Any, ...]  # this call's inputs
     refusal: Refusal | None
     is_tentative: bool = False  # the refusal stands only if the next call would do the same
+    is_cut: bool = False  # the trace has put new barriers in the plan, and leaves no variant
 
 
 def capture(
@@ -49,12 +52,13 @@ def capture(
     name: str,
     owner: object = None,
     rehearse: bool = False,
+    plan: Plan | None = None,
 ) -> CapturedCall:
     """The call really runs, whether or not it can be recorded. What it raises comes through, or as `Repeatable`.
 
     With `rehearse`, a call that gives a graph is then taken back.
     """
-    vm = Interpreter(policy, owner)
+    vm = Interpreter(policy, owner, plan)
     vm.recorder.rehearsal = vm.outside.rehearsal = rehearsal = Rehearsal() if rehearse else None
     try:
         with ExitStack() as exits:
@@ -92,7 +96,9 @@ def _run(
         result = vm.call(function, positional, keywords)
         vm.notice_failure()
         boundary, graph = Boundary(len(args), tuple(kwargs), (), tuple(outside.streams.values())), None
-        if vm.recording:
+        if vm.plan and vm.segment and vm.plan.discards(vm, vm.segment):
+            vm.is_cut = True
+        elif vm.recording:
             boundary, graph = _finish(vm, boundary, result, name)
     except BaseException as error:
         is_repeatable = has_changed_nothing(vm) and not is_interruption(error)
@@ -113,7 +119,7 @@ def _captured(vm: Interpreter, result: Any, boundary: Boundary, graph: Graph | N
         guards = (*state, *outside.guards[:_GUARDS_OF_A_REFUSAL], *_rough_guards(outside.inputs))
         boundary = Boundary(boundary.positional, boundary.keywords, guards, boundary.streams)
         refusal = vm.refusal or vm.tentative_refusal
-        return CapturedCall(result, boundary, None, (), refusal, is_tentative=vm.refusal is None)
+        return CapturedCall(result, boundary, None, (), refusal, is_tentative=vm.refusal is None, is_cut=vm.is_cut)
     examples = tuple(value for _, value in outside.inputs)
     return CapturedCall(result, evolve(boundary, guards=(*state, *outside.guards)), graph, examples, None)
 
@@ -151,7 +157,9 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     for function, args in recorder.state.changes():
         recipes.step(function, *args)
     written = tuple(sorted(recorder.written))
-    if (written or outside.effects or recorder.state.changes()) and (node := raises_too_late(graph)):
+    if vm.segment and recorder.open_blocks:
+        raise Unrecordable("a block of torch's, such as autocast, is open across an opaque call")
+    if (vm.segment or written or outside.effects or recorder.state.changes()) and (node := raises_too_late(graph)):
         raise Unrecordable(f"an error of {node.op} would lose the call's writes, after an op that can't be undone")
     if outside.rehearsal and (node := next((n for n in graph.nodes if n.effect is Effect.EXTERNAL), None)):
         raise Unrecordable(f"it would have to run {node.op} twice, whose effect can't be undone")
@@ -186,6 +194,8 @@ def _rough_guards(inputs: Sequence[tuple[AccessPath, Any]]) -> list[Guard]:
 
 
 def _parameter_names(function: Any, count: int) -> list[str]:
+    if type(function) is Segment:
+        return function.labels + ["a temporary"] * count
     skipped = 0
     for _ in range(16):  # a chain of wrappers may be a cycle
         if isinstance(function, MethodType):

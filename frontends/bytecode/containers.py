@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from sferic.frontends.bytecode.deferred import current_value
-from sferic.frontends.bytecode.outside import Outside
+from sferic.frontends.bytecode.outside import Outside, increment
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, AccessPath, Attribute, CallResult, Constant, Item
 
@@ -31,6 +31,13 @@ def proxied_mapping(proxy: Any) -> Any:
 def raw_items(container: Any) -> tuple[Any, ...]:
     """A container's items or keys, read without any method of a subclass."""
     return tuple(builtin_base(container).__iter__(container))
+
+
+def _add_to_item(setter: Callable[..., None], owner: Any, mapping: Any, key: Any, amount: int) -> None:
+    if owner is mapping and type(mapping) is dict:
+        mapping[key] += amount  # with no call between the read and the write, where another thread could come in
+    else:
+        setter(owner, key, dict.__getitem__(mapping, key) + amount)
 
 
 class SharedContainer:
@@ -129,7 +136,10 @@ class Containers:
         self._note_write(shared, of_class=owner if through else None)
         self._prepare_to_store(shared, value)
         method(owner, key, *map(current_value, args))
-        self.outside.add_effect(method, owner, key, *args)
+        if amount := increment(shared.known.get(key) if shared.view is None else None, value):
+            self.outside.add_effect(_add_to_item, method, owner, mapping, key, amount)
+        else:
+            self.outside.add_effect(method, owner, key, *args)
         shared.written.add(key)
         shared.known[key] = value
         if shared.view is not None and shared.view is not mapping:

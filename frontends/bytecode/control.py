@@ -54,7 +54,7 @@ def for_iter(vm: Interpreter, frame: Frame, end: int) -> None:
         frame.stack.pop()
         frame.next = end
     else:
-        frame.stack.append(value if vm.recording else current_value(value))
+        frame.stack.append(value if vm.recording or not vm.has_recorded else current_value(value))
 
 
 # Functions and calls.
@@ -118,9 +118,10 @@ def call_unpacked(vm: Interpreter, frame: Frame, _: int) -> Frame | None:
             name = attributes.type_name(args)
             raise TypeError(f"{_callee(frame.stack[-2:])} argument after * must be an iterable, not {name}")
         args = tuple(iteration.each(vm, args))
-    if kwargs is not NULL and not all(isinstance(name, str) for name in kwargs):
+    kwargs = {} if kwargs is NULL else vm.containers.read_all(kwargs)
+    if not all(isinstance(name, str) for name in kwargs):
         raise TypeError("keywords must be strings")
-    return _call(vm, frame, args, {} if kwargs is NULL else kwargs)
+    return _call(vm, frame, args, kwargs)
 
 
 @operation
@@ -130,9 +131,9 @@ def dict_merge(vm: Interpreter, frame: Frame, depth: int) -> None:
     if pairs is None:
         raise TypeError(f"{_callee(callee)} argument after ** must be a mapping, not {attributes.type_name(mapping)}")
     for name, value in pairs:
-        if name in keywords:
+        if vm.containers.has(keywords, name):
             raise TypeError(f"{_callee(callee)} got multiple values for keyword argument {name!r}")
-        keywords[name] = value
+        vm.containers.put(keywords, name, value)
 
 
 @operation

@@ -285,7 +285,7 @@ async def _asynchronous_generator(vm: Interpreter, frame: Frame) -> AsyncGenerat
 
 
 def _resume(vm: Interpreter, frame: Frame, sent: Any, error: BaseException | None) -> Any:
-    if not vm.recording:
+    if not vm.recording and vm.has_recorded:
         concretize = Concretizer(vm.outside_ids)
         concretize(frame.locals), concretize(frame.stack)
     if frame.next == 0:

@@ -268,7 +268,7 @@ def format_(vm: Interpreter, frame: Frame, _: int) -> None:
     frame.stack.append(text.render(vm, format, *frame.take(2)))
 
 
-# Displays and unpacking.
+# Displays and unpacking. A display that was begun before an opaque call is an outside object after it.
 
 
 @operation
@@ -310,34 +310,36 @@ def build_const_key_map(vm: Interpreter, frame: Frame, count: int) -> None:
 
 @operation
 def list_append(vm: Interpreter, frame: Frame, depth: int) -> None:
-    frame.stack[-1 - depth].append(frame.stack.pop())
+    vm.containers.append(frame.stack[-1 - depth], frame.stack.pop())
 
 
 @operation
 def list_extend(vm: Interpreter, frame: Frame, depth: int) -> None:
     message = "Value after * must be an iterable, not {}"
-    frame.stack[-1 - depth].extend(iteration.each(vm, frame.stack.pop(), message))
+    for item in iteration.each(vm, frame.stack.pop(), message):
+        vm.containers.append(frame.stack[-depth], item)
 
 
 @operation
 def list_to_tuple(vm: Interpreter, frame: Frame, _: int) -> None:
-    frame.stack.append(tuple(frame.stack.pop()))
+    frame.stack.append(tuple(vm.containers.read_all(frame.stack.pop())))
 
 
 @operation
 def set_add(vm: Interpreter, frame: Frame, depth: int) -> None:
-    frame.stack[-1 - depth].add(items.as_key(vm, frame.stack.pop()))
+    vm.containers.change(set.add, frame.stack[-1 - depth], items.as_key(vm, frame.stack.pop()))
 
 
 @operation
 def set_update(vm: Interpreter, frame: Frame, depth: int) -> None:
-    frame.stack[-1 - depth].update(items.as_key(vm, item) for item in iteration.each(vm, frame.stack.pop()))
+    for item in iteration.each(vm, frame.stack.pop()):
+        vm.containers.change(set.add, frame.stack[-depth], items.as_key(vm, item))
 
 
 @operation
 def map_add(vm: Interpreter, frame: Frame, depth: int) -> None:
     key, value = frame.take(2)
-    frame.stack[-depth][items.as_key(vm, key)] = value
+    vm.containers.put(frame.stack[-depth], items.as_key(vm, key), value)
 
 
 @operation
@@ -346,7 +348,8 @@ def dict_update(vm: Interpreter, frame: Frame, depth: int) -> None:
     pairs = items.pairs(vm, mapping)
     if pairs is None:
         raise TypeError(f"{attributes.type_name(mapping)!r} object is not a mapping")
-    frame.stack[-depth].update(pairs)
+    for key, value in pairs:
+        vm.containers.put(frame.stack[-depth], key, value)
 
 
 def _counted(values: list[Any], wanted: int, at_least: bool) -> list[Any]:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import copy
+import enum
+import functools
+import sys
 import traceback
 from collections.abc import Callable
 from types import MethodType, TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from attrs import define
 from torch.nn import Module
@@ -23,6 +27,10 @@ from sferic.frontends.guards.paths import MISSING, AccessPath, describe
 from sferic.ir.errors import SfericError, is_interruption
 from sferic.ir.graph import Effect, Source
 
+if TYPE_CHECKING:
+    from sferic.frontends.bytecode.driver import Driver, Plan
+    from sferic.frontends.bytecode.segments import TracedCode
+
 MAX_DEPTH = 400  # interpreted frames
 MAX_NESTING = 48  # of those, the ones called by a descriptor, an operator or a builtin, which use Python's own stack
 MAX_INSTRUCTIONS = 5_000_000
@@ -36,6 +44,15 @@ _ENDING_A_PROTOCOL = (AttributeError, LookupError, StopIteration, StopAsyncItera
 _NOT_REPEATED = ("raise_varargs", "reraise", "cleanup_throw", "end_async_for", "for_iter", "send")
 
 
+class Opacity(enum.IntEnum):
+    """How good a reason a refusal is to split the function there, where it would otherwise fall back."""
+
+    NONE = enum.auto()
+    UNKNOWN = enum.auto()  # it is at code that can't be recorded, but can be called for real each time
+    REQUIRED = enum.auto()  # the user has asked for that, or the order of effects does
+    NEVER = enum.auto()  # more than any refusal has
+
+
 @define
 class Refusal:
     """Why a call can't be recorded."""
@@ -43,12 +60,13 @@ class Refusal:
     reason: str
     where: Source | None
     transient: bool = False  # another call may well be recorded
+    opacity: Opacity = Opacity.NONE
 
 
 class Interpreter:
     """Runs one call. It records until it meets something that it can't, and from then on only finishes open frames."""
 
-    def __init__(self, policy: Policy, owner: object = None) -> None:
+    def __init__(self, policy: Policy, owner: object = None, plan: Plan | None = None) -> None:
         self.owner = owner  # who asked for the recording, so that a rule can recognise a call back to them
         self.recorder = TorchRecorder(lambda value: self.outside.add_input(value), self.locate, self.is_catching)
         self.outside = Outside(self.recorder, policy)
@@ -70,6 +88,19 @@ class Interpreter:
         self.finalizers: list[Callable[[], None]] = []  # what rules have left to do once the call has returned
         self.kept_by_torch: list[Any] = []  # fresh objects that torch keeps, though they are neither result nor effect
         self.outside_ids: set[int] = set()  # the objects that were outside when the recording stopped
+        self.entered: set[int] = set()  # the ids of the code objects that have had a frame
+        self.plan = plan  # where the function is split
+        self.segment: TracedCode | None = None  # if this traces a segment, and not a whole function
+        self.is_cut = False  # the recording has become new barriers of the plan, and so is no variant
+        self.driver: Driver | None = None  # serves the segments of the frames, once nothing is recorded
+        self.has_recorded = True  # so that its objects may hold deferred values
+
+    @staticmethod
+    def driven(driver: Driver) -> Interpreter:
+        """One that never records. Every call of a split function makes one, so they share what stays empty."""
+        vm = copy.copy(_stopped())
+        vm.frames, vm.class_attributes, vm.rule_state, vm.driver = [], {}, {}, driver
+        return vm
 
     def call(self, function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
         """Make a call as the program would, and give its result."""
@@ -120,9 +151,9 @@ class Interpreter:
         frames, effects, builder = self.frames, self.outside.effects, self.recorder.builder
         while True:
             frame = frames[-1]
-            instructions, signal, count = frame.code.instructions, None, 0
+            signal, count = None, 0
             while signal is None:
-                operation, arg = instructions[frame.next]
+                operation, arg = frame.code.instructions[frame.next]
                 frame.before = frame.stack[:], frame.keywords, len(effects), len(builder.nodes)
                 frame.next += 1
                 count += 1
@@ -216,25 +247,47 @@ class Interpreter:
         suppresses = any(method.__func__ is contextlib.suppress.__exit__ for method in exits)
         return suppresses or any(frame.code.catches(frame.next - 1) for frame in self.frames)
 
-    def notice_failure(self) -> None:
-        """Stop if the recorder has met something that it can't record."""
+    def notice_failure(self, culprit: int | None = None) -> None:
+        """Stop if the recorder has met something that it can't record, perhaps at an earlier instruction."""
         if failure := self.recorder.failure:
-            self.refuse(str(failure), failure.transient, failure.source)
+            opacity = Opacity.UNKNOWN if self.recorder.has_met_native_code else Opacity.NONE
+            self.refuse(str(failure), failure.transient, failure.source, opacity, culprit)
 
-    def refuse_tentatively(self, reason: str) -> None:
+    def refuse_tentatively(self, reason: str, opacity: Opacity = Opacity.NONE) -> None:
         """Refuse only if the next call would do the same, which lazy set-up wouldn't. So the recording goes on."""
-        self.tentative_refusal = self.tentative_refusal or self._refusal(reason, False, None)
+        if self.segment:
+            self.refuse(reason)
+        else:
+            self.tentative_refusal = self.tentative_refusal or self._refusal(reason, False, None, opacity)
 
-    def _refusal(self, reason: str, transient: bool, where: Source | None) -> Refusal:
+    def _refusal(self, reason: str, transient: bool, where: Source | None, opacity: Opacity) -> Refusal:
         if where is None or not is_users(where.file):
             where = self.users_line() or where or self.locate()
-        return Refusal(reason, where, transient)
+        if self.recorder.builder.is_irreversible and not self.is_past_limit():
+            opacity = max(opacity, Opacity.UNKNOWN)  # a later segment is free to miss
+        return Refusal(reason, where, transient, opacity)
 
-    def refuse(self, reason: str, transient: bool = False, where: Source | None = None) -> None:
+    def is_past_limit(self) -> bool:
+        too_large = len(self.recorder.builder.nodes) > MAX_NODES or len(self.outside.guards) > MAX_GUARDS
+        return too_large or self.budget < 0 or len(self.frames) >= MAX_DEPTH
+
+    def refuse_opaque(self, reason: str) -> None:
+        """Give up recording, at a call that later calls can make for real, between two segments."""
+        self.refuse(reason, opacity=Opacity.UNKNOWN)
+
+    def refuse(
+        self,
+        reason: str,
+        transient: bool = False,
+        where: Source | None = None,
+        opacity: Opacity = Opacity.NONE,
+        culprit: int | None = None,
+    ) -> None:
         """Give up recording. The caller goes on, and from here on whatever it asks for is done natively."""
         if self.recording:
-            self.refusal = self._refusal(reason, transient, where)
+            self.refusal = self._refusal(reason, transient, where, opacity)
             self.stop()
+            self.is_cut = self.plan is not None and self.plan.cut(self, self.refusal, culprit)
             self.outside.end_rehearsal()
 
     def stop(self, result: Any = None) -> Any:
@@ -268,6 +321,14 @@ class Interpreter:
         self.outside.inputs.clear()
         self.outside.guards.clear()
         self.class_attributes.clear()
+
+
+@functools.cache
+def _stopped() -> Interpreter:
+    vm = Interpreter(cast(Policy, None))
+    vm.recording = vm.has_recorded = vm.outside.is_open = False
+    vm.deepest = sys.maxsize
+    return vm
 
 
 # An error that comes from no code of the user's may be Python's answer or the interpreter's own fault, and only Python

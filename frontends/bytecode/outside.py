@@ -20,6 +20,7 @@ from sferic.frontends.guards import paths
 from sferic.frontends.guards.boundary import Guard, GuardKind, RandomStream
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallResult, Constant, Item
 from sferic.frontends.recording import is_symbolic
+from sferic.frontends.recording.numbers import SymbolicInt
 
 
 class Policy(Protocol):
@@ -37,6 +38,24 @@ class SideEffect(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     observable: bool = True  # whether the program itself could notice it
+
+
+def increment(old: Any, new: Any) -> int | None:
+    """The constant by which one symbolic int exceeds another, if there is one.
+
+    An effect adds that to a counter as it stands then, since other threads may have counted while the graph ran.
+    """
+    if type(old) is not SymbolicInt or type(new) is not SymbolicInt:
+        return None
+    difference = new.argument - old.argument  # type: ignore[operator]
+    return difference if type(difference) is int else None
+
+
+def _add_to_field(field: Any, owner: Any, amount: int) -> None:
+    if field.__name__ == "cell_contents":
+        owner.cell_contents += amount
+    else:
+        field.__set__(owner, field.__get__(owner) + amount)
 
 
 class Outside:
@@ -222,7 +241,10 @@ class Outside:
         method(owner, *map(deferred.current_value, args))
         if self.rehearsal:
             self.rehearsal.after_field_change(owner, field, old)
-        self.add_effect(method, owner, *args)
+        if amount := increment(self.fields.get(field, {}).get(id(owner)), value):
+            self.add_effect(_add_to_field, field, owner, amount)
+        else:
+            self.add_effect(method, owner, *args)
         self.fields.setdefault(field, {})[id(owner)] = value
         self.written_fields.add(field)
 

@@ -13,7 +13,7 @@ from sferic.frontends._torch import is_untracked_view
 from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.containers import raw_items
 from sferic.frontends.bytecode.deferred import DeferredCall, OutsideString, PrintedObject
-from sferic.frontends.bytecode.kinds import Kind, from_parts, is_array, is_immutable_class, kind_of, parts
+from sferic.frontends.bytecode.kinds import C_METHODS, Kind, from_parts, is_array, is_immutable_class, kind_of, parts
 from sferic.frontends.bytecode.outside import Outside
 from sferic.frontends.guards import boundary
 from sferic.frontends.guards.boundary import EpilogueCall, EpilogueResult, GraphOutput, Operand
@@ -83,7 +83,11 @@ class Recipes:
         if cls is MethodType:
             return self.step(MethodType, value.__func__, value.__self__)
         if issubclass(cls, BuiltinFunctionType | MethodWrapperType):
-            return self.step(getattr, value.__self__, value.__name__)
+            owner = value.__self__
+            for method in (vars(base).get(value.__name__) for base in type(owner).__mro__):
+                if type(method) in C_METHODS and method.__get__(owner) == value:  # a subclass may hide it
+                    return self.step(method.__get__, owner)
+            return self.step(getattr, owner, value.__name__)
         if is_array(value) and value.base is None and id(value) not in self.outside.shared_arrays:
             return self._add(_make_array, Constant(_make_array(value)))
         operand = self._note(value, self._allocate(value))

@@ -38,6 +38,8 @@ class TorchRecorder(Recorder):
     """The recorder of one interpreted call."""
 
     state: GlobalState
+    has_met_native_code = False  # that is why it has failed
+    open_blocks = 0  # such as autocast's, which were entered unrecorded, less those that were left
     rehearsal: Rehearsal | None = None
 
     def __enter__(self) -> Self:
@@ -71,8 +73,12 @@ class TorchRecorder(Recorder):
         with torch.no_grad() if extends_history else nullcontext():
             return super()._execute(info, call, args, kwargs)
 
+    def has_tensor_ops(self, since: int = 0) -> bool:
+        return any(value.is_tensor for node in self.builder.nodes[since:] for value in (*node.outputs, *node.inputs))
+
     def give_up(self, reason: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """End the recording, and run the function as eager would."""
+        self.has_met_native_code |= self.failure is None
         self.fail(reason)
         self.stop()
         return function(*concrete(args), **concrete(kwargs))

@@ -53,7 +53,7 @@ def test_explain_gives_claims_refusals_retraces_and_times():
 
 def test_explain_gives_a_fallback_with_its_line():
     def exported(x, weight):
-        return torch.from_numpy(x.numpy() * 2)
+        return eval("x * 2")
 
     with pytest.warns(sferic.SfericWarning):
         text = str(sferic.explain(called(exported)))

@@ -100,6 +100,12 @@ def falls_back(function, reason, *args):
     assert not sferic.stats(fast).hits
 
 
+def splits(function, reason, *args):
+    """It makes an opaque call, for this reason, and later calls are served."""
+    fast = follow_eager(function, [args] * 5, tolerance=None, executors=["torch"])
+    assert reason in str(sferic.explain(fast)).partition("Opaque calls")[2] and not sferic.stats(fast).fallbacks
+
+
 def _items(value):
     return value if isinstance(value, tuple) else (value,)
 

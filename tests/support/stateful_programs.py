@@ -11,7 +11,7 @@ import sferic
 from tests.support.eager import assert_same, without_kernels
 
 WORLD = """
-import collections, types, torch
+import collections, contextlib, threading, types, zlib, sferic, torch
 
 class Base:
     gain = 2
@@ -37,6 +37,43 @@ def _counter():
 counter, level, tags, window = _counter(), 3, {1}, collections.deque([1], maxlen=3)
 first, second, tensor = Thing(1), Thing(2), torch.arange(3.0)
 spare, label = second, 'a'
+events, lock = [], threading.RLock()
+
+@sferic.opaque
+def observe():
+    events.append((level, label, first.value, second.slot, first.items[:], dict(second.table), tensor.tolist()))
+    return len(events) % 3
+
+@sferic.opaque
+def meddle(thing, number):
+    global level
+    level, thing.value = observe(), number
+    thing.items.append(level)
+    tensor.mul_(-1)
+    return level
+
+@sferic.opaque
+def fail_by_turns():
+    if observe() == 1:
+        raise KeyError(level)
+    return 2
+
+def deep(depth, x, call):
+    y = x + level
+    number = deep(depth - 1, y, call) if depth else call()
+    counter(1)
+    return number + int((y * 2).sum() > 9)
+
+def produce(x, call):
+    for step in range(2):
+        yield (x + step) * (call() * 1.0)
+
+@contextlib.contextmanager
+def watching():
+    try:
+        yield observe()
+    finally:
+        observe()
 """
 
 _THINGS = strategies.sampled_from(["first", "second", "given"])
@@ -84,8 +121,27 @@ _OUTPUTS = [
 _STATEMENTS = _any_of(_WRITES + _OUTPUTS * 6, t=_THINGS, u=_THINGS, k=_KEYS, e=_NUMBERS)
 _CHANGES = _any_of(_WRITES, t=_THINGS, u=_THINGS, k=_KEYS, e=_CONSTANTS)
 
+_CALLEES = _any_of(["observe", "fail_by_turns", "(lambda: meddle({t}, {e}))"], t=_THINGS, e=_NUMBERS)
+_OPAQUE_NUMBERS = _any_of(
+    ["{c}()", "deep(0, x, {c})", "deep(2, x, {c})", "zlib.crc32(label.encode()) % 3", "int(tensor.numpy()[1] > 0)"],
+    c=_CALLEES,
+)
+_OPAQUE_STATEMENTS = _any_of(_WRITES + _OUTPUTS * 6, t=_THINGS, u=_THINGS, k=_KEYS, e=_OPAQUE_NUMBERS) | _any_of(
+    ["results.extend(produce(x, {c}))", "results.append([x * ({c}() * 1.0) for _ in 'ab'])"], c=_CALLEES
+)
+_BLOCKS = [
+    "{o}", "{o}; {s}", "if {e} > 1: {o}", "if {n}: {s}", "for _ in range(2): {s}; {o}", "with lock: {s}; {o}",
+    "with watching(): {s}; {o}", "with torch.no_grad(), contextlib.suppress(KeyError): {o}; {s}",
+    "try: {s}; {o}\n    except KeyError: {r}", "try: {o}; {s}\n    finally: {r}",
+]  # fmt: skip
+
 Call = collections.namedtuple("Call", "changes given n rows")
 bodies = strategies.lists(_STATEMENTS | _fill("if {e} > 1: {s}", e=_NUMBERS, s=_STATEMENTS), min_size=1, max_size=6)
+opaque_bodies = strategies.lists(
+    _STATEMENTS | _any_of(_BLOCKS, o=_OPAQUE_STATEMENTS, s=_STATEMENTS, r=_STATEMENTS, e=_NUMBERS, n=_OPAQUE_NUMBERS),
+    min_size=1,
+    max_size=5,
+)
 calls = strategies.lists(
     strategies.builds(
         Call,
@@ -119,7 +175,15 @@ def _state(world):
         world.window,
         world.tensor,
         world.Base.gain,
+        world.events,
     )
+
+
+def _outcome(function, *args):
+    try:
+        return function(*args)
+    except KeyError as error:
+        return repr(error)
 
 
 def check(body, plan):
@@ -132,6 +196,6 @@ def check(body, plan):
             world.given = getattr(world, call.given)
             exec("\n".join(call.changes), vars(world))
             with warnings.catch_warnings(action="error", category=sferic.SfericWarning):
-                results.append((function(world.given, call.n, torch.ones(call.rows)), _state(world)))
+                results.append((_outcome(function, world.given, call.n, torch.ones(call.rows)), _state(world)))
         assert_same(*results)
     return sferic.stats(fast).hits

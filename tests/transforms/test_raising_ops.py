@@ -164,12 +164,12 @@ def test_an_error_after_an_op_that_cannot_be_undone_loses_nothing():
 
     fast, log, x = sferic.compile(function), [], torch.zeros(3)
     REPORTED.clear()
-    with pytest.warns(sferic.SfericWarning, match="would lose the call's writes"):
-        for at in (0, 1):
-            fast(x, torch.tensor([at]), log)
+    for at in (0, 1, 2, 0):
+        fast(x, torch.tensor([at]), log)
+    assert sferic.stats(fast).hits
     with pytest.raises(IndexError):
         fast(x, torch.tensor([7]), log)
-    assert (len(log), x.tolist(), REPORTED) == (3, [3, 3, 3], [3, 6, 9])
+    assert (len(log), x.tolist(), REPORTED) == (5, [5, 5, 5], [3, 6, 9, 12, 15])
 
 
 def test_with_nothing_to_lose_such_an_error_comes_from_compiled_code():

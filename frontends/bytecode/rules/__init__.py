@@ -1,6 +1,6 @@
 """Rules for the callables that can't be interpreted, or shouldn't be. Each file here is imported, for its rules.
 
-A Python function with no rule is interpreted. A native one with no rule makes the call fall back. To add a rule, put it
+A Python function with no rule is interpreted. A native one with no rule is an opaque call. To add a rule, put it
 in the file for its subject (`torch_*.py` for torch's). To test it, add to tests/support/programs/library.py a function
 of `state` that calls it. Most callables need only a ready-made rule, from `pure.py` or `torch_bindings.py`:
 

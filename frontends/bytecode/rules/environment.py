@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.deferred import current_value
-from sferic.frontends.bytecode.interpreter import Interpreter
+from sferic.frontends.bytecode.interpreter import Interpreter, Opacity
 from sferic.frontends.bytecode.outside import SideEffect
 from sferic.frontends.guards.paths import MISSING, CallResult, Constant
 
@@ -58,9 +58,9 @@ def _is_written(vm: Interpreter, mapping: Any) -> bool:
 
 @rule(*members(time, "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time"))
 def _read_clock(vm: Interpreter, clock: Any, /) -> Any:
-    """One reading is an input, taken as the call begins. Two would time work that is no longer between them."""
-    if time in vm.rule_state:
-        vm.refuse("it times its own work")
+    """A reading before any work is an input, taken as the call begins. A later one must wait for that work."""
+    if time in vm.rule_state or vm.recorder.has_tensor_ops():
+        vm.refuse("it times its own work", opacity=Opacity.UNKNOWN if time in vm.rule_state else Opacity.REQUIRED)
         return clock()
     vm.rule_state[time] = True
     return vm.outside.symbolic_number(CallResult(clock, ()), clock())
@@ -167,5 +167,5 @@ def _imported(vm: Interpreter, module: Any) -> Any:
 @rule(*members(_LOCKS, "__enter__ acquire __exit__ release locked"))
 def _use_lock(vm: Interpreter, method: Any, lock: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A replay would leave the lock out. But locks often guard lazy set-up, after which the next call takes none."""
-    vm.refuse_tentatively("it takes a lock")
+    vm.refuse_tentatively("it takes a lock", Opacity.UNKNOWN)
     return method(lock, *current_value(args), **kwargs)

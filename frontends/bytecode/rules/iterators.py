@@ -38,7 +38,7 @@ def _steps(method: Any) -> Any:
 
     def step(vm: Interpreter, method: Any, iterator: Any, /, *args: Any) -> Any:
         if id(iterator) in vm.outside.paths:
-            vm.refuse(f"it advances a {type(iterator).__name__} that it didn't make")
+            vm.refuse_opaque(f"it advances a {type(iterator).__name__} that it didn't make")
         return method(iterator, *args)
 
     if type(method) in (MethodDescriptorType, WrapperDescriptorType) and method.__name__ != "__reduce__":

@@ -37,7 +37,7 @@ _SETTER_MODULES = ("builtins", "types", "functools", "_thread")
 @rule(type.__call__, *members(type(torch.Tensor), "__call__"))
 def _instantiate(vm: Interpreter, callee: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if type(lookup(vm, cls, "__del__")) is types.FunctionType:
-        vm.refuse(f"it makes a {cls.__qualname__}, whose `__del__` could run at any time")
+        vm.refuse_opaque(f"it makes a {cls.__qualname__}, whose `__del__` could run at any time")
         return cls(*args, **kwargs)
     new = attributes.bind(vm, lookup(vm, cls, "__new__"), MISSING, cls)
     if new is MISSING or not calls.is_known(vm, new):

@@ -36,7 +36,7 @@ def _as_input(vm: Interpreter, path: AccessPath, value: Any) -> Any:
         vm.outside.guard(GuardKind.LENGTH, path, len(value))
         return [_as_input(vm, Item(path, index), item) for index, item in enumerate(value)]
     if not vm.outside.is_constant(value):
-        vm.refuse("it draws an array of random numbers with NumPy")
+        vm.refuse_opaque("it draws an array of random numbers with NumPy")
     return vm.outside.read(path, value, may_vary=False)
 
 

@@ -7,10 +7,18 @@ from typing import Any
 
 import torch
 
-from sferic.frontends._torch import CONSTANT, OPERATOR_MODULES, OPERATOR_TYPES, UNOBSERVABLE, UNRECORDABLE, TensorBase
-from sferic.frontends.bytecode.calls import DECLINE, R, Rule, family, rule
+from sferic.frontends._torch import (
+    CONSTANT,
+    OPERATOR_MODULES,
+    OPERATOR_TYPES,
+    UNOBSERVABLE,
+    UNRECORDABLE,
+    TensorBase,
+    has_python_kernel,
+)
+from sferic.frontends.bytecode.calls import DECLINE, R, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.deferred import DeferredScalar, DeferredText
-from sferic.frontends.bytecode.interpreter import Interpreter
+from sferic.frontends.bytecode.interpreter import Interpreter, Opacity
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.guards.paths import MISSING
@@ -19,6 +27,7 @@ from sferic.ir._torch import existing
 
 _NUMBER_HOOKS = ("__index__", "__int__", "__float__", "__torch_function__", "__array__", "__getitem__")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_BLOCK_EDGES = {"__enter__": 1, "autocast_increment_nesting": 1, "__exit__": -1, "autocast_decrement_nesting": -1}
 _VALUE_TYPES = (torch.device, torch.dtype, torch.finfo, torch.iinfo)
 # To these, a NumPy scalar is not the same as the Python number that it holds.
 _KEEPING_TYPES = frozenset(map(id, (min, max, pow, divmod, round, torch.sym_min, torch.sym_max)))
@@ -111,7 +120,7 @@ def _guarded(vm: Interpreter, value: Any) -> Any:
         hooks = [attributes.lookup(vm, cls, name) for name in _NUMBER_HOOKS]
         is_outside = id(value) in vm.outside.paths
         if any(type(hook) is types.FunctionType or (is_outside and hook is not MISSING) for hook in hooks):
-            vm.refuse(f"it passes torch a {cls.__qualname__}, whose contents can't be guarded")
+            vm.refuse_opaque(f"it passes torch a {cls.__qualname__}, whose contents can't be guarded")
         vm.outside.guard_identity(value)
     return value
 
@@ -132,6 +141,7 @@ def run_specialized(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any
 
 def run_unrecorded(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a function that later calls needn't repeat."""
+    vm.recorder.open_blocks += _BLOCK_EDGES.get(getattr(function, "__name__", ""), 0)
     with vm.recorder.paused():
         return function(*concrete(args), **concrete(kwargs))
 
@@ -190,8 +200,10 @@ def _binding_rule(function: Any) -> Rule | None:
     kind = type(function)
     if id(function) in _PAST_THE_DISPATCHER:
         return run_refused
-    if id(function) in _BINDINGS or issubclass(kind, OPERATOR_TYPES):
+    if id(function) in _BINDINGS:
         return run_directly
+    if issubclass(kind, OPERATOR_TYPES):
+        return _call_operator
     if kind in C_METHODS:
         home = function.__objclass__
         if home is TensorBase or home is torch.Size or (home in _VALUE_TYPES and function.__name__ != "__enter__"):
@@ -199,6 +211,14 @@ def _binding_rule(function: Any) -> Rule | None:
         return run_refused if home is torch.Generator or home is torch.device else None
     is_torchs = kind is types.BuiltinFunctionType and str(function.__module__).partition(".")[0] == "torch"
     return _call_extension if is_torchs else None
+
+
+def _call_operator(vm: Interpreter, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A graph's effects come after its ops, but a body in Python could read what the function has just written."""
+    if has_python_kernel(operator) and vm.effect_count():
+        vm.refuse(f"it changes Python state, which {operator} may read", opacity=Opacity.REQUIRED)
+        return call_unrecorded(vm, operator, args, kwargs)
+    return operator(*args, **kwargs)
 
 
 def _call_extension(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:

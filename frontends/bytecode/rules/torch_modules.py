@@ -7,12 +7,14 @@ from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
 from sferic.frontends import _torch
+from sferic.frontends._torch import is_disabled_by_user
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
 from sferic.frontends.bytecode.deferred import DeferredText
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.lookups import Lookup
 from sferic.frontends.bytecode.protocols import attributes
+from sferic.frontends.bytecode.rules.opaque import call_marked
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Constant, Item
 from sferic.ir._torch import call_module
@@ -91,7 +93,9 @@ def _make_hook_handle(vm: Interpreter, callee: Any, handle: Any, hooks: Any, /, 
 
 @rule(_torch.HIDDEN_FROM_DYNAMO)
 def _unwrap(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What was hidden from `torch.compile`, or compiled by it, is still an ordinary function."""
+    """What torch has hidden from `torch.compile`, or compiled by it, is still an ordinary function."""
+    if is_disabled_by_user(wrapper):
+        return call_marked(vm, wrapper, *args, **kwargs)
     name = _torch.DYNAMO_ORIGINAL if _torch.is_dynamo_wrapper(wrapper) else "__wrapped__"
     return calls.start(vm, vm.getattr(wrapper, name), args, kwargs)
 

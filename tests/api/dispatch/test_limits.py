@@ -1,9 +1,9 @@
 """What can't be compiled still gives eager's result, with one warning."""
 
 import copy
-import ctypes
 import gc
 import os
+import sys
 import threading
 import traceback
 import tracemalloc
@@ -21,13 +21,13 @@ from sferic import dispatch
 from sferic.frontends import bytecode
 from sferic.frontends.bytecode import interpreter
 from sferic.frontends.bytecode.protocols import operators
-from tests.support.eager import assert_same, served, without_kernels
+from tests.support.eager import assert_same, served, splits, without_kernels
 
 X = torch.arange(3.0)
 
 
 def unknown(number):
-    return ctypes.c_int(number).value
+    return eval("number")
 
 
 def warnings_of(function, *calls, **options):
@@ -39,11 +39,11 @@ def warnings_of(function, *calls, **options):
     return [str(warning.message) for warning in caught], fast
 
 
-def test_an_unknown_call_warns_once_with_its_line():
+def test_a_call_that_needs_real_frames_warns_once_with_its_line():
     (message,), fast = warnings_of(lambda x: x * unknown(x.shape[0]), *[(torch.ones(n),) for n in (2, 3, 4)])
-    assert f"{__file__}:{unknown.__code__.co_firstlineno + 1}" in message and "c_int" in message
+    assert f"{__file__}:{unknown.__code__.co_firstlineno + 1}" in message and "eval" in message
     assert sferic.stats(fast).fallbacks == 3
-    with pytest.raises(sferic.SfericError, match="c_int"):
+    with pytest.raises(sferic.SfericError, match="eval"):
         without_kernels(unknown, strict=True)(1)
 
 
@@ -65,15 +65,20 @@ def test_no_symbolic_number_survives_a_refusal():
     ("function", "reason"),
     [
         (lambda: eval("1 + 1"), "eval"),
+        (lambda: sys._getframe().f_code.co_name, "_getframe"),
         (lambda: (lambda x: eval("x"))(3), "eval"),
-        (lambda: os.path.exists(__file__), "native code"),
         (lambda: len(str(X)), "printed form"),
-        (lambda: type("Dying", (), {"__del__": lambda self: None})() and 1, "type"),
     ],
 )
 def test_other_refusals(function, reason):
     with pytest.warns(sferic.SfericWarning, match=reason):
         assert without_kernels(function)() == function()
+
+
+def test_a_file_or_a_finalizer_is_no_reason_to_fall_back():
+    splits(lambda: X + os.path.exists(__file__), "native code")
+    dying = type("Dying", (), {"__del__": lambda self: None})
+    splits(lambda: dying() and X + 1, "__del__")
 
 
 def test_a_generator_function_still_works():
@@ -90,11 +95,10 @@ def test_a_generator_function_still_works():
 def test_an_outside_iterator_advances_once_per_call():
     numbers = iter(range(9))
     fast = without_kernels(lambda: next(numbers))
-    with pytest.warns(sferic.SfericWarning, match="didn't make"):
-        assert [fast(), fast(), fast()] == [0, 1, 2]
+    assert [fast() for _ in range(5)] == [0, 1, 2, 3, 4] and "didn't make" in sferic.explain(fast)
 
 
-def test_a_lock_is_fine_for_set_up_but_not_on_every_call():
+def test_a_lock_is_opaque_unless_it_only_guards_set_up():
     lock, state = threading.Lock(), {}
 
     def set_up_once():
@@ -110,8 +114,7 @@ def test_a_lock_is_fine_for_set_up_but_not_on_every_call():
     fast = without_kernels(set_up_once, strict=True)
     fast(), fast()
     assert_same(served(fast), X * 2)
-    (message,), _ = warnings_of(always, (), ())
-    assert "lock" in message
+    splits(always, "lock")
 
 
 def test_a_refusal_on_rare_data_is_tried_again():
@@ -298,11 +301,11 @@ def test_a_compiled_method_is_copied_with_its_object():
     assert_same(twin(X), nn.Linear.forward(twin, X))
 
 
-@pytest.mark.parametrize("refuses", [False, True])
-def test_a_dropped_model_is_freed_without_the_collector(refuses):
+@pytest.mark.parametrize("gain", [lambda: 2, lambda: unknown(2), sferic.opaque(lambda: 2)])
+def test_a_dropped_model_is_freed_without_the_collector(gain):
     class Net(nn.Sequential):
         def forward(self, x):
-            return super().forward(x) * (unknown(2) if refuses else 2)
+            return super().forward(x) * gain()
 
     gc.collect()
     gc.disable()
@@ -340,4 +343,5 @@ def test_an_array_that_shares_a_tensors_memory_is_not_frozen():
         torch.from_numpy(array).add_(x)
         return float(array.sum())
 
-    assert len(warnings_of(step, (X,), (X + 1,))[0]) == 1
+    messages, fast = warnings_of(step, *[(X + n,) for n in range(6)])
+    assert not messages and sferic.stats(fast).hits

@@ -11,7 +11,7 @@ import torch
 from sferic.frontends import bytecode
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.rules.pure import call_pure
-from tests.support.eager import falls_back, serves
+from tests.support.eager import serves, splits
 
 
 def test_no_callable_has_two_rules():
@@ -28,7 +28,7 @@ def test_a_rule_makes_a_native_call_compile_unless_it_declines(monkeypatch):
     monkeypatch.setattr(calls, "RULES", dict(calls.RULES))
     monkeypatch.setattr(calls, "REGISTERED", [])
     calls.rule(zlib.adler32)(lambda vm, callee, data: calls.DECLINE)
-    falls_back(function, "adler32", torch.randn(3), b"a")
+    splits(function, "adler32", torch.randn(3), b"a")
     calls.rule(zlib.adler32)(call_pure)
     serves(function, [(torch.randn(3), text) for text in (b"a", b"b", b"a", b"b")], traces=2)
 

@@ -162,10 +162,10 @@ def test_numpy_is_never_frozen():
     table = numpy.arange(3.0)
     follows(lambda: X * table[1] * len(table), lambda: table.fill(7))
     fast = without_kernels(lambda: X + torch.from_numpy(table * 2))
-    with pytest.warns(sferic.SfericWarning):
-        for value in range(3):
-            table.fill(value)
-            assert_same(fast(), X + torch.from_numpy(table * 2))
+    for value in range(5):
+        table.fill(value)
+        assert_same(fast(), X + torch.from_numpy(table * 2))
+    assert sferic.stats(fast).hits
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tests.support import stateful_programs
 LONG_RUN = int(os.environ.get("SFERIC_PROGRAMS", "20000"))
 
 
-def run_programs(count, shrink=True, derandomize=True):
+def run_programs(count, shrink=True, derandomize=True, bodies=stateful_programs.bodies, rounds=1):
     hits = []
 
     @settings(
@@ -24,9 +24,9 @@ def run_programs(count, shrink=True, derandomize=True):
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
     )
-    @given(stateful_programs.bodies, stateful_programs.calls)
+    @given(bodies, stateful_programs.calls)
     def run(body, plan):
-        hits.append(stateful_programs.check(body, plan))
+        hits.append(stateful_programs.check(body, plan * rounds))
 
     run()
     assert sum(hits) > len(hits)
@@ -39,6 +39,15 @@ def test_random_programs_match_eager():
 @pytest.mark.slow
 def test_many_random_programs_match_eager():
     run_programs(LONG_RUN, derandomize=False)
+
+
+def test_random_programs_with_opaque_calls_match_eager():
+    run_programs(40, bodies=stateful_programs.opaque_bodies, rounds=2)
+
+
+@pytest.mark.slow
+def test_many_random_programs_with_opaque_calls_match_eager():
+    run_programs(LONG_RUN // 4, derandomize=False, bodies=stateful_programs.opaque_bodies, rounds=2)
 
 
 @pytest.mark.parametrize("dropped", [GuardKind.EQUALS, GuardKind.LACKS, GuardKind.SAME])

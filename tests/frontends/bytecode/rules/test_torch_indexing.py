@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sferic
-from tests.support.eager import assert_call_matches, falls_back, serves, without_kernels
+from tests.support.eager import assert_call_matches, serves, splits, without_kernels
 
 ENDS = st.none() | st.integers(-5, 5)
 ITEMS = st.one_of(
@@ -68,4 +68,4 @@ def test_a_mask_may_pick_any_number_of_rows():
 
 
 def test_an_array_of_indices_is_never_frozen():
-    falls_back(lambda x, rows: x[rows[0]], "ndarray", torch.randn(3), [np.array([2], dtype=np.int32)])
+    splits(lambda x, rows: x[rows[0]], "ndarray", torch.randn(3), [np.array([2], dtype=np.int32)])

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import sferic
-from tests.support.eager import assert_call_matches, falls_back, serves, without_kernels
+from tests.support.eager import assert_call_matches, falls_back, serves, splits, without_kernels
 
 
 def thrice(function, *args, tolerance=None):
@@ -207,9 +207,9 @@ def test_a_module_may_be_made_inside_once_dynamo_has_run():
     thrice(lambda x: layers[:1](x), torch.randn(2))
 
 
-def test_a_function_that_dynamo_is_told_to_skip_compiles():
+def test_a_function_that_dynamo_is_told_to_skip_is_opaque():
     skipped = torch.compiler.disable(lambda x: x.sin())
-    thrice(lambda x: skipped(x) + 1, torch.randn(2))
+    splits(lambda x: skipped(x) + 1, "marked", torch.randn(2))
 
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
@@ -242,12 +242,15 @@ def rebinds_data(x):
     [
         (rebinds_data, "`data` is set"),
         (lambda x: x.requires_grad_().sum(), "`requires_grad` is changed"),
-        (lambda x: (x * 2)._version, "`_version` is read"),
         (lambda x: torch.get_rng_state().sum() + x, "get_state"),
     ],
 )
-def test_what_no_graph_can_say_falls_back(function, reason):
-    falls_back(function, reason, torch.randn(2))
+def test_what_no_graph_can_say_is_opaque(function, reason):
+    splits(function, reason, torch.randn(2))
+
+
+def test_reading_a_version_falls_back():
+    falls_back(lambda x: (x * 2)._version, "`_version` is read", torch.randn(2))
 
 
 @pytest.fixture
@@ -293,9 +296,9 @@ def test_a_collective_may_write_to_what_backward_reads(lone_process):
     falls_back(after_saving, "a write through", torch.randn(2, requires_grad=True))
 
 
-def test_no_check_may_follow_a_collective(lone_process):
+def test_a_check_after_a_collective_splits_the_function(lone_process):
     def function(x):
         dist.all_reduce(x)
         return x + 1 if x.sum() > 0 else x
 
-    falls_back(function, "can't be undone", torch.ones(2))
+    splits(function, "can't be undone", torch.ones(2))

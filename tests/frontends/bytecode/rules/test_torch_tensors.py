@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import sferic
-from tests.support.eager import assert_call_matches, falls_back, serves, without_kernels
+from tests.support.eager import assert_call_matches, serves, splits, without_kernels
 
 
 @pytest.mark.parametrize(
@@ -139,18 +139,18 @@ def test_errors_are_eagers(function):
         (lambda x: torch.nn.Parameter(x) * 2, "_make_subclass"),
     ],
 )
-def test_what_leaves_the_graph_falls_back(function, reason):
-    falls_back(function, reason, torch.randn(2))
+def test_what_leaves_the_graph_is_opaque(function, reason):
+    splits(function, reason, torch.randn(2))
 
 
-def test_a_fallback_leaves_no_symbolic_number_behind():
+def test_an_opaque_call_leaves_no_symbolic_number_behind():
     def function(x):
         length = len(x)
         return x.numpy().size, x.view(length, 1) * length, length
 
     compiled = without_kernels(function, dynamic=True)
-    with pytest.warns(sferic.SfericWarning):
-        assert_call_matches(function, compiled, torch.randn(3))
+    for length in (3, 3, 4, 5, 6):
+        assert_call_matches(function, compiled, torch.randn(length))
 
 
 @pytest.mark.parametrize("power", [lambda n: pow(n, 2, 5), lambda n: pow(base=n, exp=2, mod=5)])

@@ -1,0 +1,77 @@
+"""Serving a function that makes opaque calls: each segment has a dispatcher, and the call has one outcome."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+from attrs import define, field
+
+from sferic.dispatch.variants import Args, Kwargs
+from sferic.frontends.bytecode import UNCOMPILED, Driver, Opacity, Plan, Segment
+from sferic.report import FallbackEvent, Report
+from sferic.runtime._torch import active_checkpoint
+
+if TYPE_CHECKING:
+    from sferic.dispatch import Dispatcher
+
+
+@define
+class _SegmentReport(Report):
+    """It counts one segment's calls, and adds its events to the function's."""
+
+    whole: Report = field(kw_only=True)
+    op_error: tuple[FallbackEvent, Hashable] | None = None
+
+    @property
+    def calls(self) -> int:
+        return self.whole.calls + 1
+
+    def run_fallback(self, eager: Callable[[], Any], event: FallbackEvent, key: Hashable = None) -> Any:
+        """The warning waits for the end of the call, which may well raise the op's own error."""
+        self.op_error = event, key
+        return eager()
+
+
+def make_plan(report: Report, dispatcher_class: type[Dispatcher]) -> Plan:
+    def compile_segment(plan: Plan, segment: Segment) -> Callable[[Driver, Args], Any]:
+        own = _SegmentReport(report.name, report.options, events=report.events, warned=report.warned, whole=report)
+        dispatcher = dispatcher_class(segment, own, plan=plan)
+
+        def serve(driver: Driver, args: Args) -> Any:
+            if active_checkpoint():  # it runs its function again, natively, and needs the same tensors saved
+                return UNCOMPILED
+            fallbacks = own.fallbacks
+            result, entry = dispatcher.serve(args, {}, dispatcher.table.entries, [])
+            segment.traces_in_a_row = 0 if entry else segment.traces_in_a_row + 1
+            if entry is None:
+                driver.traced = True
+                driver.fell_back |= result is UNCOMPILED or own.fallbacks > fallbacks
+                driver.op_error, own.op_error = own.op_error or driver.op_error, None
+            driver.program = own.last or driver.program
+            return result
+
+        return serve
+
+    options = report.options
+    # A user's pass must apply to every op, and a barrier's ops run in eager.
+    accepted = Opacity.NEVER if options.transforms else Opacity.REQUIRED if options.strict else Opacity.UNKNOWN
+    return Plan(compile_segment, accepted, report.opaque_calls)
+
+
+def run_split(function: Callable[..., Any], plan: Plan, report: Report, args: Args, kwargs: Kwargs) -> Any:
+    """The call is a hit if compiled code has served all its segments."""
+    driver = Driver(plan)
+    try:
+        result = driver.run(function, args, kwargs)
+    finally:
+        if driver.fell_back:
+            report.record_fallback(None)
+        elif driver.traced:
+            report.traces += 1
+        else:
+            report.hits += 1
+        report.last = driver.program
+    if driver.op_error:
+        report.warn_once(*driver.op_error)
+    return result
