@@ -15,12 +15,14 @@ from typing import Literal, TypeAlias
 from attrs import frozen
 
 from sferic.ir.errors import Undecided
-from sferic.ir.sizes import Dim, evaluate, never_negative
+from sferic.ir.sizes import Dim, evaluate, never_negative, symbols_of
 
 __all__ = ["Condition", "assuming", "at_least", "consulting", "equal", "known_at_least", "known_equal", "less"]
 
+_ALWAYS_TRIED = 32  # of a graph's assumptions
 
-@frozen
+
+@frozen(cache_hash=True)
 class Condition:
     """`size == 0`, `size != 0` or `size >= 0`. `str()` is valid Python."""
 
@@ -69,6 +71,9 @@ def assuming(assumptions: tuple[Condition, ...]) -> AbstractContextManager[None]
 def follows(condition: Condition, assumptions: tuple[Condition, ...] = ()) -> bool:
     """Whether `condition` can be proved from the assumptions. False means only that no proof was found."""
     size = condition.size
+    # Trying an assumption is slow, and one about other symbols seldom helps.
+    related = [fact for fact in assumptions[_ALWAYS_TRIED:] if symbols_of(fact.size) <= symbols_of(size)]
+    assumptions = (*assumptions[:_ALWAYS_TRIED], *related)
     if condition.relation == ">=":
         floors = [fact.size for fact in assumptions if fact.relation != "!="]
         floors += [-fact.size for fact in assumptions if fact.relation == "=="]

@@ -40,14 +40,14 @@ class BindingCall:
             at = place if isinstance(place, int) else positions.get(place, len(parameters))
             if not numbers or (at < len(parameters) and symbolic_in(arrived[at])):
                 continue
-            if at in places and type(arrived[at]) in (list, tuple) and is_symbolic(given):
-                given = [given] * len(arrived[at])  # one number may stand for a list such as `int[2]`
+            if at in places and isinstance(arrived[at], list | tuple):
+                # One number may stand for a list such as `int[2]`.
+                given = [given] * len(arrived[at]) if is_symbolic(given) else list(given)
             if at not in places or _plain(given) != _plain(arrived[at]):
                 lost |= numbers
                 continue
             passed |= numbers
             restored = map_numbers(given, _as_float) if at in info.float_positions else given
-            restored = list(restored) if isinstance(restored, tuple) else restored
             if at < len(args):
                 args[at] = restored
             else:

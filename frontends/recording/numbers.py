@@ -274,7 +274,12 @@ def map_numbers(value: Any, function: Callable[[Symbolic], Any]) -> Any:
 def symbolic_in(value: Any) -> list[Symbolic]:
     """The symbolic numbers in plain containers."""
     found: list[Symbolic] = []
-    map_numbers(value, found.append)
+
+    def note(number: Symbolic) -> Symbolic:
+        found.append(number)
+        return number
+
+    map_numbers(value, note)
     return found
 
 

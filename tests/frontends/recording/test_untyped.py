@@ -45,6 +45,7 @@ BY_SIZE = {
     "in place": lambda x: (x * 2).renorm_(2, 0, 1.0),
     "a rule that declines": lambda x: F.interpolate(x.T[None], scale_factor=0.7) + 1,
     "a size as an int": lambda x: F.max_pool1d(x.T, x.shape[0]).squeeze(1) * 2,
+    "a shape as ints": lambda x: F.avg_pool2d(x[None], x.shape) * 2,
     "a list": lambda x: torch._foreach_sin([x, x + 1])[1] * x,
     "custom": lambda x: scaled_square(x, 0.5) + x,
 }
