@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,12 +49,15 @@ class OverloadInfo:
     updates_when: int | None  # the position of the flag that has them updated
     changes_metadata: bool
     reads_only_types: bool
-    sized_by_data: Callable[[Arguments], bool] | None
+    sized_by_data: bool  # with some arguments
     sized_by_floats: bool
     float_positions: tuple[int, ...]  # the `float` parameters
     int_positions: tuple[int, ...]  # the `int` parameters that may stay symbolic, which makes the node untyped
     is_composite: bool
     ignores_autocast: bool
+
+    def is_sized_by_data(self, args: Arguments) -> bool:
+        return self.sized_by_data and traits.sized_by_data.holds(self.op, args)
 
     def written(self, args: Arguments) -> tuple[int, ...]:
         """The positions that a call with these arguments writes to."""
@@ -80,7 +83,7 @@ def overload_info(overload: Any) -> OverloadInfo:
         updates_when=next((at for at, parameter in enumerate(names) if parameter in _UPDATES_WHEN), None),
         changes_metadata=op in traits.changes_metadata,
         reads_only_types=op in traits.reads_only_types,
-        sized_by_data=functools.partial(traits.sized_by_data.holds, op) if op in traits.sized_by_data else None,
+        sized_by_data=op in traits.sized_by_data,
         sized_by_floats=op in traits.sized_by_floats,
         float_positions=positions_of(overload, "float"),
         int_positions=() if is_view else _free_ints(op),
@@ -93,7 +96,7 @@ def overload_info(overload: Any) -> OverloadInfo:
 def _free_ints(op: Op) -> tuple[int, ...]:
     """Where an op has rules, a variant for each of the few axes or modes is better than doing without them."""
     positions = positions_of(op.overload, "int")
-    if not has_typing_rule(op):
+    if not (has_typing_rule(op) or op.schema.is_out):
         return positions
     if writes_of(op) or op in traits.sized_by_data or op in traits.updates_statistics:
         return ()

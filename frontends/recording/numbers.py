@@ -89,9 +89,9 @@ class Symbolic:
         if isinstance(self.argument, Size):
             return self.symbols.specialize(self.argument)
         if builder.is_open:
-            test = ("ne", (self.argument,) * 2) if self.hint != self.hint else ("eq", (self.argument, self.hint))
+            name, other = ("ne", self.argument) if self.hint != self.hint else ("eq", self.hint)
             needs = f"{builder.op} needs a number to be" if builder.op else "a number is"
-            builder.check(builder.compute(*test, bool), True, f"{needs} {self.hint}")
+            builder.check(builder.compute(name, (self.argument, other), bool), True, f"{needs} {self.hint}")
         if type(self.hint) is float and self.hint == 0:  # -0.0 equals 0.0
             bool(calculate("copysign", math.copysign, 1.0, self) > 0)
         return self.hint

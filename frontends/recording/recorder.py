@@ -285,13 +285,15 @@ class Recorder(ValueTracker):
         # A user's rules are promised plain floats.
         always |= not info.is_aten and any(table.find(op) for table in (type_rule, decomposition, gradient))
 
+        may_be_idle = effect_rule.find(out_of_place(op) or op) is not None
+
         def visit(at: int, number: Any) -> Any:
             if type(number) is SymbolicInt:
                 is_needed = always and at in info.int_positions
             elif always:
                 is_needed = at in info.float_positions or info.sized_by_floats or not info.is_aten
             else:  # at a rate of zero, an op such as dropout draws nothing, and may return its argument
-                is_needed = at in info.float_positions and effect_rule.find(op) is not None and not number
+                is_needed = at in info.float_positions and may_be_idle and not number
             return number.specialize() if is_needed else number
 
         return tuple(map_numbers(argument, functools.partial(visit, at)) for at, argument in enumerate(real))

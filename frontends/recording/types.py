@@ -1,7 +1,5 @@
 """The symbolic types of a recording's real tensors."""
 
-import collections
-import functools
 import logging
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
@@ -10,18 +8,19 @@ import torch
 from attrs import evolve
 
 from sferic.frontends._torch import is_zero_tensor
+from sferic.frontends.recording import untyped
 from sferic.frontends.recording.building import Unrecordable
 from sferic.frontends.recording.calls import Arguments, OverloadInfo
 from sferic.frontends.recording.symbols import Symbols
 from sferic.ir import traits
 from sferic.ir.builder import Builder
-from sferic.ir.definitions import decomposition, gradient, type_rule, view_rule
+from sferic.ir.definitions import decomposition, type_rule, view_rule
 from sferic.ir.errors import reraise_interruption
 from sferic.ir.facts import at_least, consulting, equal
-from sferic.ir.inference import flatten_results, has_typing_rule, out_of_place
+from sferic.ir.inference import flatten_results, has_typing_rule, out_of_place, without_out
 from sferic.ir.operators import Op
 from sferic.ir.ops.promotion import INTEGERS
-from sferic.ir.rewriting import as_tuple, substitute_arguments
+from sferic.ir.rewriting import as_tuple
 from sferic.ir.sizes import Dim, Size, is_unwieldy, symbol
 from sferic.ir.types import PLAIN_TENSORS, ScalarType, TensorType, Type, dense_strides
 from sferic.ir.values import Value, argument_key, map_values, symbols_in, values_in
@@ -95,10 +94,10 @@ def result_types(
     symbolic = bool(symbols.hints) and bool(symbols_in(args := symbols.current_arguments(args)))
     floats = [args[at] for at in info.float_positions] if info.is_aten and not info.sized_by_floats else args
     has_floats = symbols.has_numbers and any(type(value.type) is ScalarType for value in values_in(floats))
-    by_data = _is_sized_by_data(info, args)
+    by_data = info.is_sized_by_data(args)
     if not (symbolic or by_data or has_floats or not info.is_aten):
         return real
-    varying = _varying_axes(symbols, info, args, real) if has_floats or not info.is_aten else set()
+    varying = untyped.varying_axes(symbols, info, args, real) if has_floats or not info.is_aten else set()
     if not (symbolic or by_data or has_floats or varying):
         return real
     # The layers of a model repeat, and the facts that a rule needed the first time still hold.
@@ -110,12 +109,14 @@ def result_types(
     evades_rule = info.is_aten and has_typing_rule(info.op) and symbols_in(args[at] for at in info.int_positions)
     if evades_rule and not any(isinstance(kind, TensorType) and kind.ndim for kind in real):
         return None  # only a new size would mark the node as untyped
-    types = NotImplemented if evades_rule else _by_rule(symbols, info, args, real)
+    types = NotImplemented if evades_rule else _by_rule(symbols, info, args, real, returned)
     if types is NotImplemented:
-        if not _can_be_untyped(symbols, info, args, returned):
+        if not untyped.is_possible(symbols, info, args, returned):
             return None
         is_free = symbolic or (has_floats and info.sized_by_floats)
-        return _read_from_results(symbols, info, symbols.current_arguments(args), real, returned, is_free, varying)
+        return untyped.types_from_results(
+            symbols, info, symbols.current_arguments(args), real, returned, is_free, varying
+        )
     if types is not None and len(symbols.computed) == computed:
         symbols.rule_cache[key] = types
     return types  # type: ignore[no-any-return]
@@ -124,93 +125,13 @@ def result_types(
 def specialized_types(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type]) -> Sequence[Type]:
     """Serve only the present sizes of the arguments. Those of the results may still depend on data."""
     specialize_symbols(symbols, args)
-    varying = set() if info.is_aten else _varying_axes(symbols, info, args, real)
-    return _read_from_results(symbols, info, args, real, [None] * len(real), False, varying)
+    varying = set() if info.is_aten else untyped.varying_axes(symbols, info, args, real)
+    return untyped.types_from_results(symbols, info, args, real, [None] * len(real), False, varying)
 
 
-def _is_sized_by_data(info: OverloadInfo, args: Arguments) -> bool:
-    return info.sized_by_data is not None and info.sized_by_data(args)
-
-
-def _can_be_untyped(symbols: Symbols, info: OverloadInfo, args: Arguments, returned: Sequence[Value | None]) -> bool:
-    """Whether a node may leave its results' types to the checks that the program makes as it runs."""
-    op = info.op
-    if symbols.builder.is_irreversible or op in traits.communicates:
-        return False  # a failed check could not be undone
-    if op.schema.is_out or op in traits.reshapes:
-        return False  # passes rebuild these from their results' sizes
-    if has_typing_rule(op):
-        return op not in traits.sized_by_data and (bool(info.writes) or not any(returned))
-    # A user's gradient rule counts on the relations between sizes that a type rule would give.
-    return info.is_aten or not (gradient.find(op) and any(value.requires_grad for value in values_in(args)))
-
-
-def _read_from_results(
-    symbols: Symbols,
-    info: OverloadInfo,
-    args: Arguments,
-    real: Sequence[Type],
-    returned: Sequence[Value | None],
-    is_free: bool,
-    varying: Collection[tuple[int, int]],
-) -> list[Type]:
-    """The real types with a new symbol for each size that depends on data, or if `is_free`, on the arguments."""
-    by_data = _is_sized_by_data(info, args)
-    # A rule or a pass would take constant sizes on trust. With neither, sizes 0 and 1 can get variants of their own.
-    is_checked = not (has_typing_rule(info.op) or info.writes or info.op in traits.maps_over_lists)
-    known = symbols_in(args)
-
-    def new_size(at: int, axis: int, size: Dim) -> Dim:
-        if by_data or (at, axis) in varying or (is_free and not is_checked):
-            return _data_size(symbols, size)
-        if not is_free or size in (0, 1):
-            return size
-        new = symbols.for_untyped_result(symbols.hint(size), frozenset(known))
-        known.add(new.text)
-        return new
-
-    types = list(real)
-    for at, (kind, value) in enumerate(zip(real, returned, strict=True)):
-        if isinstance(kind, TensorType) and value is not None:
-            same = symbols.current_type(value.type)
-            types[at] = evolve(same, requires_grad=kind.requires_grad, static=False)
-        elif isinstance(kind, TensorType):
-            types[at] = _resized(symbols, kind, tuple(new_size(at, *axis) for axis in enumerate(kind.shape)))
-    return types
-
-
-def _data_size(symbols: Symbols, size: Dim) -> Size:
-    return symbols.for_result(symbols.builder.fresh_symbol("u"), symbols.hint(size))
-
-
-def _resized(symbols: Symbols, real: TensorType, shape: tuple[Dim, ...]) -> TensorType:
-    """The real type with these symbolic sizes. Strides that don't follow from sizes are symbols too."""
-    if shape == real.shape:
-        return real
-    if real.is_dense:
-        return evolve(real, shape=shape, strides=dense_strides(shape, None if real.is_contiguous else real.order))
-    strides = tuple(stride if stride in (0, 1) else _data_size(symbols, stride) for stride in real.strides)
-    return evolve(real, shape=shape, strides=strides)
-
-
-@functools.lru_cache(maxsize=1024)
-def _sizes_seen(op: Op, arguments: Hashable) -> set[tuple[int, int, Dim]]:
-    """Each (result, axis, size) that recordings have had from an op, on arguments of these types."""
-    return set()
-
-
-def _varying_axes(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type]) -> set[tuple[int, int]]:
-    """Each (result, axis) that has differed between recordings, and so depends on the data or on a float."""
-    shapes = {at: kind.shape for at, kind in enumerate(real) if isinstance(kind, TensorType)}
-    sizes = {(at, axis, size) for at, shape in shapes.items() for axis, size in enumerate(shape)}
-    args = substitute_arguments(args, symbols.hints)
-    seen = _sizes_seen(info.op, argument_key(map_values(args, lambda value: value.type)))
-    counts = collections.Counter((at, axis) for at, axis, _ in seen | sizes)
-    seen.update(size for size in sizes if counts[size[:2]] <= 2)
-    return {place for place, count in counts.items() if count > 1}
-
-
-def _by_rule(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type]) -> Any:
+def _by_rule(
+    symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequence[Type], returned: Sequence[Value | None]
+) -> Any:
     """The results' types by the op's rule. NotImplemented if it has none for these arguments; None if it errs."""
     try:
         with symbols.builder, consulting(symbols.decide):
@@ -225,20 +146,13 @@ def _by_rule(symbols: Symbols, info: OverloadInfo, args: Arguments, real: Sequen
             if not any(is_unwieldy(dim) for kind in types if isinstance(kind, TensorType) for dim in kind.shape):
                 return types
             is_new_memory = info.is_aten and all(at is None for at in info.op.schema.aliases)
-            if not (is_new_memory and _can_be_untyped(symbols, info, args, ())):
+            if not (is_new_memory and untyped.is_possible(symbols, info, args, returned)):
                 return types
-            return [_abbreviated(symbols, *pair) for pair in zip(types, real, strict=True)]
+            return [untyped.abbreviated(symbols, *pair) for pair in zip(types, real, strict=True)]
     except Exception as error:
         reraise_interruption(error)
         log.debug("the type rule of %s fails: %r", info.op, error)
         return None
-
-
-def _abbreviated(symbols: Symbols, kind: Type, real: Type) -> Type:
-    """The type with a new symbol in place of each unwieldy size, which makes its node an untyped one."""
-    if not (isinstance(kind, TensorType) and isinstance(real, TensorType) and any(map(is_unwieldy, kind.shape))):
-        return kind
-    return _resized(symbols, real, tuple(_data_size(symbols, dim) if is_unwieldy(dim) else dim for dim in kind.shape))
 
 
 def _guard_int_ranges(symbols: Symbols, op: Op, args: Arguments, real: Sequence[Type]) -> None:
@@ -263,6 +177,8 @@ def _guard_int_ranges(symbols: Symbols, op: Op, args: Arguments, real: Sequence[
 
 def _predict(info: OverloadInfo, args: Arguments) -> Any:
     op = info.op
+    if op.schema.is_out and info.is_aten:
+        return _predict_out(info, args)
     result = _apply_rule(op, args)
     if result is not NotImplemented or info.writes != (0,) or not info.is_aten or info.returns_nothing:
         return result
@@ -277,6 +193,24 @@ def _predict(info: OverloadInfo, args: Arguments) -> Any:
         return NotImplemented if others else target.type
     result = result[0] if isinstance(result, list) else result
     return target.type if all(map(equal, result.shape, target.shape)) else NotImplemented
+
+
+def _predict_out(info: OverloadInfo, args: Arguments) -> Any:
+    """An `out=` tensor keeps its type if it has the result's shape. Only an empty one may be resized."""
+    pure = without_out(info.op)
+    rule = type_rule.find(pure)
+    if rule is None or pure in traits.sized_by_data or any(type(args[at]) is not Value for at in info.writes):
+        return NotImplemented
+    result = rule(*[argument for at, argument in enumerate(args) if at not in info.writes])
+    if result is NotImplemented:
+        return result
+    types = []
+    for kind, at in zip(result if isinstance(result, tuple | list) else [result], info.writes, strict=True):
+        target = args[at].tensor
+        if target.numel != 0 and not (kind.ndim == target.ndim and all(map(equal, kind.shape, target.shape))):
+            return NotImplemented
+        types.append(kind if target.numel == 0 else target)
+    return types
 
 
 def _apply_rule(op: Op, args: Arguments) -> Any:

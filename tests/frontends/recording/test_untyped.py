@@ -46,6 +46,8 @@ BY_SIZE = {
     "a rule that declines": lambda x: F.interpolate(x.T[None], scale_factor=0.7) + 1,
     "a size as an int": lambda x: F.max_pool1d(x.T, x.shape[0]).squeeze(1) * 2,
     "a shape as ints": lambda x: F.avg_pool2d(x[None], x.shape) * 2,
+    "out=": lambda x: torch.add(x.detach(), 1, out=x.detach() * 2) * x,
+    "an empty out=": lambda x: torch.max(x.detach(), 1, out=(torch.empty(0), torch.empty(0, dtype=torch.int64))),
     "a list": lambda x: torch._foreach_sin([x, x + 1])[1] * x,
     "custom": lambda x: scaled_square(x, 0.5) + x,
 }
@@ -86,9 +88,10 @@ def test_a_number_that_equals_a_default_or_another_argument_keeps_its_place():
     serves(lambda x, eps: F.layer_norm(x, (6,), eps=eps), calls, traces=2)
 
 
-def test_dropout_at_a_rate_of_zero_returns_its_argument():
+@pytest.mark.parametrize("drop", [F.dropout, lambda x, rate: F.dropout(x.detach().clone(), rate, inplace=True)])
+def test_dropout_at_a_rate_of_zero_shares_memory_as_in_eager(drop):
     rates = (0.2, 0.3, 0.0, 0.0, 1.0, 0.4)
-    serves(lambda x, rate: F.dropout(x, rate), list(zip(rows([3] * 6), rates, strict=True)), traces=3)
+    serves(drop, list(zip(rows([3] * 6), rates, strict=True)), traces=3)
 
 
 def test_fused_adamw_follows_a_schedule():
@@ -175,6 +178,26 @@ def test_a_long_sum_of_sizes_becomes_a_symbol():
     calls = [([torch.randn(2 + at * step, 2, requires_grad=True) for at in range(1, 25)],) for step in (1, 2, 3)]
     fast = serves(lambda parts: torch.cat(parts).flatten().sin(), calls, traces=2)
     assert not any(map(is_unwieldy, _sizes_in(sferic.graphs(fast)["captured"])))
+
+
+def test_an_out_tensor_of_the_wrong_size_is_left_to_eager():
+    calls = [(torch.ones(size), torch.ones(room)) for size, room in [(3, 3), (4, 4), (5, 5), (5, 0)]]
+    with pytest.warns(sferic.SfericWarning, match="resized"):
+        fast = sferic.compile(lambda x, out: torch.neg(x, out=out), executors=["torch"])
+        for x, out in calls:
+            fast(x, out)
+            assert torch.equal(out, -x)
+    assert sferic.stats(fast).hits == 1
+
+
+def test_an_unwieldy_size_passes_through_an_op_that_returns_its_argument():
+    def function(x, parts):
+        return F.dropout(
+            x.expand(len(parts[0]) * sum(map(len, parts[1:11])), sum(map(len, parts[11:])), 1).flatten(), training=False
+        )
+
+    calls = [(torch.ones(1), [torch.ones(2 + at * step) for at in range(1, 15)]) for step in (1, 2, 3)]
+    serves(function, calls, traces=2)
 
 
 def test_a_product_of_sums_is_not_expanded():
