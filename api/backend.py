@@ -18,11 +18,12 @@ from sferic.frontends._torch import (
     dynamo_frame_callback,
     flatten_arguments,
     graph_break,
+    is_eager_forced,
     is_generated_forward,
     with_own_code,
 )
 from sferic.frontends.fx.importing import run_graph
-from sferic.ir._torch import is_eager_forced, skip_dynamo
+from sferic.ir._torch import skip_dynamo
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Source
 from sferic.options import OptionError, Options
@@ -53,11 +54,12 @@ def backend(
 def compile_with_fx(function: Callable[..., Any], report: Report) -> Callable[..., Any]:
     """The `forward` of a GraphModule has its graph already. Dynamo makes the graphs of any other function."""
     call = (_from_own_graph if is_generated_forward(function) else _through_dynamo)(function, report)
+    has_passes = bool(report.options.transforms)
 
     @skip_dynamo
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or dynamo_frame_callback():
-            return call_under_dynamo(call, function, report.name, args, kwargs)
+            return call_under_dynamo(call, function, report.name, has_passes, args, kwargs)
         return (function if is_eager_forced() else call)(*args, **kwargs)
 
     return compiled

@@ -115,6 +115,12 @@ MODULE_INNER_CALL = private("torch.nn:Module._call_impl")  # `Module.compile` on
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_MODULE_HOOKS = tuple(private(f"torch.nn.modules.module:_global{name}") for name in MODULE_HOOKS)
+CALL_OVERRIDE = "_compiled_call_impl"  # the attribute in which `Module.compile` puts what takes a module's calls
+
+
+def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a module's hooks and its forward, whatever is in its CALL_OVERRIDE."""
+    return module._call_impl(*args, **kwargs)
 
 
 # --- Torch's callables, grouped by how a recording treats them
@@ -466,6 +472,17 @@ HIDDEN_FROM_DYNAMO: CodeType = (_hide if missing_names else _hide(len)).__code__
 
 DYNAMO_ORIGINAL = "_torchdynamo_orig_callable"
 _DYNAMO_WRAPPING = ("torch._dynamo.eval_frame", "torch._dynamo.external_utils")
+
+
+DYNAMO_FRAMES = "torch._dynamo.eval_frame"  # the module that has its wrappers, and the stance
+
+
+def is_eager_forced() -> bool:
+    """Whether `torch.compiler.set_stance("force_eager")` is in effect."""
+    try:
+        return bool(sys.modules[DYNAMO_FRAMES]._stance.stance == "force_eager")
+    except (KeyError, AttributeError):  # setting a stance would have imported it whole
+        return False
 
 
 def is_dynamo_wrapper(function: Any) -> bool:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import pkgutil
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -328,22 +327,3 @@ def skip_dynamo(function: F) -> F:
 def skip_dynamo_recursively(function: F) -> F:
     """Dynamo starts no trace at this function, or at any that it calls."""
     return _skip(function, _SKIP)
-
-
-DYNAMO_FRAMES = "torch._dynamo.eval_frame"  # the module that has its wrappers, and the stance
-
-
-def is_eager_forced() -> bool:
-    """Whether `torch.compiler.set_stance("force_eager")` is in effect."""
-    try:
-        return bool(sys.modules[DYNAMO_FRAMES]._stance.stance == "force_eager")
-    except (KeyError, AttributeError):  # setting a stance would have imported it whole
-        return False
-
-
-CALL_OVERRIDE = "_compiled_call_impl"  # the attribute in which `Module.compile` puts what takes a module's calls
-
-
-def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a module's hooks and its forward, whatever is in its CALL_OVERRIDE."""
-    return module._call_impl(*args, **kwargs)

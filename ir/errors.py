@@ -48,7 +48,7 @@ def warn_or_raise(problem: str, remedy: str, strict: bool = False) -> None:
 
 def is_interruption(error: BaseException) -> bool:
     """Whether a signal handler raised this, as a timeout does. It is nobody's fault, and must reach the caller."""
-    running = []  # reading the locals of a frame that still runs would keep them alive
+    running: list[FrameType] = []  # reading the locals of a frame that still runs would keep them alive
     caller: FrameType | None = sys._getframe(1)
     while caller is not None and len(running) < 4:
         running.append(caller)

@@ -32,20 +32,20 @@ from sferic.dispatch.variants import (
     first_to_fit,
 )
 from sferic.frontends import bytecode
-from sferic.frontends._torch import call_without_dynamo, dynamo_frame_callback, run_at_trace_time, wants_whole_graph
+from sferic.frontends._torch import (
+    DYNAMO_FRAMES,
+    call_module,
+    call_without_dynamo,
+    dynamo_frame_callback,
+    is_eager_forced,
+    run_at_trace_time,
+    wants_whole_graph,
+)
 from sferic.frontends.bytecode import Opacity, Plan, Refusal, calls
 from sferic.frontends.bytecode.calls import rule
 from sferic.frontends.bytecode.recorder import unsupported_state
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure
-from sferic.ir._torch import (
-    DYNAMO_FRAMES,
-    call_module,
-    is_eager_forced,
-    missing_names,
-    saved_tensor_hooks,
-    skip_dynamo,
-    why_unusable,
-)
+from sferic.ir._torch import missing_names, saved_tensor_hooks, skip_dynamo, why_unusable
 from sferic.ir.errors import SfericError, reraise_interruption, warn_or_raise
 from sferic.options import is_disabled
 from sferic.registry.executor import ExecutorError
@@ -72,7 +72,7 @@ _log = logging.getLogger("sferic")
 def dispatching(function: Callable[..., Any], report: Report) -> Callable[..., Any]:
     """A Python function that stands for `function`. It tries the first variant itself, so that a hit costs least."""
     dispatcher = Dispatcher(function, report)
-    table = dispatcher.table
+    table, has_passes = dispatcher.table, bool(report.options.transforms)
     if is_disabled():
         return lambda *args, **kwargs: function(*args, **kwargs)
     if missing_names:
@@ -81,7 +81,7 @@ def dispatching(function: Callable[..., Any], report: Report) -> Callable[..., A
     @skip_dynamo
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or dynamo_frame_callback():
-            return call_under_dynamo(this(), function, report.name, args, kwargs)
+            return call_under_dynamo(this(), function, report.name, has_passes, args, kwargs)
         if DYNAMO_FRAMES in modules and is_eager_forced():
             return function(*args, **kwargs)
         if is_grad_enabled() and saved_tensor_hooks(True) and (log := checkpoint_log(dispatcher)) is not None:
@@ -153,30 +153,30 @@ class Dispatcher:
                 refusal = Refusal("it makes an opaque call, and a checkpoint around it will run it again", None)
                 return self._fall_back(refusal, args, kwargs, alone=True), None
             return run_split(self.function, self.plan, self.report, args, kwargs), None
-        missed = [entry for entry, failure in zip(tried, failures, strict=True) if failure.progress == MISSED]
-        if reason := _why_nothing_can_be_traced():
-            return self._fall_back(Refusal(reason, None), args, kwargs, alone=True), None
         table = self.table
         variants = table.variants
         variant = first_to_fit(variants, args, kwargs, failures)
+        if isinstance(variant, UnbuildableVariant):
+            return self._fall_back(variant.refusal, args, kwargs), None
+        if isinstance(variant, RefusedVariant) and variant.calls not in variant.retries:
+            variant.calls += 1
+            return self._fall_back(variant.refusal, args, kwargs), None
+        if reason := _why_nothing_can_be_traced():
+            return self._fall_back(Refusal(reason, None), args, kwargs, alone=True), None
         nearest = max(failures, key=lambda failure: failure.progress, default=None)
         match variant:
             case RecordedVariant() if bytecode.has_stack_room():
                 with table:
                     self._build(variant)
-            case UnbuildableVariant():
-                return self._fall_back(variant.refusal, args, kwargs), None
-            case RefusedVariant() if variant.calls not in variant.retries:
-                variant.calls += 1
-                return self._fall_back(variant.refusal, args, kwargs), None
             case _ if len(self.faults) >= MAX_FAULTS:
                 return self._fall_back(self.faults[0], args, kwargs), None
             case _ if self.traces >= self.options.max_traces:
+                missed = [entry for entry, failure in zip(tried, failures, strict=False) if failure.progress == MISSED]
                 return self._fall_back_past_limit(nearest, missed, args, kwargs), None
             case _ if not bytecode.has_stack_room():
                 refusal = Refusal("it is called too near to Python's recursion limit", None)
                 return self._fall_back(refusal, args, kwargs, alone=True), None
-            case _:
+            case RefusedVariant() | None:
                 with table:
                     if table.entries is tried and table.variants is variants:  # or another thread has just traced
                         return self._trace(args, kwargs, nearest, variant)
@@ -349,14 +349,18 @@ def _build_for_display(owner: weakref.ref[Dispatcher], recorded: weakref.ref[Rec
 
 
 @skip_dynamo
-def call_under_dynamo(compiled: Any, eager: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
-    return eager(*args, **kwargs) if _is_left_to_dynamo(name) else call_without_dynamo(compiled, args, kwargs)
+def call_under_dynamo(compiled: Any, eager: Any, name: str, has_passes: bool, args: Args, kwargs: Kwargs) -> Any:
+    if _is_left_to_dynamo(name, has_passes):
+        return eager(*args, **kwargs)
+    return call_without_dynamo(compiled, args, kwargs)
 
 
 @run_at_trace_time
-def _is_left_to_dynamo(name: str) -> bool:
+def _is_left_to_dynamo(name: str, has_passes: bool) -> bool:
     if is_left := wants_whole_graph():
         problem = f"{name} is called by a function under torch.compile(fullgraph=True), which allows no graph break"
+        if has_passes:
+            raise SfericError(f"the passes in `transforms` can't be applied: {problem}")
         warn_or_raise(problem, "Dynamo compiles it in Sferic's place")
     return is_left
 

@@ -18,16 +18,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from sferic.frontends._torch import MODULE_CALL
+from sferic.frontends._torch import CALL_OVERRIDE, DYNAMO_FRAMES, MODULE_CALL, call_module, dynamo_frame_callback
 from sferic.frontends.bytecode.recorder import unsupported_state
-from sferic.ir._torch import (
-    CALL_OVERRIDE,
-    DYNAMO_FRAMES,
-    call_module,
-    saved_tensor_hooks,
-    skip_dynamo,
-    skip_dynamo_recursively,
-)
+from sferic.ir._torch import saved_tensor_hooks, skip_dynamo, skip_dynamo_recursively
 from sferic.runtime._torch import active_checkpoint
 
 if TYPE_CHECKING:
@@ -172,7 +165,7 @@ def _serve_child(*args: Any, **kwargs: Any) -> Any:
     """It finds the module in its caller's frame. Were it bound to one, a module's copy would call the original."""
     module = sys._getframe(1).f_locals["self"]
     child = _active.children.get(id(module))
-    if child is None or (saved_tensor_hooks(True) and _is_in_checkpoint()):
+    if child is None or dynamo_frame_callback() or (saved_tensor_hooks(True) and _is_in_checkpoint()):
         return call_module(module, *args, **kwargs)
     dispatcher, survey = child.dispatcher, sys.getprofile()
     if type(survey) is not _Survey:

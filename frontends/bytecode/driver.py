@@ -18,14 +18,13 @@ from typing import Any
 import torch
 from attrs import define
 
-from sferic.frontends._torch import MODULE_CALL
+from sferic.frontends._torch import MODULE_CALL, call_module
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import RULES, Args, Kwargs
 from sferic.frontends.bytecode.deferred import Concretizer
 from sferic.frontends.bytecode.frames import Frame, PreparedCode, is_library, is_users, without_interpreter
 from sferic.frontends.bytecode.interpreter import Interpreter, Opacity, Refusal
 from sferic.frontends.bytecode.segments import UNCOMPILED, Segment, SplitCode, TracedCode
-from sferic.ir._torch import call_module
 from sferic.ir.graph import Source
 
 MAX_DRIVEN_DEPTH = 100  # frames, past which calls are native, and so meet Python's own recursion limit

@@ -31,7 +31,8 @@ class Rehearsal:
         """The first call with each key counts, since it knows the oldest state."""
         self._undoing.setdefault(key, partial(function, *args))
 
-    def hold_back(self, output: Callable[[], object]) -> None:
+    def hold_back(self, output: Callable[[], object]) -> Any:
+        """Stands for a call of `output`, whose result must be of no use to the program."""
         self._held_back.append(output)
 
     def before_draw(self, args: Iterable[Any]) -> None:

@@ -17,10 +17,9 @@ from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.bytecode.rules.opaque import call_marked
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Constant, Item
-from sferic.ir._torch import call_module
 
 
-@rule(_torch.MODULE_CALL, call_module)
+@rule(_torch.MODULE_CALL, _torch.call_module)
 def _call_module(vm: Interpreter, callee: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
     name = "forward" if _only_calls_forward(vm, module) else _torch.MODULE_INNER_CALL.__name__
     return calls.start(vm, attributes.get(vm, module, name), args, kwargs)

@@ -126,6 +126,13 @@ def test_a_caller_that_is_compiled_keeps_the_pass():
             assert_same(outer(x), x.cos().sin())
 
 
+def test_dynamo_does_not_stand_in_for_the_pass():
+    inner, x = swapped(lambda x: x.sin()), torch.randn(2)
+    assert_same(torch.compile(lambda x: inner(x) + 1, backend="eager")(x), x.cos() + 1)
+    with pytest.raises(Exception, match=r"be applied.*fullgraph"):
+        torch.compile(lambda x: inner(x) - 1, backend="eager", fullgraph=True)(x)
+
+
 def test_the_users_error_follows_its_effects_once(capsys):
     def step(x, log):
         log.append(print("before"))
