@@ -185,10 +185,10 @@ class Recorder(ValueTracker):
         return number
 
     def _handle(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        # The dispatcher has taken the mode off for as long as this runs.
-        interceptor, self._interceptor = self._interceptor, None
         info, outer = calls.overload_info(overload), self.builder.op
         self.builder.op = outer or info.op.packet
+        # The dispatcher has taken the mode off for as long as this runs.
+        interceptor, self._interceptor = self._interceptor, None
         try:
             # Autocast casts the arguments between a binding and its op.
             if self._binding is not None and not (overload is torch.ops.aten.to.dtype and any_autocast()):
