@@ -25,6 +25,8 @@ def is_possible(symbols: Symbols, info: OverloadInfo, args: Arguments, returned:
         return False  # a failed check could not be undone
     if op.schema.is_out or op in traits.reshapes:
         return False  # passes rebuild these from their results' sizes
+    if has_typing_rule(op) and any(kind.startswith("List") for kind in op.schema.returns):
+        return False  # its rule has declined because the number of results follows the size
     if has_typing_rule(op):
         return op not in traits.sized_by_data and (bool(info.writes) or not any(returned))
     # A user's gradient rule counts on the relations between sizes that a type rule would give.

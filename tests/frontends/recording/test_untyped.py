@@ -158,6 +158,11 @@ def test_a_list_of_results_may_change_its_length():
     serves(lambda x: op(x)[-1] * 2, [x.detach() for x in rows((3, 4, 6, 6))], traces=3)
 
 
+@pytest.mark.parametrize("function", [lambda x: x[:, 0].unbind(), lambda x: x.split(2)])
+def test_a_size_that_decides_the_number_of_results_is_guarded(function):
+    serves(function, rows((3, 4, 5, 5)), traces=3)
+
+
 def test_a_fact_names_the_op_that_needed_it():
     from sferic.frontends.recording import Recorder
 
