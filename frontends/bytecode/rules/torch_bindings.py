@@ -218,7 +218,7 @@ def _call_operator(vm: Interpreter, operator: Any, /, *args: Any, **kwargs: Any)
     if has_python_kernel(operator) and vm.effect_count():
         vm.refuse(f"it changes Python state, which {operator} may read", opacity=Opacity.REQUIRED)
         return call_unrecorded(vm, operator, args, kwargs)
-    return operator(*args, **kwargs)
+    return run_directly(vm, operator, *args, **kwargs)
 
 
 def _call_extension(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
