@@ -28,7 +28,8 @@ from sferic.frontends.bytecode.segments import UNCOMPILED, Segment, SplitCode, T
 from sferic.ir.graph import Source
 
 MAX_DRIVEN_DEPTH = 100  # frames, past which calls are native, and so meet Python's own recursion limit
-_IDLE_CALLS = 3  # after so many calls with no tensor op, a function is called natively
+_IDLE_CALLS = 3  # after so many calls with no tensor op, a function is called natively...
+_IDLE_SPACING = 64  # ...but for one call in so many, since another branch may have some
 _FUTILE_TRACES = 3
 
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
@@ -155,12 +156,12 @@ class Driver:
         plan, code = self.plan, function.__code__
         if code.co_flags & _ASYNCHRONOUS or len(vm.frames) >= MAX_DRIVEN_DEPTH or calls.has_rule(vm, function):
             return False
-        if not vm.frames:
-            return True
         if id(code) not in plan.busy and not (args and issubclass(type(args[0]), torch.nn.Module)):
             plan.idle_calls[id(code)] += 1
-            if plan.idle_calls[id(code)] > _IDLE_CALLS:
+            if plan.idle_calls[id(code)] > _IDLE_CALLS and plan.idle_calls[id(code)] % _IDLE_SPACING:
                 return False
+        if not vm.frames:
+            return True
         wrapped = inspect.unwrap(function) if "__wrapped__" in vars(function) else function
         return type(wrapped) is not FunctionType or not _is_foreign(wrapped.__code__, wrapped.__globals__)
 

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 MAX_TURNS = 64  # in one segment
 _MAX_COPIED = 1024  # items, since the copy of a dict's iterator lists all that are left
 
-_VIEWS = ({}, {}.values(), {}.items(), OrderedDict())
-_COPYABLE = frozenset(type(iter(each)) for each in ([], (), range(0), *_VIEWS))
+_CONTAINERS: tuple[Any, ...] = ([], (), range(0), {}, {}.values(), {}.items(), OrderedDict())
+_COPYABLE = frozenset(type(iter(container)) for container in _CONTAINERS)
 
 
 def upcoming(iterator: Any) -> list[Any] | None:

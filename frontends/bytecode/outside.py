@@ -47,7 +47,7 @@ def increment(old: Any, new: Any) -> int | None:
     """
     if type(old) is not SymbolicInt or type(new) is not SymbolicInt:
         return None
-    difference = new.argument - old.argument  # type: ignore[operator]
+    difference = new.argument - old.argument
     return difference if type(difference) is int else None
 
 

@@ -21,7 +21,8 @@ from sferic.frontends.guards.paths import MISSING, Constant
 from sferic.frontends.recording import Unrecordable, is_symbolic
 from sferic.ir._torch import base_of
 
-_FUNCTION_FIELDS = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__doc__", "__module__")
+_ANNOTATIONS = "__annotate__" if "__annotate__" in vars(FunctionType) else "__annotations__"  # which isn't evaluated
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__doc__", "__module__", _ANNOTATIONS)
 _BASES = (object, list, dict, OrderedDict, defaultdict, deque, set, SimpleNamespace)
 
 
@@ -84,7 +85,7 @@ class Recipes:
             return self.step(MethodType, value.__func__, value.__self__)
         if issubclass(cls, BuiltinFunctionType | MethodWrapperType):
             owner = value.__self__
-            for method in (vars(base).get(value.__name__) for base in type(owner).__mro__):
+            for method in (vars(base).get(value.__name__, MISSING) for base in type(owner).__mro__):
                 if type(method) in C_METHODS and method.__get__(owner) == value:  # a subclass may hide it
                     return self.step(method.__get__, owner)
             return self.step(getattr, owner, value.__name__)

@@ -176,6 +176,7 @@ class TracedCode(PreparedCode):
         self.turns = Turns()
         self.working: list[int] = []  # the instructions under which tensor ops have run
         self.nodes_seen = 0
+        self.raising: list[int] = []  # the instructions whose errors its own handlers have taken
         self.raised_at: int | None = None
         self.is_over = False  # the recording has stopped, and so the segment ends with the present instruction
         self.end = len(self.instructions)
@@ -186,7 +187,7 @@ class TracedCode(PreparedCode):
             return None
         return super().handler(index) or Handler(index, index + 1, self.end, 0, True)
 
-    def catches(self, index: int, *harmless: Container[str]) -> bool:  # type: ignore[override]
+    def catches(self, index: int, *harmless: Container[str]) -> bool:
         return index < self.end and self.segment.split.code.catches(index, *harmless)
 
     def line(self, index: int) -> int:
@@ -199,9 +200,9 @@ class TracedCode(PreparedCode):
 
     def makers(self) -> list[int]:
         """The instructions that may have made an object which can't be rebuilt."""
-        names = (*_CALLS, "get_iter", "enter", "raise_varargs")
-        decoded = self.decoded.instructions
-        return [at for at, gave_tensor in self.visited.items() if decoded[at][0] in names and not gave_tensor]
+        names, decoded = (*_CALLS, "get_iter", "enter"), self.decoded.instructions
+        calls = [at for at, gave_tensor in self.visited.items() if decoded[at][0] in names and not gave_tensor]
+        return calls + self.raising
 
 
 def _step(vm: Interpreter, frame: Frame, code: TracedCode) -> Any:
@@ -211,6 +212,8 @@ def _step(vm: Interpreter, frame: Frame, code: TracedCode) -> Any:
         if vm.recorder.has_tensor_ops(since=code.nodes_seen):
             code.working.append(code.previous)
         code.nodes_seen = len(vm.recorder.builder.nodes)
+        if split.decoded[index][0] == "push_exc_info":
+            code.raising.append(code.previous)
         vm.notice_failure(code.previous)
         if code.is_over:
             return _leave(frame, code, index, None)

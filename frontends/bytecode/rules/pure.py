@@ -180,6 +180,8 @@ def _substitute(
 def _call_array_method(vm: Interpreter, method: Any, array: Any, /, *args: Any, **kwargs: Any) -> Any:
     if id(array) not in vm.outside.paths:
         return call_pure(vm, method, array, *args, **kwargs)
+    if vm.recorder.input_writes and (vm.segment or getattr(array, "base", None) is not None):
+        return DECLINE  # it may share a written tensor's memory, and the guards would read it before the write
     # The guards read one number again. More would have to be copied or compared on each call.
     is_plain_item = method.__name__ == "__getitem__" and kinds.is_array(array) and current_value(args) is not args
     if is_plain_item and (index := lookups.path_to(vm, *args)):

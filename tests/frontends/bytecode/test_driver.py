@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -110,6 +111,13 @@ def through_numpy(x):
     return x.gather(1, torch.from_numpy(order)).sin()
 
 
+def sharing_with_numpy(x):
+    y = x.detach() * 2
+    array = y.numpy()
+    y.mul_(3)
+    return y + 1, float(array.sum()), float(array[0, 0])
+
+
 def branch_after(x):
     y = x.sin() * checksum(x)
     return y.cos() if y.sum() > 0 else y.exp()
@@ -124,7 +132,7 @@ def inner_gradient(x):
 PLACES = [nested, in_loops, in_one_turn, in_displays, in_generator, in_with, under_autocast, in_try]
 
 
-@pytest.mark.parametrize("function", [*PLACES, through_numpy, branch_after, inner_gradient])
+@pytest.mark.parametrize("function", [*PLACES, through_numpy, sharing_with_numpy, branch_after, inner_gradient])
 def test_results_and_gradients_match_eager(function):
     calls = [torch.randn(3, 4, requires_grad=True) for _ in range(16)]
     fast = follow_eager(function, calls, hits=5, executors=["torch"])
@@ -169,6 +177,53 @@ def test_a_value_that_only_passes_between_opaque_calls_may_change_on_every_call(
         fast(torch.ones(2), bytes([number]))
     assert_same(served(fast, torch.ones(2), b"last"), torch.ones(2).sin().cos())
     assert log.getvalue().endswith(zlib.compress(b"last"))
+
+
+def test_a_function_and_an_exception_live_whole_across_an_opaque_call():
+    def function(x):
+        def inner(a: int):
+            pass
+
+        try:
+            x = x.sin() + {}["absent"]
+        except KeyError as error:
+            caught = error
+        return x.cos() * checksum(x), inner.__annotations__, caught.args
+
+    follow_eager(function, [torch.randn(2) for _ in range(8)], executors=["torch"])
+
+
+def test_a_function_whose_first_calls_run_no_op_is_compiled_in_the_end():
+    fast = without_kernels(lambda x, busy: zlib.crc32(b"a") and busy and x.sin())
+    for call in range(140):
+        fast(torch.ones(2), call > 5)
+    assert [str(node.op) for node in sferic.graphs(fast)["captured"].nodes] == ["aten.sin"]
+
+
+def test_threads_share_a_split_function_from_its_first_call():
+    lock, state = threading.Lock(), {"calls": 0}
+
+    def function(x):
+        y = x.sin()
+        with lock:
+            state["calls"] += 1
+            y = y * checksum(x)
+        return y.cos()
+
+    fast, inputs = without_kernels(function), [torch.randn(3) for _ in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(fast, inputs))
+    assert state["calls"] == 200 and sferic.stats(fast).hits > 150
+    assert_same(results, list(map(function, inputs)))
+
+
+def test_a_function_that_reads_its_own_frame_is_not_kept_in_segments():
+    def function(x):
+        y = x.sin() * zlib.crc32(b"a")
+        return y, "y" in sys._getframe().f_locals
+
+    with pytest.warns(sferic.SfericWarning):
+        assert settled(function, torch.ones(2))(torch.ones(2))[1]
 
 
 def test_a_miss_or_an_error_after_an_opaque_call_repeats_nothing():
