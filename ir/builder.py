@@ -73,7 +73,7 @@ class Builder:
         """A new value, with a unique name that is made from `name`. The caller adds the node that defines it."""
         unique = legal_name(name)
         if unique in self._names:
-            stem = _without_count(unique)
+            stem = _without_count(unique)[-88:].lstrip(".")  # with its count, it must still be a legal name
             count = self._counts.get(stem, 0)
             while unique in self._names:
                 count += 1
