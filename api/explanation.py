@@ -49,31 +49,31 @@ def explain(compiled: object, *, profile: Callable[[], object] | None = None) ->
     sections = {"Run time by kernel": list(_run_times(profile))} if profile else {}
     sections = {"Traces and fallbacks": [line for event in report.events for line in _event(*event)]} | sections
     sections["Opaque calls"] = list(_opaque_calls(report))
-    last, programs = report.last_program(), report.programs()
-    for call, program in programs.items():
-        title = f"Claims in the program of call {call}" + ", which is the last call's" * (program is last)
-        sections[title] = [*_inputs(program), *_claims(program)]
-    generic = [op for program in programs.values() for op in generic_ops(program.stages["autograd"])]
+    last, traced = report.last_program(), report.programs()
+    programs, sources = [program for _, program in traced], dict[int, str]()
+    for call, program in traced:  # a call that is split may have traced several segments
+        sections.setdefault(f"Claims in the program of call {call}", []).extend([*_inputs(program), *_claims(program)])
+        sources[call] = f"{sources[call]}\n\n{program.source}" if call in sources else program.source
+    generic = [op for program in programs for op in generic_ops(program.stages["autograd"])]
     sections |= {
-        "Declined": list(_refusals(programs.values())),
+        "Declined": list(_refusals(programs)),
         "Gradients by torch's own formula, for want of a rule": list(dict.fromkeys(generic)),
-        "CUDA graphs": [line for program in programs.values() for line in _cuda_graphs(program)],
-        "Compile time": list(_compile_times(report, programs.values())) if programs else [],
+        "CUDA graphs": [line for program in programs for line in _cuda_graphs(program)],
+        "Compile time": list(_compile_times(report, programs)) if programs else [],
     }
     stats = report.stats()
     text = f"{report.name}: {stats.calls} calls, {stats.hits} hits, {stats.traces} traces, {stats.fallbacks} fallbacks"
     for title, lines in sections.items():
         if lines:
             text += f"\n\n{title}\n" + textwrap.indent("\n".join(lines), "  ")
-    sources = {call: program.source for call, program in programs.items()}
-    return Explanation(text, _sources(programs.values()), last.source if last else None, sources)
+    return Explanation(text, _sources(programs), last.source if last else None, sources)
 
 
 def program_of(report: Report, call: int | None) -> Program | None:
-    """The program that this call traced, or by default, the last call's."""
+    """The last program that this call traced, or by default, the last call's."""
     if call is None:
         return report.last_program()
-    programs = report.programs()
+    programs = dict(report.programs())
     if call not in programs:
         known = ", ".join(map(str, programs)) or "none"
         raise SfericError(f"call {call!r} of {report.name} made no program. The calls that did are: {known}")

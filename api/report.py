@@ -99,17 +99,17 @@ class Report:
                 self.last = event.program
         return self.last
 
-    def programs(self) -> dict[int, Program]:
-        """The program of each trace that is remembered, and of the last call, by the number of the call."""
-        found = {}
+    def programs(self) -> list[tuple[int, Program]]:
+        """The program of each trace that is remembered, and of the last call, each with the number of its call."""
+        found = []
         for call, event in list(self.events):
             if type(event) is TraceEvent:
                 if event.program is None and event.build:
                     event.build()
                 if event.program:
-                    found[call] = event.program
+                    found.append((call, event.program))
         last = self.last_program()
-        return found if last is None or last in found.values() else found | {self.calls: last}
+        return found if last is None or any(last is program for _, program in found) else [*found, (self.calls, last)]
 
     def record_hit(self) -> None:
         self.hits += 1
