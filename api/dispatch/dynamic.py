@@ -44,10 +44,9 @@ class DynamicPolicy:
             self.varying_values.add(path)
         return path in self.varying_values
 
-    def will_vary(self, path: AccessPath, value: object) -> bool:
-        """Whether this is the first change of a number or string that later traces leave symbolic."""
-        before = self.values.get(path, value)
-        return path not in self.varying_values and type(before) is type(value) and before is not value
+    def will_vary(self, path: AccessPath) -> bool:
+        """Whether a change at this path, or in a tuple there, is the first, which makes the value symbolic."""
+        return any(each in self.values and each not in self.varying_values for each in (path, Item(path, 0)))
 
     def varying_axes(
         self, path: AccessPath, tensor: torch.Tensor, static: bool

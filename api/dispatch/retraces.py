@@ -11,7 +11,7 @@ from sferic.dispatch.variants import Args, Kwargs
 from sferic.frontends.bytecode.kinds import ATOMS, is_numpy_number
 from sferic.frontends.guards.boundary import Guard, GuardKind
 from sferic.frontends.guards.entry import Failure
-from sferic.frontends.guards.paths import fetch, show
+from sferic.frontends.guards.paths import MISSING, fetch, show
 from sferic.ir.errors import reraise_interruption, warn_or_raise
 from sferic.report import Report
 
@@ -30,19 +30,17 @@ def reason_for(
     """Why the nearest variant turns this call down. Ask before the call runs, since it may change the value."""
     if failure is None:
         return "the first call" if is_first else "no variant has been kept"
-    guard, sentences = failure.explain, [str(failure)]
+    guard, sentences = failure.explain, [" ".join(str(failure).split())]
     if isinstance(guard, Guard):
-        found: Any = None
         try:
-            found = fetch(guard.path, args, kwargs)
-            sentences[0] += _found_text(guard.kind, found)
+            sentences[0] += _found_text(guard.kind, fetch(guard.path, args, kwargs))
         except Exception as error:  # the path may lead nowhere in this call
             reraise_interruption(error)
         if guard.where:
             sentences.append(f"The code at {guard.where} reads it")
-        if guard.kind is GuardKind.EQUALS and policy.will_vary(guard.path, found):
+        if guard.kind is GuardKind.EQUALS and policy.will_vary(guard.path):
             sentences.append("It is left free from here on")
-        elif guard.kind in _ADVICE and guard.expected is not None and type(guard.expected) is not bool:
+        elif guard.kind in _ADVICE and not any(guard.expected is flag for flag in (None, True, False, MISSING)):
             sentences.append(_ADVICE[guard.kind])
     if policy.dynamic is False:
         sentences.append("Without `dynamic=False`, sizes and numbers that change would share a variant")

@@ -54,6 +54,7 @@ class SharedContainer:
         self.appended: list[Any] = []
         self.popped = 0  # how many of the items at entry are gone, all from one end
         self.pops_front = False
+        self.free_key: Any = None  # a changing key that was written, and that nothing has depended on since
         # Once it is read whole: the container, or if it should hold symbolic values, a `shadow` that does.
         self.view: Any = None
         self.is_iterated = False
@@ -76,11 +77,14 @@ class Containers:
         shared = self.shared.get(id(container))
         if shared is None and (path := self.outside.paths.get(id(container))) and isinstance(container, _BASES):
             shared = self.shared[id(container)] = SharedContainer(container, path)
+        if shared is not None and shared.free_key is not None:
+            key, shared.free_key = shared.free_key, None
+            self.outside.specialize(key)
         return shared
 
     def get(self, mapping: Any, key: Any) -> Any:
         """A dict's value for a key, or MISSING."""
-        shared = self.shared.get(id(mapping)) or self.find(mapping)
+        shared = self.find(mapping)
         if shared is None:
             return dict.get(mapping, key, MISSING)
         if shared.view is None:
@@ -144,6 +148,16 @@ class Containers:
         shared.known[key] = value
         if shared.view is not None and shared.view is not mapping:
             (base.__delitem__ if value is MISSING else base.__setitem__)(shared.view, key, *args)
+
+    def put_with_free_key(self, shared: SharedContainer, key: Any, value: Any) -> None:
+        """`put`, for a key that changes. It is specialized only if the call comes back to this dict."""
+        method, args = (shared.base.__delitem__, ()) if value is MISSING else (shared.base.__setitem__, (value,))
+        plain = current_value(key)
+        self._note_write(shared)
+        method(shared.real, plain, *map(current_value, args))
+        self.outside.add_effect(method, shared.real, key, *args)
+        shared.written.add(plain)
+        shared.known[plain], shared.free_key = value, key
 
     def _note_write(self, shared: SharedContainer, of_class: type | None = None) -> None:
         if shared.before is None:
@@ -317,7 +331,7 @@ class Containers:
         for family in (dict, list, deque, set):
             changed = [shared for shared in written if issubclass(shared.base, family)]
             keys = {key for shared in changed for key in shared.written}
-            anywhere = any(shared.view is not None or family is not dict for shared in changed)
+            anywhere = family is not dict or any(each.view is not None or each.free_key is not None for each in changed)
             self.outside.keep_distinct(
                 shared.path
                 for shared in self.shared.values()

@@ -13,9 +13,10 @@ from attrs import frozen
 
 from sferic.frontends.bytecode.deferred import current_value, visible_type
 from sferic.frontends.bytecode.kinds import parts
-from sferic.frontends.bytecode.lookups import call_path
+from sferic.frontends.bytecode.lookups import call_path, path_to
 from sferic.frontends.guards.boundary import make_list
 from sferic.frontends.guards.paths import AccessPath, CallResult
+from sferic.frontends.recording import is_symbolic
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -108,10 +109,11 @@ def _with_appended(
 
 
 def derived(vm: Interpreter, method: Any, *operands: Any) -> list[Any] | None:
-    """A slice, a copy or a sum of outside lists of numbers. The guards make it anew, so it is an outside list too."""
+    """A slice, copy, sum or repetition of lists of numbers. If the guards can make it anew, it is an outside list."""
     lists = [operand for operand in operands if type(operand) is list]
     sources = [shared for shared in map(vm.containers.find, lists) if shared]
-    if not any(shared.real for shared in sources) or any(shared.before is not None for shared in sources):
+    may_change = any(shared.real for shared in sources) or any(map(is_symbolic, operands))
+    if not may_change or any(shared.before is not None for shared in sources):
         return None
     if not all({*map(visible_type, each)} <= _NUMBERS for each in lists):
         return None
@@ -129,4 +131,4 @@ def _operand_path(vm: Interpreter, operand: Any) -> AccessPath | None:
         return call_path(vm, slice, *parts(operand))
     if type(operand) is list:
         return vm.outside.paths.get(id(operand)) or call_path(vm, make_list, *operand)
-    return None
+    return path_to(vm, operand) if visible_type(operand) is int else None

@@ -56,6 +56,8 @@ def get(vm: Interpreter, container: Any, key: Any) -> Any:
 def put(vm: Interpreter, container: Any, key: Any, value: Any) -> None:
     if type(value) is DeferredScalar and isinstance(container, torch.Tensor) and not isinstance(value, float):
         value = vm.outside.specialize(value)  # torch accepts only some of NumPy's classes here
+    if vm.recording and type(container) in TENSORS and operators.is_unpatched(vm, container, "__setitem__"):
+        key = _as_tensors(vm, key)
     if not vm.recording:
         container[key] = value
     elif call_special(vm, container, "__setitem__", key, value) is MISSING:

@@ -17,7 +17,7 @@ from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes, items, operators, text
 from sferic.frontends.bytecode.rules.torch_bindings import call_torch, has_graph_value, run_directly, run_specialized
-from sferic.frontends.bytecode.rules.torch_modules import child_named
+from sferic.frontends.bytecode.rules.torch_modules import member_named
 from sferic.frontends.guards.paths import MISSING
 
 _OPERATORS: dict[Any, tuple[Callable[..., Any], str]] = {
@@ -98,15 +98,15 @@ def _name(vm: Interpreter, name: Any) -> str:
 
 @rule(getattr)
 def _getattr(vm: Interpreter, callee: Any, owner: Any, name: Any, default: Any = MISSING, /) -> Any:
-    child = child_named(vm, owner, name)
-    return vm.getattr(owner, _name(vm, name), default) if child is MISSING else child
+    member = member_named(vm, owner, name)
+    return vm.getattr(owner, _name(vm, name), default) if member is MISSING else member
 
 
 @rule(hasattr)
 def _hasattr(vm: Interpreter, callee: Any, owner: Any, name: Any, /) -> bool:
     if isinstance(owner, torch.Tensor) and name in ("shape", "dtype", "device", "ndim"):
         return True  # without making it an input
-    return child_named(vm, owner, name) is not MISSING or attributes.find(vm, owner, _name(vm, name)) is not MISSING
+    return member_named(vm, owner, name) is not MISSING or attributes.find(vm, owner, _name(vm, name)) is not MISSING
 
 
 @rule(setattr)

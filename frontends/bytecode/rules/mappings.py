@@ -62,7 +62,11 @@ def _contains(vm: Interpreter, callee: Any, mapping: Any, key: Any, /) -> bool:
 
 @rule(*members(_DICTS, "__setitem__ __delitem__"))
 def _put(vm: Interpreter, callee: Any, mapping: Any, key: Any, value: Any = MISSING, /) -> None:
-    vm.containers.put(mapping, as_key(vm, key), value)
+    lookup, shared = Lookup.of(vm, mapping, key), vm.containers.find(mapping)
+    if lookup and shared and shared.view is None and (value is not MISSING or lookup.has(dict)):
+        vm.containers.put_with_free_key(shared, key, value)
+    else:
+        vm.containers.put(mapping, as_key(vm, key), value)
 
 
 def _store(vm: Interpreter, method: Any, mapping: Any, key: Any, value: Any) -> None:
@@ -83,12 +87,12 @@ def _set_default(vm: Interpreter, method: Any, mapping: Any, /, key: Any, defaul
 
 @rule(*members(_DICTS, "pop"))
 def _pop(vm: Interpreter, callee: Any, mapping: Any, /, key: Any, default: Any = MISSING) -> Any:
-    value = vm.containers.get(mapping, as_key(vm, key))
+    value = _find(vm, mapping, key)
     if value is not MISSING:
         _put(vm, callee, mapping, key)
         return value
     if default is MISSING:
-        raise KeyError(key)
+        raise KeyError(as_key(vm, key))
     return default
 
 

@@ -94,7 +94,8 @@ def _read(vm: Interpreter, method: Any, /, *sequences: Any) -> Any:
 
 @rule(*members(_ALL, "__mul__ __rmul__"))
 def _repeat(vm: Interpreter, method: Any, sequence: Any, times: Any, /) -> Any:
-    return method(vm.containers.read_all(sequence), as_index(vm, times))
+    result = derived(vm, method, sequence, times)
+    return method(vm.containers.read_all(sequence), as_index(vm, times)) if result is None else result
 
 
 @rule(*members(_ALL, "__contains__"))

@@ -14,12 +14,14 @@ from typing import Any
 from sferic.frontends.bytecode import lookups, settings
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.containers import raw_items
-from sferic.frontends.bytecode.deferred import current_value
+from sferic.frontends.bytecode.deferred import DeferredText, OutsideString, current_value
 from sferic.frontends.bytecode.frames import called_from
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import ATOMS
 from sferic.frontends.bytecode.protocols import items, operators, text
 from sferic.frontends.bytecode.rules.pure import call_pure
+from sferic.frontends.guards.boundary import GuardKind
+from sferic.frontends.guards.paths import Item
 
 _FILES = (io.TextIOWrapper, io.StringIO)
 
@@ -38,6 +40,16 @@ def _compare(vm: Interpreter, method: Any, left: Any, right: Any, /) -> Any:
     if current_value(strings) is not strings and (path := lookups.call_path(vm, method, *strings)):
         return vm.outside.read(path, method(*current_value(strings)))
     return method(*vm.outside.specialize(strings))
+
+
+@rule(str.split)
+def _split(vm: Interpreter, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A dotted name that changes is split again by the guards, so its parts may change too."""
+    if kwargs or current_value(args) is args or not (path := lookups.call_path(vm, method, *args)):
+        return call_pure(vm, method, *args, **kwargs)
+    pieces = method(*current_value(args))
+    vm.outside.guard(GuardKind.LENGTH, path, len(pieces))
+    return [DeferredText(OutsideString(Item(path, at), piece)) for at, piece in enumerate(pieces)]
 
 
 @rule(str.join)

@@ -235,7 +235,7 @@ def _element(item: Any, model: torch.Tensor) -> torch.Tensor:
     return torch.full((), item, dtype=model.dtype, device=model.device)
 
 
-@torch_rule(torch.Tensor, TensorBase.new)
+@torch_rule(TensorBase.new)
 def _legacy_constructor(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`torch.LongTensor(...)` and its kin, which take sizes or data."""
     items = _leaves([argument for argument in args if not isinstance(argument, torch.Tensor)])
@@ -250,6 +250,7 @@ def _legacy_types(function: Any) -> Any:
     return _legacy_type if type(function) is LEGACY_TENSOR_TYPE else None
 
 
+@rule(torch.Tensor)
 def _legacy_type(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensor = _from_changing_list(vm, function, args, kwargs)
     return call_torch(vm, _legacy_constructor, function, *args, **kwargs) if tensor is DECLINE else tensor

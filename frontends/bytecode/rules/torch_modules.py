@@ -55,8 +55,8 @@ def _find_member(vm: Interpreter, module: Module, name: str) -> Any:
 attributes.SHORTCUTS[id(Module.__getattr__)] = _find_member
 
 
-def child_named(vm: Interpreter, module: Any, name: Any) -> Any:
-    """`getattr` for a name that changes from call to call and leads to a child module. Otherwise MISSING."""
+def member_named(vm: Interpreter, module: Any, name: Any) -> Any:
+    """`getattr` for a name that changes from call to call and leads to a parameter, buffer or child; or MISSING."""
     cls = type(module)
     if type(name) is not DeferredText or not issubclass(cls, Module):
         return MISSING
@@ -65,10 +65,16 @@ def child_named(vm: Interpreter, module: Any, name: Any) -> Any:
         return MISSING
     vm.outside.guard_identity(hook)
     own = attributes.namespace(vm, module)
-    members = [vm.containers.get(own, group) for group in _torch.MODULE_MEMBERS]
-    places = [*map(vm.containers.of_class, cls.__mro__), own, *members]
-    *earlier, children = (Lookup.of(vm, place, name) for place in places)
-    return children.value() if children and all(place and not place.has(dict) for place in earlier) else MISSING
+    for place in (*map(vm.containers.of_class, cls.__mro__), own):
+        if not (lookup := Lookup.of(vm, place, name)) or lookup.has(dict):
+            return MISSING
+    for group in _torch.MODULE_MEMBERS:
+        members = vm.containers.get(own, group)
+        if not (isinstance(members, dict) and (lookup := Lookup.of(vm, members, name))):
+            break
+        if (value := lookup.value()) is not MISSING:
+            return value
+    return MISSING
 
 
 @rule(RemovableHandle.__init__)

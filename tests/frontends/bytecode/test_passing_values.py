@@ -1,6 +1,7 @@
 """Python values that change from call to call, and only pass through, cost no trace."""
 
 import collections
+import operator
 import warnings
 
 import numpy as np
@@ -40,6 +41,9 @@ FROM_LISTS = {
     "with its length": lambda ids: torch.tensor(ids) / len(ids),
     "tail": lambda ids: torch.tensor(ids[-6:]),
     "joined": lambda ids: torch.tensor([1] + ids + ids),  # noqa: RUF005
+    "padded": lambda ids: torch.tensor(ids + [0] * (12 - len(ids))),
+    "floats": lambda ids: torch.Tensor(ids),
+    "written index": lambda ids: (y := X.clone(), operator.setitem(y, ids, 0.0)),
     "appended": appended,
     "written to": written_to,
     "copies": copies,
@@ -48,7 +52,7 @@ FROM_LISTS = {
 
 @pytest.mark.parametrize("name", FROM_LISTS)
 def test_a_list_of_any_length_becomes_a_tensor(name):
-    serves(FROM_LISTS[name], [(list(range(n, 2 * n)),) for n in range(2, 10)], traces=2)
+    serves(FROM_LISTS[name], [(list(range(n, 2 * n)),) for n in range(2, 10)], traces=3 if name == "padded" else 2)
 
 
 def test_a_list_keeps_eagers_dtypes_and_errors():
@@ -145,6 +149,30 @@ def test_a_look_up_follows_the_table():
     assert fast(shared, shared, 1) == (-1.0, True)
 
 
+def test_a_request_takes_a_slot_and_gives_it_back():
+    def admit(slots, free, request):
+        slots[request] = free.pop()
+
+    def release(slots, free, request):
+        free.append(slots.pop(request))
+
+    for function in (admit, release):
+        serves(function, [({f"r{n}": n, "r9": 0}, list(range(n + 1)), f"r{n}") for n in range(8)], traces=2)
+
+
+@pytest.mark.parametrize("aliased", [False, True])
+def test_what_is_read_after_a_write_with_a_changing_key(aliased):
+    def step(table, other, key):
+        table[key] = -1
+        return (other if aliased else table).get("c")
+
+    fast = without_kernels(step)
+    for at, key in enumerate("abdbcc"):
+        table = {"c": 5}
+        assert_call_matches(step, fast, table, table if at > 3 else {"c": 5}, key)
+    assert sferic.stats(fast).hits
+
+
 def test_a_scheduler_meets_its_milestones():
     rates = []
     for wrap in (lambda step: step, without_kernels):
@@ -160,6 +188,7 @@ class Tenants(nn.Module):
         super().__init__()
         self.by_name = nn.ModuleDict({f"user{n}": nn.Linear(4, 4) for n in range(8)})
         self.by_number = nn.ModuleList(nn.Linear(4, 4) for _ in range(8))
+        self.scales = nn.ParameterDict({f"user{n}": torch.randn(4) for n in range(8)})
         for n in range(8):
             self.add_module(f"user{n}", nn.Linear(4, 4))
 
@@ -171,6 +200,8 @@ PICKS = {
         x if name == "base" or name not in model.by_name else model.by_name[name](x)
     ),
     "list": lambda model, x, name, n: model.by_number[n](x),
+    "parameter": lambda model, x, name, n: x * model.scales[name],
+    "dotted name": lambda model, x, name, n: model.get_submodule(f"by_name.{name}")(x),
     "attribute": lambda model, x, name, n: getattr(model, name)(x),
 }
 
