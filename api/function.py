@@ -10,7 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from sferic import pickling
-from sferic.dispatch import dispatching
+from sferic.dispatch import dispatching, optimizers  # noqa: F401 (for its rules)
 from sferic.frontends._torch import (
     DYNAMO_ORIGINAL,
     bind_method,

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @define
-class _SegmentReport(Report):
+class SegmentReport(Report):
     """It counts one segment's calls, and adds its events to the function's."""
 
     whole: Report = field(kw_only=True)
@@ -35,7 +35,7 @@ class _SegmentReport(Report):
 
 def make_plan(report: Report, dispatcher_class: type[Dispatcher]) -> Plan:
     def compile_segment(plan: Plan, segment: Segment) -> Callable[[Driver, Args], Any]:
-        own = _SegmentReport(report.name, report.options, events=report.events, warned=report.warned, whole=report)
+        own = SegmentReport(report.name, report.options, events=report.events, warned=report.warned, whole=report)
         dispatcher = dispatcher_class(segment, own, plan=plan)
 
         def serve(driver: Driver, args: Args) -> Any:

@@ -34,15 +34,17 @@ RULES: dict[int, Rule] = {}  # by id, since callables needn't be hashable
 REGISTERED: list[tuple[object, Rule]] = []  # keeps each callable alive, so that no id is used again
 _FAMILIES: list[Family] = []
 _FRAME_READERS: set[int] = set()
+AT_BARRIERS: set[int] = set()
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def rule(*callables: object, reads_frame: bool = False) -> Callable[[R], R]:
+def rule(*callables: object, reads_frame: bool = False, at_barriers: bool = False) -> Callable[[R], R]:
     """Register the one rule of these callables. A method is given unbound; a code object stands for its functions.
 
     A call whose arguments don't fit the rule's signature is declined. A callable that `reads_frame`, as `locals` does,
-    gets its rule even after the recording has stopped, since its caller's frame isn't a real one.
+    gets its rule even after the recording has stopped, since its caller's frame isn't a real one. With
+    `at_barriers`, the rule also makes the call on each later run of a function that is split there.
     """
 
     def register(function: R) -> R:
@@ -51,6 +53,8 @@ def rule(*callables: object, reads_frame: bool = False) -> Callable[[R], R]:
             REGISTERED.append((target, function))
             if reads_frame:
                 _FRAME_READERS.add(id(target))
+            if at_barriers:
+                AT_BARRIERS.add(id(target))
         return function
 
     return register
@@ -82,12 +86,12 @@ def start(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
         vm.outside.guard_identity(function)
     elif is_python and (own := RULES.get(id(function.__code__))):
         _guard_code(vm, function)
-    if own and (result := _apply(vm, own, function, args, kwargs)) is not DECLINE:
+    if own and (result := apply_rule(vm, own, function, args, kwargs)) is not DECLINE:
         return result
     for found in _family_rules(vm, function):
         if vm.recording:
             vm.outside.guard_identity(function)
-            if (result := _apply(vm, found, function, args, kwargs)) is not DECLINE:
+            if (result := apply_rule(vm, found, function, args, kwargs)) is not DECLINE:
                 return result
     if is_python and vm.recording:
         return enter(vm, function, args, kwargs)
@@ -119,7 +123,7 @@ def _family_rules(vm: Interpreter, function: Any) -> Iterable[Rule]:
     return vm.families[id(key)][1]
 
 
-def _apply(vm: Interpreter, rule: Rule, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def apply_rule(vm: Interpreter, rule: Rule, function: Any, args: Args, kwargs: Kwargs) -> Any:
     try:
         return rule(vm, function, *args, **kwargs)
     except TypeError as error:
@@ -176,7 +180,7 @@ def call_while_handling(vm: Interpreter, call: Callable[..., Any], args: Args, k
 
 def _start_unrecorded(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if id(function) in _FRAME_READERS and vm.frames:
-        result = _apply(vm, RULES[id(function)], function, args, kwargs)
+        result = apply_rule(vm, RULES[id(function)], function, args, kwargs)
         if result is not DECLINE:
             return result
     return (vm.driver.start if vm.driver else call_unrecorded)(vm, function, args, kwargs)

@@ -146,6 +146,10 @@ class Driver:
         callee, given, named = _python_function(function, args, kwargs)
         if callee is MODULE_CALL or callee is call_module:
             return RULES[id(callee)](vm, callee, *given, **named)
+        if id(callee) in calls.AT_BARRIERS:
+            result = calls.apply_rule(vm, RULES[id(callee)], callee, given, named)
+            if result is not calls.DECLINE:
+                return result
         if callee is None or not self._enters(vm, callee, given):
             return calls.call_unrecorded(vm, function, args, kwargs)
         if callee.__code__.co_flags & inspect.CO_GENERATOR and not vm.has_recorded:
