@@ -3,6 +3,7 @@
 import inspect
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,7 +44,16 @@ def warn_or_raise(problem: str, remedy: str, strict: bool = False) -> None:
     """Warn of a slower path, or refuse it under `strict=True`."""
     if strict:
         raise SfericError(problem)
-    warnings.warn(f"sferic: {problem.rstrip('.')}. {remedy}.", SfericWarning, stacklevel=3)
+    warnings.warn(f"sferic: {problem.rstrip('.')}. {remedy}.", SfericWarning, stacklevel=_users_level())
+
+
+def _users_level() -> int:
+    """The `stacklevel` at which the caller's warning names a line outside Sferic, torch and other packages."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+        package = str(frame.f_globals.get("__name__", "sferic")).partition(".")[0]
+        if package not in ("sferic", "torch") and "-packages" not in frame.f_code.co_filename:
+            return level
+    return 3
 
 
 def is_interruption(error: BaseException) -> bool:

@@ -24,6 +24,7 @@ From the top down, each importing only from those below it (the interpreter is p
     outside.py        the path of each outside object, with the call's guards, inputs and effects
     recorder.py       the recorder of tensor ops, extended with tensors' attributes and torch's global state
     rehearsal.py      how to take a trace back, so that a user's pass applies to that call too
+    forecast.py       how large the graph will grow, judged by the loops that are running
     frames.py         interpreted frames, and real frames and generators that stand for them
     deferred.py       text and NumPy scalars that later calls make anew
     kinds.py          which types are guarded by value, by identity or by their contents

@@ -19,6 +19,7 @@ from torch.nn import Module
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.containers import Containers
 from sferic.frontends.bytecode.deferred import Concretizer
+from sferic.frontends.bytecode.forecast import Forecast
 from sferic.frontends.bytecode.frames import LOOP, Frame, is_library, is_users, traceback_frame, without_interpreter
 from sferic.frontends.bytecode.outside import Outside, Policy
 from sferic.frontends.bytecode.protocols import attributes, iteration
@@ -78,6 +79,7 @@ class Interpreter:
         self.nesting = 0
         self.deepest = 4  # the nesting for which Python's stack is known to have room
         self.budget = MAX_INSTRUCTIONS
+        self.forecast = Forecast()
         self.next_check = MAX_INSTRUCTIONS  # the budget at which the limits are next looked at
         self.class_attributes: dict[int, dict[str | None, Any]] = {}  # what `lookup` has found in each class
         self.namespaces: dict[int, Any] = {}  # the `__dict__` of each outside object
@@ -176,9 +178,11 @@ class Interpreter:
 
     def check_limits(self, more_effects: int = 0) -> None:
         self.next_check = self.budget - _CHECK_SPACING
+        nodes = len(self.recorder.builder.nodes)
+        self.forecast.update(self.frames, nodes)
         if self.budget < 0:
             self.refuse(f"it runs more than {MAX_INSTRUCTIONS:,} Python instructions")
-        elif len(self.recorder.builder.nodes) > MAX_NODES:
+        elif max(nodes, self.forecast.nodes) > MAX_NODES:
             self.refuse(f"it runs more than {MAX_NODES:,} tensor ops")
         elif len(self.outside.guards) + len(self.outside.effects) + more_effects > MAX_GUARDS:
             self.refuse(f"it reads or writes more than {MAX_GUARDS:,} Python values")
@@ -268,7 +272,8 @@ class Interpreter:
         return Refusal(reason, where, transient, opacity)
 
     def is_past_limit(self) -> bool:
-        too_large = len(self.recorder.builder.nodes) > MAX_NODES or len(self.outside.guards) > MAX_GUARDS
+        nodes = max(len(self.recorder.builder.nodes), self.forecast.nodes)
+        too_large = nodes > MAX_NODES or len(self.outside.guards) > MAX_GUARDS
         return too_large or self.budget < 0 or len(self.frames) >= MAX_DEPTH
 
     def refuse_opaque(self, reason: str) -> None:

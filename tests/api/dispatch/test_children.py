@@ -197,3 +197,4 @@ def test_a_fallback_names_the_users_line(is_called_directly):
     with pytest.warns(sferic.SfericWarning) as caught:
         without_kernels(work if is_called_directly else function)(torch.ones(2))
     assert f"{__file__}:{function.__code__.co_firstlineno + 2 * is_called_directly}:" in str(caught[0].message)
+    assert caught[0].filename == __file__
