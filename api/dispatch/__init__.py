@@ -186,6 +186,8 @@ class Dispatcher:
         """Run the call in the interpreter, and keep what that records. Hold the table's lock."""
         report, grad_enabled, start = self.report, is_grad_enabled(), time.perf_counter()
         reason = retraces.reason_for(nearest, args, kwargs, self.policy, is_first=not report.calls)
+        if self.is_segment and not nearest:
+            reason = "it is the first to reach a segment"
         _log.info("tracing %s: %s", report.name, reason)
         self.policy.predict_changes(args, kwargs)
         if retried:
@@ -241,6 +243,7 @@ class Dispatcher:
             self.plan.note(refusal.reason, refusal.where)
         elif not captured.is_cut:
             return False
+        self.plan.place(users_place(None, self.function))
         self.is_split |= will_recur or self.has_met_opaque_call
         self.has_met_opaque_call = True
         return True

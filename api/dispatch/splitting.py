@@ -9,7 +9,7 @@ from attrs import define, field
 
 from sferic.dispatch.variants import Args, Kwargs
 from sferic.frontends.bytecode import UNCOMPILED, Driver, Opacity, Plan, Segment
-from sferic.report import FallbackEvent, Report
+from sferic.report import FallbackEvent, Report, users_place
 from sferic.runtime._torch import active_checkpoint
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ def run_split(function: Callable[..., Any], plan: Plan, report: Report, args: Ar
             report.record_fallback(None)
         elif driver.traced:
             report.traces += 1
+            plan.place(users_place(None, function))
         else:
             report.hits += 1
         report.last = driver.program

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from attrs import define
 
-from sferic.frontends._torch import MODULE_CALL, call_module
+from sferic.frontends._torch import MODULE_CALL, MODULE_INNER_CALL, call_module
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import RULES, Args, Kwargs
 from sferic.frontends.bytecode.deferred import Concretizer
@@ -70,6 +70,12 @@ class Plan:
         if (call := OpaqueCall(reason, where)) not in self.opaque_calls:
             self.opaque_calls.append(call)
 
+    def place(self, where: Source | None) -> None:
+        """Give a line to the opaque calls that have none, since no frame of their trace was the user's."""
+        for call in [call for call in self.opaque_calls if call.where is None and where]:
+            self.opaque_calls[:] = [other for other in self.opaque_calls if other is not call]
+            self.note(call.reason, where)
+
     def cut(self, vm: Interpreter, refusal: Refusal, culprit: int | None) -> bool:
         """A recording has just stopped. If that is no reason to fall back, put a barrier in each open frame."""
         traced = vm.segment
@@ -98,6 +104,7 @@ class Plan:
         """A segment's trace has ended. If it raised, or ran no tensor op, those instructions become barriers.
 
         So do the margins of one that is traced on every call, since they may only pass a changing value along.
+        And so does the largest call in one that is traced often, so that what lies around it fixes none of its sizes.
         """
         segment = traced.segment
         if traced.raised_at is not None:
@@ -106,7 +113,10 @@ class Plan:
         if not vm.recording:
             return False
         if self._note_work(vm):
-            is_trimmed = segment.traces_in_a_row >= _FUTILE_TRACES and segment.split.mark(traced.margins())
+            segment.traces += 1
+            margins = traced.margins() if segment.traces_in_a_row >= _FUTILE_TRACES else []
+            largest = traced.largest_call() if segment.traces > _FUTILE_TRACES and segment.start else []
+            is_trimmed = segment.split.mark(margins + largest)
             if is_trimmed:  # it reads fewer variables now
                 self.segments.pop((segment.split, segment.start, id(segment.globals)), None)
             return is_trimmed
@@ -150,17 +160,17 @@ class Driver:
             result = calls.apply_rule(vm, RULES[id(callee)], callee, given, named)
             if result is not calls.DECLINE:
                 return result
-        if callee is None or not self._enters(vm, callee, given):
+        if callee is None or not self._enters(vm, callee):
             return calls.call_unrecorded(vm, function, args, kwargs)
         if callee.__code__.co_flags & inspect.CO_GENERATOR and not vm.has_recorded:
             vm = Interpreter.driven(self)  # another thread may be the one to resume it
         return calls.enter(vm, callee, given, named)
 
-    def _enters(self, vm: Interpreter, function: FunctionType, args: Args) -> bool:
+    def _enters(self, vm: Interpreter, function: FunctionType) -> bool:
         plan, code = self.plan, function.__code__
         if code.co_flags & _ASYNCHRONOUS or len(vm.frames) >= MAX_DRIVEN_DEPTH or calls.has_rule(vm, function):
             return False
-        if id(code) not in plan.busy and not (args and issubclass(type(args[0]), torch.nn.Module)):
+        if id(code) not in plan.busy and code.co_name not in ("forward", MODULE_INNER_CALL.__name__):
             plan.idle_calls[id(code)] += 1
             if plan.idle_calls[id(code)] > _IDLE_CALLS and plan.idle_calls[id(code)] % _IDLE_SPACING:
                 return False
@@ -198,10 +208,7 @@ def _learn(plan: Plan, vm: Interpreter, split: SplitCode) -> None:
     """Tell the plan what a segment's trace couldn't see, since it lacks the frames above its own."""
     if id(split.code.native) in plan.busy:
         plan.busy.update(id(frame.code.native) for frame in vm.frames)
-    if where := vm.users_line():
-        for call in [call for call in plan.opaque_calls if call.where is None]:
-            plan.opaque_calls[:] = [other for other in plan.opaque_calls if other is not call]
-            plan.note(call.reason, where)
+    plan.place(vm.users_line())
 
 
 def _python_function(function: Any, args: Args, kwargs: Kwargs) -> tuple[FunctionType | None, Args, Kwargs]:

@@ -8,6 +8,7 @@ maps the frame's values to new ones, and is traced, guarded and compiled like an
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 UNCOMPILED = Marker("UNCOMPILED")  # from a segment that falls back: the frame must run those instructions itself
 _UNREAD = Marker("UNREAD")  # in a segment's frame, a variable that stays behind in the real one
 
+_LARGE_CALL = 50  # nodes
 _LEAVING = ("return_value", "yield_value", "get_yield_from_iter", "send")
 _HANDLING = ("push_exc_info", "reraise")  # no segment starts with an exception on its way
 _WITHOUT_NEXT = ("jump", "raise_varargs", "reraise")
@@ -138,7 +140,7 @@ class Segment:
             reads |= {0, slots.index("__class__")}
         self.reads = sorted(reads)
         self.writes = sorted({slot for name, slot in reach if name in _WRITING})
-        self.traces_in_a_row = 0
+        self.traces = self.traces_in_a_row = 0
         self.labels = [slots[slot] for slot in self.reads]
 
     def __call__(self, *_: Any) -> Any:
@@ -174,7 +176,7 @@ class TracedCode(PreparedCode):
         self.visited: dict[int, bool] = {}  # each instruction that has run, and whether it gave a tensor
         self.previous = segment.start
         self.turns = Turns()
-        self.working: list[int] = []  # the instructions under which tensor ops have run
+        self.working: Counter[int] = Counter()  # the instructions that have run tensor ops, with their nodes
         self.nodes_seen = 0
         self.raising: list[int] = []  # the instructions whose errors its own handlers have taken
         self.raised_at: int | None = None
@@ -198,6 +200,11 @@ class TracedCode(PreparedCode):
         first, last = min(self.working, default=0), max(self.working, default=self.end)
         return [at for at in self.visited if not first <= at <= last]
 
+    def largest_call(self) -> list[int]:
+        """The call with the most nodes, if they are many and not all."""
+        largest = self.working.most_common(1) if len(self.working) > 1 else []
+        return [at for at, nodes in largest if nodes >= _LARGE_CALL and self.decoded.instructions[at][0] in _CALLS]
+
     def makers(self) -> list[int]:
         """The instructions that may have made an object which can't be rebuilt."""
         names, decoded = (*_CALLS, "get_iter", "enter"), self.decoded.instructions
@@ -210,7 +217,7 @@ def _step(vm: Interpreter, frame: Frame, code: TracedCode) -> Any:
     if code.visited:
         code.visited[code.previous] = bool(frame.stack) and issubclass(type(frame.stack[-1]), torch.Tensor)
         if vm.recorder.has_tensor_ops(since=code.nodes_seen):
-            code.working.append(code.previous)
+            code.working[code.previous] += len(vm.recorder.builder.nodes) - code.nodes_seen
         code.nodes_seen = len(vm.recorder.builder.nodes)
         if split.decoded[index][0] == "push_exc_info":
             code.raising.append(code.previous)

@@ -226,6 +226,24 @@ def test_a_function_that_reads_its_own_frame_is_not_kept_in_segments():
         assert settled(function, torch.ones(2))(torch.ones(2))[1]
 
 
+def test_a_loop_over_rows_stops_fixing_the_sizes_of_the_model_before_it():
+    def model(x):
+        for _ in range(60):
+            x = x.sin()
+        return x
+
+    def function(x):
+        zlib.crc32(b"a")
+        y = model(x)
+        return [row.cos() for row in y]
+
+    fast = without_kernels(function)
+    for rows in range(2, 11):
+        x = torch.randn(rows, 2)
+        assert_same(fast(x), function(x))
+    assert len(sferic.graphs(fast)["captured"].nodes) < 60
+
+
 def test_a_miss_or_an_error_after_an_opaque_call_repeats_nothing():
     log, lock, total = io.StringIO(), threading.Lock(), torch.zeros(())
 
