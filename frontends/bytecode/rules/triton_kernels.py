@@ -20,7 +20,7 @@ from sferic.frontends.bytecode.deferred import DeferredText
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.recorder import TorchRecorder
 from sferic.frontends.recording import concrete, is_symbolic
-from sferic.frontends.triton_pointers import pointer_use
+from sferic.frontends.recording.triton_pointers import pointer_use
 from sferic.ir import traits
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import ViewPath, unversioned

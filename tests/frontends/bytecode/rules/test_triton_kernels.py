@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import warnings
+import zlib
 from pathlib import Path
 
 import pytest
@@ -257,7 +258,18 @@ def test_an_error_of_a_kernel_is_eagers():
         assert assert_call_matches(function, fast, randn(4), 3)
 
 
-def test_a_launch_that_no_node_describes_really_runs_on_each_call():
+def test_launches_on_both_sides_of_an_opaque_call_stay_nodes():
+    def function(x):
+        y = scaled(x.sin())
+        factor = zlib.crc32(b"abc") % 5 + 0.5
+        scale[(1,)](y, y, 4, factor)
+        return y + 1
+
+    fast = follow_eager(function, [randn(4) for _ in range(5)], hits=2, executors=["torch"])
+    assert "memory.apply" in " ".join(ops(fast)) and "Function.run" not in str(sferic.explain(fast))
+
+
+def test_a_launch_that_no_node_describes_is_an_opaque_call():
     hooked = tuned(scale, [triton.Config({"BLOCK": 8}, pre_hook=lambda args: args["source"].add_(1))])
     target = torch.zeros(1, device=DEVICE)
     table = torch.tensor([target.data_ptr()], device=DEVICE)
@@ -271,13 +283,12 @@ def test_a_launch_that_no_node_describes_really_runs_on_each_call():
         scale[(1,)](x, y, 4, 2.0)
 
     memory = randn(4)
-    with warnings.catch_warnings(action="ignore", category=sferic.SfericWarning):
-        for function in (through_a_table, lambda x: scaled(x, 2.0, hooked)):
-            follow_eager(function, [randn(4) for _ in range(3)], hits=0, executors=["torch"])
-        fast, want = without_kernels(overlapping), memory * 64
-        for view in (slice(None), slice(None, None, 2)):
-            for _ in range(3):
-                fast(memory[:], memory[view])
+    for function in (through_a_table, lambda x: scaled(x, 2.0, hooked)):
+        follow_eager(function, [randn(4) for _ in range(5)], executors=["torch"])
+    fast, want = without_kernels(overlapping), memory * 64
+    for view in (slice(None), slice(None, None, 2)):
+        for _ in range(3):
+            fast(memory[:], memory[view])
     torch.testing.assert_close(memory, want)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sferic.frontends.triton_pointers import pointer_use
+from sferic.frontends.recording.triton_pointers import pointer_use
 
 triton = pytest.importorskip("triton")
 tl = triton.language
