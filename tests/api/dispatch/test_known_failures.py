@@ -154,8 +154,8 @@ def test_seeding_inside_the_function():
     assert sferic.stats(fast).hits == 3
 
 
-def test_what_is_hidden_from_dynamo_is_compiled():
+def test_what_is_hidden_from_dynamo_leaves_the_rest_compiled():
     hidden = torch.compiler.disable(lambda x: x.sin())
     fast = without_kernels(lambda x: hidden(x) + 1, strict=True)
-    fast(torch.ones(2))
+    fast(torch.ones(2)), fast(torch.ones(2))  # one call finds the opaque call, and one traces the segments
     assert_same(served(fast, torch.zeros(2)), torch.ones(2))
