@@ -8,10 +8,8 @@ import sferic
 from sferic.executors.cpu.library.sources import has_wide_vectors
 from tests.support.recording import record
 
-library_marks = [
-    pytest.mark.skipif(not has_wide_vectors(), reason="torch's libraries keep most of these ops on this processor"),
-    pytest.mark.usefixtures("poisoned_arenas"),
-]
+needs_library = pytest.mark.skipif(not has_wide_vectors(), reason="on this processor torch keeps most library ops")
+library_marks = [needs_library, pytest.mark.usefixtures("poisoned_arenas")]
 
 
 def compiled(function, *examples, dynamic=None):

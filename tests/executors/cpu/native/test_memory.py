@@ -12,7 +12,7 @@ from torch import nn, randn
 import sferic
 from sferic.executors.cpu.native import memory as settings
 from sferic.executors.cpu.native.memory import EPOCH_LAUNCHES, LARGE_BYTES, POOLED_BYTES, SPARE_BYTES, MemoryPool, pool
-from tests.support.cpu_kernels import assert_matches, checked
+from tests.support.cpu_kernels import assert_matches, checked, needs_library
 
 MB = 1 << 20
 AGE_BY_THE_CLOCK = MemoryPool._age_by_the_clock
@@ -173,6 +173,7 @@ def served(*sizes):
     return fast
 
 
+@needs_library
 def test_memory_returns_after_large_requests():
     fast = served(4000)
     assert pool.kept_bytes > 8 * MB
@@ -181,6 +182,7 @@ def test_memory_returns_after_large_requests():
     assert pool.kept_bytes < 4000 * 512 * 4
 
 
+@needs_library
 def test_a_dropped_model_leaves_nothing_while_another_lives():
     other, fast = served(20), served(4000)
     assert pool.kept_bytes > 8 * MB
@@ -189,6 +191,7 @@ def test_a_dropped_model_leaves_nothing_while_another_lives():
     assert pool.kept_bytes == 0 and other(randn(20, 4)).shape == (20, 64)
 
 
+@needs_library
 def test_a_sum_of_many_branches_holds_few_of_them():
     def function(x, weights):
         return sum((x @ weight).relu() for weight in weights)

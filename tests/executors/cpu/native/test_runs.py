@@ -9,7 +9,15 @@ from torch import randn
 
 from sferic.executors.cpu.native import loader
 from sferic.executors.cpu.native.plan import CCall, plan
-from tests.support.cpu_kernels import assert_matches, assert_near, checked, compiled, final_graph, renewed
+from tests.support.cpu_kernels import (
+    assert_matches,
+    assert_near,
+    checked,
+    compiled,
+    final_graph,
+    needs_library,
+    renewed,
+)
 
 
 def steps(fast):
@@ -23,6 +31,7 @@ def layers(x, weight, depth=3):
     return x
 
 
+@needs_library
 def test_kernels_and_the_views_between_them_take_one_call():
     def function(x, weight):
         y = F.linear(x[1:].T, weight.T[::2]).tanh()
