@@ -58,6 +58,7 @@ if TYPE_CHECKING:
 
 MAX_MISSES = 2  # past that limit, how many variants one call may run in part before it runs eagerly
 MAX_FAULTS = 3  # errors of Sferic's own, after which a function is traced no more
+MAX_SET_UPS = 3  # after so many traces in a row that take a lock, it is no lazy set-up
 MAX_DEPTH = 10  # levels of child modules that are compiled under a fallback; each takes more stack than eager
 MAX_SEARCHES = 64  # past the limit on traces, after so many calls in a row that no variant takes...
 SEARCH_SPACING = 16  # ...only one call in so many tries them all
@@ -107,6 +108,7 @@ class Dispatcher:
         self.table = VariantTable()
         self.policy = DynamicPolicy(self.options.dynamic)
         self.traces = 0  # that count towards `max_traces`
+        self.set_ups = 0  # the traces in a row that looked like lazy set-up
         self.faults: list[Refusal] = []
         self.depth = depth  # how many modules above this one have fallen back
         self.children = Children()
@@ -239,6 +241,8 @@ class Dispatcher:
     def _splits(self, captured: bytecode.CapturedCall, will_recur: bool) -> bool:
         """Whether the trace has met an opaque call. One that belongs to lazy set-up leaves the function whole."""
         refusal = captured.refusal
+        self.set_ups = self.set_ups + 1 if captured.is_tentative else 0
+        will_recur |= self.set_ups > MAX_SET_UPS
         if refusal and captured.is_tentative and will_recur and refusal.opacity >= self.plan.accepted:
             self.plan.note(refusal.reason, refusal.where)
         elif not captured.is_cut:

@@ -372,3 +372,19 @@ def test_an_overridden_builtin_method_is_not_confused_with_its_override():
     log = Log()
     served(settled(lambda x: x.sin() * log.write("a", x), torch.ones(2)), torch.ones(2))
     assert log.getvalue() == "aa" * 6
+
+
+def test_a_lock_is_no_lazy_set_up_just_because_each_call_changes_what_it_read():
+    lock, turns = threading.Lock(), ["left", "right"]
+
+    def function(x):
+        with lock:
+            turns.reverse()
+            sign = 1 if turns[0] == "left" else -1
+        return x.tanh() * sign
+
+    fast = sferic.compile(function, executors=["torch"])
+    for call in range(16):
+        x = torch.randn(3)
+        result = served(fast, x) if call >= 12 else fast(x)
+        torch.testing.assert_close(result, x.tanh() * (1 if call % 2 else -1))
