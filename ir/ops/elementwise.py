@@ -223,6 +223,19 @@ def _bounded(x: Term, bound: Operand, beyond: Any, extreme: Any) -> Term:
     return where(apply(beyond, x, bound) | bound.ne(bound), bound, x)
 
 
+@pointwise(aten.clamp.default, aten.clip.default, arity=3)
+def _(x: Term, low: Operand, high: Operand = None) -> Term:
+    if (low is None) == (high is None) or not _ignores_lone_nan_bound():
+        return clamp(x, low, high)
+    return where(apply(prims.gt, x, high), high, x) if low is None else where(apply(prims.lt, x, low), low, x)
+
+
+@functools.cache
+def _ignores_lone_nan_bound() -> bool:
+    """Versions of torch differ in this."""
+    return not torch.zeros((), device="cpu").clamp(min=math.nan).isnan()
+
+
 pointwise(aten.clamp_min, arity=2)(clamp)
 pointwise(aten.clamp_max, arity=2)(lambda x, high: clamp(x, None, high))
 
