@@ -1,6 +1,8 @@
 """The `triton` executor: fused kernels, written in Triton."""
 
 import atexit
+import functools
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +27,7 @@ from sferic.runtime._torch import raw_stream
 __all__ = ["TritonExecutor", "executor"]
 
 _loaded: weakref.WeakSet[Any] = weakref.WeakSet()
+_parsing = threading.RLock()
 
 
 class TritonExecutor(GpuExecutor, built_in=True):
@@ -56,7 +59,7 @@ class TritonExecutor(GpuExecutor, built_in=True):
             "debug": "tl.device_assert" in source.text,
             "sanitize_overflow": False,
         }
-        tree = triton.compiler.ASTSource(define(source)[source.name], signature(source.parameters), {}, hints)
+        tree = _serial_source()(define(source)[source.name], signature(source.parameters), {}, hints)
         return triton.compile(tree, target=GPUTarget("cuda", capability, WARP), options=options)
 
     def load(self, source: KernelSource, binary: Any, device: torch.device) -> Launch:
@@ -78,6 +81,27 @@ def define(source: KernelSource) -> dict[str, Any]:
     names: dict[str, Any] = {"__name__": "sferic_kernel"}
     exec(compile_python(source.text, source.name), names)
     return names
+
+
+@functools.cache
+def _serial_source() -> Any:
+    """Triton's `ASTSource`, with the two methods that call `ast.parse` taking turns between threads.
+
+    Early releases of Python 3.11 and 3.12 raise `SystemError` when two parses overlap. These methods hold the GIL
+    anyway; the compiler's later stages still run side by side.
+    """
+    from triton.compiler import ASTSource
+
+    class SerialSource(ASTSource):  # type: ignore[misc]
+        def hash(self) -> Any:
+            with _parsing:
+                return super().hash()
+
+        def make_ir(self, *args: Any, **kwargs: Any) -> Any:
+            with _parsing:
+                return super().make_ir(*args, **kwargs)
+
+    return SerialSource
 
 
 @atexit.register

@@ -1,6 +1,10 @@
 """What the real compilers make of the kernels for an H100. `make gpu-cubins` runs the slow tests too."""
 
+import ast
 import collections
+import concurrent.futures
+import threading
+import time
 
 import attrs
 import pytest
@@ -96,6 +100,28 @@ def test_kernels_build_side_by_side(toolchain, monkeypatch, tmp_path):
     executor.compile = kind().compile
     sources_of(executor, lambda *xs: [x.softmax(0) for x in xs], *(blank(2**n) for n in range(9, 13)))
     assert len(executor._binaries) == 4
+
+
+def test_threads_that_build_triton_kernels_never_parse_at_once(monkeypatch, tmp_path):
+    """Python 3.11.7 raises SystemError if they do."""
+    parse, parsing, overlaps = ast.parse, threading.Lock(), []
+
+    def slow_parse(*args, **kwargs):
+        overlaps.append(parsing.locked())
+        with parsing:
+            time.sleep(0.02)
+            return parse(*args, **kwargs)
+
+    x = blank(64, 64)
+    sources = [s for f in (torch.neg, torch.abs, torch.relu) for s in sources_of(planner(TritonExecutor, "meta"), f, x)]
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    executor = TritonExecutor()
+    executor.compile(sources[0], 90)
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert all(binary.asm["cubin"] for binary in pool.map(executor.compile, sources[1:], [90, 90]))
+    assert overlaps
+    assert not any(overlaps)
 
 
 def model(name):
