@@ -182,12 +182,13 @@ def test_a_cache_is_written_without_a_copy(executor):
     assert sferic.stats(compiled).hits == 1
 
 
-def test_generation_writes_a_static_cache_in_place():
+@pytest.mark.parametrize("executor", ["torch", "cpu"])
+def test_generation_writes_a_static_cache_in_place(executor):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=50, eos_token_id=None, pad_token_id=0, **sizes)).eval()
-    compiled = sferic.compile(model, strict=True, executors=["torch"])
+    compiled = sferic.compile(model, strict=True, executors=[executor])
     prompt = torch.randint(1, 50, (1, 4))
     options = {"max_new_tokens": 5, "do_sample": False, "cache_implementation": "static", "disable_compile": True}
     assert torch.equal(compiled.generate(prompt, **options), model.generate(prompt, **options))
