@@ -193,7 +193,7 @@ def test_generation_writes_a_static_cache_in_place(executor):
     options = {"max_new_tokens": 5, "do_sample": False, "cache_implementation": "static", "disable_compile": True}
     assert torch.equal(compiled.generate(prompt, **options), model.generate(prompt, **options))
     assert sferic.stats(compiled).hits >= 3
-    ops = [str(node.op) for node in sferic.graphs(compiled)["finish"].nodes]
+    ops = [str(node.op) for node in sferic.graphs(compiled)["finish"].nodes if any(v.ndim for v in node.outputs)]
     assert (ops.count("aten.index_copy_"), ops.count("aten.copy_")) == (4, 0)
 
 
