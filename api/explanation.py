@@ -16,7 +16,7 @@ from sferic.ir.text import in_colour
 from sferic.ir.text.printer import format_graph
 from sferic.ir.types import format_type
 from sferic.pipeline import PROFILER_PREFIX, Program, claimed_nodes
-from sferic.report import FallbackEvent, Report, TraceEvent, report_of
+from sferic.report import FallbackEvent, Report, Stats, TraceEvent, report_of
 from sferic.transforms.autograd import generic_ops
 from sferic.transforms.cuda_graphs import obstacles
 
@@ -54,6 +54,9 @@ def explain(compiled: object, *, profile: Callable[[], object] | None = None) ->
     for call, program in traced:  # a call that is split may have traced several segments
         sections.setdefault(f"Claims in the program of call {call}", []).extend([*_inputs(program), *_claims(program)])
         sources[call] = f"{sources[call]}\n\n{program.source}" if call in sources else program.source
+    _, *children = report.family()
+    sections["Modules that are compiled by themselves"] = [line for child in children for line in _child(child)]
+    programs += [program for child in children for _, program in child.programs()]
     generic = [op for program in programs for op in generic_ops(program.stages["autograd"])]
     sections |= {
         "Declined": list(_refusals(programs)),
@@ -61,8 +64,7 @@ def explain(compiled: object, *, profile: Callable[[], object] | None = None) ->
         "CUDA graphs": [line for program in programs for line in _cuda_graphs(program)],
         "Compile time": list(_compile_times(report, programs)) if programs else [],
     }
-    stats = report.stats()
-    text = f"{report.name}: {stats.calls} calls, {stats.hits} hits, {stats.traces} traces, {stats.fallbacks} fallbacks"
+    text = _counts(report.name, report.stats())
     for title, lines in sections.items():
         if lines:
             text += f"\n\n{title}\n" + textwrap.indent("\n".join(lines), "  ")
@@ -139,9 +141,19 @@ def _bookkeeping_ops(program: Program) -> set[str]:
 
 
 def _opaque_calls(report: Report) -> Iterator[str]:
-    yield from (f"{call.where}: {call.reason}" if call.where else call.reason for call in report.opaque_calls)
-    for child in report.children:
-        yield from _opaque_calls(child)
+    calls = (call for part in report.family() for call in part.opaque_calls)
+    yield from (f"{call.where}: {call.reason}" if call.where else call.reason for call in calls)
+
+
+def _child(report: Report) -> Iterator[str]:
+    yield _counts(report.name, Stats(report.calls, report.hits, report.traces, report.fallbacks))
+    yield from (f"  {line}" for event in report.events for line in _event(*event))
+    if program := report.last_program():
+        yield from (textwrap.indent(line, "  ") for line in _claims(program))
+
+
+def _counts(name: str, stats: Stats) -> str:
+    return f"{name}: {stats.calls} calls, {stats.hits} hits, {stats.traces} traces, {stats.fallbacks} fallbacks"
 
 
 def _claims(program: Program) -> Iterator[str]:
@@ -187,7 +199,7 @@ def _cuda_graphs(program: Program) -> Iterator[str]:
 def _compile_times(report: Report, programs: Iterable[Program]) -> Iterator[str]:
     """Summed over the programs."""
     seconds: dict[str, float] = defaultdict(float)
-    seconds["capture"] = sum(event.seconds for _, event in report.events if type(event) is TraceEvent)
+    seconds["capture"] = sum(e.seconds for part in report.family() for _, e in part.events if type(e) is TraceEvent)
     for program in programs:
         for stage, spent in program.seconds.items():
             seconds[stage] += spent

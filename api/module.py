@@ -1,4 +1,4 @@
-"""A compiled module: a proxy of the original, which differs only in that its `forward` is compiled.
+"""A compiled module: a proxy of the original, whose `forward` is compiled, as are the modules that its methods call.
 
 The proxy's class derives from the module's, but is made without running any of the user's hooks for new classes.
 """
@@ -20,6 +20,7 @@ from sferic import pickling
 from sferic.frontends._torch import bind_method
 from sferic.function import compile_callable
 from sferic.ir._torch import skip_dynamo, skip_dynamo_recursively
+from sferic.methods import MethodCalls, served_methods
 from sferic.options import Options
 from sferic.report import Report
 
@@ -159,6 +160,7 @@ def _proxy_class(kind: type[_Proxy], real: type[Module]) -> type:
         if type(member) in _NATIVE_MEMBERS and member is inspect.getattr_static(real, name)
         if name not in ("__getattribute__", *vars(_Proxy), "__reduce_ex__")
     }
+    namespace |= served_methods(real)
     if hasattr(real, "__del__"):
         namespace["__del__"] = lambda _: None  # the original runs it, once both are gone
     # Libraries recognise a model by these.
@@ -200,6 +202,7 @@ class _CompiledForwards:
     def __init__(self, cls: type[Module], options: Options) -> None:
         self.options = options
         self.report = Report(cls.__name__, options)
+        self.methods = MethodCalls(self.report)
         self.indirect = compile_callable(_call_forward, self.report)
         self.compile_forward_of(cls)
 

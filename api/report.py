@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from attrs import Factory, astuple, define, frozen
+from attrs import Factory, define, frozen
 
 from sferic.frontends.bytecode.frames import is_library, is_users
 from sferic.ir.errors import SfericError, warn_or_raise
@@ -27,7 +27,7 @@ _REMEMBERED_EVENTS = 100
 class Stats:
     """Each call is a hit (compiled code served it), a trace (it ran eagerly, and was recorded) or a fallback.
 
-    The calls of the modules that are compiled under a fallback count too.
+    The calls of the modules that are compiled under a fallback, or under a module's method, count too.
     """
 
     calls: int
@@ -70,7 +70,7 @@ class Report:
     warned: set[Hashable] = Factory(set)  # the keys of the fallbacks that have had their warning
     opaque_calls: list[OpaqueCall] = Factory(list)
     last: Program | None = None  # that served the last call, or was made by it
-    children: list[Report] = Factory(list)  # of the modules that are compiled under its fallbacks
+    children: list[Report] = Factory(list)  # of the modules that are compiled under its fallbacks and methods
     _streak: tuple[int, int] = (0, 0)  # the latest call that fell back, and how many had done so in a row
     _unbuilt: tuple[int, TraceEvent, Callable[[], None]] | None = None  # a call, its trace, and how to build that
 
@@ -84,8 +84,14 @@ class Report:
         return length if call == self.hits + self.traces + self.fallbacks else 0
 
     def stats(self) -> Stats:
-        parts = [Stats(self.calls, self.hits, self.traces, self.fallbacks), *map(Report.stats, self.children)]
-        return Stats(*map(sum, zip(*map(astuple, parts), strict=True)))
+        parts = [(part.calls, part.hits, part.traces, part.fallbacks) for part in self.family()]
+        return Stats(*map(sum, zip(*parts, strict=True)))
+
+    def family(self) -> Iterator[Report]:
+        """This report, and those of its children at any depth."""
+        yield self
+        for child in list(self.children):
+            yield from child.family()
 
     def for_child(self, name: str) -> Report:
         self.children.append(child := Report(name, self.options, warned=self.warned))

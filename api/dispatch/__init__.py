@@ -111,7 +111,7 @@ class Dispatcher:
         self.set_ups = 0  # the traces in a row that looked like lazy set-up
         self.faults: list[Refusal] = []
         self.depth = depth  # how many modules above this one have fallen back
-        self.children = Children()
+        self.children = Children({}, races=True)
         self.is_segment = plan is not None  # of the function whose plan that is
         self.plan = plan or make_plan(report, Dispatcher)
         self.is_split = False  # whatever its variants don't serve is run in segments
@@ -317,7 +317,7 @@ class Dispatcher:
         self._record_fallback(refusal)
         if alone or self.depth >= MAX_DEPTH:
             return self.function(*args, **kwargs)
-        return self.children.run(self, args, kwargs)
+        return self.children.run(self.function, self.for_child, args, kwargs)
 
     def for_child(self, module: torch.nn.Module) -> Dispatcher:
         return Dispatcher(call_module, self.report.for_child(type(module).__name__), self.depth + 1)
