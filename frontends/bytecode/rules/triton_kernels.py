@@ -17,7 +17,7 @@ from torch import Tensor
 
 from sferic.frontends.bytecode.calls import DECLINE, Args, Kwargs, Rule, call_unknown, call_unrecorded, family
 from sferic.frontends.bytecode.deferred import DeferredText
-from sferic.frontends.bytecode.interpreter import Interpreter
+from sferic.frontends.bytecode.interpreter import Interpreter, Opacity
 from sferic.frontends.bytecode.recorder import TorchRecorder
 from sferic.frontends.recording import concrete, is_symbolic
 from sferic.frontends.recording.triton_pointers import pointer_use
@@ -63,6 +63,9 @@ def _run(vm: Interpreter, callee: Any, kernel: Any, /, *args: Any, grid: Any, wa
     node = _LaunchNode(vm, kernel)
     if warmup or not node.describe(args, kwargs):
         return call_unknown(vm, callee, kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    if not node.guard_whole_inputs():
+        vm.refuse("a Triton kernel takes a part of a larger tensor, and can reach the rest", opacity=Opacity.REQUIRED)
+        return call_unrecorded(vm, callee, (kernel, *args), {"grid": grid, "warmup": False, **kwargs})
     grids = _grids(vm, kernel, grid, args, kwargs)
     node.append(grids)
     vm.notice_failure()
@@ -145,6 +148,12 @@ class _LaunchNode:
         has_gaps = any(not root.tensor.is_dense for root in self.written)  # a write to those would be lost
         return bool(self.memory) and not has_gaps and not self.has_hidden_alias()
 
+    def guard_whole_inputs(self) -> bool:
+        """Whether each input fills its storage. A graph may work on a copy, which lacks whatever lies around it."""
+        outside = self.vm.outside
+        pairs = zip(self.vm.recorder.builder.inputs, outside.inputs, strict=False)
+        return all(outside.guarded_call(_fills_storage, real) for value, (_, real) in pairs if value in self.memory)
+
     def can_pass(self, value: Any) -> bool:
         if type(value) in (*_PLAIN, DeferredText) or is_symbolic(value):
             return True
@@ -202,6 +211,10 @@ class _LaunchNode:
         """Autograd sees nothing of a kernel, and versions don't advance: it acts as if through `.data`."""
         kind = evolve(root.tensor, requires_grad=False, static=False)
         return self.vm.recorder.builder.add(unversioned, (root,), [kind], aliases=(0,))[0]
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    return byte_span(tensor) == tensor.untyped_storage().nbytes() <= tensor.nbytes
 
 
 def _leaves(value: Any) -> Iterator[Any]:

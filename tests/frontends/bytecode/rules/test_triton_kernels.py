@@ -165,6 +165,22 @@ def test_an_input_is_written_where_it_lies():
     assert "memory.apply_" in ops(fast) and "aten.copy_.default" not in ops(fast)
 
 
+def test_a_kernel_reaches_past_an_input_that_is_part_of_a_larger_tensor():
+    def function(part, count):
+        part.mul_(2)
+        out = torch.zeros(8, device=part.device)
+        scale[(1,)](part, out, count, 1.0)
+        scale[(1,)](out, part, count, 3.0)
+        return out + 1
+
+    fast = without_kernels(function, strict=True)
+    for length in (4, 4, 8, 8, 8, 8, 8):
+        got = randn(length)
+        want = got.clone()
+        torch.testing.assert_close((fast(got[:4], length), got), (function(want[:4], length), want))
+    assert sferic.stats(fast).hits >= 3
+
+
 def test_a_failed_check_leaves_no_write_behind():
     def function(x):
         scale[(1,)](x, x, 4, -2.0)
