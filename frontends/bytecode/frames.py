@@ -176,7 +176,7 @@ class Frame:
 def is_library(filename: str) -> bool:
     """Whether a line of this file would tell the user less than the line that called it."""
     in_standard_library = filename.startswith(_STANDARD) and "-packages" not in filename
-    return in_standard_library or filename.startswith((_TORCH, _PACKAGE, *_OURS, "<frozen ", "<string>"))
+    return in_standard_library or filename.startswith((_TORCH, _PACKAGE, *_OURS, "<frozen ", "<string>", "<attrs "))
 
 
 def is_users(filename: str) -> bool:

@@ -19,6 +19,12 @@ def without_kernels(function, **options):
     return sferic.compile(function, **{"executors": ["torch"], **options})
 
 
+def as_if_native(function):
+    """Sferic takes this function for an installed library's. As a custom op's body, it then stays in the graph."""
+    function.__code__ = function.__code__.replace(co_filename="/site-packages/library.py")
+    return function
+
+
 def assert_same(got, want, tolerance=None):
     """Equal in type and value, all the way down. Floats may differ by rounding."""
     assert type(got) is type(want), f"{got!r} is not of the type of {want!r}"

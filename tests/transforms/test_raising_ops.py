@@ -11,7 +11,7 @@ from sferic.ir import Node, Op, aten
 from sferic.ir.builder import Builder
 from sferic.ir.raising import may_raise
 from sferic.ir.types import TensorType
-from tests.support.eager import follow_eager
+from tests.support.eager import as_if_native, follow_eager
 
 
 def labelled(tracked=False):
@@ -151,6 +151,7 @@ REPORTED = []
 
 
 @torch.library.custom_op("errors_stay::report", mutates_args=())
+@as_if_native
 def report(x: torch.Tensor) -> None:
     REPORTED.append(x.sum().item())
 

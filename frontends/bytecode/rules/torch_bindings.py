@@ -20,6 +20,7 @@ from sferic.frontends.bytecode.calls import DECLINE, R, Rule, call_unrecorded, f
 from sferic.frontends.bytecode.deferred import DeferredScalar, DeferredText
 from sferic.frontends.bytecode.interpreter import Interpreter, Opacity
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, kind_of
+from sferic.frontends.bytecode.op_bodies import watching_for_state
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.guards.paths import MISSING
 from sferic.frontends.recording import concrete, is_symbolic
@@ -215,10 +216,19 @@ def _binding_rule(function: Any) -> Rule | None:
 
 def _call_operator(vm: Interpreter, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A graph's effects come after its ops, but a body in Python could read what the function has just written."""
-    if has_python_kernel(operator) and vm.effect_count():
+    if not has_python_kernel(operator):
+        return run_directly(vm, operator, *args, **kwargs)
+    if vm.effect_count():
         vm.refuse(f"it changes Python state, which {operator} may read", opacity=Opacity.REQUIRED)
         return call_unrecorded(vm, operator, args, kwargs)
-    return run_directly(vm, operator, *args, **kwargs)
+    state: list[str] = []
+    try:
+        with watching_for_state(state):
+            result = run_directly(vm, operator, *args, **kwargs)
+    finally:
+        if state:
+            vm.refuse(f"it calls {operator}, whose body uses {state[0]}", opacity=Opacity.REQUIRED)
+    return result if vm.recording else concrete(result)
 
 
 def _call_extension(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from sferic.dispatch import variants
 from sferic.frontends.bytecode import capture, frames, recipes
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.recording import recorder
-from tests.support.eager import assert_same, served, without_kernels
+from tests.support.eager import as_if_native, assert_same, served, without_kernels
 
 Key = enum.Enum("Key", {"IMAGE": "image", "MEAN": "mean"}, type=str)
 Axis = enum.IntEnum("Axis", {"ROWS": 0, "COLUMNS": 1})
@@ -200,6 +200,7 @@ def test_a_call_near_the_recursion_limit():
 
 @pytest.mark.parametrize("stage", ["trace", "build", "guard", "run"])
 def test_a_signal_handlers_exception_reaches_the_caller(stage):
+    @as_if_native
     def ring(at):
         if at == stage and armed:
             armed.pop()
@@ -209,6 +210,7 @@ def test_a_signal_handlers_exception_reaches_the_caller(stage):
         raise TimeoutError
 
     @torch.library.custom_op(f"faults::ring_{stage}", mutates_args=())
+    @as_if_native
     def op(x: torch.Tensor) -> torch.Tensor:
         ring("trace" if stage == "trace" else "run")
         return x.clone()
