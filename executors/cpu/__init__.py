@@ -4,6 +4,7 @@ A fusion's loop IR becomes C through these files:
 
 - `schedule.py` chooses the loop order, the vectorized axis and the work of each thread.
 - `renderer.py` writes the loops, `statements.py` the statements inside them, and `operations.py` each expression.
+- `blocks.py` writes other loops around the same statements, for a library kernel to call.
 - `kernels.h` and the headers that it includes hold the vector types and math functions.
 
 `library/` has fixed C kernels for matmul, attention and convolution. `native/` compiles, loads and calls both kinds.
@@ -42,7 +43,7 @@ class CpuExecutor(FusingExecutor, built_in=True):
         return library.declines(node) if library.covers(node) else super().declines(node) or _slower_than_torch(node)
 
     def fuse(self, graph: Graph) -> Graph:
-        return super().fuse(library.fuse(graph))
+        return library.absorb(super().fuse(library.fuse(graph)))
 
     def finish(self, graph: Graph) -> Graph:
         return native.form_runs(graph)

@@ -58,6 +58,10 @@ class CSignature:
         stored = TYPES[self._kernel.stores[position].dtype].stored
         return self._declare(OutputSlot(position), OutputSlot(position), "out", f"{stored} *", "p")
 
+    def rename(self, slot: InputSlot | OutputSlot, name: str) -> None:
+        """Have a tensor be no argument, but a pointer that the function defines by itself."""
+        self._names[slot] = name
+
     def extent(self, axis: int) -> str:
         return self.number(f"size{axis}_", self._kernel.sizes[axis])
 
@@ -99,13 +103,16 @@ class _CBlock:
 
 
 class CFunctionBody:
-    """The statements of one C function. Axis 3 is the variable `i3`, and step 5 is `v5`."""
+    """The statements of one C function. Axis 3 is the variable `i3`, and step 5 is `v5`.
 
-    def __init__(self, kernel: LoopKernel, vector: int, signature: CSignature) -> None:
-        self.kernel, self.vector, self.signature = kernel, vector, signature
+    With `stop`, the loop over the vector axis may start anywhere, and ends at that variable.
+    """
+
+    def __init__(self, kernel: LoopKernel, vector: int, signature: CSignature, stop: str | None = None) -> None:
+        self.kernel, self.vector, self.signature, self.stop = kernel, vector, signature, stop
         self.scopes = [_CBlock(frozenset())]
         # How many lanes hold elements. All but the last vector of a row are full.
-        self.count = "LANES" if _fills_vectors(kernel.sizes[vector]) else "count"
+        self.count = "LANES" if _fills_vectors(kernel.sizes[vector]) and not stop else "count"
 
     def write(self, *lines: str) -> None:
         self.scopes[-1].lines += lines
@@ -115,7 +122,8 @@ class CFunctionBody:
         """A loop over `axes`. It is written when it closes, so what is hoisted out of it comes first."""
         self.scopes.append(_CBlock(frozenset(axes)))
         if self.vector in self.scopes[-1].axes and self.count == "count":
-            self.write(f"const int count = least({self.signature.extent(self.vector)} - i{self.vector}, LANES);")
+            stop = self.stop or self.signature.extent(self.vector)
+            self.write(f"const int count = least({stop} - i{self.vector}, LANES);")
         yield
         self._write_block(header, self.scopes.pop().lines)
 
@@ -127,8 +135,8 @@ class CFunctionBody:
         name, lines = f"i{self.vector}", self.scopes.pop().lines
         full = f"for (i64 {name} = {start}; {name} <= {stop} - LANES; {name} += LANES)"
         self._write_block(full, ["const int count = LANES;", *lines])
-        rest = [f"const int count = {stop} & (LANES - 1);", f"const i64 {name} = {stop} - count;"]
-        self._write_block(f"if ({stop} & (LANES - 1))", rest + lines)
+        left = f"({stop} - {start}) & (LANES - 1)"
+        self._write_block(f"if ({left})", [f"const int count = {left};", f"const i64 {name} = {stop} - count;", *lines])
 
     def _write_block(self, header: str, lines: list[str]) -> None:
         self.write(f"{header} {{", *(f"  {line}" for line in lines), "}")
@@ -233,7 +241,7 @@ class CFunctionBody:
 
     def _splits_no_vector(self, step: IndexBelow) -> bool:
         dims = (step.limit - step.index.offset, *step.index.other_strides(self.vector))
-        return self._lane_stride(step.index) == 1 and all(map(_fills_vectors, dims))
+        return not self.stop and self._lane_stride(step.index) == 1 and all(map(_fills_vectors, dims))
 
     def _position(self, step: IndexValue, result: CValue) -> list[str]:
         if not result.is_vector:

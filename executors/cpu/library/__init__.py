@@ -1,9 +1,11 @@
 """Fixed C kernels for what fusion can't express: matrix products, attention, convolution and pooling.
 
-This file is the library's part in each step of the `cpu` executor: `prepare`, `declines`, `fuse` and `build`.
+This file is the library's part in each step of the `cpu` executor: `prepare`, `declines`, `fuse`, `absorb` and
+`build`.
 
 - `matmul.py`, `attention.py` and `convolution.py` each turn a node into a C call, or say why torch should run it.
 - `convolution.py` also makes convolutions channels-last.
+- `absorption.py` merges the fusions beside a kernel into it, and `fused.py` makes block functions of them.
 - `sources.py` reads the C files.
 """
 
@@ -14,7 +16,9 @@ import torch
 from attrs import evolve
 
 from sferic.executors.cpu import native
-from sferic.executors.cpu.library import attention, convolution, matmul
+from sferic.executors.cpu.library import absorption, attention, convolution, matmul
+from sferic.executors.cpu.library.absorption import library_region
+from sferic.executors.cpu.library.fused import Fused
 from sferic.executors.cpu.native import CCall, Lowering
 from sferic.executors.cpu.native.runs import EXECUTOR
 from sferic.ir.builder import Builder
@@ -22,8 +26,8 @@ from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import prims
 from sferic.ir.regions import LibraryRegion, Region
-from sferic.ir.rewriting import expand, replace_inputs, rewrite, wrap
-from sferic.ir.values import Argument, Value
+from sferic.ir.rewriting import expand, rewrite
+from sferic.ir.values import Argument, Value, map_values
 from sferic.registry.executor import Kernel
 
 # Rewritten before claiming, so that each part goes to whichever executor is best for it.
@@ -32,14 +36,18 @@ _EXPANSIONS: dict[str, Callable[[Node], Any]] = {
     "aten._transformer_encoder_layer_fwd.default": expand,
     "aten.conv2d.padding": convolution.with_numeric_padding,
 }
-_RULES: dict[str, Callable[[Node], CCall | str]] = {
+_RULES: dict[str, Callable[[Node, Fused], CCall | str]] = {
     **dict.fromkeys(matmul.OPS, matmul.lower),
     **dict.fromkeys(attention.OPS, attention.lower),
-    **dict.fromkeys(convolution.POOLS, convolution.lower_pool),
+    **dict.fromkeys(convolution.POOLS, lambda node, _: convolution.lower_pool(node)),
     **dict.fromkeys(
-        convolution.CONVOLUTIONS, lambda node: convolution.lower_convolution(node, convolution.Epilogue(), node.output)
+        convolution.CONVOLUTIONS,
+        lambda node, _: convolution.lower_convolution(node, convolution.Epilogue(), node.output),
     ),
 }
+# Whether an op's kernel calls an epilogue. If so, its rule must take the node with any tail, or with none.
+_TAKES_TAIL: dict[str, Callable[[Node], bool]] = dict.fromkeys(matmul.OPS, matmul.takes_tail)
+_CHECKS_DTYPES = {*matmul.OPS, *attention.OPS}  # the other kernels are for float32
 
 
 def prepare(graph: Graph) -> Graph:
@@ -54,7 +62,7 @@ def prepare(graph: Graph) -> Graph:
     nodes = dict(enumerate(graph.nodes))
     for chain in convolution.epilogue_chains(graph, starts):
         members = [nodes.pop(at) for at in chain]
-        nodes[chain[-1]] = _wrapped(members, graph)
+        nodes[chain[-1]] = library_region(members, members[-1].outputs, graph)
     return evolve(graph, nodes=tuple(nodes[at] for at in sorted(nodes)))
 
 
@@ -65,7 +73,7 @@ def covers(node: Node) -> bool:
 
 def declines(node: Node) -> str | None:
     """Why a node that the library covers is better left to torch."""
-    outcome = _declines_tensors(node) or _RULES[node.op.name](node)
+    outcome = _declines_tensors(node) or _RULES[node.op.name](node, Fused.alone(node))
     return outcome if isinstance(outcome, str) else None
 
 
@@ -88,9 +96,18 @@ def fuse(graph: Graph) -> Graph:
             if isinstance(node.op, LibraryRegion):
                 node = evolve(node, args=tuple(map(laid_out, node.args, node.op.graph.inputs)))
             elif node.executor == EXECUTOR and covers(node):
-                node = evolve(node, executor="torch") if declines(node) else _wrapped([node], graph)
+                node = evolve(node, executor="torch") if declines(node) else library_region([node], node.outputs, graph)
             builder.append(node)
     return builder.finish(graph.outputs)
+
+
+def absorb(graph: Graph) -> Graph:
+    """Once the planner has made fusions, merge those that suit into the library's kernels."""
+    return absorption.absorb(
+        graph,
+        lambda node: node.op.name in _TAKES_TAIL and _TAKES_TAIL[node.op.name](node),
+        lambda node: matmul.weight_of(node) if node.op.name in matmul.OPS else None,
+    )
 
 
 def build(nodes: Sequence[Node], lower_fusion: Lowering) -> list[Kernel | Exception]:
@@ -113,32 +130,27 @@ def _convolutions(graph: Graph) -> list[int]:
 
 def _declines_tensors(node: Node) -> str | None:
     """Why a node's devices or dtypes rule the library out, if they do."""
-    mask = node.argument("attn_mask") if node.op.name in attention.OPS else None
     for value in (*node.inputs, *node.outputs):
         if value.is_tensor and value.device.type != "cpu":
             return f"it has a tensor on {value.device}"
-        if value.is_tensor and value.dtype != torch.float32 and (value != mask or value.dtype != torch.bool):
+        if value.is_tensor and value.dtype != torch.float32 and node.op.name not in _CHECKS_DTYPES:
             return f"its kernels for this op are for float32, not {value.dtype}"
     return None
-
-
-def _wrapped(nodes: list[Node], graph: Graph) -> Node:
-    return evolve(wrap(LibraryRegion, nodes, nodes[-1].outputs, graph.assumptions, EXECUTOR), aliases=())
 
 
 def _lower(node: Node) -> CCall:
     assert isinstance(node.op, Region)
     inner = node.op.graph
-    outer = dict(zip(inner.inputs, node.args, strict=True))
-    *members, last = [replace_inputs(member, outer) for member in inner.nodes]
-    members.append(evolve(last, outputs=node.outputs))
+    at, head = next((at, member) for at, member in enumerate(inner.nodes) if covers(member))
     with assuming(inner.assumptions):
-        if len(members) == 1:
-            outcome = _RULES[last.op.name](members[0])
-        elif epilogue := convolution.epilogue_of(members):
-            outcome = convolution.lower_convolution(members[0], epilogue, node.output)
+        if head.op.name not in convolution.CONVOLUTIONS:
+            fused = Fused(head, inner.outputs, inner.nodes[:at], inner.nodes[at + 1 :], inner.assumptions)
+            outcome = _RULES[head.op.name](head, fused)
+        elif epilogue := convolution.epilogue_of(inner.nodes):
+            outcome = convolution.lower_convolution(head, epilogue, inner.outputs[0])
         else:
             outcome = "the epilogue no longer fits"
     if isinstance(outcome, str):
-        raise native.BuildError(f"{members[0].op} changed after it was claimed: {outcome}")
-    return outcome
+        raise native.BuildError(f"{head.op} changed after it was claimed: {outcome}")
+    outer = dict(zip(inner.inputs + inner.outputs, node.args + node.outputs, strict=True))
+    return evolve(outcome, arguments=map_values(outcome.arguments, outer.__getitem__))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sferic.executors.cpu.library.fused import Fused
 from sferic.executors.cpu.library.sources import LANES, PANEL, c_call, has_wide_vectors, unit
 from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.facts import known_at_least
@@ -23,9 +24,11 @@ _FEW_QUERIES = 4
 _MASK_KINDS = {torch.bool: constant("attention.h", "BOOL_MASK"), torch.float32: constant("attention.h", "FLOAT_MASK")}
 
 
-def lower(node: Node) -> CCall | str:
+def lower(node: Node, fused: Fused) -> CCall | str:
     """The kernel for one of OPS, or why torch's library should run it."""
     query, key, value, mask, scale = map(node.argument, ("query", "key", "value", "attn_mask", "scale"))
+    if any(x.dtype != torch.float32 for x in (query, key, value)) or (mask and mask.dtype not in _MASK_KINDS):
+        return f"its kernels for this op are for float32, not {query.dtype}"
     if node.argument("dropout_p") != 0:
         return "it has dropout"
     if any(x.ndim != 4 for x in (query, key, value)) or key.shape[:3] != value.shape[:3]:

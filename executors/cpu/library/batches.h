@@ -12,9 +12,13 @@ typedef struct {
   batch_of_matrices a, b, addend, out;  // `addend` is optional. It and `out` have a column stride of 1
 } products;
 
-// One matrix of a batch, from `row` and `column` on.
-INLINE matrix member(i64 inner, const batch_of_matrices *batch, i64 index, i64 row, i64 column) {
+// Where an element of one matrix of a batch lies, in elements from the first.
+INLINE i64 offset_in(i64 inner, const batch_of_matrices *batch, i64 index, i64 row, i64 column) {
   const i64 offset = index / inner * batch->outer_stride + index % inner * batch->inner_stride;
-  const float *first = batch->first + offset + row * batch->row_stride + column * batch->column_stride;
-  return (matrix){first, batch->row_stride, batch->column_stride};
+  return offset + row * batch->row_stride + column * batch->column_stride;
+}
+
+// One matrix of a float32 batch, from `row` and `column` on.
+INLINE matrix member(i64 inner, const batch_of_matrices *batch, i64 index, i64 row, i64 column) {
+  return (matrix){batch->first + offset_in(inner, batch, index, row, column), batch->row_stride, batch->column_stride};
 }

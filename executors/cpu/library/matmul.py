@@ -2,20 +2,43 @@
 
 from typing import Any, NamedTuple
 
-from sferic.executors.cpu.library.sources import c_call, has_wide_vectors, unit
+import torch
+from attrs import frozen
+
+from sferic.executors.cpu.library.fused import Fused
+from sferic.executors.cpu.library.sources import LANES, c_call, has_matrix_instructions, has_wide_vectors, unit
 from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
-from sferic.ir.ops.layouts import broadcasts_plainly, padded
-from sferic.ir.sizes import Dim, Size
+from sferic.ir.ops.layouts import broadcasts_plainly, ceil_div, padded
+from sferic.ir.ops.terms import Term, term
+from sferic.ir.sizes import Dim, maximum, minimum
 from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
 OPS = tuple(f"aten.{name}.default" for name in ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm"))
 
-_SCRATCH = Scratch(4 * constant("matmul.c", "SCRATCH_FLOATS"), per_thread=True)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_SCRATCH_FLOATS, _MOST_ROWS, _MOST_COLUMNS = (
+    constant("matmul.c", name) for name in ("SCRATCH_FLOATS", "MOST_ROWS", "MOST_COLUMNS")
+)
 _FEW_ROWS = 8
 _LONGEST_LONE_SUM = 4096
+
+
+class _Terms(NamedTuple):
+    """An op as `a @ b * alpha + addend * beta`."""
+
+    a: Value
+    b: Value
+    addend: Value | None = None
+    beta: Any = 1
+    alpha: Any = 1
+
+    def complete(self, sums: Value) -> Value:
+        """Emits what comes after the product."""
+        result = Term(sums) * self.alpha
+        return (result if self.addend is None else result + term(self.addend) * self.beta).value
 
 
 class _MatmulAxis(NamedTuple):
@@ -28,18 +51,108 @@ class _MatmulAxis(NamedTuple):
     out: Dim = 0
 
 
-def lower(node: Node) -> CCall | str:
+@frozen
+class Product:
+    """One of OPS as the kernels see it: a batch of matrices, with two axes, whose results lie row after row."""
+
+    terms: _Terms
+    a: Value  # with a result that is stored transposed, this is the op's second operand
+    b: Value
+    outer: _MatmulAxis
+    inner: _MatmulAxis
+    rows: _MatmulAxis
+    columns: _MatmulAxis
+    depth: _MatmulAxis
+
+    @property
+    def only_adds(self) -> bool:
+        """Whether a kernel can do the rest of the op by itself: nothing is scaled, and an addend has whole rows."""
+        has_rows = self.terms.addend is None or self.columns.addend == self.columns.out
+        return has_rows and (self.terms.beta, self.terms.alpha) == (1, 1)
+
+    @property
+    def suits_few_rows(self) -> bool:
+        """Whether few_rows.c can read the operands."""
+        return self.depth.a == 1 and 1 in (self.depth.b, self.columns.b)
+
+    @property
+    def has_few_rows(self) -> bool:
+        return self.suits_few_rows and self.only_adds and known_at_least(_FEW_ROWS, self.rows.size)
+
+    def words(self, a: Value | None, b: Value | None, addend: Value | None, out: Value | None) -> list[Any]:
+        """The `products` of batches.h, for these tensors."""
+        outer, inner, rows, columns, depth = self.outer, self.inner, self.rows, self.columns, self.depth
+        words: list[Any] = [outer.size, inner.size, rows.size, columns.size, depth.size]
+        words += [a, outer.a, inner.a, rows.a, depth.a, b, outer.b, inner.b, depth.b, columns.b]
+        return [*words, addend, outer.addend, inner.addend, rows.addend, 1, out, outer.out, inner.out, rows.out, 1]
+
+
+def lower(node: Node, fused: Fused) -> CCall | str:
     """The kernel for one of OPS, or why torch's library should run it."""
-    name, out = node.op.packet, node.output
-    if name in ("aten.addmm", "aten.baddbmm"):
-        addend, a, b, beta, alpha = node.args
-        if (beta, alpha) != (1, 1):
-            return "it scales its terms"
-    else:
-        a, b, addend = (*node.args, None)[:3]
+    product, out = _product(node), node.output
+    if isinstance(product, str):
+        return product
+    if product.has_few_rows and out.dtype != torch.float32:
+        return "torch's library is as fast for a few narrow rows"
+    if product.has_few_rows and not fused.front:
+        return c_call("few_rows", *product.words(product.a, product.b, product.terms.addend, out))
+    if not has_wide_vectors() or has_matrix_instructions(out.dtype):
+        return "torch's library is tuned for this processor"
+    return _tiled(product, fused)
+
+
+def takes_tail(node: Node) -> bool:
+    """With few rows, the ops behind a product take next to no time."""
+    product = _product(node)
+    return isinstance(product, Product) and not product.has_few_rows and has_wide_vectors()
+
+
+def weight_of(node: Node) -> Value | None:
+    """The operand that the kernel can take from a reader. It is one matrix, so each block is read about once."""
+    b = _terms(node).b
+    return b if b.ndim == 2 and node.inputs.count(b) == 1 and has_wide_vectors() else None
+
+
+def _tiled(product: Product, fused: Fused) -> CCall:
+    terms, rows, columns = product.terms, product.rows.size, product.columns.size
+    is_wide = fused.node.output.dtype == torch.float32
+    is_complete = product.only_adds and (is_wide or terms.addend is None)
+    finish, out = None, fused.room
+    if fused.has_tail or not (is_wide and is_complete):
+        finish = fused.epilogue(None if is_complete else terms.complete)
+
+    a, b = fused.stored(product.a), fused.stored(product.b)
+    readers = fused.reader(product.a), fused.reader(product.b)
+    words = product.words(a, b, terms.addend if is_complete else None, out if isinstance(out, Value) else None)
+    floats: Dim = _SCRATCH_FLOATS
+    if not isinstance(out, Value):
+        floats += minimum(rows, _MOST_ROWS) * minimum(ceil_div(columns, LANES) * LANES, _MOST_COLUMNS)
+
+    few_rows = None
+    may_have_few = product.suits_few_rows and not known_at_least(rows, _FEW_ROWS + 1)
+    if may_have_few and not any(readers) and (finish is None or product.outer.size == product.inner.size == 1):
+        few_rows = unit("few_rows")
+        floats = maximum(floats, ceil_div(columns, LANES) * LANES * _FEW_ROWS) if finish else floats
+    words += [*readers, finish, b.dtype.itemsize if b else 0, unit("panels")]
+    return c_call("matmul", *words, Scratch(4 * floats, per_thread=True), floats, few_rows, _FEW_ROWS)
+
+
+def _terms(node: Node) -> _Terms:
+    if node.op.packet not in ("aten.addmm", "aten.baddbmm"):
+        return _Terms(*node.args)
+    addend, a, b, beta, alpha = node.args
+    return _Terms(a, b, None, 1, alpha) if beta == 0 else _Terms(a, b, addend, beta, alpha)
+
+
+def _product(node: Node) -> Product | str:
+    terms, out = _terms(node), node.output
+    a, b, addend = terms[:3]
+    if out.dtype not in _FLOATS or any(x.dtype != out.dtype for x in (a, b, addend or out)):
+        return f"it has no kernel that multiplies {a.dtype} by {b.dtype}"
+    if not all(type(factor) in (int, float) for factor in (terms.beta, terms.alpha)) or terms.alpha == 0:
+        return "it scales its terms by a number that varies, or by zero"
     if a.ndim < 2 or b.ndim < 2:
         return "an operand is a vector"
-
     has_plain_batches = all(broadcasts_plainly(x.shape[:-2], out.shape[:-2]) for x in (a, b))
     if not has_plain_batches or not (addend is None or broadcasts_plainly(addend.shape, out.shape)):
         return "a size that varies may be broadcast"
@@ -48,34 +161,24 @@ def lower(node: Node) -> CCall | str:
     rank = out.ndim
     *a_strides, a_depth = _strides(a, rank)
     *b_strides, b_depth, b_column = _strides(b, rank)
-    if name == "aten.linear":
+    if node.op.packet == "aten.linear":
         b_depth, b_column = b_column, b_depth
     strides = ((*a_strides, 0), (*b_strides, 0, b_column), _strides(addend, rank), _strides(out, rank))
     *batch, rows, columns = map(_MatmulAxis._make, zip(out.shape, *strides, strict=True))
+    depth = _MatmulAxis(a.shape[-1], a_depth, b_depth)
     if columns.out not in (0, 1):  # the result is stored transposed, so compute b^T a^T
-        *batch, columns, rows = [axis._replace(a=axis.b, b=axis.a) for axis in (*batch, rows, columns)]
-        a, b, a_depth, b_depth = b, a, b_depth, a_depth
+        *batch, columns, rows, depth = [axis._replace(a=axis.b, b=axis.a) for axis in (*batch, rows, columns, depth)]
+        a, b = b, a
     batch, rows = _merged(batch, rows)
-    depth = node.args[name in ("aten.addmm", "aten.baddbmm")].shape[-1]
 
-    if len(batch) > 2 or columns.out not in (0, 1) or (addend is not None and columns.addend != columns.out):
+    if len(batch) > 2 or columns.out not in (0, 1) or not out.tensor.is_dense:
         return "the layouts are too irregular"
-    if not all(known_at_least(size, 1) for size in (depth, columns.size, *(axis.size for axis in batch))):
+    if not all(known_at_least(axis.size, 1) for axis in (depth, columns, *batch)):
         return "an operand may be empty"
-    if size_hint(depth) > _LONGEST_LONE_SUM and size_hint(out.tensor.numel) < 1024:
+    if size_hint(depth.size) > _LONGEST_LONE_SUM and size_hint(out.tensor.numel) < 1024:
         return "only the sum is long enough to share between threads"
-
     outer, inner = [_MatmulAxis()] * (2 - len(batch)) + batch
-    words: list[Any] = [outer.size, inner.size, rows.size, columns.size, depth]
-    words += [a, outer.a, inner.a, rows.a, a_depth, b, outer.b, inner.b, b_depth, columns.b]
-    words += [addend, outer.addend, inner.addend, rows.addend, 1, out, outer.out, inner.out, rows.out, 1]
-    few = _FEW_ROWS if a_depth == 1 and 1 in (b_depth, columns.b) else 0
-    if few and isinstance(rows.size, int) and rows.size <= few:
-        return c_call("few_rows", *words)
-    if not has_wide_vectors():
-        return "torch's library is tuned for this processor"
-    few_rows = unit("few_rows") if few and isinstance(rows.size, Size) else None
-    return c_call("matmul", *words, unit("panels"), _SCRATCH, few_rows, few)
+    return Product(terms, a, b, outer, inner, rows, columns, depth)
 
 
 def _strides(x: Value | None, rank: int) -> tuple[Dim, ...]:

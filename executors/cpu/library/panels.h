@@ -3,7 +3,7 @@
 // A panel is a matrix of at most PANEL columns, stored in rows of PANEL floats. Every product in the library multiplies
 // a matrix of any strides, whose elements are broadcast, by a panel, whose rows are loaded as vectors.
 #pragma once
-#include "lanes.h"
+#include "blocks.h"
 
 // A tile of the result stays in registers: 24 of 32, or 12 of 16.
 #define TILE_ROWS 6
@@ -35,14 +35,6 @@ typedef struct {
   const char *ahead;
   i64 ahead_step, ahead_jump;
 } product;
-
-// A matrix of any strides.
-typedef struct {
-  const float *first;
-  i64 row_stride, column_stride;
-} matrix;
-
-INLINE matrix transposed(matrix x) { return (matrix){x.first, x.column_stride, x.row_stride}; }
 
 typedef struct {
   void (*multiply)(const product *);

@@ -4,8 +4,10 @@ import functools
 from pathlib import Path
 
 import torch
+from attrs import frozen
 
 from sferic.executors.cpu.native import CCall, TranslationUnit, constant
+from sferic.executors.cpu.native.compiler import cpu_description
 
 # Scratch memory is sized for the widest processor.
 LANES = constant("abi.h", "MOST_LANES")
@@ -14,6 +16,9 @@ PANEL = constant("panels.h", "MOST_TILE_VECTORS") * LANES
 # The loops are already unrolled and vectorised, so -O1 runs as fast as -O2 and builds in half the time. With gcc, fused
 # multiply-adds need the second flag.
 _FLAGS = ("-O1", "-fexpensive-optimizations", "-falign-loops=32", "-ffp-contract=fast")
+_INSTRUCTIONS = {
+    "avx512_bf16": torch.bfloat16, "amx_bf16": torch.bfloat16, "amx_fp16": torch.float16, "avx512_vnni": torch.int8,
+}  # fmt: skip
 
 
 @functools.cache
@@ -21,13 +26,36 @@ def unit(name: str) -> TranslationUnit:
     return TranslationUnit((Path(__file__).parent / f"{name}.c").read_text(), _FLAGS)
 
 
+@frozen
+class BlockFunction:
+    """Generated code that a kernel calls on blocks, with its own arguments. See blocks.h."""
+
+    unit: TranslationUnit
+    arguments: tuple[object, ...]
+
+
 def c_call(name: str, *arguments: object) -> CCall:
-    """A call of the kernel in `name`.c. An absent tensor is passed as a null pointer."""
-    words = tuple(0 if argument is None else argument for argument in arguments)
-    return CCall(name, unit(name).source, words, unit(name).flags)  # type: ignore[arg-type]
+    """A call of the kernel in `name`.c. An absent tensor or block function is passed as 0."""
+    words = [0 if argument is None else argument for argument in arguments]
+    for at, argument in enumerate(arguments):
+        if isinstance(argument, BlockFunction):
+            words[at] = len(words) - at
+            words += [argument.unit, *argument.arguments]
+    return CCall(name, unit(name).source, tuple(words), unit(name).flags)  # type: ignore[arg-type]
 
 
 @functools.cache
 def has_wide_vectors() -> bool:
     """Whether the tiled kernels are known to keep up with torch's libraries. Elsewhere those may use matrix units."""
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def has_matrix_instructions(dtype: torch.dtype) -> bool:
+    """Whether the processor multiplies this dtype as it is, so that oneDNN beats any kernel that widens it."""
+    return dtype in _native_dtypes() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+
+
+@functools.cache
+def _native_dtypes() -> frozenset[torch.dtype]:
+    flags = cpu_description().split() if torch.backends.cpu.get_cpu_capability() == "AVX512" else []
+    return frozenset(_INSTRUCTIONS[flag] for flag in flags if flag in _INSTRUCTIONS)

@@ -21,3 +21,9 @@ def poisoned_arenas(monkeypatch):
 
     monkeypatch.setattr(MemoryPool, "borrow", borrow)
     monkeypatch.setattr(MemoryPool, "give_back", give_back)
+
+
+@pytest.fixture
+def no_matrix_instructions(monkeypatch):
+    """Has the library take narrow products even where the processor would run oneDNN's faster."""
+    monkeypatch.setattr("sferic.executors.cpu.library.sources._native_dtypes", frozenset)

@@ -4,16 +4,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
+from torch.testing import assert_close
 
-from tests.support.cpu_kernels import assert_matches, c_source, checked, compiled, library_marks, library_ops
+from sferic.executors.cpu.library import sources
+from tests.support.cpu_kernels import assert_matches, c_source, checked, compiled, library_marks, library_ops, renewed
+from tests.support.eager import served
 
 pytestmark = library_marks
 
 
-def matrix(rows, columns, layout):
-    if layout == "rows":
-        return randn(rows, columns)
-    return randn(columns, rows).T if layout == "columns" else randn(rows + 1, 2 * columns + 3)[1:, 1:-2:2]
+def matrix(rows, columns, layout, dtype=None):
+    if layout == "gaps":
+        return randn(rows + 1, 2 * columns + 3, dtype=dtype)[1:, 1:-2:2]
+    return randn(rows, columns, dtype=dtype) if layout == "rows" else randn(columns, rows, dtype=dtype).T
 
 
 @pytest.mark.parametrize("layouts", ["rows rows", "rows columns", "columns rows", "columns columns", "gaps gaps"])
@@ -39,6 +42,14 @@ FORMS = {
     "one query for each head": (lambda q, k: q @ k.mT, (2, 3, 1, 8), (2, 3, 12, 8)),
     "broadcast left": (torch.matmul, (1, 3, 10, 8), (2, 1, 8, 6)),
     "broadcast right": (torch.matmul, (10, 8), (4, 8, 6)),
+    "scaled": (lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=3), (3,), (5, 4), (4, 3)),
+    "an addend that is ignored": (
+        lambda c, a, b: torch.baddbmm(c, a, b, beta=0, alpha=0.5),
+        (1,),
+        (2, 9, 4),
+        (2, 4, 7),
+    ),
+    "a column added": (torch.addmm, (5, 1), (5, 4), (4, 3)),
 }
 
 
@@ -48,10 +59,42 @@ def test_forms(name):
     assert len(library_ops(checked(function, *map(randn, shapes)))) == 1
 
 
+@pytest.mark.usefixtures("no_matrix_instructions")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+class TestNarrowFloats:
+    """The sums are float32 and are rounded once, so the result is within one rounding of the exact one."""
+
+    def check(self, function, dtype, *examples):
+        fast = compiled(function, *examples)
+        args = [renewed(x) for x in examples]
+        exact = function(*(x.double() for x in args))
+        assert_close(served(fast, *args).double(), exact, rtol=torch.finfo(dtype).eps * 0.51, atol=1e-4)
+        assert len(library_ops(fast)) == 1
+
+    @pytest.mark.parametrize("layouts", ["rows rows", "rows columns", "columns rows", "columns columns", "gaps gaps"])
+    @pytest.mark.parametrize("sizes", [(9, 1, 17), (62, 19, 64), (101, 530, 150)])
+    def test_any_layout(self, dtype, sizes, layouts):
+        (rows, depth, columns), (left, right) = sizes, layouts.split()
+        self.check(torch.mm, dtype, matrix(rows, depth, left, dtype), matrix(depth, columns, right, dtype))
+
+    @pytest.mark.parametrize("name", ["linear", "linear of strided rows", "baddbmm", "heads", "scaled"])
+    def test_forms(self, dtype, name):
+        function, *shapes = FORMS[name]
+        self.check(function, dtype, *(randn(shape, dtype=dtype) for shape in shapes))
+
+    def test_more_sums_than_scratch_memory_holds(self, dtype):
+        self.check(F.linear, dtype, randn(1600, 260, dtype=dtype), randn(530, 260, dtype=dtype))
+
+
+def test_a_processor_that_multiplies_bfloat16_keeps_it(monkeypatch):
+    monkeypatch.setattr(sources, "_native_dtypes", lambda: {torch.bfloat16})
+    fast = compiled(torch.mm, randn(20, 8).bfloat16(), randn(8, 8).bfloat16())
+    fast(randn(20, 8).bfloat16(), randn(8, 8).bfloat16())
+    assert not library_ops(fast)
+
+
 DECLINED = {
     "float64": (torch.mm, randn(5, 4).double(), randn(4, 3).double()),
-    "scaled": (lambda c, a, b: torch.addmm(c, a, b, beta=0.5), randn(3), randn(5, 4), randn(4, 3)),
-    "a column added": (torch.addmm, randn(5, 1), randn(5, 4), randn(4, 3)),
     "an empty sum": (torch.mm, randn(5, 0), randn(0, 3)),
     "one long sum": (torch.mm, randn(2, 5000), randn(5000, 3)),
 }
