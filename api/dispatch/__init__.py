@@ -85,7 +85,7 @@ def dispatching(function: Callable[..., Any], report: Report) -> Callable[..., A
             return call_under_dynamo(this(), function, report.name, has_passes, args, kwargs)
         if DYNAMO_FRAMES in modules and is_eager_forced():
             return function(*args, **kwargs)
-        if is_grad_enabled() and saved_tensor_hooks(True) and (log := checkpoint_log(dispatcher)) is not None:
+        if saved_tensor_hooks(True) and is_grad_enabled() and (log := checkpoint_log(dispatcher)) is not None:
             return dispatcher.serve_in_checkpoint(log, args, kwargs)
         entries = table.entries
         if not entries:
