@@ -2,6 +2,7 @@
 
 - `runs.py` merges consecutive kernels into a run, which costs one call from Python to C.
 - `plan.py` lays out a run's intermediates in an arena, which is one buffer.
+- `teams.py` chooses the kernels of a run that share one parallel region, and where its threads wait for each other.
 - `compiler.py` runs the C compiler, and `loader.py` caches and loads what it builds.
 - `launcher.py` writes the Python function that calls a run. `abi.h` is the calling convention.
 - `memory.py` keeps arenas and output buffers between calls.

@@ -11,6 +11,10 @@ typedef union {
 // What a kernel returns when it fails. It returns 0 otherwise.
 enum { INDEX_OUT_OF_RANGE = 1, DIVISION_BY_ZERO = 2 };
 
+// As the number of threads: every thread of a parallel region makes this call, and does its part. See `teams.py`.
+#define IN_TEAM (-1)
+#define WORTH_THREADS 16384  // multiplications
+
 // The floats in one hardware vector. Every count divides the largest.
 #define MOST_LANES 16
 #if defined(__AVX512F__)
@@ -39,3 +43,13 @@ int omp_get_num_threads(void);
 static inline int omp_get_thread_num(void) { return 0; }
 static inline int omp_get_num_threads(void) { return 1; }
 #endif
+
+// Has each thread call `work`, for a kernel that a team can share. Its arguments start with the number of threads.
+static inline int on_each_thread(void (*work)(const void *), const void *arguments, int64_t multiplications) {
+  const int64_t threads = ((const word *)arguments)->i;
+  if (threads == IN_TEAM) work(arguments);
+  else
+#pragma omp parallel num_threads(threads) if (multiplications > WORTH_THREADS)
+    work(arguments);
+  return 0;
+}

@@ -24,6 +24,7 @@ from sferic.executors.cpu.native.plan import (
     Scratch,
     plan,
 )
+from sferic.executors.cpu.native.teams import Role
 from sferic.ir.emitter import PythonEmitter
 from sferic.ir.errors import reraise_interruption
 from sferic.ir.graph import Node, bindings
@@ -90,6 +91,7 @@ class _LauncherWriter:
             empty=empty_strided, pool=pool, epoch_ends=pool.epoch_ends, errors=_ERRORS, threads=threads, kept=self.kept
         )
         self.has_arena = self.uses_pool = bool(plan.layout.fixed_bytes or plan.layout.slots)
+        self.has_threads = self.has_arena or any(step.call.threaded for step in plan.steps)
 
     def finish(self) -> Callable[..., tuple[Any, ...]]:
         """A function of the plan's parameters, whose tensors must have their types' strides."""
@@ -104,7 +106,7 @@ class _LauncherWriter:
         plan, line = self.plan, self.code.line
         line("if next(epoch_ends): pool.age()")
         self._bind_symbols()
-        if self.has_arena or any(step.call.threaded for step in plan.steps):
+        if self.has_threads:
             line(f"{THREADS} = threads.count()")
         for root in plan.returned:
             self._allocate(root)
@@ -155,17 +157,18 @@ class _LauncherWriter:
 
     def _for_runner(self) -> tuple[TranslationUnit, list[str]]:
         """Each distinct expression is computed once, and the table of runner.c says where it goes."""
-        positions = {_ZERO: 0, "table": 1, "count": 2}
+        positions = {_ZERO: 0, "table": 1, THREADS.text if self.has_threads else "1": 2}
         table = array("q")
         for step in self.plan.steps:
             arguments = self._terms(step)
-            table.extend((address(self.functions[step.call.unit]), len(arguments)))
+            table.extend((address(self.functions[step.call.unit]), step.role, len(arguments)))
             for first, second, offset in arguments:
                 table.append(positions.setdefault(first, len(positions)))
                 table.append(positions.setdefault(second, len(positions)))
                 table.append(offset)
+        table.extend((0, Role.OUTSIDE, 0))
         self.kept.append(table)
-        self.code.globals |= {"table": table.buffer_info()[0], "count": len(self.plan.steps)}
+        self.code.globals["table"] = table.buffer_info()[0]
         return _RUNNER, list(positions)
 
     def _terms(self, step: PlannedCall) -> list[_Addends]:

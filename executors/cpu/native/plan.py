@@ -8,6 +8,7 @@ from attrs import define, field, frozen
 
 from sferic.executors.cpu.native.compiler import TranslationUnit
 from sferic.executors.cpu.native.runs import Placement, own_placement, result_placements, view_placement
+from sferic.executors.cpu.native.teams import Member, Role, roles
 from sferic.ir.graph import Graph, Node
 from sferic.ir.regions import Region, RunRegion
 from sferic.ir.sizes import Dim, Size, substitute, symbol
@@ -33,6 +34,8 @@ class CCall:
 
     A tensor is passed as the address of its first element, and has exactly its type's strides. A TranslationUnit is
     passed as the address of its `kernel` symbol, so that code which several kernels share is built once.
+
+    A kernel with `shared_work`, its number of multiplications, never fails and accepts IN_TEAM as the thread count.
     """
 
     name: str
@@ -40,6 +43,7 @@ class CCall:
     arguments: tuple[Value | Literal | Dim | float | Scratch | TranslationUnit, ...]
     flags: tuple[str, ...] = ()
     threaded: bool = True
+    shared_work: Dim | None = None
 
     @property
     def unit(self) -> TranslationUnit:
@@ -119,6 +123,7 @@ class ArenaLayout:
 class PlannedCall:
     call: CCall
     scratch: dict[int, ArenaLocation]  # by position among the call's arguments
+    role: Role
 
 
 @frozen
@@ -155,8 +160,14 @@ def plan(node: Node, lower: Lowering) -> RunPlan:
     inside = set(fresh) - escaping
     layout, steps, locations = ArenaLayout(), [], {}
     ending: dict[int, list[ArenaLocation]] = {}
-    for at, kernel in enumerate(kernels):
-        call = lower(kernel)
+    calls = list(map(lower, kernels))
+    parts = roles([_member(kernel, call, placements) for kernel, call in zip(kernels, calls, strict=True)])
+    spent: list[ArenaLocation] = []
+    for at, (kernel, call, role) in enumerate(zip(kernels, calls, parts, strict=True)):
+        if role != Role.BY_ALL:  # with no barrier before it, other threads may still be in the kernels before
+            for location in spent:
+                layout.release(location)
+            spent = []
         for value in filter(inside.__contains__, kernel.outputs):
             locations[value] = layout.take(value.tensor.byte_span)
             ending.setdefault(last_use[value], []).append(locations[value])
@@ -165,11 +176,16 @@ def plan(node: Node, lower: Lowering) -> RunPlan:
             for position, wanted in enumerate(call.arguments)
             if type(wanted) is Scratch
         }
-        steps.append(PlannedCall(call, scratch))
-        for location in (*scratch.values(), *ending.pop(at, ())):
-            layout.release(location)
+        steps.append(PlannedCall(call, scratch, role))
+        spent += (*scratch.values(), *ending.pop(at, ()))
     returned = [root for root in fresh if root in escaping]
     return RunPlan(parameters, graph.outputs, steps, placements, layout, locations, returned)
+
+
+def _member(kernel: Node, call: CCall, placements: dict[Value, Placement]) -> Member:
+    reads, writes = ({placements[v].root for v in side if v.is_tensor} for side in (kernel.inputs, kernel.outputs))
+    work = None if call.shared_work is None else size_hint(call.shared_work)
+    return Member(call.threaded, work, reads, writes, bool(kernel.writes))
 
 
 def _placements(graph: Graph) -> dict[Value, Placement]:

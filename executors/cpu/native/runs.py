@@ -82,8 +82,8 @@ class _RunBuilder:
         placements = {value: self._place(value) for value in node.inputs if value.is_tensor}
         if not all(value.tensor.has_strides(placement.strides) for value, placement in placements.items()):
             return False
-        # A kernel that writes to a tensor from outside stands alone: the program must know just when that happens.
-        if any(placements[node.args[at]].root not in self.made for at in node.writes):
+        # A kernel that writes to an input stands alone: the program must know just when that happens.
+        if any(self.lifetimes.storage(node.args[at]) in self.graph_inputs for at in node.writes):
             if self.members:
                 return False
             self.is_closed = True

@@ -53,6 +53,16 @@ def test_an_op_of_torchs_cuts_a_run_only_if_it_must():
     assert steps(checked(function, randn(2, 8), randn(16, 8))).count("region.run") == 2
 
 
+def test_a_run_may_overwrite_what_an_earlier_op_made():
+    def function(x, weight):
+        y = x.sort().values
+        return layers(y * layers(y, weight, 1), weight, 1)
+
+    fast = checked(function, randn(2, 8), randn(16, 8))
+    assert [node.op.name for node in final_graph(fast).nodes if node.executor == "cpu"] == ["region.run"]
+    assert any(node.writes for node in final_graph(fast).nodes)
+
+
 def test_the_arena_does_not_grow_with_depth():
     def arena_bytes(depth):
         fast = checked(lambda x, weight: layers(x, weight, depth), randn(2, 8), randn(16, 8))
