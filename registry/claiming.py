@@ -58,6 +58,21 @@ class Claimer:
         """Let each executor make its last rewrites."""
         return self._offer(self._enter_regions(graph, Claimer.finish), lambda each: each.finish, "finishing the graph")
 
+    def arrange(self, graph: Graph) -> Graph:
+        """Let each executor choose strides, if the graph is to be differentiated."""
+        for executor in self.executors if any(value.requires_grad for value in graph.inputs) else ():
+            with blaming(executor, "arranging the graph"):
+                graph = _require_graph(executor.arrange(graph))
+        return graph
+
+    def training_form(self, node: Node) -> Rule | None:
+        """The first form that an executor has for the node."""
+        for executor in self.executors:
+            with blaming(executor, f"giving the training form of {node.op}"):
+                if rule := executor.training_form(node):
+                    return rule
+        return None
+
     def gradient(self, node: Node) -> Rule | None:
         """The gradient rule of the executor that will take the node, if it brings one."""
         for executor in self.executors:

@@ -99,6 +99,14 @@ class Executor:
         """Why the executor can't run here, and how to mend that; None if it can."""
         return None
 
+    def arrange(self, graph: Graph) -> Graph:
+        """Choose the strides of a graph that is about to be differentiated, so that what it saves has them too."""
+        return graph
+
+    def training_form(self, node: Node) -> Rule | None:
+        """A rule that emits what autograd should differentiate in the node's place, to suit this executor's kernels."""
+        return None
+
     def gradient(self, node: Node) -> Rule | None:
         """The gradient rule that goes with this executor's kernel for the node."""
         claim = self._claim_for(node)

@@ -48,6 +48,7 @@ def _simplify(graph: Graph, context: PassContext) -> Graph:
 
 def _autograd(graph: Graph, context: PassContext) -> Graph:
     graph = context.claims.match_patterns(graph, with_gradient=True)
+    graph = context.claims.arrange(graph)
     graph = differentiate(graph, context.claims)
     return inline_write_back(graph)
 

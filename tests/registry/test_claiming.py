@@ -112,3 +112,22 @@ def test_an_unavailable_executor_is_skipped_with_one_warning():
     assert not calls
     with pytest.raises(sferic.SfericError, match="pip install missing"):
         sferic.compile(wave, executors=[missing], strict=True)
+
+
+def test_an_executor_may_shape_what_autograd_differentiates():
+    class Shifting(sferic.Executor):
+        def arrange(self, graph):
+            arranged.append(graph)
+            return graph
+
+        def training_form(self, node):
+            return (lambda x: aten.cos(x - torch.pi / 2)) if node.op == aten.sin.default else None
+
+    arranged = []
+    fast = sferic.compile(wave, executors=[Shifting("shifting")])
+    for _ in range(2):
+        x = torch.randn(4, requires_grad=True)
+        assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (fast, wave)))
+    assert "aten.cos" in str(sferic.graphs(fast)["autograd.forward"]) and sferic.stats(fast).hits == 1
+    fast(x.detach())
+    assert len(arranged) == 1

@@ -144,7 +144,7 @@ class _GradientLowerer:
             return self._on_tape(node, within)
         elif _saves_exposed_input(node, self.saves, _SAVES_NORMALIZED):
             rule = None
-        elif node.op != within and (form := training_form.find(node.op)) and (results := self._expand(node, form)):
+        elif node.op != within and (form := self._training_form(node)) and (results := self._expand(node, form)):
             return results
         if rule is not None and (ignored := self._try(rule, node)) is not None:
             # Detach what gets no gradient, so that none seems to reach the nodes that compute it.
@@ -156,6 +156,9 @@ class _GradientLowerer:
             return self._expand(node, lambda *_: inline(graph, node.args)) or ()
         form = None if node.op in _LEFT_TO_TORCH else decomposition.find(node.op)
         return (form and self._expand(node, form)) or self._on_tape(node, within)
+
+    def _training_form(self, node: Node) -> Rule | None:
+        return self.claims.training_form(node) or training_form.find(node.op)
 
     def _eager_saves_more(self, node: Node) -> bool:
         """Whether eager saves what our rule would recompute from an exposed input, such as the mean of one element."""
