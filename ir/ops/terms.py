@@ -12,6 +12,7 @@ from sferic.ir.operators import prims
 from sferic.ir.ops.layouts import along, padded, product
 from sferic.ir.ops.promotion import is_constant, is_tensor, widened
 from sferic.ir.sizes import Dim
+from sferic.ir.types import dense_strides
 from sferic.ir.values import Argument, Value
 
 Operand: TypeAlias = Any  # a Term or a constant
@@ -121,6 +122,10 @@ def cast(x: Value, dtype: torch.dtype) -> Value:
 
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     return x if x.shape == tuple(shape) else prims.reshape(x, shape)
+
+
+def contiguous(x: Value) -> Value:
+    return x if x.tensor.is_contiguous else prims.copy(x, dense_strides(x.shape))
 
 
 def broadcast(x: Value, shape: Sequence[Dim]) -> Value:

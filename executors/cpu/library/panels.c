@@ -30,6 +30,7 @@ INLINE void tile(const product *p, i64 first, i64 rows, const char *ahead, const
   i64 stretch = 0;
   do {
     i64 at = p->stretches ? p->stretch_offsets[stretch] : 0;
+    if (p->panel_offsets) b = p->b + p->panel_offsets[stretch];
     const float *end = b + p->depth * PANEL;
     // Only the full tile is unrolled: it does nearly all the work, and each copy takes time to compile.
     if (height == TILE_ROWS && width == TILE_VECTORS)

@@ -26,8 +26,8 @@ typedef struct {
   const float *addend;  // optional; it may be c, or one row with a stride of 0
   i64 addend_stride;
 
-  // Optional, for convolution: where in `a` each row starts, and where in a row each stretch of `depth` does.
-  const i64 *row_offsets, *stretch_offsets;
+  // Optional, for convolution: where in `a` each row starts, and where each stretch of `depth` does, in a row and in `b`.
+  const i64 *row_offsets, *stretch_offsets, *panel_offsets;
   i64 stretches;
 
   // Optional: memory that is needed next, fetched under cover of the arithmetic. In bytes, per k and per tile.
