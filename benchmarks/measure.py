@@ -7,7 +7,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,12 @@ def seconds(step: Callable[[], object], repeat: int = 1) -> float:
     return (time.perf_counter() - start) / repeat
 
 
+def check(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor], tolerance: float, contender: str) -> None:
+    for ours, eagers in zip(got, want, strict=True):
+        error = (ours.double() - eagers.double()).norm() / (eagers.double().norm() + 1e-4)
+        assert error <= tolerance, f"{contender} differs from eager by {error:.1e}"
+
+
 def make_ready(workload: Workload, contender: str) -> tuple[Any, float]:
     """The compiled target, and what compiling it and running three steps took beyond three eager steps."""
     eager = min(seconds(lambda: workload.step(workload.target)) for _ in range(3))
@@ -35,9 +41,7 @@ def make_ready(workload: Workload, contender: str) -> tuple[Any, float]:
     compiled = COMPILERS[contender](workload.target)
     seconds(lambda: workload.step(compiled), 3)
     ready = time.perf_counter() - start - 3 * eager
-    for got, want in zip(workload.step(compiled), workload.step(workload.target), strict=True):
-        error = (got.double() - want.double()).norm() / (want.double().norm() + 1e-4)
-        assert error <= (2e-3 if want.is_floating_point() else 0), f"{contender} differs from eager by {error:.1e}"
+    check(workload.outcome(compiled), workload.outcome(workload.target), workload.tolerance, contender)
     assert contender != "sferic" or not sferic.stats(compiled).fallbacks, str(sferic.explain(compiled))
     return compiled, ready
 
@@ -45,7 +49,11 @@ def make_ready(workload: Workload, contender: str) -> tuple[Any, float]:
 def race(workload: Workload, contenders: list[str]) -> dict[str, Any]:
     runners, ready = {"eager": workload.target}, {}
     for contender in contenders:
-        runners[contender], ready[contender] = make_ready(workload, contender)
+        try:
+            runners[contender], ready[contender] = make_ready(workload, contender)
+        except RuntimeError:  # torch.compile refuses second derivatives
+            if contender == "sferic":
+                raise
     repeat = max(1, int(0.05 / min(seconds(lambda: workload.step(workload.target)) for _ in range(3))))
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(ROUNDS):  # in turns, so that the machine's drift hits all alike

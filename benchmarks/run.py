@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -55,7 +56,7 @@ def row(name: str, result: dict[str, Any]) -> str:
         f"{warm['ready']:.1f}" + (f" ({warm['builds']} builds)" if warm["builds"] else ""),
         f"{warm['peak']['sferic'] / 1e6:.0f} / {warm['peak']['eager'] / 1e6:.0f}",
     ]
-    return f"| {' | '.join(cells)} |"
+    return f"| {' | '.join('none' if cell.startswith('nan') else cell for cell in cells)} |"
 
 
 def main() -> None:
@@ -80,11 +81,12 @@ def main() -> None:
     for title, group in (("kernels", KERNELS), ("models", MODELS)):
         if group.keys() <= results.keys():
             for over in ("eager", *contenders[1:]):
-                mean = statistics.geometric_mean(speedup(results[name], "sferic", over) for name in group)
-                print(f"\nThe {len(group)} {title} run {mean:.2f}× as fast as {over} (geometric mean).", end="")
+                ratios = [ratio for name in group if not math.isnan(ratio := speedup(results[name], "sferic", over))]
+                mean = statistics.geometric_mean(ratios)
+                print(f"\n{len(ratios)} {title} run {mean:.2f}× as fast as {over} (geometric mean).", end="")
     print()
     if options.chart:
-        options.chart.write_text(draw({n: {c: speedup(r, c) for c in contenders} for n, r in results.items()}))
+        options.chart.write_text(draw({n: {c: speedup(r, c) for c in r["ready"]} for n, r in results.items()}))
     sys.exit("\n".join(failures) or None)
 
 
