@@ -44,6 +44,9 @@ class DynamicPolicy:
             self.varying_values.add(path)
         return path in self.varying_values
 
+    def has_seen_change(self) -> bool:
+        return self.dynamic is not False and self.traces > 1
+
     def will_vary(self, path: AccessPath) -> bool:
         """Whether a change at this path, or in a tuple there, is the first, which makes the value symbolic."""
         return any(each in self.values and each not in self.varying_values for each in (path, Item(path, 0)))

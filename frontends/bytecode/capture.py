@@ -148,7 +148,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     recipes = Recipes(outside)
     for close in vm.finalizers:
         close()
-    for function, args, _ in outside.effects:
+    for function, args, _ in vm.containers.lasting_effects():
         recipes.step(function, *args)
     operand = recipes.operand(result)
     outside.guard_aliases()

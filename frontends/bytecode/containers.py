@@ -9,8 +9,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from torch import Tensor
+
 from sferic.frontends.bytecode.deferred import current_value
-from sferic.frontends.bytecode.outside import Outside, increment
+from sferic.frontends.bytecode.outside import Outside, SideEffect, increment
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, AccessPath, Attribute, CallResult, Constant, Item
 
@@ -51,6 +53,7 @@ class SharedContainer:
         self.known: dict[Any, Any] = {}  # the items read or written one by one
         self.before: tuple[Any, ...] | None = None  # the items or keys at entry, once there is a write
         self.written: set[Any] = set()
+        self.displaced: dict[Any, Any] = {}  # what each written key had held, if the call had read that
         self.appended: list[Any] = []
         self.popped = 0  # how many of the items at entry are gone, all from one end
         self.pops_front = False
@@ -58,6 +61,7 @@ class SharedContainer:
         # Once it is read whole: the container, or if it should hold symbolic values, a `shadow` that does.
         self.view: Any = None
         self.is_iterated = False
+        self.is_changed_natively = False  # by a method, so that `written` may lack some keys
         self.was_empty: bool | None = None
         self.is_probed = False  # the call depends on more of it than the items in `known`
 
@@ -139,6 +143,10 @@ class Containers:
             self.read_all(mapping)
         self._note_write(shared, of_class=owner if through else None)
         self._prepare_to_store(shared, value)
+        if key not in shared.written:
+            shared.displaced[key] = shared.known.get(key)
+        if value is MISSING:  # storing it again would move it to the end
+            shared.displaced.pop(key, None)
         method(owner, key, *map(current_value, args))
         if amount := increment(shared.known.get(key) if shared.view is None else None, value):
             self.outside.add_effect(_add_to_item, method, owner, mapping, key, amount)
@@ -297,6 +305,7 @@ class Containers:
             return method(container, *args)
         self.read_all(container)
         self._note_write(shared)
+        shared.is_changed_natively = True
         self._prepare_to_store(shared, args)
         result = method(container, *map(current_value, args))
         self.outside.add_effect(method, container, *args)
@@ -324,6 +333,21 @@ class Containers:
                 path = CallResult(object.__getattribute__, (base, Constant("__dict__")))
             self.outside.register(path, namespace)
         return namespace
+
+    def lasting_effects(self) -> list[SideEffect]:
+        """The effects, but for those that replace a dict's tensor and then put it back, as `functional_call` does."""
+        restored = {
+            (id(shared.real), key)
+            for shared in self.shared.values()
+            for key, old in shared.displaced.items()
+            if isinstance(old, Tensor) and shared.known[key] is old and not shared.is_changed_natively
+        }
+        setters = (dict.__setitem__, OrderedDict.__setitem__)
+        return [
+            effect
+            for effect in self.outside.effects
+            if not (restored and effect.function in setters and (id(effect.args[0]), effect.args[1]) in restored)
+        ]
 
     def guard_aliases(self) -> None:
         """A container that is written to must stay distinct from those in which the call would have seen the write."""

@@ -86,8 +86,8 @@ class Plan:
         if traced and not vm.frames:
             return traced.segment.split.mark(traced.makers())
         self.note(refusal.reason, vm.users_line())
-        # Torch is kept from symbolic numbers by a mode, under which nothing can be traced.
-        goes_on = not vm.recorder.symbols.has_numbers
+        # Torch is kept from symbolic numbers by a mode. Nothing can be traced under that, or under a transform.
+        goes_on = not (vm.recorder.symbols.has_numbers or vm.recorder.transforms.depth)
         for frame in vm.frames:
             if traced and frame.code is traced:
                 traced.segment.split.mark([frame.next - 1 if culprit is None else culprit])

@@ -267,8 +267,9 @@ class Interpreter:
     def _refusal(self, reason: str, transient: bool, where: Source | None, opacity: Opacity) -> Refusal:
         if where is None or not is_users(where.file):
             where = self.users_line() or where or self.locate()
-        if self.recorder.builder.is_irreversible and not self.is_past_limit():
-            opacity = max(opacity, Opacity.UNKNOWN)  # a later segment is free to miss
+        # A later segment is free to miss, and a transform can be called as a whole.
+        if (self.recorder.builder.is_irreversible or self.recorder.transforms.depth) and not self.is_past_limit():
+            opacity = max(opacity, Opacity.UNKNOWN)
         return Refusal(reason, where, transient, opacity)
 
     def is_past_limit(self) -> bool:

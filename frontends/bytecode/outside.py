@@ -28,6 +28,9 @@ class Policy(Protocol):
 
     def varies(self, path: AccessPath, value: float | str) -> bool: ...
 
+    def has_seen_change(self) -> bool:
+        """Whether any of them can have changed since an earlier trace."""
+
     def varying_axes(self, path: AccessPath, tensor: torch.Tensor, static: bool) -> tuple[dict[int, Any], set[int]]:
         """The symbolic axes, each with a key that equal axes share, and the axes whose stride varies by itself."""
 

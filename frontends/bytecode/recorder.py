@@ -13,6 +13,7 @@ from typing import Any, Self, TypeAlias
 import torch
 from attrs import evolve
 
+from sferic.frontends._functorch import is_wrapper
 from sferic.frontends._torch import AMBIENT, DEVICE_GETTERS, active_transform, default_devices
 from sferic.frontends.bytecode.rehearsal import Rehearsal, has_history
 from sferic.frontends.recording import Recorder, concrete
@@ -89,6 +90,8 @@ class TorchRecorder(Recorder):
             return getattr(tensor, name)
         if name == "shape":
             return torch.Size(self.shape(tensor))
+        if name == "data" and is_wrapper(tensor):
+            return tensor.data
         if name == "data":
             with self.paused():
                 data = tensor.data  # torch dispatches a `detach`, though writes to this one advance no version

@@ -138,6 +138,9 @@ class _DeclaredSizes:
     def varies(self, path: Any, value: float | str) -> bool:
         return self.policy.varies(path, value) or (self.enabled and _is_symbolic(self.examples.get(path)))
 
+    def has_seen_change(self) -> bool:
+        return self.policy.has_seen_change()
+
     def varying_axes(self, path: Any, tensor: torch.Tensor, static: bool) -> tuple[dict[int, Hashable], set[int]]:
         axes, strides = self.policy.varying_axes(path, tensor, static)
         example = self.examples.get(path)

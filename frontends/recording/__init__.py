@@ -3,6 +3,7 @@
 `recorder.py` runs each op and adds its node, and `tracker.py` maps real tensors to the graph's values. Sizes that may
 change between calls are symbols (`symbols.py`), which Python code sees as the numbers of `numbers.py`.
 `types.py` gives results their symbolic types by the ops' rules, and `untyped.py` where there is none.
+`func_transforms.py` records beneath `torch.func`, and `probing.py` keeps sizes symbolic there.
 """
 
 from sferic.frontends.recording.building import Unrecordable

@@ -18,6 +18,7 @@ from sferic.frontends.recording import calls
 from sferic.frontends.recording.bindings import BindingCall
 from sferic.frontends.recording.building import TOO_LATE, Unrecordable, nowhere
 from sferic.frontends.recording.calls import Arguments, ObservedCall, OverloadInfo
+from sferic.frontends.recording.func_transforms import FuncTransforms
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt, concrete, map_numbers
 from sferic.frontends.recording.overlaps import guard_overlaps
 from sferic.frontends.recording.tracker import ValueTracker
@@ -74,6 +75,7 @@ class Recorder(ValueTracker):
         self.casts_by_name = False  # the user's own `.to()` is running, which autocast doesn't cache
         self.divided: frozenset[str] = frozenset()  # composite ops whose parts are recorded in their place
         self.writes_inference_input = False
+        self.transforms = FuncTransforms(self)
         self._interceptor: Interceptor | None = None
         self._binding: BindingCall | None = None  # the one whose op is awaited
         self._saves_cache: dict[Hashable, tuple[SavedTensor, ...]] = {}
@@ -92,6 +94,7 @@ class Recorder(ValueTracker):
                 self._exits.enter_context(_active.recorder.paused())
             self._exits.callback(setattr, _active, "recorder", _active.recorder)
             self._exits.callback(dispatch_restorer())
+            self._exits.callback(self.transforms.close)
             _active.recorder = self
             torch.set_autocast_cache_enabled(False)
             self._resume()
@@ -155,7 +158,7 @@ class Recorder(ValueTracker):
 
     def call_binding(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call one of torch's Python bindings. The symbolic numbers that it only hands to its op stay symbolic."""
-        if not self.symbols.has_numbers or self._binding is not None:
+        if not self.symbols.has_numbers or self._binding is not None or self.transforms.depth:
             return function(*args, **kwargs)
         binding = self._binding = BindingCall(self.symbols, function, args, kwargs)
         try:
@@ -196,6 +199,8 @@ class Recorder(ValueTracker):
                 with _FailOnError(self):
                     args, kwargs = binding.restore(info, args, kwargs)
                 binding.settle()
+            if self.transforms.depth and outer is None:
+                return self.transforms.run_op(self._run, info, args, kwargs)
             return self._run(info, args, kwargs)
         finally:
             self._interceptor, self.builder.op = interceptor, outer

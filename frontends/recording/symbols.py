@@ -35,6 +35,7 @@ class Symbols:
         self.builder = builder
         self.hints: dict[str, int] = {}
         self.computed: set[str] = set()  # the symbols that nodes bind, rather than inputs
+        self.unchanged: set[str] = set()  # the sizes of inputs that are symbolic only because they may change
         self.replacements: dict[str, Dim] = {}  # each eliminated symbol, in terms of those that remain
         self.facts: tuple[Condition, ...] = ()
         self.causes: list[Cause] = []
@@ -48,11 +49,13 @@ class Symbols:
         self._answers: dict[Condition, bool] = {}
 
     def for_input(self, letter: str, hint: int, key: Hashable = None) -> Size:
-        """A symbol that an input binds. Equal hints with equal keys share one."""
+        """A symbol that an input binds. Equal hints with equal keys share one. A size's key is its last value."""
         if key is not None and (hint, key) in self._shared:
             return self._shared[hint, key]
         size = self._shared[hint, key] = self.builder.fresh_symbol(letter)
         self.hints[size.text] = hint
+        if letter == "s" and key in (None, hint):
+            self.unchanged.add(size.text)
         return size
 
     def for_result(self, size: Size, hint: int) -> Size:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sferic.frontends._functorch import is_wrapper, unwrap
 from sferic.frontends._torch import NumberNode, identity_of, is_own_leaf
 from sferic.frontends.recording import numbers
 from sferic.frontends.recording.building import RecordingBuilder, Unrecordable
@@ -158,6 +159,9 @@ class ValueTracker:
 
     def _tensor(self, tensor: torch.Tensor) -> Value:
         value = self._tensors.get(tensor)
+        if value is None and is_wrapper(tensor):
+            self.discover(tensor)  # which fails the recording, unless the call has made this wrapper
+            return self._tensor(unwrap(tensor)[0])
         if value is None:
             require_plain(tensor)
             self.discover(tensor)
@@ -181,13 +185,15 @@ class ValueTracker:
     def shape(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         """The tensor's sizes, symbolic where the graph's are."""
         value = self.value(tensor)
-        return tuple(tensor.shape if value is None else [numbers.from_size(self.symbols, dim) for dim in value.shape])
+        if value is None:
+            return tuple(tensor.shape)
+        return tuple([numbers.from_size(self.symbols, value.shape[axis]) for axis in unwrap(tensor)[1]])
 
     def strides(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         value = self.value(tensor)
         if value is None:
             return tensor.stride()
-        pairs = zip(value.strides, tensor.stride(), strict=True)
+        pairs = zip([value.strides[axis] for axis in unwrap(tensor)[1]], tensor.stride(), strict=True)
         return tuple(
             numbers.from_size(self.symbols, dim) if self.symbols.hint(dim) == real else real for dim, real in pairs
         )
@@ -203,6 +209,7 @@ class ValueTracker:
 
     def output(self, thing: Any) -> int:
         """Make a tensor or symbolic number an output, and give its position."""
+        self._refuse_wrappers([thing], "outlives the call")
         value = self.value(thing)
         if value is None:
             return 0
@@ -223,6 +230,7 @@ class ValueTracker:
         like: Sequence[Value | None] = (),
     ) -> tuple[Value, ...]:
         """Add a node whose results were these real tensors or objects. The tensors' shapes are those of `like`."""
+        self._refuse_wrappers(results, f"goes through {op}")
         types = [self._type_like(result, like[at] if like else None) for at, result in enumerate(results)]
         outputs = self.builder.add(op, tuple(args), types, effect, writes, aliases)
         for result, output in zip(results, outputs, strict=True):
@@ -231,6 +239,11 @@ class ValueTracker:
             else:
                 self._objects[identity_of(result)] = (result, output)
         return outputs
+
+    def _refuse_wrappers(self, things: Sequence[Any], what: str) -> None:
+        """A wrapper's value is that of the plain tensor inside it."""
+        if any(isinstance(thing, torch.Tensor) and is_wrapper(thing) for thing in things):
+            self.fail(f"a tensor from inside a torch.func transform {what}")
 
     def _type_like(self, tensor: Any, model: Value | None) -> Type:
         if not isinstance(tensor, torch.Tensor):

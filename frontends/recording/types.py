@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from attrs import evolve
 
+from sferic.frontends._functorch import is_wrapper
 from sferic.frontends._torch import is_zero_tensor
 from sferic.frontends.recording import untyped
 from sferic.frontends.recording.building import Unrecordable
@@ -40,6 +41,8 @@ def require_plain(tensor: torch.Tensor) -> None:
 def require_resolved(tensor: torch.Tensor) -> None:
     if tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor):
         raise Unrecordable("an input is a lazy conjugate, negation or zero")
+    if is_wrapper(tensor):
+        raise Unrecordable("an input comes from inside a torch.func transform")
 
 
 def input_type(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from types import FunctionType, GenericAlias
-from typing import TYPE_CHECKING, Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -45,8 +45,8 @@ def get(vm: Interpreter, container: Any, key: Any) -> Any:
         return value
     if not isinstance(container, type):
         raise TypeError(f"{type_name(container)!r} object is not subscriptable")
-    if container is type:
-        return GenericAlias(type, key)
+    if container is type or container.__module__ == "collections.abc":
+        return cast(Any, container)[key]
     method = vm.getattr(container, "__class_getitem__", None)
     if method is None:
         raise TypeError(f"type {container.__name__!r} is not subscriptable")

@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+from sferic.frontends import _functorch
 from sferic.frontends._torch import checkpoint_decorators, leaves_of, nodes_since
 from sferic.frontends.bytecode.calls import DECLINE, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.interpreter import Interpreter
+from sferic.frontends.bytecode.rules.torch_func import apply_transformed, interpreted
 from sferic.ir._torch import runs_every_node
 from sferic.ir.graph import Effect
 from sferic.ir.ops import autograd
@@ -48,6 +50,8 @@ def apply_function(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any)
     if kwargs:
         vm.refuse(f"it passes {function.__qualname__}.apply an argument by keyword")
         return call_unrecorded(vm, _real_apply(function), args, kwargs)
+    if _functorch.is_active():
+        return apply_transformed(vm, function, args, apply_function)
     inputs = [arg if isinstance(arg, Tensor) else None for arg in args]
     vm.recorder.value(inputs)  # so that `requires_grad` is guarded
     needed = tuple(tensor is not None and tensor.requires_grad for tensor in inputs)
@@ -126,6 +130,8 @@ if isinstance(Function.apply, MethodType):
 def _register_hook(vm: Interpreter, callee: Any, tensor: Tensor, /, hook: Callable[..., Any]) -> Any:
     recorder = vm.recorder
     value = recorder.value(tensor)
+    if _functorch.is_wrapper(tensor):  # its backward is part of this call
+        return tensor.register_hook(interpreted(vm, hook))
     with recorder.paused(), torch.enable_grad():
         handle = tensor.register_hook(hook)
         alias = tensor.view_as(tensor) if value is not None and not recorder.is_input(tensor) else None
@@ -172,7 +178,9 @@ def _checkpoint(vm: Interpreter, callee: Any, function: Any = None, /, *args: An
         return vm.call(function, args, kwargs)
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     vm.recorder.value(tensors)  # so that `requires_grad` is guarded
-    if options.get("context_fn", noop_context_fn) is not noop_context_fn:
+    if vm.recorder.transforms.depth:
+        vm.refuse("it has a checkpoint inside a torch.func transform")
+    elif options.get("context_fn", noop_context_fn) is not noop_context_fn:
         vm.refuse("it gives a checkpoint a `context_fn`")
     elif is_reentrant and not any(tensor.requires_grad for tensor in tensors):
         vm.refuse("it gives a reentrant checkpoint no argument that requires grad")

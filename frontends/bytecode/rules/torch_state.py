@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from sferic.frontends import _torch
+from sferic.frontends._functorch import hiding_mode
 from sferic.frontends._torch import TensorBase
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.rules.torch_bindings import read_state, run_refused, run_unrecorded, torch_rule
@@ -109,7 +110,8 @@ def _cast(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 @torch_rule(*_torch.HAS_TORCH_FUNCTION)
 def _has_torch_function(vm: Interpreter, function: Any, /, *args: Any) -> bool:
     # The mode that sets a default device only fills in an argument, which it does again for the C++ binding.
-    return bool(function(*args)) and not vm.recorder.state.has_default_device
+    with hiding_mode(vm.recorder.transforms):
+        return bool(function(*args)) and not vm.recorder.state.has_default_device
 
 
 @torch_rule(torch.backends.mha.get_fastpath_enabled)
