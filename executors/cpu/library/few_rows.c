@@ -1,95 +1,249 @@
 // out = a b + addend, where `a` has so few rows that the time goes into reading `b`, which is read once and not packed.
+//
+// `b` is widened in registers. With B_IS_READ it has no plain form in memory, and `read_b` gives a piece at a time.
 #include "batches.h"
+#include "streams.h"
 
 typedef struct {
   i64 threads;
-  products products;
+  products products;  // `out` is float32, as is `addend`. With `finish`, it only holds the sums for that
+  block_function read_a, read_b, finish;
+  // A `b` of short rows may be cut into slabs of whole rows, since memory is slow to give each thread a part of a row.
+  i64 slabs;
+  float *slab_sums;  // [slabs][rows][columns], if there are several
 } arguments;
 
 #define STREAMS 4   // columns of a transposed `b` that are read side by side
 #define TOGETHER 8  // and rows of any other `b`
-#define AHEAD 256   // floats; the hardware's own prefetching stops at each page
+#define STEP (2 * LANES)
+#define AHEAD 512  // bytes; the hardware's own prefetching stops at each page
+#define A_FLOATS 16384
+#ifdef B_IS_READ
+#define PIECE 1024
+#define BUFFER(lines) _Alignas(CACHE_LINE) float buffer[lines * PIECE]
+#else
+#define PIECE ((i64)1 << 40)
+#define BUFFER(lines) float *const buffer = 0
+#endif
 
-// For a transposed `b`: STREAMS columns of `count` rows. They lie `apart`, so each continues one long stream.
-INLINE void dots(const products *m, matrix a, matrix b, i64 apart, i64 columns, float sums_out[][STREAMS],
-                 const int count) {
-  const float *column[STREAMS];
-  vec sums[2][STREAMS];
-  UNROLLED for (int s = 0; s < STREAMS; s++) {
-    column[s] = b.first + (s * apart < columns ? s * apart : 0) * b.column_stride;
-    sums[0][s] = sums[1][s] = (vec){0};
-  }
-  const i64 depth = m->depth;
-  i64 k = 0;
-  for (; k + LANES <= depth; k += LANES)
-    UNROLLED for (int s = 0; s < STREAMS; s++) {
-      __builtin_prefetch(column[s] + k + AHEAD);
-      UNROLLED for (int r = 0; r < count; r++) sums[r][s] += load(a.first + r * a.row_stride + k) * load(column[s] + k);
-    }
-  UNROLLED for (int s = 0; s < STREAMS; s++) UNROLLED for (int r = 0; r < count; r++) {
-    if (k < depth)
-      sums[r][s] += load_some(a.first + r * a.row_stride + k, depth - k) * load_some(column[s] + k, depth - k);
-    sums_out[r][s] = fold_add_f32(sums[r][s]);
+// Two bfloat16 numbers lie in one lane, and each takes one operation to get at. So `a` is split into even and odd too.
+enum { IS_PAIRED_bf16 = 1, IS_PAIRED_f32 = 0, IS_PAIRED_f16 = 0, IS_PAIRED_i8 = 0, IS_PAIRED_u8 = 0 };
+#define IS_PAIRED OF_TYPE(IS_PAIRED_, STREAMED)
+
+// A part of one product: some columns, over a stretch of the depth.
+typedef struct {
+  const arguments *call;
+  i64 rows, columns, depth;
+  float *a;  // in rows of `a_stride`, padded with zeros to whole steps
+  i64 a_stride, b_start;
+  matrix from, out;  // the sums start from the first, or from zero if it is absent
+} part;
+
+// `count` lines of `b`, of `length` elements each. They lie `*step` apart, from the element `start` on.
+INLINE const element *lines_of_b(const arguments *call, i64 start, i64 *step, i64 count, i64 length, float *buffer) {
+#ifdef B_IS_READ
+  run_block(&call->read_b, buffer, PIECE, start, *step, count, length);
+  *step = PIECE;
+  return buffer;
+#else
+  return (const element *)call->products.b.first + start;
+#endif
+}
+
+INLINE void fetch_step(const void *p) {
+  UNROLLED for (int line = 0; line < STEP * sizeof(element); line += CACHE_LINE) __builtin_prefetch(p + line);
+}
+
+INLINE vec half_of_step(const element *p, const int half) {
+  if (!IS_PAIRED) return widen(p + half * LANES);
+  const vu32 pairs = (vu32)load((const float *)p);
+  return (vec)(half ? pairs & 0xffff0000 : pairs << 16);
+}
+
+// A lone row has a sum for each half of a step, so that enough additions are under way at once.
+INLINE void add_step(vec sums[][STREAMS], const float *a, i64 stride, const element *column[], i64 k, const int count) {
+  vec of_a[2][2];
+  UNROLLED for (int r = 0; r < count; r++) UNROLLED for (int half = 0; half < 2; half++)
+    of_a[r][half] = in_register(load(a + r * stride + half * LANES));
+  UNROLLED for (int s = 0; s < STREAMS; s++) UNROLLED for (int half = 0; half < 2; half++) {
+    const vec b = in_register(half_of_step(column[s] + k, half));
+    UNROLLED for (int r = 0; r < count; r++) sums[count == 1 ? half : r][s] += of_a[r][half] * b;
   }
 }
 
-static void by_columns(const products *m, matrix a, matrix b, matrix addend, matrix out, i64 columns) {
-  const i64 apart = ceil_div(columns, STREAMS);
-  for (i64 j = 0; j < apart; j++, b.first += b.column_stride)
-    for (i64 i = 0; i < m->rows; i += 2) {
-      const matrix rows = {a.first + i * a.row_stride, a.row_stride, 1};
-      float sums[2][STREAMS];
-      if (i + 1 < m->rows) dots(m, rows, b, apart, columns - j, sums, 2);
-      else dots(m, rows, b, apart, columns - j, sums, 1);
-      for (i64 r = i; r < least(i + 2, m->rows); r++)
-        for (i64 s = 0, at = j; s < STREAMS && at < columns; s++, at += apart) {
-          const float extra = m->addend.first ? addend.first[r * addend.row_stride + at] : 0;
-          ((float *)out.first)[r * out.row_stride + at] = sums[r - i][s] + extra;
+// `count` rows, from `row` on, times STREAMS columns. `ends` hold what those have beyond whole steps.
+// Meanwhile `pace` bytes of each stream are fetched at each step, from `ahead` on.
+INLINE void dots(const part *p, i64 row, const element *column[], const element *ends[], i64 ahead, i64 pace,
+                 vec *results, const int count) {
+  vec sums[2][STREAMS];
+  UNROLLED for (int s = 0; s < STREAMS; s++) sums[0][s] = sums[1][s] = (vec){0};
+  const float *a = p->a + row * p->a_stride;
+  const i64 whole = p->depth / STEP * STEP;
+  for (i64 k = 0; k < whole; k += STEP, ahead += pace) {
+    UNROLLED for (int s = 0; s < STREAMS; s++) fetch_step((const char *)column[s] + ahead);
+    add_step(sums, a + k, p->a_stride, column, k, count);
+  }
+  if (whole < p->depth) add_step(sums, a + whole, p->a_stride, ends, 0, count);
+  UNROLLED for (int s = 0; s < STREAMS; s++) if (count == 1) sums[0][s] += sums[1][s];
+  UNROLLED for (int r = 0; r < count; r++) results[r] = lane_sums(sums[r], STREAMS);
+}
+
+// For a transposed `b`. The columns that are read together lie `apart`, so each continues one long stream.
+static void by_columns(const part p) {
+  const i64 rows = p.rows, apart = ceil_div(p.columns, STREAMS), passes = ceil_div(rows, 2), odd = p.depth % STEP;
+  const i64 bytes = p.depth * sizeof(element), share = bytes / passes, pace = ceil_div(STEP * sizeof(element), passes);
+  const i64 stride = p.call->products.b.column_stride;
+  element padded[STREAMS][STEP] = {0};
+  const element *column[STREAMS], *ends[STREAMS] = {padded[0], padded[1], padded[2], padded[3]};
+  BUFFER(STREAMS);
+  for (i64 j = 0, streams = STREAMS; j < apart; j++) {
+    while (j + (streams - 1) * apart >= p.columns) streams--;
+    i64 step = apart * stride;
+    const element *first = lines_of_b(p.call, p.b_start + j * stride, &step, streams, p.depth, buffer);
+    UNROLLED for (int s = 0; s < STREAMS; s++) {
+      column[s] = first + (s < streams ? s * step : 0);
+      if (odd) __builtin_memcpy(padded[s], column[s] + p.depth - odd, odd * sizeof(element));
+    }
+    // The later passes find these columns in the cache, so all the passes together fetch the next ones.
+    for (i64 i = 0, ahead = passes > 1 ? bytes : AHEAD; i < rows; i += 2, ahead += share) {
+      vec sums[2];
+      if (i + 1 < rows) dots(&p, i, column, ends, ahead, pace, sums, 2);
+      else dots(&p, i, column, ends, ahead, pace, sums, 1);
+      for (i64 r = i; r < least(i + 2, rows); r++)
+        for (i64 s = 0, at = j; s < streams; s++, at += apart) {
+          const float before = p.from.first ? p.from.first[r * p.from.row_stride + at] : 0;
+          ((float *)p.out.first)[r * p.out.row_stride + at] = sums[r - i][s] + before;
         }
     }
+  }
 }
 
-// Adds `count` rows of `b`, each scaled by its element of `a`, to `from`. Absent, that counts as zero.
-INLINE void add_rows(i64 rows, matrix a, matrix b, matrix from, matrix out, i64 columns, const int count) {
-  for (i64 j = 0; j < columns; j += LANES) {
-    vec of_b[TOGETHER];
-    UNROLLED for (int s = 0; s < count; s++) {
-      __builtin_prefetch(b.first + (s + count) * b.row_stride + j, 0, 2);
-      of_b[s] = load_some(b.first + s * b.row_stride + j, columns - j);
-    }
-    for (i64 r = 0; r < rows; r++) {
-      vec sum = from.first ? load_some(from.first + r * from.row_stride + j, columns - j) : (vec){0};
-      UNROLLED for (int s = 0; s < count; s++) sum += a.first[r * a.row_stride + s] * of_b[s];
-      store_some((float *)out.first + r * out.row_stride + j, sum, columns - j);
+// Adds `lines` rows of `b`, scaled by `a` from `k` on, to `count` rows of the sums and `width` columns from `j` on.
+INLINE void add_lines(const part *p, i64 row, i64 k, i64 j, const element *b, i64 step, i64 lines, i64 width,
+                      const int count) {
+  vec sums[4][2];
+  UNROLLED for (int r = 0; r < count; r++) UNROLLED for (int v = 0; v < 2; v++) {
+    const i64 at = (row + r) * p->from.row_stride + j + v * LANES;
+    sums[r][v] = p->from.first ? load_some(p->from.first + at, width - v * LANES) : (vec){0};
+  }
+#pragma GCC unroll 8
+  for (i64 s = 0; s < lines; s++, b += step) {
+    const vec low = width == STEP ? widen(b + j) : widen_some(b + j, width);
+    const vec high = width == STEP ? widen(b + j + LANES) : widen_some(b + j + LANES, width - LANES);
+    UNROLLED for (int r = 0; r < count; r++) {
+      const float factor = p->a[(row + r) * p->a_stride + k + s];
+      sums[r][0] += factor * low, sums[r][1] += factor * high;
     }
   }
+  UNROLLED for (int r = 0; r < count; r++) UNROLLED for (int v = 0; v < 2; v++)
+    store_some((float *)p->out.first + (row + r) * p->out.row_stride + j + v * LANES, sums[r][v], width - v * LANES);
 }
 
 // For a `b` stored row after row: the result stays in the cache while the rows stream past.
-static void by_rows(const products *m, matrix a, matrix b, matrix addend, matrix out, i64 columns) {
-  matrix from = m->addend.first ? addend : (matrix){0};
-  for (i64 left = m->depth, count; left > 0;
-       left -= count, a.first += count, b.first += count * b.row_stride, from = out) {
-    count = left >= TOGETHER ? TOGETHER : 1;
-    if (count == 1) add_rows(m->rows, a, b, from, out, columns, 1);
-    else add_rows(m->rows, a, b, from, out, columns, TOGETHER);
+static void by_rows(part p) {
+  const i64 rows = p.rows;
+  BUFFER(TOGETHER);
+  for (i64 k = 0; k < p.depth; k += TOGETHER, p.from = p.out) {
+    i64 step = p.call->products.b.row_stride, j = 0;
+    const i64 lines = least(TOGETHER, p.depth - k);
+    const element *b = lines_of_b(p.call, p.b_start + k * step, &step, lines, p.columns, buffer);
+    // The next lines are fetched in the order in which they lie, if they are one piece.
+    const i64 next_line = step == p.columns ? STEP : step, next_column = step == p.columns ? TOGETHER : 1;
+    for (; lines == TOGETHER && j + STEP <= p.columns; j += STEP) {
+      UNROLLED for (int s = 0; s < TOGETHER; s++) fetch_step(b + TOGETHER * step + s * next_line + j * next_column);
+      i64 r = 0;
+      for (; r + 4 <= rows; r += 4) add_lines(&p, r, k, j, b, step, TOGETHER, STEP, 4);
+      for (; r < rows; r++) add_lines(&p, r, k, j, b, step, TOGETHER, STEP, 1);
+    }
+    for (; j < p.columns; j += STEP)
+      for (i64 r = 0; r < rows; r++) add_lines(&p, r, k, j, b, step, lines, least(STEP, p.columns - j), 1);
   }
+}
+
+static void stage_a(const part *p, i64 start, int is_paired) {
+  const products *m = &p->call->products;
+  if (p->call->read_a) run_block(&p->call->read_a, p->a, p->a_stride, start, m->a.row_stride, m->rows, p->depth);
+  for (i64 r = 0; r < m->rows; r++) {
+    float *to = p->a + r * p->a_stride;
+    const float *from = p->call->read_a ? to : m->a.first + start + r * m->a.row_stride;
+    for (i64 k = 0; k < p->depth; k += STEP) {
+      vec x = load_some(from + k, p->depth - k), y = load_some(from + k + LANES, p->depth - k - LANES);
+      // These rounds rotate the lowest bit of each position to the top.
+      UNROLLED for (int round = 1; round < LANES; round *= 2) if (is_paired) {
+        const vec low = INTERLEAVE(x, y, LOW_HALVES);
+        y = INTERLEAVE(x, y, HIGH_HALVES), x = low;
+      }
+      store(to + k, x), store(to + k + LANES, y);
+    }
+  }
+}
+
+// out = from + some columns of one product, over a range of the depth.
+static void multiply(const arguments *call, i64 index, range columns, range depth, matrix from, matrix out) {
+  const products *m = &call->products;
+  _Alignas(CACHE_LINE) float a[A_FLOATS];
+  const int is_transposed = m->b.row_stride == 1;
+  const i64 longest = least(A_FLOATS / m->rows / STEP * STEP, PIECE);
+  part p = {call, m->rows, columns.end - columns.begin, .a = a, .from = from, .out = out};
+  for (i64 k = depth.begin; k < depth.end; k += p.depth, p.from = out) {
+    p.depth = least(longest, depth.end - k), p.a_stride = round_up(p.depth, STEP);
+    p.b_start = offset_in(m->inner, &m->b, index, k, columns.begin);
+    stage_a(&p, offset_in(m->inner, &m->a, index, 0, k), IS_PAIRED && is_transposed);
+    (is_transposed ? by_columns : by_rows)(p);
+  }
+}
+
+static void sum_slab(const arguments *call, i64 slab, range columns) {
+  const products *m = &call->products;
+  const i64 each = round_up(ceil_div(m->depth, call->slabs), TOGETHER);
+  const matrix out = {call->slab_sums + slab * m->rows * m->columns + columns.begin, m->columns, 1};
+  multiply(call, 0, columns, (range){slab * each, least(m->depth, (slab + 1) * each)}, (matrix){0}, out);
+}
+
+static void add_slabs(const arguments *call, range columns, matrix addend, matrix out) {
+  const products *m = &call->products;
+  for (i64 r = 0; r < m->rows; r++)
+    for (i64 j = 0, left = columns.end - columns.begin; left > 0; j += LANES, left -= LANES) {
+      vec sum = addend.first ? load_some(addend.first + r * addend.row_stride + j, left) : (vec){0};
+      for (i64 slab = 0; slab < call->slabs; slab++)
+        sum += load_some(call->slab_sums + (slab * m->rows + r) * m->columns + columns.begin + j, left);
+      store_some((float *)out.first + r * out.row_stride + j, sum, left);
+    }
+}
+
+static void complete(const arguments *call, i64 index, range columns) {
+  const products *m = &call->products;
+  const matrix out = member(m->inner, &m->out, index, 0, columns.begin);
+  const matrix addend = m->addend.first ? member(m->inner, &m->addend, index, 0, columns.begin) : (matrix){0};
+  if (call->slabs > 1) add_slabs(call, columns, addend, out);
+  else multiply(call, index, columns, (range){0, m->depth}, addend, out);
+  if (call->finish)
+    run_block(&call->finish, (float *)out.first, out.row_stride, out.first - m->out.first, out.row_stride, m->rows,
+              columns.end - columns.begin);
+}
+
+// Does this thread's share of the columns of `count` matrices.
+static void share_columns(const arguments *call, i64 count, void (*run)(const arguments *, i64, range)) {
+  const i64 columns = call->products.columns, groups = ceil_div(columns, MOST_LANES);
+  const range mine = my_share(count * groups);
+  for (i64 task = mine.begin, taken; task < mine.end; task += taken) {
+    const i64 first = task % groups * MOST_LANES;
+    taken = least(least(mine.end - task, groups - task % groups), PIECE / MOST_LANES);
+    run(call, task / groups, (range){first, least(first + taken * MOST_LANES, columns)});
+  }
+}
+
+static void work(const void *given) {
+  const arguments *call = given;
+  if (!call->products.rows) return;
+  if (call->slabs > 1) {
+    share_columns(call, call->slabs, sum_slab);
+#pragma omp barrier
+  }
+  share_columns(call, call->products.outer * call->products.inner, complete);
 }
 
 int kernel(const arguments *call) {
   const products *m = &call->products;
-  const i64 count = m->outer * m->inner, groups = ceil_div(m->columns, LANES);
-#pragma omp parallel num_threads(call->threads) if (count * m->columns * m->depth > 16384)
-  {
-    const range mine = my_share(count * groups);
-    for (i64 task = mine.begin, taken; task < mine.end; task += taken) {
-      const i64 index = task / groups, column = task % groups * LANES;
-      taken = least(mine.end - task, groups - task % groups);
-      const matrix a = member(m->inner, &m->a, index, 0, 0), b = member(m->inner, &m->b, index, 0, column);
-      const matrix addend = member(m->inner, &m->addend, index, 0, column);
-      const matrix out = member(m->inner, &m->out, index, 0, column);
-      (b.row_stride == 1 ? by_columns : by_rows)(m, a, b, addend, out, least(taken * LANES, m->columns - column));
-    }
-  }
-  return 0;
+  return on_each_thread(work, call, m->outer * m->inner * m->columns * m->depth);
 }

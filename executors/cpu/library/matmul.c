@@ -6,18 +6,13 @@
 
 typedef struct {
   i64 threads;
-  products products;
-} few_rows_call;
-
-typedef struct {
-  i64 threads;
   products products;  // without `out.first`, the sums stay in scratch memory until `finish` takes them
   block_function read_a, read_b, finish;
   i64 b_bytes;  // of an element at `b.first`, which with a reader is optional, and only fetched ahead
   const panel_routines *panels;
   float *scratch;
-  i64 scratch_floats;                      // of each thread: SCRATCH_FLOATS, and then room for sums
-  int (*few_rows)(const few_rows_call *);  // optional: takes over when there are at most `few` rows
+  i64 scratch_floats;  // of each thread: SCRATCH_FLOATS, and then room for sums
+  i64 few_rows;        // optional: where the call lies, as for a block function, that serves at most `few` rows
   i64 few;
 } arguments;
 
@@ -139,21 +134,13 @@ static void fill(const arguments *call, const block *o, float *scratch, i64 dept
   }
 }
 
-// With an epilogue there is one product, and scratch memory has room for all its sums.
-static int hand_over(const arguments *call) {
-  few_rows_call few = {call->threads, call->products};
-  products *m = &few.products;
-  if (call->finish) m->out.first = call->scratch, m->out.row_stride = m->columns;
-  const int status = call->few_rows(&few);
-  if (call->finish)
-    run_block(&call->finish, call->scratch, m->columns, 0, call->products.out.row_stride, m->rows, m->columns);
-  return status;
-}
-
 int kernel(const arguments *call) {
   const products *m = &call->products;
   if (m->rows == 0) return 0;
-  if (call->few_rows && m->rows <= call->few) return hand_over(call);
+  if (call->few_rows && m->rows <= call->few) {
+    const word *other = (const word *)&call->few_rows + call->few_rows;
+    return ((int (*)(const word *))other->p)(other + 1);
+  }
   const i64 count = m->outer * m->inner, panels = ceil_div(m->columns, PANEL);
   const i64 threads = least(call->threads, 1 + count * m->rows * m->columns * m->depth / 131072);
   const i64 steps = ceil_div(m->depth, copies_a(call) ? PACKED_DEPTH : MAX_DEPTH);

@@ -6,13 +6,22 @@ import torch
 from attrs import frozen
 
 from sferic.executors.cpu.library.fused import Fused
-from sferic.executors.cpu.library.sources import LANES, c_call, has_matrix_instructions, has_wide_vectors, unit
+from sferic.executors.cpu.library.sources import (
+    LANES,
+    BlockFunction,
+    c_call,
+    has_matrix_instructions,
+    has_wide_vectors,
+    nested,
+    streaming,
+    unit,
+)
 from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.ops.layouts import broadcasts_plainly, ceil_div, padded
 from sferic.ir.ops.terms import Term, term
-from sferic.ir.sizes import Dim, maximum, minimum
+from sferic.ir.sizes import Dim, minimum
 from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
@@ -24,6 +33,7 @@ _SCRATCH_FLOATS, _MOST_ROWS, _MOST_COLUMNS = (
 )
 _FEW_ROWS = 8
 _LONGEST_LONE_SUM = 4096
+_LONGEST_SHORT_ROW, _THINNEST_SLAB, _MOST_SLABS = 8192, 64, 8  # see few_rows.c. No slab is left empty
 
 
 class _Terms(NamedTuple):
@@ -77,9 +87,9 @@ class Product:
 
     @property
     def has_few_rows(self) -> bool:
-        return self.suits_few_rows and self.only_adds and known_at_least(_FEW_ROWS, self.rows.size)
+        return self.suits_few_rows and known_at_least(_FEW_ROWS, self.rows.size)
 
-    def words(self, a: Value | None, b: Value | None, addend: Value | None, out: Value | None) -> list[Any]:
+    def words(self, a: Value | None, b: Value | None, addend: Value | None, out: Value | Scratch | None) -> list[Any]:
         """The `products` of batches.h, for these tensors."""
         outer, inner, rows, columns, depth = self.outer, self.inner, self.rows, self.columns, self.depth
         words: list[Any] = [outer.size, inner.size, rows.size, columns.size, depth.size]
@@ -92,19 +102,16 @@ def lower(node: Node, fused: Fused) -> CCall | str:
     product, out = _product(node), node.output
     if isinstance(product, str):
         return product
-    if product.has_few_rows and out.dtype != torch.float32:
-        return "torch's library is as fast for a few narrow rows"
-    if product.has_few_rows and not fused.front:
-        return c_call("few_rows", *product.words(product.a, product.b, product.terms.addend, out))
+    if product.has_few_rows:
+        return _few_rows(product, fused)
     if not has_wide_vectors() or has_matrix_instructions(out.dtype):
         return "torch's library is tuned for this processor"
     return _tiled(product, fused)
 
 
 def takes_tail(node: Node) -> bool:
-    """With few rows, the ops behind a product take next to no time."""
     product = _product(node)
-    return isinstance(product, Product) and not product.has_few_rows and has_wide_vectors()
+    return isinstance(product, Product) and (product.has_few_rows or has_wide_vectors())
 
 
 def weight_of(node: Node) -> Value | None:
@@ -113,27 +120,40 @@ def weight_of(node: Node) -> Value | None:
     return b if b.ndim == 2 and node.inputs.count(b) == 1 and has_wide_vectors() else None
 
 
-def _tiled(product: Product, fused: Fused) -> CCall:
-    terms, rows, columns = product.terms, product.rows.size, product.columns.size
-    is_wide = fused.node.output.dtype == torch.float32
-    is_complete = product.only_adds and (is_wide or terms.addend is None)
-    finish, out = None, fused.room
-    if fused.has_tail or not (is_wide and is_complete):
-        finish = fused.epilogue(None if is_complete else terms.complete)
+def _ending(product: Product, fused: Fused) -> tuple[Value | None, BlockFunction | None]:
+    """The addend from which a kernel's sums start, and the epilogue that does the rest of the op."""
+    terms, is_wide = product.terms, fused.node.output.dtype == torch.float32
+    if not (product.only_adds and (is_wide or terms.addend is None)):
+        return None, fused.epilogue(terms.complete)
+    return terms.addend, fused.epilogue() if fused.has_tail or not is_wide else None
 
+
+def _few_rows(product: Product, fused: Fused) -> CCall:
+    count, columns, depth = product.outer.size * product.inner.size, product.columns.size, product.depth.size
+    results = count * minimum(product.rows.size, _FEW_ROWS) * columns
+    (addend, finish), out = _ending(product, fused), fused.room
     a, b = fused.stored(product.a), fused.stored(product.b)
-    readers = fused.reader(product.a), fused.reader(product.b)
-    words = product.words(a, b, terms.addend if is_complete else None, out if isinstance(out, Value) else None)
+    words = product.words(a, b, addend, out if isinstance(out, Value) else Scratch(4 * results))
+    words += [fused.reader(product.a), None if b else fused.reader(product.b), finish]
+    slabs = 1
+    if count == 1 and product.depth.b != 1 and isinstance(depth, int) and size_hint(columns) <= _LONGEST_SHORT_ROW:
+        slabs = max(min(depth // _THINNEST_SLAB, _MOST_SLABS), 1)
+    call = c_call("few_rows", *words, slabs, Scratch(4 * slabs * results) if slabs > 1 else None)
+    work = count * columns * depth
+    return streaming(call, b.dtype, work) if b else streaming(call, torch.float32, work, "B_IS_READ")
+
+
+def _tiled(product: Product, fused: Fused) -> CCall:
+    rows, columns = product.rows.size, product.columns.size
+    (addend, finish), out = _ending(product, fused), fused.room
+    a, b = fused.stored(product.a), fused.stored(product.b)
+    words = product.words(a, b, addend, out if isinstance(out, Value) else None)
+    words += [fused.reader(product.a), fused.reader(product.b), finish, b.dtype.itemsize if b else 0, unit("panels")]
     floats: Dim = _SCRATCH_FLOATS
     if not isinstance(out, Value):
         floats += minimum(rows, _MOST_ROWS) * minimum(ceil_div(columns, LANES) * LANES, _MOST_COLUMNS)
-
-    few_rows = None
     may_have_few = product.suits_few_rows and not known_at_least(rows, _FEW_ROWS + 1)
-    if may_have_few and not any(readers) and (finish is None or product.outer.size == product.inner.size == 1):
-        few_rows = unit("few_rows")
-        floats = maximum(floats, ceil_div(columns, LANES) * LANES * _FEW_ROWS) if finish else floats
-    words += [*readers, finish, b.dtype.itemsize if b else 0, unit("panels")]
+    few_rows = nested(_few_rows(product, fused)) if may_have_few else None
     return c_call("matmul", *words, Scratch(4 * floats, per_thread=True), floats, few_rows, _FEW_ROWS)
 
 
@@ -175,7 +195,8 @@ def _product(node: Node) -> Product | str:
         return "the layouts are too irregular"
     if not all(known_at_least(axis.size, 1) for axis in (depth, columns, *batch)):
         return "an operand may be empty"
-    if size_hint(depth.size) > _LONGEST_LONE_SUM and size_hint(out.tensor.numel) < 1024:
+    fewest_results = 256 if known_at_least(_FEW_ROWS, rows.size) else 1024
+    if size_hint(depth.size) > _LONGEST_LONE_SUM and size_hint(out.tensor.numel) < fewest_results:
         return "only the sum is long enough to share between threads"
     outer, inner = [_MatmulAxis()] * (2 - len(batch)) + batch
     return Product(terms, a, b, outer, inner, rows, columns, depth)

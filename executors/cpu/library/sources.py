@@ -4,10 +4,12 @@ import functools
 from pathlib import Path
 
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 
 from sferic.executors.cpu.native import CCall, TranslationUnit, constant
 from sferic.executors.cpu.native.compiler import cpu_description
+from sferic.executors.cpu.native.plan import THREADS
+from sferic.ir.sizes import Dim
 
 # Scratch memory is sized for the widest processor.
 LANES = constant("abi.h", "MOST_LANES")
@@ -19,6 +21,7 @@ _FLAGS = ("-O1", "-fexpensive-optimizations", "-falign-loops=32", "-ffp-contract
 _INSTRUCTIONS = {
     "avx512_bf16": torch.bfloat16, "amx_bf16": torch.bfloat16, "amx_fp16": torch.float16, "avx512_vnni": torch.int8,
 }  # fmt: skip
+_STREAMED = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.int8: "i8", torch.uint8: "u8"}
 
 
 @functools.cache
@@ -42,6 +45,18 @@ def c_call(name: str, *arguments: object) -> CCall:
             words[at] = len(words) - at
             words += [argument.unit, *argument.arguments]
     return CCall(name, unit(name).source, tuple(words), unit(name).flags)  # type: ignore[arg-type]
+
+
+def streaming(call: CCall, dtype: torch.dtype, work: Dim, *defines: str) -> CCall:
+    """The call of a kernel that includes streams.h, built for elements of `dtype`. A team can share its `work`."""
+    optimised = ("-O2", "-fno-tree-vectorize")  # below that, gcc keeps the sums of such loops in memory
+    macros = (f"-D{define}" for define in (f"STREAMED={_STREAMED[dtype]}", *defines))
+    return evolve(call, flags=(*call.flags, *optimised, *macros), shared_work=work)
+
+
+def nested(call: CCall) -> BlockFunction:
+    """A whole call, as an argument of the kernel that may make it."""
+    return BlockFunction(call.unit, (THREADS, *call.arguments))
 
 
 @functools.cache
