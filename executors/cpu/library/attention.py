@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sferic.executors.cpu.library import attention_few
 from sferic.executors.cpu.library.fused import Fused
 from sferic.executors.cpu.library.sources import LANES, PANEL, c_call, has_wide_vectors, unit
 from sferic.executors.cpu.native import CCall, Scratch, constant
@@ -20,15 +21,12 @@ _BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 OPS = (_PLAIN, _WITH_LOGSUMEXP, _BACKWARD)
 
 _KEYS = constant("attention.h", "KEYS")
-_FEW_QUERIES = 4
 _MASK_KINDS = {torch.bool: constant("attention.h", "BOOL_MASK"), torch.float32: constant("attention.h", "FLOAT_MASK")}
 
 
 def lower(node: Node, fused: Fused) -> CCall | str:
     """The kernel for one of OPS, or why torch's library should run it."""
     query, key, value, mask, scale = map(node.argument, ("query", "key", "value", "attn_mask", "scale"))
-    if any(x.dtype != torch.float32 for x in (query, key, value)) or (mask and mask.dtype not in _MASK_KINDS):
-        return f"its kernels for this op are for float32, not {query.dtype}"
     if node.argument("dropout_p") != 0:
         return "it has dropout"
     if any(x.ndim != 4 for x in (query, key, value)) or key.shape[:3] != value.shape[:3]:
@@ -42,21 +40,22 @@ def lower(node: Node, fused: Fused) -> CCall | str:
         return "the mask may be broadcast along a size that varies, or be larger than the scores"
     if any(x.ndim == 4 and x.strides[-1] != 1 and x.shape[-1] != 1 for x in node.outputs):
         return "the features of a result are not contiguous"
+    scale = 1 / math.sqrt(depth) if scale is None else scale if isinstance(scale, Value) else float(scale)
+    if attention_few.suits(node):
+        return attention_few.lower(node, fused, scale)
+    if any(x.dtype != torch.float32 for x in (query, key, value)) or (mask and mask.dtype not in _MASK_KINDS):
+        return f"its kernels for this op are for float32, not {query.dtype}"
 
     if node.op.name == _BACKWARD:
         out, logsumexp = node.argument("out"), node.argument("logsumexp")
     else:
         out, logsumexp = (*node.outputs, None)[:2]
-    scale = 1 / math.sqrt(depth) if scale is None else scale if isinstance(scale, Value) else float(scale)
     words: list[Any] = [batch, heads, heads // key_heads, queries, keys, depth, value_depth, scale]
     words += [node.argument("is_causal"), 0 if mask is None else _MASK_KINDS[mask.dtype]]
     words += [word for x in (query, key, value) for word in (x, *x.strides)]
     words += [0] * 5 if mask is None else [mask, *expanded_strides(mask, (batch, heads, queries, keys))]
     words += [out, *out.strides, *([0] * 5 if logsumexp is None else [logsumexp, *logsumexp.strides, 0])]
 
-    is_few = isinstance(queries, int) and queries <= _FEW_QUERIES
-    if is_few and logsumexp is None and all(x.strides[-1] == 1 for x in (query, key, value)):
-        return c_call("attention_few", None, *_scratch((keys + 2 * LANES) // LANES * LANES), *words)
     if not has_wide_vectors():
         return "torch's library is tuned for this processor"
     # Backward subtracts forward's logsumexp from the scores, so both must round them alike: they go to one library.

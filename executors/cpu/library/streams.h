@@ -37,6 +37,9 @@ EXTENSION(u8, "vpmovzxbd", CONVERT(v, vec))
 #define widen(p) widen_some(p, LANES)
 #endif
 
+#define fit_f32(x) (x)
+#define rounded(x) OF_TYPE(fit_, STREAMED)(x)
+
 // Or gcc would load it again for each use.
 INLINE vec in_register(vec x) {
 #if defined(AVX512) || defined(AVX2)
