@@ -19,9 +19,9 @@ typedef vf32 unaligned_vec __attribute__((aligned(4)));
 #endif
 
 #ifdef __clang__
-#define INTERLEAVE(x, y, halves) __builtin_shufflevector(x, y, halves)
+#define INTERLEAVE(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
 #else
-#define INTERLEAVE(x, y, halves) __builtin_shuffle(x, y, (vi32){halves})
+#define INTERLEAVE(x, y, ...) __builtin_shuffle(x, y, (vi32){__VA_ARGS__})
 #endif
 
 INLINE i64 ceil_div(i64 x, i64 y) { return (x + y - 1) / y; }
@@ -29,6 +29,14 @@ INLINE i64 round_up(i64 x, i64 y) { return ceil_div(x, y) * y; }
 
 INLINE vec load(const float *p) { return *(const unaligned_vec *)p; }
 INLINE void store(float *p, vec x) { *(unaligned_vec *)p = x; }
+
+// Or gcc may load it again for each use.
+INLINE vec kept_in_register(vec x) {
+#if defined(AVX512) || defined(AVX2)
+  __asm__("" : "+v"(x));
+#endif
+  return x;
+}
 
 // The first `count` lanes, with zeros in the rest. Nothing past them is touched. Any count is allowed.
 INLINE vec load_some(const float *p, i64 count) {
@@ -58,8 +66,14 @@ INLINE void transpose(vec square[LANES]) {
   UNROLLED for (int round = 1; round < LANES; round *= 2) {
     vec next[LANES];
     UNROLLED for (int i = 0; i < LANES / 2; i++) {
-      next[2 * i] = INTERLEAVE(square[i], square[i + LANES / 2], LOW_HALVES);
-      next[2 * i + 1] = INTERLEAVE(square[i], square[i + LANES / 2], HIGH_HALVES);
+      const vec x = square[i], y = square[i + LANES / 2];
+#if LANES == 8  // only the first round crosses the middle of a register, which takes an instruction of its own
+      next[2 * i] = round == 1 ? INTERLEAVE(x, y, 0, 1, 2, 3, 8, 9, 10, 11) : INTERLEAVE(x, y, 0, 8, 1, 9, 4, 12, 5, 13);
+      next[2 * i + 1] =
+          round == 1 ? INTERLEAVE(x, y, 4, 5, 6, 7, 12, 13, 14, 15) : INTERLEAVE(x, y, 2, 10, 3, 11, 6, 14, 7, 15);
+#else
+      next[2 * i] = INTERLEAVE(x, y, LOW_HALVES), next[2 * i + 1] = INTERLEAVE(x, y, HIGH_HALVES);
+#endif
     }
     UNROLLED for (int i = 0; i < LANES; i++) square[i] = next[i];
   }

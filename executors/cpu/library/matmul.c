@@ -14,18 +14,30 @@ typedef struct {
   i64 scratch_floats;  // of each thread: SCRATCH_FLOATS, and then room for sums
   i64 few_rows;        // optional: where the call lies, as for a block function, that serves at most `few` rows
   i64 few;
+  float *packed;  // optional: where a frozen `b` stays between calls, panel after panel, behind a header
 } arguments;
 
 #define BLOCK_FLOATS (LANES == 16 ? 131072 : 65536)  // half of the L2 cache, or all of a small one
-#define MAX_DEPTH (LANES == 16 ? 768 : 384)
-#define PACKED_DEPTH 256  // where `a` is copied too, a wider block pays for that better than a deeper one
-#define BAND 96           // rows of `a` that meet all the panels of a block before the next ones are read
-#define STRIP 16          // lines that a reader gives at once, to be packed
-#define MOST_COLUMNS 512  // of a block
-#define MOST_ROWS 768     // of a block whose sums are in scratch memory
-#define BAND_FLOATS ((PACKED_DEPTH + 16) * BAND)
-#define SCRATCH_FLOATS 169472  // on any processor
-_Static_assert(BLOCK_FLOATS + BAND_FLOATS + STRIP * 768 <= SCRATCH_FLOATS, "all must fit");
+#define STRIP 16                                     // lines that a reader gives at once, to be packed
+#define MOST_COLUMNS 512                             // of a block
+#define MOST_ROWS 768                                // of a block whose sums are in scratch memory
+#define TALLEST_BAND 96
+#define BAND_FLOATS 26112
+#define SCRATCH_FLOATS 169472  // a block, a band and a strip, on any processor
+#define HEADER_FLOATS 16       // of `packed`
+
+// How the work is cut up, so that it stays in the caches.
+typedef struct {
+  i64 block_floats, depth;  // of the part of `b` that is packed at once
+  i64 band;                 // rows of `a` that meet all the panels of a block before the next ones are read
+  float row_cost;           // see `row_parts`
+} blocking;
+
+// A deep block reads `b` in long pieces and adds to each sum seldom, and leaves room in the cache for the next block.
+// But where `a` is copied once for each block, a wide one pays for that better.
+static const blocking IN_PLACE = {BLOCK_FLOATS * 3 / 4, LANES == 16 ? 768 : 1536, 24, 0.1f};
+static const blocking WIDENED = {BLOCK_FLOATS, LANES == 16 ? 512 : 768, 24, 0.3f};
+static const blocking TRANSPOSED = {BLOCK_FLOATS, 256, TALLEST_BAND, 0.5f};
 
 // A block of one result.
 typedef struct {
@@ -35,7 +47,6 @@ typedef struct {
 
 // Long steps through a transposed `a` would evict each other from the cache.
 INLINE int is_transposed(const batch_of_matrices *a) { return a->row_stride == 1 && a->column_stride > 16; }
-INLINE int copies_a(const arguments *call) { return call->read_a || is_transposed(&call->products.a); }
 
 // A part of an operand as float32: where it lies, or else in `buffer`.
 static matrix fetch(const products *m, const batch_of_matrices *x, const block_function *reader, float *buffer,
@@ -93,34 +104,44 @@ static void place_a(const arguments *call, product *p, i64 index, i64 row, i64 k
   }
 }
 
-static void fill(const arguments *call, const block *o, float *scratch, i64 depth_step) {
+// What the next block will read of `b`, if that lies in one piece, as in a linear layer. Gives its bytes for each k.
+static i64 next_piece(const arguments *call, const block *o, const char **start) {
+  const products *m = &call->products;
+  const i64 column = o->column + o->columns;
+  if (call->packed) {
+    *start = (const char *)(call->packed + HEADER_FLOATS + column * m->depth);
+    return 4 * o->columns_next;
+  }
+  if (!m->b.first || m->b.row_stride != 1 || m->b.column_stride != m->depth) return 0;
+  *start = (const char *)m->b.first + call->b_bytes * offset_in(m->inner, &m->b, o->index, 0, column);
+  return call->b_bytes * o->columns_next;
+}
+
+static void fill(const arguments *call, const block *o, const blocking *cut, float *scratch) {
   const products *m = &call->products;
   const i64 start = offset_in(m->inner, &m->out, o->index, o->row, o->column);
   const matrix addend = member(m->inner, &m->addend, o->index, o->row, o->column);
   float *sums = m->out.first ? (float *)m->out.first + start : scratch + SCRATCH_FLOATS, *band = scratch + BLOCK_FLOATS;
   const i64 stride = m->out.first ? m->out.row_stride : round_up(o->columns, LANES);
-  const i64 band_stride = m->out.first || depth_step < m->depth ? stride : 0;  // one band may serve for all
-  i64 row_offsets[BAND];
-
-  // The next columns of a transposed `b`, as in a linear layer, lie in one piece, which is fetched meanwhile.
-  const int is_one_piece = m->b.first && m->b.row_stride == 1 && m->b.column_stride == m->depth;
-  const char *ahead =
-      (const char *)m->b.first + call->b_bytes * offset_in(m->inner, &m->b, o->index, 0, o->column + o->columns);
+  const i64 band_stride = m->out.first || cut->depth < m->depth ? stride : 0;  // one band may serve for all
+  i64 row_offsets[TALLEST_BAND];
+  const char *ahead = 0;
   const i64 tiles = ceil_div(o->rows, TILE_ROWS) * ceil_div(o->columns, PANEL);
-  const i64 ahead_step = is_one_piece ? least(32, ceil_div(call->b_bytes * o->columns_next, tiles)) : 0;
+  const i64 ahead_step = least(32, ceil_div(next_piece(call, o, &ahead), tiles));
 
-  for (i64 k = 0; k < m->depth; k += depth_step) {
-    const i64 depth = least(depth_step, m->depth - k);
-    pack_b(call, o, k, depth, scratch, depth * PANEL, band + BAND_FLOATS);
-    for (i64 i = 0; i < o->rows; i += BAND) {
-      product p = {.rows = least(BAND, o->rows - i),
+  for (i64 k = 0; k < m->depth; k += cut->depth) {
+    const i64 depth = least(cut->depth, m->depth - k), apart = (call->packed ? m->depth : depth) * PANEL;
+    const float *panels = call->packed ? call->packed + HEADER_FLOATS + o->column * m->depth + k * PANEL : scratch;
+    if (!call->packed) pack_b(call, o, k, depth, scratch, apart, band + BAND_FLOATS);
+    for (i64 i = 0; i < o->rows; i += cut->band) {
+      product p = {.rows = least(cut->band, o->rows - i),
                    .depth = depth,
                    .c_stride = stride,
                    .ahead_step = ahead_step,
                    .ahead_jump = ahead_step * depth};
       place_a(call, &p, o->index, o->row + i, k, band, row_offsets);
       for (i64 j = 0; j < o->columns; j += PANEL) {
-        p.columns = least(PANEL, o->columns - j), p.b = scratch + j * depth, p.c = sums + i * band_stride + j;
+        p.columns = least(PANEL, o->columns - j), p.b = panels + j / PANEL * apart, p.c = sums + i * band_stride + j;
         if (k > 0) p.addend = p.c, p.addend_stride = p.c_stride;
         else if (m->addend.first)
           p.addend = addend.first + i * addend.row_stride + j, p.addend_stride = addend.row_stride;
@@ -134,6 +155,18 @@ static void fill(const arguments *call, const block *o, float *scratch, i64 dept
   }
 }
 
+// Calls that overlap may both find the header empty. They then write the same numbers.
+static void pack_once(const arguments *call) {
+  const products *m = &call->products;
+  if (__atomic_load_n((i64 *)call->packed, __ATOMIC_ACQUIRE)) return;
+#pragma omp parallel for num_threads(call->threads)
+  for (i64 column = 0; column < m->columns; column += PANEL) {
+    const block o = {.column = column, .columns = least(PANEL, m->columns - column)};
+    pack_b(call, &o, 0, m->depth, call->packed + HEADER_FLOATS + column * m->depth, 0, 0);
+  }
+  __atomic_store_n((i64 *)call->packed, 1, __ATOMIC_RELEASE);
+}
+
 int kernel(const arguments *call) {
   const products *m = &call->products;
   if (m->rows == 0) return 0;
@@ -141,14 +174,14 @@ int kernel(const arguments *call) {
     const word *other = (const word *)&call->few_rows + call->few_rows;
     return ((int (*)(const word *))other->p)(other + 1);
   }
+  if (call->packed) pack_once(call);
   const i64 count = m->outer * m->inner, panels = ceil_div(m->columns, PANEL);
   const i64 threads = least(call->threads, 1 + count * m->rows * m->columns * m->depth / 131072);
-  const i64 steps = ceil_div(m->depth, copies_a(call) ? PACKED_DEPTH : MAX_DEPTH);
-  const i64 depth_step = round_up(ceil_div(m->depth, steps), LANES);
-  // Unless `a` is copied once for each block, a smaller block is better: it leaves room for the next one.
-  const i64 block_panels = least(BLOCK_FLOATS / (copies_a(call) ? 1 : 2) / depth_step, MOST_COLUMNS) / PANEL;
-  i64 parts = row_parts(m->rows, count * panels, threads, copies_a(call) ? 0.5f : 0.1f, block_panels);
-  if (!m->out.first && steps > 1) parts *= ceil_div(m->rows, parts * MOST_ROWS);
+  blocking cut = is_transposed(&m->a) ? TRANSPOSED : call->read_a ? WIDENED : IN_PLACE;
+  cut.depth = round_up(ceil_div(m->depth, ceil_div(m->depth, cut.depth)), LANES);
+  const i64 block_panels = least(cut.block_floats / cut.depth, MOST_COLUMNS) / PANEL;
+  i64 parts = row_parts(m->rows, count * panels, threads, cut.row_cost, block_panels);
+  if (!m->out.first && cut.depth < m->depth) parts *= ceil_div(m->rows, parts * MOST_ROWS);
   const i64 part_rows = round_up(ceil_div(m->rows, parts), TILE_ROWS);
 
 #pragma omp parallel num_threads(call->threads) if (threads > 1)
@@ -165,7 +198,7 @@ int kernel(const arguments *call) {
                        panel * PANEL,
                        least(taken * PANEL, m->columns - panel * PANEL),
                        least(taken, left - taken) * PANEL};
-      if (row < m->rows) fill(call, &o, scratch, depth_step);
+      if (row < m->rows) fill(call, &o, &cut, scratch);
     }
   }
   return 0;

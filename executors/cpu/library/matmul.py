@@ -154,7 +154,7 @@ def _tiled(product: Product, fused: Fused) -> CCall:
         floats += minimum(rows, _MOST_ROWS) * minimum(ceil_div(columns, LANES) * LANES, _MOST_COLUMNS)
     may_have_few = product.suits_few_rows and not known_at_least(rows, _FEW_ROWS + 1)
     few_rows = nested(_few_rows(product, fused)) if may_have_few else None
-    return c_call("matmul", *words, Scratch(4 * floats, per_thread=True), floats, few_rows, _FEW_ROWS)
+    return c_call("matmul", *words, Scratch(4 * floats, per_thread=True), floats, few_rows, _FEW_ROWS, fused.packed)
 
 
 def _terms(node: Node) -> _Terms:

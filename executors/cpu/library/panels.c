@@ -1,104 +1,128 @@
 // The register-tiled product and the packing that all library kernels share.
 #include "panels.h"
+#include "storage.h"
 
-// Adds the product of one column of `a` and one row of `b` to a tile.
-INLINE void accumulate(vec sums[][TILE_VECTORS], const float *a[], i64 at, const float *b, const int height,
-                       const int width) {
-  vec row[TILE_VECTORS];
-  UNROLLED for (int v = 0; v < width; v++) {
-    row[v] = load(b + v * LANES);
-    if (v * LANES % 32 == 0) __builtin_prefetch(b + 4 * PANEL + v * LANES);  // lines come in pairs
+// These spell out each row `r` and vector `v`. A loop would be unrolled too late for gcc to keep a tile in registers.
+#define AT(name, number, limit, ...) \
+  if (number < limit) {              \
+    enum { name = number };          \
+    __VA_ARGS__;                     \
   }
-  UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < width; v++) sums[r][v] += a[r][at] * row[v];
-}
+#define EACH_ROW(...)                                                                       \
+  AT(r, 0, height, __VA_ARGS__) AT(r, 1, height, __VA_ARGS__) AT(r, 2, height, __VA_ARGS__) \
+  AT(r, 3, height, __VA_ARGS__) AT(r, 4, height, __VA_ARGS__) AT(r, 5, height, __VA_ARGS__)
+#define FIRST_VECTORS(...) AT(v, 0, width, __VA_ARGS__) AT(v, 1, width, __VA_ARGS__)
+#if TILE_VECTORS == 2
+#define EACH_VECTOR FIRST_VECTORS
+#else
+#define EACH_VECTOR(...) FIRST_VECTORS(__VA_ARGS__) AT(v, 2, width, __VA_ARGS__) AT(v, 3, width, __VA_ARGS__)
+#endif
 
-// One tile, whose extent in registers is known at compile time.
-INLINE void tile(const product *p, i64 first, i64 rows, const char *ahead, const int height, const int width) {
-  const float *a[TILE_ROWS];
-  vec sums[TILE_ROWS][TILE_VECTORS];
-  UNROLLED for (int r = 0; r < height; r++) {
-    const i64 row = first + least(r, rows - 1);
-    a[r] = p->a + (p->row_offsets ? p->row_offsets[row] : row * p->a_stride);
-    UNROLLED for (int v = 0; v < width; v++) {
-      sums[r][v] = (vec){0};
-      if (v * LANES % 16 == 0) __builtin_prefetch(p->c + (first + r) * p->c_stride + v * LANES, 1);
+// Adds the product of one column of `a` and one row of `b` to the tile. Lines of the cache come in pairs.
+#define ACCUMULATE()                                                                    \
+  {                                                                                     \
+    vec row[TILE_VECTORS];                                                              \
+    EACH_VECTOR(row[v] = kept_in_register(load(b + v * LANES)))                              \
+    EACH_VECTOR(if (v * LANES % 32 == 0) __builtin_prefetch(b + 4 * PANEL + v * LANES)) \
+    EACH_ROW(const float x = a[r][at]; EACH_VECTOR(sums[r][v] += x * row[v]))           \
+    b += PANEL, at += a_step;                                                           \
+  }
+
+// The tiles of the rows from `first` to `end`. Their extent in registers is known at compile time, and
+// may take in one row too many, which repeats the last and isn't stored.
+INLINE void tiles_of(const product *p, i64 first, i64 end, const char *next, const int height, const int width) {
+  for (; first < end; first += height, next += p->ahead_jump) {
+    const i64 last = end - first - 1, c_stride = p->c_stride;
+    const float *a[TILE_ROWS];
+    if (p->row_offsets) {
+      EACH_ROW(a[r] = p->a + p->row_offsets[first + (r % 2 ? least(r, last) : r)])
+    } else {
+      EACH_ROW(a[r] = p->a + (first + (r % 2 ? least(r, last) : r)) * p->a_stride)
     }
-  }
+    vec sums[TILE_ROWS][TILE_VECTORS];
+    float *c = p->c + first * c_stride;
+    EACH_ROW(EACH_VECTOR(sums[r][v] = (vec){0};
+                         if (v * LANES % 16 == 0) __builtin_prefetch(c + r * c_stride + v * LANES, 1)))
 
-  const float *b = p->b;
-  const i64 a_step = p->a_step, ahead_step = 2 * p->ahead_step;
-  i64 stretch = 0;
-  do {
-    i64 at = p->stretches ? p->stretch_offsets[stretch] : 0;
-    if (p->panel_offsets) b = p->b + p->panel_offsets[stretch];
-    const float *end = b + p->depth * PANEL;
-    // Only the full tile is unrolled: it does nearly all the work, and each copy takes time to compile.
-    if (height == TILE_ROWS && width == TILE_VECTORS)
-      for (const float *last = end - 4 * PANEL; b <= last; b += 4 * PANEL)
-        UNROLLED for (int k = 0; k < 4; k++, at += a_step) {
-          if (k % 2) __builtin_prefetch(ahead, 0, 2), ahead += ahead_step;
-          accumulate(sums, a, at, b + k * PANEL, height, width);
+    const float *b = p->b;
+    const char *ahead = next;
+    const i64 a_step = p->a_step, ahead_step = p->ahead_step;
+    i64 stretch = 0;
+    do {
+      i64 at = p->stretches ? p->stretch_offsets[stretch] : 0;
+      if (p->panel_offsets) b = p->b + p->panel_offsets[stretch];
+      const float *stop = b + p->depth * PANEL;
+      // Only the full tile is unrolled: it does nearly all the work, and each copy takes time to compile.
+      if (height == TILE_ROWS && width == TILE_VECTORS)
+        for (const float *near = stop - PANEL; b < near; ahead += 2 * ahead_step) {
+          __builtin_prefetch(ahead, 0, 2);
+          ACCUMULATE()
+          ACCUMULATE()
         }
-    for (; b < end; b += PANEL, at += a_step) accumulate(sums, a, at, b, height, width);
-  } while (++stretch < p->stretches);
+      for (; b < stop; ahead += ahead_step) {
+        __builtin_prefetch(ahead, 0, 2);
+        ACCUMULATE()
+      }
+    } while (++stretch < p->stretches);
 
-  const i64 c_stride = p->c_stride, addend_stride = p->addend_stride;
-  float *c = p->c + first * c_stride;
-  if (p->addend) {
-    const float *addend = p->addend + first * addend_stride;
-    UNROLLED for (int r = 0; r < height; r++) {
-      UNROLLED for (int v = 0; v < width; v++) sums[r][v] += load(addend + r * addend_stride + v * LANES);
+    c = p->c + first * c_stride;
+    if (p->addend) {
+      const i64 stride = p->addend_stride;
+      const float *addend = p->addend + first * stride;
+      EACH_ROW(if (r % 2 == 0 || r <= last) { EACH_VECTOR(sums[r][v] += load(addend + v * LANES)) } addend += stride)
     }
-  }
-  UNROLLED for (int r = 0; r < height; r++) {
-    UNROLLED for (int v = 0; v < width; v++) store(c + r * c_stride + v * LANES, sums[r][v]);
+    EACH_ROW(if (r % 2 == 0 || r <= last) { EACH_VECTOR(store(c + v * LANES, sums[r][v])) } c += c_stride)
   }
 }
 
-typedef void tile_function(const product *, i64 first, i64 rows, const char *ahead);
+typedef void tiles_function(const product *, i64 first, i64 end, const char *ahead);
 
 #define TILE(height, width)                                                                       \
-  static void tile_##height##_##width(const product *p, i64 first, i64 rows, const char *ahead) { \
-    tile(p, first, rows, ahead, height, width);                                                   \
+  static void tiles_##height##_##width(const product *p, i64 first, i64 end, const char *ahead) { \
+    tiles_of(p, first, end, ahead, height, width);                                                \
   }
 #define TILES(width) TILE(2, width) TILE(4, width) TILE(6, width)
-#define TILE_NAMES(width) {tile_2_##width, tile_4_##width, tile_6_##width}
+#define TILE_NAMES(width) {tiles_2_##width, tiles_4_##width, tiles_6_##width}
 
 TILES(1)
 TILES(2)
 #if TILE_VECTORS == 4
 TILES(3)
 TILES(4)
-static tile_function *const tiles[][3] = {TILE_NAMES(1), TILE_NAMES(2), TILE_NAMES(3), TILE_NAMES(4)};
+static tiles_function *const tiles[][3] = {TILE_NAMES(1), TILE_NAMES(2), TILE_NAMES(3), TILE_NAMES(4)};
 #else
-static tile_function *const tiles[][3] = {TILE_NAMES(1), TILE_NAMES(2)};
+static tiles_function *const tiles[][3] = {TILE_NAMES(1), TILE_NAMES(2)};
 #endif
 
-// A tile that overhangs the result is computed on the stack.
-static void ragged_tile(tile_function *compute, const product *p, i64 first, i64 rows, const char *ahead) {
-  float whole[TILE_ROWS * PANEL] __attribute__((aligned(64)));
-  product inner = *p;
-  inner.c = whole, inner.c_stride = PANEL, inner.addend = 0;
-  if (p->row_offsets) inner.row_offsets += first;
-  else inner.a += first * p->a_stride;
-  compute(&inner, 0, rows, ahead);
-  for (i64 r = 0; r < rows; r++)
-    for (i64 j = 0; j < p->columns; j += LANES) {
-      vec sum = load(whole + r * PANEL + j);
-      if (p->addend) sum += load_some(p->addend + (first + r) * p->addend_stride + j, p->columns - j);
-      store_some(p->c + (first + r) * p->c_stride + j, sum, p->columns - j);
-    }
+// For columns that fill whole vectors. Two rows can't hide the latency of a multiplication, so a last eight are halved.
+static void multiply_vectors(const product *p) {
+  tiles_function *const *by_height = tiles[(p->columns - 1) / LANES];
+  const char *ahead = p->ahead ? p->ahead : (const char *)p;
+  const i64 over = (p->rows + 1) / 2 * 2 % TILE_ROWS, short_rows = over == 2 && p->rows > TILE_ROWS ? 8 : over;
+  const i64 split = short_rows ? (p->rows + 1) / 2 * 2 - short_rows : p->rows;
+  if (split) by_height[2](p, 0, split, ahead);
+  if (short_rows) by_height[short_rows > 2](p, split, p->rows, ahead + split / TILE_ROWS * p->ahead_jump);
 }
 
+#define RAGGED_ROWS 24
+
+// Rows that end inside a vector are computed on the stack.
 static void multiply(const product *p) {
-  tile_function *const *by_height = tiles[(p->columns - 1) / LANES];
-  const char *ahead = p->ahead ? p->ahead : (const char *)p;
-  for (i64 first = 0, rows; first < p->rows; first += rows, ahead += p->ahead_jump) {
-    // Two rows can't hide the latency of a multiplication, so eight are split evenly.
-    rows = p->rows - first == 8 ? 4 : least(TILE_ROWS, p->rows - first);
-    tile_function *compute = by_height[(rows - 1) / 2];
-    if (rows % 2 || p->columns % LANES) ragged_tile(compute, p, first, rows, ahead);
-    else compute(p, first, rows, ahead);
+  if (p->columns % LANES == 0) return multiply_vectors(p);
+  float whole[RAGGED_ROWS * PANEL] __attribute__((aligned(64)));
+  product part = *p;
+  part.c = whole, part.c_stride = PANEL, part.addend = 0;
+  for (i64 first = 0; first < p->rows; first += RAGGED_ROWS) {
+    part.rows = least(RAGGED_ROWS, p->rows - first);
+    if (p->row_offsets) part.row_offsets = p->row_offsets + first;
+    else part.a = p->a + first * p->a_stride;
+    multiply_vectors(&part);
+    for (i64 r = 0; r < part.rows; r++)
+      for (i64 j = 0; j < p->columns; j += LANES) {
+        vec sum = load(whole + r * PANEL + j);
+        if (p->addend) sum += load_some(p->addend + (first + r) * p->addend_stride + j, p->columns - j);
+        store_some(p->c + (first + r) * p->c_stride + j, sum, p->columns - j);
+      }
   }
 }
 
@@ -140,11 +164,12 @@ static void pack(float *to, i64 to_stride, matrix from, i64 rows, i64 columns) {
     const float *row = from.first + i * from.row_stride;
     if (from.column_stride == 1)
       for (i64 j = 0; j < columns; j += LANES) {
-        __builtin_prefetch(row + 4 * from.row_stride + j);
+        __builtin_prefetch(row + 8 * from.row_stride + j);
         store(to + j, load_some(row + j, columns - j));
       }
     else
-      for (i64 j = 0; j < round_up(columns, LANES); j++) to[j] = j < columns ? row[j * from.column_stride] : 0;
+      for (i64 j = 0; j < columns; j += LANES)
+        store(to + j, read_f32(row + j * from.column_stride, from.column_stride, least(LANES, columns - j)));
   }
 }
 
