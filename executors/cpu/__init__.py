@@ -19,6 +19,7 @@ from sferic.executors.cpu.renderer import render
 from sferic.executors.cpu.statements import InputSlot, OutputSlot
 from sferic.executors.fusion import FusingExecutor, Limits, kernel_name, lower
 from sferic.executors.fusion.primitives import name_of
+from sferic.ir.definitions import Rule
 from sferic.ir.graph import Graph, Node
 from sferic.ir.types import size_hint
 from sferic.registry.executor import Kernel
@@ -35,6 +36,12 @@ class CpuExecutor(FusingExecutor, built_in=True):
 
     def unavailable(self) -> str | None:
         return native.unavailable()
+
+    def arrange(self, graph: Graph) -> Graph:
+        return library.arrange(graph)
+
+    def training_form(self, node: Node) -> Rule | None:
+        return library.training_form(node)
 
     def prepare(self, graph: Graph) -> Graph:
         return library.prepare(graph)

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from sferic.ir import traits
-from sferic.ir.definitions import error_rule, gradient, training_form, type_rule
+from sferic.ir.definitions import error_rule, gradient, implementation, training_form, type_rule
 from sferic.ir.errors import require
 from sferic.ir.facts import at_least, known_at_least
-from sferic.ir.operators import aten
+from sferic.ir.operators import Op, aten
 from sferic.ir.ops import layouts
 from sferic.ir.ops.copies import repeated
 from sferic.ir.ops.defining import in_primitives, named
@@ -68,7 +69,12 @@ class Convolution(NamedTuple):
         return Convolution(stride, _each(padding, rank), dilation, self.transposed, extra, self.groups)
 
 
-def _define_convolution(ops: list[Any], read: Callable[..., Convolution]) -> None:
+# By the name of an op, the function that gives its settings from the arguments after the bias.
+CONVOLUTIONS: dict[str, Callable[..., Convolution]] = {}
+
+
+def _define_convolution(ops: list[Op], read: Callable[..., Convolution]) -> None:
+    CONVOLUTIONS.update(dict.fromkeys((op.name for op in ops), read))
     error_rule(*ops)(on_sizes)
 
     @type_rule(*ops)
@@ -113,11 +119,11 @@ def _order(x: Value, weight: Value) -> tuple[int, ...] | None:
 
 _define_convolution([aten.convolution.default], Convolution)
 _define_convolution(
-    named("conv1d conv2d conv3d"),
+    [Op(f"aten.conv{rank}d.{overload}") for rank in (1, 2, 3) for overload in ("default", "padding")],
     lambda stride, padding, dilation, groups: Convolution(stride, padding, dilation, False, (0,), groups),
 )
 _define_convolution(
-    named("conv_transpose1d conv_transpose2d conv_transpose3d"),
+    named("conv_transpose1d.default conv_transpose2d.input conv_transpose3d.input"),
     lambda stride, padding, extra, groups, dilation: Convolution(stride, padding, dilation, True, extra, groups),
 )
 
@@ -128,6 +134,20 @@ def _(grad: Value, x: Value, weight: Value, *settings: Any) -> tuple[Any, ...]:
     kinds = [TensorType.dense(like.dtype, like.shape, like.device, order) for like in (x, weight)]
     kinds.append(layouts.fresh(grad, grad.shape[1:2]))
     return tuple(kind if wanted else NoneType() for kind, wanted in zip(kinds, settings[-1], strict=True))
+
+
+weight_gradient = Op("convolution.weight_gradient")
+"""`weight_gradient(grad, x, shape, strides, stride, padding, dilation, groups)`: a part of `convolution_backward`."""
+
+type_rule(weight_gradient)(lambda grad, x, shape, strides, *_: TensorType(x.dtype, shape, strides, x.device))
+
+
+@implementation(weight_gradient)
+def _weight_gradient(grad: Tensor, x: Tensor, shape: Any, strides: Any, *settings: Any) -> Tensor:
+    result, (*window, groups) = x.new_empty_strided(shape, strides), settings
+    unpadded, wanted = [0] * (x.ndim - 2), (False, True, False)
+    found = torch.ops.aten.convolution_backward(grad, x, result, None, *window, False, unpadded, groups, wanted)
+    return result.copy_(found[1])
 
 
 # Pooling.

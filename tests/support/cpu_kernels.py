@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import sferic
 from sferic.executors.cpu.library.sources import has_wide_vectors
+from tests.support.eager import served
 from tests.support.recording import record
 
 needs_library = pytest.mark.skipif(not has_wide_vectors(), reason="on this processor torch keeps most library ops")
@@ -59,4 +60,18 @@ def checked(function, *examples, tolerance=1e-5):
     """Compile on the examples, then compare with eager on new values."""
     fast = compiled(function, *examples)
     assert_matches(fast, function, *map(renewed, examples), tolerance=tolerance)
+    return fast
+
+
+def trained(function, *examples, tolerance=2e-5):
+    """Compile with gradients, then compare the result and the gradients with eager's, on new values."""
+    fast = sferic.compile(function, executors=["cpu"], strict=True)
+    fast(*examples)
+    args = list(map(renewed, examples))
+    got, want = served(fast, *args), function(*args)
+    leaves, grad = [x for x in args if x.requires_grad], torch.randn_like(want)
+    pairs = zip(*((out, *torch.autograd.grad(out, leaves, grad)) for out in (got, want)), strict=True)
+    for mine, theirs in pairs:
+        assert_near(mine, theirs, tolerance)
+    assert got.stride() == want.stride() or 1 in got.shape
     return fast

@@ -1,10 +1,11 @@
-"""Fixed C kernels for what fusion can't express: matrix products, attention, convolution and pooling.
+"""Fixed C kernels for what fusion can't express: matrix products, attention, convolution and recurrent layers.
 
 This file is the library's part in each step of the `cpu` executor: `prepare`, `declines`, `fuse`, `absorb` and
 `build`.
 
-- `matmul.py`, `attention.py` and `convolution.py` each turn a node into a C call, or say why torch should run it.
-- `convolution.py` also makes convolutions channels-last.
+- `matmul.py`, `attention.py`, `convolution.py`, `pooling.py` and `recurrence.py` each turn a node into a C call, or say
+  why torch should run it.
+- `layout.py` makes convolutions channels-last, and `images.py` describes such tensors to kernels.
 - `absorption.py` merges the fusions beside a kernel into it, and `fused.py` makes block functions of them.
 - `sources.py` reads the C files.
 """
@@ -16,54 +17,62 @@ import torch
 from attrs import evolve
 
 from sferic.executors.cpu import native
-from sferic.executors.cpu.library import absorption, attention, convolution, matmul
+from sferic.executors.cpu.library import absorption, attention, convolution, layout, matmul, pooling, recurrence
 from sferic.executors.cpu.library.absorption import library_region
 from sferic.executors.cpu.library.fused import Fused
 from sferic.executors.cpu.native import CCall, Lowering
 from sferic.executors.cpu.native.runs import EXECUTOR
 from sferic.ir.builder import Builder
+from sferic.ir.definitions import Rule
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import prims
 from sferic.ir.regions import LibraryRegion, Region
 from sferic.ir.rewriting import expand, rewrite
-from sferic.ir.values import Argument, Value, map_values
+from sferic.ir.sizes import Dim
+from sferic.ir.values import Value, map_values
 from sferic.registry.executor import Kernel
 
 # Rewritten before claiming, so that each part goes to whichever executor is best for it.
 _EXPANSIONS: dict[str, Callable[[Node], Any]] = {
     "aten._native_multi_head_attention.default": expand,
     "aten._transformer_encoder_layer_fwd.default": expand,
-    "aten.conv2d.padding": convolution.with_numeric_padding,
+    **dict.fromkeys(recurrence.FORMS, lambda node: expand(node, training_form(node))),
 }
 _RULES: dict[str, Callable[[Node, Fused], CCall | str]] = {
     **dict.fromkeys(matmul.OPS, matmul.lower),
     **dict.fromkeys(attention.OPS, attention.lower),
-    **dict.fromkeys(convolution.POOLS, lambda node, _: convolution.lower_pool(node)),
-    **dict.fromkeys(
-        convolution.CONVOLUTIONS,
-        lambda node, _: convolution.lower_convolution(node, convolution.Epilogue(), node.output),
-    ),
+    **convolution.RULES,
+    **pooling.RULES,
+    **recurrence.RULES,
 }
 # Whether an op's kernel calls an epilogue. If so, its rule must take the node with any tail, or with none.
-_TAKES_TAIL: dict[str, Callable[[Node], bool]] = dict.fromkeys(matmul.OPS, matmul.takes_tail)
-_CHECKS_DTYPES = {*matmul.OPS, *attention.OPS}  # the other kernels are for float32
+_TAKES_TAIL: dict[str, Callable[[Node], bool]] = {
+    **dict.fromkeys(matmul.OPS, matmul.takes_tail),
+    **dict.fromkeys(convolution.OPS, lambda node: True),
+}
+_CHECKS_DTYPES = {*recurrence.FORMS, *matmul.OPS, *attention.OPS}  # the other kernels are for float32
+
+
+def arrange(graph: Graph) -> Graph:
+    """Make convolutions channels-last before autograd."""
+    with assuming(graph.assumptions):
+        return layout.carry_channels_last(graph, is_pinned=False)
+
+
+def training_form(node: Node) -> Rule | None:
+    """A recurrent layer is differentiated in the parts that the library runs."""
+    return recurrence.FORMS.get(node.op.name)
 
 
 def prepare(graph: Graph) -> Graph:
-    """Expand compound ops, make convolutions channels-last, and claim each together with its epilogue."""
+    """Expand compound ops, and give convolutions the form and the layout that their kernels take."""
     if any(map(_is_compound, graph.nodes)):
         graph = rewrite(graph, lambda node: _EXPANSIONS[node.op.name](node) if _is_compound(node) else None)
     with assuming(graph.assumptions):
-        if not (found := _convolutions(graph)):
-            return graph
-        graph = convolution.carry_channels_last(graph, set(found))
-        starts = [at for at in _convolutions(graph) if declines(graph.nodes[at]) is None]
-    nodes = dict(enumerate(graph.nodes))
-    for chain in convolution.epilogue_chains(graph, starts):
-        members = [nodes.pop(at) for at in chain]
-        nodes[chain[-1]] = library_region(members, members[-1].outputs, graph)
-    return evolve(graph, nodes=tuple(nodes[at] for at in sorted(nodes)))
+        if any(map(convolution.takes, graph.nodes)):
+            graph = layout.carry_channels_last(convolution.in_kernel_forms(graph), is_pinned=True)
+    return graph
 
 
 def covers(node: Node) -> bool:
@@ -79,23 +88,25 @@ def declines(node: Node) -> str | None:
 
 def fuse(graph: Graph) -> Graph:
     """Wrap each claimed node in a region of its own. One whose operands have since changed layout may go to torch."""
-
     builder = Builder.like(graph)
+    copies: dict[tuple[Value, tuple[Dim, ...]], Value] = {}
 
-    def laid_out(argument: Argument, wanted: Value) -> Argument:
-        """Decomposing an op may change its result's layout. The copy that restores it is fused with that op."""
-        if not wanted.is_tensor or argument.tensor.has_strides(wanted.strides) or not wanted.tensor.is_dense:
-            return argument
-        copy = prims.copy(argument, wanted.strides)
-        builder.nodes[-1] = evolve(builder.nodes[-1], executor=EXECUTOR)
-        return copy
+    def laid_out(x: Value, strides: tuple[Dim, ...]) -> Value:
+        """The copy fuses with whatever computes the operand."""
+        if (x, strides) not in copies:
+            copies[x, strides] = prims.copy(x, strides)
+            builder.nodes[-1] = evolve(builder.nodes[-1], executor=EXECUTOR)
+        return copies[x, strides]
 
     with builder, assuming(graph.assumptions):
         for node in graph.nodes:
             builder.source = node.source
-            if isinstance(node.op, LibraryRegion):
-                node = evolve(node, args=tuple(map(laid_out, node.args, node.op.graph.inputs)))
-            elif node.executor == EXECUTOR and covers(node):
+            if node.is_barrier:
+                copies.clear()
+            if node.executor == EXECUTOR and covers(node):
+                wanted = convolution.operand_layouts(node) if node.op.name in convolution.RULES else {}
+                args = tuple(laid_out(x, wanted[at]) if at in wanted else x for at, x in enumerate(node.args))
+                node = evolve(node, args=args)
                 node = evolve(node, executor="torch") if declines(node) else library_region([node], node.outputs, graph)
             builder.append(node)
     return builder.finish(graph.outputs)
@@ -119,15 +130,6 @@ def _is_compound(node: Node) -> bool:
     return node.op.name in _EXPANSIONS and not (node.executor or _declines_tensors(node))
 
 
-def _convolutions(graph: Graph) -> list[int]:
-    return [
-        at
-        for at, node in enumerate(graph.nodes)
-        if node.op.name in convolution.CONVOLUTIONS
-        and not (node.executor or _declines_tensors(node) or convolution.declines(node))
-    ]
-
-
 def _declines_tensors(node: Node) -> str | None:
     """Why a node's devices or dtypes rule the library out, if they do."""
     for value in (*node.inputs, *node.outputs):
@@ -143,13 +145,8 @@ def _lower(node: Node) -> CCall:
     inner = node.op.graph
     at, head = next((at, member) for at, member in enumerate(inner.nodes) if covers(member))
     with assuming(inner.assumptions):
-        if head.op.name not in convolution.CONVOLUTIONS:
-            fused = Fused(head, inner.outputs, inner.nodes[:at], inner.nodes[at + 1 :], inner.assumptions)
-            outcome = _RULES[head.op.name](head, fused)
-        elif epilogue := convolution.epilogue_of(inner.nodes):
-            outcome = convolution.lower_convolution(head, epilogue, inner.outputs[0])
-        else:
-            outcome = "the epilogue no longer fits"
+        fused = Fused(head, inner.outputs, inner.nodes[:at], inner.nodes[at + 1 :], inner.assumptions)
+        outcome = _RULES[head.op.name](head, fused)
     if isinstance(outcome, str):
         raise native.BuildError(f"{head.op} changed after it was claimed: {outcome}")
     outer = dict(zip(inner.inputs + inner.outputs, node.args + node.outputs, strict=True))

@@ -1,133 +1,188 @@
 // Convolution as a matrix product whose rows, the patches of the input, are read where they lie.
+//
+// The outputs are cut into rectangles in which the same taps of the window meet a pixel: the middle, each edge and each
+// corner, and in a transposed convolution each remainder by the stride. So no padding is stored or multiplied.
 #include "convolution.h"
 
-#define MAX_DEPTH 1152  // rows of packed weights; a window has no more taps than this
-#define BAND 48         // pixels whose epilogue runs while they are still in the L1 cache
+#define BAND 48             // pixels whose sums are finished together
+#define MOST_COLUMNS 256    // of a block of panels, which each band meets before the next band is read
+#define BLOCK_FLOATS 65536  // the same block's size, unless a single panel is larger
+#define DEEPEST 1152        // rows of a panel that a band's tiles go through in turn
 
-// Copies one row of the padded, channels-last form of `x`.
-static void pad_row(const convolution *m, const images *to, i64 image, i64 row) {
-  const images *x = &m->x;
-  const i64 source = row - m->down.padding, is_inside = source >= 0 && source < x->height;
-  const i64 margin = is_inside ? m->across.padding * x->channels : to->row_stride;
-  float *start = pixel(to, image, row, 0), *inside = start + margin;
-  __builtin_memset(start, 0, 4 * margin);
-  if (!is_inside) return;
-  __builtin_memset(start + to->row_stride - margin, 0, 4 * margin);
-  const float *from = pixel(x, image, source, 0);
-  if (x->channel_stride == 1 && x->pixel_stride == x->channels)
-    __builtin_memcpy(inside, from, 4 * x->width * x->channels);
-  else if (x->pixel_stride == 1 && x->channels >= 8)
-    m->panels->transpose(inside, x->channels, from, x->channel_stride, x->width, x->channels);
-  else
-    for (i64 c = 0; c < x->channels; c++)
-      for (i64 j = 0; j < x->width; j++)
-        inside[j * x->channels + c] = from[j * x->pixel_stride + c * x->channel_stride];
+// Along one axis: evenly spaced outputs that use the same taps. The first reads `source` through `tap`.
+typedef struct {
+  i64 first, step, count;
+  i64 source, source_step;
+  i64 tap, tap_step, taps, spread;  // `spread` is the distance in the input between those taps
+} span;
+
+static span span_from(window w, int is_transposed, i64 inputs, i64 outputs, i64 first) {
+  const i64 step = is_transposed ? w.stride : 1;
+  span s = {first, step, ceil_div(outputs - first, step), .source_step = w.stride / step, .tap_step = 1, .spread = 1};
+  for (i64 tap = 0; tap < w.size; tap++) {
+    i64 source = is_transposed ? first + w.padding - tap * w.dilation : first_tap(w, first) + tap * w.dilation;
+    if (source % step || (source /= step) >= inputs) continue;
+    s.count = least(s.count, ceil_div(source < 0 ? -source : inputs - source, s.source_step));
+    if (source < 0) continue;
+    if (s.taps == 0) s.tap = tap, s.source = source;
+    if (s.taps++ == 1) s.tap_step = tap - s.tap, s.spread = source - s.source;
+  }
+  return s;
 }
 
-// A panel of `columns` filters from `filter` on, whose rows are [tap][channel] for `count` channels from `channel` on.
-static void pack_weights(const convolution *m, float *to, i64 filter, i64 columns, i64 channel, i64 count) {
+// Where the next span starts, or `outputs` after the last.
+static i64 after(span s, i64 outputs) {
+  const i64 next = s.first + s.count * s.step, remainder = s.first % s.step + 1;
+  return next < outputs ? next : remainder < s.step ? least(remainder, outputs) : outputs;
+}
+
+// Panels are numbered through all the groups. A panel's rows are [tap][channel].
+INLINE i64 panels_in_group(const convolution *m) { return ceil_div(m->weight.count, PANEL); }
+INLINE i64 panel_floats(const convolution *m) { return m->down.size * m->across.size * m->weight.channels * PANEL; }
+static i64 first_column(const convolution *m, i64 panel) {
+  return panel / panels_in_group(m) * m->weight.count + panel % panels_in_group(m) * PANEL;
+}
+
+static void pack_panel(const convolution *m, float *to, i64 panel) {
   const images *w = &m->weight;
-  const i64 taps = w->height * w->width;
-  const float *from = w->first + filter * w->image_stride + channel * w->channel_stride;
-  if (w->channel_stride == 1) {
-    for (i64 tap = 0; tap < taps; tap++)
-      m->panels->pack(to + tap * count * PANEL, PANEL, (matrix){from + tap * w->channels, 1, w->image_stride}, count,
-                      columns);
+  const i64 taps = w->height * w->width, filter = panel % panels_in_group(m) * PANEL;
+  const i64 columns = least(PANEL, w->count - filter);
+  const float *from = w->first + panel / panels_in_group(m) * m->group_stride + filter * w->image_stride;
+  if (taps == 1 || w->pixel_stride != 1 || w->channel_stride != taps) {
+    const i64 step = w->channel_stride == 1 ? w->channels : LANES;
+    for (i64 c = 0; c < w->channels; c += step)
+      for (i64 tap = 0; tap < taps; tap++) {
+        const matrix part = {from + c * w->channel_stride + tap * w->pixel_stride, w->channel_stride, w->image_stride};
+        m->panels->pack(to + (tap * w->channels + c) * PANEL, PANEL, part, least(step, w->channels - c), columns);
+      }
     return;
   }
+  // Each filter is [channel][tap], so it is transposed in that order, and its rows are then dealt out.
   float rows[4 * LANES * LANES] __attribute__((aligned(64)));
   for (i64 j = 0; j < columns; j += LANES)
-    for (i64 first = 0, tap = 0, c = 0; first < count * taps; first += 4 * LANES) {
-      const i64 taken = least(4 * LANES, count * taps - first);
-      m->panels->pack(rows, LANES, (matrix){from + j * w->image_stride + first, 1, w->image_stride}, taken,
-                      least(LANES, columns - j));
+    for (i64 first = 0, tap = 0, c = 0; first < w->channels * taps; first += 4 * LANES) {
+      const i64 taken = least(4 * LANES, w->channels * taps - first);
+      const matrix part = {from + j * w->image_stride + first, 1, w->image_stride};
+      m->panels->pack(rows, LANES, part, taken, least(LANES, columns - j));
       for (i64 r = 0; r < taken; r++) {
-        store(to + (tap * count + c) * PANEL + j, load(rows + r * LANES));
+        store(to + (tap * w->channels + c) * PANEL + j, load(rows + r * LANES));
         if (++tap == taps) tap = 0, c++;
       }
     }
 }
 
-// Where the patches of `count` output pixels from `first` on start.
-static void locate(const convolution *m, const images *x, i64 first, i64 count, i64 *offsets) {
-  i64 column = first % m->out.width, row = first / m->out.width % m->out.height,
-      image = first / m->out.width / m->out.height;
-  for (i64 i = 0; i < count; i++) {
-    offsets[i] = pixel(x, image, row * m->down.stride, column * m->across.stride) - x->first;
-    if (++column == m->out.width) column = 0, row++;
-    if (row == m->out.height) row = 0, image++;
-  }
-}
+// Consecutive panels, and where one band's sums for them go.
+typedef struct {
+  range panels;
+  const float *packed;
+  float *sums;
+  i64 stride;
+  i64 columns[MOST_COLUMNS / LANES + 1], channels[MOST_COLUMNS / LANES + 1];  // the first of each panel
+} block;
 
-static void finish_band(const epilogue *ends, i64 start, i64 rows, i64 stride, i64 columns) {
-  for (i64 j = 0; j < columns; j += LANES) {
-    const epilogue e = ends[j / LANES];
-    for (i64 at = start + j; at < start + rows * stride; at += stride) {
-      if (e.residual) __builtin_prefetch(e.residual + at + BAND * stride, 0, 2);
-      finish(&e, load_some(e.out + at, columns - j), at, columns - j);
+// `patches` has the rows and the stretches of one band.
+static void multiply(const convolution *m, const block *b, const product *patches) {
+  const i64 step = m->depthwise ? patches->stretches : most(1, DEEPEST / patches->depth);
+  product p = *patches;
+  if (!p.stretches) __builtin_memset(b->sums, 0, 4 * p.rows * b->stride);
+  for (i64 at = 0; at < b->panels.end - b->panels.begin; at++) {
+    const i64 columns = b->columns[at + 1] - b->columns[at];
+    p.columns = m->depthwise ? columns : round_up(columns, LANES);  // the next panel overwrites what is too much
+    p.a = m->x.first + b->channels[at], p.b = b->packed + at * panel_floats(m);
+    p.c = b->sums + b->columns[at] - b->columns[0];
+    for (i64 first = 0; first < patches->stretches; first += step) {
+      p.stretch_offsets = patches->stretch_offsets + first, p.panel_offsets = patches->panel_offsets + first;
+      p.stretches = least(step, patches->stretches - first), p.addend = first ? p.c : 0;
+      (m->depthwise ?: m->panels->multiply)(&p);
     }
   }
 }
 
-// The output pixels in `pixels`, for one panel of filters. `x` needs no padding.
-static void convolve(const convolution *m, const images *x, range pixels, i64 filter, float *packed) {
-  const i64 taps = m->down.size * m->across.size, filters = m->out.channels, columns = least(PANEL, filters - filter);
-  const i64 step = ceil_div(x->channels, ceil_div(x->channels, MAX_DEPTH / taps));
-  i64 row_offsets[BAND], stretch_offsets[MAX_DEPTH];
-  epilogue ends[TILE_VECTORS];
-  for (i64 j = 0; j < columns; j += LANES) ends[j / LANES] = epilogue_of(m, filter + j);
+// The epilogue takes as many rows at once as are evenly spaced in the output.
+static void finish(const convolution *m, const block *b, const i64 *targets, i64 rows) {
+  const i64 columns = b->columns[b->panels.end - b->panels.begin] - b->columns[0];
+  for (i64 first = 0, end; first < rows; first = end) {
+    const i64 step = first + 1 < rows ? targets[first + 1] - targets[first] : 0;
+    for (end = first + 1; end < rows && targets[end] - targets[end - 1] == step;) end++;
+    run_block(&m->finish, b->sums + first * b->stride, b->stride, targets[first] + b->columns[0], step, end - first,
+              columns);
+  }
+}
 
-  for (i64 channel = 0; channel < x->channels; channel += step) {
-    const i64 count = least(step, x->channels - channel);
-    pack_weights(m, packed, filter, columns, channel, count);
-    // With all channels at once, the taps along a row of the window are neighbours in memory.
-    const i64 merged = count == x->pixel_stride && m->across.dilation == 1 ? m->across.size : 1;
-    product p = {.columns = columns,
-                 .depth = count * merged,
-                 .a = x->first + channel,
-                 .a_step = 1,
-                 .b = packed,
-                 .c_stride = filters,
-                 .addend_stride = filters,
-                 .row_offsets = row_offsets,
-                 .stretch_offsets = stretch_offsets};
-    for (i64 i = 0; i < m->down.size; i++)
-      for (i64 j = 0; j < m->across.size; j += merged)
-        stretch_offsets[p.stretches++] =
-            i * m->down.dilation * x->row_stride + j * m->across.dilation * x->pixel_stride;
-
-    for (i64 first = pixels.begin; first < pixels.end; first += BAND) {
-      p.rows = least(BAND, pixels.end - first);
-      p.c = m->out.first + first * filters + filter;
-      p.addend = channel ? p.c : 0;
-      locate(m, x, first, p.rows, row_offsets);
-      m->panels->multiply(&p);
-      if (channel + count == x->channels) finish_band(ends, first * filters + filter, p.rows, filters, columns);
+// One of `parts` shares of a rectangle, which goes through all the images.
+static void convolve(const convolution *m, const block *b, span down, span across, i64 part, i64 parts) {
+  const images *x = &m->x, *out = &m->out;
+  i64 sources[BAND], targets[BAND], stretch_offsets[down.taps * across.taps + 1],
+      panel_offsets[down.taps * across.taps + 1];
+  // The taps along a row of the window may be neighbours both in the input and in the panel.
+  const int are_joined = !m->depthwise && across.tap_step == 1 && across.spread * x->pixel_stride == m->weight.channels;
+  const i64 joined = are_joined ? most(1, across.taps) : 1;
+  product p = {.depth = joined * m->weight.channels,
+               .a_step = 1,
+               .c_stride = b->stride,
+               .addend_stride = b->stride,
+               .row_offsets = sources,
+               .stretch_offsets = stretch_offsets,
+               .panel_offsets = panel_offsets};
+  for (i64 i = 0; i < down.taps; i++)
+    for (i64 j = 0; j < across.taps; j += joined, p.stretches++) {
+      const i64 tap = (down.tap + i * down.tap_step) * m->across.size + across.tap + j * across.tap_step;
+      stretch_offsets[p.stretches] = i * down.spread * x->row_stride + j * across.spread * x->pixel_stride;
+      panel_offsets[p.stretches] = tap * m->weight.channels * PANEL;
     }
+
+  const i64 pixels = out->count * down.count * across.count, begin = pixels * part / parts;
+  i64 image = begin / across.count / down.count, i = begin / across.count % down.count, j = begin % across.count;
+  for (i64 left = pixels * (part + 1) / parts - begin; left > 0; left -= p.rows) {
+    p.rows = left < BAND + TILE_ROWS && left > BAND ? BAND / 2 : least(BAND, left);
+    for (i64 r = 0; r < p.rows; r++) {
+      sources[r] = offset(x, image, down.source + i * down.source_step, across.source + j * across.source_step);
+      targets[r] = offset(out, image, down.first + i * down.step, across.first + j * across.step);
+      if (++j == across.count) j = 0, i++;
+      if (i == down.count) i = 0, image++;
+    }
+    multiply(m, b, &p);
+    finish(m, b, targets, p.rows);
+  }
+}
+
+static void run_task(const convolution *m, range panels, i64 part, i64 parts, float *scratch) {
+  const i64 count = panels.end - panels.begin;
+  float *packed =
+      m->kept_panels ? m->kept_panels + HEADER + panels.begin * panel_floats(m) : scratch + BAND * (MOST_COLUMNS + 16);
+  block b = {panels, packed, scratch, count * PANEL + 16};
+  for (i64 at = 0; at <= count; at++) {
+    b.columns[at] = first_column(m, panels.begin + at);
+    b.channels[at] = m->depthwise ? b.columns[at] : b.columns[at] / m->weight.count * m->weight.channels;
+    if (at < count && !m->kept_panels) pack_panel(m, packed + at * panel_floats(m), panels.begin + at);
+  }
+  for (i64 row = 0; row < m->out.height;) {
+    const span down = span_from(m->down, m->is_transposed, m->x.height, m->out.height, row);
+    for (i64 column = 0; column < m->out.width;) {
+      const span across = span_from(m->across, m->is_transposed, m->x.width, m->out.width, column);
+      convolve(m, &b, down, across, part, parts);
+      column = after(across, m->out.width);
+    }
+    row = after(down, m->out.height);
   }
 }
 
 int kernel(const convolution *m) {
-  images x = m->x;
-  const int is_copied = m->down.padding || m->across.padding || x.channel_stride != 1;
-  if (is_copied) {
-    x.first = m->shared, x.height += 2 * m->down.padding, x.width += 2 * m->across.padding;
-    x.channel_stride = 1, x.pixel_stride = x.channels, x.row_stride = x.width * x.channels,
-    x.image_stride = x.height * x.row_stride;
+  const i64 pixels = m->out.count * m->out.height * m->out.width, panels = m->groups * panels_in_group(m);
+  if (m->kept_panels && held_in(m->kept_panels) == NOTHING_YET) {
+    for (i64 panel = 0; panel < panels; panel++)
+      pack_panel(m, m->kept_panels + HEADER + panel * panel_floats(m), panel);
+    mark(m->kept_panels, PACKED);
   }
-  const i64 pixels = m->out.count * m->out.height * m->out.width, panels = ceil_div(m->out.channels, PANEL);
-  const i64 parts = row_parts(pixels, panels, m->threads, 0, 1), part = round_up(ceil_div(pixels, parts), TILE_ROWS);
-
-#pragma omp parallel num_threads(m->threads)
+  const i64 block_panels = least(MOST_COLUMNS / PANEL, most(1, BLOCK_FLOATS / panel_floats(m)));
+#pragma omp parallel num_threads(m->threads) if ((pixels + 24) * panels * (panel_floats(m) + 16 * PANEL) > 262144)
   {
-    if (is_copied) {
-#pragma omp for
-      for (i64 row = 0; row < x.count * x.height; row++) pad_row(m, &x, row / x.height, row % x.height);
-    }
+    const i64 parts = row_parts(pixels, panels, omp_get_num_threads(), 0.25f, block_panels);
     const range mine = my_share(parts * panels);
-    for (i64 task = mine.begin; task < mine.end; task++) {
-      const i64 first = task / panels * part;
-      convolve(m, &x, (range){first, least(first + part, pixels)}, task % panels * PANEL,
+    for (i64 task = mine.begin, taken; task < mine.end; task += taken) {
+      const i64 panel = task % panels, left = least(mine.end - task, panels - panel);
+      taken = ceil_div(left, ceil_div(left, block_panels));
+      run_task(m, (range){panel, panel + taken}, task / panels, parts,
                m->scratch + omp_get_thread_num() * m->scratch_floats);
     }
   }

@@ -1,47 +1,33 @@
-// What the convolution kernels share: their arguments, and the epilogue that they apply to each sum.
+// The arguments of the convolution kernels. A one-dimensional convolution has images of one row.
 #pragma once
-#include "functions.h"
 #include "images.h"
 #include "panels.h"
 
 typedef struct convolution {
   i64 threads;
   const panel_routines *panels;
-  int (*direct)(const struct convolution *);
-  i64 shares_filters;  // this and `direct` are for winograd.c
-  float *shared, *scratch;
-  i64 scratch_floats;     // of each thread
-  images x, weight, out;  // `out` is dense and channels-last; `weight` is dense, and channels-first or -last
+  block_function finish;
+  images x, out;  // channels-last. Only `finish` knows where `out` lies
+  images weight;  // one group's: an image for each filter, whose taps are evenly spaced
+  i64 groups, group_stride, is_transposed;
   window down, across;
+  float *scratch;
+  i64 scratch_floats;  // of each thread
 
-  // out = clamp(normalize(sum + bias) + residual, low, high). Each tensor is optional; `residual` is laid out as `out`.
-  const float *bias, *mean, *variance, *gain, *shift, *residual;
-  double epsilon, low, high;
+  // For convolution.c. Both are optional.
+  void (*depthwise)(const product *);
+  float *kept_panels;
+
+  // For winograd.c.
+  int (*direct)(const struct convolution *);
+  i64 shares_filters;
+  float *shared, *kept_transforms;
 } convolution;
 
-// The epilogue of one vector of channels. The bias and the normalization become sum * factor + offset.
-typedef struct {
-  vec factor, offset;
-  float low, high, *out;
-  const float *residual;
-} epilogue;
-
-static inline epilogue epilogue_of(const convolution *m, i64 channel) {
-  const i64 count = m->out.channels - channel;
-  epilogue e = {splat_f32(1), m->bias ? load_some(m->bias + channel, count) : (vec){0}, m->low, m->high, m->out.first,
-                m->residual};
-  if (m->mean) {
-    e.factor = rsqrt_f32(load_some(m->variance + channel, count) + (float)m->epsilon);
-    if (m->gain) e.factor *= load_some(m->gain + channel, count);
-    e.offset = (e.offset - load_some(m->mean + channel, count)) * e.factor;
-    if (m->shift) e.offset += load_some(m->shift + channel, count);
-  }
-  return e;
+// Memory that keeps a frozen weight between calls starts with a header, which says what it holds.
+#define HEADER 16
+enum { NOTHING_YET, PACKED, UNSUITED };
+INLINE int held_in(const float *kept) {
+  return kept ? __atomic_load_n((const int *)kept, __ATOMIC_ACQUIRE) : NOTHING_YET;
 }
-
-// Stores `count` finished channels at the offset `at` of the output.
-INLINE void finish(const epilogue *e, vec sum, i64 at, i64 count) {
-  vec y = sum * e->factor + e->offset;
-  if (e->residual) y += load_some(e->residual + at, count);
-  store_some(e->out + at, lower_f32(raise_f32(y, splat_f32(e->low)), splat_f32(e->high)), count);
-}
+INLINE void mark(float *kept, int held) { __atomic_store_n((int *)kept, held, __ATOMIC_RELEASE); }

@@ -1,45 +1,36 @@
-// Convolution of channels-last images in which each channel has one filter of its own.
-#include "convolution.h"
+// What convolution.c calls in place of the matrix product if each channel has one filter of its own.
+//
+// Each stretch has a depth of one. Its row of the panel multiplies a row of `a`, column by column.
+#include "panels.h"
 
-#define TOGETHER 4  // vectors of channels, whose sums hide each other's latency
-
-// `count` vectors of one output pixel, from channel `c` on. `corner` is the window's first pixel, which may be padding.
-INLINE void convolve(const convolution *m, const float *corner, range rows, range columns, const float *filters,
-                     const epilogue *ends, i64 at, i64 c, const int count) {
-  const i64 channels = m->x.channels, padded = round_up(channels, LANES),
-            left = count > 1 ? count * LANES : channels - c;
-  vec sums[TOGETHER] = {0};
-  for (i64 i = rows.begin; i < rows.end; i++) {
-    const float *x = corner + i * m->down.dilation * m->x.row_stride + c,
-                *w = filters + i * m->across.size * padded + c;
-    for (i64 j = columns.begin; j < columns.end; j++)
-      UNROLLED for (int v = 0; v < count; v++) sums[v] +=
-          load_some(x + j * m->across.dilation * m->x.pixel_stride + v * LANES, left - v * LANES) *
-          load(w + j * padded + v * LANES);
+INLINE void tile(const product *p, i64 first, i64 column, const int height, const int width) {
+  const i64 left = width > 1 ? PANEL : p->columns - column;
+  const float *a[TILE_ROWS];
+  vec sums[TILE_ROWS][TILE_VECTORS];
+  UNROLLED for (int r = 0; r < height; r++) {
+    a[r] = p->a + p->row_offsets[least(first + r, p->rows - 1)] + column;
+    __builtin_prefetch(a[r] + p->stretch_offsets[p->stretches - 1] + 2 * PANEL);
+    UNROLLED for (int v = 0; v < width; v++) sums[r][v] = (vec){0};
   }
-  UNROLLED for (int v = 0; v < count; v++) finish(ends + c / LANES + v, sums[v], at + c + v * LANES, left - v * LANES);
-}
-
-int kernel(const convolution *m) {
-  const images x = m->x, out = m->out;
-  const i64 taps = m->down.size * m->across.size, padded = round_up(x.channels, LANES);
-  epilogue *ends = (epilogue *)m->shared;
-  float *filters = (float *)(ends + padded / LANES);
-  m->panels->pack(filters, padded, (matrix){m->weight.first, 1, taps}, taps, x.channels);
-  for (i64 c = 0; c < x.channels; c += LANES) ends[c / LANES] = epilogue_of(m, c);
-
-#pragma omp parallel for num_threads(m->threads)
-  for (i64 line = 0; line < out.count * out.height; line++) {
-    const i64 image = line / out.height, row = line % out.height;
-    const range rows = taps_inside(m->down, row, x.height);
-    for (i64 column = 0, at = line * out.row_stride; column < out.width; column++, at += x.channels) {
-      const range columns = taps_inside(m->across, column, x.width);
-      const float *corner = pixel(&x, image, first_tap(m->down, row), first_tap(m->across, column));
-      i64 c = 0;
-      for (; c + TOGETHER * LANES <= x.channels; c += TOGETHER * LANES)
-        convolve(m, corner, rows, columns, filters, ends, at, c, TOGETHER);
-      for (; c < x.channels; c += LANES) convolve(m, corner, rows, columns, filters, ends, at, c, 1);
+  for (i64 stretch = 0; stretch < p->stretches; stretch++) {
+    const i64 at = p->stretch_offsets[stretch];
+    UNROLLED for (int v = 0; v < width; v++) {
+      const vec taps = load(p->b + p->panel_offsets[stretch] + column + v * LANES);
+      UNROLLED for (int r = 0; r < height; r++) sums[r][v] += load_some(a[r] + at + v * LANES, left - v * LANES) * taps;
     }
   }
-  return 0;
+  float *c = p->c + first * p->c_stride + column;
+  const i64 c_stride = p->c_stride;
+  UNROLLED for (int r = 0; r < height; r++) {
+    UNROLLED for (int v = 0; v < width; v++) store(c + r * c_stride + v * LANES, sums[r][v]);
+  }
+}
+
+// It stores whole tiles, so `c` must have room for them.
+void kernel(const product *p) {
+  for (i64 first = 0; first < p->rows; first += TILE_ROWS)
+    if (p->columns < PANEL)
+      for (i64 column = 0; column < p->columns; column += LANES) tile(p, first, column, TILE_ROWS, 1);
+    else if (p->rows - first <= 2) tile(p, first, 0, 2, TILE_VECTORS);
+    else tile(p, first, 0, TILE_ROWS, TILE_VECTORS);
 }

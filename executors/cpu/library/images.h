@@ -12,8 +12,11 @@ typedef struct {
   i64 size, stride, padding, dilation;
 } window;
 
+INLINE i64 offset(const images *x, i64 image, i64 row, i64 column) {
+  return image * x->image_stride + row * x->row_stride + column * x->pixel_stride;
+}
 INLINE float *pixel(const images *x, i64 image, i64 row, i64 column) {
-  return x->first + image * x->image_stride + row * x->row_stride + column * x->pixel_stride;
+  return x->first + offset(x, image, row, column);
 }
 
 // Where the window of an output position starts in the input. In the padding, that is below 0.

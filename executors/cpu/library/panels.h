@@ -26,7 +26,7 @@ typedef struct {
   const float *addend;  // optional; it may be c, or one row with a stride of 0
   i64 addend_stride;
 
-  // Optional, for convolution: where in `a` each row starts, and where each stretch of `depth` does, in a row and in `b`.
+  // Optional, for convolution: where in `a` each row starts, and where each stretch of `depth` does in a row and in b.
   const i64 *row_offsets, *stretch_offsets, *panel_offsets;
   i64 stretches;
 

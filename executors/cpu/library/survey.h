@@ -4,6 +4,7 @@
 // They cancel only to rounding, which shows where a pixel or a tap dwarfs the rest, and where the direct sum is exact.
 #pragma once
 #include "convolution.h"
+#include "functions.h"
 
 #define WIDEST_RANGE 12          // powers of two, by which the largest number may exceed the geometric mean
 #define LARGEST_EXPONENT (127 + 48) // biased; a sum of products of such numbers can't overflow
@@ -40,10 +41,13 @@ INLINE int is_moderate(survey s) {
   return s.largest_exponent <= LARGEST_EXPONENT && (s.largest_exponent - WIDEST_RANGE) * s.count <= s.exponents;
 }
 
-static int only_rounding_differs(const convolution *m) {
+static int pixels_allow_winograd(const convolution *m) {
   const survey pixels = survey_of(&m->x, m->threads);
   // Masks, counts and other whole numbers leave their last bit unused.
-  if (!is_moderate(pixels) || !(pixels.bits & 1)) return 0;
+  return is_moderate(pixels) && pixels.bits & 1;
+}
+
+static int filters_allow_winograd(const convolution *m) {
   const i64 filters = m->weight.count, length = 9 * m->weight.channels;
   const survey taps = survey_of(&(images){m->weight.first, 1, length, filters, 1, 0, 1, length, 0}, m->threads);
   // A filter that was masked or made by hand must ignore the pixels under its zeros.

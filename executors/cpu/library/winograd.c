@@ -9,6 +9,7 @@
 #define CHANNELS 64  // of the filters that are transformed at a time
 #define FEW_TILES 48
 #define MANY_TILES 198
+#define SIDE_BY_SIDE 16
 
 INLINE void evaluate_input(const vec *d, int step, vec *to) {
   to[0] = d[0] - d[2 * step], to[1] = d[step] + d[2 * step];
@@ -43,15 +44,19 @@ INLINE corner corner_of(const convolution *m, i64 tile) {
   return (corner){at / across / down, at / across % down * 2, at % across * 2};
 }
 
+// A transposed convolution is a plain one with its filters turned round, and this padding.
+INLINE i64 padding(const convolution *m, window w) { return m->is_transposed ? 2 - w.padding : w.padding; }
+
 static void transform_tile(const convolution *m, i64 tile, planes to) {
   static const float zeros[LANES];
   const images *x = &m->x;
   const corner at = corner_of(m, tile);
+  const i64 top = at.row - padding(m, m->down), left = at.column - padding(m, m->across);
   const float *source[POINTS];
   i64 is_inside[POINTS];  // as a mask for the channel
   for (int i = 0; i < 4; i++)
     for (int j = 0; j < 4; j++) {
-      const i64 row = at.row + i - m->down.padding, column = at.column + j - m->across.padding;
+      const i64 row = top + i, column = left + j;
       is_inside[4 * i + j] = -(row >= 0 && row < x->height && column >= 0 && column < x->width);
       source[4 * i + j] = is_inside[4 * i + j] ? pixel(x, at.image, row, column) : zeros;
     }
@@ -74,11 +79,13 @@ static void transform_filters(const convolution *m, i64 filter, i64 channel, pla
   const float *from = w->first + filter * w->image_stride + channel * w->channel_stride;
   const i64 columns = least(LANES, w->count - filter);
   vec taps[LANES * 9];
-  if (w->channel_stride == 1)
-    for (int tap = 0; tap < 9; tap++)
-      m->panels->pack((float *)(taps + tap), 9 * LANES, (matrix){from + tap * w->channels, 1, w->image_stride}, LANES,
-                      columns);
-  else m->panels->pack((float *)taps, LANES, (matrix){from, 1, w->image_stride}, 9 * LANES, columns);
+  if (w->pixel_stride == 1 && w->channel_stride == 9 && !m->is_transposed)
+    m->panels->pack((float *)taps, LANES, (matrix){from, 1, w->image_stride}, 9 * LANES, columns);
+  else
+    for (int tap = 0; tap < 9; tap++) {
+      const matrix part = {from + tap * w->pixel_stride, w->channel_stride, w->image_stride};
+      m->panels->pack((float *)(taps + (m->is_transposed ? 8 - tap : tap)), 9 * LANES, part, LANES, columns);
+    }
 
   for (int c = 0; c < LANES; c++) {
     const vec *g = taps + 9 * c;
@@ -98,30 +105,28 @@ static void transform_panel(const convolution *m, i64 filter, i64 columns, i64 c
     for (i64 c = 0; c < count; c += LANES) transform_filters(m, filter + j, channel + c, from_row(to, c, j));
 }
 
+// The epilogue takes the two rows of outputs of some tiles that lie side by side.
 static void finish_tiles(const convolution *m, range tiles, i64 filter, i64 columns, planes sums) {
   const images *out = &m->out;
-  epilogue ends[TILE_VECTORS];
-  for (i64 j = 0; j < columns; j += LANES) ends[j / LANES] = epilogue_of(m, filter + j);
-  for (i64 tile = tiles.begin; tile < tiles.end; tile++, sums.first += sums.row_stride) {
+  float rows[2][2 * SIDE_BY_SIDE * PANEL] __attribute__((aligned(64)));
+  for (i64 tile = tiles.begin, count; tile < tiles.end; tile += count) {
     const corner at = corner_of(m, tile);
-    const i64 height = out->height - at.row, width = out->width - at.column;
-    const i64 start = pixel(out, at.image, at.row, at.column) - out->first + filter;
-    for (i64 j = 0; j < columns; j += LANES) {
-      vec half[8], line[4], result[2];
-      UNROLLED for (int k = 0; k < 4; k++) {
-        UNROLLED for (int i = 0; i < 4; i++) line[i] = load(sums.first + (4 * i + k) * sums.point_stride + j);
-        interpolate(line, half + k, 4);
-      }
-      UNROLLED for (int i = 0; i < 2; i++) {
-        interpolate(half + 4 * i, result, 1);
-        UNROLLED for (int k = 0; k < 2; k++) {
-          const i64 offset = start + i * out->row_stride + k * out->pixel_stride + j;
-          __builtin_prefetch(out->first + offset + 4 * out->pixel_stride, 1, 2);
-          if (m->residual) __builtin_prefetch(m->residual + offset + 4 * out->pixel_stride, 0, 2);
-          if (i < height && k < width) finish(ends + j / LANES, result[k], offset, columns - j);
+    count = least(least(tiles.end - tile, SIDE_BY_SIDE), ceil_div(out->width - at.column, 2));
+    for (i64 t = 0; t < count; t++, sums.first += sums.row_stride)
+      for (i64 j = 0; j < columns; j += LANES) {
+        vec half[8], line[4], result[2];
+        UNROLLED for (int k = 0; k < 4; k++) {
+          UNROLLED for (int i = 0; i < 4; i++) line[i] = load(sums.first + (4 * i + k) * sums.point_stride + j);
+          interpolate(line, half + k, 4);
+        }
+        UNROLLED for (int i = 0; i < 2; i++) {
+          interpolate(half + 4 * i, result, 1);
+          UNROLLED for (int k = 0; k < 2; k++) store(rows[i] + (2 * t + k) * PANEL + j, result[k]);
         }
       }
-    }
+    for (i64 i = 0; i < least(2, out->height - at.row); i++)
+      run_block(&m->finish, rows[i], PANEL, offset(out, at.image, at.row + i, at.column) + filter, out->pixel_stride,
+                least(2 * count, out->width - at.column), columns);
   }
 }
 
@@ -138,29 +143,42 @@ INLINE product product_at(int point, planes inputs, planes filters, planes sums,
                    .addend_stride = sums.row_stride};
 }
 
+INLINE void fetch_next_point(product *p, planes filters) {
+  p->ahead = (const char *)(p->b + filters.point_stride);
+  p->ahead_step = least(64, 4 * PANEL / ceil_div(p->rows, TILE_ROWS)), p->ahead_jump = p->ahead_step * p->depth;
+}
+
+// One panel among all the transformed filters.
+INLINE planes panel_of(const convolution *m, float *all, i64 panel) {
+  return planes_at(all + panel * POINTS * planes_at(0, m->x.channels, PANEL).point_stride, m->x.channels, PANEL);
+}
+
+static void transform_all(const convolution *m, float *all) {
+  const i64 groups = m->x.channels / LANES;
+#pragma omp for
+  for (i64 task = 0; task < ceil_div(m->out.channels, PANEL) * groups; task++) {
+    const i64 filter = task / groups * PANEL, channel = task % groups * LANES;
+    const planes to = from_row(panel_of(m, all, task / groups), channel, 0);
+    transform_panel(m, filter, least(PANEL, m->out.channels - filter), channel, LANES, to);
+  }
+}
+
 // For large images: the threads transform all filters together, then each takes a few tiles from start to end.
 static void with_shared_filters(const convolution *m, i64 tiles, float *scratch) {
-  const i64 channels = m->x.channels, panels = ceil_div(m->out.channels, PANEL), groups = channels / LANES;
-  const i64 panel_floats = POINTS * planes_at(0, channels, PANEL).point_stride;
-#pragma omp for
-  for (i64 task = 0; task < panels * groups; task++) {
-    const i64 filter = task / groups * PANEL, channel = task % groups * LANES;
-    const planes filters = planes_at(m->shared + task / groups * panel_floats, channels, PANEL);
-    transform_panel(m, filter, least(PANEL, m->out.channels - filter), channel, LANES, from_row(filters, channel, 0));
-  }
-
+  const i64 channels = m->x.channels, panels = ceil_div(m->out.channels, PANEL);
+  float *all = m->kept_transforms ? m->kept_transforms + HEADER : m->shared;
+  if (!m->kept_transforms) transform_all(m, all);
   const planes inputs = planes_at(scratch, FEW_TILES, channels), sums = planes_at(end_of(inputs), FEW_TILES, PANEL);
   const range mine = my_share(tiles);
   for (i64 first = mine.begin, count; first < mine.end; first += count) {
     count = least(mine.end - first, round_up(ceil_div(mine.end - first, ceil_div(mine.end - first, FEW_TILES)), 2));
     for (i64 i = 0; i < count; i++) transform_tile(m, first + i, from_row(inputs, i, 0));
     for (i64 panel = 0; panel < panels; panel++) {
-      const planes filters = planes_at(m->shared + panel * panel_floats, channels, PANEL);
+      const planes filters = panel_of(m, all, panel);
       const i64 columns = least(PANEL, m->out.channels - panel * PANEL);
       for (int point = 0; point < POINTS; point++) {
         product p = product_at(point, inputs, filters, sums, count, columns, channels);
-        p.ahead = (const char *)(p.b + filters.point_stride);
-        p.ahead_step = least(64, 4 * PANEL / ceil_div(count, TILE_ROWS)), p.ahead_jump = p.ahead_step * channels;
+        fetch_next_point(&p, filters);
         m->panels->multiply(&p);
       }
       finish_tiles(m, (range){first, first + count}, panel * PANEL, columns, sums);
@@ -178,24 +196,30 @@ static void with_shared_inputs(const convolution *m, i64 tiles, float *scratch) 
 
   const i64 blocks = most(ceil_div(tiles, MANY_TILES), omp_get_num_threads() / panels),
             block = round_up(ceil_div(tiles, blocks), 2);
-  const planes filters = planes_at(scratch, CHANNELS, PANEL), sums = planes_at(end_of(filters), block, PANEL);
+  const planes own = planes_at(scratch, CHANNELS, PANEL), sums = planes_at(end_of(own), block, PANEL);
+  const images *w = &m->weight;
   const range mine = my_share(panels * blocks);
   for (i64 task = mine.begin; task < mine.end; task++) {
     const i64 filter = task / blocks * PANEL, columns = least(PANEL, m->out.channels - filter);
-    const i64 first = task % blocks * block, count = least(block, tiles - first);
-    for (i64 channel = 0; channel < channels && count > 0; channel += CHANNELS) {
-      const i64 depth = least(CHANNELS, channels - channel);
-      transform_panel(m, filter, columns, channel, depth, filters);
-      // Each of the first tiles of the products fetches one of the filters that come next.
+    const i64 first = task % blocks * block, count = least(block, tiles - first), turns = ceil_div(count, TILE_ROWS);
+    const planes filters = m->kept_transforms ? panel_of(m, m->kept_transforms + HEADER, task / blocks) : own;
+    for (i64 channel = 0, depth; channel < channels && count > 0; channel += depth) {
+      depth = m->kept_transforms ? channels : least(CHANNELS, channels - channel);
+      if (!m->kept_transforms) transform_panel(m, filter, columns, channel, depth, own);
       const float *next =
-          m->weight.first + (channel + depth < channels ? filter * m->weight.image_stride + 9 * (channel + depth)
-                                                        : (filter + PANEL) * m->weight.image_stride);
-      for (i64 point = 0, fetched = 0; point < POINTS; point++, fetched += ceil_div(count, TILE_ROWS)) {
+          w->first + (channel + depth < channels ? filter * w->image_stride + (channel + depth) * w->channel_stride
+                                                 : (filter + PANEL) * w->image_stride);
+      for (i64 point = 0; point < POINTS; point++) {
         product p = product_at(point, from_row(inputs, first, channel), filters, sums, count, columns, depth);
         p.addend = channel ? p.c : 0;
-        if (fetched < PANEL && m->weight.channel_stride != 1)
-          p.ahead = (const char *)(next + fetched * m->weight.image_stride), p.ahead_step = 4 * 9,
-          p.ahead_jump = 4 * m->weight.image_stride;
+        if (m->kept_transforms) fetch_next_point(&p, filters);
+        else if (w->channel_stride == 9 &&
+                 point * turns < PANEL)  // each tile fetches one of the filters that come next
+          p.ahead = (const char *)(next + point * turns * w->image_stride), p.ahead_step = 4 * 9,
+          p.ahead_jump = 4 * w->image_stride;
+        else if (w->image_stride == 9 && point * turns < CHANNELS)  // or one of the channels
+          p.ahead = (const char *)(next + point * turns * w->channel_stride),
+          p.ahead_step = ceil_div(4 * 9 * PANEL + 64, depth), p.ahead_jump = 4 * w->channel_stride;
         m->panels->multiply(&p);
       }
     }
@@ -204,7 +228,16 @@ static void with_shared_inputs(const convolution *m, i64 tiles, float *scratch) 
 }
 
 int kernel(const convolution *m) {
-  if (!only_rounding_differs(m)) return m->direct(m);
+  int held = held_in(m->kept_transforms);
+  if (held == NOTHING_YET) {
+    held = filters_allow_winograd(m) ? PACKED : UNSUITED;
+    if (m->kept_transforms && held == PACKED) {
+#pragma omp parallel num_threads(m->threads)
+      transform_all(m, m->kept_transforms + HEADER);
+    }
+    if (m->kept_transforms) mark(m->kept_transforms, held);
+  }
+  if (held == UNSUITED || !pixels_allow_winograd(m)) return m->direct(m);
   const i64 tiles = m->out.count * ceil_div(m->out.height, 2) * ceil_div(m->out.width, 2);
 #pragma omp parallel num_threads(m->threads)
   {

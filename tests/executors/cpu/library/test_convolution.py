@@ -1,4 +1,4 @@
-"""Convolution, its epilogues, pooling, and the channels-last layout that they share."""
+"""Convolution, its gradients and its epilogues."""
 
 import functools
 
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import randn
 from torch.testing import assert_close
 
+from sferic.executors.cpu.library.sources import has_matrix_instructions
 from tests.support.cpu_kernels import (
     assert_matches,
     c_source,
@@ -16,13 +17,14 @@ from tests.support.cpu_kernels import (
     final_graph,
     library_marks,
     library_ops,
+    trained,
 )
 
 pytestmark = library_marks
 
 
 def last(x):
-    return x.contiguous(memory_format=torch.channels_last)
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 DIRECT = {
@@ -35,27 +37,80 @@ DIRECT = {
     "uneven": ((2, 9, 12, 15), (17, 9, 2, 3), {"stride": (1, 2), "padding": (2, 0), "dilation": (3, 2)}),
     "same": ((1, 5, 8, 9), (9, 5, 5, 3), {"padding": "same", "dilation": (1, 2)}),
     "deep": ((1, 150, 6, 6), (66, 150, 3, 3), {"stride": 2, "padding": 1}),
+    "one filter": ((2, 9, 40, 40), (1, 9, 3, 3), {}),
+    "grouped": ((2, 48, 7, 6), (72, 16, 3, 3), {"groups": 3, "stride": 2, "padding": 1}),
+    "narrow groups": ((1, 280, 5, 5), (350, 4, 3, 3), {"groups": 70, "padding": 1}),
+    "1-D": ((2, 10, 50), (18, 10, 5), {"stride": 2, "padding": 3, "dilation": 2}),
+    "transposed": ((2, 9, 5, 6), (9, 20, 4, 3), {"stride": (2, 3), "padding": 1, "output_padding": (0, 2)}),
+    "transposed with gaps": ((2, 8, 7), (8, 5, 2), {"stride": 4, "dilation": 2, "groups": 2, "output_padding": 1}),
 }
 DEPTHWISE = {
     "depthwise": ((2, 83, 9, 8), (83, 1, 3, 3), {"groups": 83, "padding": 1}),
     "depthwise and uneven": ((1, 8, 5, 9), (8, 1, 5, 2), {"groups": 8, "stride": 2, "padding": 4, "dilation": (1, 3)}),
+    "depthwise and transposed": ((2, 70, 9), (70, 1, 4), {"groups": 70, "stride": 2, "output_padding": 0}),
 }
 WINOGRAD = {
     "many tiles": ((3, 32, 22, 19), (40, 32, 3, 3), {"padding": 1}),
-    "many filters": ((2, 80, 7, 7), (130, 80, 3, 3), {"padding": 1}),
+    "many filters": ((4, 80, 8, 8), (130, 80, 3, 3), {"padding": 1}),
     "many of both": ((4, 32, 16, 15), (260, 32, 3, 3), {"padding": 1}),
     "uneven padding": ((1, 48, 14, 11), (32, 48, 3, 3), {"padding": (0, 2)}),
 }
 
 
-@pytest.mark.parametrize("name", DIRECT | DEPTHWISE | WINOGRAD)
-@pytest.mark.parametrize("layouts", [(torch.clone, torch.clone), (last, torch.clone), (last, last)])
+CASES = DIRECT | DEPTHWISE | WINOGRAD
+
+
+def case(name):
+    image, weight, settings = CASES[name]
+    kind = "conv_transpose" if "output_padding" in settings else "conv"
+    return functools.partial(getattr(F, f"{kind}{len(image) - 2}d"), **settings), randn(image), randn(weight)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("layouts", [(torch.clone, torch.clone), (last, last)])
 def test_convolution(name, layouts):
-    image, weight, settings = (DIRECT | DEPTHWISE | WINOGRAD)[name]
-    function = functools.partial(F.conv2d, **settings)
-    fast = checked(function, layouts[0](randn(image)), layouts[1](randn(weight)), randn(weight[0]))
-    assert library_ops(fast) == [["conv2d"]]
+    function, x, weight = case(name)
+    fast = checked(function, layouts[0](x), layouts[1](weight), randn(function(x, weight).shape[1]))
+    assert len(library_ops(fast)) == 1
     assert ("Winograd's" in c_source(fast)) == (name in WINOGRAD)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gradients(name):
+    function, x, weight = case(name)
+    weight = last(weight) if len(name) % 2 else weight
+    kernels = library_ops(trained(function, last(x).requires_grad_(), weight.requires_grad_()))
+    assert len(kernels) == 3 and ["weight_gradient"] in kernels
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_floats_are_summed_in_float32(dtype):
+    function, *operands = case("grouped")
+    operands = [each.to(dtype).requires_grad_() for each in (*operands, randn(72))]
+    assert len(library_ops(trained(function, *operands, tolerance=2 * torch.finfo(dtype).eps))) == 3 * is_widened(dtype)
+
+
+def test_autocast():
+    convolve, x, weight = case("1-D")
+    function = torch.autocast("cpu")(lambda x, weight: convolve(x, weight).tanh())
+    fast = trained(function, x, (weight / 8).requires_grad_(), tolerance=0.03)
+    assert len(library_ops(fast)) == 2 * is_widened(torch.bfloat16)
+
+
+def is_widened(dtype):
+    return not has_matrix_instructions(dtype)
+
+
+def test_a_weights_gradient_has_the_same_bits_on_any_number_of_threads():
+    x, weight, grad = randn(3, 8, 40, 40), randn(8, 8, 3, 3, requires_grad=True), randn(3, 8, 38, 38)
+    fast, found, before = trained(lambda x, weight: F.conv2d(x, weight), x, weight), [], torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            found += torch.autograd.grad(fast(x, weight), weight, grad)
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*found)
 
 
 def by_winograd(x, weight):
@@ -68,7 +123,7 @@ def by_winograd(x, weight):
 
 
 def with_pixel(value, channels=slice(None)):
-    x = randn(1, 32, 12, 12)
+    x = randn(1, 32, 14, 14)
     x[0, channels, 5, 5] = value
     return x
 
@@ -84,9 +139,9 @@ UNEVEN = {
     "infinity": lambda: (with_pixel(torch.inf, 3), randn(32, 32, 3, 3)),
     "NaN": lambda: (with_pixel(torch.nan, 3), randn(32, 32, 3, 3)),
     "an outlier under zero taps": lambda: (with_pixel(3e3), with_taps([1.0, 0.7, 0.0])),
-    "zeros under the other taps": lambda: (randn(1, 32, 12, 12) * (randn(12, 12) > 1), with_taps([1.0, 0.7, 0.0])),
-    "faint taps": lambda: (randn(1, 32, 12, 12) * (randn(12, 12) > 1), with_taps([1e-4, 1.0, 1e-4])),
-    "huge everywhere": lambda: (torch.rand(1, 32, 12, 12) * 3e38, randn(32, 32, 3, 3) * 1e-4),
+    "zeros under the other taps": lambda: (randn(1, 32, 14, 14) * (randn(14, 14) > 1), with_taps([1.0, 0.7, 0.0])),
+    "faint taps": lambda: (randn(1, 32, 14, 14) * (randn(14, 14) > 1), with_taps([1e-4, 1.0, 1e-4])),
+    "huge everywhere": lambda: (torch.rand(1, 32, 14, 14) * 3e38, randn(32, 32, 3, 3) * 1e-4),
 }
 
 
@@ -102,17 +157,17 @@ def test_an_output_errs_only_by_the_rounding_of_its_own_terms(name):
 
 @pytest.mark.parametrize("largest", [1, 255, 50_000])
 def test_sums_of_whole_numbers_are_exact(largest):
-    x = torch.randint(largest // 2, largest + 1, (1, 32, 12, 12)).float()
+    x = torch.randint(largest // 2, largest + 1, (1, 32, 14, 14)).float()
     assert torch.equal(*by_winograd(x, torch.ones(32, 32, 3, 3)))
 
 
 def test_a_filter_that_picks_one_pixel_copies_it():
-    assert torch.equal(*by_winograd(randn(1, 32, 12, 12), torch.nn.init.dirac_(torch.empty(32, 32, 3, 3))))
+    assert torch.equal(*by_winograd(randn(1, 32, 14, 14), torch.nn.init.dirac_(torch.empty(32, 32, 3, 3))))
 
 
 def test_ordinary_data_takes_winograds_method():
     """An outlier sends the whole call to the direct kernel, so the last bits of the far outputs tell the two apart."""
-    x, weight = randn(1, 32, 12, 12).relu(), randn(32, 32, 3, 3)
+    x, weight = randn(1, 32, 14, 14).relu(), randn(32, 32, 3, 3)
     fast = by_winograd(x, weight)[0]
     x[0, 0, 0, 0] = 1e9
     assert not torch.equal(fast[..., 6:], by_winograd(x, weight)[0][..., 6:])
@@ -123,49 +178,25 @@ def normalize(x, statistics):
 
 
 @pytest.mark.parametrize("channels", [20, 32])
-def test_a_residual_block_is_three_kernels(channels):
-    def block(x, first, second, shortcut, statistics):
-        y = normalize(F.conv2d(x, first, padding=1), statistics).relu_()
-        y = normalize(F.conv2d(y, second, padding=1), statistics)
-        y += F.conv2d(x, shortcut)
-        return F.max_pool2d(F.relu6(y), 3, 2, 1).mean((2, 3))
+def test_a_residual_block_stores_only_what_it_must(channels):
+    def block(x, first, second, statistics):
+        y = F.silu(normalize(F.conv2d(x, first, padding=1), statistics))
+        return F.hardswish(normalize(F.conv2d(y, second, padding=1), statistics) + x)
 
-    weights = [randn(channels, channels, size, size) for size in (3, 3, 1)]
-    fast = checked(block, randn(2, channels, 10, 9), *weights, randn(4, channels), tolerance=1e-3)
-    assert sorted(map(len, library_ops(fast))) == [1, 2, 3, 3]
-
-
-def test_a_result_that_is_needed_twice_is_stored():
-    def function(x, weight):
-        y = F.conv2d(x, weight)
-        return y.relu() + y + y
-
-    assert library_ops(checked(function, randn(2, 4, 6, 6), randn(16, 4, 3, 3))) == [["conv2d"]]
+    weights = [randn(channels, channels, 3, 3) / 16 for _ in range(2)]
+    fast = checked(block, last(randn(2, channels, 12, 11)), *weights, randn(4, channels), tolerance=1e-4)
+    kernels = [node for node in final_graph(fast).walk() if node.op.name in ("region.library", "region.fusion")]
+    assert [node.op.name for node in kernels if node.outputs[0].shape[0] == 2] == ["region.library"] * 2
 
 
-def test_the_layout_is_carried_through_other_ops():
-    def function(x, first, second, third):
-        y = F.silu(F.group_norm(F.conv2d(x, first, padding=1), 4))
-        y = F.conv2d(torch.cat([y, y * x[:, :1]], 1), second)
-        return F.conv2d(F.interpolate(y, scale_factor=2), third).flatten(1), y.view(2, -1)
+def test_an_epilogue_follows_each_remainder_of_a_transposed_convolution():
+    convolve, x, weight = case("transposed")
 
-    fast = checked(function, randn(2, 3, 6, 6), randn(16, 3, 3, 3), randn(8, 32, 1, 1), randn(8, 8, 2, 2))
-    kernels = [node for node in final_graph(fast).walk() if node.op.name == "region.library"]
-    assert len(library_ops(fast)) == 3
-    assert [node.args[0].strides[1] == 1 for node in kernels] == [False, True, True]
+    def function(x, weight, gate, other):
+        return convolve(x, weight) * gate + other
 
-
-@pytest.mark.parametrize(
-    "settings",
-    [{"kernel_size": 2}, {"kernel_size": (3, 2), "stride": 2, "padding": 1, "ceil_mode": True},
-     {"kernel_size": 3, "stride": (1, 2), "padding": 1, "dilation": 2}],
-)  # fmt: skip
-def test_max_pool(settings):
-    function, x = functools.partial(F.max_pool2d, **settings), last(randn(2, 19, 9, 10))
-    fast = compiled(function, x)
-    x[0, 3, 4, 4], x[1, 18] = float("nan"), float("-inf")
-    assert_matches(fast, function, x, tolerance=0)
-    assert library_ops(fast) == [["max_pool2d"]]
+    fast = checked(function, last(x), weight, randn(2, 20, 1, 1), last(convolve(x, weight)))
+    assert "add" in library_ops(fast)[0]
 
 
 def test_one_program_serves_any_image_size():
@@ -179,6 +210,9 @@ def test_one_program_serves_any_image_size():
     assert len(library_ops(fast)) == 2
 
 
-@pytest.mark.parametrize("function", [functools.partial(F.conv2d, groups=2), lambda x, w: F.conv_transpose2d(x, w[:8])])
-def test_other_convolutions_stay_with_torch(function):
-    assert not library_ops(checked(function, randn(2, 8, 6, 6), randn(16, 4, 3, 3)))
+@pytest.mark.parametrize(
+    ("function", "image", "weight"),
+    [(functools.partial(F.conv2d, groups=4), (2, 8, 6, 6), (8, 2, 3, 3)), (F.conv3d, (2, 4, 4, 4, 4), (8, 4, 3, 3, 3))],
+)
+def test_other_convolutions_stay_with_torch(function, image, weight):
+    assert not library_ops(checked(function, randn(image), randn(weight)))
