@@ -34,6 +34,7 @@ from sferic.runtime._torch import named_range
 from sferic.runtime.autograd import Bridge
 from sferic.runtime.modes import under_modes
 from sferic.runtime.program import Convention, generate
+from sferic.runtime.remaking import seldom_called
 from sferic.transforms.order import PASSES, PassContext, ordered_passes
 from sferic.transforms.pin import pin
 from sferic.transforms.reinplace import reinplace
@@ -298,8 +299,12 @@ def _link_for_profiler(
     graph: Graph, executors: Sequence[Executor], options: Options, failures: ExecutorFailures
 ) -> Run:
     """The program that the profiler sees. Most are never profiled, so it is built only when it is called."""
-    link = functools.cache(lambda: Linker(executors, evolve(options, check=False), failures, named=True).link(graph)[0])
-    return lambda *inputs: link()(*inputs)
+
+    @functools.cache
+    def link() -> Run:
+        return Linker(executors, evolve(options, check=False), failures, named=True).link(graph)[0]
+
+    return seldom_called(lambda *inputs: link()(*inputs))
 
 
 def _in_profiler_range(kernel: Kernel, node: Node) -> Kernel:

@@ -99,7 +99,7 @@ def choose(wanted: Iterable[Candidate] | None) -> tuple[list[Executor], list[tup
     missing = []
     for candidate in installed() if wanted is None else wanted:
         reason = candidate.unavailable()
-        if reason is None and candidate.executor is not None:
+        if candidate.executor is not None and (reason is None or candidate.executor.has_built_kernels()):
             chosen.setdefault(candidate.name, candidate.executor)
         elif wanted is not None or candidate.load_error or candidate.name == "cpu":  # GPU libraries are optional
             missing.append((candidate, str(reason)))

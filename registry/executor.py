@@ -1,6 +1,6 @@
 """The interface that built-in executors and plugins implement."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
@@ -30,6 +30,7 @@ class Kernel:
     arguments: tuple[tuple[int, str | None], ...] | None = None
     returns_tuple: bool = False  # even for one output
     loads_late: bool = False  # a call may build or load code, and if that fails, has written nothing
+    binaries: Callable[[], Mapping[str, bytes]] | None = None  # what has been built for it, by name, for `sferic.save`
 
     def run(self, args: Sequence[Any]) -> Any:
         """Call it, given all of the node's arguments."""
@@ -106,6 +107,10 @@ class Executor:
     def training_form(self, node: Node) -> Rule | None:
         """A rule that emits what autograd should differentiate in the node's place, to suit this executor's kernels."""
         return None
+
+    def has_built_kernels(self) -> bool:
+        """Whether it should be tried even while it is unavailable, since kernels from before need no building."""
+        return False
 
     def gradient(self, node: Node) -> Rule | None:
         """The gradient rule that goes with this executor's kernel for the node."""

@@ -73,12 +73,20 @@ profiler_state: Any = torch.autograd.profiler
 PROFILER_IS_ON = "_is_profiler_enabled"  # an attribute of `profiler_state`
 private(f"torch.autograd.profiler:{PROFILER_IS_ON}")
 named_range: Any = private("torch._C:_profiler._RecordFunctionFast")
+_boxed: dict[int, tuple[object, str]] = {}
 
 
 def boxed_call(name: str) -> Any:
     """The C++ entry of an overload, without the Python frame around it."""
     overload: Any = find_overload(name)
-    return overload._op if type(overload) is torch._ops.OpOverload else overload
+    call = overload._op if type(overload) is torch._ops.OpOverload else overload
+    _boxed[id(call)] = call, name
+    return call
+
+
+def boxed_name(call: object) -> str | None:
+    """The name for which `boxed_call` has given this, if it has."""
+    return _boxed[id(call)][1] if id(call) in _boxed else None
 
 
 # --- Memory

@@ -1,4 +1,4 @@
-"""The disk cache of built kernels.
+"""The disk cache of built kernels and programs, and the kernels that a saved file provides in its place.
 
 Entries are native code, so a folder that anyone else can write to is refused. Each entry appears by an atomic
 rename and ends with a checksum, so processes share the cache without locks, and a damaged entry is just a miss.
@@ -9,16 +9,21 @@ import os
 import stat
 import tempfile
 import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from attrs import frozen
 
 from sferic.ir.errors import SfericWarning, ignoring, reraise_interruption
 
+KEY_LENGTH = 40
 _FORMAT = "kernels-v1"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DEFAULT_MEGABYTES = 1024
 
+_provided: ContextVar[Mapping[str, bytes] | None] = ContextVar("sferic_provided", default=None)
 _warned: set[Path] = set()
 _headroom: dict[Path, int] = {}  # bytes that this process may still store before it measures the folder again
 
@@ -55,7 +60,7 @@ def key(*parts: str | bytes) -> str:
     for part in parts:
         data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
         digest.update(len(data).to_bytes(8, "little") + data)
-    return digest.hexdigest()[:40]
+    return digest.hexdigest()[:KEY_LENGTH]
 
 
 def refusal() -> str | None:
@@ -126,6 +131,27 @@ def entries() -> list[CachedFile]:
                 status = file.stat(follow_symlinks=False)
                 found.append(CachedFile(Path(file.path), file.name.partition("-")[0], status.st_size, status.st_mtime))
     return sorted(found, key=lambda entry: entry.used)
+
+
+def holds(kind: str) -> bool:
+    """Whether there is any entry of this kind."""
+    with ignoring(OSError), os.scandir(directory() / _FORMAT) as files:
+        return any(file.name.startswith(f"{kind}-") for file in files)
+    return False
+
+
+@contextmanager
+def providing(binaries: Mapping[str, bytes]) -> Iterator[None]:
+    """In this block, executors find these `Kernel.binaries` of a saved file, and needn't build them."""
+    token = _provided.set(binaries)
+    try:
+        yield
+    finally:
+        _provided.reset(token)
+
+
+def provided() -> Mapping[str, bytes]:
+    return _provided.get() or {}
 
 
 def clear() -> int:

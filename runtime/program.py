@@ -23,6 +23,7 @@ from sferic.runtime import Run
 from sferic.runtime._torch import PROFILER_IS_ON, profiler_state
 from sferic.runtime.conform import conform, count_check, is_recorded_custom_op, result_check
 from sferic.runtime.misses import backup_for, default_generators, save_random_state, take_back
+from sferic.runtime.remaking import remade_by
 
 
 class Convention(enum.Enum):
@@ -218,9 +219,13 @@ class _ProgramEmitter(PythonEmitter):
         if kind in (int, bool, Size) or argument is None or (kind is float and math.isfinite(argument)):
             return repr(argument)
         if kind is Literal:
-            with torch.inference_mode(False):
-                return self.constant(argument.to_tensor(), "literal")
+            return self.constant(_tensor_of(argument), "literal")
         return self.constant(argument)
+
+
+def _tensor_of(literal: Literal) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return remade_by(literal.to_tensor(), _tensor_of, literal)
 
 
 def _keyword(name: str | None, text: str) -> str:

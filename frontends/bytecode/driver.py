@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from attrs import define
@@ -50,6 +50,14 @@ class OpaqueCall:
     where: Source | None
 
 
+class EarlierPlan(Protocol):
+    """What another process has learnt of the same function."""
+
+    def restore(self, plan: Plan, split: SplitCode) -> None: ...
+
+    def may_be_busy(self, code: CodeType) -> bool: ...
+
+
 class Plan:
     """What the traces of one compiled function have shown: its barriers, and the segments between them."""
 
@@ -61,10 +69,16 @@ class Plan:
         self.busy: set[int] = set()  # the functions under which a tensor op has run
         self.idle_calls: Counter[int] = Counter()
         self.segments: dict[tuple[SplitCode, int, int], tuple[Segment, Callable[[Driver, Args], Any]]] = {}
+        self.saved: EarlierPlan | None = None
 
     def split(self, code: PreparedCode) -> SplitCode:
         key = id(code.native)
-        return self.splits.get(key) or self.splits.setdefault(key, SplitCode(code, _serve))
+        if key not in self.splits:
+            split = SplitCode(code, _serve)
+            if self.saved:
+                self.saved.restore(self, split)
+            self.splits.setdefault(key, split)
+        return self.splits[key]
 
     def note(self, reason: str, where: Source | None) -> None:
         if (call := OpaqueCall(reason, where)) not in self.opaque_calls:
@@ -171,6 +185,8 @@ class Driver:
         if code.co_flags & _ASYNCHRONOUS or len(vm.frames) >= MAX_DRIVEN_DEPTH or calls.has_rule(vm, function):
             return False
         if id(code) not in plan.busy and code.co_name not in ("forward", MODULE_INNER_CALL.__name__):
+            if plan.saved and vm.frames and id(code) not in plan.idle_calls and not plan.saved.may_be_busy(code):
+                plan.idle_calls[id(code)] = _IDLE_CALLS
             plan.idle_calls[id(code)] += 1
             if plan.idle_calls[id(code)] > _IDLE_CALLS and plan.idle_calls[id(code)] % _IDLE_SPACING:
                 return False

@@ -10,6 +10,7 @@
 
 from sferic.executors.cpu.native.compiler import BuildError, TranslationUnit, constant, unavailable
 from sferic.executors.cpu.native.launcher import build
+from sferic.executors.cpu.native.loader import has_built_kernels
 from sferic.executors.cpu.native.plan import CCall, Lowering, Scratch
 from sferic.executors.cpu.native.runs import form_runs
 
@@ -22,5 +23,6 @@ __all__ = [
     "build",
     "constant",
     "form_runs",
+    "has_built_kernels",
     "unavailable",
 ]

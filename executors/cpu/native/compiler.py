@@ -29,6 +29,11 @@ _FLAGS = (
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _NATIVE = ("-march=native", "-mprefer-vector-width=512") if _IS_X86 else ("-mcpu=native",)
 _CPU_FIELDS = {"vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "isa", "cpu"}
+# Those that a compiler emits by itself. The other flags are the system's, and differ between hosts with one processor.
+_X86_EXTENSIONS = (
+    "sse", "ssse", "pni", "avx", "amx", "apx", "fma", "f16c", "xop", "gfni", "pclmul", "vpclmul",
+    "bmi", "abm", "tbm", "adx", "popcnt", "movbe", "lahf", "cx16", "3dnowprefetch",
+)  # fmt: skip
 
 
 class BuildError(SfericError):
@@ -73,17 +78,33 @@ class CCompiler:
     """A compiler command, with what this process has learnt by running it."""
 
     words: tuple[str, ...]
-    identity: str
+    identity: str  # of its program
     dialect: Dialect = DIALECTS[0]
     has_worked: bool = False  # the dialect was tried on a kernel with threads
     fault: str | None = None
 
     def command(self, source: Path, output: Path, dialect: Dialect, flags: tuple[str, ...]) -> list[str]:
         """The options in `CC` come late, so that they override ours."""
-        first_option = next((i for i, word in enumerate(self.words) if word.startswith("-")), len(self.words))
-        program, options = self.words[:first_option], self.words[first_option:]
+        program, options = _split_off_options(self.words)
         includes = [f"-I{folder}" for folder in _HEADER_FOLDERS]
         return [*program, *_FLAGS, *includes, str(source), "-o", str(output), *dialect.flags, *flags, *options]
+
+
+def _split_off_options(words: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    first = next((at for at, word in enumerate(words) if word.startswith("-")), len(words))
+    return words[:first], words[first:]
+
+
+def build_settings() -> str:
+    """A digest of all that a kernel depends on besides its source and the compiler's program, which may be absent."""
+    return _build_settings(os.environ.get("CC", ""), cpu_description())
+
+
+@cache
+def _build_settings(chosen: str, processor: str) -> str:
+    headers = [file.read_bytes() for folder in _HEADER_FOLDERS for file in sorted(folder.glob("*.h"))]
+    flags = [*_FLAGS, *(flag for dialect in DIALECTS for flag in dialect.flags)]
+    return key(*_split_off_options(tuple(chosen.split()))[1], *flags, processor, *headers)
 
 
 def find_compiler() -> CCompiler | None:
@@ -127,6 +148,14 @@ def cpu_description() -> str:
     return f"{sys.platform} {platform.machine()} {''.join(lines) or platform.node()}"
 
 
+def instruction_sets() -> set[str]:
+    """The extensions that a native build may use. Where they are unknown, the whole description stands for them."""
+    listed = re.search(r"^(?:flags|Features)\s*:(.*)", cpu_description(), re.MULTILINE)
+    if listed is None:
+        return {cpu_description()}
+    return {name for name in listed[1].split() if not _IS_X86 or name.startswith(_X86_EXTENSIONS)}
+
+
 @cache
 def _find(chosen: str, path: str | None) -> CCompiler | None:
     try:
@@ -138,9 +167,7 @@ def _find(chosen: str, path: str | None) -> CCompiler | None:
             words = (found, *rest)
             # Every word that names a program counts, as in `ccache gcc`.
             stamps = [_stamp(file) for word in words if (file := shutil.which(word, path=path))]
-            headers = [file.read_bytes() for folder in _HEADER_FOLDERS for file in sorted(folder.glob("*.h"))]
-            flags = [*_FLAGS, *(flag for dialect in DIALECTS for flag in dialect.flags)]
-            return CCompiler(words, key(*words, *stamps, *flags, cpu_description(), *headers))
+            return CCompiler(words, key(*words, *stamps))
     return None
 
 

@@ -7,12 +7,14 @@ import weakref
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
+
+from attrs import frozen
 
 from sferic.executors.cpu.native import loader
 from sferic.executors.cpu.native.compiler import TranslationUnit, constant
-from sferic.executors.cpu.native.loader import CFunction, address
+from sferic.executors.cpu.native.loader import address
 from sferic.executors.cpu.native.memory import POOLED_BYTES, pool
 from sferic.executors.cpu.native.plan import (
     THREADS,
@@ -34,8 +36,10 @@ from sferic.ir.values import Literal, Value
 from sferic.registry.executor import Kernel
 from sferic.runtime import threads
 from sferic.runtime._torch import empty_strided
+from sferic.runtime.remaking import remade_by
 
-_Addends = tuple[str, str, int]  # two Python expressions and a constant, whose sum is an argument
+_Pointee = TranslationUnit | Literal  # C is given its address, which differs between processes
+_Addends = tuple[str, str, int | _Pointee]  # two Python expressions and a constant, whose sum is an argument
 
 _RUNNER = TranslationUnit((Path(__file__).parent / "runner.c").read_text(), ("-O1",))
 _ERRORS: dict[int, Callable[[], Exception]] = {
@@ -60,7 +64,8 @@ def build(nodes: Sequence[Node], lower: Lowering) -> list[Kernel | Exception]:
         calls = [step.call for step in planned.steps]
         name = calls[0].name if len(calls) == 1 else f"run_of_{len(calls)}"
         source = "\n".join(dict.fromkeys(call.source for call in calls))
-        return Kernel(_LauncherWriter(planned, functions).finish(), name, source)
+        code = _LauncherWriter(planned).finish()
+        return Kernel(code.linked(functions), name, source, binaries=functools.partial(loader.binaries, code.units))
 
     return [kernel(planned) if isinstance(planned, RunPlan) else planned for planned in plans]
 
@@ -78,29 +83,62 @@ def _units(plan: RunPlan) -> list[TranslationUnit]:
     return [*units, _RUNNER] if len(plan.steps) > 1 else units
 
 
+@frozen(eq=False)
+class _LauncherCode:
+    """A launcher with no address in it, which any process can link."""
+
+    code: CodeType
+    globals: dict[str, Any]
+    units: tuple[TranslationUnit, ...]
+    called: TranslationUnit
+    layout: str  # of its arguments, for `struct`
+    table: "array[int]"  # of runner.c
+    pointees: dict[str | int, _Pointee]  # by the global, or the place in the table, that takes the address
+    uses_pool: bool
+
+    def linked(self, functions: Mapping[TranslationUnit, Any]) -> Callable[..., tuple[Any, ...]]:
+        """A function of the plan's parameters, whose tensors must have their types' strides."""
+        table, kept = array("q", self.table), list[object]()
+        names = self.globals | {"empty": empty_strided, "pool": pool, "epoch_ends": pool.epoch_ends, "errors": _ERRORS}
+        names |= {"threads": threads, "pack": struct.Struct(self.layout).pack, "kernel": functions[self.called]}
+        names |= {"table": table.buffer_info()[0], "kept": (table, kept)}
+        addresses = {unit: address(functions[unit]) for unit in self.units}
+        for place, pointee in self.pointees.items():
+            if isinstance(pointee, Literal):
+                kept.append(data := ctypes.create_string_buffer(pointee.data))
+            found = ctypes.addressof(data) if isinstance(pointee, Literal) else addresses[pointee]
+            (table if isinstance(place, int) else names)[place] = found  # type: ignore[index]
+        launch = FunctionType(self.code, names)
+        if self.uses_pool:
+            weakref.finalize(launch, pool.release).atexit = False
+        return remade_by(launch, _linked_again, self)
+
+
+def _linked_again(code: _LauncherCode) -> Any:
+    threads.warn_if_lost()
+    return code.linked(loader.load_built(code.units))
+
+
 class _LauncherWriter:
     """No name of the user's reaches the text: values are numbered, and objects are passed as globals."""
 
-    def __init__(self, plan: RunPlan, functions: Mapping[TranslationUnit, CFunction]) -> None:
-        self.plan, self.functions = plan, functions
+    def __init__(self, plan: RunPlan) -> None:
+        self.plan = plan
         self.names = {value: f"a{at}" for at, value in enumerate(plan.parameters) if type(value) is Value}
         self.floats = {name for value, name in self.names.items() if value.type == ScalarType(float)}
         self.starts: dict[ArenaSlot, str] = {}
-        self.kept: list[object] = []  # what C is given the address of
-        self.code = PythonEmitter(
-            empty=empty_strided, pool=pool, epoch_ends=pool.epoch_ends, errors=_ERRORS, threads=threads, kept=self.kept
-        )
+        self.table = array("q")
+        self.pointees: dict[str | int, _Pointee] = {}
+        self.code = PythonEmitter()
         self.has_arena = self.uses_pool = bool(plan.layout.fixed_bytes or plan.layout.slots)
         self.has_threads = self.has_arena or any(step.call.threaded for step in plan.steps)
 
-    def finish(self) -> Callable[..., tuple[Any, ...]]:
-        """A function of the plan's parameters, whose tensors must have their types' strides."""
+    def finish(self) -> _LauncherCode:
         with self.code.block(f"def launch({', '.join(f'a{at}' for at in range(len(self.plan.parameters)))})"):
             self._write_body()
-        launch = self.code.define("sferic cpu launcher", _compiled)
-        if self.uses_pool:
-            weakref.finalize(launch, pool.release).atexit = False
-        return launch
+        names, units = dict(self.code.globals), tuple(dict.fromkeys(_units(self.plan)))
+        code = self.code.define("sferic cpu launcher", _compiled).__code__
+        return _LauncherCode(code, names, units, self.called, self.layout, self.table, self.pointees, self.uses_pool)
 
     def _write_body(self) -> None:
         plan, line = self.plan, self.code.line
@@ -147,29 +185,35 @@ class _LauncherWriter:
 
     def _call(self, unit: TranslationUnit, words: list[str]) -> None:
         """One bytes object is the quickest argument that ctypes takes."""
-        layout = struct.Struct("".join("d" if word in self.floats else "q" for word in words))
-        self.code.globals |= {"pack": layout.pack, "kernel": self.functions[unit]}
+        self.called, self.layout = unit, "".join("d" if word in self.floats else "q" for word in words)
         self.code.line(f"status = kernel(pack({', '.join(words)}))")
 
     def _for_kernel(self, step: PlannedCall) -> tuple[TranslationUnit, list[str]]:
-        sums = [" + ".join(str(term) for term in terms if term not in (_ZERO, 0)) for terms in self._terms(step)]
+        sums = [" + ".join(self._text(term) for term in terms if term not in (_ZERO, 0)) for terms in self._terms(step)]
         return step.call.unit, [text or _ZERO for text in sums]
+
+    def _text(self, term: str | int | _Pointee) -> str:
+        if isinstance(term, str | int):
+            return str(term)
+        self.pointees[name := f"address{len(self.pointees)}"] = term
+        return name
 
     def _for_runner(self) -> tuple[TranslationUnit, list[str]]:
         """Each distinct expression is computed once, and the table of runner.c says where it goes."""
         positions = {_ZERO: 0, "table": 1, THREADS.text if self.has_threads else "1": 2}
-        table = array("q")
         for step in self.plan.steps:
             arguments = self._terms(step)
-            table.extend((address(self.functions[step.call.unit]), step.role, len(arguments)))
+            self._append(step.call.unit, step.role, len(arguments))
             for first, second, offset in arguments:
-                table.append(positions.setdefault(first, len(positions)))
-                table.append(positions.setdefault(second, len(positions)))
-                table.append(offset)
-        table.extend((0, Role.OUTSIDE, 0))
-        self.kept.append(table)
-        self.code.globals["table"] = table.buffer_info()[0]
+                self._append(*(positions.setdefault(term, len(positions)) for term in (first, second)), offset)
+        self._append(0, Role.OUTSIDE, 0)
         return _RUNNER, list(positions)
+
+    def _append(self, *words: int | _Pointee) -> None:
+        for word in words:
+            if not isinstance(word, int):
+                self.pointees[len(self.table)] = word
+            self.table.append(word if isinstance(word, int) else 0)
 
     def _terms(self, step: PlannedCall) -> list[_Addends]:
         found = [(THREADS.text if step.call.threaded else _ZERO, _ZERO, 0)]
@@ -178,8 +222,10 @@ class _LauncherWriter:
                 found.append(self._in_arena(step.scratch[position], 0))
             elif type(argument) is Value:
                 found.append(self._pointer(argument) if argument.is_tensor else (self.names[argument], _ZERO, 0))
+            elif isinstance(argument, _Pointee):
+                found.append((_ZERO, _ZERO, argument))
             else:
-                found.append(_plus(_ZERO, self._constant(argument)))
+                found.append(_plus(_ZERO, _bits(argument)))
         return found
 
     def _pointer(self, value: Value) -> _Addends:
@@ -194,15 +240,6 @@ class _LauncherWriter:
             return _plus(f"base + {self.starts[location]}", offset)
         return _plus("base", offset + location)
 
-    def _constant(self, argument: Any) -> Dim:
-        if type(argument) is TranslationUnit:
-            return address(self.functions[argument])
-        if type(argument) is Literal:
-            self.kept.append(data := ctypes.create_string_buffer(argument.data))
-            return ctypes.addressof(data)
-        bits: Dim = struct.unpack("q", struct.pack("d", argument))[0] if type(argument) is float else argument
-        return bits
-
     def _result(self, value: Value) -> str:
         placement = self.plan.placements[value]
         root = self.names[placement.root]
@@ -212,11 +249,16 @@ class _LauncherWriter:
         return f"{root}.as_strided({value.shape}, {placement.strides}, {root}.storage_offset() + {placement.offset})"
 
 
+def _bits(number: Any) -> Dim:
+    bits: Dim = struct.unpack("q", struct.pack("d", number))[0] if type(number) is float else number
+    return bits
+
+
 def _plus(expression: str, offset: Dim) -> _Addends:
     return (expression, _ZERO, int(offset)) if isinstance(offset, int) else (expression, str(offset), 0)
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled(text: str, title: str) -> CodeType:
-    """Kept out of `linecache`, which would grow without bound, since the text can hold addresses."""
+    """Kept out of `linecache`, which would grow with each launcher."""
     return compile(text, f"<{title}>", "exec")

@@ -1,4 +1,4 @@
-"""Turns C sources into loaded functions: from memory, from the disk cache, or by building them."""
+"""Turns C sources into loaded functions: from memory, a saved file or the disk cache, or by building them."""
 
 import ctypes
 import logging
@@ -11,12 +11,15 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from sferic.executors.cpu.native.compiler import (
     DIALECTS,
     BuildError,
     CCompiler,
+    Dialect,
     TranslationUnit,
+    build_settings,
     compile_all,
     cores,
     find_compiler,
@@ -28,8 +31,9 @@ from sferic.runtime import cache
 CFunction = Callable[[bytes], int]
 
 _log = logging.getLogger("sferic")
-_libraries: dict[str, ctypes.CDLL] = {}
-_loaded: dict[str, CFunction] = {}
+_libraries: dict[str, ctypes.CDLL] = {}  # by the digest of their image
+_loaded: dict[tuple[str, str], CFunction] = {}  # by key, and the identity of the compiler that was asked
+_latest: dict[TranslationUnit, Any] = {}  # the function that each unit was last given
 _lock = threading.RLock()  # threads that need the same kernel wait for one build
 
 _BUNDLE_SIZE = 8
@@ -58,9 +62,9 @@ _TABLES = (5, 6, 11, 0x6FFFFFF6)  # SHT_HASH, SHT_DYNAMIC, SHT_DYNSYM and SHT_GN
 def load(units: Iterable[TranslationUnit]) -> dict[TranslationUnit, CFunction | BuildError]:
     """The function of each unit, or the reason why it could not be built. A build that fails is tried once more."""
     compiler = find_compiler()
-    if compiler is None:
-        return dict.fromkeys(units, BuildError(unavailable()))
     with _lock:
+        if compiler is None:
+            return {unit: _find_built(None, unit) or BuildError(unavailable()) for unit in dict.fromkeys(units)}
         results = _load_or_build(compiler, units)
         errors = {unit: result for unit, result in results.items() if isinstance(result, BuildError)}
         if errors and not compiler.has_worked and not compiler.fault:
@@ -68,6 +72,32 @@ def load(units: Iterable[TranslationUnit]) -> dict[TranslationUnit, CFunction | 
         if errors and not compiler.fault:
             results |= _load_or_build(compiler, errors)
     return results
+
+
+def load_built(units: Iterable[TranslationUnit]) -> dict[TranslationUnit, CFunction]:
+    """As `load`, but it raises rather than start a compiler."""
+    compiler, functions = find_compiler(), {}
+    with _lock:
+        for unit in units:
+            if (function := _find_built(compiler, unit)) is None:
+                raise BuildError("a kernel is not in the cache")
+            functions[unit] = function
+    return functions
+
+
+def has_built_kernels() -> bool:
+    """Whether a saved file or the cache holds any."""
+    return any(name.startswith("cpu-") for name in cache.provided()) or cache.holds("cpu")
+
+
+def binaries(units: Iterable[TranslationUnit]) -> dict[str, bytes]:
+    """What a saved file must provide for these units, which have been loaded."""
+    found = {}
+    for unit in units:
+        function = _latest[unit]
+        found[_name_in_files(unit)] = f"{function.library.digest} {function.__name__}".encode()
+        found[f"cpu-{function.library.digest}.so"] = function.library.image
+    return found
 
 
 def address(function: CFunction) -> int:
@@ -78,29 +108,60 @@ def address(function: CFunction) -> int:
 def _load_or_build(
     compiler: CCompiler, units: Iterable[TranslationUnit]
 ) -> dict[TranslationUnit, CFunction | BuildError]:
-    keys = {unit: _key(compiler, unit) for unit in dict.fromkeys(units)}
-    missing = {unit: key for unit, key in keys.items() if key not in _loaded and not _load_cached(key)}
+    found = {unit: _find_built(compiler, unit) for unit in dict.fromkeys(units)}
+    missing = {unit: _key(compiler.dialect, unit) for unit, function in found.items() if function is None}
     errors = _build(compiler, missing) if missing else {}
-    return {unit: errors.get(unit) or _loaded[key] for unit, key in keys.items()}
+    _latest.update({unit: _loaded[key, compiler.identity] for unit, key in missing.items() if unit not in errors})
+    return {unit: errors.get(unit) or _latest[unit] for unit in found}
 
 
-def _key(compiler: CCompiler, unit: TranslationUnit) -> str:
+def _key(dialect: Dialect, unit: TranslationUnit) -> str:
     """It covers the dialect, so a process reaches a build without OpenMP only by finding that it has none either."""
-    return cache.key(compiler.identity, repr(compiler.dialect), unit.source, *unit.flags)
+    return cache.key(build_settings(), repr(dialect), unit.source, *unit.flags)
 
 
-def _load_cached(key: str) -> bool:
-    """A unit has a file of its own, or else an entry that names its bundle's."""
+def _name_in_files(unit: TranslationUnit) -> str:
+    return f"cpu-{cache.key(unit.source, *unit.flags)}"
+
+
+def _find_built(compiler: CCompiler | None, unit: TranslationUnit) -> CFunction | None:
+    """With no compiler, what any compiler has built will do."""
+    dialects, identity = ([compiler.dialect], compiler.identity) if compiler else (DIALECTS, "")
+    function = _from_saved_file(unit)
+    for key in () if function else (_key(dialect, unit) for dialect in dialects):
+        if function := _loaded.get((key, identity)) or _from_cache(key, identity):
+            _loaded[key, identity] = function
+            break
+    if function:
+        _latest[unit] = function
+    return function if compiler else _latest.get(unit)
+
+
+def _from_saved_file(unit: TranslationUnit) -> CFunction | None:
+    if (provided := cache.provided()) and (place := provided.get(_name_in_files(unit))):
+        digest, name = place.decode().split()
+        with ignoring(OSError, AttributeError):
+            return _function(_libraries.get(digest) or _open(digest, provided[f"cpu-{digest}.so"]), name)
+    return None
+
+
+def _from_cache(key: str, identity: str) -> CFunction | None:
+    """A unit has a file of its own, or else an entry that names its bundle's. A file ends with who has built it."""
     bundle = cache.read("cpu", key, ".member")
     places = [(bundle.decode(), _symbol(key))] if bundle else []
     for file, name in (*places, (key, "kernel")):
-        with ignoring(OSError, AttributeError):
-            if file not in _libraries and (image := cache.read("cpu", file, ".so")):
-                _libraries[file] = _open(file, image)
-            if file in _libraries:
-                _loaded[key] = _libraries[file][name]
-                return True
-    return False
+        if (data := cache.read("cpu", file, ".so")) and data.endswith(identity.encode()):
+            digest = cache.key(image := data[: -cache.KEY_LENGTH])
+            with ignoring(OSError, AttributeError):
+                return _function(_libraries.get(digest) or _open(digest, image), name)
+    return None
+
+
+def _function(library: Any, name: str) -> CFunction:
+    _libraries[library.digest] = library
+    function = library[name]
+    function.library = library
+    return function  # type: ignore[no-any-return]
 
 
 def _build(compiler: CCompiler, keys: Mapping[TranslationUnit, str]) -> dict[TranslationUnit, BuildError]:
@@ -122,14 +183,15 @@ def _install(
     """Load and cache what was built, or say why not. `members` are the keys of the units in a bundle."""
     if isinstance(image, BuildError):
         return image
-    key = _key(compiler, unit)
+    key = _key(compiler.dialect, unit)
+    symbols = {member: _symbol(member) for member in members} or {key: "kernel"}
     try:
-        library = _open(key, image)
-        _loaded.update({member: library[_symbol(member)] for member in members} or {key: library["kernel"]})
+        library = _open(cache.key(image), image)
+        _loaded.update({(each, compiler.identity): _function(library, name) for each, name in symbols.items()})
     except (OSError, AttributeError) as error:
         reraise_interruption(error)
         return BuildError(f"the C compiler {compiler.words[0]} gave a library that can't be loaded: {error}")
-    cache.store("cpu", key, ".so", image)
+    cache.store("cpu", key, ".so", image + compiler.identity.encode())
     for member in members:
         cache.store("cpu", member, ".member", key.encode())
     return None
@@ -152,7 +214,9 @@ def _open_in(folder: str | None, key: str, image: bytes) -> ctypes.CDLL:
     with tempfile.NamedTemporaryFile(prefix=f"sferic-{key}-", suffix=".so", dir=folder) as file:
         file.write(image)
         file.flush()
-        return ctypes.CDLL(file.name)
+        library = ctypes.CDLL(file.name)
+    vars(library).update(digest=key, image=image)  # for `binaries`
+    return library
 
 
 def _is_whole(image: bytes) -> bool:

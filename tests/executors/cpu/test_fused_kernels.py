@@ -95,7 +95,8 @@ def test_random_programs(seed):
     check_program(seed)
 
 
-def test_without_a_compiler_torch_runs_the_graph(monkeypatch):
+def test_without_a_compiler_torch_runs_the_graph(monkeypatch, tmp_path):
+    monkeypatch.setenv("SFERIC_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CC", "no-such-compiler")
     assert "no-such-compiler" in cpu.executor.unavailable()
     with pytest.warns(sferic.SfericWarning, match="no-such-compiler") as caught:
