@@ -11,6 +11,7 @@ import torch
 from attrs import evolve
 
 from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.ops.backward import goes_backward
 from sferic.ir.reference import evaluate, run_node
 from sferic.ir.regions import Region
 from sferic.registry import Kernel
@@ -56,12 +57,15 @@ def checked_kernel(kernel: Kernel, node: Node, link: Callable[[Graph], Run]) -> 
 
 def check_first_call(run: Run, stages: dict[str, Graph], autocast: Sequence[str]) -> Run:
     """Wrap a program so that its first result is compared with the captured graph's. This checks the passes."""
-    captured = stages["captured"]
+    if goes_backward(stages["captured"]):  # which has no nodes that could run until it is differentiated
+        names = [*stages]
+        stages = {name: stages[name] for name in names[names.index("autograd") :]}
+    captured = next(iter(stages.values()))
     if any(node.effect is Effect.EXTERNAL for node in captured.walk()):
         return run  # a reference run would repeat the effect
     passed = False
     # The comparison reads everything at once, so it must wait for copies and for other streams.
-    is_asynchronous = any(node.effect is Effect.SYNC for node in stages["functionalize"].walk())
+    is_asynchronous = any(node.effect is Effect.SYNC for node in stages["autograd"].walk())
     wait: Callable[[], None] = torch.cuda.synchronize if is_asynchronous else lambda: None
 
     def run_reference(graph: Graph, inputs: Sequence[Any], state: Any) -> list[Any]:

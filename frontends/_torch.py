@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
+from torch.utils.hooks import RemovableHandle
 
 from sferic.ir._torch import (
     ATTENTION,
@@ -101,6 +103,44 @@ def saves_number(result: torch.Tensor) -> bool:
     return saved is not None and saved.data is not None
 
 
+TENSOR_HOOKS, ACCUMULATION_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+_Accumulator = private("torch._C:_functions.AccumulateGrad")
+_unhooked: dict[int, set[int]] = {}  # the ids of the leaves that had no such hook, by the number of hooks ever hung
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """The leaf whose gradient an autograd node accumulates, if it is such a node."""
+    return node.variable if type(node) is _Accumulator else None
+
+
+def has_accumulator_hooks(*leaves: torch.Tensor) -> bool:
+    """Whether Python code has hung a hook on the node of any of these leaves. Only hanging another tells."""
+    known = _unhooked.get(RemovableHandle.next_id, set())
+    if known.issuperset(map(id, leaves)):
+        return False
+    with torch.enable_grad():
+        nodes = [get_gradient_edge(leaf).node for leaf in leaves if leaf.requires_grad and id(leaf) not in known]
+    for register in (register for node in nodes for register in (node.register_hook, node.register_prehook)):
+        with register(len) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    _unhooked.clear()
+    _unhooked[RemovableHandle.next_id] = known.union(map(id, leaves))
+    return False
+
+
+def why_node_raises(node: Any) -> str | None:
+    """The error of an autograd node whose saved tensors are freed or overwritten."""
+    try:
+        for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
+            saved = getattr(node, name)
+            if type(saved) is not tuple and (saved.data is None or saved.unpack_hook is None):
+                getattr(node, name.removeprefix("_raw"))
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
 def checkpoint_decorators() -> list[Any]:
     """What `checkpoint` calls as `(function, args, kwargs, **options)` when it is a decorator, if it can be one."""
     from torch.utils import checkpoint
@@ -177,7 +217,7 @@ UNRECORDABLE = [
 # --- Torch's global state
 
 _DeviceContext = private("torch.utils._device:DeviceContext")
-_function_modes = private("torch.overrides:_get_current_function_mode_stack")
+function_modes = private("torch.overrides:_get_current_function_mode_stack")
 _in_transform = private("torch._C:_are_functorch_transforms_active")
 _in_jit_trace = private("torch._C:_is_tracing")
 
@@ -220,7 +260,7 @@ AMBIENT: list[tuple[Callable[..., Any], tuple[Any, ...]]] = [
 
 def default_devices() -> tuple[torch.device | None, ...]:
     """For each active function mode, the default device that it sets, or None if it is of another kind."""
-    modes = _function_modes()
+    modes = function_modes()
     return tuple(mode.device if type(mode) is _DeviceContext else None for mode in modes)
 
 

@@ -185,6 +185,8 @@ any_autocast: Callable[[], bool] = private("torch._C:_is_any_autocast_enabled")
 without_autocast: Callable[[], Any] = private("torch._C:_DisableAutocast")
 storage_of: Callable[[Tensor], int] = private("torch._C:_storage_address")
 # Whether the running backward pass has no `inputs`, so that it runs every node.
+# Whether the running backward pass has `retain_graph` set.
+retains_graph: Callable[[], bool] = private("torch._C:_autograd._get_current_graph_task_keep_graph")
 runs_every_node: Callable[[], bool] = private("torch.autograd:_is_checkpoint_valid")
 _will_execute = private("torch._C:_will_engine_execute_node")
 _unsafe_view = private("torch:ops.aten._unsafe_view.default")
@@ -198,6 +200,14 @@ def version_of(tensor: Tensor) -> int:
 _set_versions = private("torch._C:_autograd._unsafe_set_version_counter")
 # Given True: the innermost (pack, unpack) hooks on saved tensors, or None.
 saved_tensor_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
+
+
+def has_saved_tensor_hooks() -> bool:
+    return saved_tensor_hooks(True) is not None
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
 
 
 def set_version(tensor: Tensor, version: int) -> None:

@@ -60,6 +60,17 @@ def written_inputs(graph: Graph) -> frozenset[Value]:
     return frozenset(roots.get(target, target) for target in targets).intersection(graph.inputs)
 
 
+def returns_history(captured: Graph) -> bool:
+    """Whether the caller of a graph that still has its writes can go backward into it."""
+    if any(output.requires_grad for output in captured.outputs):
+        return True
+    writes = (node for node in captured.nodes if node.writes and node.op not in traits.updates_statistics)
+    tracked = [node for node in writes if any(value.requires_grad for value in node.inputs)]
+    roots = storages(captured) if tracked else {}
+    held = {roots.get(value, value) for value in captured.inputs + captured.outputs} if tracked else set()
+    return any(roots.get(v, v) in held for node in tracked for v in values_in(node.args[at] for at in node.writes))
+
+
 class Lifetimes:
     """From which node to which each storage is in use. A storage is named by the value that first has it."""
 

@@ -81,6 +81,7 @@ multiplies_matrices = Trait()  # and so does its gradient, which autocast narrow
 attends = Trait()  # it chooses a kernel by torch's switches for attention
 maps_over_lists = Trait()  # a `_foreach_` op that equals the ordinary op of that name on each tensor
 stops_gradient = Trait()  # its result never requires grad
+returns_statistics = Trait()  # its gradient rule reads them from its later results, which have no history
 has_sparse_gradient = Trait()
 follows_precision = {kind: Trait() for kind in ("matmul", "conv", "rnn")}  # torch's switch for TF32 or bfloat16
 

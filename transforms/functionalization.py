@@ -18,12 +18,12 @@ from sferic.ir.facts import assuming, known_at_least, known_equal
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.inference import out_of_place, without_out, writes_of
 from sferic.ir.operators import Op, active_builder, aten, prims
-from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint
+from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, leaf
 from sferic.ir.ops.memory import apply, depends_on_layout, own, unversioned, update
 from sferic.ir.regions import Region
 from sferic.ir.rewriting import as_tuple, inline, rewrite
 from sferic.ir.saves import saves_of_applied, saves_of_item
-from sferic.ir.storage import written_inputs
+from sferic.ir.storage import returns_history, written_inputs
 from sferic.ir.values import Argument, Value, map_values, values_in
 from sferic.transforms.aliases import AliasTable
 from sferic.transforms.write_back import emit_write_back
@@ -47,6 +47,7 @@ class _Functionalizer:
         self.graph = graph
         self.builder = Builder.like(graph)
         self.table = AliasTable(self.builder)
+        self.saves = returns_history(graph)  # or no backward comes after the call, to read what it has written over
         for value in graph.inputs:
             self.table.alias(value).storage.input = value
         for group in overlaps:
@@ -58,13 +59,13 @@ class _Functionalizer:
         """Give the core a copy of each written input, or the write-back would overwrite what backward has saved."""
         targets = written_inputs(self.graph)
         read = (value for node in self.graph.nodes if node.op not in traits.detaches for value in node.inputs)
-        if targets and any(value.requires_grad for value in read):
+        if self.saves and targets and any(value.requires_grad for value in read):
             for alias in map(self.table.alias, self.graph.inputs):
                 if alias.recorded in targets or any(other.recorded in targets for other in alias.storage.overlaps):
                     alias.value = own(alias.value, alias.value.strides)
 
     def run(self) -> None:
-        has_data = any(node.op.name == unversioned.name for node in self.graph.nodes)
+        has_data = self.saves and any(node.op.name == unversioned.name for node in self.graph.nodes)
         checkpoints = 0
         for node in self.graph.nodes:
             self.builder.source = node.source
@@ -75,6 +76,8 @@ class _Functionalizer:
                 self.mutation(node)
             elif node.aliases:
                 self.view(node)
+            elif node.op == leaf and not self.saves:
+                self.leaf(node)
             else:
                 self.builder.append(self.with_current_args(node))
             if has_data and (node.writes or not node.aliases) and any(out.requires_grad for out in node.outputs):
@@ -111,6 +114,11 @@ class _Functionalizer:
             aliases[0].value = table.regenerate(aliases[0])
         else:
             self.builder.append(node)
+
+    def leaf(self, node: Node) -> None:
+        """A new history in the same memory."""
+        self.builder.append(self.with_current_args(node))
+        self.table.derive(node.output, node.output, self.table.alias(node.args[0]), None).history = node.output
 
     def foreach(self, node: Node, calls: list[Node]) -> None:
         for at, call in enumerate(calls):
@@ -265,7 +273,9 @@ def _cast_like(value: Value, target: Value) -> Value:
 
 def _replacing(target: Value, value: Value) -> Value:
     """`value`, in place of all of `target`. As in eager, the old contents get a gradient of zeros, not None."""
-    return update(target, value, ()) if target.requires_grad else value
+    if target.requires_grad:
+        return update(target, value, ())  # type: ignore[no-any-return]
+    return prims.reshape(value, value.shape) if value.requires_grad else value  # a history of its own
 
 
 def _copy(target: Value, source: Any, non_blocking: bool = False) -> Value | None:

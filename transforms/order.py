@@ -10,10 +10,19 @@ from collections.abc import Callable, Sequence
 from attrs import frozen
 
 from sferic.ir.graph import Graph
+from sferic.ir.ops.backward import goes_backward
 from sferic.ir.regions import AutogradRegion, CudaGraphRegion
 from sferic.ir.rewriting import Pass, map_nested
+from sferic.ir.storage import returns_history
 from sferic.transforms import Claims
-from sferic.transforms.autograd import differentiate, locate_saves, route_gradients, without_stale_saves
+from sferic.transforms.autograd import (
+    differentiate,
+    expand_backwards,
+    locate_saves,
+    mark_edges,
+    route_gradients,
+    without_stale_saves,
+)
 from sferic.transforms.cuda_graphs import capture_cuda_graphs
 from sferic.transforms.functionalization import functionalize
 from sferic.transforms.pin import pin
@@ -35,20 +44,24 @@ class PassContext:
 
 def _functionalize(graph: Graph, context: PassContext) -> Graph:
     graph = protect_transfers(graph)
-    graph = route_gradients(graph)
-    graph = locate_saves(graph, context.overlaps)
+    if returns_history(graph):
+        graph = route_gradients(graph)
+        graph = locate_saves(graph, context.overlaps)
     graph = functionalize(graph, context.overlaps)
+    graph = mark_edges(graph)
     return own_early(graph)
 
 
 def _simplify(graph: Graph, context: PassContext) -> Graph:
-    graph = without_gradients(graph)
+    if not goes_backward(graph):
+        graph = without_gradients(graph)
     return simplify(graph)
 
 
 def _autograd(graph: Graph, context: PassContext) -> Graph:
     graph = context.claims.match_patterns(graph, with_gradient=True)
     graph = context.claims.arrange(graph)
+    graph = expand_backwards(graph, context.claims)
     graph = differentiate(graph, context.claims)
     return inline_write_back(graph)
 

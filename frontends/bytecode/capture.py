@@ -11,6 +11,7 @@ from attrs import evolve, frozen
 from sferic.frontends.bytecode.causes import explain_recording
 from sferic.frontends.bytecode.driver import Plan
 from sferic.frontends.bytecode.frames import without_interpreter
+from sferic.frontends.bytecode.histories import Histories
 from sferic.frontends.bytecode.interpreter import Interpreter, Refusal, has_changed_nothing, summary
 from sferic.frontends.bytecode.outside import Policy
 from sferic.frontends.bytecode.recipes import CannotRebuild, Recipes
@@ -23,6 +24,7 @@ from sferic.ir._torch import saved_tensor_hooks
 from sferic.ir.errors import is_interruption, reraise_interruption
 from sferic.ir.graph import Effect, Graph
 from sferic.ir.raising import raises_too_late
+from sferic.ir.storage import returns_history
 
 _GUARDS_OF_A_REFUSAL = 5_000
 
@@ -148,12 +150,14 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     recipes = Recipes(outside)
     for close in vm.finalizers:
         close()
+    histories = Histories(vm)
     for function, args, _ in vm.containers.lasting_effects():
         recipes.step(function, *args)
-    operand = recipes.operand(result)
+    operand = histories.describe(recipes, recipes.operand(result))
     outside.guard_aliases()
     vm.containers.guard_aliases()
-    graph, causes = explain_recording(recorder.finish(name), recorder.symbols, [path for path, _ in outside.inputs])
+    graph = histories.detach_outputs(recorder.finish(name))
+    graph, causes = explain_recording(graph, recorder.symbols, [path for path, _ in outside.inputs])
     for function, args in recorder.state.changes():
         recipes.step(function, *args)
     written = tuple(sorted(recorder.written))
@@ -165,7 +169,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
         raise Unrecordable(f"it would have to run {node.op} twice, whose effect can't be undone")
     if outside.rehearsal and outside.rehearsal.rewrites_history():
         raise Unrecordable("it writes to an input that has an autograd history, which can't be undone")
-    tracked = any(output.requires_grad for node in graph.nodes for output in node.outputs)
+    tracked = returns_history(graph) and any(output.requires_grad for node in graph.nodes for output in node.outputs)
     with recorder.paused():
         overlaps = overlap_groups([value for _, value in outside.inputs], written, tracked) if written else ()
     whole = evolve(

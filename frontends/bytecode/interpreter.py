@@ -267,8 +267,10 @@ class Interpreter:
     def _refusal(self, reason: str, transient: bool, where: Source | None, opacity: Opacity) -> Refusal:
         if where is None or not is_users(where.file):
             where = self.users_line() or where or self.locate()
-        # A later segment is free to miss, and a transform can be called as a whole.
-        if (self.recorder.builder.is_irreversible or self.recorder.transforms.depth) and not self.is_past_limit():
+        # A later segment is free to miss, and a transform or a backward can be called as a whole.
+        recorder = self.recorder
+        can_split = recorder.builder.is_irreversible or recorder.transforms.depth or recorder.goes_backward
+        if can_split and not self.is_past_limit():
             opacity = max(opacity, Opacity.UNKNOWN)
         return Refusal(reason, where, transient, opacity)
 

@@ -41,6 +41,7 @@ class TorchRecorder(Recorder):
     state: GlobalState
     has_met_native_code = False  # that is why it has failed
     open_blocks = 0  # such as autocast's, which were entered unrecorded, less those that were left
+    goes_backward = False  # a backward has begun inside the call
     rehearsal: Rehearsal | None = None
 
     def __enter__(self) -> Self:
@@ -104,6 +105,7 @@ class TorchRecorder(Recorder):
             return OUTSIDE
         value = getattr(tensor, name)
         is_known = name in _OF_THE_TYPE or name in _OPS or name.startswith("is_")
+        is_known |= name == "grad" and self.knows(value)
         if not is_known and not (name in _OF_AUTOGRAD and (value is None or value is False)):
             self.fail(f"a tensor's `{name}` is read")
         return value
@@ -112,6 +114,8 @@ class TorchRecorder(Recorder):
         if self.value(tensor) is not None:
             if name == "grad" and self.is_input(tensor):
                 return OUTSIDE
+            if name == "grad" and (value is None or self.goes_backward):  # if it outlives the call, see `Histories`
+                return setattr(tensor, name, value)
             if name == "requires_grad" and self.can_set_requires_grad(tensor, value):
                 return setattr(tensor, name, value)
             if name == "data" and self._is_alias(tensor, value):

@@ -13,7 +13,7 @@ from sferic.ir.definitions import defining_built_ins
 
 _FAMILIES = (
     # Sferic's own ops.
-    "primitives", "scalars", "memory", "autograd", "streams", "collectives", "triton_kernels",
+    "primitives", "scalars", "memory", "autograd", "tapes", "backward", "streams", "collectives", "triton_kernels",
     # ATen's.
     "elementwise", "activations", "views", "factories", "copies", "reductions", "normalization", "indexing", "losses",
     "matmul", "windows", "recurrent", "randomness", "attention",

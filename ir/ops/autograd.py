@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from attrs import evolve, frozen
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
-from torch.utils.weak import TensorWeakRef
 
 from sferic.ir._torch import (
     base_of,
-    history_of,
     set_grad_enabled,
     skip_dynamo_recursively,
     statistics_saved_for,
     will_run,
 )
-from sferic.ir.definitions import alias_rule, effect_rule, gradient, implementation, type_rule, wrapped_call
+from sferic.ir.definitions import alias_rule, effect_rule, gradient, implementation, type_rule
 from sferic.ir.graph import Effect
-from sferic.ir.inference import call_overload, flatten_results
 from sferic.ir.operators import Op
-from sferic.ir.ops.memory import grafted
 from sferic.ir.sizes import Dim
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
@@ -223,6 +217,12 @@ def fill_context(context: CustomContext, function: type[torch.autograd.Function]
     context.__dict__ = attributes
 
 
+def backward_of(function: Any, context: CustomContext, grads: Sequence[Tensor | None]) -> Any:
+    """Call the user's backward."""
+    backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    return backward(context, *([list(grads)] if getattr(function, "boxed_grads_call", False) else grads))
+
+
 @frozen(eq=False)
 class FinishedForward:
     """What the user's forward returned, and what it told its `ctx`."""
@@ -233,6 +233,7 @@ class FinishedForward:
     saved: Sequence[Tensor | None]
     materialize: bool
     dirty: Sequence[Tensor] = ()
+    call_backward: Callable[..., Any] = backward_of
 
 
 class Custom(torch.autograd.Function):
@@ -252,18 +253,16 @@ class Custom(torch.autograd.Function):
         ctx.mark_non_differentiable(*[result for result, flag in flagged if isinstance(result, Tensor) and not flag])
         ctx.mark_dirty(*finished.dirty)
         ctx.set_materialize_grads(finished.materialize)
-        ctx.context = finished.context
+        ctx.context, ctx.call_backward = finished.context, finished.call_backward
         return tuple(results)
 
     @staticmethod
     @skip_dynamo_recursively
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         context, needed = ctx.context, ctx.needs_input_grad[1:]
-        function = context._sferic_function
-        backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
         context.saved_tensors, context.needs_input_grad = ctx.saved_tensors, needed
         try:
-            found = backward(context, *([list(grads)] if getattr(function, "boxed_grads_call", False) else grads))
+            found = ctx.call_backward(context._sferic_function, context, grads)
         finally:
             context.saved_tensors = ()
         found = found if isinstance(found, tuple) else (found,)
@@ -276,97 +275,6 @@ def _custom(inputs: Sequence[Any], *forward: Any) -> tuple[Any, ...]:
     context = CustomContext()
     results = Custom.apply(FinishedForward(context, *forward), *inputs)
     return *[result for result in results if result is not None], context
-
-
-# The generic gradient rule: an op runs under torch's own autograd, and backward calls torch's formula.
-
-tape = Op("autograd.tape")
-"""`tape(op, tracked, *args)` gives the op's outputs, then a GradientTape. `tracked` has a flag for each tensor."""
-
-vjp = Op("autograd.vjp")
-"""`vjp(tape, grads, _)` gives the gradient, or None, of each tracked tensor of a GradientTape."""
-
-
-@frozen(eq=False)
-class GradientTape:
-    """A small graph of torch's autograd, cut off from the rest. It keeps alive only what its ops have saved."""
-
-    leaves: Sequence[Tensor]
-    results: Sequence[Tensor | None]  # only their histories
-    stops: Sequence[GradientEdge] = ()  # inner tensors that count as further leaves: no gradient goes on from them
-    isolated: Sequence[tuple[TensorWeakRef, TensorWeakRef]] = ()  # each argument, and what the op got in its place
-    is_derived: bool = False  # it is the history of another tape's gradients, and may lead into that one's nodes
-
-
-wrapped_call(tape)(lambda op, tracked, *args: (op, args))
-
-
-@implementation(tape)
-def _tape(op: Op, tracked: Sequence[bool], *args: Any) -> tuple[Any, ...]:
-    flags = iter(tracked)
-    leaves: list[Tensor] = []
-    pairs = []
-
-    def isolate(argument: Any) -> Any:
-        if type(argument) in (tuple, list):
-            return tuple(map(isolate, argument))
-        if not isinstance(argument, Tensor):
-            return argument
-        isolated = argument.detach()
-        if next(flags):
-            leaves.append(leaf_like(argument))
-            isolated = grafted(isolated, leaves[-1])
-        pairs.append((TensorWeakRef(argument), TensorWeakRef(isolated)))
-        return isolated
-
-    function = implementation.find(op) if op.is_own else None
-    with torch.enable_grad():
-        args = isolate(args)
-        results = flatten_results(function(*args) if function else call_overload(op, args))
-        ends = [
-            history_of(result) if isinstance(result, Tensor) and result.requires_grad else None for result in results
-        ]
-    outputs = [result.detach() if isinstance(result, Tensor) else result for result in results]
-    return *outputs, GradientTape(leaves, ends, isolated=pairs)
-
-
-@implementation(vjp)
-def tape_vjp(
-    recorded: GradientTape, grads: Sequence[Tensor | None], _: object = (), retain: bool = True
-) -> tuple[Tensor | None, ...]:
-    """With grad mode on, the gradients have a history that leads to the tape's leaves and to `grads`."""
-    for argument, isolated in ((first(), second()) for first, second in recorded.isolated):
-        # Eager would have saved the argument itself, and would see `argument.data = other`.
-        if argument is not None and isolated is not None and not isolated.is_set_to(argument):
-            isolated.data = argument.data
-    ends = [(end, grad) for end, grad in zip(recorded.results, grads, strict=True) if end is not None]
-    seeds = [(end, grad.to_dense() if grad.is_sparse else grad) for end, grad in ends if grad is not None]
-    inputs: list[Any] = [*recorded.leaves, *recorded.stops]
-    if not ends:
-        return (None,) * len(inputs)
-    if not seeds:  # torch still calls the op's backward, and a custom op's is given zeros
-        with torch.enable_grad():
-            seeds = [(_NoGradient.apply(*[end for end, _ in ends]), torch.zeros(()))]
-    results, given = zip(*seeds, strict=True)
-    options = {"retain_graph": retain, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
-    with ExitStack() as hooks:
-        for stop in recorded.stops:
-            hooks.enter_context(stop.node.register_prehook(functools.partial(_without_gradient, stop.output_nr)))
-        return torch.autograd.grad(results, inputs, given, **options)
-
-
-class _NoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *results: Tensor) -> Tensor:
-        return torch.zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        return (None,) * len(ctx.needs_input_grad)
-
-
-def _without_gradient(position: int, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    return (*grads[:position], None, *grads[position + 1 :])
 
 
 # The ops of a replay graph, which transforms/autograd/replay.py builds and explains.
@@ -439,6 +347,10 @@ def _divert(result: Any, detoured: Any) -> None:
         if output_node is None or not will_run(output_node):
             return None
         detour_node.diverted = grads[position]
-        return _without_gradient(position, grads)
+        return without_gradient(position, grads)
 
     result.grad_fn.register_prehook(take)
+
+
+def without_gradient(position: int, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return (*grads[:position], None, *grads[position + 1 :])

@@ -295,6 +295,9 @@ def _(x: Value, weight: Any, bias: Any, mean: Value, variance: Value, training: 
     return _channel_norm(x, statistics, weight, bias), *saved, *running
 
 
+traits.returns_statistics(aten.native_batch_norm, aten._native_batch_norm_legit_functional)
+
+
 @gradient(aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit_functional)
 def _(grad: Any, out: Any, x: Value, weight: Any, bias: Any, *args: Any) -> Any:
     training, epsilon = args[2], args[4]

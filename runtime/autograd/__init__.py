@@ -1,7 +1,7 @@
 """Running an autograd region: its forward in one go, then one node of torch's autograd graph for each piece.
 
 `transforms/autograd/__init__.py` explains the design and its terms. `compiled.py` has the node of a compiled piece,
-`tapes.py` that of a tape, and `checkpoints.py` serves a compiled call that stands inside a user's checkpoint.
+and `ir/ops/tapes.py` that of a tape. `checkpoints.py` serves a compiled call that stands inside a user's checkpoint.
 """
 
 import functools
@@ -12,10 +12,10 @@ from sferic.ir._torch import set_grad_enabled
 from sferic.ir.graph import Graph
 from sferic.ir.ops.autograd import Custom, CustomContext, FinishedForward, make_first_order
 from sferic.ir.ops.memory import grafted
+from sferic.ir.ops.tapes import attach_tape
 from sferic.ir.regions import AutogradRegion, CompiledPiece, CustomPiece, EagerPiece, TapePiece
 from sferic.runtime._torch import has_saved_tensor_hooks
 from sferic.runtime.autograd.compiled import CompiledBackward, modified_in_place
-from sferic.runtime.autograd.tapes import attach_tape
 
 Generate: TypeAlias = Callable[[Graph, bool], Callable[..., tuple[Any, ...]]]
 Attach: TypeAlias = Callable[[list[Any]], Sequence[Any]]  # from the slots to a piece's results, with their history

@@ -26,11 +26,17 @@ Then `differentiate`, in `region.py`, runs the rest in this order and packs the 
     extraction.py   takes the forward graph and the backward graphs out of the joint one
     replay.py       builds the replay graphs
 
+A backward that the function itself runs needs none of that: `backward.py` turns it into nodes of the same graph.
+
 The ops are in `ir/ops/autograd.py`, and the region in `ir/regions.py`. `runtime/autograd/` runs it.
 """
 
+from sferic.transforms.autograd.backward import expand_backwards, mark_edges
 from sferic.transforms.autograd.exposure import locate_saves, without_stale_saves
 from sferic.transforms.autograd.region import differentiate, generic_ops
 from sferic.transforms.autograd.routing import route_gradients
 
-__all__ = ["differentiate", "generic_ops", "locate_saves", "route_gradients", "without_stale_saves"]
+__all__ = [
+    "differentiate", "expand_backwards", "generic_ops", "locate_saves", "mark_edges", "route_gradients",
+    "without_stale_saves",
+]  # fmt: skip

@@ -21,6 +21,7 @@ from sferic.ir.rewriting import replace_inputs
 from sferic.ir.saves import RESULT, ExposedTensor, SavedTensor
 from sferic.ir.storage import storages
 from sferic.ir.values import Value, values_in
+from sferic.transforms.autograd.pieces import checkpoints
 
 _SAME_ELEMENTS = (aten.detach.default, unversioned, leaf, grad_via, custom)
 
@@ -128,6 +129,12 @@ def _read_by_checkpoint(value: Value, start: int, locator: _Locator, builder: Bu
     if not value.is_tensor or locator.defined_at.get(value, -1) > start:
         return value
     is_argument = value in locator.graph.nodes[start].inputs
+    writes = [
+        write for write in locator.writes.get(locator.root(value), ()) if write.position > start and write.counter
+    ]
+    if writes and not is_argument and writes[0].position > locator.checkpoint_ends[start]:
+        source = locator.graph.nodes[writes[0].position].source
+        raise SfericError(f"can't compile a write to a tensor that a checkpoint will read again, at {source}")
     saved = locator.with_exposure(SavedTensor(0, is_itself=True), value, start, checks_version=is_argument)
     if saved.exposed is None:
         return value
@@ -146,6 +153,7 @@ class _Locator:
     def __init__(self, graph: Graph, overlaps: Collection[Sequence[int]]) -> None:
         self.graph = graph
         self.defined_at = {output: at for at, node in enumerate(graph.nodes) for output in node.outputs}
+        self.checkpoint_ends = {each.start: each.stop for each in checkpoints(graph)}
         self.parents: dict[Value, Value] = {}  # what each view or alias was taken from
         self.roots: dict[Value, Value] = {}
         self.counters: dict[Value, Value] = {}  # the root, or the `.data` of it, whose version counter a view shares

@@ -18,10 +18,11 @@ from sferic.ir.definitions import Rule, is_built_in
 from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node, binders, bindings, producers
-from sferic.ir.operators import Op, aten, prims
-from sferic.ir.ops.autograd import begin_checkpoint, cached_cast, custom, end_checkpoint, grad_via, leaf, reread, tape
+from sferic.ir.operators import Op, active_builder, aten, prims
+from sferic.ir.ops.autograd import begin_checkpoint, cached_cast, custom, end_checkpoint, grad_via, leaf, reread
 from sferic.ir.ops.memory import conform, own
 from sferic.ir.ops.normalization import saved_statistics
+from sferic.ir.ops.tapes import tape
 from sferic.ir.ops.terms import sum_to, term
 from sferic.ir.rewriting import expand, replace_inputs
 from sferic.ir.saves import RESULT, ExposedTensor, SavedTensor
@@ -136,6 +137,26 @@ def _is_light(op: Op) -> bool:
     return op in traits.cheap or (op.namespace == "aten" and torch.Tag.pointwise in op.overload.tags)
 
 
+class StatisticsDecomposer:
+    """Decomposes norms and losses, so that backward can use their row statistics in place of their whole results."""
+
+    def __init__(self, claims: Claims) -> None:
+        self.claims = claims
+        self._without_statistics: set[object] = set()  # ops
+
+    def decompose(self, node: Node) -> tuple[Value, ...] | None:
+        if node.op in self._without_statistics or node.effect or is_light(node) or not self.claims.decomposes(node):
+            return None
+        nodes = active_builder().nodes
+        start = len(nodes)
+        results = expand(node)
+        if results and any(part.op in traits.reduces for part in nodes[start:]):
+            return results
+        del nodes[start:]
+        self._without_statistics.add(node.op)
+        return None
+
+
 class _ForwardEmitter:
     """Copies the lowered graph into the joint one, without its markers."""
 
@@ -146,7 +167,7 @@ class _ForwardEmitter:
         self.renamed: dict[Value, Value] = {}
         self.parts: list[list[Node]] = []  # what each node of the lowered graph has become
         self.reached: set[int] = set()  # the positions of the nodes that are in some piece
-        self._without_statistics: set[object] = set()  # ops
+        self._decomposer = StatisticsDecomposer(claims)
 
     def joint_value(self, value: Value) -> Value:
         """What stands in the joint graph for a value of the lowered one."""
@@ -161,27 +182,15 @@ class _ForwardEmitter:
             node, start = replace_inputs(original, self.renamed), len(builder.nodes)
             builder.source, builder.stem = node.source, None
             if node.op in (grad_via, reread) or (node.op == leaf and position in reached):
-                builder.append(_alias(node.args[0], node.output, node))
+                builder.append(identity(node.args[0], node.output, node))
             elif node.op == custom and position in reached:
                 for result, output in zip(values_in(node.args[1]), node.outputs, strict=False):
-                    builder.append(_alias(result, output, node))
-            elif position in self.lowered.rules and (results := self._decompose_if_it_reduces(node)):
+                    builder.append(identity(result, output, node))
+            elif position in self.lowered.rules and (results := self._decomposer.decompose(node)):
                 self.renamed.update(zip(node.outputs, results, strict=True))
             elif node.op not in (begin_checkpoint, end_checkpoint):
                 builder.append(node)
             self.parts.append(builder.nodes[start:])
-
-    def _decompose_if_it_reduces(self, node: Node) -> tuple[Value, ...] | None:
-        """Decompose a norm or a loss, so that its row statistics can be saved in place of its whole result."""
-        if node.op in self._without_statistics or node.effect or is_light(node) or not self.claims.decomposes(node):
-            return None
-        start = len(self.builder.nodes)
-        results = expand(node)
-        if results and any(part.op in traits.reduces for part in self.builder.nodes[start:]):
-            return results
-        del self.builder.nodes[start:]
-        self._without_statistics.add(node.op)
-        return None
 
     def custom_saves(self, position: int) -> Iterator[tuple[tuple[Value, int], Value]]:
         """Emit what the node saves, if it is a user's `autograd.Function`."""
@@ -257,7 +266,7 @@ class _BackwardReads:
         """What can't be recomputed, such as a random draw, is left to be saved."""
         for node in nodes:
             node = evolve(node, op=prims.cast) if node.op == cached_cast else node
-            if _can_recompute(node) and node.outputs[0] not in substitutes:
+            if can_recompute(node) and node.outputs[0] not in substitutes:
                 for value in node.inputs:
                     if value.is_tensor and value not in substitutes:
                         substitutes[value] = reread(value)
@@ -266,7 +275,7 @@ class _BackwardReads:
     def _recompute(self, node: Node, substitutes: Substitutes) -> None:
         """If one of the node's inputs has a substitute, emit the node again on that, as its outputs' substitute."""
         known = substitutes.keys()
-        if not known.isdisjoint(node.inputs) and known.isdisjoint(node.outputs) and _can_recompute(node):
+        if not known.isdisjoint(node.inputs) and known.isdisjoint(node.outputs) and can_recompute(node):
             outputs = tuple(self.builder.value(output.type, output.name) for output in node.outputs)
             self.builder.append(evolve(replace_inputs(node, substitutes), outputs=outputs))
             substitutes.update(zip(node.outputs, outputs, strict=True))
@@ -285,7 +294,7 @@ class _BackwardEmitter:
         seeds = tuple(builder.input(gradient_type(result), f"{result.name}.grad") for result in results)
         grads: dict[Value, Value] = {}
         for result, seed in zip(results, seeds, strict=True):
-            _accumulate(grads, result, seed)
+            accumulate(grads, result, seed)
         steps = {at: step for at in reversed(piece.positions) if (step := self._differentiate(at, grads, piece))}
         gradients: list[Value | None] = []
         for edge in edges:
@@ -310,7 +319,7 @@ class _BackwardEmitter:
         needed = _needed_by_replay(node, rule, builder.nodes[start:], [grad for _, grad in found])
         self.reads.redirect(start, saver, values_in(given))
         for value, grad in found:
-            _accumulate(grads, value, substitutes.get(grad, grad))
+            accumulate(grads, value, substitutes.get(grad, grad))
         step = self._step(node, needed, position, piece)
         if saver.is_checkpoint or not any(value in substitutes for value in node.inputs[:1]):
             return step
@@ -369,7 +378,7 @@ class _BackwardEmitter:
         return not saved or not saved.isdisjoint(node.inputs)
 
 
-def _accumulate(grads: dict[Value, Value], value: Value, grad: Value) -> None:
+def accumulate(grads: dict[Value, Value], value: Value, grad: Value) -> None:
     """Add to a value's gradient, undoing broadcasts and promotions as torch's engine does."""
     if grad.dtype.is_complex and not value.dtype.is_complex:
         grad = aten.real(grad)
@@ -397,13 +406,13 @@ def _may_be_statistic(saved: SavedTensor) -> bool:
     return saved.argument is None or (saved.argument == RESULT and saved.item > 0)
 
 
-def _can_recompute(node: Node) -> bool:
+def can_recompute(node: Node) -> bool:
     if node.effect or node.op.name.startswith("autograd.") or not all(output.is_tensor for output in node.outputs):
         return False
     return symbols_in(node.outputs) <= symbols_in(node.args)  # or else a size depends on its data
 
 
-def _alias(value: Value, output: Value, node: Node) -> Node:
+def identity(value: Value, output: Value, node: Node) -> Node:
     """An identity that keeps two values' gradients apart, and that simplification then removes."""
     return Node(prims.reshape, (value, output.shape), (output,), node.source, aliases=(0,))
 

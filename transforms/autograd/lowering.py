@@ -13,8 +13,9 @@ from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
 from sferic.ir.inference import is_untyped
 from sferic.ir.operators import Op, aten, prims
-from sferic.ir.ops.autograd import grad_via, reread, tape
+from sferic.ir.ops.autograd import grad_via, reread
 from sferic.ir.ops.memory import apply, own
+from sferic.ir.ops.tapes import tape
 from sferic.ir.raising import may_raise
 from sferic.ir.regions import Region
 from sferic.ir.rewriting import eliminate_dead_code, expand, inline, replace_inputs
@@ -60,7 +61,7 @@ def lower(graph: Graph, claims: Claims) -> LoweredGraph:
     eager_ops: dict[int, EagerOp] = {}
     replaced: dict[Value, Value] = {}
     with Builder.like(graph) as builder, assuming(graph.assumptions):
-        lowerer = _GradientLowerer(builder, claims)
+        lowerer = GradientLowerer(builder, claims)
         for original in graph.nodes:
             node, start = replace_inputs(original, replaced), len(builder.nodes)
             builder.source, builder.stem = node.source, node.outputs[0].name if node.outputs else None
@@ -106,9 +107,18 @@ def gradient_type(value: Value) -> TensorType:
     return TensorType.dense(kind.dtype, kind.shape, kind.device)
 
 
-class _GradientLowerer:
-    def __init__(self, builder: Builder, claims: Claims) -> None:
+def taped(node: Node, builder: Builder) -> Node:
+    """The node, run on a tape, which is one more output."""
+    tracked = tuple(value.requires_grad for value in node.inputs if value.is_tensor)
+    outputs = (*node.outputs, builder.value(ObjectType(), "tape"))
+    aliases = (*(None if at is None else at + 2 for at in node.aliases), None) if node.aliases else ()
+    return Node(tape, (node.op, tracked, *node.args), outputs, node.source, node.effect, aliases=aliases)
+
+
+class GradientLowerer:
+    def __init__(self, builder: Builder, claims: Claims, is_first_order: bool = True) -> None:
         self.builder = builder
+        self.is_first_order = is_first_order  # or else only our own rules will do, whose results can be differentiated
         self.claims = claims
         self.rules: dict[tuple[Value, ...], Rule] = {}  # by the node's outputs
         self.saves: Saves = []  # of the eager op that is being lowered
@@ -133,7 +143,9 @@ class _GradientLowerer:
         if not (any(v.requires_grad for v in node.outputs) and any(v.requires_grad for v in node.inputs)):
             return self.builder.append(node).outputs
         rule = gradient.find(node.op)
-        if foreign := self.claims.gradient(node) or (None if is_built_in(rule) else rule):
+        if not self.is_first_order and rule and not is_built_in(rule):
+            return self._on_tape(node, within)
+        if self.is_first_order and (foreign := self.claims.gradient(node) or (None if is_built_in(rule) else rule)):
             rule = foreign
         elif (
             is_untyped(node)
@@ -158,7 +170,7 @@ class _GradientLowerer:
         return (form and self._expand(node, form)) or self._on_tape(node, within)
 
     def _training_form(self, node: Node) -> Rule | None:
-        return self.claims.training_form(node) or training_form.find(node.op)
+        return (self.claims.training_form(node) if self.is_first_order else None) or training_form.find(node.op)
 
     def _eager_saves_more(self, node: Node) -> bool:
         """Whether eager saves what our rule would recompute from an exposed input, such as the mean of one element."""
@@ -212,12 +224,8 @@ class _GradientLowerer:
         node = replace_inputs(node, {value: self._privately(value) for value in node.inputs if value in private})
         unchecked = [v for v, saved in self.saves if v and saved.exposed and not saved.exposed.checks_version]
         node = replace_inputs(node, {v: data_of(v) for v in unchecked if v in node.inputs and not v.requires_grad})
-        tracked = tuple(value.requires_grad for value in node.inputs if value.is_tensor)
-        outputs = (*node.outputs, self.builder.value(ObjectType(), "tape"))
-        aliases = (*(None if at is None else at + 2 for at in node.aliases), None) if node.aliases else ()
-        args = (node.op, tracked, *node.args)
-        self.builder.append(Node(tape, args, outputs, node.source, node.effect, aliases=aliases))
-        return [self._privately(value) if value in private and not aliases else value for value in node.outputs]
+        self.builder.append(taped(node, self.builder))
+        return [self._privately(value) if value in private and not node.aliases else value for value in node.outputs]
 
     def _alias(self, value: Value) -> Value:
         alias = self.builder.value(as_computed(value.type), value.name)

@@ -15,7 +15,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from attrs import frozen
 
 from sferic.ir.graph import Graph, Node
-from sferic.ir.ops.autograd import begin_checkpoint, custom, end_checkpoint, grad_via, leaf, tape
+from sferic.ir.ops.autograd import begin_checkpoint, custom, end_checkpoint, grad_via, leaf
+from sferic.ir.ops.tapes import tape
 from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 

@@ -11,8 +11,9 @@ from sferic.ir.builder import Builder, strongest_effect
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import scalar
-from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, placeholder, rebase, reread, tape
+from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, placeholder, rebase, reread
 from sferic.ir.ops.memory import own
+from sferic.ir.ops.tapes import tape
 from sferic.ir.regions import (
     AutogradRegion,
     CompiledPiece,

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from sferic.frontends import _functorch
 from sferic.frontends._torch import checkpoint_decorators, leaves_of, nodes_since
+from sferic.frontends.bytecode.backward import Backwards, TracedBackward, TracedHook, edge_of
 from sferic.frontends.bytecode.calls import DECLINE, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.interpreter import Interpreter
@@ -88,8 +89,9 @@ def _attach(
     known = {id(tensor) for tensor in inputs}
     if any(isinstance(tensor, Tensor) and tensor.grad_fn and id(tensor) not in known for tensor in saved):
         vm.refuse(f"{function.__qualname__} saves a tensor that has a history of its own")
+    traced = TracedBackward(vm)
     outcome = FinishedForward(
-        context, tensors, [id(item) not in constant for item in results], saved, materialize, dirty
+        context, tensors, [id(item) not in constant for item in results], saved, materialize, dirty, traced
     )
     with recorder.paused():
         attached = type(function.__name__, (Custom,), {}).apply(outcome, *inputs)  # type: ignore[attr-defined]
@@ -99,6 +101,7 @@ def _attach(
         if args is not None:
             outputs = [*(tensor for tensor in attached if tensor is not None), context]
             recorder.append(autograd.custom, args, outputs, like=[*(value for value in args[1] if value), None])
+            traced.node = recorder.builder.nodes[-1]
     return [item if tensor is None else tensor for item, tensor in zip(results, attached, strict=True)]
 
 
@@ -132,9 +135,11 @@ def _register_hook(vm: Interpreter, callee: Any, tensor: Tensor, /, hook: Callab
     value = recorder.value(tensor)
     if _functorch.is_wrapper(tensor):  # its backward is part of this call
         return tensor.register_hook(interpreted(vm, hook))
+    is_own = value is not None and tensor.requires_grad and not recorder.is_input(tensor)
+    traced = TracedHook(vm, hook, edge_of(vm, tensor)) if is_own else hook
     with recorder.paused(), torch.enable_grad():
-        handle = tensor.register_hook(hook)
-        alias = tensor.view_as(tensor) if value is not None and not recorder.is_input(tensor) else None
+        handle = tensor.register_hook(traced)
+        alias = tensor.view_as(tensor) if is_own else None
     if vm.outside.rehearsal:
         vm.outside.rehearsal.on_undo(handle, handle.remove)
     if alias is not None:  # the hook belongs to the tensor as it is now, and it may yet be written to
@@ -148,6 +153,8 @@ def _retain_grad(vm: Interpreter, callee: Any, tensor: Tensor, /) -> None:
     vm.recorder.value(tensor)
     with vm.recorder.paused():
         tensor.retain_grad()
+    if tensor.retains_grad:
+        Backwards.of(vm).retained[id(tensor)] = tensor
     vm.outside.add_effect(Tensor.retain_grad, tensor, observable=False)
 
 

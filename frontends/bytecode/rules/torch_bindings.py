@@ -184,10 +184,8 @@ torch_rule(
     *existing(torch, "autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache"),
 )(run_unrecorded)
 torch_rule(
-    *existing(torch.Tensor, "backward __array__ __repr__ __format__ __deepcopy__ __reduce_ex__ __dlpack__"),
+    *existing(torch.Tensor, "__array__ __repr__ __format__ __deepcopy__ __reduce_ex__ __dlpack__"),
     *existing(torch.Tensor, "register_post_accumulate_grad_hook share_memory_"),
-    torch.autograd.backward,
-    torch.autograd.grad,
 )(run_refused)
 
 

@@ -1,0 +1,221 @@
+"""What is left of autograd's graph when a call that has gone backward returns.
+
+A loss that it returns still has a history, but one that can only raise, since backward has freed what was saved. The
+graph then returns the bare tensor, and the epilogue gives it such a history. So a step saves nothing for its caller.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Collection, Iterable
+from typing import Any, NoReturn
+
+import torch
+from attrs import evolve
+from torch import Tensor
+
+from sferic.frontends._torch import leaf_of, why_node_raises
+from sferic.frontends.bytecode.interpreter import Interpreter
+from sferic.frontends.bytecode.outside import SideEffect
+from sferic.frontends.bytecode.recipes import Recipes
+from sferic.frontends.guards.boundary import EpilogueCall, EpilogueResult, GraphOutput, Operand
+from sferic.frontends.guards.paths import Constant
+from sferic.frontends.recording import Unrecordable
+from sferic.ir.builder import Builder
+from sferic.ir.graph import Graph
+from sferic.ir.operators import aten
+from sferic.ir.ops.autograd import fill_context, observe
+from sferic.ir.rewriting import eliminate_dead_code
+
+# For each function whose graph has failed with a backward inside it, the reason. Its backwards are opaque calls.
+opaque_backwards: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+
+_GRAD = vars(Tensor.__base__)["grad"]
+_ON_HISTORY = (Tensor.register_hook, Tensor.retain_grad, fill_context)
+
+
+def _following(node: Any, ends: Collection[Any] = ()) -> list[Any]:
+    return [] if node in ends else [each for each, _ in node.next_functions if each is not None]
+
+
+def _in_postorder(start: Any, done: Collection[Any], ends: Collection[Any] = ()) -> Iterable[Any]:
+    """The autograd nodes behind one, each after those that it leads to. The caller adds each to `done`."""
+    pending = [start]
+    while pending:
+        if pending[-1] in done:
+            pending.pop()
+        elif waiting := [each for each in _following(pending[-1], ends) if each not in done]:
+            pending += waiting
+        else:
+            yield pending.pop()
+
+
+class LeafSets:
+    """The leaves that each real history leads to. Histories share most of their nodes, so each is visited once."""
+
+    def __init__(self, ends: dict[Any, Tensor] | None = None) -> None:
+        self.ends = ends or {}  # nodes that count as leaves, with their tensors
+        self.tensors: list[Tensor] = []
+        self.bits: dict[Any, int] = {}
+
+    def of_node(self, start: Any) -> int:
+        for node in _in_postorder(start, self.bits, self.ends):
+            if (tensor := self.ends[node] if node in self.ends else leaf_of(node)) is not None:
+                self.bits[node] = 1 << len(self.tensors)
+                self.tensors.append(tensor)
+            else:
+                self.bits[node] = functools.reduce(operator.or_, map(self.bits.__getitem__, _following(node)), 0)
+        return self.bits[start]
+
+    def leaves(self, tensor: Tensor) -> list[Tensor]:
+        if tensor.grad_fn is None:
+            return [tensor] * tensor.requires_grad
+        bits = self.of_node(tensor.grad_fn)
+        return [leaf for at, leaf in enumerate(self.tensors) if bits >> at & 1]
+
+
+def leaves_behind(roots: Iterable[Tensor]) -> list[Tensor]:
+    sets = LeafSets()
+    return list({id(leaf): leaf for root in roots for leaf in sets.leaves(root)}.values())
+
+
+class _Spent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, state: tuple[Tensor, str], *leaves: Tensor) -> Tensor:
+        tensor, ctx.message = state
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> NoReturn:
+        raise RuntimeError(ctx.message)
+
+
+def with_spent_history(tensor: Tensor, message: str, *leaves: Tensor) -> Any:
+    """The tensor, with a history that raises on the way to any of these leaves."""
+    with torch.enable_grad():
+        return _Spent.apply((tensor, message), *(leaves or [torch.empty(0, requires_grad=True)]))
+
+
+def as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_()
+
+
+class Histories:
+    """Settles the histories of the tensors that outlive a call. Make it before the call's effects are described."""
+
+    def __init__(self, vm: Interpreter) -> None:
+        self.vm, self.recorder = vm, vm.recorder
+        self.detached: set[int] = set()  # positions of the graph's outputs
+        self._on_history: list[SideEffect] = []
+        inputs = [value for _, value in vm.outside.inputs if isinstance(value, Tensor)]
+        self._sets = LeafSets({tensor.grad_fn: tensor for tensor in inputs if tensor.grad_fn})
+        self._blocked: dict[Any, tuple[int, str]] = {}  # the leaves that a node can't reach without an error, and that
+        if self.recorder.goes_backward:
+            self._sift_effects()
+
+    def _sift_effects(self) -> None:
+        """Only the last value of each `.grad` is kept. A hook or a `ctx` matters only if some history outlives it."""
+        outside, kept, written = self.vm.outside, [], set()
+        for effect in reversed(outside.effects):
+            function, (owner, *_) = effect.function, effect.args or (None,)
+            if any(function is each for each in _ON_HISTORY) and id(owner) not in outside.paths:
+                self._on_history.insert(0, effect)
+            elif getattr(function, "__self__", None) is not _GRAD:
+                kept.append(effect)
+            elif id(owner) not in written:
+                written.add(id(owner))
+                kept.append(effect)
+        outside.effects[:] = reversed(kept)
+
+    def describe(self, recipes: Recipes, result: Operand) -> Operand:
+        """Complete the epilogue, once all else is in it. Gives the new operand of the result."""
+        if not self.recorder.goes_backward:
+            return result
+        tensors = self._with_gradients(recipes)
+        errors = {output: self._error_of(tensor) for output, tensor in tensors.items() if tensor.grad_fn}
+        if None in errors.values() or self._has_tracked_write():
+            for function, args, _ in self._on_history:
+                if not (isinstance(args[0], Tensor) and args[0].grad_fn and self._error_of(args[0])):
+                    recipes.step(function, *args)
+            leaves = {}
+        else:
+            leaves = {output: EpilogueCall(as_leaf, (output,)) for output in tensors if output not in errors}
+        calls = leaves | {
+            output: self._spent(output, tensors[output], error) for output, error in errors.items() if error
+        }
+        self.detached = {output.position for output in calls}
+        return _prepend(recipes, calls, result)
+
+    def _has_tracked_write(self) -> bool:
+        """Whether a write may have given an input a history."""
+        return any(self.vm.outside.inputs[at][1].grad_fn for at in self.recorder.written)
+
+    def _with_gradients(self, recipes: Recipes) -> dict[GraphOutput, Tensor]:
+        """The outputs that require grad. Those that hold a gradient are given it."""
+        found: dict[GraphOutput, Tensor] = {}
+        while new := {
+            output: tensor
+            for output, tensor in recipes.made.values()
+            if type(output) is GraphOutput and output not in found and getattr(tensor, "requires_grad", False)
+        }:
+            found |= new
+            for tensor in new.values():
+                if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
+                    recipes.step(setattr, tensor, "grad", tensor.grad)
+        return found
+
+    def _error_of(self, tensor: Tensor) -> str | None:
+        """What any backward from the tensor would raise. None if no backward would."""
+        sets, blocked = self._sets, self._blocked
+        leaves = sets.of_node(tensor.grad_fn)
+        for node in _in_postorder(tensor.grad_fn, blocked, sets.ends):
+            behind = [blocked[each] for each in _following(node, sets.ends)]
+            with self.recorder.paused():
+                error = None if node in sets.ends else why_node_raises(node)
+            if error:
+                blocked[node] = sets.bits[node], error
+            else:
+                bits = functools.reduce(operator.or_, (bits for bits, _ in behind), 0)
+                blocked[node] = bits, next((error for _, error in behind if error), "")
+        bits, error = blocked[tensor.grad_fn]
+        if error and bits != leaves:
+            reason = "it keeps a tensor whose history a backward has freed only in part"
+            if self.vm.plan:
+                opaque_backwards[self.vm.plan] = reason
+            raise Unrecordable(reason)
+        return error or None
+
+    def _spent(self, output: GraphOutput, tensor: Tensor, error: str) -> EpilogueCall:
+        leaves = filter(None, map(self.vm.outside.operand, self._sets.leaves(tensor)))
+        is_retained = tensor.retains_grad
+        return EpilogueCall(_retaining if is_retained else with_spent_history, (output, Constant(error), *leaves))
+
+    def detach_outputs(self, graph: Graph) -> Graph:
+        """The graph without the histories that the epilogue stands in for."""
+        if not self.recorder.goes_backward:
+            return graph
+        with Builder.like(graph) as builder:
+            builder.nodes += graph.nodes
+            outputs = [aten.detach.default(out) if at in self.detached else out for at, out in enumerate(graph.outputs)]
+        return eliminate_dead_code(builder.finish(outputs), only=lambda node: node.op == observe)
+
+
+def _retaining(tensor: Tensor, message: str, *leaves: Tensor) -> Tensor:
+    spent: Tensor = with_spent_history(tensor, message, *leaves)
+    spent.retain_grad()
+    return spent
+
+
+def _prepend(recipes: Recipes, calls: dict[GraphOutput, EpilogueCall], result: Operand) -> Operand:
+    """Begin the epilogue with these calls, whose results then stand for the outputs."""
+    made = {output: EpilogueResult(at) for at, output in enumerate(calls)}
+
+    def moved(operand: Operand) -> Operand:
+        if type(operand) is EpilogueResult:
+            return EpilogueResult(operand.position + len(calls))
+        return made.get(operand, operand) if type(operand) is GraphOutput else operand
+
+    recipes.steps[:] = [*calls.values(), *(evolve(step, args=tuple(map(moved, step.args))) for step in recipes.steps)]
+    return moved(result)
