@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -100,6 +102,28 @@ empty_strided: Allocator = private("torch._C:_dynamo.guards._empty_strided_cpu")
 def references(storage: torch.UntypedStorage) -> tuple[int, int]:
     """The storage's reference counts in C++, where each tensor holds one, and in Python."""
     return _C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+def first_bytes(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+    """A storage over the start of another, which it holds. Like any tensor's, it can be resized: it then moves out."""
+    part: torch.UntypedStorage = _C.StorageBase.__getitem__(storage, slice(size))
+    ctypes.c_bool.from_address(part._cdata + resizable_flag()).value = True
+    return part
+
+
+@functools.cache
+def resizable_flag() -> int:
+    """Where a C++ storage keeps `resizable`, which has no setter. It follows the size and one flag. 0 if not found."""
+    size = 12345
+    whole = empty_strided((size,), (1,), torch.uint8).untyped_storage()
+    part = whole[:]
+    offset = ctypes.string_at(part._cdata, 72).find(size.to_bytes(8, sys.byteorder)) + 9
+    flag = ctypes.c_bool.from_address(part._cdata + offset)
+    if offset < 9 or flag.value or not ctypes.c_bool.from_address(whole._cdata + offset).value:
+        return 0
+    flag.value = True
+    is_found, flag.value = part.resizable(), False
+    return offset if is_found else 0
 
 
 def holders(storage: torch.UntypedStorage) -> int:

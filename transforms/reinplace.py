@@ -67,7 +67,8 @@ def _without_needless_copies(graph: Graph, outermost: bool) -> Graph:
         if node.op.name == memory.conform.name and node.args[0] in exact and node.args[0].strides == node.args[1]:
             replaced[node.output] = node.args[0]
             continue
-        if isinstance(node.op, FusionRegion) or node.op.name in ("prims.copy", memory.own.name, memory.conform.name):
+        is_kernel = isinstance(node.op, FusionRegion | LibraryRegion)
+        if is_kernel or node.op.name in ("prims.copy", memory.own.name, memory.conform.name):
             exact.update(node.outputs)
         nodes.append(node)
     return evolve(graph, nodes=tuple(nodes), outputs=tuple([replaced.get(value, value) for value in graph.outputs]))

@@ -4,7 +4,7 @@ This file is the library's part in each step of the `cpu` executor: `prepare`, `
 `build`.
 
 - `matmul.py`, `attention.py`, `convolution.py`, `pooling.py` and `recurrence.py` each turn a node into a C call, or say
-  why torch should run it.
+  why torch should run it. `attention_few.py` does so for a step of decoding, and takes in the growth of its cache.
 - `layout.py` makes convolutions channels-last, and `images.py` describes such tensors to kernels.
 - `absorption.py` merges the fusions beside a kernel into it, and `fused.py` makes block functions of them.
 - `sources.py` reads the C files.
@@ -17,7 +17,16 @@ import torch
 from attrs import evolve
 
 from sferic.executors.cpu import native
-from sferic.executors.cpu.library import absorption, attention, convolution, layout, matmul, pooling, recurrence
+from sferic.executors.cpu.library import (
+    absorption,
+    attention,
+    attention_few,
+    convolution,
+    layout,
+    matmul,
+    pooling,
+    recurrence,
+)
 from sferic.executors.cpu.library.absorption import library_region
 from sferic.executors.cpu.library.fused import Fused
 from sferic.executors.cpu.native import CCall, Lowering
@@ -88,6 +97,7 @@ def declines(node: Node) -> str | None:
 
 def fuse(graph: Graph) -> Graph:
     """Wrap each claimed node in a region of its own. One whose operands have since changed layout may go to torch."""
+    graph = attention_few.join_caches(graph, declines)
     builder = Builder.like(graph)
     copies: dict[tuple[Value, tuple[Dim, ...]], Value] = {}
 

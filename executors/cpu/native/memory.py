@@ -12,13 +12,15 @@ import mmap
 import os
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import TypeAlias
 
 import torch
 from attrs import define
 
 from sferic.ir.errors import ignoring, reraise_interruption
-from sferic.runtime._torch import empty_strided, references
+from sferic.runtime._torch import empty_strided, first_bytes, references, resizable_flag
 
 POOLED_BYTES = 128 << 10  # the C allocator itself reuses smaller blocks
 LARGE_BYTES = 32 << 20  # a larger buffer is kept only if its size has been asked for before
@@ -97,6 +99,15 @@ class _OutputBlock(_Buffer):
         return storage.data_ptr() == self.address and storage.nbytes() == self.size and storage.resizable()
 
 
+Dims: TypeAlias = tuple[int, ...]
+Search: TypeAlias = dict[int, Iterator[_OutputBlock]]  # for each size, the idle blocks that are still to be found
+
+
+def _with_room(size: int) -> int:
+    """Up to a quarter more, so that a growing sequence seldom needs new memory."""
+    return size + -size % max(1 << size.bit_length() >> 3, mmap.PAGESIZE)
+
+
 class MemoryPool:
     """The arenas and output blocks that are kept between calls.
 
@@ -129,8 +140,7 @@ class MemoryPool:
                 if 2 * size >= arena.size or arena.size <= _HUGE_PAGE:  # small calls don't keep a large arena
                     arena.used = self._epoch
                 return arena
-        step = max(1 << size.bit_length() >> 3, mmap.PAGESIZE)  # so that a growing sequence seldom needs a new one
-        arena = Arena(max(size + -size % step, _HUGE_PAGE))
+        arena = Arena(max(_with_room(size), _HUGE_PAGE))
         if not self.lock.locked():
             with self.lock:
                 for outgrown in filter(Arena.is_idle, self._arenas):
@@ -141,16 +151,26 @@ class MemoryPool:
     def give_back(self, arena: Arena) -> None:
         arena.lock.release()
 
-    def tensor(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor:
-        """An ordinary dense tensor of `size` bytes, in the storage of an earlier one that nobody holds any more."""
+    def tensor(
+        self, shape: Dims, strides: Dims, dtype: torch.dtype, size: int, search: Search, varies: bool = False
+    ) -> torch.Tensor:
+        """An ordinary dense tensor of `size` bytes, in the storage of an earlier one that nobody holds any more.
+
+        The outputs of one call share a `search`, so that each goes on from the block where the last stopped. A size
+        that `varies`, as a growing cache's does, is served by blocks with room to spare.
+        """
         if size > MOST_BYTES or self.lock.locked():
             return empty_strided(shape, strides, dtype)
+        room = _with_room(size) if varies and resizable_flag() else size
         with self.lock:
-            block = next(filter(_OutputBlock.is_reusable, self._blocks.get(size, ())), None)
+            if room not in search:
+                search[room] = filter(_OutputBlock.is_reusable, self._blocks.get(room, ()))
+            block = next(search[room], None)
             if block is None:
-                self._admit(block := _OutputBlock(size))
+                self._admit(block := _OutputBlock(room))
             block.used = self._epoch
-            return empty_strided((0,), (1,), dtype).set_(block.storage, 0, shape, strides)
+            storage = block.storage if room == size else first_bytes(block.storage, size)
+            return empty_strided((0,), (1,), dtype).set_(storage, 0, shape, strides)
 
     def age(self, epochs: int = 1) -> None:
         """End an epoch. A buffer that expires while a tensor holds it is freed with that tensor."""

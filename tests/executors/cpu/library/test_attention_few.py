@@ -57,3 +57,59 @@ def test_the_bits_do_not_depend_on_the_threads():
     finally:
         torch.set_num_threads(before)
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+def grow(query, keys, values, key, value):
+    keys, values = torch.cat([keys, key * 2], 2), torch.cat([values, value], 2)
+    return attend(query, keys, values), keys, values
+
+
+def slide(query, keys, values, key, value):
+    keys, values = torch.cat([keys, key], 2), torch.cat([values, value], 2)
+    window = keys[:, :, 1:], values[:, :, 1:]
+    return attend(query, keys, values), *window
+
+
+def read_first(query, keys, values, key, value):
+    keys, values = torch.cat([keys, key], 2), torch.cat([values, value], 2)
+    return attend(query + keys.mean(), keys, values), keys, values
+
+
+def query_the_cache(query, keys, values, key, value):
+    keys, values = torch.cat([keys, key], 2), torch.cat([values, value], 2)
+    return attend(keys[:, :, :1], keys, values), keys, values
+
+
+def read_twice(query, keys, values, key, value):
+    out, keys, values = grow(query, keys, values, key, value)
+    return (attend(out, keys, values),)
+
+
+def step_inputs(length, features, dtype=None):
+    old = [randn(2, 2, length + 1, features, dtype=dtype)[:, :, 1:] for _ in range(2)]
+    new = [randn(2, 2, 2, features, dtype=dtype).transpose(1, 2) for _ in range(2)]
+    return randn(2, 4, 2, features, dtype=dtype), *old, *new
+
+
+@pytest.mark.parametrize("features", [20, 64])
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_a_cache_grows_inside_the_kernel(dtype, features):
+    def inputs(length):
+        return [x.contiguous() for x in step_inputs(length, features, dtype)]
+
+    fast = compiled(grow, *inputs(9), dynamic={1: [2], 2: [2]})
+    for length in (3, 127, 300):
+        args = inputs(length)
+        _, *caches = assert_matches(fast, grow, *args, tolerance=max(1e-5, 2 * torch.finfo(dtype).eps))
+        assert all(map(torch.equal, caches, grow(*args)[1:]))
+    assert library_ops(fast) == [["cat", "cat", "scaled_dot_product_attention"]]
+
+
+@pytest.mark.parametrize(
+    ("function", "joined"),
+    [(slide, 2), (read_first, 1), (query_the_cache, 1), (read_twice, 2), (lambda *args: grow(*args)[:1], 2)],
+)
+def test_other_uses_of_a_cache(function, joined):
+    fast = compiled(function, *step_inputs(9, 16))
+    assert_matches(fast, function, *step_inputs(9, 16))
+    assert library_ops(fast)[0].count("cat") == joined

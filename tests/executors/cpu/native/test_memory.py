@@ -12,7 +12,7 @@ from torch import nn, randn
 import sferic
 from sferic.executors.cpu.native import memory as settings
 from sferic.executors.cpu.native.memory import EPOCH_LAUNCHES, LARGE_BYTES, POOLED_BYTES, SPARE_BYTES, MemoryPool, pool
-from tests.support.cpu_kernels import assert_matches, checked, needs_library
+from tests.support.cpu_kernels import assert_matches, checked, compiled, needs_library
 
 MB = 1 << 20
 AGE_BY_THE_CLOCK = MemoryPool._age_by_the_clock
@@ -26,7 +26,7 @@ def _empty_pool_and_no_timer(monkeypatch):
 
 
 def take(memory, size=POOLED_BYTES):
-    return memory.tensor((size // 4,), (1,), torch.float32, size)
+    return memory.tensor((size // 4,), (1,), torch.float32, size, {})
 
 
 def test_an_output_that_was_dropped_is_reused():
@@ -75,6 +75,24 @@ def test_a_pooled_output_is_an_ordinary_tensor():
     torch.save(out, file)
     assert torch.equal(torch.load(io.BytesIO(file.getvalue())), -x)
     assert torch.equal(out.resize_(400, 300)[:300], -x)
+
+
+def test_a_growing_output_reuses_memory_and_is_an_ordinary_tensor():
+    fast = compiled(torch.neg, randn(300, 300), dynamic={0: [0]})
+    addresses = {fast(randn(rows, 300)).data_ptr() for rows in range(300, 310)}
+    assert len(addresses) == 1 and pool.kept_bytes < 2 * 4 * 300 * 300
+    x, file = randn(301, 300), io.BytesIO()
+    out = fast(x)
+    assert out._base is None and out.untyped_storage().nbytes() == out.nbytes
+    torch.save(out, file)
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue())), -x)
+    row = out[1]
+    del out
+    assert fast(x).data_ptr() not in addresses and torch.equal(row, -x[1])
+    for change in (lambda t: t.resize_(900, 300), torch.Tensor.share_memory_):
+        moved = change(fast(x))
+        fast(x * 2)
+        assert torch.equal(moved[:301], -x)
 
 
 def use_arena(memory, size):
