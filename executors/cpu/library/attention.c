@@ -1,6 +1,8 @@
 // Scaled dot-product attention with a running softmax, a panel of queries against a block of keys at a time.
 #include "attention.h"
 
+#define QUERIES 128  // the most that a thread works on at once
+
 // A query whose keys are all masked gets zeros, as in eager.
 INLINE vec finite_or_zero(vec peak) { return where_f32(peak == (float)-INF, (vec){0}, peak); }
 
@@ -27,44 +29,68 @@ static void scale_lanes(float *column, i64 rows, vec factor) {
   for (i64 d = 0; d < rows; d++) store(column + d * PANEL, load(column + d * PANEL) * factor);
 }
 
-static void attend(const attention *m, i64 head, i64 first, const memories *kept) {
-  float *scores = kept->rest, *spare = scores + KEYS * PANEL, *mixed = spare + KEYS * PANEL;
-  const queries q = pack_queries(m, head, first, mixed + m->value_depth * PANEL);
+// A panel of queries, with its sums over the keys so far.
+typedef struct {
+  queries q;
+  float *mixed;  // value_depth x PANEL
   vec peak[TILE_VECTORS], total[TILE_VECTORS];
-  for (int v = 0; v < TILE_VECTORS; v++) peak[v] = splat_f32(-INF), total[v] = (vec){0};
+} progress;
 
-  for (i64 key = 0, keys = visible_keys(m, q); key < keys; key += KEYS) {
-    const i64 count = least(KEYS, keys - key);
-    masked_scores(m, q, kept->key, key, count, scores, spare);
-    for (i64 j = 0; j < q.width; j += LANES) {
-      const vec shrink = weigh(scores + j, count, &peak[j / LANES], &total[j / LANES]);
-      if (key) scale_lanes(mixed + j, m->value_depth, shrink);
-    }
-    panel_product(m, mixed, key > 0, transposed(from_row(kept->value, key)), scores, m->value_depth, count, q.width);
+static void advance(const attention *m, progress *p, const memories *kept, i64 key, float *scores) {
+  const i64 count = least(KEYS, p->q.visible - key);
+  masked_scores(m, &p->q, kept, key, count, scores);
+  for (i64 j = 0; j < p->q.width; j += LANES) {
+    const vec shrink = weigh(scores + j, count, &p->peak[j / LANES], &p->total[j / LANES]);
+    // After the first blocks, a peak seldom rises.
+    if (key && any_lane(shrink != 1.0f)) scale_lanes(p->mixed + j, m->value_depth, shrink);
   }
+  panel_product(m, p->mixed, key > 0, transposed(from_row(kept->value, key)), scores, m->value_depth, count,
+                p->q.width);
+}
 
+static void conclude(const attention *m, const progress *p, float *buffer) {
+  const queries q = p->q;
   for (i64 j = 0; j < q.width; j += LANES) {
-    const vec sum = where_f32(total[j / LANES] == 0.0f, splat_f32(1), total[j / LANES]);
-    scale_lanes(mixed + j, m->value_depth, 1.0f / sum);
-    if (m->logsumexp.first) {
-      const matrix to = of_head(m, &m->logsumexp, head, first + j);
-      const vec logarithm = finite_or_zero(peak[j / LANES]) + log_f32(sum);
+    const vec sum = where_f32(p->total[j / LANES] == 0.0f, splat_f32(1), p->total[j / LANES]);
+    scale_lanes(p->mixed + j, m->value_depth, 1.0f / sum);
+    if (m->logsumexp.matrices.first) {
+      const matrix to = member(m->heads, &m->logsumexp.matrices, q.head, q.first + j, 0);
+      const vec logarithm = finite_or_zero(p->peak[j / LANES]) + log_f32(sum);
       EACH_LANE(least(LANES, q.count - j)) ((float *)to.first)[lane * to.row_stride] = logarithm[lane];
     }
   }
-  const matrix out = of_head(m, &m->out, head, first);
-  m->panels->transpose((float *)out.first, out.row_stride, mixed, PANEL, q.count, m->value_depth);
+  store_panel(m, &m->out, buffer, q.head, q.first, q.count, m->value_depth, p->mixed);
+}
+
+// The queries from `first` to `end` take turns with each block of keys, while that is in the cache.
+static void attend(const attention *m, i64 head, i64 first, i64 end, const memories *kept) {
+  float *rest = kept->rest, *scores = take(&rest, KEYS, PANEL);
+  progress all[QUERIES / PANEL], *last = all;
+  for (; first < end; first += PANEL, last++) {
+    const i64 count = least(PANEL, end - first);
+    const matrix rows = of_head(m, &m->query, kept->buffer, head, first, count, m->depth);
+    last->q = pack_queries(m, head, first, count, rows, take(&rest, m->depth, PANEL));
+    last->mixed = take(&rest, m->value_depth, PANEL);
+    for (int v = 0; v < TILE_VECTORS; v++) last->peak[v] = splat_f32(-INF), last->total[v] = (vec){0};
+  }
+  for (i64 key = 0; key < last[-1].q.visible; key += KEYS)
+    for (progress *p = all; p < last; p++)
+      if (key < p->q.visible) advance(m, p, kept, key, scores);
+  for (progress *p = all; p < last; p++) conclude(m, p, kept->buffer);
 }
 
 int kernel(const attention *m) {
-  const i64 panels = ceil_div(m->queries, PANEL), tasks = m->batch * m->heads * panels;
-  const i64 chunk = m->batch * m->heads >= 4 * m->threads ? most(panels, 1) : 1;  // whole heads, if there are enough
+  const i64 heads = m->batch * m->heads, panels = ceil_div(m->queries, PANEL);
+  const i64 together = most(1, least(heads * panels / (8 * m->threads), QUERIES / PANEL)) * PANEL;
+  const i64 parts = ceil_div(m->queries, together);
+  const i64 chunk = heads >= 4 * m->threads ? most(parts, 1) : 1;  // whole heads, if there are enough
   memories kept = {.group = -1};
 #pragma omp parallel for schedule(dynamic, chunk) firstprivate(kept) \
-    num_threads(m->threads) if (tasks * m->keys * m->depth > 4096)
-  for (i64 task = 0; task < tasks; task++) {
-    recall(m, task / panels, &kept);
-    attend(m, task / panels, task % panels * PANEL, &kept);
+    num_threads(m->threads) if (heads * panels * m->keys * m->depth > 4096)
+  for (i64 task = 0; task < heads * parts; task++) {
+    const i64 first = (parts - 1 - task % parts) * together;  // under a causal mask, the longest come first
+    recall(m, task / parts, &kept);
+    attend(m, task / parts, first, least(first + together, m->queries), &kept);
   }
   return 0;
 }

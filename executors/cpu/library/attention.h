@@ -1,4 +1,4 @@
-// What the attention kernels share: their arguments, and the masked scores of a block of keys.
+// What the tiled attention kernels share: their arguments, and the masked scores of a block of keys.
 //
 // Scores are held transposed, with a lane for each query. So softmax needs no sum across lanes, the probabilities
 // are already a panel for the next product, and keys and values need no transposing.
@@ -8,7 +8,11 @@
 
 #define KEYS 96  // a block of scores fits the L1 cache
 
-enum { NO_MASK = 0, BOOL_MASK = 1, FLOAT_MASK = 2 };
+// A tensor of [batch, head, position, feature], with the reader or writer that any dtype but float32 needs.
+typedef struct {
+  batch_of_matrices matrices;
+  block_function convert;
+} operand;
 
 typedef struct {
   i64 threads;
@@ -17,26 +21,40 @@ typedef struct {
   i64 scratch_floats;                                          // of each thread
   i64 batch, heads, group, queries, keys, depth, value_depth;  // `group` heads share their keys and values
   double scale;
-  i64 is_causal, mask_kind;
-  batch_of_matrices query, key, value, mask, out, logsumexp;
+  i64 is_causal;
+  operand query, key, value, mask, out, logsumexp;  // `mask` is optional, and is read as what it adds to the scores
 } attention;
 
-INLINE matrix of_head(const attention *m, const batch_of_matrices *batch, i64 head, i64 row) {
-  return member(m->heads, batch, head, row, 0);
-}
-
-INLINE matrix of_group(const attention *m, const batch_of_matrices *batch, i64 head, i64 row) {
-  return member(m->heads / m->group, batch, head / m->group, row, 0);
+// Hands out a thread's scratch memory, in whole vectors.
+INLINE float *take(float **rest, i64 rows, i64 columns) {
+  float *start = *rest;
+  return *rest += round_up(rows, LANES) * round_up(columns, LANES), start;
 }
 
 INLINE matrix from_row(matrix x, i64 row) { return x.first += row * x.row_stride, x; }
 
+// `count` of one head's queries from `first` on, or of anything else that has a row for each.
+INLINE matrix of_head(const attention *m, const operand *x, float *buffer, i64 head, i64 first, i64 count, i64 features) {
+  return fetch(m->heads, &x->matrices, &x->convert, buffer, head, first, count, 0, features);
+}
+
+// Stores the transpose of a panel as `count` rows of a head.
+static inline void store_panel(const attention *m, const operand *x, float *buffer, i64 head, i64 first, i64 count,
+                               i64 features, const float *panel) {
+  const i64 start = offset_in(m->heads, &x->matrices, head, first, 0), stride = x->matrices.row_stride;
+  if (!x->convert)
+    return m->panels->transpose((float *)x->matrices.first + start, stride, panel, PANEL, count, features);
+  m->panels->transpose(buffer, features, panel, PANEL, count, features);
+  run_block(&x->convert, buffer, features, start, stride, count, features);
+}
+
 // The keys or the values of a head. Rows that lie far apart would evict each other, so they are copied together.
-static inline matrix compact(const attention *m, const batch_of_matrices *batch, i64 head, i64 features, float *to) {
-  const matrix x = of_group(m, batch, head, 0);
+static inline matrix compact(const attention *m, const operand *x, i64 head, i64 features, float *to) {
+  const matrix found =
+      fetch(m->heads / m->group, &x->matrices, &x->convert, to, head / m->group, 0, m->keys, 0, features);
   const i64 stride = round_up(features, LANES);
-  if (x.column_stride == 1 && x.row_stride <= stride) return x;
-  m->panels->pack(to, stride, x, m->keys, features);
+  if (x->convert || (found.column_stride == 1 && found.row_stride <= stride)) return found;
+  m->panels->pack(to, stride, found, m->keys, features);
   return (matrix){to, stride, 1};
 }
 
@@ -44,16 +62,16 @@ static inline matrix compact(const attention *m, const batch_of_matrices *batch,
 typedef struct {
   i64 group;
   matrix key, value;
-  float *rest;  // of the thread's scratch memory
+  float *buffer;  // for a panel's rows of any tensor, on their way through a block function
+  float *rest;    // of the thread's scratch memory
 } memories;
 
 static inline void recall(const attention *m, i64 head, memories *kept) {
   if (kept->group == head / m->group) return;
-  float *keys = m->scratch + omp_get_thread_num() * m->scratch_floats;
-  float *values = keys + m->keys * round_up(m->depth, LANES);
-  *kept = (memories){head / m->group, compact(m, &m->key, head, m->depth, keys),
-                     compact(m, &m->value, head, m->value_depth, values),
-                     values + m->keys * round_up(m->value_depth, LANES)};
+  kept->group = head / m->group, kept->rest = m->scratch + omp_get_thread_num() * m->scratch_floats;
+  kept->key = compact(m, &m->key, head, m->depth, take(&kept->rest, m->keys, m->depth));
+  kept->value = compact(m, &m->value, head, m->value_depth, take(&kept->rest, m->keys, m->value_depth));
+  kept->buffer = take(&kept->rest, PANEL, most(most(m->depth, m->value_depth), KEYS));
 }
 
 // e^x, for an x that is not much above 0. It gives 0 where the result would be subnormal, and keeps a NaN.
@@ -75,43 +93,21 @@ INLINE vec exp_of_negative(vec x) {
 #endif
 }
 
-// What the mask adds to the scores of one query, for `count` keys from `key` on.
-static inline vec mask_lanes(const attention *m, i64 mask_row, i64 key, i64 count) {
-  const i64 step = m->mask.column_stride, at = mask_row + key * step;
-  const u8 *keeps = (const u8 *)m->mask.first + at;
-  if (m->mask_kind == FLOAT_MASK && step == 1) return load_some(m->mask.first + at, count);
-  if (step == 1 && count >= LANES) {
-    vu8 bytes;
-    __builtin_memcpy(&bytes, keeps, LANES);
-    return (vec)(CONVERT(bytes == 0, vi32) & (vi32)splat_f32(-INF));
-  }
-  float lanes[LANES] = {0};
-  EACH_LANE(least(count, LANES))
-    lanes[lane] = m->mask_kind == FLOAT_MASK ? m->mask.first[at + lane * step] : keeps[lane * step] ? 0 : -INF;
-  return load(lanes);
-}
-
-// In elements, since those of a mask may be bytes or floats.
-INLINE i64 mask_row(const attention *m, i64 head, i64 query) {
-  return head / m->heads * m->mask.outer_stride + head % m->heads * m->mask.inner_stride + query * m->mask.row_stride;
-}
-
 // One panel of queries.
 typedef struct {
   i64 head, first, count, width;  // `width` is the count rounded up to whole vectors
+  i64 visible;                    // keys
   float *scaled;                  // depth x PANEL
 } queries;
 
-static inline queries pack_queries(const attention *m, i64 head, i64 first, float *to) {
-  const i64 count = least(PANEL, m->queries - first), width = round_up(count, LANES);
-  m->panels->pack(to, PANEL, transposed(of_head(m, &m->query, head, first)), m->depth, count);
-  for (i64 d = 0; d < m->depth; d++)
-    for (i64 j = 0; j < width; j += LANES) store(to + d * PANEL + j, load(to + d * PANEL + j) * (float)m->scale);
-  return (queries){head, first, count, width, to};
-}
-
-INLINE i64 visible_keys(const attention *m, queries q) {
-  return m->is_causal ? least(m->keys, q.first + q.count) : m->keys;
+// `rows` are the queries of the panel that starts at `first`.
+static inline queries pack_queries(const attention *m, i64 head, i64 first, i64 count, matrix rows, float *to) {
+  const i64 width = round_up(count, LANES), depth = m->depth;
+  const float scale = m->scale;
+  m->panels->pack(to, PANEL, transposed(rows), depth, count);
+  for (i64 j = 0; j < width; j += LANES)
+    for (i64 d = 0; d < depth; d++) store(to + d * PANEL + j, load(to + d * PANEL + j) * scale);
+  return (queries){head, first, count, width, m->is_causal ? least(m->keys, first + count) : m->keys, to};
 }
 
 // to (+)= a b, where `b` and `to` are panels.
@@ -130,20 +126,20 @@ static inline void panel_product(const attention *m, float *to, int adds, matrix
                                  .addend_stride = PANEL});
 }
 
-// scores[key][query], for `count` keys from `key` on. `spare` holds as much as `scores` does.
-static inline void masked_scores(const attention *m, queries q, matrix keys, i64 key, i64 count, float *scores,
-                                 float *spare) {
-  if (m->mask_kind != NO_MASK) {
-    const i64 first_row = mask_row(m, q.head, q.first), rows = m->mask.row_stride ? q.count : 1;
-    for (i64 i = 0; i < rows; i++)
-      for (i64 k = 0; k < count; k += LANES)
-        store(spare + i * KEYS + k, mask_lanes(m, first_row + i * m->mask.row_stride, key + k, count - k));
-    m->panels->pack(scores, PANEL, (matrix){spare, 1, m->mask.row_stride ? KEYS : 0}, count, q.count);
+// scores[key][query], for `count` keys from `key` on.
+static inline void masked_scores(const attention *m, const queries *q, const memories *kept, i64 key, i64 count,
+                                 float *scores) {
+  const batch_of_matrices *masks = &m->mask.matrices;
+  if (masks->first) {
+    const i64 rows = masks->row_stride ? q->count : 1;
+    matrix mask = fetch(m->heads, masks, &m->mask.convert, kept->buffer, q->head, q->first, rows, key, count);
+    if (rows == 1) mask.row_stride = 0;
+    m->panels->pack(scores, PANEL, transposed(mask), count, q->count);
   }
-  panel_product(m, scores, m->mask_kind != NO_MASK, from_row(keys, key), q.scaled, count, m->depth, q.width);
+  panel_product(m, scores, masks->first != 0, from_row(kept->key, key), q->scaled, count, m->depth, q->width);
   if (m->is_causal)
-    for (i64 k = most(0, q.first + 1 - key); k < count; k++)
-      for (i64 j = 0, hidden = key + k - q.first; j < least(hidden, q.width); j += LANES)
+    for (i64 k = most(0, q->first + 1 - key); k < count; k++)
+      for (i64 j = 0, hidden = key + k - q->first; j < least(hidden, q->width); j += LANES)
         store(scores + k * PANEL + j,
               where_f32(first_lanes(hidden - j), splat_f32(-INF), load(scores + k * PANEL + j)));
 }

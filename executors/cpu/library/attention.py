@@ -6,12 +6,20 @@ from typing import Any
 import torch
 
 from sferic.executors.cpu.library import attention_few
-from sferic.executors.cpu.library.fused import Fused
-from sferic.executors.cpu.library.sources import LANES, PANEL, c_call, has_wide_vectors, unit
+from sferic.executors.cpu.library.fused import Fused, mask_reader, reader, writer
+from sferic.executors.cpu.library.sources import (
+    FLOATS,
+    LANES,
+    PANEL,
+    c_call,
+    has_matrix_instructions,
+    has_wide_vectors,
+    unit,
+)
 from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
-from sferic.ir.ops.layouts import broadcasts_plainly, expanded_strides
+from sferic.ir.ops.layouts import broadcasts_plainly, ceil_div, expanded_strides
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value
 
@@ -21,7 +29,8 @@ _BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 OPS = (_PLAIN, _WITH_LOGSUMEXP, _BACKWARD)
 
 _KEYS = constant("attention.h", "KEYS")
-_MASK_KINDS = {torch.bool: constant("attention.h", "BOOL_MASK"), torch.float32: constant("attention.h", "FLOAT_MASK")}
+_FORWARD_QUERIES, _BACKWARD_QUERIES = constant("attention.c", "QUERIES"), constant("attention_backward.c", "QUERIES")
+_ABSENT = (None,) * 6
 
 
 def lower(node: Node, fused: Fused) -> CCall | str:
@@ -43,32 +52,45 @@ def lower(node: Node, fused: Fused) -> CCall | str:
     scale = 1 / math.sqrt(depth) if scale is None else scale if isinstance(scale, Value) else float(scale)
     if attention_few.suits(node):
         return attention_few.lower(node, fused, scale)
-    if any(x.dtype != torch.float32 for x in (query, key, value)) or (mask and mask.dtype not in _MASK_KINDS):
-        return f"its kernels for this op are for float32, not {query.dtype}"
-
-    if node.op.name == _BACKWARD:
-        out, logsumexp = node.argument("out"), node.argument("logsumexp")
-    else:
-        out, logsumexp = (*node.outputs, None)[:2]
-    words: list[Any] = [batch, heads, heads // key_heads, queries, keys, depth, value_depth, scale]
-    words += [node.argument("is_causal"), 0 if mask is None else _MASK_KINDS[mask.dtype]]
-    words += [word for x in (query, key, value) for word in (x, *x.strides)]
-    words += [0] * 5 if mask is None else [mask, *expanded_strides(mask, (batch, heads, queries, keys))]
-    words += [out, *out.strides, *([0] * 5 if logsumexp is None else [logsumexp, *logsumexp.strides, 0])]
-
-    if not has_wide_vectors():
+    if query.dtype not in FLOATS or any(x.dtype != query.dtype for x in (key, value)):
+        return f"it has no kernel for {query.dtype}"
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        return f"it has no kernel for a mask of {mask.dtype}"
+    if not has_wide_vectors() or has_matrix_instructions(query.dtype):
         return "torch's library is tuned for this processor"
     # Backward subtracts forward's logsumexp from the scores, so both must round them alike: they go to one library.
     is_starved = isinstance(batch, int) and batch * key_heads < min(torch.get_num_threads(), batch * heads)
-    if is_starved and logsumexp is not None:
+    if is_starved and node.op.name != _PLAIN:
         return "too few heads have keys of their own to keep the threads busy"
-    blocks = 2 * _KEYS * PANEL + keys * LANES * (math.ceil(depth / LANES) + math.ceil(value_depth / LANES))
+
+    words: list[Any] = [batch, heads, heads // key_heads, queries, keys, depth, value_depth, scale]
+    words += [node.argument("is_causal"), *_read(query), *_read(key), *_read(value)]
+    words += [mask, *expanded_strides(mask, (batch, heads, queries, keys)), mask_reader(mask)] if mask else _ABSENT
+    features, widest = _padded(depth) + _padded(value_depth), _padded(max(depth, value_depth), PANEL)
+    floats = _padded(keys) * features + PANEL * max(widest, _KEYS)
     if node.op.name != _BACKWARD:
-        return c_call("attention", unit("panels"), *_scratch(blocks + (depth + value_depth) * PANEL), *words)
-    words += [word for x in (node.argument("grad_out"), *node.outputs) for word in (x, *x.strides)]
-    features = math.ceil(max(depth, value_depth) / PANEL) * PANEL
-    return c_call("attention_backward", unit("panels"), *_scratch(blocks + 5 * features * PANEL), *words)
+        out, *logsumexp = node.outputs
+        words += [*_written(out), *(_read(*logsumexp) if logsumexp else _ABSENT)]
+        return _call("attention", floats + _KEYS * PANEL + _FORWARD_QUERIES * features, words)
+    words += [word for name in ("out", "logsumexp", "grad_out") for word in _read(node.argument(name))]
+    grad_query, *others = node.outputs
+    words += [*_written(grad_query), *(word for x in others for word in (x, *x.strides, writer(x)))]
+    floats += _padded(keys) * features + _BACKWARD_QUERIES * (2 * _KEYS + 5 * widest)
+    return _call("attention_backward", floats, words)
 
 
-def _scratch(floats: Dim) -> tuple[Scratch, Dim]:
-    return Scratch(4 * floats, per_thread=True), floats
+def _read(x: Value) -> list[Any]:
+    """An `operand` of attention.h. The logsumexp has no axis for features."""
+    return [x, *(*x.strides, 0)[:4], reader(x)]
+
+
+def _written(x: Value) -> list[Any]:
+    return [x, *x.strides, None if x.dtype == torch.float32 else writer(x)]
+
+
+def _padded(size: Any, multiple: int = LANES) -> Any:
+    return ceil_div(size, multiple) * multiple
+
+
+def _call(name: str, floats: Dim, words: list[Any]) -> CCall:
+    return c_call(name, unit("panels"), Scratch(4 * floats, per_thread=True), floats, *words)

@@ -22,3 +22,11 @@ INLINE i64 offset_in(i64 inner, const batch_of_matrices *batch, i64 index, i64 r
 INLINE matrix member(i64 inner, const batch_of_matrices *batch, i64 index, i64 row, i64 column) {
   return (matrix){batch->first + offset_in(inner, batch, index, row, column), batch->row_stride, batch->column_stride};
 }
+
+// A part of one matrix as float32: where it lies, or if the batch has a reader, in `buffer`.
+static inline matrix fetch(i64 inner, const batch_of_matrices *batch, const block_function *reader, float *buffer,
+                           i64 index, i64 row, i64 rows, i64 column, i64 columns) {
+  if (!*reader) return member(inner, batch, index, row, column);
+  const i64 start = offset_in(inner, batch, index, row, column);
+  return read_matrix(reader, buffer, start, batch->row_stride, batch->column_stride, rows, columns);
+}

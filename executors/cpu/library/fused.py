@@ -1,5 +1,7 @@
 """A library op together with the primitives that are fused in front of it and behind it, as block functions."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -135,15 +137,26 @@ def reader(x: Value) -> BlockFunction | None:
     return _block_function(_conversion(x.dtype, torch.float32), OutputSlot(0), (x,), ())
 
 
+def mask_reader(x: Value) -> BlockFunction | None:
+    """As `reader`, but for what a mask adds to scores. One of bools gives 0 where it is true, and else -inf."""
+    if x.dtype != torch.bool:
+        return reader(x)
+    return _block_function(_conversion(x.dtype, torch.float32, (0.0, -math.inf)), OutputSlot(0), (x,), ())
+
+
 def writer(x: Value) -> BlockFunction:
     """The function that rounds blocks to a tensor's dtype, and stores them in it."""
     return _block_function(_conversion(torch.float32, x.dtype), InputSlot(0), (), (x,))
 
 
-def _conversion(source: torch.dtype, target: torch.dtype) -> LoopKernel:
+@functools.cache
+def _conversion(source: torch.dtype, target: torch.dtype, choices: tuple[float, ...] = ()) -> LoopKernel:
     """A block function never reads the size of its outermost axis, so any will do."""
     steps, index = LoopBuilder({}), Index.of(Axis(0, 2))
-    store = Store(target, index, steps.cast(steps.add(Load(source, 0, index)), target))
+    value = steps.add(Load(source, 0, index))
+    if choices:
+        value = steps.apply("where", [value, *(steps.number(choice, target) for choice in choices)], target)
+    store = Store(target, index, steps.cast(value, target))
     return LoopKernel((2,), frozenset(), (KernelParameter(source, is_tensor=True),), tuple(steps), (store,))
 
 

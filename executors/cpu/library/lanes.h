@@ -68,7 +68,8 @@ INLINE void transpose(vec square[LANES]) {
     UNROLLED for (int i = 0; i < LANES / 2; i++) {
       const vec x = square[i], y = square[i + LANES / 2];
 #if LANES == 8  // only the first round crosses the middle of a register, which takes an instruction of its own
-      next[2 * i] = round == 1 ? INTERLEAVE(x, y, 0, 1, 2, 3, 8, 9, 10, 11) : INTERLEAVE(x, y, 0, 8, 1, 9, 4, 12, 5, 13);
+      next[2 * i] =
+          round == 1 ? INTERLEAVE(x, y, 0, 1, 2, 3, 8, 9, 10, 11) : INTERLEAVE(x, y, 0, 8, 1, 9, 4, 12, 5, 13);
       next[2 * i + 1] =
           round == 1 ? INTERLEAVE(x, y, 4, 5, 6, 7, 12, 13, 14, 15) : INTERLEAVE(x, y, 2, 10, 3, 11, 6, 14, 7, 15);
 #else

@@ -48,28 +48,20 @@ typedef struct {
 // Long steps through a transposed `a` would evict each other from the cache.
 INLINE int is_transposed(const batch_of_matrices *a) { return a->row_stride == 1 && a->column_stride > 16; }
 
-// A part of an operand as float32: where it lies, or else in `buffer`.
-static matrix fetch(const products *m, const batch_of_matrices *x, const block_function *reader, float *buffer,
-                    i64 index, i64 row, i64 rows, i64 column, i64 columns) {
-  if (!*reader) return member(m->inner, x, index, row, column);
-  const i64 start = offset_in(m->inner, x, index, row, column);
-  return read_matrix(reader, buffer, start, x->row_stride, x->column_stride, rows, columns);
-}
-
 // Packs `depth` rows of `b` from `k` on into panels that lie `apart`. It goes through `b` in the order of its memory.
 static void pack_b(const arguments *call, const block *o, i64 k, i64 depth, float *to, i64 apart, float *buffer) {
   const products *m = &call->products;
   if (m->b.row_stride == 1) {
     for (i64 j = 0; j < o->columns; j += LANES) {
       const i64 columns = least(LANES, o->columns - j);
-      const matrix strip = fetch(m, &m->b, &call->read_b, buffer, o->index, k, depth, o->column + j, columns);
+      const matrix strip = fetch(m->inner, &m->b, &call->read_b, buffer, o->index, k, depth, o->column + j, columns);
       call->panels->pack(to + j / PANEL * apart + j % PANEL, PANEL, strip, depth, columns);
     }
     return;
   }
   for (i64 i = 0; i < depth; i += STRIP) {
     const i64 rows = least(STRIP, depth - i);
-    matrix strip = fetch(m, &m->b, &call->read_b, buffer, o->index, k + i, rows, o->column, o->columns);
+    matrix strip = fetch(m->inner, &m->b, &call->read_b, buffer, o->index, k + i, rows, o->column, o->columns);
     for (i64 j = 0; j < o->columns; j += PANEL, strip.first += PANEL * strip.column_stride)
       call->panels->pack(to + j / PANEL * apart + i * PANEL, PANEL, strip, rows, least(PANEL, o->columns - j));
   }
@@ -90,7 +82,7 @@ static void pack_tiles(float *to, const i64 *row_offsets, matrix a, i64 rows, i6
 static void place_a(const arguments *call, product *p, i64 index, i64 row, i64 k, float *to, i64 *row_offsets) {
   const products *m = &call->products;
   if (!is_transposed(&m->a)) {
-    const matrix a = fetch(m, &m->a, &call->read_a, to, index, row, p->rows, k, p->depth);
+    const matrix a = fetch(m->inner, &m->a, &call->read_a, to, index, row, p->rows, k, p->depth);
     p->a = a.first, p->a_stride = a.row_stride, p->a_step = a.column_stride;
     return;
   }
@@ -99,7 +91,7 @@ static void place_a(const arguments *call, product *p, i64 index, i64 row, i64 k
   p->a = to, p->a_step = TILE_ROWS, p->row_offsets = row_offsets;
   for (i64 done = 0, step = call->read_a ? STRIP : p->depth; done < p->depth; done += step) {
     const i64 depth = least(step, p->depth - done);
-    const matrix a = fetch(m, &m->a, &call->read_a, to + BAND_FLOATS, index, row, p->rows, k + done, depth);
+    const matrix a = fetch(m->inner, &m->a, &call->read_a, to + BAND_FLOATS, index, row, p->rows, k + done, depth);
     pack_tiles(to + done * TILE_ROWS, row_offsets, a, p->rows, depth, tile_floats);
   }
 }

@@ -7,6 +7,7 @@ from attrs import frozen
 
 from sferic.executors.cpu.library.fused import Fused
 from sferic.executors.cpu.library.sources import (
+    FLOATS,
     LANES,
     BlockFunction,
     c_call,
@@ -27,7 +28,6 @@ from sferic.ir.values import Value
 
 OPS = tuple(f"aten.{name}.default" for name in ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm"))
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SCRATCH_FLOATS, _MOST_ROWS, _MOST_COLUMNS = (
     constant("matmul.c", name) for name in ("SCRATCH_FLOATS", "MOST_ROWS", "MOST_COLUMNS")
 )
@@ -167,7 +167,7 @@ def _terms(node: Node) -> _Terms:
 def _product(node: Node) -> Product | str:
     terms, out = _terms(node), node.output
     a, b, addend = terms[:3]
-    if out.dtype not in _FLOATS or any(x.dtype != out.dtype for x in (a, b, addend or out)):
+    if out.dtype not in FLOATS or any(x.dtype != out.dtype for x in (a, b, addend or out)):
         return f"it has no kernel that multiplies {a.dtype} by {b.dtype}"
     if not all(type(factor) in (int, float) for factor in (terms.beta, terms.alpha)) or terms.alpha == 0:
         return "it scales its terms by a number that varies, or by zero"

@@ -11,6 +11,8 @@ from sferic.executors.cpu.native.compiler import cpu_description
 from sferic.executors.cpu.native.plan import THREADS
 from sferic.ir.sizes import Dim
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # the dtypes whose sums are float32
+
 # Scratch memory is sized for the widest processor.
 LANES = constant("abi.h", "MOST_LANES")
 PANEL = constant("panels.h", "MOST_TILE_VECTORS") * LANES

@@ -73,6 +73,29 @@ def test_gradients(sizes, kind):
     assert any(ops[0].endswith("backward") for ops in library_ops(fast))
 
 
+@pytest.mark.usefixtures("no_matrix_instructions")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["causal", "bool", "float", "transposed"])
+def test_narrow_floats(kind, dtype):
+    function = functools.partial(attend, is_causal=kind == "causal", enable_gqa=True)
+    masks = [] if kind == "causal" else [mask_of(kind, 150, 140)]
+    masks = [mask if mask.dtype == torch.bool else mask.to(dtype) for mask in masks]
+    examples = [x.to(dtype).requires_grad_() for x in operands(150, 140, 20, 2, 2)]
+    fast, leaves = compiled(function, *examples, *masks), [renewed(x) for x in examples]
+    got = fast(*leaves, *masks)
+    exact = function(*(x.double() if x.is_floating_point() else x for x in (*leaves, *masks)))
+    seed, step = torch.randn_like(got), torch.finfo(dtype).eps
+    assert_near(got.double(), exact, step * 0.51)
+    for pair in zip(*(torch.autograd.grad(y, leaves, seed) for y in (got, exact)), strict=True):
+        assert_near(*pair, 2 * step)
+    assert len(library_ops(fast)) == 2
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_many_queries_share_each_block_of_keys(is_causal):
+    assert library_ops(checked(functools.partial(attend, is_causal=is_causal), *operands(300, 250, 8, 16, 16)))
+
+
 @pytest.mark.parametrize("queries", [1, 20])
 def test_extreme_scores(queries):
     q, k, v = operands(queries, 120, 16, 2, 2)
