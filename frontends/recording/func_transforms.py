@@ -137,7 +137,7 @@ class FuncTransforms(TorchFunctionMode):
             if probe and self._is_probed:
                 args, kwargs = probe.generalize(overload, args, kwargs)
         if not self._is_probed:
-            self.recorder.specialize(tensors)
+            self.recorder.specialize(list(filter(self.recorder.knows, tensors)))
         with _functorch.allowing_saved_tensor_hooks():  # by which the recorder sees what an op saves
             result = self._run_plainly(run, info, args, kwargs)
         with self._probing() as probe:

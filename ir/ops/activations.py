@@ -105,7 +105,7 @@ pointwise(aten.gelu)(lambda x, approximate: x * 0.5 * (_gelu_step(x, approximate
 
 
 @derivative(aten.gelu)
-def _(grad: Term, out: Term, x: Term, approximate: str) -> Term:
+def gelu_slope(grad: Term, out: Term, x: Term, approximate: str) -> Term:
     step, square = _gelu_step(x, approximate), x * x
     if approximate == "tanh":
         slope = (1.0 - step * step) * (square * (3 * _GELU_SCALE * _GELU_CUBIC) + _GELU_SCALE)
@@ -142,7 +142,7 @@ def _(x: Term, beta: Operand, threshold: Operand) -> Term:
 
 
 @derivative(aten.softplus)
-def _(grad: Term, out: Term, x: Term, beta: Operand, threshold: Operand) -> Term:
+def softplus_slope(grad: Term, out: Term, x: Term, beta: Operand, threshold: Operand) -> Term:
     scaled = x * beta
     odds = scaled.exp()
     return where(scaled > threshold, grad, grad * odds / (odds + 1.0))

@@ -149,7 +149,7 @@ traits.sized_by_data(aten.narrow.Tensor, aten.tensor_split.tensor_indices_or_sec
 traits.waits_for_device(aten.narrow.Tensor)
 
 
-def _clamped(index: Dim, size: Dim) -> Dim:
+def clamped(index: Dim, size: Dim) -> Dim:
     if isinstance(index, int) and abs(index) >= _ENDLESS:
         return size if index > 0 else 0
     if less(index, 0):
@@ -162,8 +162,8 @@ def slice_(x: Value, dim: int, start: Dim | None, end: Dim | None, step: Dim = 1
     require(x.ndim > 0 and less(0, step), "a slice needs an axis and a positive step")
     axis = axis_of(dim, x.ndim)
     size = x.shape[axis]
-    first = 0 if start is None else _clamped(start, size)
-    last = size if end is None else _clamped(end, size)
+    first = 0 if start is None else clamped(start, size)
+    last = size if end is None else clamped(end, size)
     return narrow(x, axis, first, layouts.ceil_div(last - first, step) if at_least(last, first) else 0, step)
 
 
