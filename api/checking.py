@@ -14,6 +14,7 @@ from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.ops.backward import goes_backward
 from sferic.ir.reference import evaluate, run_node
 from sferic.ir.regions import Region
+from sferic.ir.types import PLAIN_TENSORS
 from sferic.registry import Kernel
 from sferic.runtime import Run
 from sferic.runtime.misses import Mismatch, default_generators, restore_random_state, save_random_state
@@ -120,7 +121,7 @@ def _copies(arguments: Sequence[Any], storages: dict[int, Any] | None = None) ->
     storages = {} if storages is None else storages
     copies = []
     for argument in arguments:
-        if isinstance(argument, torch.Tensor):
+        if type(argument) in PLAIN_TENSORS:  # a subclass only gives its sizes
             storage = argument.untyped_storage()
             if storage.data_ptr() not in storages:
                 storages[storage.data_ptr()] = storage.clone()
@@ -135,7 +136,7 @@ def _copies(arguments: Sequence[Any], storages: dict[int, Any] | None = None) ->
 def _difference(got: Any, want: Any, slack: float = 1) -> str | None:
     if isinstance(want, float):
         got, want = torch.tensor(got), torch.tensor(want)
-    if not isinstance(want, torch.Tensor):
+    if type(want) not in PLAIN_TENSORS:
         is_opaque = not isinstance(want, int | complex | None)  # such as the context of a custom Function
         return None if is_opaque or got == want else f"{got!r} in place of {want!r}"
     tolerance = scale = 0.0

@@ -3,6 +3,9 @@
 import itertools
 from typing import Any
 
+import torch
+
+from sferic.ir import traits
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import decomposition, error_rule, type_rule
 from sferic.ir.errors import IRError
@@ -14,9 +17,9 @@ from sferic.ir.regions import CudaGraphRegion, Region
 from sferic.ir.rewriting import fitted_arguments
 from sferic.ir.sizes import Size
 from sferic.ir.types import CPU, ScalarType
-from sferic.ir.values import Argument, Value, symbols_in
+from sferic.ir.values import Argument, Value, symbols_in, values_in
 
-__all__ = ["has_unknown_results", "may_raise", "misses", "raises_too_late"]
+__all__ = ["LateNodes", "has_unknown_results", "may_raise", "misses", "raises_too_late"]
 
 # The error rules that most ops use.
 
@@ -69,9 +72,47 @@ def misses(graph: Graph) -> list[int]:
 
 def raises_too_late(graph: Graph) -> Node | None:
     """The first node that may raise after an external effect, when the call can't be undone."""
-    nodes = itertools.dropwhile(lambda node: node.effect is not Effect.EXTERNAL, graph.nodes)
+    late = list(filter(LateNodes().follow, graph.nodes))
     with assuming(graph.assumptions):
-        return next(filter(_may_raise, itertools.islice(nodes, 1, None)), None)
+        return next(filter(_may_raise_on_data, late[1:]), None)
+
+
+class LateNodes:
+    """Follows a graph's nodes in order, to find those that can't be moved ahead of its first external effect."""
+
+    def __init__(self) -> None:
+        self._roots: dict[str, str] = {}
+        self._late: set[str] = set()  # the roots that hold a late result, and the symbols that late nodes bind
+        self._symbols: set[str] = set()
+        self._has_begun = False
+
+    def follow(self, node: Node) -> bool:
+        for output, at in zip(node.outputs, node.aliases, strict=False):
+            if at is not None and type(node.args[at]) is Value:
+                self._roots[output.name] = self._root(node.args[at])
+        self._has_begun |= node.effect is Effect.EXTERNAL
+        read = symbols_in(node.args)
+        bound = symbols_in(node.outputs) - read - self._symbols
+        self._symbols |= read | bound
+        is_tied = node.effect not in (Effect.NONE, Effect.CHECK)
+        if not self._has_begun or not (is_tied or self.has_late(*node.inputs) or read & self._late):
+            return False
+        self._late |= {*bound, *map(self._root, (*node.outputs, *values_in(node.args[at] for at in node.writes)))}
+        return True
+
+    def has_late(self, *values: Value) -> bool:
+        return not self._late.isdisjoint(map(self._root, values))
+
+    def _root(self, value: Value) -> str:
+        return self._roots.get(value.name, f"%{value.name}")
+
+
+def _may_raise_on_data(node: Node) -> bool:
+    """As `_may_raise`, but not only for a number that is too large for a float tensor, as a learning rate never is."""
+    op, tensors = node.op, [value for value in node.inputs if value.is_tensor]
+    is_arithmetic = isinstance(op, Op) and op.namespace == "aten" and torch.Tag.pointwise in op.overload.tags
+    on_floats = bool(tensors) and all(value.dtype.is_floating_point and not value.type.symbols for value in tensors)
+    return not (on_floats and (is_arithmetic or op in traits.maps_over_lists)) and _may_raise(node)
 
 
 def has_unknown_results(node: Node, assumptions: tuple[Condition, ...] = ()) -> bool:

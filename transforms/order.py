@@ -23,6 +23,7 @@ from sferic.transforms.autograd import (
     route_gradients,
     without_stale_saves,
 )
+from sferic.transforms.collectives import hoist_misses, sink_waits
 from sferic.transforms.cuda_graphs import capture_cuda_graphs
 from sferic.transforms.functionalization import functionalize
 from sferic.transforms.pin import pin
@@ -63,7 +64,10 @@ def _autograd(graph: Graph, context: PassContext) -> Graph:
     graph = context.claims.arrange(graph)
     graph = expand_backwards(graph, context.claims)
     graph = differentiate(graph, context.claims)
-    return inline_write_back(graph)
+    graph = inline_write_back(graph)
+    for step in (hoist_misses, sink_waits):
+        graph = step(_inside(step, graph))
+    return graph
 
 
 def _cuda_graphs(graph: Graph, context: PassContext) -> Graph:

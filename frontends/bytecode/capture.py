@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -16,6 +17,7 @@ from sferic.frontends.bytecode.interpreter import Interpreter, Refusal, has_chan
 from sferic.frontends.bytecode.outside import Policy
 from sferic.frontends.bytecode.recipes import CannotRebuild, Recipes
 from sferic.frontends.bytecode.rehearsal import Rehearsal
+from sferic.frontends.bytecode.rules.torch_dispatch import divert
 from sferic.frontends.bytecode.segments import Segment
 from sferic.frontends.guards.boundary import Boundary, Guard, GuardKind, overlap_groups
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, CallResult, Constant
@@ -61,6 +63,7 @@ def capture(
     With `rehearse`, a call that gives a graph is then taken back.
     """
     vm = Interpreter(policy, owner, plan)
+    vm.recorder.divert = partial(divert, vm)
     vm.recorder.rehearsal = vm.outside.rehearsal = rehearsal = Rehearsal() if rehearse else None
     try:
         with ExitStack() as exits:
@@ -150,6 +153,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     recipes = Recipes(outside)
     for close in vm.finalizers:
         close()
+    outside.repeat_versions()
     histories = Histories(vm)
     for function, args, _ in vm.containers.lasting_effects():
         recipes.step(function, *args)
@@ -163,7 +167,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     written = tuple(sorted(recorder.written))
     if vm.segment and recorder.open_blocks:
         raise Unrecordable("a block of torch's, such as autocast, is open across an opaque call")
-    if (vm.segment or written or outside.effects or recorder.state.changes()) and (node := raises_too_late(graph)):
+    if (vm.segment or written or vm.effect_count() or recorder.state.changes()) and (node := raises_too_late(graph)):
         raise Unrecordable(f"an error of {node.op} would lose the call's writes, after an op that can't be undone")
     if outside.rehearsal and (node := next((n for n in graph.nodes if n.effect is Effect.EXTERNAL), None)):
         raise Unrecordable(f"it would have to run {node.op} twice, whose effect can't be undone")

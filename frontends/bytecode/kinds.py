@@ -60,7 +60,7 @@ def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
 def kind_of(cls: type) -> Kind:
     package = str(cls.__module__).partition(".")[0]
     is_decimal = (cls.__module__, cls.__name__) == ("decimal", "Decimal")  # its module's contexts can change
-    if cls in _VALUES or cls.__module__ in _VALUE_MODULES or is_decimal or _is_native_enum(cls):
+    if cls in _VALUES or cls.__module__ in _VALUE_MODULES or is_decimal or _is_native_enum(cls) or _is_placement(cls):
         return Kind.VALUE
     if package == "numpy":
         names = {base.__name__ for base in cls.__mro__}
@@ -75,6 +75,11 @@ def kind_of(cls: type) -> Kind:
 
 def _is_native_enum(cls: type) -> bool:
     return type(cls).__name__ == "pybind11_type" and hasattr(cls, "__members__")
+
+
+def _is_placement(cls: type) -> bool:
+    """Such as a DTensor's `Shard(0)`."""
+    return cls.__module__.startswith("torch.") and any(base.__name__ == "Placement" for base in cls.__mro__)
 
 
 def is_immutable_class(cls: type) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from sferic.frontends._subclasses import without_subclass_overrides
 from sferic.frontends._torch import is_static
 from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, OutsideString
@@ -21,6 +22,8 @@ from sferic.frontends.guards.boundary import Guard, GuardKind, RandomStream
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallResult, Constant, Item
 from sferic.frontends.recording import is_symbolic
 from sferic.frontends.recording.numbers import SymbolicInt
+from sferic.frontends.recording.wrappers import is_wrapper_subclass
+from sferic.ir._torch import version_of
 
 
 class Policy(Protocol):
@@ -81,13 +84,15 @@ class Outside:
         self.written_fields: set[Any] = set()
         self.distinguished: dict[int, AccessPath] = {}  # the objects that the program has told apart by address
         self.shared_arrays: dict[int, Any] = {}  # the fresh arrays whose memory a tensor may share
+        self.static_wrappers: set[AccessPath] = set()  # of the subclasses that are weights, as their parts then are
+        self.versions: list[tuple[torch.Tensor, int]] = []  # of the wrapper subclasses among the inputs
         self.identities: set[int] = set()  # the objects whose identity is guarded
 
     def close(self) -> None:
         """From now on everything counts as fresh."""
         self.is_open = False
         known_objects = self.paths, self.objects, self.fresh_identities, self.shared_arrays
-        for table in (*known_objects, self.values, self.fields, self.effects):
+        for table in (*known_objects, self.values, self.fields, self.effects, self.versions):
             table.clear()
 
     def end_rehearsal(self) -> None:
@@ -144,7 +149,17 @@ class Outside:
         else:
             self.guard(GuardKind.TYPE, path, cls)
             self.register(path, value)
+            if is_wrapper_subclass(value) and self._is_static(path, value):
+                self.static_wrappers |= {path, Attribute(path, "__dict__")}
         return value
+
+    def _is_static(self, path: AccessPath, tensor: torch.Tensor) -> bool:
+        base = path.base if isinstance(path, Item | Attribute) else None
+        return (
+            is_static(tensor)
+            or (base is not None and paths.last_step(base) == "_buffers")
+            or base in self.static_wrappers
+        )
 
     def register(self, path: AccessPath, value: Any) -> None:
         """Note an object whose type needs no guard."""
@@ -256,6 +271,13 @@ class Outside:
         if self.is_open:
             self.effects.append(SideEffect(function, args, observable))
 
+    def repeat_versions(self) -> None:
+        """A graph writes only to a wrapper's inner tensors, so an effect advances the wrapper's own version."""
+        with without_subclass_overrides():
+            written = [wrapper for wrapper, version in self.versions if version_of(wrapper) != version]
+        if written:
+            self.add_effect(torch.autograd.graph.increment_version, written, observable=False)
+
     def guard_identity(self, value: Any) -> None:
         """Guard that an outside object is this very object."""
         path = self.paths.get(id(value))
@@ -314,8 +336,10 @@ class Outside:
             return
         self.inputs.append((path, value))
         if isinstance(value, torch.Tensor):
-            static = is_static(value) or (type(path) is Item and paths.last_step(path.base) == "_buffers")
-            sizes, strides = self.policy.varying_axes(path, value, static)
-            self.recorder.add_input(value, paths.describe(path), static, sizes, strides)
+            with without_subclass_overrides():
+                static = self._is_static(path, value)
+                sizes, strides = self.policy.varying_axes(path, value, static)
+                self.recorder.add_input(value, paths.describe(path), static, sizes, strides)
+                self.versions += [(value, version_of(value))] if is_wrapper_subclass(value) else []
         else:
             self.recorder.add_object(value, paths.describe(path))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sferic.frontends._subclasses import without_subclass_overrides
 from sferic.frontends._torch import is_untracked_view
 from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.containers import raw_items
@@ -19,6 +20,7 @@ from sferic.frontends.guards import boundary
 from sferic.frontends.guards.boundary import EpilogueCall, EpilogueResult, GraphOutput, Operand
 from sferic.frontends.guards.paths import MISSING, Constant
 from sferic.frontends.recording import Unrecordable, is_symbolic
+from sferic.frontends.recording.wrappers import is_wrapper_subclass, make_wrapper, shell_of
 from sferic.ir._torch import base_of
 
 _ANNOTATIONS = "__annotate__" if "__annotate__" in vars(FunctionType) else "__annotations__"  # which isn't evaluated
@@ -107,6 +109,12 @@ class Recipes:
 
     def _allocate(self, value: Any) -> Operand:
         cls = type(value)
+        if is_wrapper_subclass(value):
+            recorder = self.outside.recorder
+            with without_subclass_overrides():
+                shell = shell_of(value, recorder.shape(value))
+                handle = [GraphOutput(recorder.output(value))] if value.requires_grad else []
+            return self._add(make_wrapper, self.operand(shell), Constant({}), *handle)
         if isinstance(value, torch.Tensor) or self.outside.recorder.knows(value):
             output = GraphOutput(self.outside.recorder.output(value))
             flags = _flag_restorer(self.outside, value) if isinstance(value, torch.Tensor) else None

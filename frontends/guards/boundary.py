@@ -14,7 +14,7 @@ from sferic.frontends.guards.paths import AccessPath, Constant, describe, show, 
 from sferic.ir.facts import Condition
 from sferic.ir.graph import Source
 from sferic.ir.sizes import Dim, Size
-from sferic.ir.types import byte_span
+from sferic.ir.types import PLAIN_TENSORS, byte_span
 
 
 class GuardKind(Enum):
@@ -150,7 +150,7 @@ def same_value(a: Any, b: Any) -> bool:
 
 
 def overlap_groups(
-    inputs: Sequence[object], written: Collection[int], whole_storages: bool = False
+    inputs: Sequence[Any], written: Collection[int], whole_storages: bool = False
 ) -> tuple[tuple[int, ...], ...]:
     """The groups of inputs, by position, that overlap in memory and include one that is written to.
 
@@ -159,7 +159,7 @@ def overlap_groups(
     spans = sorted(
         (*_span(tensor, whole_storages), position)
         for position, tensor in enumerate(inputs)
-        if isinstance(tensor, torch.Tensor) and (whole_storages or tensor.numel()) and not tensor.is_meta
+        if type(tensor) in PLAIN_TENSORS and (whole_storages or tensor.numel()) and not tensor.is_meta
     )
     groups: list[list[int]] = []
     end = 0

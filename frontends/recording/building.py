@@ -7,11 +7,14 @@ from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Effect, Node, Source
 from sferic.ir.operators import Op, prims, scalar
+from sferic.ir.ops.autograd import begin_checkpoint, custom, leaf
+from sferic.ir.raising import LateNodes
 from sferic.ir.sizes import Size, symbol
 from sferic.ir.types import ScalarType, Type
 from sferic.ir.values import Argument, Value, values_in
 
 TOO_LATE = "the path depends on tensor data after an op whose effect can't be undone"
+_TAKING_HANDLES = (custom, leaf, begin_checkpoint)
 
 
 class Unrecordable(SfericError):
@@ -39,7 +42,9 @@ class RecordingBuilder(Builder):
         self.origins: dict[str, int] = {}  # for an input, and each view of it, the input's position
         self.views: dict[str, tuple[Node, int]] = {}  # the node that makes each view, and which output that is
         self.input_writes: list[int] = []  # the position of the input, for each write to one
+        self._late, self._followed = LateNodes(), 0
         self._letters: collections.Counter[str] = collections.Counter()
+        self.handles: set[str] = set()  # the values that stand for wrapper subclasses, and hold no data
         self.is_irreversible = False  # an op has had an external effect, so the call can no longer miss
 
     def fail(self, reason: str, transient: bool = False) -> None:
@@ -60,6 +65,8 @@ class RecordingBuilder(Builder):
         writes: tuple[int, ...] = (),
         aliases: tuple[int | None, ...] = (),
     ) -> tuple[Value, ...]:
+        if self.handles and op not in _TAKING_HANDLES and any(value.name in self.handles for value in values_in(args)):
+            self.fail(f"{op} can't take a nested tensor or a tensor subclass")
         stem = op.name.split(".")[1].strip("_")
         outputs = tuple([self.value(kind, stem) for kind in types])
         self.nodes.append(Node(op, args, outputs, self.locate(), effect, writes, aliases))
@@ -72,6 +79,10 @@ class RecordingBuilder(Builder):
                 if args[at].name in self.origins:
                     self.origins[output.name] = self.origins[args[at].name]
         self.is_irreversible |= effect is Effect.EXTERNAL
+        if self.is_irreversible:
+            for node in self.nodes[self._followed :]:
+                self._late.follow(node)
+            self._followed = len(self.nodes)
         return outputs
 
     def compute(self, name: str, args: tuple[Argument, ...], kind: type, size: Size | None = None) -> Value:
@@ -80,7 +91,7 @@ class RecordingBuilder(Builder):
 
     def check(self, condition: Value, expected: bool, message: str) -> None:
         """Add a check node: a later call misses unless `condition` is `expected` again."""
-        if self.is_irreversible:
+        if self._late.has_late(condition):  # any other check is moved ahead
             self.fail(TOO_LATE)
         if not expected:
             condition = self.compute("not_", (condition,), bool)

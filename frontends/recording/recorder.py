@@ -23,6 +23,7 @@ from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt, concr
 from sferic.frontends.recording.overlaps import guard_overlaps
 from sferic.frontends.recording.tracker import ValueTracker
 from sferic.frontends.recording.types import require_plain, result_types, specialize_symbols, specialized_types
+from sferic.frontends.recording.wrappers import is_wrapper_subclass
 from sferic.ir._torch import any_autocast, without_autocast
 from sferic.ir.builder import bind
 from sferic.ir.definitions import decomposition, effect_rule, gradient, type_rule
@@ -46,6 +47,12 @@ class _Active(threading.local):
 
 
 _active = _Active()
+
+Divert = Callable[[OverloadInfo, Sequence[Any], Mapping[str, Any]], Any]  # gives the op's result, or NotImplemented
+
+
+def _never(*_: Any) -> Any:
+    return NotImplemented
 
 
 class _PlainNumbers(TorchFunctionMode):
@@ -75,6 +82,7 @@ class Recorder(ValueTracker):
         self.casts_by_name = False  # the user's own `.to()` is running, which autocast doesn't cache
         self.divided: frozenset[str] = frozenset()  # composite ops whose parts are recorded in their place
         self.writes_inference_input = False
+        self.divert: Divert = _never  # records the ops that no single node can stand for
         self.transforms = FuncTransforms(self)
         self._interceptor: Interceptor | None = None
         self._binding: BindingCall | None = None  # the one whose op is awaited
@@ -108,6 +116,7 @@ class Recorder(ValueTracker):
             self._switch_off()
         # The callbacks lead to the caller's tensors, which must not wait for the collector.
         self.discover, self.catching, self.builder.locate = lambda _: None, bool, nowhere
+        self.divert = _never
 
     def stop(self) -> None:
         """Give up, and restore torch's state so that the rest of the call can run eagerly."""
@@ -170,6 +179,8 @@ class Recorder(ValueTracker):
     def item(self, tensor: torch.Tensor) -> Any:
         """`tensor.item()`, symbolic if it is an int or a float."""
         self.specialize(self.shape(tensor))
+        if is_wrapper_subclass(tensor):
+            return map_numbers(torch.ops.aten.item.default(tensor), lambda number: number)
         with self.paused():
             number = tensor.item()
         return self._number_in(tensor, number)
@@ -186,6 +197,10 @@ class Recorder(ValueTracker):
             return SymbolicFloat(self.symbols, result, number)
         self._expect(result, number)
         return number
+
+    def record(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run and record an op that another mode has got."""
+        return self._run(calls.overload_info(overload), args, kwargs)
 
     def _handle(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         info, outer = calls.overload_info(overload), self.builder.op
@@ -208,6 +223,8 @@ class Recorder(ValueTracker):
     def _run(self, info: OverloadInfo, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run one op, and record either it or, if `kernel` gets set, the ops which that kernel of it calls."""
         overload = info.overload
+        if self.builder.is_open and (result := self.divert(info, args, kwargs)) is not NotImplemented:
+            return result
         device = calls.autocast_device(args) if any_autocast() else None
         cast = device is not None and calls.was_cast(overload, device)
         if device is not None and overload is torch.ops.aten.to.dtype and self._is_cached_cast(*args[:2]):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import Any
 
 import torch
+from attrs import evolve
 
 from sferic.frontends._functorch import is_wrapper, unwrap
 from sferic.frontends._torch import NumberNode, identity_of, is_own_leaf
@@ -13,11 +14,12 @@ from sferic.frontends.recording.building import RecordingBuilder, Unrecordable
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt
 from sferic.frontends.recording.symbols import Symbols
 from sferic.frontends.recording.types import fit, input_type, require_plain, require_resolved, specialize_symbols
+from sferic.frontends.recording.wrappers import is_wrapper_subclass
 from sferic.ir.builder import Builder
 from sferic.ir.facts import Condition
 from sferic.ir.graph import Effect, Graph, Node, Source
 from sferic.ir.operators import Op, aten
-from sferic.ir.ops.autograd import leaf
+from sferic.ir.ops.autograd import leaf, placeholder
 from sferic.ir.rewriting import check_assumptions
 from sferic.ir.sizes import Size
 from sferic.ir.types import ObjectType, ScalarType, TensorType, Type
@@ -88,7 +90,8 @@ class ValueTracker:
     ) -> None:
         """Declare an outside tensor. `sizes` has its symbolic axes: equal sizes with equal keys share a symbol."""
         try:
-            require_plain(tensor)
+            if not is_wrapper_subclass(tensor):
+                require_plain(tensor)
             require_resolved(tensor)
         except Unrecordable as error:
             return self.fail(str(error))
@@ -97,7 +100,15 @@ class ValueTracker:
             kind = input_type(self.symbols, kind, sizes or {}, strides)
         value = self._input(kind, name)
         self._inputs.set(tensor, value)
-        self._tensors.set(tensor, value)
+        self.bind(tensor, value)
+
+    def add_handle(self, wrapper: torch.Tensor, shape: Argument) -> None:
+        """Give a fresh wrapper subclass its value in the graph."""
+        if self.builder.is_open:
+            kind = TensorType(wrapper.dtype, shape, (0,) * len(shape), wrapper.device)
+            (handle,) = self.builder.add(placeholder, (shape, kind.dtype, kind.device), [kind])
+            self.builder.handles.add(handle.name)
+            self.bind(wrapper, handle)
 
     def add_number(self, number: int | float, name: str) -> Any:
         """Declare an outside number, and give the symbolic one to use in its place."""
@@ -124,6 +135,8 @@ class ValueTracker:
 
     def bind(self, tensor: torch.Tensor, value: Value) -> None:
         self._tensors.set(tensor, value)
+        if is_wrapper_subclass(tensor):
+            self.builder.handles.add(value.name)
 
     def name(self, thing: object, name: str) -> None:
         """Name a tensor's value after the user's variable. The first name stays."""
@@ -163,8 +176,11 @@ class ValueTracker:
             self.discover(tensor)  # which fails the recording, unless the call has made this wrapper
             return self._tensor(unwrap(tensor)[0])
         if value is None:
-            require_plain(tensor)
             self.discover(tensor)
+            if is_wrapper_subclass(tensor) and not self.knows(tensor):  # native code has made it
+                self.add_handle(tensor, tuple(tensor.shape))
+            elif not self.knows(tensor):
+                require_plain(tensor)
             value = self._tensors.get(tensor)
         if value is None:
             raise Unrecordable("a tensor of unknown origin is used")
@@ -192,6 +208,9 @@ class ValueTracker:
     def strides(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         value = self.value(tensor)
         if value is None:
+            return tensor.stride()
+        if is_wrapper_subclass(tensor) and not self.is_input(tensor):
+            self.specialize(tensor)
             return tensor.stride()
         pairs = zip([value.strides[axis] for axis in unwrap(tensor)[1]], tensor.stride(), strict=True)
         return tuple(
@@ -248,6 +267,8 @@ class ValueTracker:
     def _type_like(self, tensor: Any, model: Value | None) -> Type:
         if not isinstance(tensor, torch.Tensor):
             return ObjectType()
+        if model is not None and model.name in self.builder.handles:
+            return evolve(model.tensor, requires_grad=tensor.requires_grad)
         real = TensorType.of(tensor)
         fitted = None if model is None else fit(self.symbols, real, model.shape, model.strides)
         if fitted is None:

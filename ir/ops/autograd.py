@@ -21,7 +21,7 @@ from sferic.ir.definitions import alias_rule, effect_rule, gradient, implementat
 from sferic.ir.graph import Effect
 from sferic.ir.operators import Op
 from sferic.ir.sizes import Dim
-from sferic.ir.types import TensorType
+from sferic.ir.types import PLAIN_TENSORS, TensorType
 from sferic.ir.values import Value
 
 # Markers, which compute nothing.
@@ -242,7 +242,8 @@ class Custom(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, finished: FinishedForward, *inputs: Any) -> tuple[Any, ...]:
         # The results may have other holders, who must not see them gain a history.
-        aliases = {id(result): result.detach() for result in finished.results if isinstance(result, Tensor)}
+        # Nobody else holds a subclass, which may have no `detach`.
+        aliases = {id(result): result.detach() for result in finished.results if type(result) in PLAIN_TENSORS}
         for tensor in finished.dirty:
             aliases.pop(id(tensor), None)
         results = [aliases.get(id(result), result) for result in finished.results]

@@ -1,4 +1,4 @@
-"""The blocking collectives of `torch.distributed`.
+"""The collectives of `torch.distributed`.
 
 A node makes the very call that eager does, on copies, so ranks agree whether or not each of them runs compiled code.
 """
@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from attrs import frozen
 
 from sferic.ir import traits
 from sferic.ir._torch import process_group
 from sferic.ir.definitions import effect_rule, implementation, type_rule
 from sferic.ir.graph import Effect
+from sferic.ir.inference import call_overload, flatten_results
 from sferic.ir.operators import Op
-from sferic.ir.types import TensorType
+from sferic.ir.types import ObjectType, TensorType
 from sferic.ir.values import Value
 
 collective = Op("distributed.collective")
@@ -22,7 +24,7 @@ collective = Op("distributed.collective")
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
 
 # Torch's own ops, which a program reaches if it calls a process group itself.
-traits.communicates("*c10d*.*.*")
+traits.communicates("*c10d*.*.*", "_dtensor.shard_dim_alltoall.*")
 traits.receives("c10d.recv*")
 
 
@@ -61,3 +63,42 @@ def _decode(keyword: str, value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.contiguous()
     return list(value) if isinstance(value, tuple) else value
+
+
+# Functional collectives. What is under way is an object, so that no pass can read or copy its memory.
+
+start = Op("distributed.start")
+"""`start(op, *args)` launches one of torch's functional collectives."""
+
+wait = Op("distributed.wait")
+"""`wait(started)` gives its results, once they have arrived."""
+
+_COPYING = ("all_reduce", "all_reduce_coalesced", "broadcast")  # these work in a copy of their argument
+
+type_rule(start)(lambda *_: ObjectType())
+effect_rule(start, wait)(lambda *_: Effect.EXTERNAL)
+
+
+@frozen(eq=False)
+class Started:
+    """A collective's results, which may not have arrived."""
+
+    results: list[torch.Tensor]
+
+
+@implementation(start)
+def start_collective(op: Op, given: Any, *options: Any) -> Started:
+    """The program may reuse an argument's memory at once, so the collective must read a copy."""
+    dense = torch.Tensor.contiguous if op.packet.partition(".")[2] in _COPYING else torch.Tensor.clone
+    tensors = [dense(x.detach(), memory_format=torch.contiguous_format) for x in flatten_results(given)]
+    results = call_overload(op, [tensors[0] if isinstance(given, torch.Tensor) else tensors, *options])
+    return Started(flatten_results(results))
+
+
+@implementation(wait)
+def wait_for(started: Started) -> tuple[torch.Tensor, ...]:
+    return tuple(map(wait_tensor, started.results))
+
+
+def wait_tensor(tensor: torch.Tensor) -> Any:
+    return Op("_c10d_functional.wait_tensor.default").overload(tensor)

@@ -15,6 +15,7 @@ from sferic.frontends._torch import OPERATOR_TYPES
 from sferic.frontends.bytecode.deferred import DeferredScalar, instance_dict, visible_type
 from sferic.frontends.bytecode.frames import is_library
 from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TENSORS, Kind, is_immutable_class, kind_of
+from sferic.frontends.bytecode.protocols import overrides
 from sferic.frontends.bytecode.recorder import OUTSIDE
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Attribute, Constant, Marker
@@ -132,7 +133,8 @@ def _get_field(vm: Interpreter, owner: Any, field: Any) -> Any:
             return field.__get__(owner)
         return namespace(vm, owner)
     if issubclass(cls, torch.Tensor) and vm.recording and issubclass(torch.Tensor, field.__objclass__):
-        value = vm.recorder.attribute(owner, name)
+        value = MISSING if cls in TENSORS else overrides.read_field(vm, owner, field)
+        value = vm.recorder.attribute(owner, name) if value is MISSING else value
         if value is not OUTSIDE:
             return value
     base = vm.outside.path_of(owner)
@@ -300,5 +302,7 @@ def set_field(vm: Interpreter, owner: Any, field: Any, value: Any) -> None:
     if name in ("__class__", "__dict__", "__code__", "__bases__") and vm.outside.path_of(owner) is not None:
         vm.refuse(f"it sets {name} of an object that it didn't make")
     is_recorders = is_tensors and vm.recording and not name.startswith("__")
-    if not is_recorders or vm.recorder.set_attribute(owner, name, None if value is MISSING else value) is OUTSIDE:
+    if is_recorders and value is not MISSING and overrides.are_involved(vm, (owner,)):
+        overrides.call(vm, field.__set__, (owner, value), {})
+    elif not is_recorders or vm.recorder.set_attribute(owner, name, None if value is MISSING else value) is OUTSIDE:
         vm.outside.set_field(owner, field, value)

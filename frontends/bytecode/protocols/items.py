@@ -97,7 +97,8 @@ def as_key(vm: Interpreter, key: Any) -> Any:
     kind = kind_of(cls)
     if visible_type(key) is not cls or kind in (Kind.VALUE, Kind.IDENTITY):
         return vm.outside.specialize(key)
-    methods = [] if cls in TENSORS else [lookup(vm, cls, name) for name in ("__hash__", "__eq__")]
+    is_tensor = cls in TENSORS or lookup(vm, cls, "__hash__") is torch.Tensor.__hash__
+    methods = [] if is_tensor else [lookup(vm, cls, name) for name in ("__hash__", "__eq__")]
     written = [method for method in methods if type(method) is FunctionType]
     if not written and kind is Kind.TUPLE:
         for part in parts(key):

@@ -18,6 +18,8 @@ from sferic.frontends.bytecode.calls import DECLINE, Rule, call_unrecorded, fami
 from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.rules.torch_func import apply_transformed, interpreted
+from sferic.frontends.bytecode.rules.torch_wrappers import flatten_saved, with_twins
+from sferic.frontends.recording.formulas import EagerBackward
 from sferic.ir._torch import runs_every_node
 from sferic.ir.graph import Effect
 from sferic.ir.ops import autograd
@@ -64,13 +66,13 @@ def apply_function(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any)
             vm.call(setup, (context, args, result))
     results = vm.items(result) if isinstance(result, tuple) else [result]
     if any(needed) and torch.is_grad_enabled():
-        results = _attach(vm, function, vars(context).copy(), inputs, results)
+        results = attach(vm, function, vars(context).copy(), inputs, results)
     else:
         results = [item.detach() if isinstance(item, Tensor) and item.requires_grad else item for item in results]
     return tuple(results) if isinstance(result, tuple) else results[0]
 
 
-def _attach(
+def attach(
     vm: Interpreter, function: Any, attributes: dict[str, Any], inputs: Sequence[Tensor | None], results: Sequence[Any]
 ) -> list[Any]:
     """Give the results their history, in this call and in the graph."""
@@ -80,26 +82,28 @@ def _attach(
     materialize = bool(attributes.pop("materialize_grads", True))
     for name in ("needs_input_grad", "saved_for_forward"):
         attributes.pop(name, None)
+    flags = [id(item) not in constant for item in results]
+    results, saved = with_twins(vm, results, saved, inputs)
     tensors = [item if isinstance(item, Tensor) else None for item in results]
     context = CustomContext()
     autograd.fill_context(context, function, attributes)
-    vm.outside.add_effect(autograd.fill_context, context, function, attributes, observable=False)
+    later, values = flatten_saved(vm, context, saved)
+    vm.outside.add_effect(autograd.fill_context, later, later._sferic_function, vars(later), observable=False)
     if dirty:
         vm.refuse(f"{function.__qualname__} writes to its argument")
-    known = {id(tensor) for tensor in inputs}
+    known = {id(tensor) for tensor in (*inputs, *(saved if function is EagerBackward else ()))}
     if any(isinstance(tensor, Tensor) and tensor.grad_fn and id(tensor) not in known for tensor in saved):
         vm.refuse(f"{function.__qualname__} saves a tensor that has a history of its own")
     traced = TracedBackward(vm)
-    outcome = FinishedForward(
-        context, tensors, [id(item) not in constant for item in results], saved, materialize, dirty, traced
-    )
+    outcome = FinishedForward(context, tensors, flags, saved, materialize, dirty, traced)
     with recorder.paused():
         attached = type(function.__name__, (Custom,), {}).apply(outcome, *inputs)  # type: ignore[attr-defined]
     if vm.recording:
         differentiable = tuple(tensor is not None and tensor.requires_grad for tensor in attached)
-        args = recorder.value((inputs, tensors, differentiable, saved, materialize))
+        args = recorder.value((inputs, tensors, differentiable))
         if args is not None:
-            outputs = [*(tensor for tensor in attached if tensor is not None), context]
+            args = (*args, values, materialize)
+            outputs = [*(tensor for tensor in attached if tensor is not None), later]
             recorder.append(autograd.custom, args, outputs, like=[*(value for value in args[1] if value), None])
             traced.node = recorder.builder.nodes[-1]
     return [item if tensor is None else tensor for item, tensor in zip(results, attached, strict=True)]

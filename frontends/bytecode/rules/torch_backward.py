@@ -120,6 +120,8 @@ def _why_inexact(
         is_end = bool(inputs) and (not asked or (asked == {id(tensor)} and not accumulates))
         if not is_end and not outside.attribute(tensor, "is_leaf"):
             return "it reaches a history from before the call"
+    if any(value.name in recorder.builder.handles for value in reach.values):
+        return "it passes through a tensor subclass"
     if reach.has_sparse_gradient():
         return "a gradient is sparse"
     if any_autocast() and reach.is_narrowed_by_autocast():

@@ -21,7 +21,7 @@ from sferic.frontends.bytecode.deferred import DeferredScalar, DeferredText
 from sferic.frontends.bytecode.interpreter import Interpreter, Opacity
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, kind_of
 from sferic.frontends.bytecode.op_bodies import watching_for_state
-from sferic.frontends.bytecode.protocols import attributes
+from sferic.frontends.bytecode.protocols import attributes, overrides
 from sferic.frontends.guards.paths import MISSING
 from sferic.frontends.recording import concrete, is_symbolic
 from sferic.ir._torch import existing
@@ -89,6 +89,9 @@ def call_torch(vm: Interpreter, perform: Rule, function: Any, /, *args: Any, **k
     kwargs = {name: _guarded(vm, arg) for name, arg in kwargs.items()}
     recorder = vm.recorder
     try:
+        is_overridable = type(function) is not types.BuiltinFunctionType or id(function) in _BINDINGS
+        if is_overridable and overrides.are_involved(vm, args, kwargs):
+            return overrides.call(vm, function, args, kwargs)
         # A binding may read a tensor's type and dispatch nothing, so the tensor must be a guarded input by then.
         # A generator reaches the dispatcher in a new wrapper, which has no path.
         for arg in (*args, *kwargs.values()):
@@ -231,7 +234,9 @@ def _call_operator(vm: Interpreter, operator: Any, /, *args: Any, **kwargs: Any)
 
 def _call_extension(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A function of `torch._C` that is no operator."""
-    if args and hasattr(type(args[0]), "__members__"):  # a method of one of torch's enumerations
+    owner = type(args[0]) if args else object
+    is_placement = kind_of(owner) is Kind.VALUE and owner.__module__.startswith("torch.distributed.")
+    if is_placement or hasattr(owner, "__members__"):  # a method of that, or of one of torch's enumerations
         return function(*args, **kwargs)
     is_getter = re.match(r"_?(\w+_)?(get|is|has|are|len)[_A-Z]", function.__name__)
     return (read_state if is_getter else run_refused)(vm, function, *args, **kwargs)

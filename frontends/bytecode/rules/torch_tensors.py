@@ -12,6 +12,7 @@ from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.rules.torch_bindings import run_directly, run_specialized, torch_rule
 from sferic.frontends.recording import Recorder, concrete, is_symbolic
 from sferic.frontends.recording.numbers import calculate, from_size
+from sferic.frontends.recording.wrappers import is_wrapper_subclass
 from sferic.ir._torch import existing
 from sferic.ir.sizes import maximum, minimum
 
@@ -180,6 +181,8 @@ def _as_number(recorder: Recorder, function: Any, value: Any) -> Any:
     """A tensor's one element, once the function has had the chance to raise eager's error."""
     if not isinstance(value, torch.Tensor):
         return value
+    if is_wrapper_subclass(value):  # reading it may take a collective, which must not run twice
+        return recorder.item(value)
     try:
         with recorder.paused():
             function(value)

@@ -1,0 +1,102 @@
+"""The private torch names that tensor subclasses need. See `ir/_torch.py` for how they are looked up."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sferic.ir._torch import DispatchMode, existing, private
+
+_C: Any = torch._C
+
+make_wrapper_subclass = private("torch:Tensor._make_wrapper_subclass")
+make_subclass = private("torch:Tensor._make_subclass")
+running_node: Callable[[], Any] = private("torch._C:_current_autograd_node")
+PYTHON_DISPATCH = "torch.utils._python_dispatch"
+
+# --- `__torch_function__`
+
+NO_TORCH_FUNCTION = private("torch._C:_disabled_torch_function_impl")
+without_subclass_overrides = private("torch._C:DisableTorchFunctionSubclass")
+are_overrides_enabled: Callable[[], bool] = private("torch._C:_is_torch_function_enabled")
+_SWITCHES = [without_subclass_overrides, private("torch._C:DisableTorchFunction")]
+OVERRIDE_SWITCHES = [each for cls in _SWITCHES for each in (cls, cls.__enter__, cls.__exit__)]
+OVERRIDE_GETTERS = [are_overrides_enabled, *existing(_C, "_is_torch_function_all_disabled")]
+
+# --- `__torch_dispatch__`
+
+_callers_keys = private("torch._C:_RestorePythonTLSSnapshot")
+_forced_keys = private("torch._C:_ForceDispatchKeyGuard")
+_excluded_keys = private("torch._C:_dispatch_tls_local_exclude_set")
+_included_keys = private("torch._C:_dispatch_tls_local_include_set")
+_KeySet = private("torch._C:DispatchKeySet")
+_PLANNERS = ("torch.distributed.tensor._sharding_prop", "torch.distributed.device_mesh")
+_PYTHON, _SNAPSHOT = (private(f"torch._C:DispatchKey.{name}") for name in ("Python", "PythonTLSSnapshot"))
+
+
+def has_own_dispatch(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def python_decomposition(overload: Any) -> Any:
+    """The function that a library has registered with torch as this op's decomposition, if any."""
+    return getattr(sys.modules.get("torch._decomp"), "decomposition_table", {}).get(overload)
+
+
+class BelowAutograd(DispatchMode):
+    """A mode that gets each op where a subclass would, with the subclasses among its arguments.
+
+    `part` runs with no autograd and no autocast, as `__torch_dispatch__` does, and may enter a mode of its own.
+    """
+
+    def __init__(self, part: Callable[[Any, Sequence[type], Sequence[Any], Mapping[str, Any]], Any]) -> None:
+        self.part = part
+
+    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _is_bookkeeping():
+            return overload(*args, **kwargs)
+        included = _included_keys() - _KeySet(_PYTHON) - _KeySet(_SNAPSHOT)
+        excluded = _excluded_keys() - _KeySet(_SNAPSHOT)
+        with _callers_keys(), _forced_keys(included, excluded), torch.no_grad():
+            return self.part(overload, types, args, kwargs)
+
+
+def _is_bookkeeping() -> bool:
+    """Whether DTensor runs this op to plan another, as it does once for each kind of call, on fakes or on its mesh."""
+    frame: Any = sys._getframe(2)
+    while frame and not (module := frame.f_globals.get("__name__", "")).startswith(("sferic.", *_PLANNERS)):
+        frame = frame.f_back
+    return bool(frame) and module.startswith(_PLANNERS)
+
+
+# --- Torch's own subclasses. Importing their modules would import Dynamo, so they are known by name.
+
+COLLECTIVES = "torch.distributed._functional_collectives"
+GROUP_LOOKUPS = ("_resolve_group", "_resolve_group_name", "_get_group_size_by_name")
+ASKS_FOR_TRACING = "_are_we_tracing"
+LOCAL_TENSOR, SPEC = "_local_tensor", "_spec"
+DTENSOR_HANDLERS = ("_op_dispatcher", "_custom_op_handlers")  # `loss_parallel` adds to them
+
+
+def waited(tensor: Any) -> Any:
+    """The plain tensor in place of a collective's pending result."""
+    module = sys.modules.get(COLLECTIVES)
+    is_pending = module and type(tensor) is module.AsyncCollectiveTensor and not tensor.requires_grad
+    return tensor.trigger_wait() if is_pending else tensor
+
+
+def replicates_implicitly() -> bool:
+    return bool(sys.modules["torch.distributed.tensor"].DTensor._op_dispatcher._allow_implicit_replication)
+
+
+def tracks_random_offsets() -> bool:
+    """Whether a random op on a DTensor moves the generator to its shard's place, which no op shows."""
+    return sys.modules["torch.distributed.tensor._random"]._rng_tracker is not None
+
+
+def holds_mask(spec: Any) -> bool:
+    """Whether a DTensor from a sharded embedding has left a tensor in its placement, for its reduction to use."""
+    return any(getattr(getattr(each, "mask_buffer", None), "data", None) is not None for each in spec.placements)
