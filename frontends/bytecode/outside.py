@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from sferic.frontends._subclasses import without_subclass_overrides
-from sferic.frontends._torch import is_static
+from sferic.frontends._torch import is_static, mark_static
 from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, OutsideString
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, is_numpy_number, kind_of, parts
@@ -22,7 +22,7 @@ from sferic.frontends.guards.boundary import Guard, GuardKind, RandomStream
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallResult, Constant, Item
 from sferic.frontends.recording import is_symbolic
 from sferic.frontends.recording.numbers import SymbolicInt
-from sferic.frontends.recording.wrappers import is_wrapper_subclass
+from sferic.frontends.recording.wrappers import as_class, is_plain_subclass, is_wrapper_subclass
 from sferic.ir._torch import version_of
 
 
@@ -329,11 +329,21 @@ class Outside:
         for field in self.written_fields:
             self.keep_distinct(self.paths[owner] for owner in self.fields[field] if owner in self.paths)
 
+    def _add_through_alias(self, path: AccessPath, tensor: torch.Tensor) -> None:
+        """The program gets a plain alias, so that none of its ops calls the subclass's `__torch_function__`."""
+        plain = self.guarded_call(as_class, tensor)
+        if self._is_static(path, tensor):
+            mark_static(plain)
+        self.add_input(plain)
+        self.recorder.add_alias(tensor, plain)
+
     def add_input(self, value: Any) -> None:
         """Make an outside tensor or generator an input of the graph, now that an op needs it."""
         path = self.paths.get(id(value))
         if path is None:
             return
+        if is_plain_subclass(value):
+            return self._add_through_alias(path, value)
         self.inputs.append((path, value))
         if isinstance(value, torch.Tensor):
             with without_subclass_overrides():

@@ -20,7 +20,7 @@ from sferic.frontends.guards import boundary
 from sferic.frontends.guards.boundary import EpilogueCall, EpilogueResult, GraphOutput, Operand
 from sferic.frontends.guards.paths import MISSING, Constant
 from sferic.frontends.recording import Unrecordable, is_symbolic
-from sferic.frontends.recording.wrappers import is_wrapper_subclass, make_wrapper, shell_of
+from sferic.frontends.recording.wrappers import as_class, is_plain_subclass, is_wrapper_subclass, make_wrapper, shell_of
 from sferic.ir._torch import base_of
 
 _ANNOTATIONS = "__annotate__" if "__annotate__" in vars(FunctionType) else "__annotations__"  # which isn't evaluated
@@ -118,7 +118,8 @@ class Recipes:
         if isinstance(value, torch.Tensor) or self.outside.recorder.knows(value):
             output = GraphOutput(self.outside.recorder.output(value))
             flags = _flag_restorer(self.outside, value) if isinstance(value, torch.Tensor) else None
-            return output if flags is None else self._add(flags[0], output, *map(self.operand, flags[1]))
+            made = output if flags is None else self._add(flags[0], output, *map(self.operand, flags[1]))
+            return self._add(as_class, made, Constant(cls)) if is_plain_subclass(value) else made
         if kind_of(cls) is Kind.TUPLE:
             return self.step(from_parts, cls, *parts(value))
         if cls is CellType:

@@ -63,6 +63,11 @@ class BindingCall:
             self.read.popitem()[1].specialize()
 
 
+def unwrap_numbers(value: Any) -> Any:
+    """The value with our own symbolic numbers, where C++ has handed them back in its wrappers."""
+    return map_numbers(value, lambda number: number)
+
+
 def _plain(argument: Any) -> Any:
     argument = concrete(argument)
     return list(argument) if isinstance(argument, tuple) else argument

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from sferic.frontends._torch import COMPOSITE, Interceptor, dispatch_restorer, run_kernel
 from sferic.frontends.recording import calls
-from sferic.frontends.recording.bindings import BindingCall
+from sferic.frontends.recording.bindings import BindingCall, unwrap_numbers
 from sferic.frontends.recording.building import TOO_LATE, Unrecordable, nowhere
 from sferic.frontends.recording.calls import Arguments, ObservedCall, OverloadInfo
 from sferic.frontends.recording.func_transforms import FuncTransforms
@@ -180,7 +180,7 @@ class Recorder(ValueTracker):
         """`tensor.item()`, symbolic if it is an int or a float."""
         self.specialize(self.shape(tensor))
         if is_wrapper_subclass(tensor):
-            return map_numbers(torch.ops.aten.item.default(tensor), lambda number: number)
+            return unwrap_numbers(torch.ops.aten.item.default(tensor))
         with self.paused():
             number = tensor.item()
         return self._number_in(tensor, number)
@@ -457,7 +457,8 @@ class Recorder(ValueTracker):
 
     def _type_of(self, result: Any, tracking: bool) -> Type:
         if isinstance(result, torch.Tensor):
-            require_plain(result)
+            if not self.knows(result):
+                require_plain(result)
             if result.is_neg():
                 raise Unrecordable("an op returns a lazily negated view")
             shape, tracked = tuple(result.shape), tracking and result.requires_grad

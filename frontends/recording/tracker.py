@@ -102,6 +102,12 @@ class ValueTracker:
         self._inputs.set(tensor, value)
         self.bind(tensor, value)
 
+    def add_alias(self, tensor: torch.Tensor, given: torch.Tensor) -> None:
+        """Have a second tensor stand for an input."""
+        if value := self._inputs.get(given):
+            self._inputs.set(tensor, value)
+            self.bind(tensor, value)
+
     def add_handle(self, wrapper: torch.Tensor, shape: Argument) -> None:
         """Give a fresh wrapper subclass its value in the graph."""
         if self.builder.is_open:

@@ -32,6 +32,18 @@ def is_wrapper_subclass(value: Any) -> bool:
         return not value.is_nested and value.layout is torch.strided
 
 
+def is_plain_subclass(value: Any) -> bool:
+    """A subclass with no `__torch_dispatch__` holds its own data, and is a plain tensor to every op."""
+    if not is_subclassed(value) or has_own_dispatch(type(value)):
+        return False
+    return not issubclass(type(value), torch.nn.parameter.UninitializedTensorMixin)
+
+
+def as_class(tensor: Tensor, cls: type[Tensor] = Tensor) -> Tensor:
+    with without_subclass_overrides():
+        return Tensor.as_subclass(tensor, cls)
+
+
 def tensors_in(args: Iterable[Any], kwargs: Mapping[str, Any] | None = None) -> list[Tensor]:
     """The tensors among a call's arguments, each once."""
     items = flatten_results([*args, *(kwargs or {}).values()])

@@ -16,14 +16,16 @@ from sferic.frontends._subclasses import BelowAutograd, python_decomposition, wi
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import overrides
 from sferic.frontends.bytecode.rules.torch_autograd import attach
+from sferic.frontends.bytecode.shared_memory import SharedMemory
 from sferic.frontends.guards.paths import Constant
 from sferic.frontends.recording import concrete, is_symbolic, wrappers
+from sferic.frontends.recording.bindings import unwrap_numbers
 from sferic.frontends.recording.calls import OverloadInfo, overload_info
 from sferic.frontends.recording.formulas import EagerBackward, Formula
-from sferic.frontends.recording.numbers import map_numbers, symbolic_in
+from sferic.frontends.recording.numbers import symbolic_in
 from sferic.frontends.recording.wrappers import is_wrapper_subclass, parts_of, tensors_in
 from sferic.ir import traits
-from sferic.ir._torch import base_of, storage_of
+from sferic.ir._torch import base_of
 from sferic.ir.builder import bind
 
 aten = torch.ops.aten
@@ -54,7 +56,7 @@ def divert(vm: Interpreter, info: OverloadInfo, args: Args, kwargs: Kwargs) -> A
     if is_own and (body := python_decomposition(info.overload)):
         vm.outside.register(Constant(body), body)
         with vm.recorder.resumed():
-            return vm.call(body, map_numbers(tuple(args), _itself), map_numbers(dict(kwargs), _itself))
+            return vm.call(body, unwrap_numbers(tuple(args)), unwrap_numbers(dict(kwargs)))
     record = OPS.get(info.op.packet) or OPS.get(info.op.namespace)
     return record(vm, info, args, kwargs) if record else NotImplemented
 
@@ -86,7 +88,7 @@ def record_call(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs, info
         stops_gradient = info is not None and (info.op in traits.detaches or info.op in traits.stops_gradient)
         is_tracked = torch.is_grad_enabled() and not stops_gradient and any(t.requires_grad for t in tensors)
         result = call.run_tracked() if is_tracked and vm.recording else call.run(args, kwargs)
-        _Memory.of(vm).note_views(tensors, tensors_in([result]))
+        SharedMemory.of(vm).note_views(tensors, tensors_in([result]))
     return result
 
 
@@ -103,7 +105,7 @@ class _SubclassCall:
     def __init__(self, vm: Interpreter, function: Any, args: Args, kwargs: Kwargs, info: OverloadInfo | None) -> None:
         self.vm, self.recorder = vm, vm.recorder
         self.function, self.info = function, info
-        self.args, self.kwargs = map_numbers(tuple(args), _itself), map_numbers(dict(kwargs), _itself)
+        self.args, self.kwargs = unwrap_numbers(tuple(args)), unwrap_numbers(dict(kwargs))
         self.tensors = tensors_in(args, kwargs)
         self.originals: dict[int, tuple[Tensor, Tensor]] = {}  # each isolated tensor by its id, with its argument
         self.numbers = symbolic_in((self.args, self.kwargs))  # those that no part of the call has been given yet
@@ -196,7 +198,7 @@ class _SubclassCall:
         self.args, self.kwargs = recorder.specialize(self.args), recorder.specialize(self.kwargs)
         recorder.specialize(self.tensors)  # autograd's nodes keep sizes
         targets = self._targets()
-        if any(is_wrapper_subclass(target) and not _Memory.of(vm).is_alone(target) for target in targets):
+        if any(is_wrapper_subclass(target) and not SharedMemory.of(vm).is_alone(target) for target in targets):
             recorder.has_met_native_code = True
             recorder.fail("a tensor subclass that has views, or is an input, is written to under autograd")
             return self.function(*self.args, **self.kwargs)
@@ -210,6 +212,8 @@ class _SubclassCall:
         made = [tensor for tensor in tensors_in([result]) if id(tensor) not in self.originals]
         results = [tensor for tensor in (*made, *written) if tensor.requires_grad]
         attached = dict(zip(map(id, results), self._attach(formula, inputs, results, saved), strict=True))
+        for tensor in made:
+            SharedMemory.of(vm).note_result(self.tensors, tensor, attached.get(id(tensor)))
         for target, isolated in zip(targets, written, strict=True):
             self._write_back(target, attached.get(id(isolated), isolated))
         return _replaced(result, lambda t: self._original(t) if id(t) in self.originals else attached.get(id(t), t))
@@ -262,10 +266,6 @@ class _SubclassCall:
         wrappers.with_history(target, wrappers.handle_of(new))
 
 
-def _itself(value: Any) -> Any:
-    return value
-
-
 def _replaced(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """Arguments or results, with other tensors."""
     if isinstance(value, Tensor):
@@ -273,29 +273,3 @@ def _replaced(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if type(value) is dict:
         return {name: _replaced(item, function) for name, item in value.items()}
     return type(value)([_replaced(item, function) for item in value]) if type(value) in (list, tuple) else value
-
-
-class _Memory:
-    """Which wrappers of one recording share memory. No graph links their histories, as autograd does for views."""
-
-    def __init__(self, vm: Interpreter) -> None:
-        self.vm = vm
-        self.shared: set[int] = set()  # storages
-
-    @staticmethod
-    def of(vm: Interpreter) -> "_Memory":
-        found: _Memory = vm.rule_state.setdefault(_Memory, _Memory(vm))
-        return found
-
-    def note_views(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        given = {storage for tensor in arguments for storage in _storages(tensor)}
-        for result in results:
-            if not any(result is tensor for tensor in arguments):
-                self.shared |= given & _storages(result)
-
-    def is_alone(self, wrapper: Tensor) -> bool:
-        return id(wrapper) not in self.vm.outside.paths and self.shared.isdisjoint(_storages(wrapper))
-
-
-def _storages(tensor: Tensor) -> set[int]:
-    return {storage_of(part) for part in parts_of(tensor) if not is_wrapper_subclass(part)}

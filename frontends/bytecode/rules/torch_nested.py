@@ -12,6 +12,7 @@ from torch import Tensor
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.rules.torch_dispatch import OPS, Args, Kwargs
 from sferic.frontends.recording import concrete
+from sferic.frontends.recording.bindings import unwrap_numbers
 from sferic.frontends.recording.calls import OverloadInfo
 from sferic.ir.builder import bind
 from sferic.ir.inference import call_overload
@@ -52,7 +53,7 @@ def _layer(vm: Interpreter, info: OverloadInfo, args: Args, kwargs: Kwargs) -> A
 
 
 def _to_padded(vm: Interpreter, info: OverloadInfo, args: Args, kwargs: Kwargs) -> Any:
-    nested, filling, size = bind(info.op, args, kwargs)
+    nested, filling, size = unwrap_numbers(bind(info.op, args, kwargs))
     if size is None or not (found := _padded(vm, nested)) or vm.recorder.shape(found[0]) != tuple(size):
         return NotImplemented
     with vm.recorder.resumed():

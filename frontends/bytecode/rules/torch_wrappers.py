@@ -1,14 +1,15 @@
 """Rules for making tensor subclasses, and how a custom `Function` saves and returns them."""
 
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from sferic.frontends import _subclasses
-from sferic.frontends.bytecode.calls import family, rule
+from sferic.frontends.bytecode.calls import DECLINE, family, rule
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import overrides
 from sferic.frontends.bytecode.rules.torch_bindings import run_refused, run_unrecorded, torch_rule
@@ -17,6 +18,8 @@ from sferic.frontends.recording.formulas import EagerBackward
 from sferic.frontends.recording.wrappers import Shell, is_wrapper_subclass
 from sferic.ir.ops.autograd import CustomContext, backward_of, fill_context
 from sferic.ir.values import Argument
+
+aten = torch.ops.aten
 
 _OF_A_SHELL = {"strides", "storage_offset", "memory_format", "dtype", "layout", "device", "requires_grad", "pin_memory"}
 
@@ -42,6 +45,32 @@ def _make_wrapper(vm: Interpreter, function: Any, cls: type, /, size: Any, *args
     recorder.specialize((args[1:2], options.get("storage_offset")))
     recorder.add_handle(wrapper, recorder.value(tuple(size)))
     return wrapper
+
+
+@rule(Tensor.as_subclass)
+def _as_subclass(vm: Interpreter, function: Any, tensor: Tensor, /, cls: type[Tensor]) -> Any:
+    return _with_class(vm, tensor, cls, aten.alias.default, lambda alias: function(alias, cls))
+
+
+@rule(_subclasses.make_subclass)
+def _make_subclass(vm: Interpreter, function: Any, cls: Any, data: Tensor, /, require_grad: bool = False) -> Any:
+    if require_grad or cls is torch.nn.Parameter:
+        return DECLINE
+    return _with_class(vm, data, cls, aten.detach.default, lambda alias: function(cls, alias))
+
+
+def _with_class(vm: Interpreter, tensor: Tensor, cls: Any, view: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    recorder = vm.recorder
+    is_plain = isinstance(cls, type) and issubclass(cls, Tensor) and not _subclasses.has_own_dispatch(cls)
+    if not is_plain or recorder.transforms.depth or is_wrapper_subclass(tensor) or recorder.value(tensor) is None:
+        return DECLINE
+    with _subclasses.without_subclass_overrides():
+        alias = view(tensor)
+        with recorder.paused():
+            made = convert(alias)
+    if (value := recorder.value(alias)) is not None:
+        recorder.bind(made, value)
+    return made
 
 
 def _correct_aliasing(vm: Interpreter, function: Any, /, func: Any, args: Any, kwargs: Any, out: Any) -> Any:
@@ -108,6 +137,8 @@ def flatten_saved(vm: Interpreter, context: CustomContext, saved: Sequence[Any])
         handle = keep(tensor) if has_history else None
         return _Flattened(wrappers.shell_of(tensor, recorder.shape(tensor)), state, inner, handle)
 
+    if not is_formula and any(map(wrappers.is_plain_subclass, saved)):
+        vm.refuse_opaque(f"{function.__qualname__} saves a tensor subclass that holds its own data")
     if not (is_formula or any(map(is_wrapper_subclass, saved))):
         return context, recorder.value(saved)
     # A formula's own nodes give a history to what they have saved.
