@@ -30,6 +30,7 @@ class Options:
     max_traces: int = 32
     strict: bool = False
     check: bool = False
+    freeze: bool = False
     _warned: set[tuple[str, str]] = field(factory=set, init=False, eq=False, repr=False)
 
     @staticmethod
@@ -75,7 +76,7 @@ class Options:
 _NAMES = [option.name for option in fields(Options) if option.init]
 _warned_by_default: set[tuple[str, str]] = set()
 _CHOICES: dict[str, tuple[object, ...]] = {"frontend": ("bytecode", "fx"), "dynamic": (None, True, False)}
-_CHOICES |= dict.fromkeys(("cuda_graphs", "strict", "check"), (True, False))
+_CHOICES |= dict.fromkeys(("cuda_graphs", "strict", "check", "freeze"), (True, False))
 
 
 def is_disabled() -> bool:

@@ -22,7 +22,7 @@ from sferic.ir.graph import Graph, Node
 from sferic.ir.inference import flatten_results
 from sferic.ir.ops.memory import own
 from sferic.ir.reference import evaluate
-from sferic.ir.regions import AutogradRegion, CudaGraphRegion, Region
+from sferic.ir.regions import AutogradRegion, CudaGraphRegion, FrozenRegion, Region
 from sferic.ir.verifier import verify
 from sferic.options import Options
 from sferic.registry import Executor, Kernel
@@ -32,6 +32,7 @@ from sferic.registry.executor import ExecutorError
 from sferic.runtime import Run
 from sferic.runtime._torch import named_range
 from sferic.runtime.autograd import Bridge
+from sferic.runtime.frozen import FrozenResults
 from sferic.runtime.modes import under_modes
 from sferic.runtime.program import Convention, generate
 from sferic.runtime.remaking import seldom_called
@@ -100,7 +101,7 @@ def _run_passes(
 ) -> tuple[dict[str, Graph], Claimer]:
     """Run the passes. Gives the graph after each, by the pass's name."""
     claimer = Claimer(executors)
-    context = PassContext(claimer, overlaps, options.cuda_graphs)
+    context = PassContext(claimer, overlaps, options.cuda_graphs, options.freeze)
     verifying = options.check or os.environ.get("SFERIC_VERIFY") == "1"
     stages = {"captured": verify(graph) if verifying else graph}
     for name, transform in ordered_passes(context, options.transforms):
@@ -247,6 +248,8 @@ class Linker:
             from sferic.runtime.cuda_graphs import CapturedRegion  # only `cuda_graphs=True` pays for the import
 
             return Kernel(CapturedRegion(node, self._nested(region.graph), self.options.strict), "cuda_graph")
+        if isinstance(region, FrozenRegion):
+            return Kernel(FrozenResults(region.graph), "frozen")
         return Kernel(functools.partial(evaluate, region.graph), region.kind)
 
 

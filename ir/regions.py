@@ -126,6 +126,15 @@ class LibraryRegion(Region):
     """One call of the CPU executor's library: a matmul, say, with the bias and activation that follow it."""
 
     kind = "library"
+    has_workspace: bool = False  # its last argument is a `memory.workspace`, which only the kernel uses
+
+
+@frozen
+class FrozenRegion(Region):
+    """Ops that depend on weights alone. Their results are kept between calls, until one of those weights changes."""
+
+    kind = "frozen"
+    graph: Graph = field(repr=False, metadata=UNCOMPILED)
 
 
 @frozen

@@ -9,6 +9,7 @@ from sferic.ir import traits
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import overlay
+from sferic.ir.regions import FrozenRegion
 from sferic.ir.sizes import Dim, evaluate
 from sferic.ir.types import size_hint
 from sferic.ir.values import Value, values_in
@@ -80,7 +81,8 @@ class Lifetimes:
         for position, node in enumerate(graph.nodes):
             for storage in self.touched(node):
                 self._spans.setdefault(storage, [position, position])[1] = position
-        for value in graph.outputs:
+        kept = [value for node in graph.nodes if isinstance(node.op, FrozenRegion) for value in node.outputs]
+        for value in (*graph.outputs, *kept):
             if value.is_tensor:
                 self._spans[self.storage(value)][1] = len(graph.nodes)
         for value in graph.inputs:

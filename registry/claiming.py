@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 
 from attrs import evolve, frozen
 
@@ -53,6 +53,10 @@ class Claimer:
             if not executor.fuses and executor is not self.executors[-1]:
                 graph = self._reserve(graph, executor.name)
         return self._offer(_drop_unused(rewrite(graph, self._assign)), lambda each: each.fuse, "fusing")
+
+    def freeze(self, graph: Graph, constants: Set[Value]) -> Graph:
+        """Tell each executor which values stay the same between calls."""
+        return self._offer(graph, lambda each: functools.partial(each.freeze, constants=constants), "freezing")
 
     def finish(self, graph: Graph) -> Graph:
         """Let each executor make its last rewrites."""

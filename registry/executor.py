@@ -1,6 +1,6 @@
 """The interface that built-in executors and plugins implement."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
@@ -11,6 +11,7 @@ from sferic.ir.errors import SfericError, reraise_interruption
 from sferic.ir.graph import Graph, Node
 from sferic.ir.patterns import Pattern
 from sferic.ir.regions import PatternRegion, Region
+from sferic.ir.values import Value
 
 __all__ = ["Executor", "ExecutorError", "Kernel"]
 
@@ -129,6 +130,10 @@ class Executor:
 
     def fuse(self, graph: Graph) -> Graph:
         """Wrap the nodes that this executor has claimed into regions, one for each kernel."""
+        return graph
+
+    def freeze(self, graph: Graph, constants: Set[Value]) -> Graph:
+        """With `freeze=True`, make use of the values that stay the same between calls. What it derives is kept too."""
         return graph
 
     def finish(self, graph: Graph) -> Graph:

@@ -131,6 +131,15 @@ def holders(storage: torch.UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata))
 
 
+def weight_version(tensor: Tensor) -> int | None:
+    """What changes when a weight is written to. An inference tensor counts no writes, so one that is merely marked
+    static, as a cache is, can't pass for a weight and gives None.
+    """
+    if not tensor.is_inference():
+        return tensor._version
+    return None if hasattr(tensor, "_dynamo_static_input_type") and not isinstance(tensor, torch.nn.Parameter) else 0
+
+
 def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
     """A storage over memory that it doesn't own."""
     storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(address, device, size)

@@ -1,10 +1,12 @@
 """The passes, each a function from a graph to a graph. `order.py` lists them; `before` and `after` place your own."""
 
+from collections.abc import Set
 from typing import Protocol
 
 from sferic.ir.definitions import Rule
 from sferic.ir.graph import Graph, Node
 from sferic.ir.rewriting import eliminate_dead_code
+from sferic.ir.values import Value
 from sferic.transforms.placement import after, before
 from sferic.transforms.simplification import simplify
 
@@ -25,5 +27,7 @@ class Claims(Protocol):
     def decomposes(self, node: Node) -> bool: ...
 
     def claim(self, graph: Graph) -> Graph: ...
+
+    def freeze(self, graph: Graph, constants: Set[Value]) -> Graph: ...
 
     def finish(self, graph: Graph) -> Graph: ...

@@ -25,6 +25,7 @@ from sferic.transforms.autograd import (
 )
 from sferic.transforms.collectives import hoist_misses, sink_waits
 from sferic.transforms.cuda_graphs import capture_cuda_graphs
+from sferic.transforms.freezing import freeze
 from sferic.transforms.functionalization import functionalize
 from sferic.transforms.pin import pin
 from sferic.transforms.placement import Placed, after
@@ -41,6 +42,7 @@ class PassContext:
     claims: Claims
     overlaps: Sequence[Sequence[int]]  # groups of positions of inputs that share memory
     cuda_graphs: bool
+    freeze: bool = False
 
 
 def _functionalize(graph: Graph, context: PassContext) -> Graph:
@@ -83,6 +85,10 @@ def _claim(graph: Graph, context: PassContext) -> Graph:
     return context.claims.claim(graph)
 
 
+def _freeze(graph: Graph, context: PassContext) -> Graph:
+    return freeze(graph, context.claims, context.overlaps)
+
+
 def _reinplace(graph: Graph, context: PassContext) -> Graph:
     graph = _inside(functools.partial(reinplace, outermost=False), graph)
     graph = _inside(functools.partial(order_streams, outermost=False), graph)
@@ -102,6 +108,7 @@ PASSES: dict[str, Callable[[Graph, PassContext], Graph]] = {
     "cuda_graphs": _cuda_graphs,
     "pin": _pin,
     "claim": _claim,
+    "freeze": _freeze,
     "reinplace": _reinplace,
     "finish": _finish,
 }
@@ -128,7 +135,7 @@ def ordered_passes(context: PassContext, transforms: Sequence[Pass] = ()) -> lis
 
     for name in PASSES:
         add_placed("before", name)
-        if name != "cuda_graphs" or context.cuda_graphs:
+        if {"cuda_graphs": context.cuda_graphs, "freeze": context.freeze}.get(name, True):
             passes[name] = functools.partial(_run_built_in, name, context)
         add_placed("after", name)
     return list(passes.items())

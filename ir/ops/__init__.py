@@ -16,7 +16,7 @@ _FAMILIES = (
     "primitives", "scalars", "memory", "autograd", "tapes", "backward", "streams", "collectives", "triton_kernels",
     # ATen's.
     "elementwise", "activations", "views", "factories", "copies", "reductions", "normalization", "indexing", "losses",
-    "matmul", "windows", "recurrent", "randomness", "attention", "derivatives",
+    "matmul", "quantized", "windows", "recurrent", "randomness", "attention", "derivatives",
 )  # fmt: skip
 
 with defining_built_ins():

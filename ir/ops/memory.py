@@ -336,3 +336,23 @@ def _(x: Any) -> int:
 @implementation(written)
 def _written(tensors: Sequence[Tensor]) -> None:
     torch.autograd.graph.increment_version(tensors)
+
+
+# Memory that lasts between calls.
+
+workspace = Op("memory.workspace")
+"""`workspace(weight, layout, nbytes)`: bytes in which a kernel keeps a frozen weight, in the layout of that name.
+
+The first 64 are a header, which starts as zeros, so the kernel can tell whether it has filled the rest.
+"""
+
+WORKSPACE_HEADER = 64
+
+definitions.type_rule(workspace)(lambda weight, layout, nbytes: TensorType.dense(torch.uint8, (nbytes,), weight.device))
+
+
+@implementation(workspace)
+def _workspace(weight: Tensor, layout: str, nbytes: int) -> Tensor:
+    memory = torch.empty(nbytes, dtype=torch.uint8, device=weight.device)
+    memory[:WORKSPACE_HEADER] = 0
+    return memory

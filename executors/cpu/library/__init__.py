@@ -1,16 +1,17 @@
 """Fixed C kernels for what fusion can't express: matrix products, attention, convolution and recurrent layers.
 
-This file is the library's part in each step of the `cpu` executor: `prepare`, `declines`, `fuse`, `absorb` and
-`build`.
+This file is the library's part in each step of the `cpu` executor: `prepare`, `declines`, `fuse`, `absorb`,
+`freeze` and `build`.
 
 - `matmul.py`, `attention.py`, `convolution.py`, `pooling.py` and `recurrence.py` each turn a node into a C call, or say
   why torch should run it. `attention_few.py` does so for a step of decoding, and takes in the growth of its cache.
+- `quantized.py` has the products with integer weights.
 - `layout.py` makes convolutions channels-last, and `images.py` describes such tensors to kernels.
 - `absorption.py` merges the fusions beside a kernel into it, and `fused.py` makes block functions of them.
 - `sources.py` reads the C files.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
@@ -25,10 +26,12 @@ from sferic.executors.cpu.library import (
     layout,
     matmul,
     pooling,
+    quantized,
     recurrence,
 )
 from sferic.executors.cpu.library.absorption import library_region
 from sferic.executors.cpu.library.fused import Fused
+from sferic.executors.cpu.library.sources import Packing
 from sferic.executors.cpu.native import CCall, Lowering
 from sferic.executors.cpu.native.runs import EXECUTOR
 from sferic.ir.builder import Builder
@@ -36,7 +39,8 @@ from sferic.ir.definitions import Rule
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import prims
-from sferic.ir.regions import LibraryRegion, Region
+from sferic.ir.ops.memory import WORKSPACE_HEADER, workspace
+from sferic.ir.regions import LibraryRegion
 from sferic.ir.rewriting import expand, rewrite
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value, map_values
@@ -46,11 +50,13 @@ from sferic.registry.executor import Kernel
 _EXPANSIONS: dict[str, Callable[[Node], Any]] = {
     "aten._native_multi_head_attention.default": expand,
     "aten._transformer_encoder_layer_fwd.default": expand,
+    **quantized.FORMS,
     **dict.fromkeys(recurrence.FORMS, lambda node: expand(node, training_form(node))),
 }
 _RULES: dict[str, Callable[[Node, Fused], CCall | str]] = {
     **dict.fromkeys(matmul.OPS, matmul.lower),
     **dict.fromkeys(attention.OPS, attention.lower),
+    quantized.INTEGER_PRODUCT: quantized.lower_integer_product,
     **convolution.RULES,
     **pooling.RULES,
     **recurrence.RULES,
@@ -58,9 +64,11 @@ _RULES: dict[str, Callable[[Node, Fused], CCall | str]] = {
 # Whether an op's kernel calls an epilogue. If so, its rule must take the node with any tail, or with none.
 _TAKES_TAIL: dict[str, Callable[[Node], bool]] = {
     **dict.fromkeys(matmul.OPS, matmul.takes_tail),
-    **dict.fromkeys(convolution.OPS, lambda node: True),
+    **dict.fromkeys((*convolution.OPS, quantized.INTEGER_PRODUCT), lambda node: True),
 }
-_CHECKS_DTYPES = {*recurrence.FORMS, *matmul.OPS, *attention.OPS}  # the other kernels are for float32
+_PACKINGS: dict[str, Callable[[Node], Packing | None]] = dict.fromkeys(matmul.OPS, matmul.packing)
+# The other kernels are for float32.
+_CHECKS_DTYPES = {*_EXPANSIONS, *matmul.OPS, *attention.OPS, quantized.INTEGER_PRODUCT}
 
 
 def arrange(graph: Graph) -> Graph:
@@ -131,6 +139,25 @@ def absorb(graph: Graph) -> Graph:
     )
 
 
+def freeze(graph: Graph, constants: Set[Value]) -> Graph:
+    """Give each kernel that packs a constant weight a workspace, in which it does so only once."""
+    with Builder.like(graph) as builder, assuming(graph.assumptions):
+        builder.reserve(value for node in graph.walk() for value in node.outputs)
+        for node in graph.nodes:
+            if isinstance(node.op, LibraryRegion) and not constants >= set(node.inputs):
+                inner = node.op.graph
+                head = next(filter(covers, inner.nodes))
+                packing = _PACKINGS[head.op.name](head) if head.op.name in _PACKINGS else None
+                weight = dict(zip(inner.inputs, node.args, strict=True)).get(packing.weight) if packing else None
+                if packing and weight in constants:
+                    memory = workspace(weight, packing.layout, WORKSPACE_HEADER + 4 * packing.floats)
+                    builder.nodes[-1] = evolve(builder.nodes[-1], executor="torch")
+                    region = LibraryRegion(evolve(inner, inputs=(*inner.inputs, memory)), has_workspace=True)
+                    node = evolve(node, op=region, args=(*node.args, memory))
+            builder.append(node)
+    return builder.finish(graph.outputs)
+
+
 def build(nodes: Sequence[Node], lower_fusion: Lowering) -> list[Kernel | Exception]:
     """Kernels for the library's regions, for fusions and for runs of both."""
     return native.build(nodes, lambda node: _lower(node) if isinstance(node.op, LibraryRegion) else lower_fusion(node))
@@ -151,11 +178,12 @@ def _declines_tensors(node: Node) -> str | None:
 
 
 def _lower(node: Node) -> CCall:
-    assert isinstance(node.op, Region)
+    assert isinstance(node.op, LibraryRegion)
     inner = node.op.graph
+    packed = inner.inputs[-1] if node.op.has_workspace else None
     at, head = next((at, member) for at, member in enumerate(inner.nodes) if covers(member))
     with assuming(inner.assumptions):
-        fused = Fused(head, inner.outputs, inner.nodes[:at], inner.nodes[at + 1 :], inner.assumptions)
+        fused = Fused(head, inner.outputs, inner.nodes[:at], inner.nodes[at + 1 :], inner.assumptions, packed)
         outcome = _RULES[head.op.name](head, fused)
     if isinstance(outcome, str):
         raise native.BuildError(f"{head.op} changed after it was claimed: {outcome}")

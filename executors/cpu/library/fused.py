@@ -19,6 +19,7 @@ from sferic.ir.builder import Builder
 from sferic.ir.facts import Condition
 from sferic.ir.graph import Node
 from sferic.ir.operators import prims
+from sferic.ir.ops.promotion import widened
 from sferic.ir.ops.terms import cast
 from sferic.ir.regions import FusionRegion
 from sferic.ir.rewriting import wrap
@@ -73,7 +74,7 @@ class Fused:
     @property
     def room(self) -> Value | Scratch:
         """Memory for all the sums: an output that the epilogue can overwrite as it reads them, or else scratch."""
-        found = [value for value in self.outputs if value.dtype == torch.float32]
+        found = [value for value in self.outputs if value.dtype.itemsize == 4]
         if found and self.tail:
             fusion, slot = self._behind(None)
             kernel = lower(fusion)
@@ -123,7 +124,7 @@ class Fused:
         result = self.node.output
         with Builder() as builder:
             builder.reserve(value for node in (self.node, *self.tail) for value in (*node.inputs, *node.outputs))
-            sums = builder.value(TensorType(torch.float32, result.shape, result.strides), "sums")
+            sums = builder.value(TensorType(widened(result.dtype), result.shape, result.strides), "sums")
             rounded = cast(complete(sums) if complete else sums, result.dtype)
             nodes = [*builder.nodes, Node(prims.copy, (rounded, result.strides), (result,)), *self.tail]
         fusion = wrap(FusionRegion, nodes, self.outputs, self.assumptions)

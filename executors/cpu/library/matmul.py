@@ -9,7 +9,9 @@ from sferic.executors.cpu.library.fused import Fused
 from sferic.executors.cpu.library.sources import (
     FLOATS,
     LANES,
+    PANEL,
     BlockFunction,
+    Packing,
     c_call,
     has_matrix_instructions,
     has_wide_vectors,
@@ -17,7 +19,7 @@ from sferic.executors.cpu.library.sources import (
     streaming,
     unit,
 )
-from sferic.executors.cpu.native import CCall, Scratch, constant
+from sferic.executors.cpu.native import CCall, Scratch, TranslationUnit, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.ops.layouts import broadcasts_plainly, ceil_div, padded
@@ -31,7 +33,7 @@ OPS = tuple(f"aten.{name}.default" for name in ("linear", "matmul", "mm", "bmm",
 _SCRATCH_FLOATS, _MOST_ROWS, _MOST_COLUMNS = (
     constant("matmul.c", name) for name in ("SCRATCH_FLOATS", "MOST_ROWS", "MOST_COLUMNS")
 )
-_FEW_ROWS = 8
+FEW_ROWS = 8
 _LONGEST_LONE_SUM = 4096
 _LONGEST_SHORT_ROW, _THINNEST_SLAB, _MOST_SLABS = 8192, 64, 8  # see few_rows.c. No slab is left empty
 
@@ -87,7 +89,7 @@ class Product:
 
     @property
     def has_few_rows(self) -> bool:
-        return self.suits_few_rows and known_at_least(_FEW_ROWS, self.rows.size)
+        return self.suits_few_rows and known_at_least(FEW_ROWS, self.rows.size)
 
     def words(self, a: Value | None, b: Value | None, addend: Value | None, out: Value | Scratch | None) -> list[Any]:
         """The `products` of batches.h, for these tensors."""
@@ -99,18 +101,20 @@ class Product:
 
 def lower(node: Node, fused: Fused) -> CCall | str:
     """The kernel for one of OPS, or why torch's library should run it."""
-    product, out = _product(node), node.output
+    product, out = product_of(node), node.output
+    if out.dtype not in FLOATS or any(x.is_tensor and x.dtype != out.dtype for x in node.inputs):
+        return f"it has no kernel that multiplies {node.inputs[0].dtype}"
     if isinstance(product, str):
         return product
     if product.has_few_rows:
         return _few_rows(product, fused)
     if not has_wide_vectors() or has_matrix_instructions(out.dtype):
         return "torch's library is tuned for this processor"
-    return _tiled(product, fused)
+    return _many_rows(product, fused)
 
 
 def takes_tail(node: Node) -> bool:
-    product = _product(node)
+    product = product_of(node)
     return isinstance(product, Product) and (product.has_few_rows or has_wide_vectors())
 
 
@@ -118,6 +122,18 @@ def weight_of(node: Node) -> Value | None:
     """The operand that the kernel can take from a reader. It is one matrix, so each block is read about once."""
     b = _terms(node).b
     return b if b.ndim == 2 and node.inputs.count(b) == 1 and has_wide_vectors() else None
+
+
+def packing(node: Node) -> Packing | None:
+    """A float32 weight is kept as panels. A narrow one isn't, since those would be twice as much to read."""
+    product = product_of(node)
+    if isinstance(product, str) or product.has_few_rows or product.b.dtype != torch.float32 or product.b.ndim != 2:
+        return None
+    depth, columns = product.depth, product.columns
+    if not (isinstance(depth.size, int) and isinstance(columns.size, int)):
+        return None
+    layout = f"panels of {depth.size} rows {depth.b} apart"
+    return Packing(product.b, layout, depth.size * (columns.size + -columns.size % PANEL))
 
 
 def _ending(product: Product, fused: Fused) -> tuple[Value | None, BlockFunction | None]:
@@ -130,7 +146,7 @@ def _ending(product: Product, fused: Fused) -> tuple[Value | None, BlockFunction
 
 def _few_rows(product: Product, fused: Fused) -> CCall:
     count, columns, depth = product.outer.size * product.inner.size, product.columns.size, product.depth.size
-    results = count * minimum(product.rows.size, _FEW_ROWS) * columns
+    results = count * minimum(product.rows.size, FEW_ROWS) * columns
     (addend, finish), out = _ending(product, fused), fused.room
     a, b = fused.stored(product.a), fused.stored(product.b)
     words = product.words(a, b, addend, out if isinstance(out, Value) else Scratch(4 * results))
@@ -143,18 +159,31 @@ def _few_rows(product: Product, fused: Fused) -> CCall:
     return streaming(call, b.dtype, work) if b else streaming(call, torch.float32, work, "B_IS_READ")
 
 
-def _tiled(product: Product, fused: Fused) -> CCall:
-    rows, columns = product.rows.size, product.columns.size
-    (addend, finish), out = _ending(product, fused), fused.room
-    a, b = fused.stored(product.a), fused.stored(product.b)
-    words = product.words(a, b, addend, out if isinstance(out, Value) else None)
-    words += [fused.reader(product.a), fused.reader(product.b), finish, b.dtype.itemsize if b else 0, unit("panels")]
+def _many_rows(product: Product, fused: Fused) -> CCall:
+    (addend, finish), a, b = _ending(product, fused), fused.stored(product.a), fused.stored(product.b)
+    functions = fused.reader(product.a), fused.reader(product.b), finish
+    may_have_few = product.suits_few_rows and not known_at_least(product.rows.size, FEW_ROWS + 1)
+    few_rows = nested(_few_rows(product, fused)) if may_have_few else None
+    return tiled(product, fused, (a, b, addend), functions, b.dtype.itemsize if b else 0, unit("panels"), few_rows)
+
+
+def tiled(
+    product: Product,
+    fused: Fused,
+    tensors: tuple[Value | None, Value | None, Value | None],
+    functions: tuple[BlockFunction | None, ...],
+    b_bytes: int,
+    panels: TranslationUnit,
+    few_rows: BlockFunction | None = None,
+) -> CCall:
+    """A call of matmul.c. `tensors` are a, b and the addend, and `functions` the two readers and the epilogue."""
+    out = fused.room
     floats: Dim = _SCRATCH_FLOATS
     if not isinstance(out, Value):
-        floats += minimum(rows, _MOST_ROWS) * minimum(ceil_div(columns, LANES) * LANES, _MOST_COLUMNS)
-    may_have_few = product.suits_few_rows and not known_at_least(rows, _FEW_ROWS + 1)
-    few_rows = nested(_few_rows(product, fused)) if may_have_few else None
-    return c_call("matmul", *words, Scratch(4 * floats, per_thread=True), floats, few_rows, _FEW_ROWS, fused.packed)
+        columns = minimum(ceil_div(product.columns.size, LANES) * LANES, _MOST_COLUMNS)
+        floats += minimum(product.rows.size, _MOST_ROWS) * columns
+    words = [*product.words(*tensors, out if isinstance(out, Value) else None), *functions, b_bytes, panels]
+    return c_call("matmul", *words, Scratch(4 * floats, per_thread=True), floats, few_rows, FEW_ROWS, fused.packed)
 
 
 def _terms(node: Node) -> _Terms:
@@ -164,11 +193,10 @@ def _terms(node: Node) -> _Terms:
     return _Terms(a, b, None, 1, alpha) if beta == 0 else _Terms(a, b, addend, beta, alpha)
 
 
-def _product(node: Node) -> Product | str:
+def product_of(node: Node) -> Product | str:
+    """The op's matrices, or why no kernel takes them."""
     terms, out = _terms(node), node.output
     a, b, addend = terms[:3]
-    if out.dtype not in FLOATS or any(x.dtype != out.dtype for x in (a, b, addend or out)):
-        return f"it has no kernel that multiplies {a.dtype} by {b.dtype}"
     if not all(type(factor) in (int, float) for factor in (terms.beta, terms.alpha)) or terms.alpha == 0:
         return "it scales its terms by a number that varies, or by zero"
     if a.ndim < 2 or b.ndim < 2:
@@ -195,7 +223,7 @@ def _product(node: Node) -> Product | str:
         return "the layouts are too irregular"
     if not all(known_at_least(axis.size, 1) for axis in (depth, columns, *batch)):
         return "an operand may be empty"
-    fewest_results = 256 if known_at_least(_FEW_ROWS, rows.size) else 1024
+    fewest_results = 256 if known_at_least(FEW_ROWS, rows.size) else 1024
     if size_hint(depth.size) > _LONGEST_LONE_SUM and size_hint(out.tensor.numel) < fewest_results:
         return "only the sum is long enough to share between threads"
     outer, inner = [_MatmulAxis()] * (2 - len(batch)) + batch

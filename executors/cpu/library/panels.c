@@ -2,6 +2,24 @@
 #include "panels.h"
 #include "storage.h"
 
+#ifndef PAIRS
+typedef float number;
+INLINE vec plus(vec x, vec y) { return x + y; }
+INLINE vec plus_product(vec sum, number x, vec y) { return sum + x * y; }
+#else  // each element of `a` and `b` is two int16, and each of `c` an int32. Packing only moves their bits
+typedef i32 number;
+INLINE vec plus(vec x, vec y) { return (vec)((vi32)x + (vi32)y); }
+INLINE vec plus_product(vec sum, number x, vec y) {
+#if defined(AVX2) || defined(AVX512)
+  vec dots;
+  __asm__("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(dots) : "v"(splat_i32(x)), "v"(y));
+  return sum;
+#else
+  return plus(sum, (vec)((i16)x * fit_i16((vi32)y) + (x >> 16) * ((vi32)y >> 16)));
+#endif
+}
+#endif
+
 // These spell out each row `r` and vector `v`. A loop would be unrolled too late for gcc to keep a tile in registers.
 #define AT(name, number, limit, ...) \
   if (number < limit) {              \
@@ -24,7 +42,8 @@
     vec row[TILE_VECTORS];                                                              \
     EACH_VECTOR(row[v] = kept_in_register(load(b + v * LANES)))                              \
     EACH_VECTOR(if (v * LANES % 32 == 0) __builtin_prefetch(b + 4 * PANEL + v * LANES)) \
-    EACH_ROW(const float x = a[r][at]; EACH_VECTOR(sums[r][v] += x * row[v]))           \
+    EACH_ROW(const number x = ((const number *)a[r])[at];                               \
+             EACH_VECTOR(sums[r][v] = plus_product(sums[r][v], x, row[v])))             \
     b += PANEL, at += a_step;                                                           \
   }
 
@@ -69,7 +88,9 @@ INLINE void tiles_of(const product *p, i64 first, i64 end, const char *next, con
     if (p->addend) {
       const i64 stride = p->addend_stride;
       const float *addend = p->addend + first * stride;
-      EACH_ROW(if (r % 2 == 0 || r <= last) { EACH_VECTOR(sums[r][v] += load(addend + v * LANES)) } addend += stride)
+      EACH_ROW(if (r % 2 == 0 || r <= last) {
+        EACH_VECTOR(sums[r][v] = plus(sums[r][v], load(addend + r * stride + v * LANES)))
+      })
     }
     EACH_ROW(if (r % 2 == 0 || r <= last) { EACH_VECTOR(store(c + v * LANES, sums[r][v])) } c += c_stride)
   }
@@ -120,7 +141,7 @@ static void multiply(const product *p) {
     for (i64 r = 0; r < part.rows; r++)
       for (i64 j = 0; j < p->columns; j += LANES) {
         vec sum = load(whole + r * PANEL + j);
-        if (p->addend) sum += load_some(p->addend + (first + r) * p->addend_stride + j, p->columns - j);
+        if (p->addend) sum = plus(sum, load_some(p->addend + (first + r) * p->addend_stride + j, p->columns - j));
         store_some(p->c + (first + r) * p->c_stride + j, sum, p->columns - j);
       }
   }

@@ -2,6 +2,7 @@
 
 import functools
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from attrs import evolve, frozen
@@ -10,6 +11,7 @@ from sferic.executors.cpu.native import CCall, TranslationUnit, constant
 from sferic.executors.cpu.native.compiler import cpu_description
 from sferic.executors.cpu.native.plan import THREADS
 from sferic.ir.sizes import Dim
+from sferic.ir.values import Value
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # the dtypes whose sums are float32
 
@@ -37,6 +39,14 @@ class BlockFunction:
 
     unit: TranslationUnit
     arguments: tuple[object, ...]
+
+
+class Packing(NamedTuple):
+    """How a kernel would keep a frozen weight. Equal weights with one `layout` share that memory, whoever asks."""
+
+    weight: Value
+    layout: str
+    floats: int
 
 
 def c_call(name: str, *arguments: object) -> CCall:

@@ -1,0 +1,94 @@
+"""Torch's ops for integer weights: the packed ones as plain products with a reader, and int8 by int8 in integers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from attrs import evolve
+
+from sferic.executors.cpu.library import matmul
+from sferic.executors.cpu.library.fused import Fused
+from sferic.executors.cpu.library.sources import BlockFunction, has_matrix_instructions, has_wide_vectors, unit
+from sferic.executors.cpu.native import CCall
+from sferic.executors.fusion.indices import exact_quotient
+from sferic.ir.facts import known_at_least
+from sferic.ir.graph import Node
+from sferic.ir.operators import aten, prims
+from sferic.ir.ops.terms import Term, cast, narrow, reshape, term, where
+from sferic.ir.sizes import Dim
+from sferic.ir.values import Value
+
+INTEGER_PRODUCT = "aten._int_mm.default"
+
+
+def _by_int8(x: Value, weight: Value, scales: Value) -> Any:
+    sums = aten.linear(cast(x, torch.float32), cast(weight, torch.float32))
+    return (Term(sums) * term(scales)).into(x.dtype)
+
+
+def _by_int4(x: Value, weight: Value, group: int, scales_and_zeros: Value) -> Any:
+    """The columns lie in blocks. In each, the bytes of one row hold a first half in their low bits, and a second above.
+
+    That leaves a reader short runs, so torch's own kernel is better for a few rows.
+    """
+    half, (columns, depth) = _half_block(), (weight.shape[0], x.shape[1])
+    if half is None or weight.type.symbols or columns % (2 * half) or not weight.tensor.is_contiguous:
+        return None
+    if known_at_least(matmul.FEW_ROWS, x.shape[0]) or scales_and_zeros.shape != (depth // group, columns, 2):
+        return None
+    blocks, groups = columns // (2 * half), depth // group
+    packed = Term(prims.permute(reshape(weight, (blocks, groups, group, 1, half)), (1, 2, 0, 3, 4)), torch.int32)
+    is_high = Term(reshape(prims.iota(2, torch.int32, x.device), (2, 1))) > 0
+    mask, shift = where(is_high, packed.constant(0xF0), 0x0F), where(is_high, term(x).constant(1 / 16), 1.0)
+    planes = prims.copy(cast(scales_and_zeros, torch.float32), (columns, 1, groups * columns))
+    scale, zero = (Term(reshape(narrow(planes, 2, at, 1), (groups, 1, blocks, 2, half))) for at in (0, 1))
+    wide = ((packed & mask).to(torch.float32) * shift - 8.0) * scale + zero
+    matrix = prims.copy(reshape(wide.value, (depth, columns)), (columns, 1))
+    return cast(aten.mm(cast(x, torch.float32), matrix), x.dtype)
+
+
+@functools.cache
+def _half_block() -> int | None:
+    """Torch packs for the processor's vectors, so it is asked: where does the column in the first high bits lie?"""
+    columns = torch.arange(128, dtype=torch.int32, device="cpu")[:, None].expand(128, 2)
+    for half in (16, 32):
+        marked = (columns // half % 2 * 15).contiguous()
+        if torch.ops.aten._convert_weight_to_int4pack_for_cpu(marked, 1).eq(0xF0).all():
+            return half
+    return None
+
+
+FORMS: dict[str, Callable[[Node], Any]] = {
+    name: lambda node, form=form: form(*node.args) if has_wide_vectors() else None  # type: ignore[misc]
+    for name, form in (
+        ("aten._weight_int8pack_mm.default", _by_int8),
+        ("aten._weight_int4pack_mm_for_cpu.default", _by_int4),
+    )
+}
+
+
+def lower_integer_product(node: Node, fused: Fused) -> CCall | str:
+    """The tile of matmul.c, built for pairs of int16. It sums in int32, so the result is exact."""
+    if not has_wide_vectors() or has_matrix_instructions(torch.int8):
+        return "torch's library is tuned for this processor"
+    product = matmul.product_of(node)
+    if isinstance(product, str):
+        return product
+    rows, columns, depth = product.rows, product.columns, product.depth
+    if (pairs := exact_quotient(depth.size, 2)) is None or any(x.dtype != torch.int8 for x in node.args):
+        return "the sum may have an odd length, or an operand is unsigned"
+    a_row, a_depth, read_a = _in_pairs(product.a, rows.a, depth.a)
+    b_column, b_depth, read_b = _in_pairs(product.b, columns.b, depth.b)
+    depth = depth._replace(size=pairs, a=a_depth, b=b_depth)
+    product = evolve(product, rows=rows._replace(a=a_row), columns=columns._replace(b=b_column), depth=depth)
+    panels = evolve(unit("panels"), flags=(*unit("panels").flags, "-DPAIRS"))
+    finish = fused.epilogue() if fused.has_tail else None
+    return matmul.tiled(product, fused, (None, product.b, None), (read_a, read_b, finish), 2, panels)
+
+
+def _in_pairs(x: Value, across: Dim, along: Dim) -> tuple[Dim, Dim, BlockFunction]:
+    """An operand's strides across the sum and along it, as pairs.c counts them, and its reader."""
+    if along == 1 and (halved := exact_quotient(across, 2)) is not None:
+        return halved, 1, BlockFunction(unit("pairs"), (x, 2, 1))
+    return across, 2 * along, BlockFunction(unit("pairs"), (x, 1, along))
