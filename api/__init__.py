@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
-from attrs import evolve
 
 from sferic import executors, ir, transforms
 from sferic.explanation import explain, program_of, show
@@ -15,14 +14,13 @@ from sferic.frontends._torch import mark_static
 from sferic.frontends.builder import GraphBuilder
 from sferic.frontends.bytecode.rules.opaque import opaque
 from sferic.frontends.fx import to_graph_module
-from sferic.function import CompiledFunction
-from sferic.graph_function import GraphFunction
 from sferic.ir.errors import SfericError, SfericWarning
 from sferic.ir.graph import Graph
-from sferic.module import compile_module
 from sferic.options import Options
 from sferic.registry import Executor, Kernel
 from sferic.report import Stats, report_of
+from sferic.serving import load, release_memory, save, seal
+from sferic.targets import compile_target
 
 __all__ = [
     "Executor",
@@ -36,8 +34,12 @@ __all__ = [
     "explain",
     "graphs",
     "ir",
+    "load",
     "mark_static",
     "opaque",
+    "release_memory",
+    "save",
+    "seal",
     "show",
     "stats",
     "to_graph_module",
@@ -85,21 +87,7 @@ def compile(
     options = Options.parse(
         given | {"dynamic": dynamic, "max_traces": max_traces, "strict": strict, "check": check} | unknown
     )
-    return functools.partial(_compile, options=options) if target is ... else _compile(target, options)
-
-
-def _compile(target: Any, options: Options) -> Any:
-    if isinstance(target, Graph):
-        return GraphFunction(target, options)
-    if isinstance(target, torch.export.ExportedProgram):
-        target = target.module()
-    if isinstance(target, torch.fx.GraphModule):
-        options = evolve(options, frontend="fx")
-    if isinstance(target, torch.nn.Module):
-        return compile_module(target, options)
-    if not callable(target):
-        raise TypeError(f"sferic.compile takes a function, a module or a graph, not a {type(target).__name__}")
-    return CompiledFunction(target, options)
+    return functools.partial(compile_target, options=options) if target is ... else compile_target(target, options)
 
 
 def stats(compiled: object) -> Stats:

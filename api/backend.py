@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +28,7 @@ from sferic.ir._torch import skip_dynamo
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Source
 from sferic.options import OptionError, Options
-from sferic.report import FallbackEvent, Report
+from sferic.report import SEALED, FallbackEvent, Report
 
 __all__ = ["backend"]
 
@@ -111,13 +112,16 @@ def _through_dynamo(function: Callable[..., Any], report: Report) -> Callable[..
         return torch.compile(entry, backend=compile_graph, dynamic=options.dynamic, fullgraph=options.strict)
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        before = parts.stats()
+        before, parts.is_sealed = parts.stats(), report.is_sealed
         try:
-            result = traced()(*args, **kwargs)
+            with contextlib.nullcontext() if report.may_trace else torch.compiler.set_stance("eager_on_recompile"):
+                result = traced()(*args, **kwargs)
         except dynamo_errors() as error:
             raise SfericError(f"{report.name} can't be compiled: {error}") from error
         if parts.calls == before.calls:
-            report.record_fallback(FallbackEvent("Dynamo makes no graph of it", verdict=verdict))
+            report.record_fallback(
+                FallbackEvent(SEALED if report.is_sealed else "Dynamo makes no graph of it", verdict=verdict)
+            )
         else:
             report.record_parts(parts, before)
         return result

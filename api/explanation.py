@@ -16,7 +16,7 @@ from sferic.ir.text import in_colour
 from sferic.ir.text.printer import format_graph
 from sferic.ir.types import format_type
 from sferic.pipeline import PROFILER_PREFIX, Program, claimed_nodes
-from sferic.report import FallbackEvent, Report, Stats, TraceEvent, report_of
+from sferic.report import FallbackEvent, LoadEvent, Report, Stats, TraceEvent, report_of
 from sferic.transforms.autograd import generic_ops
 from sferic.transforms.cuda_graphs import obstacles
 
@@ -106,6 +106,8 @@ def _event(call: int, event: TraceEvent | FallbackEvent) -> Iterator[str]:
     if isinstance(event, FallbackEvent):
         place = f" at {event.where}" if event.where and str(event.where) not in event.reason else ""
         yield f"call {call}: fell back{place}: {event.reason}"
+    elif isinstance(event, LoadEvent):
+        yield f"call {call}: loaded a variant {event.reason}"
     else:
         first, *rest = re.split(r"\. (?=[A-Za-z])", event.reason)
         yield f"call {call}: traced: {first}"

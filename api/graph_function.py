@@ -22,9 +22,11 @@ from sferic.ir.types import ScalarType, TensorType, format_type
 from sferic.ir.values import Value
 from sferic.ir.verifier import require_types, unproven_type, verify
 from sferic.options import Options, is_disabled
-from sferic.pipeline import Program, build
-from sferic.report import FallbackEvent, Report, TraceEvent
+from sferic.pipeline import Program
+from sferic.report import SEALED, FallbackEvent, Report, TraceEvent
+from sferic.runtime import cache
 from sferic.runtime.conform import conform
+from sferic.stored import programs
 
 
 class GraphFunction:
@@ -65,8 +67,9 @@ class GraphFunction:
             outputs = evaluate(self.graph, *args)
         elif reason:
             outputs = self._fall_back(reason, args)
+        elif (program := self._program(environment.symbols, tracked)) is None:
+            outputs = self._fall_back(SEALED, args)
         else:
-            program = self._program(environment.symbols, tracked)
             try:
                 outputs = program.run(*laid_out)
                 self.__sferic__.record_hit()
@@ -95,15 +98,18 @@ class GraphFunction:
                 raise SfericError(f"{graph.name} assumes {fact}, but {environment.symbols}")
         return environment
 
-    def _program(self, symbols: dict[str, int], tracked: tuple[bool, ...]) -> Program:
+    def _program(self, symbols: dict[str, int], tracked: tuple[bool, ...]) -> Program | None:
         small = {name: size for name, size in symbols.items() if name[0] == "s" and size < 2}
         autocast = tuple(device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
         key = tuple(small.items()), tracked, autocast, *[getter() for getter in READ_BY_PASSES]
         report = self.__sferic__
         with self._lock:
             if key not in self._programs:
+                if report.is_sealed and (self._programs or not report.saved):
+                    return None
                 graph = _with_requires_grad(check_assumptions(specialize(self._flat, small)), tracked)
-                self._programs[key] = build(graph, self.options, autocast=autocast)
+                with cache.providing(report.saved.file.binaries if report.saved else {}):
+                    self._programs[key] = programs.build(graph, self.options, (), None, autocast)
                 reason = "the first call" if not report.events else "sizes of 0 or 1, gradients or a switch changed"
                 report.events.append((report.calls + 1, TraceEvent(reason, program=self._programs[key])))
         report.last = self._programs[key]

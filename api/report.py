@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType
@@ -17,9 +18,12 @@ from sferic.ir.graph import Source
 from sferic.options import Options
 
 if TYPE_CHECKING:
+    from sferic.dispatch import Dispatcher
     from sferic.frontends.bytecode import OpaqueCall
     from sferic.pipeline import Program
+    from sferic.stored.dispatchers import SavedReport
 
+SEALED = "it is sealed, and no variant fits the call"
 _REMEMBERED_EVENTS = 100
 
 
@@ -44,6 +48,10 @@ class TraceEvent:
     seconds: float = 0.0  # spent interpreting and recording
     program: Program | None = None  # filled in when the graph is built, which may be in a later call
     build: Callable[[], None] | None = None  # builds it now, for whoever asks to see it
+
+
+class LoadEvent(TraceEvent):
+    """A saved variant has met its first call. `reason` says where it is from."""
 
 
 @frozen
@@ -71,12 +79,24 @@ class Report:
     opaque_calls: list[OpaqueCall] = Factory(list)
     last: Program | None = None  # that served the last call, or was made by it
     children: list[Report] = Factory(list)  # of the modules that are compiled under its fallbacks and methods
+    dispatchers: list[weakref.ref[Dispatcher]] = Factory(list)  # those that count their calls here
+    saved: SavedReport | None = None  # its part of the file, if it was loaded
+    is_sealed: bool = False
     _streak: tuple[int, int] = (0, 0)  # the latest call that fell back, and how many had done so in a row
     _unbuilt: tuple[int, TraceEvent, Callable[[], None]] | None = None  # a call, its trace, and how to build that
 
     @property
     def calls(self) -> int:
         return self.hits + self.traces + self.fallbacks
+
+    @property
+    def next_call(self) -> int:
+        """The number of the call that is under way."""
+        return self.calls + 1
+
+    @property
+    def may_trace(self) -> bool:
+        return not self.is_sealed
 
     @property
     def fallbacks_in_a_row(self) -> int:
@@ -94,8 +114,15 @@ class Report:
             yield from child.family()
 
     def for_child(self, name: str) -> Report:
-        self.children.append(child := Report(name, self.options, warned=self.warned))
+        self.children.append(child := Report(name, self.options, warned=self.warned, is_sealed=self.is_sealed))
+        if self.saved:
+            self.saved.join_child(child)
         return child
+
+    def add_dispatcher(self, dispatcher: Dispatcher) -> None:
+        self.dispatchers.append(weakref.ref(dispatcher))
+        if self.saved:
+            self.saved.attach(dispatcher, len(self.dispatchers) - 1)
 
     def last_program(self) -> Program | None:
         if self._unbuilt is not None:
@@ -109,7 +136,7 @@ class Report:
         """The program of each trace that is remembered, and of the last call, each with the number of its call."""
         found = []
         for call, event in list(self.events):
-            if type(event) is TraceEvent:
+            if isinstance(event, TraceEvent):
                 if event.program is None and event.build:
                     event.build()
                 if event.program:

@@ -276,6 +276,7 @@ def active_transform() -> str | None:
 # --- Guards on tensors
 
 _TensorGuards = private("torch._C:_dynamo.guards.TensorGuards")
+_dispatch_keys = private("torch._C:_dispatch_keys")
 
 # These show in the thread's dispatch keys, which a `tensor_checker` compares.
 IMPLIED_BY_TENSOR_CHECKER = (torch.is_inference_mode_enabled, count_dispatch_modes, _in_transform, _in_jit_trace)
@@ -291,6 +292,13 @@ def tensor_checker(
     checker = _TensorGuards(*examples, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
     check: Callable[..., bool] = checker.check
     return check
+
+
+def kinds_of(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    """What a `tensor_checker` compares besides sizes and strides, as plain data."""
+    included, excluded = _included_keys(), _excluded_keys()
+    keys = [((_dispatch_keys(tensor) | included) - excluded).raw_repr() for tensor in tensors]
+    return tuple((type(t), t.dtype, t.device, t.requires_grad, t.ndim, k) for t, k in zip(tensors, keys, strict=True))
 
 
 # --- Seeing ops before autograd does

@@ -51,12 +51,13 @@ from sferic.ir.errors import SfericError, reraise_interruption, warn_or_raise
 from sferic.ir.ops.backward import goes_backward
 from sferic.options import is_disabled
 from sferic.registry.executor import ExecutorError
-from sferic.report import FallbackEvent, Report, TraceEvent, users_place
+from sferic.report import SEALED, FallbackEvent, Report, TraceEvent, users_place
 from sferic.runtime._torch import active_checkpoint
 from sferic.runtime.autograd.checkpoints import checkpoint_log
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
+    from sferic.stored.dispatchers import SavedVariants
 
 MAX_MISSES = 2  # past that limit, how many variants one call may run in part before it runs eagerly
 MAX_FAULTS = 3  # errors of Sferic's own, after which a function is traced no more
@@ -119,6 +120,8 @@ class Dispatcher:
         self.is_split = False  # whatever its variants don't serve is run in segments
         self.has_met_opaque_call = False
         self.limit: Refusal | None = None  # once a call has met the limit on traces
+        self.saved: SavedVariants | None = None  # from a file
+        report.add_dispatcher(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.serve(args, kwargs, self.table.entries, [])[0]
@@ -152,6 +155,8 @@ class Dispatcher:
         for failure in failures:
             if failure.error is not None:
                 return self._repeat_after_op_error(failure.error, args, kwargs), None
+        if self.saved and self.saved.admit(self, args, kwargs, tried, failures):
+            return self.serve(args, kwargs, self.table.entries, [])
         if self.is_split and self.plan.accepted is not Opacity.NEVER and not _why_nothing_can_be_traced():
             if active_checkpoint():
                 refusal = Refusal("it makes an opaque call, and a checkpoint around it will run it again", None)
@@ -162,7 +167,7 @@ class Dispatcher:
         variant = first_to_fit(variants, args, kwargs, failures)
         if isinstance(variant, UnbuildableVariant):
             return self._fall_back(variant.refusal, args, kwargs), None
-        if isinstance(variant, RefusedVariant) and variant.calls not in variant.retries:
+        if isinstance(variant, RefusedVariant) and not (variant.calls in variant.retries and self.report.may_trace):
             variant.calls += 1
             return self._fall_back(variant.refusal, args, kwargs), None
         if reason := _why_nothing_can_be_traced():
@@ -177,6 +182,8 @@ class Dispatcher:
             case _ if self.traces >= self.options.max_traces:
                 missed = [entry for entry, failure in zip(tried, failures, strict=False) if failure.progress == MISSED]
                 return self._fall_back_past_limit(nearest, missed, args, kwargs), None
+            case _ if not self.report.may_trace:
+                return self._fall_back_sealed(nearest, args, kwargs), None
             case _ if not bytecode.has_stack_room():
                 refusal = Refusal("it is called too near to Python's recursion limit", None)
                 return self._fall_back(refusal, args, kwargs, alone=True), None
@@ -270,6 +277,13 @@ class Dispatcher:
             problem = f"its trace can't be taken back, since {result}"
         raise self.report.passes_error(self._event(Refusal(problem, None))) from result.error
 
+    def build_recorded(self, *variants: RecordedVariant) -> None:
+        """Build these variants, or all that wait for that."""
+        with self.table:
+            for variant in variants or self.table.variants:
+                if isinstance(variant, RecordedVariant):
+                    self._build(variant)
+
     def _build(self, variant: RecordedVariant) -> Refusal | None:
         """Put a compiled variant in its place, or give the reason why there can be none. Hold the table's lock."""
         try:
@@ -318,6 +332,14 @@ class Dispatcher:
             )
         return self._fall_back(self.limit, args, kwargs)
 
+    def _fall_back_sealed(self, nearest: Failure | None, args: Args, kwargs: Kwargs) -> Any:
+        is_told = self.report.would_tell(SEALED)
+        event = (
+            FallbackEvent(f"{SEALED}: {nearest}" if nearest else SEALED, verdict=" is not traced") if is_told else None
+        )
+        self.report.record_fallback(event, SEALED)
+        return self.function(*args, **kwargs)
+
     def _fall_back(self, refusal: Refusal, args: Args, kwargs: Kwargs, alone: bool = False) -> Any:
         """Run the function eagerly, but compile the modules that it calls, unless it must run `alone`."""
         self._record_fallback(refusal)
@@ -354,8 +376,7 @@ def _why_nothing_can_be_traced() -> str | None:
 def _build_for_display(owner: weakref.ref[Dispatcher], recorded: weakref.ref[RecordedVariant]) -> None:
     """The references are weak because the report holds this function, and the dispatcher holds the report."""
     if (dispatcher := owner()) and (variant := recorded()):
-        with dispatcher.table:
-            dispatcher._build(variant)
+        dispatcher.build_recorded(variant)
 
 
 # Calls that come from code which is itself being compiled, by Dynamo or by Sferic.

@@ -27,6 +27,14 @@ class SegmentReport(Report):
     def calls(self) -> int:
         return self.whole.calls + 1
 
+    @property
+    def next_call(self) -> int:
+        return self.whole.next_call
+
+    @property
+    def may_trace(self) -> bool:
+        return self.whole.may_trace
+
     def run_fallback(self, eager: Callable[[], Any], event: FallbackEvent, key: Hashable = None) -> Any:
         """The warning waits for the end of the call, which may well raise the op's own error."""
         self.op_error = event, key
@@ -51,12 +59,19 @@ def make_plan(report: Report, dispatcher_class: type[Dispatcher]) -> Plan:
             driver.program = own.last or driver.program
             return result
 
+        vars(serve)["dispatcher"] = dispatcher
         return serve
 
     options = report.options
     # A user's pass must apply to every op, and a barrier's ops run in eager.
     accepted = Opacity.NEVER if options.transforms else Opacity.REQUIRED if options.strict else Opacity.UNKNOWN
     return Plan(compile_segment, accepted, report.opaque_calls)
+
+
+def dispatcher_of(serve: Callable[..., Any]) -> Dispatcher:
+    """The dispatcher behind the function that serves a segment."""
+    dispatcher: Dispatcher = vars(serve)["dispatcher"]
+    return dispatcher
 
 
 def run_split(function: Callable[..., Any], plan: Plan, report: Report, args: Args, kwargs: Kwargs) -> Any:

@@ -16,16 +16,17 @@ from typing import Any, TypeAlias
 
 from attrs import define, frozen
 
-from sferic import pipeline
 from sferic.frontends._torch import READ_BY_PASSES
 from sferic.frontends.bytecode import CapturedCall, Refusal
 from sferic.frontends.guards.boundary import Boundary, GuardKind
-from sferic.frontends.guards.entry import MISSED, EntryCall, Failure, make_entry
+from sferic.frontends.guards.entry import MISSED, EntryCall, EntryCode, Failure, make_entry
 from sferic.frontends.guards.paths import CallResult
 from sferic.ir.errors import Miss
 from sferic.ir.graph import Graph
 from sferic.options import Options
+from sferic.pipeline import Program
 from sferic.report import Report, TraceEvent
+from sferic.stored import programs
 
 RETRIES = (32, 1024)  # a refusal may depend on data, so after this many eager calls the function is traced again
 LOCK_TIMEOUT = 30.0  # seconds to wait for another thread's trace, which could itself be waiting for this thread
@@ -38,13 +39,18 @@ class VariantGuards:
     """The guards of one trace, as generated code that can be run alone or linked to a program."""
 
     def __init__(self, captured: CapturedCall, report: Report) -> None:
+        self.boundary = captured.boundary
         if captured.graph or captured.boundary.streams:
             inputs = captured.graph.inputs if captured.graph else ()
             self.entry = make_entry(captured.boundary, inputs, captured.examples, report)
-            self._alone = self.entry.linked(_stop_after_guards, None)
+            self._alone = self.stopping_after_guards(self.entry)
         else:  # nothing follows the guards, so each fallback is spared an exception
             self.entry = make_entry(captured.boundary, (), (), SimpleNamespace(hits=0))
             self._alone = self.entry.linked(tuple, None)
+
+    @staticmethod
+    def stopping_after_guards(entry: EntryCode) -> EntryCall:
+        return entry.linked(_stop_after_guards, None)
 
     def failure(self, args: Args, kwargs: Kwargs) -> Failure | None:
         """The guard that a call fails, if any."""
@@ -61,6 +67,7 @@ class CompiledVariant:
     """A program serves its calls."""
 
     call: EntryCall  # runs the guards, the program and the effects
+    recorded: RecordedVariant | None  # what it was built from; None if its program has come from a saved file
 
 
 @frozen(eq=False)
@@ -74,14 +81,19 @@ class RecordedVariant:
     grad_enabled: bool
 
     def build(self, options: Options) -> CompiledVariant | RecordedVariant:
-        """It stays as it is while a global setting that passes read differs from the trace's."""
+        """It stays as it is while it can have no program."""
+        if (program := self.make_program(options)) is None:
+            return self
+        self.event.program = program
+        return CompiledVariant(self.guards.entry.linked(program.run, program), self)
+
+    def make_program(self, options: Options) -> Program | None:
+        """None while a global setting that passes read differs from the trace's."""
         for guard in self.boundary.guards:
             getter = guard.path.function if guard.kind is GuardKind.EQUALS and type(guard.path) is CallResult else None
             if getter is not None and getter in READ_BY_PASSES and getter() != guard.expected:
-                return self
-        program = pipeline.build(self.graph, options, self.boundary.overlaps, self.grad_enabled, self.boundary.autocast)
-        self.event.program = program
-        return CompiledVariant(self.guards.entry.linked(program.run, program))
+                return None
+        return programs.build(self.graph, options, self.boundary.overlaps, self.grad_enabled, self.boundary.autocast)
 
 
 @define(eq=False)

@@ -37,6 +37,9 @@ class CpuExecutor(FusingExecutor, built_in=True):
     def unavailable(self) -> str | None:
         return native.unavailable()
 
+    def has_built_kernels(self) -> bool:
+        return native.has_built_kernels()
+
     def arrange(self, graph: Graph) -> Graph:
         return library.arrange(graph)
 

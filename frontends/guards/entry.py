@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from attrs import frozen
 
-from sferic.frontends._torch import IMPLIED_BY_TENSOR_CHECKER, tensor_checker
+from sferic.frontends._torch import IMPLIED_BY_TENSOR_CHECKER, kinds_of, tensor_checker
 from sferic.frontends.guards.boundary import (
     Boundary,
     EpilogueCall,
@@ -40,7 +40,7 @@ from sferic.ir.emitter import PythonEmitter
 from sferic.ir.errors import Miss, reraise_interruption
 from sferic.ir.graph import bindings
 from sferic.ir.sizes import Dim, Size, symbols_of
-from sferic.ir.types import ScalarType, TensorType
+from sferic.ir.types import PLAIN_TENSORS, ScalarType, TensorType
 from sferic.ir.values import Value
 
 MISSED = 1 << 60  # the `progress` of a call that passed every guard, but whose program missed
@@ -69,6 +69,20 @@ class Failure:
 EntryCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
+@frozen
+class TensorCheck:
+    """What one `tensor_checker` compares, for another process to make its own. None stands for any size."""
+
+    kinds: tuple[Any, ...]
+    shapes: list[list[int | None]]
+    strides: list[list[int | None]]
+
+    def checker_for(self, tensors: Sequence[Any]) -> Callable[..., bool] | None:
+        """None unless the tensors, and torch's modes, are like those of the recorded call in all but their sizes."""
+        is_alike = all(isinstance(tensor, torch.Tensor) for tensor in tensors) and kinds_of(tensors) == self.kinds
+        return tensor_checker(tensors, self.shapes, self.strides) if is_alike else None
+
+
 @frozen(eq=False)
 class EntryCode:
     """An entry that has no program yet."""
@@ -76,6 +90,7 @@ class EntryCode:
     code: CodeType
     globals: dict[str, Any]
     streams: tuple[RandomStream, ...]
+    tensor_checks: dict[str, TensorCheck]  # by the name of their global
 
     def linked(self, run: Callable[..., Any], program: object) -> EntryCall:
         """`call(args, kwargs)`, which gives the function's result or a `Failure`, and notes `program` in the report."""
@@ -90,7 +105,7 @@ def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[A
     emitter.globals.update(Failure=Failure, Miss=Miss, same=same_value, report=report)
     emitter.globals.update(missed=functools.partial(_missed, boundary.causes))
     emitter.globals.update(raised=functools.partial(_raised, emitter.guard_at_line))
-    return EntryCode(emitter.define("sferic entry").__code__, emitter.globals, boundary.streams)
+    return EntryCode(emitter.define("sferic entry").__code__, emitter.globals, boundary.streams, emitter.tensor_checks)
 
 
 def _raised(guard_at_line: dict[int, object], error: Exception) -> Failure:
@@ -200,6 +215,7 @@ class _EntryEmitter(_PathEmitter):
         super().__init__()
         self.boundary = boundary
         self.guard_at_line: dict[int, object] = {}
+        self.tensor_checks: dict[str, TensorCheck] = {}
 
     def write(self, inputs: Sequence[Value], examples: Sequence[Any]) -> None:
         with self.block("def entry(args, kwargs)"):
@@ -302,7 +318,9 @@ class _EntryEmitter(_PathEmitter):
         layouts = (zip(kind.shape, kind.strides, strict=True) for kind in types)
         strides = [[step if type(step) is int and size != 1 else None for size, step in axes] for axes in layouts]
         names = ", ".join(map(self.variable, paths))
-        check = self.constant(tensor_checker(list(map(_as_at_entry, examples, types)), shapes, strides))
+        at_entry = list(map(_as_at_entry, examples, types))
+        check = self.constant(tensor_checker(at_entry, shapes, strides))
+        self.tensor_checks[check] = TensorCheck(kinds_of(at_entry), shapes, strides)
         self.require(
             f"not {check}({names})", functools.partial(_explain_tensors, paths, types, self.boundary.causes), names
         )
@@ -385,7 +403,7 @@ def _as_at_entry(tensor: torch.Tensor, kind: TensorType) -> torch.Tensor:
 
 def _overlaps_are(expected: tuple[tuple[int, ...], ...], written: frozenset[int], whole: bool, *inputs: Any) -> bool:
     if not expected:
-        addresses = [tensor.untyped_storage().data_ptr() for tensor in inputs if isinstance(tensor, torch.Tensor)]
+        addresses = [tensor.untyped_storage().data_ptr() for tensor in inputs if type(tensor) in PLAIN_TENSORS]
         if len(set(addresses)) == len(addresses):
             return True
     return overlap_groups(inputs, written, whole) == expected

@@ -106,6 +106,11 @@ class Formula:
         return evaluate(self.size, dict(zip(sorted(self.size.symbols), values, strict=True)))
 
 
+def address_as_key(thing: object) -> int:
+    """`id`, as the function of a `CallResult` whose number only tells objects apart. Each process has its own."""
+    return id(thing)
+
+
 AccessPath = Constant | CallArgument | Attribute | Item | CallResult
 
 # Left out of descriptions, so that a path reads `model.layers.0.weight`.

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -35,6 +36,15 @@ MAX_CREDIT = 64
 
 _numbers = itertools.count()
 _lock = threading.RLock()  # regions share pools, and the stream on which they warm up and are captured
+_tables: "weakref.WeakSet[CaptureTable]" = weakref.WeakSet()
+
+
+def release() -> None:
+    """Drop every capture, and with them their pools. Later calls capture again."""
+    with _lock:
+        for table in list(_tables):
+            table.clear()
+    torch.cuda.empty_cache()
 
 
 class CapturedRegion:
@@ -148,6 +158,7 @@ class CaptureTable:
         self._missed: dict[Hashable, int] = {}
         self._now = 0
         self._credit: float = MAX_CREDIT
+        _tables.add(self)
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -187,6 +198,11 @@ class CaptureTable:
         self._keys[capture] = key
         self._missed.pop(key, None)
         self._use(capture)
+
+    def clear(self) -> None:
+        for capture in list(self._keys):
+            self._evict(capture)
+        self._credit = MAX_CREDIT
 
     def _use(self, capture: CapturedGraph) -> None:
         self.replays += 1

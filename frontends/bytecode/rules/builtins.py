@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from sferic.frontends.bytecode.kinds import Kind, kind_of
 from sferic.frontends.bytecode.protocols import attributes, items, operators, text
 from sferic.frontends.bytecode.rules.torch_bindings import call_torch, has_graph_value, run_directly, run_specialized
 from sferic.frontends.bytecode.rules.torch_modules import member_named
-from sferic.frontends.guards.paths import MISSING
+from sferic.frontends.guards.paths import MISSING, address_as_key
 
 _OPERATORS: dict[Any, tuple[Callable[..., Any], str]] = {
     getattr(operator, f"__{name}__"): (protocol, name)
@@ -124,9 +124,27 @@ def _address(vm: Interpreter, function: Any, value: Any, /) -> Any:
     """`copy` and `torch` use addresses only to tell objects apart. Other code may compute with them."""
     if vm.frames and vm.frames[-1].code.is_library:
         vm.outside.note_identity(value)
-    elif id(value) in vm.outside.paths:
-        return vm.outside.guarded_call(function, value, may_vary=True)
+    elif id(value) in vm.outside.paths or (isinstance(value, type) and vm.outside.is_constant(value)):
+        return vm.outside.guarded_call(address_as_key if _is_only_a_key(vm) else function, value, may_vary=True)
     return function(value)
+
+
+def _is_only_a_key(vm: Interpreter) -> bool:
+    """Whether the result of `id` goes straight to a dict or a set that the call has made, as in `seen[id(x)]`."""
+    frame = vm.frames[-1] if vm.frames else None
+    if frame is None or frame.before is None or not any(each is id for each in frame.before[0][len(frame.stack) :]):
+        return False
+    (name, arg), (following, _), *_ = *frame.code.decoded.instructions[frame.next : frame.next + 2], ("", 0), ("", 0)
+    if name in ("binary_subscr", "store_subscr", "delete_subscr"):
+        container = frame.stack[-1]
+    elif name == "load_fast" and following == "contains_op":
+        container = frame.locals[arg]
+    elif (name, arg) == ("call", 1):
+        method = frame.stack[-2] if frame.stack[-1] is NULL else frame.stack[-1]
+        container = method.__self__ if type(method) is BuiltinFunctionType else None
+    else:
+        return False
+    return type(container) in (dict, set) and id(container) not in vm.outside.paths
 
 
 @rule(hash)
@@ -135,7 +153,11 @@ def _hash(vm: Interpreter, callee: Any, value: Any, /) -> Any:
     if kind_of(visible_type(value)) is Kind.OBJECT and method is not None:
         result = attributes.call_method(vm, method, value)
         return hash(result) if type(method) is FunctionType else result
-    return hash(items.as_key(vm, value))
+    key = items.as_key(vm, value)
+    is_seeded = type(key) in (str, bytes, tuple) and vm.outside.is_constant(key)  # so it differs between processes
+    if is_seeded and vm.frames and not vm.frames[-1].code.is_library:
+        return vm.outside.guarded_call(hash, key)
+    return hash(key)
 
 
 @rule(*members((tuple, frozenset), "__hash__"))

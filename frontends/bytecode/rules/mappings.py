@@ -226,6 +226,8 @@ def _set_contains(vm: Interpreter, callee: Any, container: Any, item: Any, /) ->
 
 @rule(*members(_SETS, _QUERIES))
 def _query(vm: Interpreter, method: Any, container: Any, /, *others: Any) -> Any:
+    if method is frozenset.__iter__ and len(container) > 1 and vm.outside.is_constant(container):
+        vm.outside.guarded_call(tuple, container)  # an equal set of another process may have another order
     return method(_guarded_set(vm, container), *(_keys(vm, other) for other in others))
 
 

@@ -1,0 +1,167 @@
+"""A linked program as bytes, and the disk cache of those, with which a second process only records."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import logging
+import os
+import pickle
+import sys
+import time
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from attrs import fields, frozen
+
+from sferic import pipeline
+from sferic.executors.cpu.native.compiler import cpu_description
+from sferic.frontends._torch import READ_BY_PASSES
+from sferic.ir import definitions
+from sferic.ir.errors import reraise_interruption
+from sferic.ir.graph import Graph
+from sferic.ir.operators import Op
+from sferic.ir.ops.triton_kernels import launch
+from sferic.ir.sizes import Size
+from sferic.options import Options
+from sferic.pipeline import Program
+from sferic.registry import Executor
+from sferic.runtime import cache
+from sferic.stored.fingerprints import OUR_SOURCE, Unstorable, fingerprint
+from sferic.stored.packing import collector_paused, pack, unpack
+from sferic.stored.references import Reference, References, resolve
+
+_DETAILS = ("stages", "decisions", "kernels")  # the fields of a program that only `explain` and its like read
+
+_log = logging.getLogger("sferic")
+
+
+@frozen
+class StoredProgram:
+    references: tuple[Reference, ...]
+    code: bytes
+    details: bytes
+
+    @staticmethod
+    def of(program: Program, options: Options) -> StoredProgram:
+        """The program must not have run, since kernels keep handles and addresses once they have. Raises Unstorable."""
+        if program.notes:
+            raise Unstorable(program.notes[0])
+        if gpus_of(program.stages["captured"]):
+            raise Unstorable("its kernels are loaded on a GPU")
+        references = References({"options": options})
+        eager = {each.name: getattr(program, each.name) for each in fields(Program) if each.name not in _DETAILS}
+        code = pack((eager, list(program.kernels.values())), references)
+        positions = {id(node): at for at, node in enumerate(program.stages["finish"].walk())}
+        details = program.stages, program.decisions, [positions.get(key) for key in program.kernels]
+        return StoredProgram(tuple(references.table), code, compressed(details))
+
+    def restore(self, options: Options) -> Program:
+        start = time.perf_counter()
+        eager, kernels = unpack(self.code, resolve(self.references, {"options": options}))
+        return _RestoredProgram(eager | {"seconds": {"load": time.perf_counter() - start}}, kernels, self.details)
+
+
+class _RestoredProgram(Program):
+    """Its graphs are most of its bytes, so they are read only when someone asks for them."""
+
+    def __init__(self, eager: dict[str, Any], kernels: list[Any], details: bytes) -> None:
+        vars(self)["_unread"] = kernels, details
+        self._fill(eager)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _DETAILS:
+            raise AttributeError(name)
+        kernels, details = self._unread
+        stages, decisions, positions = pickle.loads(zlib.decompress(details))
+        nodes = list(stages["finish"].walk())
+        by_node = {
+            id(kernel if at is None else nodes[at]): kernel for at, kernel in zip(positions, kernels, strict=True)
+        }
+        self._fill({"stages": stages, "decisions": decisions, "kernels": by_node})
+        return getattr(self, name)
+
+    def _fill(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+
+def compressed(thing: object) -> bytes:
+    with collector_paused():
+        return zlib.compress(pickle.dumps(thing, pickle.HIGHEST_PROTOCOL), 1)
+
+
+def depends_on_users_code(options: Options, executors: Sequence[Executor] | None = None) -> bool:
+    """Whether the passes or the kernels run code that is not Sferic's, and so may differ in another process."""
+    if executors is None:  # they are not asked whether they are available, since that takes time
+        executors = [each.executor for each in options.executors or () if each.executor]
+    tables = [table for table in vars(definitions).values() if isinstance(table, definitions.RuleTable)]
+    return (
+        bool(options.transforms or options.check)
+        or any(not executor.is_built_in or executor.registered for executor in executors)
+        or not all(definitions.is_built_in(rule) for table in tables for rule in table.rules.values())
+    )
+
+
+def foreign_ops(graph: Graph) -> list[Op]:
+    """The graph's ops that are neither torch's nor Sferic's."""
+    ops = {node.op.name: node.op for node in graph.walk() if isinstance(node.op, Op)}
+    return [op for op in ops.values() if not op.is_own and op.namespace != "aten"]
+
+
+def build(graph: Graph, options: Options, *settings: Any) -> Program:
+    """As `pipeline.build`, but from the cache if this graph has been built before."""
+    key = _key(graph, options, settings)
+    if key and (data := cache.read("program", key, ".pickle")):
+        try:
+            restored: Program = pickle.loads(data).restore(options)
+            return restored
+        except Exception as error:  # its kernels may have been evicted
+            reraise_interruption(error)
+            _log.debug("the cached program of %s can't be used", graph.name, exc_info=error)
+    program = pipeline.build(graph, options, *settings)
+    if key:
+        try:
+            cache.store("program", key, ".pickle", pickle.dumps(StoredProgram.of(program, options)))
+        except Exception as error:
+            reraise_interruption(error)
+            _log.debug("the program of %s can't be cached", graph.name, exc_info=error)
+    return program
+
+
+def _key(graph: Graph, options: Options, settings: Sequence[Any]) -> str | None:
+    """A digest of all that the program follows from. None if that isn't known, or if the passes are wanted."""
+    executors = options.choose_executors()
+    if os.environ.get("SFERIC_VERIFY") == "1" or depends_on_users_code(options, executors):
+        return None
+    if any(node.op == launch for node in graph.walk()):  # it names a kernel as only this process does
+        return None
+    keywords = options.to_keywords() | {"executors": executors}
+    torchs = torch.__version__, torch.version.git_version, torch.backends.cpu.get_cpu_capability()
+    state = [repr(getter()) for getter in READ_BY_PASSES], torch.get_num_threads()
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True  # so the bytes don't depend on which equal objects are one
+    pickler.dispatch_table = {**copyreg.dispatch_table, Size: lambda size: (str, (f"size {size}",))}
+    try:
+        ops = [fingerprint(op.overload) for op in foreign_ops(graph)]
+        with collector_paused():
+            pickler.dump((graph, settings, keywords, ops, torchs, state, gpus_of(graph)))
+    except Exception as error:
+        reraise_interruption(error)
+        _log.debug("%s has no key in the cache", graph.name, exc_info=error)
+        return None
+    return cache.key(OUR_SOURCE, sys.version, cpu_description(), file.getvalue())
+
+
+def gpus_of(graph: Graph) -> dict[int, str]:
+    """The compute capability of each GPU that the graph uses."""
+    values = (*graph.inputs, *(output for node in graph.nodes for output in node.outputs))
+    indices = {value.device.index for value in values if value.is_tensor and value.device.type == "cuda"}
+    return {index: describe_gpu(index) for index in sorted(indices)}
+
+
+def describe_gpu(index: int) -> str:
+    return "compute capability {}.{}".format(*torch.cuda.get_device_capability(index))
