@@ -13,6 +13,7 @@ typedef struct {
   float *slab_sums;  // [slabs][rows][columns], if there are several
 } arguments;
 
+#define FEW_ROWS 8
 #define STREAMS 4   // columns of a transposed `b` that are read side by side
 #define TOGETHER 8  // and rows of any other `b`
 #define STEP (2 * LANES)
@@ -118,20 +119,27 @@ static void by_columns(const part p) {
   }
 }
 
-// Adds `lines` rows of `b`, scaled by `a` from `k` on, to `count` rows of the sums and `width` columns from `j` on.
-INLINE void add_lines(const part *p, i64 row, i64 k, i64 j, const element *b, i64 step, i64 lines, i64 width,
-                      const int count) {
+// Some rows of `b`, and their factors: TOGETHER for each row of `a`.
+typedef struct {
+  const element *b;
+  const float *a;
+  i64 b_step, count;
+} lines;
+
+// Adds the lines to `count` rows of the sums, from `row` on, and `width` columns, from `j` on.
+INLINE void add_lines(const part *p, lines x, i64 row, i64 j, i64 width, const int count) {
   vec sums[4][2];
   UNROLLED for (int r = 0; r < count; r++) UNROLLED for (int v = 0; v < 2; v++) {
     const i64 at = (row + r) * p->from.row_stride + j + v * LANES;
     sums[r][v] = p->from.first ? load_some(p->from.first + at, width - v * LANES) : (vec){0};
   }
-#pragma GCC unroll 8
-  for (i64 s = 0; s < lines; s++, b += step) {
-    const vec low = width == STEP ? widen(b + j) : widen_some(b + j, width);
-    const vec high = width == STEP ? widen(b + j + LANES) : widen_some(b + j + LANES, width - LANES);
+  UNROLLED for (i64 s = 0; s < x.count; s++) {
+    const element *b = x.b + s * x.b_step + j;
+    if (row == 0) fetch_step((const char *)b + AHEAD);
+    const vec low = width == STEP ? widen(b) : widen_some(b, width);
+    const vec high = width == STEP ? widen(b + LANES) : widen_some(b + LANES, width - LANES);
     UNROLLED for (int r = 0; r < count; r++) {
-      const float factor = p->a[(row + r) * p->a_stride + k + s];
+      const float factor = x.a[(row + r) * TOGETHER + s];
       sums[r][0] += factor * low, sums[r][1] += factor * high;
     }
   }
@@ -139,25 +147,31 @@ INLINE void add_lines(const part *p, i64 row, i64 k, i64 j, const element *b, i6
     store_some((float *)p->out.first + (row + r) * p->out.row_stride + j + v * LANES, sums[r][v], width - v * LANES);
 }
 
-// For a `b` stored row after row: the result stays in the cache while the rows stream past.
-static void by_rows(part p) {
-  const i64 rows = p.rows;
-  BUFFER(TOGETHER);
-  for (i64 k = 0; k < p.depth; k += TOGETHER, p.from = p.out) {
-    i64 step = p.call->products.b.row_stride, j = 0;
-    const i64 lines = least(TOGETHER, p.depth - k);
-    const element *b = lines_of_b(p.call, p.b_start + k * step, &step, lines, p.columns, buffer);
-    // The next lines are fetched in the order in which they lie, if they are one piece.
-    const i64 next_line = step == p.columns ? STEP : step, next_column = step == p.columns ? TOGETHER : 1;
-    for (; lines == TOGETHER && j + STEP <= p.columns; j += STEP) {
-      UNROLLED for (int s = 0; s < TOGETHER; s++) fetch_step(b + TOGETHER * step + s * next_line + j * next_column);
-      i64 r = 0;
-      for (; r + 4 <= rows; r += 4) add_lines(&p, r, k, j, b, step, TOGETHER, STEP, 4);
-      for (; r < rows; r++) add_lines(&p, r, k, j, b, step, TOGETHER, STEP, 1);
+// Adds `count` rows of `b`, which lie `apart`, from `k` on. The sums stay in the cache while those stream past.
+INLINE void add_rows(const part *p, i64 k, i64 apart, float *buffer, const int count) {
+  const i64 stride = p->call->products.b.row_stride, whole = p->columns / STEP * STEP;
+  float factors[FEW_ROWS * TOGETHER];
+  for (i64 r = 0; r < p->rows; r++)
+    UNROLLED for (int s = 0; s < count; s++) factors[r * TOGETHER + s] = p->a[r * p->a_stride + k + s * apart];
+  lines x = {.a = factors, .b_step = apart * stride, .count = count};
+  x.b = lines_of_b(p->call, p->b_start + k * stride, &x.b_step, count, p->columns, buffer);
+  if (p->rows == 1)
+    for (i64 j = 0; j < whole; j += STEP) add_lines(p, x, 0, j, STEP, 1);
+  else
+    for (i64 j = 0, r; j < whole; j += STEP) {
+      for (r = 0; r + 4 <= p->rows; r += 4) add_lines(p, x, r, j, STEP, 4);
+      for (; r < p->rows; r++) add_lines(p, x, r, j, STEP, 1);
     }
-    for (; j < p.columns; j += STEP)
-      for (i64 r = 0; r < rows; r++) add_lines(&p, r, k, j, b, step, lines, least(STEP, p.columns - j), 1);
-  }
+  if (whole < p->columns)
+    for (i64 r = 0; r < p->rows; r++) add_lines(p, x, r, whole, p->columns - whole, 1);
+}
+
+// For a `b` stored row after row. As above, the rows that are read together lie apart.
+static void by_rows(part p) {
+  const i64 apart = p.depth / TOGETHER;
+  BUFFER(TOGETHER);
+  for (i64 k = 0; k < apart; k++, p.from = p.out) add_rows(&p, k, apart, buffer, TOGETHER);
+  for (i64 k = apart * TOGETHER; k < p.depth; k++, p.from = p.out) add_rows(&p, k, 0, buffer, 1);
 }
 
 static void stage_a(const part *p, i64 start, int is_paired) {
