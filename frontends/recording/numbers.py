@@ -125,7 +125,9 @@ class Symbolic:
         return self._to_int("int", int)
 
     def __round__(self, digits: Any = None) -> Any:
-        return self._to_int("round", round) if digits is None else round(self.specialize(), specialize_number(digits))
+        if digits is None:
+            return self._to_int("round", round)
+        return calculate("round", round, self, specialize_number(digits))
 
     def _to_int(self, name: str, function: Callable[[Any], int]) -> Any:
         return self if type(self.hint) is int else calculate(name, function, self)

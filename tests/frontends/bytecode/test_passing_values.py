@@ -55,6 +55,14 @@ def test_a_list_of_any_length_becomes_a_tensor(name):
     serves(FROM_LISTS[name], [(list(range(n, 2 * n)),) for n in range(2, 10)], traces=3 if name == "padded" else 2)
 
 
+def test_a_rounded_number_passes_through():
+    def function(x):
+        score = round(x.max().item(), 3)
+        return {"score": score, "count": round(x.argmax().item(), -1), "text": f"{score}", "scaled": x * score}
+
+    serves(function, [torch.randn(40) for _ in range(4)], traces=1)
+
+
 def test_a_list_keeps_eagers_dtypes_and_errors():
     lists = [[1, 2], [3, 4, 5], [1.5, 2], [True, False], [], [[1, 2], [3, 4]], [[1], [2, 3]], [2**70], ["a"]]
     lists += [[np.float64(1), np.float64(2)], [np.float64(3), np.float64(4)], [torch.ones(()), 2]]
