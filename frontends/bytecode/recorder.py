@@ -153,8 +153,8 @@ class GlobalState:
     def __init__(self) -> None:
         self.at_entry: dict[Getter, Any] = {}  # what each getter must give when a later call begins
         self.switched: dict[Getter, Callable[..., Any]] = {}  # the setter of each switch that the call has set
-        for getter, args in AMBIENT:
-            self.read(getter, args)
+        self.asked: set[Getter] = set()  # the getters whose answers the call has used
+        self.at_entry.update({(getter, args): getter(*args) for getter, args in AMBIENT})
         self.read(is_deterministic, ())  # it makes some ops raise
         self.has_left_device = False  # the call has made another GPU the current one
         # A recording that is open around this one takes its mode off meanwhile, and isn't there on later calls.
@@ -170,6 +170,7 @@ class GlobalState:
 
     def read(self, getter: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         value = getter(*args)
+        self.asked.add((getter, args))
         self.at_entry.setdefault((getter, args), value)
         return value
 
@@ -185,7 +186,11 @@ class GlobalState:
             for getter in ATTENTION:
                 self.read(getter, ())
         values = (*graph.inputs, *(output for node in graph.nodes for output in node.outputs))
-        if not any(value.is_tensor and value.device.type == "cuda" for value in values):
+        devices = {value.device.type for value in values if value.is_tensor}
+        is_unaware = not (self.autocast or self.switched or (any_autocast, ()) in self.asked)
+        if is_unaware and devices == {"cpu"} and any(value.is_tensor for value in graph.inputs):
+            del self.at_entry[any_autocast, ()]  # the guard on a CPU tensor's dispatch keys sees the CPU's autocast
+        if "cuda" not in devices:
             return graph
         self.first_device()
         return evolve(graph, nodes=tuple(map(_on_its_device, graph.nodes)))

@@ -70,6 +70,18 @@ def follows_each(contexts, q):
     return chosen
 
 
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("function", [lambda x: x @ x, lambda _: torch.ones(2, 2) @ torch.ones(2, 2)])
+def test_a_later_autocast_is_noticed(function, mode):
+    fast = sferic.compile(function, executors=["torch"])
+    with mode():
+        for enabled in (False, False, True, True, False):
+            x = torch.randn(2, 2)
+            with torch.autocast("cpu", enabled=enabled):
+                assert_close(fast(x), function(x))
+    assert sferic.stats(fast).hits == 3
+
+
 def test_training_on_the_cpu_follows_a_later_choice_of_kernel():
     contexts = [contextlib.nullcontext, lambda: sdpa_kernel(MATH)]
     assert len(follows_each(contexts, torch.randn(1, 2, 8, 8, requires_grad=True))) == 2
