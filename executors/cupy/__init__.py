@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from sferic.executors.cupy.writer import CudaWriter
-from sferic.executors.gpu import GpuExecutor, Launch, missing
+from sferic.executors.gpu import GpuExecutor, missing
+from sferic.executors.gpu.launcher import Launch
+from sferic.executors.gpu.source import KernelSource
 from sferic.executors.gpu.tiling import WARP
-from sferic.executors.gpu.writer import KernelSource
 from sferic.ir.errors import SfericError
 from sferic.runtime import cache
 from sferic.runtime._torch import raw_stream

@@ -26,6 +26,28 @@ __device__ inline float fast_divide(float a, float b) {
   asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
   return quotient;
 }
+__device__ inline float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+__device__ inline float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+// These two take neighbouring elements, which share a register.
+__device__ inline void widen_pair(float* to, bfloat16 low, bfloat16 high) {
+  unsigned pair;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(low.bits), "h"(high.bits));
+  to[0] = __int_as_float(pair << 16), to[1] = __int_as_float(pair & 0xffff0000);
+}
+__device__ inline void fma_pair(bfloat16* to, bfloat16 a0, bfloat16 a1, bfloat16 b0, bfloat16 b1, bfloat16 c0, bfloat16 c1) {
+  asm("{ .reg .b32 a, b, c; mov.b32 a, {%2, %3}; mov.b32 b, {%4, %5}; mov.b32 c, {%6, %7};"
+      "  fma.rn.bf16x2 a, a, b, c; mov.b32 {%0, %1}, a; }"
+      : "=h"(to[0].bits), "=h"(to[1].bits)
+      : "h"(a0.bits), "h"(a1.bits), "h"(b0.bits), "h"(b1.bits), "h"(c0.bits), "h"(c1.bits));
+}
 #endif
 __device__ inline bfloat16 to_bfloat16(float x) { return {(unsigned short)(__float_as_int(round_to_bfloat16(x)) >> 16)}; }
 __device__ inline float widen(bfloat16 x) { return __int_as_float((unsigned)x.bits << 16); }

@@ -140,6 +140,11 @@ class Store:
     index: Index
     value: int
 
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """All that it needs. Only a scatter's index has indirect terms."""
+        return self.value, *self.index.indirect_steps
+
 
 @attrs.frozen
 class KernelParameter:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Generator, Hashable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import torch
@@ -13,8 +13,11 @@ from sferic.executors.fusion import indices, loop_ir, primitives
 from sferic.executors.fusion.indices import Axis, DivMod, Index, IterationDomain, Point, ReductionShape, combine
 from sferic.executors.fusion.loop_ir import IndexedStep, Load, LoopKernel, LoopStep, Reduce, Store
 from sferic.executors.fusion.primitives import ELEMENTWISE, iterated_tensor, name_of, reduced_dims, tensors_of
+from sferic.executors.fusion.scatters import Scatter, scatter_of
+from sferic.ir.builder import Builder
 from sferic.ir.facts import assuming, known_at_least
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph, Node, producers
+from sferic.ir.ops import memory
 from sferic.ir.regions import Region
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import ScalarType, size_hint
@@ -26,38 +29,43 @@ Computation = Generator[Request, int, int]
 
 
 @attrs.frozen
-class _RegionKey:
+class RegionKey:
     """A region's graph, compared by its ops and types but not by its names."""
 
     key: Hashable
     graph: Graph = attrs.field(eq=False)
 
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        values = (*graph.inputs, *(inner.output for inner in graph.nodes))
+        numbers = {value: f"%{number}" for number, value in enumerate(values)}
+        ops = tuple((inner.op.name, argument_key(map_values(inner.args, numbers.__getitem__))) for inner in graph.nodes)
+        types = tuple(value.type for value in values)
+        return cls((types, ops, tuple(map(numbers.get, graph.outputs)), graph.assumptions), graph)
+
 
 def lower(node: Node) -> LoopKernel:
     """The kernel of a fusion that the planner made."""
     assert isinstance(node.op, Region)
-    graph = node.op.graph
-    values = (*graph.inputs, *(inner.output for inner in graph.nodes))
-    numbers = {value: f"%{number}" for number, value in enumerate(values)}
-    ops = tuple((inner.op.name, argument_key(map_values(inner.args, numbers.__getitem__))) for inner in graph.nodes)
-    key = (tuple(value.type for value in values), ops, tuple(map(numbers.get, graph.outputs)), graph.assumptions)
-    return _lower(_RegionKey(key, graph))
+    return _lower(RegionKey.of(node.op.graph))
 
 
 @functools.lru_cache(maxsize=1024)
-def _lower(region: _RegionKey) -> LoopKernel:
+def _lower(region: RegionKey) -> LoopKernel:
     graph = region.graph
     reductions = [node for node in graph.nodes if reduced_dims(node)]
     # In a crosswise kernel, a reduction along the rows decides the domain.
     leader = max(reductions, key=lambda node: _reduction_shape_of(node)[-1][1], default=None)
-    largest = max(graph.outputs, key=lambda value: (size_hint(value.tensor.numel), value.ndim))
+    written = written_values(graph)
+    largest = max(written, key=lambda value: (size_hint(value.tensor.numel), value.ndim))
     reference = iterated_tensor(leader) if leader else largest
     with assuming(graph.assumptions):
         domain = IterationDomain.of(reference.shape)
         while True:
-            lowering = _Lowering(graph, domain)
+            lowering = LoopLowering(graph, domain)
             stores = tuple(
-                lowering.store(value, fills=value.tensor.numel == reference.tensor.numel) for value in graph.outputs
+                lowering.store(output, value, lowering.point_of(value, reference))
+                for output, value in zip(graph.outputs, written, strict=True)
             )
             accessed = [step.index for step in (*lowering.steps, *stores) if hasattr(step, "index")]
             finer = domain.split_for(accessed)
@@ -65,15 +73,35 @@ def _lower(region: _RegionKey) -> LoopKernel:
                 break
             domain = finer
         reduced = lowering.axes_of(leader) if leader else frozenset()
-        parameters = tuple(map(_parameter, graph.inputs))
-        return _ordered_and_merged(LoopKernel(domain.sizes or (1,), reduced, parameters, tuple(lowering.steps), stores))
+        parameters = tuple(map(parameter_of, graph.inputs))
+        return ordered_and_merged(LoopKernel(domain.sizes or (1,), reduced, parameters, tuple(lowering.steps), stores))
+
+
+def written_values(graph: Graph) -> list[Value]:
+    """What a kernel computes for each output: the output itself, or what a scatter's source is a rearrangement of."""
+    made_by, found = producers(graph), []
+    for value in graph.outputs:
+        if (scatter := scatter_of(made_by[value])) is not None:
+            views = _rearrangements(scatter.source, made_by)
+            value = views[-1].args[0] if views else scatter.source
+        found.append(value)
+    return found
+
+
+def _rearrangements(value: Value, made_by: Mapping[Value, Node]) -> list[Node]:
+    """The reshapes and permutations that lead to a value, last first."""
+    views = []
+    while value in made_by and name_of(made_by[value]) in ("reshape", "permute"):
+        views.append(made_by[value])
+        value = views[-1].args[0]
+    return views
 
 
 def _reduction_shape_of(reduction: Node) -> ReductionShape:
     return indices.reduction_shape(iterated_tensor(reduction).shape, reduced_dims(reduction))
 
 
-def _parameter(value: Value) -> loop_ir.KernelParameter:
+def parameter_of(value: Value) -> loop_ir.KernelParameter:
     if not isinstance(value.type, ScalarType):
         return loop_ir.KernelParameter(value.dtype, is_tensor=True)
     size = value.type.size
@@ -81,7 +109,7 @@ def _parameter(value: Value) -> loop_ir.KernelParameter:
     return loop_ir.KernelParameter(loop_ir.SCALAR_DTYPES[value.type.kind], is_tensor=False, symbol=symbol)
 
 
-class _Lowering:
+class LoopLowering:
     """Works back from the stores, asking each value for the one element that is needed of it."""
 
     def __init__(self, graph: Graph, domain: IterationDomain) -> None:
@@ -100,10 +128,39 @@ class _Lowering:
         assert axes is not None, "the planner joins only reductions with equal borders"
         return axes
 
-    def store(self, value: Value, fills: bool) -> Store:
+    def point_of(self, value: Value, reference: Value) -> Point:
+        """The current element of a value that is as large as the reference, or else as a reduction's result."""
+        fills = value.tensor.numel == reference.tensor.numel
         domain = self.domain if fills else self.domain.without(self.axes_of(self.reductions[value][0]))
-        point = domain.point(value.shape)
-        return Store(value.dtype, combine(point, value.strides), self._run((value, point, None)))
+        return domain.point(value.shape)
+
+    def store(self, output: Value, value: Value, point: Point) -> Store:
+        """Write an element of the value that `written_values` gives for the output."""
+        step = self._run((value, point, None))
+        if (scatter := scatter_of(self.producers[output])) is not None:
+            point = self._scattered_point(scatter, point)
+        return Store(output.dtype, combine(point, output.strides), step)
+
+    def _scattered_point(self, scatter: Scatter, point: Point) -> Point:
+        for view in reversed(_rearrangements(scatter.source, self.producers)):
+            if name_of(view) == "permute":
+                point = tuple(point[dim] for dim in view.args[1])
+            else:
+                point = indices.reshaped(point, view.args[0].shape, view.output.shape)
+        if scatter.index is None:
+            with Builder() as scratch:
+                memory.follow(scatter.target, scatter.path)
+            for view in reversed(scratch.nodes):
+                point = primitives.operand_point(view, view.args[0], point)
+            return point
+        steps, size = self.steps, scatter.target.shape[scatter.dim]
+        place = steps.cast(self._run((scatter.index, (Index(),), None)), torch.int64)
+        if scatter.wraps:
+            is_negative = steps.apply("lt", [place, steps.number(0, torch.int64)], torch.bool)
+            from_end = steps.apply("add", [place, steps.number(size, torch.int64)], torch.int64)
+            place = steps.apply("where", [is_negative, from_end, place], torch.int64)
+        checked = indices.Indirect(steps.add(loop_ir.CheckedIndex(place, size)), size)
+        return primitives.with_index(point, scatter.dim, Index(((checked, 1),)))
 
     def _run(self, request: Request) -> int:
         """Serve a request and all that it leads to. The stack is explicit, since a region can be very deep."""
@@ -197,7 +254,7 @@ def _is_inside(point: Point, tensor: Value) -> bool:
     )
 
 
-def _ordered_and_merged(kernel: LoopKernel) -> LoopKernel:
+def ordered_and_merged(kernel: LoopKernel) -> LoopKernel:
     """Put the kernel's axes in memory order, and merge neighbours that every access walks through as one."""
     accessed = [item.index for item in (*kernel.steps, *kernel.stores) if isinstance(item, IndexedStep | Store)]
     strides = [_strides(inner) for index in accessed for inner in index.nested()]

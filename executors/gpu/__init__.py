@@ -1,36 +1,33 @@
 """`GpuExecutor`, the base of the Triton and CuPy executors, which builds and launches their kernels.
 
 - `stages.py` cuts a kernel's loop IR into stages, each of which is one launch.
-- `tiling.py` chooses the stages and block shapes for real sizes.
-- `writer.py` writes a stage as operations on tiles. `triton/` and `cupy/` give only the syntax and the library calls.
+- `tiling.py` chooses the stages and block shapes for real sizes, and `tuning.py` times other shapes.
+- `writer.py` writes a stage as operations on tiles, with `addressing.py` and `numerics.py`. `triton/` and `cupy/` give
+  only the syntax and the library calls that `source.py` asks for.
+- `launcher.py` is what a program calls.
 """
 
 import abc
-import functools
 import importlib.util
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-from attrs import evolve, frozen
 
 from sferic.executors.fusion import FusingExecutor, Limits, lower
+from sferic.executors.gpu.launcher import GpuLauncher, Launch
+from sferic.executors.gpu.source import KernelSource
 from sferic.executors.gpu.stages import LaunchStage
-from sferic.executors.gpu.tiling import LONGEST_CROSSWISE, Hardware, Tile, Tiling, alternatives, choose, fastest
-from sferic.executors.gpu.writer import KernelSource, KernelWriter
+from sferic.executors.gpu.tiling import LONGEST_CROSSWISE, GpuSchedule, Hardware, LoopSchedule, Tile
+from sferic.executors.gpu.writer import KernelWriter
 from sferic.ir.errors import reraise_interruption
 from sferic.ir.graph import Node
-from sferic.ir.sizes import Dim, evaluate, symbol
-from sferic.ir.types import size_hint
 from sferic.registry.executor import Kernel
+from sferic.registry.indirect import IndirectKernel
 
-# Takes the grid, and a value for each of the source's parameters: an address, an int or a float.
-Launch: TypeAlias = Callable[[tuple[int, int], Sequence[int | float]], None]
-_Allocation: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
-MOST_PLANS = 512
 OLDEST_CAPABILITY = 80  # the first with instructions for bfloat16 and for a maximum that keeps NaN
 
 
@@ -59,7 +56,7 @@ class GpuExecutor(FusingExecutor, abc.ABC):
     def __init__(self, name: str | None = None, *, priority: int | None = None, tune: bool = False) -> None:
         super().__init__(name, priority=priority)
         self.tune = tune
-        self._sources: dict[tuple[LaunchStage, Tile], KernelSource] = {}
+        self._sources: dict[tuple[Hashable, Tile], KernelSource] = {}
         self._binaries: dict[tuple[KernelSource, int], Any] = {}
         self._launches: dict[tuple[KernelSource, torch.device], Launch] = {}
         self._lock = threading.Lock()
@@ -84,8 +81,10 @@ class GpuExecutor(FusingExecutor, abc.ABC):
 
     def build(self, nodes: Sequence[Node]) -> list[Kernel | Exception]:
         """Equal nodes share a launcher. It is built and loaded now for the size hints, and later for other sizes."""
-        keys: list[Hashable] = [(lower(n), n.aliases, *(output.type for output in n.outputs)) for n in nodes]
-        launchers = {key: _Launcher(self, node) for key, node in dict(zip(keys, nodes, strict=True)).items()}
+        keys = [(self.schedule(n), n.aliases, *(value.type for value in (*n.inputs, *n.outputs))) for n in nodes]
+        launchers: dict[Hashable, GpuLauncher] = {
+            key: GpuLauncher(self, node, key[0]) for key, node in dict(zip(keys, nodes, strict=True)).items()
+        }
         sources: dict[Hashable, list[KernelSource]] = {}
         kernels: dict[Hashable, Kernel | Exception] = {}
         for key, launcher in launchers.items():
@@ -111,13 +110,22 @@ class GpuExecutor(FusingExecutor, abc.ABC):
                 reraise_interruption(error)
                 kernels[key] = error
             else:
-                text = "\n".join(source.text for source in stages)
-                kernels[key] = Kernel(launcher, stages[0].name.removeprefix("sferic_"), text, loads_late=True)
+                name, text = stages[0].name.removeprefix("sferic_"), "\n".join(source.text for source in stages)
+                if launcher.can_be_indirect:
+                    kernels[key] = IndirectKernel(launcher, name, text, loads_late=True, indirect=launcher.indirect)
+                else:
+                    kernels[key] = Kernel(launcher, name, text, loads_late=True)
         return [kernels[key] for key in keys]
 
-    def source(self, stage: LaunchStage, tile: Tile) -> KernelSource:
+    def schedule(self, node: Node) -> GpuSchedule:
+        return LoopSchedule(lower(node))
+
+    def write(self, stage: Any, tile: Tile) -> KernelSource:
+        return self.writer(stage, tile).write()
+
+    def source(self, stage: Hashable, tile: Tile) -> KernelSource:
         if (stage, tile) not in self._sources:
-            self._sources[stage, tile] = self.writer(stage, tile).write()
+            self._sources[stage, tile] = self.write(stage, tile)
         return self._sources[stage, tile]
 
     def binary(self, source: KernelSource, capability: int) -> Any:
@@ -134,108 +142,3 @@ class GpuExecutor(FusingExecutor, abc.ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name,), {"priority": self.priority, "tune": self.tune}
-
-
-@frozen
-class _BoundLaunch:
-    """One launch, with its grid and size arguments fixed."""
-
-    launch: Launch
-    grid: tuple[int, int]
-    slots: tuple[int, ...]
-    dims: tuple[int, ...]
-
-    def __call__(self, values: Sequence[int | float]) -> None:
-        self.launch(self.grid, [*[values[slot] for slot in self.slots], *self.dims])
-
-
-@frozen
-class _LaunchPlan:
-    """What a call allocates and launches for given sizes and alignment. `layouts` has outputs, then scratch tensors."""
-
-    layouts: tuple[_Allocation, ...]
-    calls: tuple[_BoundLaunch, ...]
-
-
-class _Launcher:
-    """The callable of a fusion node."""
-
-    def __init__(self, executor: GpuExecutor, node: Node) -> None:
-        self.executor = executor
-        self.kernel = lower(node)
-        self.device = node.outputs[0].device
-        self.hardware = executor.hardware(self.device)
-        self._types = [output.tensor for output in node.outputs]
-        self._aliases = {k: at for k, at in enumerate(node.aliases) if at is not None}
-        parameters = list(enumerate(self.kernel.parameters))
-        self._symbols = {parameter.symbol: at for at, parameter in parameters if parameter.symbol}
-        self._tensors = [at for at, parameter in parameters if parameter.is_tensor]
-        self._numbers = [(at, float if p.dtype.is_floating_point else int) for at, p in parameters if not p.is_tensor]
-        self._plans: dict[tuple[int, ...], _LaunchPlan] = {}
-
-    def sources_for_size_hints(self) -> list[KernelSource]:
-        tiling = self._tiling({name: size_hint(symbol(name)) for name in self._symbols}, aligned=True)
-        return list(map(self.executor.source, tiling.work.stages, tiling.tiles))
-
-    def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        values, low_bits = list(args), 0
-        for at in self._tensors:
-            values[at] = address = args[at].data_ptr()
-            low_bits |= address
-        for at, kind in self._numbers:
-            values[at] = kind(args[at])
-        key = (low_bits % 16 == 0, *[values[at] for at in self._symbols.values()])
-        plan = self._plans.get(key) or self._plan(key, values)
-        tensors = [
-            args[self._aliases[k]] if k in self._aliases else self._allocate(layout)
-            for k, layout in enumerate(plan.layouts)
-        ]
-        values += [tensor.data_ptr() for tensor in tensors]
-        for call in plan.calls:
-            call(values)
-        return tuple(tensors[: len(self._types)])
-
-    def _allocate(self, layout: _Allocation) -> torch.Tensor:
-        return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device=self.device)
-
-    def _tiling(self, sizes: Mapping[str, int], aligned: bool) -> Tiling:
-        tiling = choose(self.kernel, sizes, self.hardware)
-        overwrites = bool(self._aliases)
-        tiles = tuple(evolve(tile, aligned=aligned, overwrites=overwrites) for tile in tiling.tiles)
-        return evolve(tiling, tiles=tiles)
-
-    def _plan(self, key: tuple[int, ...], values: Sequence[Any]) -> _LaunchPlan:
-        tiling = self._tiling(dict(zip(self._symbols, key[1:], strict=True)), aligned=bool(key[0]))
-
-        def real(dims: Sequence[Dim]) -> tuple[int, ...]:
-            return tuple(evaluate(dim, tiling.sizes) for dim in dims)
-
-        layouts = [(real(kind.shape), real(kind.strides), kind.dtype) for kind in self._types]
-        layouts += [(real([length]), (1,), dtype) for dtype, length in tiling.work.scratch]
-        pairs = zip(tiling.work.stages, tiling.tiles, strict=True)
-        stages = [(stage, tile) for stage, tile in pairs if real([stage.extent(stage.rows)])[0] or stage.crosswise]
-        if self.executor.tune:
-            # Trial runs write to outputs of their own, which spares an argument that the kernel overwrites.
-            spare = [self._allocate(layout) for layout in layouts]
-            trial = [*values, *(tensor.data_ptr() for tensor in spare)]
-            stages = [(stage, self._tuned(tiling, stage, tile, trial)) for stage, tile in stages]
-        if len(self._plans) >= MOST_PLANS:
-            self._plans.clear()
-        plan = self._plans[key] = _LaunchPlan(tuple(layouts), tuple(self._call(tiling, *pair) for pair in stages))
-        return plan
-
-    def _call(self, tiling: Tiling, stage: LaunchStage, tile: Tile) -> _BoundLaunch:
-        source = self.executor.source(stage, tile)
-        slots = tuple(parameter.slot for parameter in source.parameters if parameter.slot is not None)
-        dims = tuple(evaluate(parameter.dim, tiling.sizes) for parameter in source.parameters[len(slots) :])
-        return _BoundLaunch(self.executor.launch(source, self.device), tiling.grid(stage, tile), slots, dims)
-
-    def _tuned(self, tiling: Tiling, stage: LaunchStage, tile: Tile, values: Sequence[Any]) -> Tile:
-        def run(tile: Tile) -> None:
-            self._call(tiling, stage, tile)(values)
-
-        tiles = alternatives(stage, tile)
-        magnitudes = [evaluate(stage.extent(axes), tiling.sizes).bit_length() for axes in (stage.rows, stage.columns)]
-        problem = f"{self.hardware} {magnitudes} {[(t.rows, t.columns, t.warps) for t in tiles]}"
-        runs = [functools.partial(run, tile) for tile in tiles]
-        return tiles[fastest(problem + self.executor.source(stage, tile).text, runs, self.device)]

@@ -67,7 +67,7 @@ class LaunchStage:
 
     @functools.cached_property
     def live(self) -> list[int]:
-        return self.needed([*(store.value for _, store in self.stores), *(at for _, at in self.crosswise)])
+        return self.needed([*(at for _, store in self.stores for at in store.steps), *(at for _, at in self.crosswise)])
 
     @functools.cached_property
     def varies(self) -> dict[int, frozenset[int]]:
@@ -93,6 +93,12 @@ class LaunchStage:
     def accesses(self) -> list[Load | Store]:
         loads = [step for at in self.live if isinstance(step := self.steps[at], Load)]
         return [*loads, *(store for _, store in self.stores)]
+
+    @functools.cached_property
+    def ops(self) -> list[str]:
+        """For a kernel's name."""
+        steps = (self.steps[at] for at in self.live)
+        return list(dict.fromkeys(s.op for s in steps if isinstance(s, Elementwise | Reduce) and s.op != "cast"))
 
     @functools.cached_property
     def reduces(self) -> bool:

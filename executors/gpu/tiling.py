@@ -1,18 +1,19 @@
-"""Choosing, for real sizes, how a kernel is cut into blocks: by a heuristic, or by timing its alternatives."""
+"""Choosing, for real sizes, how a kernel is cut into launches and blocks."""
 
 import functools
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Hashable, Mapping
+from typing import Protocol
 
 import torch
 from attrs import evolve, frozen
 
 from sferic.executors.fusion import loop_ir
-from sferic.executors.fusion.loop_ir import Elementwise, IndexBelow, LoopKernel, Reduce
+from sferic.executors.fusion.indices import Axis, Index
+from sferic.executors.fusion.loop_ir import Elementwise, IndexBelow, Load, LoopKernel, Reduce
 from sferic.executors.fusion.primitives import ELEMENTWISE
-from sferic.executors.gpu.stages import PARTS, LaunchStage, StagedKernel, operands, split, unsplit, with_online_softmax
-from sferic.ir.sizes import Dim, Size, evaluate
-from sferic.runtime import cache
+from sferic.executors.gpu.stages import PARTS, LaunchStage, operands, split, unsplit, with_online_softmax
+from sferic.ir.sizes import Apply, Dim, Size, evaluate, lower_bound
 
 WARP = 32
 VECTOR = 8  # elements that one thread moves at once: 16 bytes of the narrowest float
@@ -20,8 +21,8 @@ MOST_WARPS = 16  # more would leave a thread under 128 registers
 REGISTERS = 80  # of those 128, what values may fill; addresses and library functions need the rest
 BLOCKS = 8  # per multiprocessor: enough loads in flight to saturate memory
 LONGEST_CROSSWISE = 8192  # see `Limits.crosswise_row`
-REPEATS = 9  # timings of each alternative
 MANY_CALLS = 8  # from this many calls of math functions on, a kernel is bound by compute
+SHORTEST_LED = {"x": 1024, "r": 64}  # in less, the edges would be most of the work
 
 
 @frozen
@@ -41,100 +42,116 @@ class Tile:
     looped: bool  # False: a whole row stays in registers, and is read once however many sweeps it takes
     long_indices: bool = False
     multiples: frozenset[Dim] = frozenset()  # the symbolic sizes and strides that VECTOR divides
-    aligned: bool = True  # every tensor starts at a multiple of 16 bytes
+    unaligned: frozenset[int] = frozenset()  # the slots of the tensors that don't start at a multiple of 16 bytes
     overwrites: bool = False  # an output has the memory of an argument
+    lead: Index | None = None  # where no vector divides the length, the index whose accesses move vectors all the same
+    indirect: frozenset[int] | None = None  # see `CallFacts`
 
     def divides(self, width: int, dim: Dim) -> bool:
         return dim % width == 0 if isinstance(dim, int) else width == 1 or dim in self.multiples
 
 
 @frozen
-class Tiling:
-    """A kernel's stages with a tile for each. `sizes` gives the value of every symbol, that of `PARTS` too."""
+class CallFacts:
+    """What is known of a call as its launches are planned.
 
-    work: StagedKernel
-    tiles: tuple[Tile, ...]
+    With `indirect`, the launches read those slots and all sizes from a table. `sizes` are then only upper bounds.
+    """
+
     sizes: Mapping[str, int]
+    hardware: Hardware
+    unaligned: frozenset[int] = frozenset()
+    overwrites: bool = False
+    indirect: frozenset[int] | None = None
 
-    def grid(self, stage: LaunchStage, tile: Tile) -> tuple[int, int]:
-        parts = self.sizes[PARTS.text]
+
+@frozen
+class PlannedLaunch:
+    """`stage` and `tile` decide the source. The stage is a `LaunchStage`, or of a kind that its executor knows."""
+
+    stage: Hashable
+    tile: Tile
+    grid: tuple[int, int]
+
+
+@frozen
+class Tiling:
+    """A kernel's launches, and the dtype and length of each scratch tensor. `sizes` has every symbol that they use."""
+
+    launches: tuple[PlannedLaunch, ...]
+    sizes: Mapping[str, int]
+    scratch: tuple[tuple[torch.dtype, Dim], ...] = ()
+
+
+class GpuSchedule(Protocol):
+    """How a region runs. Regions that do the same to the same types have equal schedules."""
+
+    @property
+    def grows_with_sizes(self) -> bool:
+        """Whether a plan for upper bounds serves all smaller sizes."""
+
+    def plan(self, facts: CallFacts) -> Tiling: ...
+
+
+@frozen
+class LoopSchedule:
+    """The schedule of a fusion."""
+
+    kernel: LoopKernel
+
+    @property
+    def grows_with_sizes(self) -> bool:
+        return all(map(only_grows, self.kernel.sizes))
+
+    def plan(self, facts: CallFacts) -> Tiling:
+        work, sizes, processors = unsplit(self.kernel), facts.sizes, facts.hardware.processors
+        stage = work.stages[0]
+        rows, columns = (evaluate(stage.extent(axes), sizes) for axes in (stage.rows, stage.columns))
+        tile = _tile(stage, sizes)
+        parts = 1
         if stage.crosswise:
-            return parts // tile.rows, 1
-        return _ceil_div(evaluate(stage.extent(stage.rows), self.sizes), tile.rows), parts if stage.is_split else 1
+            # Each block leaves a row of partial sums, so there are only as many as can run at once.
+            parts = max(1, min(ceil_div(rows, tile.rows), processors * MOST_WARPS // tile.warps)) * tile.rows
+        elif stage.is_split:
+            parts = max(1, min(ceil_div(columns, tile.columns), 65535))
+        elif tile.looped and rows and (shared := split(self.kernel)) is not None:
+            tile = _tile(shared.stages[0], sizes)
+            parts = max(1, min(BLOCKS * processors // ceil_div(rows, tile.rows), columns // (4 * tile.columns)))
+            work = shared if parts > 1 else work
+        facts = evolve(facts, sizes={**sizes, PARTS.text: parts})
+        launches = []
+        for stage in work.stages:
+            tile = _tile(stage, facts.sizes)
+            stage = with_online_softmax(stage) if tile.looped else stage
+            tile = _with_lead(stage, describe(stage, tile, facts), facts.sizes)
+            launches.append(PlannedLaunch(stage, tile, grid_of(stage, tile, facts.sizes)))
+        return Tiling(tuple(launches), facts.sizes, work.scratch)
 
 
-def choose(kernel: LoopKernel, sizes: Mapping[str, int], hardware: Hardware) -> Tiling:
-    work = unsplit(kernel)
-    stage = work.stages[0]
-    rows, columns = (evaluate(stage.extent(axes), sizes) for axes in (stage.rows, stage.columns))
-    enough = BLOCKS * hardware.processors
-    tile = _tile(stage, sizes)
-    parts = 1
+def grid_of(stage: LaunchStage, tile: Tile, sizes: Mapping[str, int]) -> tuple[int, int]:
     if stage.crosswise:
-        # Each block leaves a row of partial sums, so there are only as many as can run at once.
-        parts = max(1, min(_ceil_div(rows, tile.rows), hardware.processors * MOST_WARPS // tile.warps)) * tile.rows
-    elif stage.is_split:
-        parts = max(1, min(_ceil_div(columns, tile.columns), 65535))
-    elif tile.looped and rows and (shared := split(kernel)) is not None:
-        tile = _tile(shared.stages[0], sizes)
-        parts = max(1, min(enough // _ceil_div(rows, tile.rows), columns // (4 * tile.columns)))
-        work = shared if parts > 1 else work
-    sizes = {**sizes, PARTS.text: parts}
-    tiles = [_tile(stage, sizes) for stage in work.stages]
-    stages = tuple(
-        with_online_softmax(stage) if tile.looped else stage for stage, tile in zip(work.stages, tiles, strict=True)
-    )
-    described = tuple(_describe(stage, tile, sizes) for stage, tile in zip(stages, tiles, strict=True))
-    return Tiling(StagedKernel(stages, work.scratch), described, sizes)
+        return sizes[PARTS.text] // tile.rows, 1
+    return ceil_div(evaluate(stage.extent(stage.rows), sizes), tile.rows), sizes[PARTS.text] if stage.is_split else 1
 
 
-def alternatives(stage: LaunchStage, tile: Tile) -> list[Tile]:
-    """The tile, then its neighbours that are worth timing."""
-    scales: list[tuple[float, float, float]] = [(1, 1, 2), (1, 1, 0.5)]
-    if not stage.crosswise:
-        scales += [(2, 1, 1), (0.5, 1, 1), (2, 1, 2), (0.5, 1, 0.5), (4, 1, 2)]
-    if tile.looped:
-        scales += [(1, 2, 1), (1, 0.5, 1), (1, 2, 2), (1, 0.5, 0.5)]
-    found = [tile]
-    for rows, columns, warps in ((tile.rows * a, tile.columns * b, tile.warps * c) for a, b, c in scales):
-        if min(rows, columns) >= 1 and 1 <= warps <= MOST_WARPS and VECTOR <= rows * columns / (warps * WARP) <= 64:
-            found.append(evolve(tile, rows=int(rows), columns=int(columns), warps=int(warps)))
-    return found
+def vector_of(dtype: torch.dtype) -> int:
+    """The elements that one instruction moves."""
+    return min(VECTOR, 16 // dtype.itemsize)
 
 
-def fastest(problem: str, runs: Sequence[Callable[[], None]], device: torch.device) -> int:
-    """The position of the quickest run. `problem` says all that the answer depends on."""
-    key = cache.key(problem)
-    known = cache.read("tuning", key, ".txt")
-    if known is not None and known.isdigit() and int(known) < len(runs):
-        runs[int(known)]()  # the next stage is timed on what this one writes
-        return int(known)
-    times = [milliseconds(run, device) for run in runs]
-    best = times.index(min(times))
-    cache.store("tuning", key, ".txt", str(best).encode())
-    return best
-
-
-def milliseconds(run: Callable[[], None], device: torch.device) -> float:
-    with torch.cuda.device(device):
-        run()
-        # Clearing this empties the L2 cache, and keeps the GPU busy while the host prepares the launch.
-        ballast = torch.empty(1 << 29, dtype=torch.uint8, device=device)
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPEATS)]
-        for start, end in events:
-            ballast.zero_()
-            start.record()
-            run()
-            end.record()
-        torch.cuda.synchronize()
-    return float(statistics.median(start.elapsed_time(end) for start, end in events))
+def only_grows(size: Dim) -> bool:
+    """Whether a size is never zero, and never shrinks as a symbol grows."""
+    if isinstance(size, int):
+        return True
+    rises = all(factor > 0 and all(type(atom) is str for atom in atoms) for atoms, factor in size.terms if atoms)
+    return rises and (lower_bound(size) or 0) >= 1
 
 
 def _tile(stage: LaunchStage, sizes: Mapping[str, int]) -> Tile:
     """The heuristic's tile for a stage."""
     # Of symbolic sizes, only a reduced row's length counts, and only its power of two: so few need a new kernel.
-    most_rows, most_columns = (_next_power_of_two(stage.extent(axes)) for axes in (stage.rows, stage.columns))
-    per_thread = max(VECTOR, min(32, _next_power_of_two(REGISTERS // _pressure(stage) + 1) // 2))
+    most_rows, most_columns = (next_power_of_two(stage.extent(axes)) for axes in (stage.rows, stage.columns))
+    per_thread = max(VECTOR, min(32, next_power_of_two(REGISTERS // _pressure(stage) + 1) // 2))
     # A long computation hides the wait for memory behind other warps, and needs its registers for itself.
     usual = min(per_thread, VECTOR if len(stage.live) > 64 else 2 * VECTOR)
     if not stage.columns:
@@ -150,7 +167,7 @@ def _tile(stage: LaunchStage, sizes: Mapping[str, int]) -> Tile:
         return _fitted(rows, min(most_columns, 4 * WARP * usual // rows), usual, looped=True)
     length = evaluate(stage.extent(stage.columns), sizes)
     fewest_columns = 1 if isinstance(stage.extent(stage.columns), int) else 64
-    columns = max(_next_power_of_two(length), fewest_columns)
+    columns = max(next_power_of_two(length), fewest_columns)
     if stage.crosswise or (not stage.is_split and 0 < length <= MOST_WARPS * WARP * per_thread):
         rows = min(most_rows, max(1, 4 * WARP * usual // columns))
         return _fitted(rows, columns, usual, looped=False)
@@ -173,19 +190,57 @@ def _pressure(stage: LaunchStage) -> int:
     for at in order:
         held = {other: words for other, words in held.items() if last_read.get(other) != at}
         if stage.varies_by_column(stage.varies[at]):
-            held[at] = _ceil_div(stage.steps[at].dtype.itemsize, 4)
+            held[at] = ceil_div(stage.steps[at].dtype.itemsize, 4)
         most = max(most, sum(held.values()))
     return most + len(stage.crosswise)
 
 
-def _describe(stage: LaunchStage, tile: Tile, sizes: Mapping[str, int]) -> Tile:
-    """The tile, with the facts about these sizes that its source is specialized on."""
-    bounds, aligning = _dims(stage)
+def describe(stage: LaunchStage, tile: Tile, facts: CallFacts) -> Tile:
+    """The tile, with the facts about the call that the stage's source is specialized on."""
+    slots = {slot for slot, _ in stage.stores} | {each.parameter for each in stage.accesses if isinstance(each, Load)}
+    return specialized(tile, evolve(facts, unaligned=facts.unaligned & slots), *_dims(stage))
+
+
+def specialized(tile: Tile, facts: CallFacts, bounds: set[Dim], aligning: set[Dim]) -> Tile:
+    """`bounds` limit the kernel's integers, and `aligning` are the sizes and strides that its vectors depend on."""
+    sizes = facts.sizes
     # The last block counts past the end, by one tile for each part.
-    slack = (tile.rows + tile.columns) * 4 * sizes[PARTS.text]
-    long_indices = any(abs(evaluate(dim, sizes)) + slack >= 2**31 for dim in bounds)
-    multiples = frozenset(dim for dim in aligning if evaluate(dim, sizes) % VECTOR == 0)
-    return evolve(tile, long_indices=long_indices, multiples=multiples)
+    slack = (tile.rows + tile.columns) * 4 * sizes.get(PARTS.text, 1)
+    long_indices = any(_magnitude(dim, sizes) + slack >= 2**31 for dim in bounds)
+    symbolic = (dim for dim in aligning if isinstance(dim, Size) and dim != PARTS)
+    multiples = frozenset(d for d in symbolic if (evaluate(d, sizes) if facts.indirect is None else d) % VECTOR == 0)
+    known = {"unaligned": facts.unaligned, "overwrites": facts.overwrites, "indirect": facts.indirect}
+    return evolve(tile, long_indices=long_indices, multiples=multiples, **known)  # type: ignore[arg-type]
+
+
+def _magnitude(dim: Dim | str | Apply, sizes: Mapping[str, int]) -> int:
+    """A bound on the absolute value, which holds for all smaller sizes too."""
+    if isinstance(dim, Size):
+        return sum(abs(factor) * math.prod(_magnitude(atom, sizes) for atom in atoms) for atoms, factor in dim.terms)
+    if isinstance(dim, Apply):
+        left, right = _magnitude(dim.left, sizes), _magnitude(dim.right, sizes)
+        return max(left, right) if dim.kind != "//" else left // right + 1 if isinstance(dim.right, int) else left
+    return abs(sizes[dim] if isinstance(dim, str) else dim)
+
+
+def _with_lead(stage: LaunchStage, tile: Tile, sizes: Mapping[str, int]) -> Tile:
+    """If no vector divides the rows, or all the elements, choose the contiguous index that moves the most bytes."""
+    is_row = stage.inner in stage.columns and stage.reduces and not stage.crosswise
+    group, axes = ("r", stage.columns) if is_row else ("x", () if stage.columns else stage.rows)
+    extent = stage.extent(axes)
+    length = evaluate(extent, sizes)
+    # A row begins some way into its window, which must have room for it all the same.
+    is_cramped = is_row and not tile.looped and length + VECTOR - 1 > tile.columns
+    if is_cramped or extent == PARTS or (isinstance(extent, int) and length < SHORTEST_LED[group]):
+        return tile
+    moved: dict[Index, int] = {}
+    for slot, access in (*((a.parameter, a) for a in stage.accesses if isinstance(a, Load)), *stage.stores):
+        index = access.index
+        is_dense = all(index.stride(axis) == stage.extent(axes[at + 1 :]) for at, axis in enumerate(axes))
+        is_plain = all(isinstance(atom, Axis) for atom, _ in index.terms) and (is_row or index.offset == 0)
+        if is_dense and is_plain and slot not in tile.unaligned and not tile.divides(vector_of(access.dtype), extent):
+            moved[index] = moved.get(index, 0) + access.dtype.itemsize * 4 ** len(index.axes)
+    return evolve(tile, lead=max(moved, key=moved.__getitem__, default=None))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -208,13 +263,13 @@ def _dims(stage: LaunchStage) -> tuple[set[Dim], set[Dim]]:
             if step.index.stride(stage.inner) == 1:
                 aligning.update((step.index.offset, *(stride for _, stride in step.index.terms)))
                 aligning.update([step.limit] if isinstance(step, IndexBelow) else [])
-    return bounds, {dim for dim in aligning if isinstance(dim, Size) and dim != PARTS}
+    return bounds, aligning
 
 
-def _next_power_of_two(dim: Dim) -> int:
+def next_power_of_two(dim: Dim) -> int:
     """The least power of two that is at least `dim`; a large one if `dim` is symbolic."""
     return 1 << max(dim - 1, 0).bit_length() if isinstance(dim, int) else 1 << 30
 
 
-def _ceil_div(a: int, b: int) -> int:
+def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from sferic.executors.gpu import GpuExecutor, Launch, missing
-from sferic.executors.gpu.tiling import VECTOR, WARP
-from sferic.executors.gpu.writer import KernelSource
-from sferic.executors.triton.writer import TritonWriter, signature
+from sferic.executors.gpu import GpuExecutor, missing
+from sferic.executors.gpu.launcher import Launch
+from sferic.executors.gpu.source import KernelSource
+from sferic.executors.gpu.tiling import WARP
+from sferic.executors.triton.writer import TritonWriter, divisor_of, signature
 from sferic.ir.definitions import Rule
 from sferic.ir.emitter import compile_python
 from sferic.ir.facts import known_at_least
@@ -45,12 +46,8 @@ class TritonExecutor(GpuExecutor, built_in=True):
         import triton
         from triton.backends.compiler import GPUTarget
 
-        hints = {}
-        for at, parameter in enumerate(source.parameters):
-            if parameter.is_tensor and source.tile.aligned:
-                hints[at,] = [["tt.divisibility", 16]]
-            elif parameter.dim in source.tile.multiples:
-                hints[at,] = [["tt.divisibility", VECTOR]]
+        divisors = [divisor_of(parameter, source.tile) for parameter in source.parameters]
+        hints = {(at,): [["tt.divisibility", divisor]] for at, divisor in enumerate(divisors) if divisor}
         options = {
             "num_warps": source.tile.warps,
             "num_stages": 1,

@@ -2,14 +2,23 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from sferic.executors.fusion.loop_ir import COMBINERS, INFIX, Load, Store
+from sferic.executors.fusion.loop_ir import COMBINERS, INFIX
+from sferic.executors.gpu.source import (
+    TABLE,
+    AccessPattern,
+    KernelSource,
+    LaunchParameter,
+    LaunchSignature,
+    TileValue,
+    span_of,
+)
 from sferic.executors.gpu.stages import LaunchStage
-from sferic.executors.gpu.tiling import Tile
-from sferic.executors.gpu.writer import KernelWriter, LaunchParameter, TileValue, span_of
+from sferic.executors.gpu.tiling import VECTOR, Tile
+from sferic.executors.gpu.writer import KernelWriter
 
 # A dtype's name in a kernel, and in its signature. A bool is a byte in memory.
 TYPES = {
@@ -26,6 +35,11 @@ TYPES = {
 }
 
 _LIBRARY = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "rsqrt", "floor", "ceil", "trunc")
+_PTX = {
+    "round_to_bfloat16": "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;",
+    "exp2": "ex2.approx.ftz.f32 $0, $1;",
+    "reciprocal": "rcp.approx.ftz.f32 $0, $1;",
+}
 OPS = {
     **INFIX,
     **{op: f"libdevice.{op}({{0}})" for op in _LIBRARY},
@@ -34,9 +48,9 @@ OPS = {
     "maximum": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "fast_exp": "tl.exp({0})",
-    "round_to_bfloat16": (
-        'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [{0}], tl.float32, True, 1)'
-    ),
+    **{op: f'tl.inline_asm_elementwise("{text}", "=r,r", [{{0}}], tl.float32, True, 1)' for op, text in _PTX.items()},
+    "fma": "tl.fma({0}, {1}, {2})",
+    "copysign": "libdevice.copysign({0}, {1})",
     "round": "libdevice.rint({0})",
     "pow": "libdevice.pow({0}, {1})",
     "fast_div": "{0} / {1}",
@@ -62,14 +76,36 @@ def signature(parameters: Sequence[LaunchParameter]) -> dict[str, str]:
     return {parameter.name: "*" * parameter.is_tensor + TYPES[parameter.dtype][1] for parameter in parameters}
 
 
+def divisor_of(parameter: LaunchParameter, tile: Tile) -> int | None:
+    """What a size, or an address in bytes, is known to be a multiple of."""
+    if parameter.is_tensor:
+        return None if parameter.slot in tile.unaligned or parameter == TABLE else 16
+    return VECTOR if parameter.dim in tile.multiples else None
+
+
+def kernel_source(name: str, launch: LaunchSignature, helpers: Iterable[str], body: Sequence[str]) -> KernelSource:
+    """A module with one kernel. `helpers` stand in front of it."""
+    passed, listed = launch.divided()
+    lines = [f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in passed)}):"]
+    for at, parameter in enumerate(listed):
+        kind = "tl.int8" if parameter.dtype == torch.bool else TYPES[parameter.dtype][0]
+        kind = f"tl.pointer_type({kind})" if parameter.is_tensor else kind
+        text = f"tl.load(table + {at}).to({kind}{', bitcast=True' * (kind == 'tl.float64')})"
+        divisor = divisor_of(parameter, launch.tile)
+        lines.append(f"    {parameter.name} = {f'tl.multiple_of({text}, {divisor})' if divisor else text}")
+    text = "\n\n".join([HEADER, *dict.fromkeys(helpers), "\n".join([*lines, *body, ""])])
+    return KernelSource(name, text, passed, launch.tile, listed)
+
+
 class TritonWriter(KernelWriter):
     """Tiles are Triton's blocks: rows along the first dimension, and columns, if any, along the second."""
 
     quotient = "//"
 
-    def __init__(self, stage: LaunchStage, tile: Tile) -> None:
-        super().__init__(stage, tile)
-        self.combiners: dict[str, str] = {}
+    def __init__(self, stage: LaunchStage, tile: Tile, signature: LaunchSignature | None = None) -> None:
+        super().__init__(stage, tile, signature)
+        self.helpers: list[str] = []
+        self.block = "tl.program_id(0)"  # this block's number among those of the stage
 
     def define(self, dtype: torch.dtype, span: str, text: str) -> TileValue:
         name = self.fresh_name()
@@ -92,6 +128,19 @@ class TritonWriter(KernelWriter):
     def cast(self, value: TileValue, dtype: torch.dtype) -> str:
         return f"{value.text} != 0" if dtype == torch.bool else f"{value.text}.to({TYPES[dtype][0]})"
 
+    def has_pairs(self, span: str) -> bool:
+        return self.inner in span and self.lengths[self.inner] > 1
+
+    def fma_in_pairs(self, a: TileValue, b: TileValue, c: TileValue) -> TileValue:
+        instruction = '"fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r"'
+        text = f"tl.inline_asm_elementwise({instruction}, [{a.text}, {b.text}, {c.text}], tl.bfloat16, True, 2)"
+        return self.define(torch.bfloat16, span_of([a, b, c]), text)
+
+    def widen_in_pairs(self, value: TileValue) -> TileValue:
+        instructions = '"{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }"'
+        text = f'tl.inline_asm_elementwise({instructions}, "=r,=r,r", [{value.text}], tl.float32, True, 2)'
+        return self.define(torch.float32, value.span, text)
+
     def spread(self, value: TileValue, span: str = "xr") -> TileValue:
         shape = [self.tile.rows, self.tile.columns if "r" in span else 1]
         return self.define(value.dtype, span, f"tl.broadcast_to({value.text}, {shape})")
@@ -103,35 +152,49 @@ class TritonWriter(KernelWriter):
         text = index.text if index.span else f"tl.full([], 0, {TYPES[index.dtype][0]}) + {index.text}"
         return self.define(index.dtype, index.span, text)
 
-    def first_position(self, group: str) -> TileValue:
-        return self._position(group, self._start(group))
+    def first_start(self, group: str) -> str:
+        grid_axis = self._grid_axis(group)
+        return "0" if grid_axis is None else f"{self._program(grid_axis)} * {self.lengths[group]}"
+
+    def position(self, group: str, start: str) -> TileValue:
+        text = f"tl.arange(0, {self.lengths[group]})" + ".to(tl.int64)" * self.tile.long_indices
+        text += "" if not self.stage.columns else "[:, None]" if group == "x" else "[None, :]"
+        return self.define(self.index_type, group, text if start == "0" else f"{start} + {text}")
 
     @contextlib.contextmanager
-    def loop(self, group: str, extent: str) -> Iterator[TileValue]:
+    def loop(self, group: str, extent: str) -> Iterator[str]:
         grid_axis, length = self._grid_axis(group), self.lengths[group]
         step = str(length) if grid_axis is None else f"tl.num_programs({grid_axis}) * {length}"
-        self.line(f"for {group}_start in range({self._start(group) or 0}, {extent}, {step}):")
+        with self._indented(f"for {group}_start in range({self.first_start(group)}, {extent}, {step})"):
+            yield f"{group}_start"
+
+    def branch(self, condition: str) -> contextlib.AbstractContextManager[None]:
+        return self._indented(f"if {condition}")
+
+    @contextlib.contextmanager
+    def _indented(self, header: str) -> Iterator[None]:
+        self.line(f"{header}:")
         self.indent += 1
-        yield self._position(group, f"{group}_start")
+        yield
         self.indent -= 1
 
     def part(self) -> TileValue:
         return TileValue(self._program(1), self.index_type)
 
-    def load(self, tensor: TileValue, index: TileValue, mask: TileValue | None, step: Load) -> TileValue:
+    def load(self, tensor: TileValue, index: TileValue, mask: TileValue | None, pattern: AccessPattern) -> TileValue:
         span = span_of([index, mask])
         text = f"tl.load({tensor.text} + ({self.widen(index, span)}){f', {mask.text}' if mask else ''})"
         return self.define(tensor.dtype, span, f"{text} != 0" if tensor.dtype == torch.bool else text)
 
     def store(
-        self, tensor: TileValue, index: TileValue, value: TileValue, mask: TileValue | None, store: Store | None
+        self, tensor: TileValue, index: TileValue, value: TileValue, mask: TileValue | None, pattern: AccessPattern
     ) -> None:
         text = f"{value.text}.to(tl.int8)" if tensor.dtype == torch.bool else value.text
         self.line(f"tl.store({tensor.text} + ({index.text}), {text}{f', {mask.text}' if mask else ''})")
 
     def reduce(self, op: str, value: TileValue) -> TileValue:
         combiner = COMBINERS[op]  # `tl.max` drops NaN, and `tl.sum` widens small integers
-        self.combiners[combiner] = f"@triton.jit\ndef {combiner}(a, b):\n    return {OPS[combiner].format('a', 'b')}\n"
+        self.helpers.append(f"@triton.jit\ndef {combiner}(a, b):\n    return {OPS[combiner].format('a', 'b')}\n")
         return self.define(value.dtype, "x", f"tl.reduce({value.text}, 1, {combiner}, keep_dims=True)")
 
     def require(self, condition: TileValue) -> None:
@@ -140,21 +203,11 @@ class TritonWriter(KernelWriter):
     def barrier(self) -> None:
         self.line("tl.debug_barrier()")
 
-    def finish(self, name: str, parameters: Sequence[LaunchParameter]) -> str:
-        head = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in parameters)}):\n"
-        return "\n\n".join([HEADER, *self.combiners.values(), head + "\n".join(self.lines) + "\n"])
+    def finish(self, name: str) -> KernelSource:
+        return kernel_source(name, self.signature, self.helpers, self.lines)
 
     def _grid_axis(self, group: str) -> int | None:
         return 0 if group == "x" else 1 if self.stage.is_split else None
 
     def _program(self, grid_axis: int) -> str:
-        return f"tl.program_id({grid_axis})" + ".to(tl.int64)" * self.tile.long_indices
-
-    def _start(self, group: str) -> str | None:
-        grid_axis = self._grid_axis(group)
-        return None if grid_axis is None else f"{self._program(grid_axis)} * {self.lengths[group]}"
-
-    def _position(self, group: str, start: str | None) -> TileValue:
-        text = f"tl.arange(0, {self.lengths[group]})" + ".to(tl.int64)" * self.tile.long_indices
-        text += "" if not self.stage.columns else "[:, None]" if group == "x" else "[None, :]"
-        return self.define(self.index_type, group, f"{start} + {text}" if start else text)
+        return ("tl.program_id(1)" if grid_axis else self.block) + ".to(tl.int64)" * self.tile.long_indices

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from sferic.ir.operators import aten, prims
 from sferic.ir.ops import defining
 from sferic.ir.ops.defining import boolean, derivative, floating, named, pointwise, pointwise_type
 from sferic.ir.ops.layouts import broadcast_shapes, fresh
-from sferic.ir.ops.promotion import fits, inexact, is_constant, is_tensor, real_part, result_type
+from sferic.ir.ops.promotion import INTEGERS, fits, inexact, is_constant, is_tensor, real_part, result_type
 from sferic.ir.ops.terms import Operand, Term, apply, needs_gradient, operand, term, where
 from sferic.ir.values import Argument, Value
 
@@ -174,7 +175,20 @@ pointwise(*named("bitwise_and __and__"), arity=2, widen=False)(lambda x, y: appl
 pointwise(*named("bitwise_or __or__"), arity=2, widen=False)(lambda x, y: apply(prims.bit_or, x, y))
 pointwise(*named("bitwise_xor __xor__"), arity=2, widen=False)(lambda x, y: apply(prims.bit_xor, x, y))
 pointwise(aten.bitwise_not, widen=False)(lambda x: ~x)
-pointwise_type(*named("bitwise_left_shift bitwise_right_shift __lshift__ __rshift__"), arity=2)
+
+
+def _shift(by_power: Callable[[Term, int], Term]) -> Callable[[Operand, Operand], Any]:
+    """A shift by a constant is arithmetic with a power of two, if the dtype has that."""
+
+    def formula(x: Operand, bits: Operand) -> Any:
+        has_power = type(bits) is int and x.dtype in INTEGERS and 0 <= bits < torch.iinfo(x.dtype).max.bit_length()
+        return by_power(x, 2**bits) if has_power else NotImplemented
+
+    return formula
+
+
+pointwise(*named("bitwise_left_shift __lshift__"), arity=2, widen=False)(_shift(lambda x, power: x * power))
+pointwise(*named("bitwise_right_shift __rshift__"), arity=2, widen=False)(_shift(lambda x, power: x // power))
 
 
 def _truth(dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:

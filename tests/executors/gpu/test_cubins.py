@@ -83,7 +83,54 @@ def test_symbolic_sizes_get_128_bit_loads_only_where_they_divide(toolchain):
     compiled = sferic.compile(lambda x, w: x * w, executors=[executor], dynamic=True)
     for columns in (8, 40, 41):
         compiled(torch.empty(5, columns, dtype=torch.bfloat16), torch.empty(columns, dtype=torch.bfloat16))
-    assert [set(build(source).loads) for source in executor.launched] == [{128}, {16}]
+    assert [set(build(source).loads) for source in executor.launched] == [{128}, {128, 16}]
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        pytest.param(lambda x: x * 2, (3, 50257), marks=slow, id="elementwise"),
+        pytest.param(lambda x: x.softmax(1), (640, 197), marks=slow, id="row"),
+        pytest.param(lambda x: x.softmax(1), (640, 50257), id="looped row"),
+    ],
+)
+def test_an_odd_length_takes_narrow_stores_only_at_its_edges(toolchain, function, shape):
+    kind, build = toolchain
+    (cubin,) = build_without_spills(build, sources_of(planner(kind, "meta"), function, blank(*shape)))
+    assert set(cubin.loads) == {128}
+    assert cubin.stores.count(16) == 8 * cubin.stores.count(128) > 0
+
+
+@slow
+def test_an_unaligned_argument_leaves_the_others_their_vectors(toolchain):
+    kind, build = toolchain
+    executor = planner(kind)
+    compiled = sferic.compile(lambda x, y: x * y, executors=[executor])
+    for _ in range(2):
+        compiled(torch.empty(4096, dtype=torch.bfloat16), torch.empty(4097, dtype=torch.bfloat16)[1:])
+    cubin = build(*executor.launched)
+    assert (sorted(cubin.loads), cubin.stores) == ([16] * 8 + [128], [128])
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("bias_gelu_train", {"triton": 78, "cupy": 90}), ("cross_entropy_train", {"triton": 70, "cupy": 85})],
+)
+def test_the_instructions_for_each_element_of_a_tanh_workload(toolchain, name, most):
+    """They count all of a kernel's code, though what stands outside its loop runs only once."""
+    kind, build = toolchain
+    workload = WORKLOADS[name][0](Setting("meta"))
+    executor = planner(kind, "meta")
+    sources_of(executor, workload.target, *workload.args)
+    large = [
+        source
+        for (stage, _), source in executor._sources.items()
+        if stage.extent(stage.rows + stage.columns) == workload.args[0].numel()
+    ]
+    counts = sorted(len(build(s).instructions) * s.tile.warps * 32 / (s.tile.rows * s.tile.columns) for s in large)
+    print(counts, end="")
+    assert len(counts) == 2 and sum(counts) <= most[kind.name]
 
 
 @slow

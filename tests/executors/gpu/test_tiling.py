@@ -8,8 +8,7 @@ import torch.nn.functional as F
 import sferic
 import sferic.testing
 from benchmarks.workloads import capped_cross_entropy
-from sferic.executors import gpu
-from sferic.executors.gpu import tiling
+from sferic.executors.gpu import launcher, tiling, tuning
 from sferic.executors.gpu.stages import OnlineExpSum
 from sferic.executors.triton import TritonExecutor
 from sferic.testing import Draw
@@ -43,7 +42,12 @@ SHAPES = {
     "split_columns": lambda stage, tile: stage.is_split and stage.inner in stage.rows,
     "split_channels": lambda stage, tile: stage.is_split and len(stage.columns) == 2,
     "crosswise": lambda stage, tile: bool(stage.crosswise),
-    "vectors_off_alignment": lambda stage, tile: not tile.aligned,
+    "vectors_off_alignment": lambda stage, tile: tile.unaligned == {0},
+    "odd_length": lambda stage, tile: tile.lead is not None and not stage.columns,
+    "odd_short_rows": lambda stage, tile: tile.lead is not None and tile.rows > 1,
+    "odd_rows_in_place": lambda stage, tile: tile.lead is not None and tile.looped and tile.overwrites,
+    "odd_split_rows": lambda stage, tile: tile.lead is not None and stage.is_split,
+    "symbolic_odd_rows": lambda stage, tile: tile.lead is not None and stage.reduces,
     "symbolic_row_outgrows_registers": lambda stage, tile: tile.looped,
     "symbolic_columns_get_split": lambda stage, tile: stage.is_split,
 }
@@ -66,8 +70,8 @@ def test_indices_are_64_bits_wide_only_past_two_billion_elements():
 @pytest.mark.parametrize("library", ["triton", "cupy"])
 @pytest.mark.parametrize("name", ["vectors_of_a_lookup", "symbolic_backward"])
 def test_64_bit_indices_give_the_same_numbers(library, name, monkeypatch):
-    describe = tiling._describe
-    monkeypatch.setattr(tiling, "_describe", lambda *args: attrs.evolve(describe(*args), long_indices=True))
+    describe = tiling.describe
+    monkeypatch.setattr(tiling, "describe", lambda *args: attrs.evolve(describe(*args), long_indices=True))
     executor = type(on_host(library))()
     sferic.testing.check(executor, ALL_CASES[name])
     assert all(source.tile.long_indices for source in executor.launched)
@@ -108,14 +112,14 @@ def test_cross_entropy_saves_no_probabilities():
 @pytest.mark.parametrize("library", ["triton", "cupy"])
 def test_tuning_keeps_the_quickest_tile_and_spares_what_the_kernel_overwrites(library, monkeypatch, tmp_path):
     monkeypatch.setenv("SFERIC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(gpu, "alternatives", lambda *args: tiling.alternatives(*args)[:2])
+    monkeypatch.setattr(launcher, "alternatives", lambda *args: tuning.alternatives(*args)[:2])
     timed = []
 
     def later_is_quicker(run, device):
         timed.append(run())
         return -len(timed)
 
-    monkeypatch.setattr(tiling, "milliseconds", later_is_quicker)
+    monkeypatch.setattr(tuning, "milliseconds", later_is_quicker)
     case = sferic.testing.Case(lambda x: x.div_(x.abs().sum(1, keepdim=True)), lambda draw: [draw.normal(8, 512)])
     first, second = (type(on_host(library))(tune=True) for _ in range(2))
     sferic.testing.check(first, case)

@@ -56,6 +56,20 @@ TILING_CASES = {
     "vectors_with_a_tail": Case(lambda x, b: (x + b).relu(), normal((41, 72), (72,), dtype=BF16), exact=True),
     "vectors_of_two": Case(lambda x, b: x * b, normal((9, 130), (130,)), exact=True),
     "vectors_off_alignment": Case(lambda x: (x * 2, x.sum(1)), off_alignment),
+    "odd_length": Case(lambda x, b: (x * b, x > 0), normal((9, 131), (131,), dtype=BF16), exact=True),
+    "odd_short_rows": Case(lambda x, w: (x * w).softmax(1), normal((19, 77), (77,), dtype=BF16)),
+    "odd_rows_of_a_slice": Case(lambda x: ((y := x[:, 3:-1]) - y.amax(1, True)).double(), normal((9, 105)), exact=True),
+    "odd_rows_in_place": Case(lambda x: x.sub_(x.amax(1, True)), normal((3, 16383 + 4096)), exact=True),
+    "odd_split_rows": Case(lambda x: ((y := x * 2), y.amax(1)), normal((3, 70003), dtype=BF16), exact=True),
+    "bfloat16_in_pairs": Case(
+        lambda a, b: (a * b + a, a - b, 0.5 * a - 1, a * 0.3 + b),
+        lambda d: (d.edges(BF16)[:, None], d.edges(BF16)),
+        exact=True,
+    ),
+    "shifts": Case(
+        lambda a, b: (a >> 4, a << 3, b >> 7, b << 4, (a << 4) >> 4),
+        lambda d: (d.integers(-128, 128, 99, dtype=torch.int8), d.integers(0, 256, 99, dtype=torch.uint8)),
+    ),
     "vectors_across_a_cat": Case(rotary, normal((2, 9, 3, 32), (9, 32), (9, 32), dtype=BF16), exact=True),
     "vectors_of_a_lookup": Case(F.embedding, lambda d: (d.integers(0, 7, 50), d.normal(7, 32, dtype=BF16)), exact=True),
     "square_tiles": Case(lambda a, b: a + b.transpose(1, 2), normal((2, 72, 136), (2, 136, 72)), exact=True),
@@ -83,6 +97,7 @@ TILING_CASES = {
     "symbolic_row_outgrows_registers": Case(
         lambda x, w: (x * w).softmax(1), changing((3, 9), (4, 200), (2, 17000)), dynamic=True
     ),
+    "symbolic_odd_rows": Case(lambda x, w: (x * w).softmax(1), changing((3, 128), (4, 125), (5, 99)), dynamic=True),
     "symbolic_columns_get_split": Case(
         lambda x, w: (x * w).abs().sum(0), changing((3, 9), (4, 16), (900, 24)), dynamic=True
     ),

@@ -66,7 +66,8 @@ def _from_torch(function):
     return call
 
 
-_NAMES = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "rsqrt", "floor", "ceil", "trunc", "pow")
+_NAMES = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "rsqrt", "floor", "ceil", "trunc")
+_NAMES += ("pow", "copysign")
 LIBDEVICE = types.SimpleNamespace(rint=_from_torch(torch.round), **{n: _from_torch(getattr(torch, n)) for n in _NAMES})
 
 
@@ -97,9 +98,21 @@ def _reduce_by_halves(ops, operands):
     return [ops.to_tensor(data, tile.dtype)]
 
 
-def _rounding_instruction(text, constraints, operands, dtype, is_pure, pack):
-    assert text == "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
-    return _from_torch(lambda x: x.bfloat16().float())(*operands)
+_INSTRUCTIONS = {
+    "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;": _from_torch(lambda x: x.bfloat16().float()),
+    "ex2.approx.ftz.f32 $0, $1;": _from_torch(torch.exp2),
+    "rcp.approx.ftz.f32 $0, $1;": _from_torch(torch.reciprocal),
+    "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }": lambda x: _wide(x),
+    "fma.rn.bf16x2 $0, $1, $2, $3;": lambda a, b, c: (_wide(a) * _wide(b) + _wide(c)).to(tl.bfloat16),
+}
+
+
+def _wide(x):
+    return x.to(tl.float32)
+
+
+def _instruction(text, constraints, operands, dtype, is_pure, pack):
+    return _INSTRUCTIONS[text](*operands)
 
 
 def _device_assert(condition, message):
@@ -121,6 +134,6 @@ def _mended():
         mock.patch.object(builder, "cast_impl", _exact_cast),
         mock.patch.object(builder, "create_masked_load", _poisoned_load),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
-        mock.patch.multiple(tl, device_assert=_device_assert, inline_asm_elementwise=_rounding_instruction),
+        mock.patch.multiple(tl, device_assert=_device_assert, inline_asm_elementwise=_instruction),
     ):
         yield

@@ -38,11 +38,13 @@ BOTH(floor) BOTH(ceil) BOTH(trunc) BOTH(rint) BOTH(fabs)
 inline float pow(float x, float y) { return __builtin_powf(x, y); }
 inline double pow(double x, double y) { return __builtin_pow(x, y); }
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float copysign(float x, float y) { return __builtin_copysignf(x, y); }
 inline float __expf(float x) { return exp(x); }
 }
 using namespace on_host;
 
-// On the GPU each of these four is one instruction.
+// On the GPU each of these is one instruction.
 inline float round_to_bfloat16(float x) {
   unsigned bits = __float_as_int(x);
   return x != x ? __builtin_nanf("") : __int_as_float((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
@@ -51,5 +53,12 @@ inline float round_to_bfloat16(float x) {
 #include "tiles.cuh"
 
 inline float fast_divide(float a, float b) { return a / b; }
+inline float fast_exp2(float x) { return __builtin_exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline void widen_pair(float* to, bfloat16 low, bfloat16 high) { to[0] = widen(low), to[1] = widen(high); }
+inline void fma_pair(bfloat16* to, bfloat16 a0, bfloat16 a1, bfloat16 b0, bfloat16 b1, bfloat16 c0, bfloat16 c1) {
+  to[0] = to_bfloat16(fma(widen(a0), widen(b0), widen(c0)));
+  to[1] = to_bfloat16(fma(widen(a1), widen(b1), widen(c1)));
+}
 inline float widen(float16 x) { return __builtin_bit_cast(_Float16, x); }
 inline float16 to_float16(float x) { return __builtin_bit_cast(float16, (_Float16)x); }
