@@ -10,7 +10,7 @@ A fusion's loop IR becomes C through these files:
 `library/` has fixed C kernels for matmul, attention and convolution. `native/` compiles, loads and calls both kinds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from sferic.executors.cpu import library, native
@@ -22,6 +22,7 @@ from sferic.executors.fusion.primitives import name_of
 from sferic.ir.definitions import Rule
 from sferic.ir.graph import Graph, Node
 from sferic.ir.types import size_hint
+from sferic.ir.values import Value
 from sferic.registry.executor import Kernel
 
 __all__ = ["CpuExecutor", "executor"]
@@ -54,6 +55,9 @@ class CpuExecutor(FusingExecutor, built_in=True):
 
     def fuse(self, graph: Graph) -> Graph:
         return library.absorb(super().fuse(library.fuse(graph)))
+
+    def freeze(self, graph: Graph, constants: Set[Value]) -> Graph:
+        return library.freeze(graph, constants)
 
     def finish(self, graph: Graph) -> Graph:
         return native.form_runs(graph)

@@ -18,7 +18,7 @@ from sferic.ir.ops import layouts
 from sferic.ir.ops.copies import repeated
 from sferic.ir.ops.defining import in_primitives, named
 from sferic.ir.ops.layouts import Shape, agreed, ceil_div, padded
-from sferic.ir.ops.terms import needs_gradient, reshape, term
+from sferic.ir.ops.terms import needs_gradient, reshape, term, unsqueezed
 from sferic.ir.raising import on_sizes
 from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import NoneType, TensorType
@@ -164,12 +164,24 @@ def _resized(x: Value, space: Any) -> TensorType:
     return layouts.image(x, shape) if x.ndim == len(space) + 2 else layouts.fresh(x, shape)
 
 
+def _as_one_row(x: Value, kind: TensorType, rank: int) -> TensorType:
+    """Torch pools lines as images of one row, and so keeps their channels last."""
+    is_last = (rank, x.ndim) == (1, 3) and x.strides[1] == 1 and 1 not in x.shape[1:] and x.strides[0] != 0
+    return TensorType.dense(kind.dtype, kind.shape, kind.device, (0, 2, 1)) if is_last else kind
+
+
 def _with_indices(kind: TensorType) -> tuple[TensorType, TensorType]:
     return kind, TensorType(torch.int64, kind.shape, kind.strides, kind.device)
 
 
 def _like_input(grad: Value, x: Value, *_: Argument) -> TensorType:
     return layouts.image(x, x.shape)
+
+
+def _unpool_line(grads: Any, outs: Any, x: Value, kernel: Shape, stride: Shape, padding: Shape, *rest: Any) -> Value:
+    (dilation, ceil), (grad, image, indices) = rest, (unsqueezed(each, x.ndim - 1) for each in (grads[0], x, outs[1]))
+    settings = (1, *kernel), (1, *(stride or kernel)), (0, *padding), (1, *dilation)
+    return reshape(aten.max_pool2d_with_indices_backward.default(grad, image, *settings, ceil, indices), x.shape)
 
 
 def _define_pooling(rank: int) -> None:
@@ -179,7 +191,7 @@ def _define_pooling(rank: int) -> None:
     )
     error_rule(largest, indexed, average, adaptive, adaptive_largest)(on_sizes)
     type_rule(largest)(lambda x, *settings: _pooled(x, rank, *settings))
-    type_rule(indexed)(lambda x, *settings: _with_indices(_pooled(x, rank, *settings)))
+    type_rule(indexed)(lambda x, *settings: _with_indices(_as_one_row(x, _pooled(x, rank, *settings), rank)))
     type_rule(average)(
         lambda x, kernel, stride, padding, ceil, *_: _pooled(x, rank, kernel, stride, padding, (1,), ceil)
     )
@@ -192,14 +204,15 @@ def _define_pooling(rank: int) -> None:
         is_global &= all(known_at_least(size, 1) for size in x.shape[-rank:])
         return term(x).mean(tuple(range(x.ndim - rank, x.ndim))).into(x.dtype) if is_global else NotImplemented
 
+    training_form(largest)(lambda *args: indexed.default(*args)[0])
     if rank == 1:
+        gradient(indexed)(_unpool_line)
         return
     unpool, unaverage, unadapt = named(
         f"max_pool{rank}d_with_indices_backward.default avg_pool{rank}d_backward.default "
         f"_adaptive_avg_pool{rank}d_backward.default"
     )
     type_rule(unpool, unaverage, unadapt)(_like_input)
-    training_form(largest)(lambda *args: indexed.default(*args)[0])
     gradient(indexed)(lambda grads, outs, *args: unpool(grads[0], *args, outs[1]))
     gradient(average)(lambda grad, out, *args: unaverage(grad, *args))
     gradient(adaptive)(lambda grad, out, x, space: NotImplemented if set(space) == {1} else unadapt(grad, x))

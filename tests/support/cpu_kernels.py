@@ -75,3 +75,18 @@ def trained(function, *examples, tolerance=2e-5):
         assert_near(mine, theirs, tolerance)
     assert got.stride() == want.stride() or 1 in got.shape
     return fast
+
+
+def assert_packed_once(function, x, weight):
+    """With `freeze=True`, `function(x, weight)` misses a write through `.data`, and sees any other."""
+    weight = torch.nn.Parameter(weight)
+    fast = sferic.compile(lambda x: function(x, weight), executors=["cpu"], strict=True, freeze=True)
+    with torch.no_grad():
+        fast(x)
+        x = renewed(x)
+        before = function(x, weight)
+        assert_near(served(fast, x), before)
+        weight.data.mul_(2)
+        assert_near(served(fast, x), before)
+        weight.neg_()
+        assert_near(served(fast, x), function(x, weight))

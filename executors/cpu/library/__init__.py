@@ -66,9 +66,13 @@ _TAKES_TAIL: dict[str, Callable[[Node], bool]] = {
     **dict.fromkeys(matmul.OPS, matmul.takes_tail),
     **dict.fromkeys((*convolution.OPS, quantized.INTEGER_PRODUCT), lambda node: True),
 }
-_PACKINGS: dict[str, Callable[[Node], Packing | None]] = dict.fromkeys(matmul.OPS, matmul.packing)
+_PACKINGS: dict[str, Callable[[Node], Packing | None]] = {
+    **dict.fromkeys(matmul.OPS, matmul.packing),
+    **dict.fromkeys(convolution.OPS, convolution.packing),
+    **recurrence.PACKINGS,
+}
 # The other kernels are for float32.
-_CHECKS_DTYPES = {*_EXPANSIONS, *matmul.OPS, *attention.OPS, quantized.INTEGER_PRODUCT}
+_CHECKS_DTYPES = {*_EXPANSIONS, *pooling.RULES, *matmul.OPS, *attention.OPS, quantized.INTEGER_PRODUCT}
 
 
 def arrange(graph: Graph) -> Graph:

@@ -43,6 +43,10 @@ static i64 first_column(const convolution *m, i64 panel) {
   return panel / panels_in_group(m) * m->weight.count + panel % panels_in_group(m) * PANEL;
 }
 
+INLINE void fetch(const float *from, i64 floats) {
+  for (i64 at = 0; at < floats; at += 16) __builtin_prefetch(from + at, 0, 2);
+}
+
 static void pack_panel(const convolution *m, float *to, i64 panel) {
   const images *w = &m->weight;
   const i64 taps = w->height * w->width, filter = panel % panels_in_group(m) * PANEL;
@@ -53,22 +57,24 @@ static void pack_panel(const convolution *m, float *to, i64 panel) {
     for (i64 c = 0; c < w->channels; c += step)
       for (i64 tap = 0; tap < taps; tap++) {
         const matrix part = {from + c * w->channel_stride + tap * w->pixel_stride, w->channel_stride, w->image_stride};
+        for (i64 next = tap; next < step && w->image_stride == taps; next += taps)
+          fetch(from + (c + step + next) * w->channel_stride, taps * columns);
         m->panels->pack(to + (tap * w->channels + c) * PANEL, PANEL, part, least(step, w->channels - c), columns);
       }
     return;
   }
   // Each filter is [channel][tap], so it is transposed in that order, and its rows are then dealt out.
-  float rows[4 * LANES * LANES] __attribute__((aligned(64)));
-  for (i64 j = 0; j < columns; j += LANES)
-    for (i64 first = 0, tap = 0, c = 0; first < w->channels * taps; first += 4 * LANES) {
-      const i64 taken = least(4 * LANES, w->channels * taps - first);
-      const matrix part = {from + j * w->image_stride + first, 1, w->image_stride};
-      m->panels->pack(rows, LANES, part, taken, least(LANES, columns - j));
-      for (i64 r = 0; r < taken; r++) {
-        store(to + (tap * w->channels + c) * PANEL + j, load(rows + r * LANES));
-        if (++tap == taps) tap = 0, c++;
-      }
+  float rows[64 * PANEL] __attribute__((aligned(64)));
+  for (i64 first = 0, tap = 0, c = 0; first < w->channels * taps; first += 64) {
+    const i64 taken = least(64, w->channels * taps - first);
+    for (i64 j = 0; j < columns; j++) fetch(from + j * w->image_stride + first + 128, 64);
+    m->panels->pack(rows, PANEL, (matrix){from + first, 1, w->image_stride}, taken, columns);
+    for (i64 r = 0; r < taken; r++) {
+      float *row = to + (tap * w->channels + c) * PANEL;
+      UNROLLED for (int j = 0; j < PANEL; j += LANES) store(row + j, load(rows + r * PANEL + j));
+      if (++tap == taps) tap = 0, c++;
     }
+  }
 }
 
 // Consecutive panels, and where one band's sums for them go.
@@ -94,6 +100,7 @@ static void multiply(const convolution *m, const block *b, const product *patche
       p.stretch_offsets = patches->stretch_offsets + first, p.panel_offsets = patches->panel_offsets + first;
       p.stretches = least(step, patches->stretches - first), p.addend = first ? p.c : 0;
       (m->depthwise ?: m->panels->multiply)(&p);
+      if (p.ahead) p.ahead += p.ahead_jump * ceil_div(p.rows, TILE_ROWS);
     }
   }
 }
@@ -133,13 +140,25 @@ static void convolve(const convolution *m, const block *b, span down, span acros
 
   const i64 pixels = out->count * down.count * across.count, begin = pixels * part / parts;
   i64 image = begin / across.count / down.count, i = begin / across.count % down.count, j = begin % across.count;
-  for (i64 left = pixels * (part + 1) / parts - begin; left > 0; left -= p.rows) {
+  const int is_streamed =
+      p.stretches && 2 * across.count * across.step > out->width && p.depth * p.stretches <= DEEPEST;
+  for (i64 fetched = 0, left = pixels * (part + 1) / parts - begin; left > 0; left -= p.rows) {
     p.rows = left < BAND + TILE_ROWS && left > BAND ? BAND / 2 : least(BAND, left);
     for (i64 r = 0; r < p.rows; r++) {
       sources[r] = offset(x, image, down.source + i * down.source_step, across.source + j * across.source_step);
       targets[r] = offset(out, image, down.first + i * down.step, across.first + j * across.step);
       if (++j == across.count) j = 0, i++;
       if (i == down.count) i = 0, image++;
+    }
+    if (is_streamed) {  // the products fetch what the next band will read
+      const i64 reach = sources[p.rows - 1] + most(0, stretch_offsets[p.stretches - 1]) + p.depth +
+                        BAND * across.source_step * x->pixel_stride;
+      const i64 tiles = ceil_div(p.rows, TILE_ROWS) * (b->panels.end - b->panels.begin);
+      fetched = most(fetched, sources[p.rows - 1]);
+      p.ahead = (const char *)(x->first + fetched);
+      p.ahead_jump =
+          least(4 * ceil_div(most(0, reach - fetched), tiles), (m->depthwise ? 256 : 32) * p.depth * p.stretches);
+      p.ahead_step = ceil_div(p.ahead_jump, p.depth * p.stretches), fetched += p.ahead_jump * tiles / 4;
     }
     multiply(m, b, &p);
     finish(m, b, targets, p.rows);

@@ -1,6 +1,7 @@
 // The arguments of the convolution kernels. A one-dimensional convolution has images of one row.
 #pragma once
 #include "images.h"
+#include "kept.h"
 #include "panels.h"
 
 typedef struct convolution {
@@ -23,11 +24,3 @@ typedef struct convolution {
   i64 shares_filters;
   float *shared, *kept_transforms;
 } convolution;
-
-// Memory that keeps a frozen weight between calls starts with a header, which says what it holds.
-#define HEADER 16
-enum { NOTHING_YET, PACKED, UNSUITED };
-INLINE int held_in(const float *kept) {
-  return kept ? __atomic_load_n((const int *)kept, __ATOMIC_ACQUIRE) : NOTHING_YET;
-}
-INLINE void mark(float *kept, int held) { __atomic_store_n((int *)kept, held, __ATOMIC_RELEASE); }

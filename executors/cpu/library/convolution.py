@@ -17,7 +17,15 @@ from sferic.executors.cpu.library.images import (
     regular_strides,
     windows,
 )
-from sferic.executors.cpu.library.sources import LANES, PANEL, c_call, has_matrix_instructions, has_wide_vectors, unit
+from sferic.executors.cpu.library.sources import (
+    LANES,
+    PANEL,
+    Packing,
+    c_call,
+    has_matrix_instructions,
+    has_wide_vectors,
+    unit,
+)
 from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.builder import Builder
 from sferic.ir.facts import known_at_least
@@ -35,14 +43,15 @@ OPS = tuple(name for name in CONVOLUTIONS if "3d" not in name)
 _BACKWARD = aten.convolution_backward.default
 
 _BAND, _MOST_COLUMNS, _BLOCK_FLOATS = (constant("convolution.c", n) for n in ("BAND", "MOST_COLUMNS", "BLOCK_FLOATS"))
-_POINTS, _CHANNELS = constant("winograd.c", "POINTS"), constant("winograd.c", "CHANNELS")
+_POINTS, _CHANNELS = constant("winograd.h", "POINTS"), constant("winograd.c", "CHANNELS")
 _FEW_TILES, _MANY_TILES = constant("winograd.c", "FEW_TILES"), constant("winograd.c", "MANY_TILES")
-_CHUNK = constant("weight_gradient.c", "CHUNK")
+_CHUNK, _TILES = constant("weight_gradient.c", "CHUNK"), constant("winograd_gradient.c", "TILES")
 _MOST_TAPS = 4096  # a kernel lists them on its stack
 _FEWEST_IN_GROUP = 4  # filters, or channels if each has its own
 _WINOGRAD_CHANNELS = 32  # with fewer, the transforms cost more than the products save
 _FILTER_TRANSFORM = 12  # it costs as much as the products of so many tiles
-_TASK_FILTERS, _TASK_COLUMNS, _TASKS = 132, 288, 32  # for a weight's gradient
+# The tasks of a weight's gradient: how many to aim for, and at most how large each is. A row is a tap of a channel.
+_TASKS, _TASK_FILTERS, _TASK_CHANNELS, _TASK_ROWS, _TILED_CHANNELS = 32, 128, 96, 288, 32
 
 
 def takes(node: Node) -> bool:
@@ -183,7 +192,7 @@ def _lower(node: Node, fused: Fused) -> CCall | str:
     ]
     words += [*filters, settings.transposed, *windows(weight.shape[2:], *settings[:3])]
     own = _BAND * (_MOST_COLUMNS + 16) + max(_BLOCK_FLOATS, math.prod(filters[2:5]) * PANEL)
-    if not _suits_winograd(node, settings):
+    if not _suits_winograd(x, out, weight.shape, settings):
         depthwise = unit("depthwise") if _is_depthwise(weight.shape, settings) else None
         return c_call("convolution", *words, Scratch(4 * own, per_thread=True), own, depthwise, fused.packed)
 
@@ -199,11 +208,21 @@ def _lower(node: Node, fused: Fused) -> CCall | str:
     return c_call("winograd", *words, unit("convolution"), shares_filters, Scratch(4 * shared), fused.packed)
 
 
-def _suits_winograd(node: Node, settings: Convolution) -> bool:
-    (x, weight), out = node.args[:2], node.output
-    if weight.shape[2:] != (3, 3) or {*settings.stride, *settings.dilation, settings.groups} != {1}:
+def packing(node: Node) -> Packing | None:
+    """What the kernel keeps of a frozen weight: its panels, or their transforms."""
+    settings, (x, weight) = _settings(node), node.args[:2]
+    assert isinstance(settings, Convolution)
+    layout = f"{settings.groups} {settings.transposed}"
+    if _suits_winograd(x, node.output, weight.shape, settings):
+        return Packing(weight, f"winograd {layout}", _transformed_floats(node))
+    _, count, *patch = (filters := _filters(weight, settings))[:5]
+    return Packing(weight, f"convolution {layout}", filters[-2] * _whole(count, 1, PANEL) * math.prod(patch))
+
+
+def _suits_winograd(x: Value, out: Value, weight_shape: Sequence[Dim], settings: Convolution) -> bool:
+    if weight_shape[2:] != (3, 3) or {*settings.stride, *settings.dilation, settings.groups} != {1}:
         return False
-    if not (type(x.shape[1]) is int and x.shape[1] % LANES == 0 and min(weight.shape[:2]) >= _WINOGRAD_CHANNELS):
+    if not (type(x.shape[1]) is int and x.shape[1] % LANES == 0 and min(weight_shape[:2]) >= _WINOGRAD_CHANNELS):
         return False
     # The direct kernel skips the padding, which is much of a small image.
     sides = zip(x.shape[2:], out.shape[2:], strict=True)
@@ -224,14 +243,30 @@ def _lower_weight_gradient(node: Node, fused: Fused) -> CCall:
     settings = Convolution(*window, False, (), groups)
     layout, is_depthwise, taps = _filters(out, settings), _is_depthwise(shape, settings), math.prod(shape[2:])
     (filters, channels), groups = layout[1:3], layout[-2]
-    down, across = math.ceil(filters / _TASK_FILTERS), math.ceil(channels / max(LANES, _TASK_COLUMNS // taps))
-    rows, width = _whole(filters, down, 32 if is_depthwise else 6), min(channels, _whole(channels, across, LANES))
+    is_tiled = _suits_winograd(x, grad, shape, settings) and filters % LANES == 0
+    down = math.ceil(filters / _TASK_FILTERS)
+    across = math.ceil(
+        channels / (_TILED_CHANNELS if is_tiled else min(max(LANES, _TASK_ROWS // taps), _TASK_CHANNELS))
+    )
+    width, height = _whole(filters, down, LANES), min(channels, _whole(channels, across, LANES))
     slabs = math.ceil(_TASKS / (groups * down * across))
-    own = (rows + 32) * (taps * width + 32) + _CHUNK * PANEL + (_CHUNK + LANES) * (rows + LANES)
-    own += -own % LANES
-    words = [unit("panels"), *images_of(x), *images_of(grad), *layout, *windows(shape[2:], *window), is_depthwise]
-    scratch = Scratch(4 * (slabs - 1) * out.tensor.numel), Scratch(4 * own, per_thread=True), own
-    return c_call("weight_gradient", *words, rows, width, slabs, *scratch)
+    # After the sums: a panel and the strips of weight_gradient.c, or the planes of winograd_gradient.c.
+    direct = (_CHUNK + 1) * PANEL + taps * _CHUNK * ((width if is_depthwise else height) + LANES) + PANEL
+    tiled = _POINTS * (_TILES * (height + PANEL) + height * PANEL + 3 * LANES) * is_tiled
+    own = _whole((width + PANEL) * (taps * height + LANES) + max(direct, tiled), 1, LANES)
+    words = [
+        unit("panels"),
+        *images_of(x),
+        *images_of(grad),
+        *layout,
+        *windows(shape[2:], *window),
+        width,
+        height,
+        slabs,
+    ]
+    words += [Scratch(4 * (slabs - 1) * out.tensor.numel), Scratch(4 * own, per_thread=True), own]
+    depthwise, winograd = unit("depthwise") if is_depthwise else None, unit("winograd_gradient") if is_tiled else None
+    return c_call("weight_gradient", *words, depthwise, winograd)
 
 
 def _whole(count: int, parts: int, unit: int) -> int:

@@ -22,6 +22,8 @@ from sferic.ir.values import Value
 
 # Their results are pinned to a layout, depend on their operand's, or are seen by users.
 _LAYOUT_MATTERS = ("memory.", "autograd.", "aten.as_strided", "aten.view.dtype", "aten.view_as_")
+# In one dimension torch has no such layout, so their type rules don't keep it, as they do in two.
+_RESIZING = ("aten.max_pool1d", "aten.cat.", "prims.cat", "aten.pad.", "aten.constant_pad_nd.")
 _COPIES = ("aten.contiguous.default", "aten.clone.default")
 
 
@@ -94,4 +96,6 @@ def _layouts_after(node: Node) -> list[tuple[Dim, ...]]:
     if any(kind.shape != value.shape for kind, value in zip(kinds, node.outputs, strict=True)):
         return []
     images = {value.shape for value in node.inputs if value.is_tensor and is_channels_last(value)}
+    if node.op.name.startswith(_RESIZING) and any(len(shape) == 3 for shape in images):
+        images = {kind.shape for kind in kinds}
     return [channels_last(kind.shape) if kind.shape in images and not node.aliases else kind.strides for kind in kinds]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sferic.executors.cpu.library.fused import Fused
-from sferic.executors.cpu.library.sources import PANEL, c_call, has_wide_vectors, unit
+from sferic.executors.cpu.library.sources import PANEL, Packing, c_call, has_wide_vectors, unit
 from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.facts import known_at_least, known_equal
 from sferic.ir.graph import Node
@@ -122,10 +122,14 @@ def _lower(node: Node, fused: Fused) -> CCall | str:
     if not all(x is None or x.tensor.is_contiguous for x in (*results, *more)):
         return "an operand is not contiguous"
     (times, batch, units), sums = results[0].shape, CELLS[cell].sums
-    packed = Scratch(4 * sums * units * (units + PANEL))
-    words = [unit("panels"), packed, constant("recurrence.h", cell.upper()), reverse, times - 1, batch, units, sums]
+    words = [unit("panels"), Scratch(0 if fused.packed else 4 * _packed_floats(weight)), fused.packed]
+    words += [constant("recurrence.h", cell.upper()), reverse, times - 1, batch, units, sums]
     words += [weight, *weight.strides, *_pair(results[: len(firsts)]), _pair(results[len(firsts) :])[0], *more]
     return c_call("recurrence" if node.op == scan else "recurrence_backward", *words)
+
+
+def _packed_floats(weight: Value) -> Any:
+    return weight.shape[0] * (weight.shape[1] + PANEL)
 
 
 def _pair(values: Sequence[Value | None]) -> list[Value | None]:
@@ -137,3 +141,4 @@ FORMS = {
     **{f"aten.{cell}_cell.default": functools.partial(_one_step, cell) for cell in CELLS},
 }
 RULES = dict.fromkeys((scan.name, scan_backward.name), _lower)
+PACKINGS = {scan.name: lambda node: Packing(node.args[3], f"scan {node.args[0]}", _packed_floats(node.args[3]))}

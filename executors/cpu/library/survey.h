@@ -3,12 +3,11 @@
 // That method multiplies each pixel of a window by every tap of the filter, and leaves the unwanted products to cancel.
 // They cancel only to rounding, which shows where a pixel or a tap dwarfs the rest, and where the direct sum is exact.
 #pragma once
-#include "convolution.h"
 #include "functions.h"
+#include "images.h"
 
 #define WIDEST_RANGE 12          // powers of two, by which the largest number may exceed the geometric mean
 #define LARGEST_EXPONENT (127 + 48) // biased; a sum of products of such numbers can't overflow
-#define FEWEST_TAPS_PER_ZERO 256
 
 // Of the numbers that aren't zero.
 typedef struct {
@@ -41,15 +40,5 @@ INLINE int is_moderate(survey s) {
   return s.largest_exponent <= LARGEST_EXPONENT && (s.largest_exponent - WIDEST_RANGE) * s.count <= s.exponents;
 }
 
-static int pixels_allow_winograd(const convolution *m) {
-  const survey pixels = survey_of(&m->x, m->threads);
-  // Masks, counts and other whole numbers leave their last bit unused.
-  return is_moderate(pixels) && pixels.bits & 1;
-}
-
-static int filters_allow_winograd(const convolution *m) {
-  const i64 filters = m->weight.count, length = 9 * m->weight.channels;
-  const survey taps = survey_of(&(images){m->weight.first, 1, length, filters, 1, 0, 1, length, 0}, m->threads);
-  // A filter that was masked or made by hand must ignore the pixels under its zeros.
-  return is_moderate(taps) && (filters * length - taps.count) * FEWEST_TAPS_PER_ZERO <= taps.count;
-}
+// Masks, counts and other whole numbers leave their last bit unused.
+INLINE int is_measured(survey s) { return is_moderate(s) && s.bits & 1; }

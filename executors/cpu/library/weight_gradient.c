@@ -1,164 +1,137 @@
-// The gradient of a convolution's weight: the result's gradient, transposed, times the patches of the input.
+// The gradient of a convolution's weight: the patches of the input, transposed, times the result's gradient.
 //
-// A task sums some channels of some filters over one slab of the pixels. There are several slabs only where the weight
-// is too small to share out. Their number follows from the sizes alone, and their sums are added in order.
-#include "images.h"
-#include "panels.h"
+// The pixels are cut into slabs only where the weight is too small to share out. The number of slabs follows from the
+// sizes alone, and their sums are added in order.
+#include "weight_gradient.h"
 
-#define CHUNK 256  // pixels that are packed at a time
+#define CHUNK 160      // pixels of the gradient that are packed at a time, in whole lines or a part of one
+#define SHORT_LINE 8   // a product of fewer terms is slow
+#define LEAST_SLAB 1024
 
-typedef struct {
-  i64 threads;
-  const panel_routines *panels;
-  images x, grad;  // channels-last
-  images out;      // one group's part of a dense weight: an image for each filter, whose taps are evenly spaced
-  i64 groups, group_stride;
-  window down, across;
-  i64 is_depthwise;  // then there is one group, whose filters each read their own channel
-  i64 filters, channels, slabs;  // a task's filters and channels
-  float *partial, *scratch;
-  i64 scratch_floats;  // of each thread
-} arguments;
-
-typedef struct {
-  i64 count;
-  i64 grads[CHUNK], corners[CHUNK], rows[CHUNK], columns[CHUNK];  // a window's first pixel may be padding
-} chunk;
-
-static void locate(const arguments *m, chunk *k, i64 first) {
-  i64 column = first % m->grad.width, row = first / m->grad.width % m->grad.height;
-  for (i64 i = 0, image = first / m->grad.width / m->grad.height; i < k->count; i++) {
-    k->rows[i] = first_tap(m->down, row), k->columns[i] = first_tap(m->across, column);
-    k->grads[i] = offset(&m->grad, image, row, column), k->corners[i] = offset(&m->x, image, k->rows[i], k->columns[i]);
-    if (++column == m->grad.width) column = 0, row++;
-    if (row == m->grad.height) row = 0, image++;
-  }
-}
-
-// The pixel that one tap of each window meets, or null in the padding.
-static void follow_tap(const arguments *m, const chunk *k, i64 tap, const float *x, const float **pixels) {
-  const i64 down = tap / m->across.size * m->down.dilation, across = tap % m->across.size * m->across.dilation;
-  const uint64_t height = m->x.height, width = m->x.width;
-  x += offset(&m->x, 0, down, across);
-  for (i64 i = 0; i < k->count; i++)
-    pixels[i] =
-        (uint64_t)(k->rows[i] + down) < height && (uint64_t)(k->columns[i] + across) < width ? x + k->corners[i] : 0;
-}
-
-// Adds to sums[filter][tap][channel]. `x` and `grad` start at the task's first channel and filter.
-static void add_products(const arguments *m, const chunk *k, const float *x, const float *grad, i64 filters,
-                         i64 channels, float *sums, i64 stride, int is_first) {
-  static const float zeros[PANEL];
-  const i64 width = m->down.size * m->across.size * channels, tile_floats = k->count * TILE_ROWS + LANES;
-  float *panel = sums + filters * stride, *tiles = panel + CHUNK * PANEL;
-  const float *pixels[CHUNK];
-  i64 row_offsets[filters];
-  for (i64 f = 0; f < filters; f++) row_offsets[f] = f / TILE_ROWS * tile_floats + f % TILE_ROWS;
-  for (i64 i = 0; i < k->count; i++) {  // the next pixel overwrites the lanes that are too many
-    float *to = tiles + i * TILE_ROWS;
-    for (i64 f = 0; f < filters; f += TILE_ROWS, to += tile_floats)
-      store(to, load_some(grad + k->grads[i] + f, filters - f));
-  }
-
-  for (i64 first = 0, followed = -1; first < width; first += PANEL) {
-    const i64 columns = least(PANEL, width - first);
-    if (columns % LANES) __builtin_memset(panel, 0, 4 * k->count * PANEL);
-    for (i64 j = 0, count; j < columns; j += count) {
-      const i64 tap = (first + j) / channels, channel = (first + j) % channels;
-      if (tap != followed) follow_tap(m, k, followed = tap, x, pixels);
-      count = least(columns - j, channels - channel);
-      for (i64 i = 0; i < k->count; i++) {
-        const float *from = pixels[i] ? pixels[i] + channel : zeros;
-        float *to = panel + i * PANEL + j;
-        i64 c = 0;
-        if (count == PANEL) UNROLLED for (; c < PANEL; c += LANES) store(to + c, load(from + c));
-        for (; c + LANES <= count; c += LANES) store(to + c, load(from + c));
-        for (; c < count; c++) to[c] = from[c];
+// Copies `count` pixels of a row, `step` apart, from `column` on. Each may overwrite the start of the next.
+static void copy_pixels(const images *x, i64 image, i64 row, i64 column, i64 step, i64 count, float *to, i64 pitch) {
+  const i64 channels = x->channels, stride = step * x->pixel_stride;
+  const i64 end = row < 0 || row >= x->height ? 0 : least(count, most(0, ceil_div(x->width - column, step)));
+  const i64 begin = least(end, most(0, ceil_div(-column, step)));
+  const float *from = pixel(x, image, row, column) + begin * stride;
+  for (i64 at = 0; at < begin * pitch; at += LANES) store(to + at, (vec){0});
+  if (stride == pitch && channels == pitch)
+    for (i64 at = 0, floats = (end - begin) * pitch; at < floats; at += LANES)
+      store(to + begin * pitch + at, load_some(from + at, floats - at));
+  else
+    for (i64 i = begin; i < end; i++, from += stride)
+      for (i64 c = 0; c < channels; c += LANES) {
+        __builtin_prefetch(from + 8 * stride + c);
+        store(to + i * pitch + c, load_some(from + c, channels - c));
       }
+  for (i64 at = end * pitch; at < count * pitch; at += LANES) store(to + at, (vec){0});
+}
+
+// A chunk's patches are copied as strips, one for each row of the window. Where neighbouring taps share no pixels, or
+// lines are short, each tap has a strip, and the chunk is one stretch.
+static void sum_directly(const gradient *m, const task *t) {
+  const images *x = &t->x, *grad = &t->grad;
+  const window down = m->down, across = m->across;
+  const i64 rows = rows_of(m, t), channels = rows / (down.size * across.size);
+  const i64 pitch = x->channels + 16 * (x->channels % 32 == 0);  // so that pixels spread over the cache's sets
+  const int are_joined = across.dilation == 1 && across.stride < across.size && grad->width >= SHORT_LINE;
+  const i64 joined = are_joined ? across.size : 1, step = are_joined ? across.stride : 1;
+  const i64 pieces = ceil_div(grad->width, CHUNK), lines = grad->count * grad->height * pieces;
+  const i64 begin = lines * t->slab / t->slabs, end = lines * (t->slab + 1) / t->slabs;
+  float *panel = sums_of(m, t, round_up(grad->channels, PANEL)), *strips = panel + (CHUNK + 1) * PANEL;
+  i64 row_offsets[rows], stretch_offsets[CHUNK], panel_offsets[CHUNK], grads[CHUNK];
+
+  for (i64 first = begin, count, known = 0; first < end; first += count) {
+    const i64 column = grad->width * (first % pieces) / pieces,
+              width = grad->width * (first % pieces + 1) / pieces - column;
+    count = ceil_div(end - first, ceil_div(end - first, pieces > 1 ? 1 : CHUNK / width));
+    const i64 span = (width - 1) * step + joined, strip = count * span * pitch;
+    for (i64 tap = 0; tap < down.size * across.size; tap += joined) {
+      const i64 below = tap / across.size * down.dilation, beside = tap % across.size * across.dilation;
+      i64 image = first / pieces / grad->height, row = first / pieces % grad->height;
+      for (i64 line = 0; line < count; line++) {
+        copy_pixels(x, image, first_tap(down, row) + below, first_tap(across, column) + beside, across.stride / step,
+                    span, strips + tap / joined * strip + line * span * pitch, pitch);
+        for (i64 i = 0; i < width && !tap; i++) grads[line * width + i] = offset(grad, image, row, column + i);
+        if (++row == grad->height) row = 0, image++;
+      }
+      for (i64 j = 0; j < joined && strip != known; j++)
+        for (i64 c = 0; c < channels; c++) row_offsets[(tap + j) * channels + c] = tap / joined * strip + j * pitch + c;
     }
-    m->panels->multiply(&(product){.rows = filters,
-                                   .columns = round_up(columns, LANES),
-                                   .depth = k->count,
-                                   .a = tiles,
-                                   .a_step = TILE_ROWS,
-                                   .b = panel,
-                                   .c = sums + first,
-                                   .c_stride = stride,
-                                   .addend = is_first ? 0 : sums + first,
-                                   .addend_stride = stride,
-                                   .row_offsets = row_offsets});
-  }
-}
+    known = strip;
 
-INLINE void add_vectors(const chunk *k, const float **pixels, const float *grad, i64 c, i64 left, float *to,
-                        const int count) {
-  vec sums[4] = {0};
-  for (i64 i = 0; i < k->count; i++)
-    if (pixels[i]) UNROLLED for (int v = 0; v < count; v++) sums[v] +=
-        load_some(pixels[i] + c + v * LANES, left) * load_some(grad + k->grads[i] + c + v * LANES, left);
-  UNROLLED for (int v = 0; v < count; v++) store(to + c + v * LANES, load(to + c + v * LANES) + sums[v]);
-}
-
-// Adds to sums[tap][filter].
-static void add_depthwise(const arguments *m, const chunk *k, const float *x, const float *grad, i64 filters,
-                          float *sums, i64 stride, int is_first) {
-  const float *pixels[CHUNK];
-  for (i64 tap = 0, c; tap < m->down.size * m->across.size; tap++, sums += stride) {
-    if (is_first) __builtin_memset(sums, 0, 4 * stride);
-    follow_tap(m, k, tap, x, pixels);
-    for (c = 0; c + 4 * LANES <= filters; c += 4 * LANES) add_vectors(k, pixels, grad, c, LANES, sums, 4);
-    for (; c < filters; c += LANES) add_vectors(k, pixels, grad, c, filters - c, sums, 1);
-  }
-}
-
-static void run_task(const arguments *m, range pixels, i64 group, i64 filter, i64 channel, float *to) {
-  const images w = m->out;
-  const i64 filters = least(m->filters, w.count - filter), channels = least(m->channels, w.channels - channel);
-  const i64 taps = w.height * w.width, stride = round_up(m->is_depthwise ? filters : taps * channels, 16) | 16;
-  const float *x = m->x.first + (m->is_depthwise ? filter : group * w.channels + channel);
-  const float *grad = m->grad.first + group * w.count + filter;
-  float *sums = m->scratch + omp_get_thread_num() * m->scratch_floats;
-  chunk k;
-  for (i64 first = pixels.begin; first < pixels.end; first += k.count) {
-    k.count = ceil_div(pixels.end - first, ceil_div(pixels.end - first, m->is_depthwise ? CHUNK / 4 : CHUNK));
-    locate(m, &k, first);
-    if (m->is_depthwise) add_depthwise(m, &k, x, grad, filters, sums, stride, first == pixels.begin);
-    else add_products(m, &k, x, grad, filters, channels, sums, stride, first == pixels.begin);
-  }
-
-  to += group * m->group_stride + filter * w.image_stride + channel * w.channel_stride;
-  for (i64 f = 0; f < filters; f++, to += w.image_stride)
-    for (i64 tap = 0; tap < taps; tap++) {
-      const float *from = sums + (m->is_depthwise ? tap * stride + f : f * stride + tap * channels);
-      float *row = to + tap * w.pixel_stride;
-      __builtin_prefetch(to + 2 * w.image_stride + tap * channels, 1),
-          __builtin_prefetch(to + 2 * w.image_stride + tap * channels + 16, 1);
-      if (w.channel_stride == 1) __builtin_memcpy(row, from, 4 * channels);
-      else _Pragma("GCC unroll 4") for (i64 c = 0; c < channels; c++) row[c * w.channel_stride] = from[c];
+    product p = {.rows = rows, .a_step = step * pitch, .b = panel, .c_stride = PANEL, .addend_stride = PANEL,
+                 .row_offsets = row_offsets, .stretch_offsets = stretch_offsets, .panel_offsets = panel_offsets};
+    p.depth = m->depthwise ? 1 : are_joined ? width : count * width;
+    for (i64 line = 0; line < count; line += ceil_div(p.depth, width))
+      for (i64 i = 0; i < width; i += p.depth, p.stretches++) {
+        stretch_offsets[p.stretches] = (line * span + i * step) * pitch;
+        panel_offsets[p.stretches] = (line * width + i) * PANEL;
+      }
+    for (i64 filter = 0; filter < grad->channels; filter += PANEL) {
+      const i64 columns = least(PANEL, grad->channels - filter);
+      for (i64 i = 0; i < count * width; i++) {
+        const float *from = grad->first + grads[i] + filter;
+        __builtin_prefetch(from + PANEL, 0, 2);
+        UNROLLED for (int j = 0; j < PANEL; j += LANES) store(panel + i * PANEL + j, load_some(from + j, columns - j));
+      }
+      p.columns = m->depthwise ? columns : round_up(columns, LANES), p.a = strips + (m->depthwise ? filter : 0);
+      p.c = sums_of(m, t, filter), p.addend = first > begin ? p.c : 0;
+      if (first + count == end && !m->depthwise) fetch_destination(&p, m, t, filter);
+      (m->depthwise ?: m->panels->multiply)(&p);
     }
+  }
 }
 
-int kernel(const arguments *m) {
+static void store_sums(const gradient *m, const task *t) {
+  const images *w = &m->out;
+  const i64 rows = rows_of(m, t), taps = w->height * w->width, channels = rows / taps;
+  float ordered[64 * PANEL] __attribute__((aligned(64)));
+  for (i64 filter = 0; filter < t->grad.channels; filter += PANEL) {
+    const i64 columns = least(PANEL, t->grad.channels - filter);
+    const float *sums = sums_of(m, t, filter);
+    float *to = t->out + filter * w->image_stride;
+    for (i64 tap = 0; tap < taps && w->channel_stride == 1; tap++)
+      m->panels->transpose(to + tap * w->pixel_stride, w->image_stride, sums + tap * channels * PANEL, PANEL, columns,
+                           channels);
+    for (i64 first = 0, tap = 0, c = 0; first < rows && w->channel_stride != 1; first += 64) {  // as [channel][tap]
+      for (i64 r = 0; r < least(64, rows - first); r++) {
+        UNROLLED for (int j = 0; j < PANEL; j += LANES)
+            store(ordered + r * PANEL + j, load(sums + (tap * channels + c) * PANEL + j));
+        if (++tap == taps) tap = 0, c++;
+      }
+      m->panels->transpose(to + first, w->image_stride, ordered, PANEL, columns, least(64, rows - first));
+    }
+  }
+}
+
+int kernel(const gradient *m) {
   const images w = m->out;
-  const i64 pixels = m->grad.count * m->grad.height * m->grad.width,
-            slabs = least(m->slabs, ceil_div(pixels, 4 * CHUNK));
-  const i64 size = m->groups * w.count * w.channels * w.height * w.width;
-  const i64 across = ceil_div(w.channels, m->channels), down = ceil_div(w.count, m->filters),
-            blocks = m->groups * down * across;
+  const i64 lines = m->grad.count * m->grad.height, pixels = lines * m->grad.width;
+  const i64 slabs = least(m->slabs, most(1, pixels / LEAST_SLAB)),
+            size = m->groups * w.count * w.channels * w.height * w.width;
+  const i64 across = ceil_div(w.channels, m->channels), down = ceil_div(w.count, m->filters);
+  void (*sum)(const gradient *, const task *) = m->winograd && m->winograd->suits(m) ? m->winograd->sum : sum_directly;
 #pragma omp parallel num_threads(m->threads) if (pixels * size > 131072)
   {
 #pragma omp for schedule(dynamic)
-    for (i64 task = 0; task < slabs * blocks; task++) {
-      const i64 slab = task / blocks, block = task % blocks;
-      run_task(m, (range){pixels * slab / slabs, pixels * (slab + 1) / slabs}, block / across / down,
-               block / across % down * m->filters, block % across * m->channels,
-               slab ? m->partial + (slab - 1) * size : w.first);
+    for (i64 at = 0; at < slabs * m->groups * down * across; at++) {
+      const i64 channel = at % across * m->channels, filter = at / across % down * m->filters;
+      const i64 group = at / across / down % m->groups, slab = at / across / down / m->groups;
+      task t = {slab, slabs, m->x, m->grad, m->scratch + omp_get_thread_num() * m->scratch_floats};
+      t.grad.first += group * w.count + filter, t.grad.channels = least(m->filters, w.count - filter);
+      t.x.first += m->depthwise ? filter : group * w.channels + channel;
+      t.x.channels = m->depthwise ? t.grad.channels : least(m->channels, w.channels - channel);
+      t.out = slab ? m->partial + (slab - 1) * size : w.first;
+      t.out += group * m->group_stride + filter * w.image_stride + channel * w.channel_stride;
+      sum(m, &t);
+      store_sums(m, &t);
     }
     const range mine = my_share(slabs > 1 ? ceil_div(size, LANES) : 0);
     for (i64 at = mine.begin * LANES; at < mine.end * LANES; at += LANES) {
-      vec sum = load_some(w.first + at, size - at);
-      for (i64 slab = 1; slab < slabs; slab++) sum += load_some(m->partial + (slab - 1) * size + at, size - at);
-      store_some(w.first + at, sum, size - at);
+      vec total = load_some(w.first + at, size - at);
+      for (i64 slab = 1; slab < slabs; slab++) total += load_some(m->partial + (slab - 1) * size + at, size - at);
+      store_some(w.first + at, total, size - at);
     }
   }
   return 0;

@@ -1,20 +1,12 @@
-// 3x3 convolution of stride 1 by Winograd's F(2x2, 3x3), which needs 4 multiplications in place of 9.
-//
-// Each 4x4 tile of the input and each filter is evaluated at 16 points. At each point the sum over channels is a matrix
-// product, and 2x2 outputs are interpolated from the 16 results. Along one axis the points are 0, 1, -1 and infinity.
-// Larger tiles would save more, but they mix in pixels from outside an output's window.
-#include "survey.h"
+// 3x3 convolution of stride 1 by Winograd's method.
+#include "convolution.h"
+#include "winograd.h"
 
-#define POINTS 16
+#define FEWEST_TAPS_PER_ZERO 256
 #define CHANNELS 64  // of the filters that are transformed at a time
 #define FEW_TILES 48
 #define MANY_TILES 198
 #define SIDE_BY_SIDE 16
-
-INLINE void evaluate_input(const vec *d, int step, vec *to) {
-  to[0] = d[0] - d[2 * step], to[1] = d[step] + d[2 * step];
-  to[2] = d[2 * step] - d[step], to[3] = d[3 * step] - d[step];
-}
 
 INLINE void evaluate_filter(vec first, vec middle, vec last, vec *to, int to_step) {
   to[0] = first, to[3 * to_step] = last;
@@ -25,52 +17,11 @@ INLINE void interpolate(const vec *s, vec *to, int to_step) {
   to[0] = s[0] + s[1] + s[2], to[to_step] = s[1] - s[2] + s[3];
 }
 
-// A matrix for each point. The gap between them keeps the 16 from falling into one set of the cache.
-typedef struct {
-  float *first;
-  i64 row_stride, point_stride;
-} planes;
-
-INLINE planes planes_at(float *first, i64 rows, i64 columns) { return (planes){first, columns, rows * columns + 16}; }
-INLINE float *end_of(planes x) { return x.first + POINTS * x.point_stride; }
-INLINE planes from_row(planes x, i64 row, i64 column) { return x.first += row * x.row_stride + column, x; }
-
-typedef struct {
-  i64 image, row, column;
-} corner;
-
-INLINE corner corner_of(const convolution *m, i64 tile) {
-  const u32 across = ceil_div(m->out.width, 2), down = ceil_div(m->out.height, 2), at = tile;
-  return (corner){at / across / down, at / across % down * 2, at % across * 2};
-}
-
 // A transposed convolution is a plain one with its filters turned round, and this padding.
 INLINE i64 padding(const convolution *m, window w) { return m->is_transposed ? 2 - w.padding : w.padding; }
 
-static void transform_tile(const convolution *m, i64 tile, planes to) {
-  static const float zeros[LANES];
-  const images *x = &m->x;
-  const corner at = corner_of(m, tile);
-  const i64 top = at.row - padding(m, m->down), left = at.column - padding(m, m->across);
-  const float *source[POINTS];
-  i64 is_inside[POINTS];  // as a mask for the channel
-  for (int i = 0; i < 4; i++)
-    for (int j = 0; j < 4; j++) {
-      const i64 row = top + i, column = left + j;
-      is_inside[4 * i + j] = -(row >= 0 && row < x->height && column >= 0 && column < x->width);
-      source[4 * i + j] = is_inside[4 * i + j] ? pixel(x, at.image, row, column) : zeros;
-    }
-  for (i64 c = 0; c < x->channels; c += LANES) {
-    vec half[POINTS], line[4], result[4];
-    UNROLLED for (int i = 0; i < POINTS; i += 4) {
-      UNROLLED for (int j = 0; j < 4; j++) line[j] = load(source[i + j] + (c & is_inside[i + j]));
-      evaluate_input(line, 1, half + i);
-    }
-    UNROLLED for (int j = 0; j < 4; j++) {
-      evaluate_input(half + j, 4, result);
-      UNROLLED for (int i = 0; i < 4; i++) store(to.first + (4 * i + j) * to.point_stride + c, result[i]);
-    }
-  }
+static void transform_input(const convolution *m, i64 tile, planes to) {
+  transform_tile(&m->x, corner_of(&m->out, tile), padding(m, m->down), padding(m, m->across), to);
 }
 
 // LANES channels of LANES filters.
@@ -110,7 +61,7 @@ static void finish_tiles(const convolution *m, range tiles, i64 filter, i64 colu
   const images *out = &m->out;
   float rows[2][2 * SIDE_BY_SIDE * PANEL] __attribute__((aligned(64)));
   for (i64 tile = tiles.begin, count; tile < tiles.end; tile += count) {
-    const corner at = corner_of(m, tile);
+    const corner at = corner_of(out, tile);
     count = least(least(tiles.end - tile, SIDE_BY_SIDE), ceil_div(out->width - at.column, 2));
     for (i64 t = 0; t < count; t++, sums.first += sums.row_stride)
       for (i64 j = 0; j < columns; j += LANES) {
@@ -172,7 +123,7 @@ static void with_shared_filters(const convolution *m, i64 tiles, float *scratch)
   const range mine = my_share(tiles);
   for (i64 first = mine.begin, count; first < mine.end; first += count) {
     count = least(mine.end - first, round_up(ceil_div(mine.end - first, ceil_div(mine.end - first, FEW_TILES)), 2));
-    for (i64 i = 0; i < count; i++) transform_tile(m, first + i, from_row(inputs, i, 0));
+    for (i64 i = 0; i < count; i++) transform_input(m, first + i, from_row(inputs, i, 0));
     for (i64 panel = 0; panel < panels; panel++) {
       const planes filters = panel_of(m, all, panel);
       const i64 columns = least(PANEL, m->out.channels - panel * PANEL);
@@ -192,7 +143,7 @@ static void with_shared_inputs(const convolution *m, i64 tiles, float *scratch) 
   const i64 channels = m->x.channels, panels = ceil_div(m->out.channels, PANEL);
   const planes inputs = planes_at(m->shared, tiles, channels + 16);
 #pragma omp for
-  for (i64 tile = 0; tile < tiles; tile++) transform_tile(m, tile, from_row(inputs, tile, 0));
+  for (i64 tile = 0; tile < tiles; tile++) transform_input(m, tile, from_row(inputs, tile, 0));
 
   const i64 blocks = most(ceil_div(tiles, MANY_TILES), omp_get_num_threads() / panels),
             block = round_up(ceil_div(tiles, blocks), 2);
@@ -227,6 +178,13 @@ static void with_shared_inputs(const convolution *m, i64 tiles, float *scratch) 
   }
 }
 
+static int filters_allow_winograd(const convolution *m) {
+  const i64 filters = m->weight.count, length = 9 * m->weight.channels;
+  const survey taps = survey_of(&(images){m->weight.first, 1, length, filters, 1, 0, 1, length, 0}, m->threads);
+  // A filter that was masked or made by hand must ignore the pixels under its zeros.
+  return is_moderate(taps) && (filters * length - taps.count) * FEWEST_TAPS_PER_ZERO <= taps.count;
+}
+
 int kernel(const convolution *m) {
   int held = held_in(m->kept_transforms);
   if (held == NOTHING_YET) {
@@ -237,8 +195,8 @@ int kernel(const convolution *m) {
     }
     if (m->kept_transforms) mark(m->kept_transforms, held);
   }
-  if (held == UNSUITED || !pixels_allow_winograd(m)) return m->direct(m);
-  const i64 tiles = m->out.count * ceil_div(m->out.height, 2) * ceil_div(m->out.width, 2);
+  if (held == UNSUITED || !is_measured(survey_of(&m->x, m->threads))) return m->direct(m);
+  const i64 tiles = count_tiles(&m->out);
 #pragma omp parallel num_threads(m->threads)
   {
     float *scratch = m->scratch + omp_get_thread_num() * m->scratch_floats;

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from sferic.executors.cpu.library.sources import has_matrix_instructions
 from tests.support.cpu_kernels import (
     assert_matches,
+    assert_packed_once,
     c_source,
     checked,
     compiled,
@@ -83,6 +84,17 @@ def test_gradients(name):
     assert len(kernels) == 3 and ["weight_gradient"] in kernels
 
 
+@pytest.mark.parametrize("change", [lambda grad: grad.round(), lambda grad: grad * (randn(14, 14) > 2.3)])
+def test_a_weights_gradient_is_exact_for_whole_numbers_and_where_no_gradient_arrives(change):
+    function = functools.partial(F.conv2d, padding=1)
+    x, weight = randn(1, 32, 14, 14), randn(32, 32, 3, 3, requires_grad=True)
+    fast = trained(lambda x, weight: function(x, weight), x, weight)
+    grad = change(randn(x.shape))
+    x = x.round() if torch.equal(grad, grad.round()) else x * (x > 1)
+    (got,), (want,) = (torch.autograd.grad(run(x, weight), weight, grad) for run in (fast, function))
+    assert torch.equal(got[want == want.round()], want[want == want.round()]) and (want == 0).any()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_floats_are_summed_in_float32(dtype):
     function, *operands = case("grouped")
@@ -111,6 +123,12 @@ def test_a_weights_gradient_has_the_same_bits_on_any_number_of_threads():
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("name", ["grouped", "transposed", "depthwise", "many tiles", "many filters"])
+def test_a_frozen_weight_is_packed_once(name):
+    function, x, weight = case(name)
+    assert_packed_once(lambda x, weight: function(x, weight), last(x), weight)
 
 
 def by_winograd(x, weight):

@@ -6,7 +6,7 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import sferic
-from tests.support.cpu_kernels import assert_near, final_graph, library_marks, library_ops
+from tests.support.cpu_kernels import assert_near, assert_packed_once, final_graph, library_marks, library_ops
 from tests.support.eager import follow_eager, served
 
 pytestmark = library_marks
@@ -119,6 +119,13 @@ def test_a_weight_that_is_written_before_backward_raises_as_in_eager():
         layer.weight_hh_l0.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+def test_a_frozen_weight_is_packed_once():
+    def function(x, weight):
+        return torch.gru(x, x[:1], [torch.eye(63, 21), weight], False, 1, 0.0, False, False, False)[0]
+
+    assert_packed_once(function, randn(7, 5, 21), randn(63, 21) / 8)
 
 
 def test_saturated_gates_and_nan():
