@@ -74,10 +74,10 @@ class _Functionalizer:
                 self.foreach(node, [Node(op, args, (), node.source, writes=writes_of(op)) for op, args in calls])
             elif node.writes:
                 self.mutation(node)
+            elif node.op == leaf:
+                self.leaf(node)
             elif node.aliases:
                 self.view(node)
-            elif node.op == leaf and not self.saves:
-                self.leaf(node)
             else:
                 self.builder.append(self.with_current_args(node))
             if has_data and (node.writes or not node.aliases) and any(out.requires_grad for out in node.outputs):
@@ -117,7 +117,7 @@ class _Functionalizer:
 
     def leaf(self, node: Node) -> None:
         """A new history in the same memory."""
-        self.builder.append(self.with_current_args(node))
+        self.builder.append(evolve(self.with_current_args(node), aliases=(0,)))
         self.table.derive(node.output, node.output, self.table.alias(node.args[0]), None).history = node.output
 
     def foreach(self, node: Node, calls: list[Node]) -> None:

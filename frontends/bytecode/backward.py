@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from attrs import evolve
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
@@ -24,11 +25,12 @@ from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.recording.building import Unrecordable
 from sferic.frontends.recording.types import require_plain, require_resolved
+from sferic.ir._torch import storage_of
 from sferic.ir.graph import Node
 from sferic.ir.operators import Op, aten
 from sferic.ir.ops import backward as ops
 from sferic.ir.ops.autograd import CustomContext, backward_of
-from sferic.ir.types import ObjectType, TensorType
+from sferic.ir.types import ObjectType, TensorType, dense_strides
 from sferic.ir.values import Argument, Value, values_in
 
 
@@ -98,6 +100,20 @@ def hooks_of(vm: Interpreter, tensor: Tensor, name: str) -> list[Any]:
     return [] if hooks is None else list(vm.containers.read_all(hooks).values())
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is not torch.strided or TensorType.of(tensor).is_dense
+
+
+def _laid_out_like(value: Value, grad: Tensor) -> Value:
+    """The value, repeated along the axes along which the gradient is, so that its symbolic strides fit."""
+    if 0 not in grad.stride():
+        return value
+    shape = tuple(size if stride else 1 for size, stride in zip(value.shape, grad.stride(), strict=True))
+    dense = dense_strides(shape, TensorType.of(grad).order)
+    strides = tuple(wanted if stride else 0 for wanted, stride in zip(dense, grad.stride(), strict=True))
+    return Value(value.name, evolve(value.tensor, strides=strides))
+
+
 def _add(vm: Interpreter, op: Op, *args: Argument) -> Value:
     return vm.recorder.builder.add(op, args, [ObjectType()])[0]
 
@@ -112,8 +128,9 @@ class RecordedBackward:
         self.edges: dict[int, Edge | None] = {}  # of tensors, as they were when it began
         self.leaf_sets = LeafSets()
         self.state = _add(vm, ops.backward, create_graph)
-        self._held: list[Tensor] = []  # the engine adds in place to a gradient that nobody else holds
+        self._held: list[Any] = []  # the engine adds in place to a gradient that nobody else holds
         self._lost_modes: list[Any] = []
+        self._seed_storages: set[object] = set()
 
     def run(
         self,
@@ -128,6 +145,7 @@ class RecordedBackward:
         self.recorder.goes_backward = True
         retained = list(self.backwards.retained.values())
         self._held += [*roots, *targets]
+        self._seed_storages = {storage_of(seed) for seed in seeds if seed is not None}
         for root, seed in zip(roots, seeds, strict=False):
             self._send(self._edge(root), seed)
         for tensor in (*targets, *retained):
@@ -150,6 +168,7 @@ class RecordedBackward:
             self._retain(tensor, old)
         grads = () if accumulates else result.values() if type(result) is dict else result
         for tensor, grad in zip(targets, grads, strict=False):
+            self._require_own_memory(grad)
             self._receive(self._edge(tensor), grad)
         return result
 
@@ -159,7 +178,7 @@ class RecordedBackward:
             traced = [TracedHook(self.vm, hook, self._edge(tensor)) for hook in hooks]
             setattr(tensor, TENSOR_HOOKS, OrderedDict(enumerate(traced)))
         if accumulates and tensor.is_leaf and tensor.requires_grad:
-            accumulator = get_gradient_edge(tensor).node
+            self._held.append(accumulator := get_gradient_edge(tensor).node)  # a leaf holds its node only weakly
             undo.enter_context(accumulator.register_prehook(functools.partial(self._accumulate, tensor)))
 
     @contextmanager
@@ -207,8 +226,18 @@ class RecordedBackward:
             stand_in = grad if grad.grad_fn else grad.detach()  # `materialize_grads` makes leaves
             behind = filter(recorder.knows, self.leaf_sets.leaves(grad)) if grad.grad_fn else ()
         leaves = tuple(found.value for leaf in behind if (found := self._edge(leaf)))
-        (value,) = recorder.append(ops.receive, (self.state, edge.value, leaves), [stand_in], like=[edge.tensor])
+        like = _laid_out_like(edge.tensor, grad)
+        (value,) = recorder.append(ops.receive, (self.state, edge.value, leaves), [stand_in], like=[like])
         recorder.bind(grad, value)
+
+    def _require_own_memory(self, grad: Tensor | None) -> None:
+        """A gradient that the user gets to keep must be one that the graph could have made."""
+        if grad is None or self.recorder.knows(grad):
+            return
+        if grad.layout is not torch.strided:
+            self.vm.refuse_opaque("a gradient is sparse")
+        elif storage_of(grad) in self._seed_storages:
+            self.vm.refuse_opaque("a gradient is a view of the one that its backward was given")
 
     # What the engine calls.
 
@@ -229,6 +258,8 @@ class RecordedBackward:
                 if value and not recorder.knows(tensor):
                     is_result = value in tensors and value not in inputs and tensor.requires_grad
                     recorder.bind(tensor, node.outputs[tensors.index(value)] if is_result else value)
+            with recorder.paused():  # a broadcast or a slice would keep the backward's ops from fusing
+                grads = [each if each is None or _is_dense(each) else each.clone() for each in grads]
             given = (grad for grad, result in zip(grads, results, strict=True) if result)
             for at, grad in enumerate(given):
                 self._receive(Edge(_add(vm, ops.custom_edge, node.outputs[-1], True, at), node.outputs[at]), grad)
@@ -244,15 +275,14 @@ class RecordedBackward:
         vm, (grad,), edge = self.vm, grads, self._edge(leaf)
         if grad is None or not vm.recording:
             return None
-        if grad.layout is not torch.strided:
-            with self._recording():
-                vm.refuse_opaque("a gradient is sparse")
-            return None
         with self._recording():
+            self._require_own_memory(grad)
+            if not vm.recording:
+                return None
             old = vm.getattr(leaf, "grad")
             if old is None:
                 with self.recorder.paused():
-                    layout = torch.preserve_format if TensorType.of(leaf).is_dense else torch.contiguous_format
+                    layout = torch.preserve_format if _is_dense(leaf) else torch.contiguous_format
                     grad = torch.empty_like(leaf, dtype=grad.dtype, memory_format=layout).copy_(grad)
             self._receive(edge, grad)
             if old is None or self.create_graph:

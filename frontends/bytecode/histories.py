@@ -36,6 +36,10 @@ _GRAD = vars(Tensor.__base__)["grad"]
 _ON_HISTORY = (Tensor.register_hook, Tensor.retain_grad, fill_context)
 
 
+def sets_gradient(effect: SideEffect) -> bool:
+    return getattr(effect.function, "__self__", None) is _GRAD
+
+
 def _following(node: Any, ends: Collection[Any] = ()) -> list[Any]:
     return [] if node in ends else [each for each, _ in node.next_functions if each is not None]
 
@@ -109,7 +113,8 @@ class Histories:
         self.vm, self.recorder = vm, vm.recorder
         self.detached: set[int] = set()  # positions of the graph's outputs
         self._on_history: list[SideEffect] = []
-        inputs = [value for _, value in vm.outside.inputs if isinstance(value, Tensor)]
+        pairs = zip(self.recorder.builder.inputs, vm.outside.inputs, strict=False)
+        inputs = [tensor for value, (_, tensor) in pairs if value.requires_grad]
         self._sets = LeafSets({tensor.grad_fn: tensor for tensor in inputs if tensor.grad_fn})
         self._blocked: dict[Any, tuple[int, str]] = {}  # the leaves that a node can't reach without an error, and that
         if self.recorder.goes_backward:
@@ -122,7 +127,7 @@ class Histories:
             function, (owner, *_) = effect.function, effect.args or (None,)
             if any(function is each for each in _ON_HISTORY) and id(owner) not in outside.paths:
                 self._on_history.insert(0, effect)
-            elif getattr(function, "__self__", None) is not _GRAD:
+            elif not sets_gradient(effect):
                 kept.append(effect)
             elif id(owner) not in written:
                 written.add(id(owner))
@@ -135,22 +140,19 @@ class Histories:
             return result
         tensors = self._with_gradients(recipes)
         errors = {output: self._error_of(tensor) for output, tensor in tensors.items() if tensor.grad_fn}
-        if None in errors.values() or self._has_tracked_write():
-            for function, args, _ in self._on_history:
-                if not (isinstance(args[0], Tensor) and args[0].grad_fn and self._error_of(args[0])):
-                    recipes.step(function, *args)
-            leaves = {}
-        else:
-            leaves = {output: EpilogueCall(as_leaf, (output,)) for output in tensors if output not in errors}
+        live = [tensors[output] for output, error in errors.items() if error is None]
+        live += [tensor for at in self.recorder.written if (tensor := self.vm.outside.inputs[at][1]).grad_fn]
+        for function, args, _ in self._on_history if live else ():
+            if not (isinstance(args[0], Tensor) and args[0].grad_fn and self._error_of(args[0])):
+                recipes.step(function, *args)
+        in_use = {id(leaf) for tensor in live for leaf in self._sets.leaves(tensor)}
+        unused = (output for output, tensor in tensors.items() if output not in errors and id(tensor) not in in_use)
+        leaves = {output: EpilogueCall(as_leaf, (output,)) for output in unused}
         calls = leaves | {
             output: self._spent(output, tensors[output], error) for output, error in errors.items() if error
         }
         self.detached = {output.position for output in calls}
         return _prepend(recipes, calls, result)
-
-    def _has_tracked_write(self) -> bool:
-        """Whether a write may have given an input a history."""
-        return any(self.vm.outside.inputs[at][1].grad_fn for at in self.recorder.written)
 
     def _with_gradients(self, recipes: Recipes) -> dict[GraphOutput, Tensor]:
         """The outputs that require grad. Those that hold a gradient are given it."""

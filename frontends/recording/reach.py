@@ -19,7 +19,7 @@ class Reach:
         self.nodes = nodes
         bases: dict[Value, Value] = {}  # views share a history, which a write to any of them extends
         for node in nodes:
-            if node.op not in traits.detaches:
+            if node.op not in traits.detaches and node.op != leaf:
                 bases.update((view, bases.get(source, source)) for view, source in _views_made_by(node))
         self.values = {bases.get(root, root) for root in roots}
         self.positions: set[int] = set()
@@ -67,7 +67,7 @@ class Reach:
         saved: dict[Hashable, set[Value]] = {}  # in each storage, the roots
         read_again: set[Hashable] = set()
         for position, node in enumerate(self.nodes):
-            for view, source in [(node.output, node.args[0])] if node.op == leaf else _views_made_by(node):
+            for view, source in _views_made_by(node):
                 roots[view] = roots.get(source, source)
                 if node.op == unversioned or source in unversioned_views:
                     unversioned_views.add(view)
@@ -100,5 +100,5 @@ def _written_by(node: Node) -> list[Value]:
 def _saved_by(node: Node) -> Iterable[Value]:
     if node.saves is not None:
         return filter(None, (saved.value_in(node) for saved in node.saves))
-    may_save = not node.aliases and node.op != leaf and any(output.requires_grad for output in node.outputs)
+    may_save = not node.aliases and any(output.requires_grad for output in node.outputs)
     return node.inputs + node.outputs if may_save else ()

@@ -194,7 +194,7 @@ class ValueTracker:
             # `requires_grad_()` never reaches the dispatcher, so it is noticed at the tensor's next use.
             if self.is_input(tensor):
                 raise Unrecordable("an input is made to require grad")
-            (value,) = self.append(leaf, (value,), [tensor], like=[value])
+            (value,) = self.append(leaf, (value,), [tensor], aliases=(0,), like=[value])
         return value
 
     def _detach(self, value: Value) -> Value:

@@ -43,6 +43,12 @@ def _rows(x: Value) -> Value:
     return reshape(x, (layouts.product(x.shape[:-1]), x.shape[-1]))
 
 
+def _product(left: Value, right: Value) -> Value:
+    """A product of matrices. That of a column and a row, as behind a layer with one output, is elementwise."""
+    result: Value = aten.mm.default(left, right) if left.shape[1] != 1 else left * right + 0.0  # a sum is never -0.0
+    return result
+
+
 def _product_like(left: Value, right: Value, like: Value) -> Value:
     """A product of matrices in the layout of `like`, so that it can be kept as its gradient without a copy."""
     if like.ndim == 2 and like.strides[0] == 1 != like.strides[1]:
@@ -101,7 +107,7 @@ def _(grad: Value, out: Value, x: Value, weight: Value, bias: Value | None) -> A
     if weight.ndim != 2:
         return NotImplemented
     rows = _rows(grad)
-    by_input = reshape(aten.mm.default(rows, weight), x.shape) if needs_gradient(x) else None
+    by_input = reshape(_product(rows, weight), x.shape) if needs_gradient(x) else None
     by_weight = _product_like(transposed(rows), _rows(x), weight) if needs_gradient(weight) else None
     return by_input, by_weight, grad
 

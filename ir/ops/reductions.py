@@ -11,7 +11,7 @@ from sferic.ir.builder import fresh_size
 from sferic.ir.definitions import Rule, error_rule, gradient, type_rule
 from sferic.ir.errors import require
 from sferic.ir.facts import at_least, known_at_least
-from sferic.ir.operators import aten, prims
+from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops.defining import composite, in_primitives, named
 from sferic.ir.ops.layouts import axes_of, axis_of, broadcast_shapes, fresh, reduced, replaced
 from sferic.ir.ops.promotion import accumulated, inexact, is_constant, real_part, result_type
@@ -342,6 +342,13 @@ def _of_vectors(x: Value, order: Any, dims: Any, keepdim: bool, dtype: torch.dty
 
 
 composite(aten.linalg_norm.default)(_of_vectors)
+
+
+@composite(Op("aten._foreach_norm.Scalar"))
+def _(tensors: tuple[Value, ...], order: Argument, dtype: torch.dtype | None) -> Any:
+    if any(x.device.type != "cpu" for x in tensors):  # a GPU has one kernel for them all
+        return NotImplemented
+    return tuple(aten.linalg_vector_norm.default(x, order, None, False, dtype) for x in tensors)
 
 
 @type_rule(aten.cosine_similarity)

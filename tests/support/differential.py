@@ -30,7 +30,12 @@ def observe(function, program, setting, seed, shared=True, nudge=0):
         results, error = (), type(raised)
     tensors = [*arguments, *results]
     values = {f"tensor {at}": tensor.detach().clone() for at, tensor in enumerate(tensors)}
+    held = [tensor.grad if tensor.is_leaf or tensor.retains_grad else None for tensor in (*leaves, *results)]
+    values |= {
+        f"the gradient in tensor {at}": each if each is None else each.detach().clone() for at, each in enumerate(held)
+    }
     traits = {
+        "the kind of each `.grad`": [each is not None and (_layout(each), each.requires_grad) for each in held],
         "the strides of each tensor": [_layout(tensor) for tensor in tensors],
         "requires_grad of each tensor": [tensor.requires_grad for tensor in tensors],
         "which tensors share memory": _sharing(tensors),

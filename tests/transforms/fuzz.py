@@ -13,11 +13,27 @@ from tests.support.differential import assert_same, observe
 from tests.support.tensor_programs import FAMILIES, draw_program
 
 # The only reasons for which a random program may run eagerly.
-REFUSALS = ("can't compile a write", "taken with grad mode off", "resized by `out=`", "an `out=` that resizes")
+REFUSALS = (
+    "can't compile a write",
+    "taken with grad mode off",
+    "resized by `out=`",
+    "an `out=` that resizes",
+    "is kept",
+)
+# Those for which a backward inside it may be an opaque call.
+SPLITS = (
+    "from before the call",
+    "would see a write",
+    "freed only in part",
+    "` raises",
+    "keeps its gradient",
+    "is a view of the one",
+)
+AFTER_ERRORS = ("on this call's data", "the interpreter raised")  # where eager raises too
 
 
 def check(program, **options):
-    """Raise if any call differs from eager. Says if the program was "compiled", "refused", or "raises" in eager too."""
+    """Raise if any call differs from eager. Says if the program was "compiled", "split", "refused", or "raises"."""
     function = program.function()
     compiled = sferic.compile(function, **options)
     calls = [(setting, True) for setting in program.settings for _ in range(2)]
@@ -41,12 +57,16 @@ def check(program, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         errors = [compare(seed) for seed in range(len(calls))]
-        if not sferic.stats(compiled).hits:
-            compare(0)  # each call took another branch, so take the first one again
+        for _ in range(4):  # each call took another branch, or found another segment, so make the first one again
+            if not sferic.stats(compiled).hits:
+                compare(0)
     complaints = [str(warning.message) for warning in caught if warning.category is sferic.SfericWarning]
-    assert all(any(reason in text for reason in REFUSALS) for text in complaints), complaints
+    excuses = AFTER_ERRORS * any(errors)
+    assert all(any(reason in text for reason in REFUSALS + excuses) for text in complaints), complaints
+    reasons = [call.reason for call in compiled.__sferic__.opaque_calls]
+    assert all(any(known in reason for known in SPLITS + REFUSALS + excuses) for reason in reasons), reasons
     if sferic.stats(compiled).hits:
-        return "compiled"
+        return "split" if reasons else "compiled"
     assert complaints or errors[0], f"compiled code served no call: {sferic.stats(compiled)}"
     return "refused" if complaints else "raises"
 

@@ -24,7 +24,8 @@ def test_a_sample_matches_eager(family, executor, count):
             verdicts.append(check(program, executors=[executor]))
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {error}{program}") from None
-    assert verdicts.count("compiled") >= 0.8 * count
+    # A step may keep a leaf that it has made, or be given a tensor with a history.
+    assert verdicts.count("compiled") >= (0.6 if family == "steps" else 0.8) * count
 
 
 def stale_views(monkeypatch):

@@ -163,6 +163,8 @@ class _Expander:
         if node.op in _PASS_THROUGH:
             builder.append(identity(node.args[0], node.output, node) if node.op == observe else node)
             self.lowerer.rules[node.outputs] = lambda grad, *_: grad
+        elif node.op == leaf and not self.keeps_history:
+            builder.append(identity(node.args[0], node.output, node))
         elif is_reached and not (self.has_third_order and node.op.packet in _INEXACT_AT_THIRD_ORDER):
             results = zip(node.outputs, self.lowerer.lower(node), strict=True)
             self.replaced.update((old, new) for old, new in results if old is not new)

@@ -181,7 +181,7 @@ class _ForwardEmitter:
         for position, original in enumerate(self.lowered.graph.nodes):
             node, start = replace_inputs(original, self.renamed), len(builder.nodes)
             builder.source, builder.stem = node.source, None
-            if node.op in (grad_via, reread) or (node.op == leaf and position in reached):
+            if node.op in (grad_via, reread, leaf):
                 builder.append(identity(node.args[0], node.output, node))
             elif node.op == custom and position in reached:
                 for result, output in zip(values_in(node.args[1]), node.outputs, strict=False):

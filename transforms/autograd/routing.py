@@ -28,7 +28,7 @@ from sferic.ir.storage import storages
 from sferic.ir.values import Value, values_in
 from sferic.transforms.autograd.exposure import bases_of, data_of
 
-_DETACHING = (aten.detach.default, unversioned)
+_DETACHING = (aten.detach.default, unversioned, leaf)
 
 
 def route_gradients(graph: Graph) -> Graph:
@@ -42,11 +42,12 @@ def route_gradients(graph: Graph) -> Graph:
     states = _States(graph)
     holders: dict[tuple[Value, range], Value] = {}  # for a tensor in one state, the value by which users hold it
     observed: dict[Value, Value] = {}
+    bases = bases_of(node for node in graph.nodes if node.op not in _DETACHING)
+    kept = {bases.get(output, output) for output in graph.outputs}
     for position, node in enumerate(graph.nodes):
         if node.op == leaf:
-            is_written = node.output in states.writes or states.at(node.args[0], position).stop < len(graph.nodes)
-            if is_written or any(states.root(output) == node.output for output in graph.outputs):
-                raise SfericError(f"a tensor that is made to require grad at {node.source} is written to or kept")
+            if node.output in kept:
+                raise SfericError(f"a tensor that is made to require grad at {node.source} is kept")
         elif node.op == observe:
             # A hook on a tensor's final state hangs on that tensor. One on an earlier state hangs on a copy.
             value, state = node.args[0], states.at(node.args[0], position)
@@ -192,7 +193,7 @@ class _Router:
     def _copy(self, node: Node) -> None:
         builder, routed = self.builder, self.routed
         is_view = not node.has_effect and any(at is not None and node.args[at] in routed for at in node.aliases)
-        if routed.keys().isdisjoint(node.inputs) or "as_strided" in node.op.name:
+        if routed.keys().isdisjoint(node.inputs) or node.op == leaf or "as_strided" in node.op.name:
             builder.append(node)
         elif is_view:  # it may be an output, and must then share its base's memory. Its readers get a second view
             builder.append(node)

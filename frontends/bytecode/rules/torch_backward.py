@@ -17,6 +17,7 @@ from sferic.frontends.bytecode.kinds import TENSORS
 from sferic.frontends.bytecode.rules.torch_bindings import run_unrecorded, torch_rule
 from sferic.frontends.recording.reach import Reach
 from sferic.ir._torch import any_autocast, has_saved_tensor_hooks, runs_every_node, storage_of
+from sferic.ir.values import Value
 
 # The names of the roots and of their gradients.
 _PARAMETERS: dict[Any, tuple[str, str]] = {
@@ -52,8 +53,9 @@ def _go_backward(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -
         vm.refuse_opaque(f"`{function.__name__}` can't be recorded: {reason}")
     if not vm.recording:
         return call_unrecorded(vm, function, bound.args, bound.kwargs)
-    if accumulates:
-        Backwards.of(vm).retained.update({id(each): each for each in inputs if not each.is_leaf})
+    for tensor in inputs if accumulates else ():
+        if tensor.grad_fn:
+            vm.call(Tensor.retain_grad, (tensor,))  # as the engine would
     engine = functools.partial(function, *bound.args, **bound.kwargs)
     try:
         return RecordedBackward(vm, create_graph).run(engine, roots, seeds or [None] * len(roots), targets, accumulates)
@@ -86,6 +88,11 @@ def _tensors_in(given: Any) -> list[Any]:
     )
 
 
+def _inputs(vm: Interpreter) -> list[tuple[Value, Tensor]]:
+    pairs = zip(vm.recorder.builder.inputs, vm.outside.inputs, strict=True)
+    return [(value, real) for value, (_, real) in pairs if value.is_tensor]
+
+
 def _why_not_plain(vm: Interpreter, roots: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Any]) -> str | None:
     tensors = [*roots, *(seed for seed in seeds if seed is not None), *inputs]
     if vm.plan and vm.plan in opaque_backwards:
@@ -108,11 +115,7 @@ def _why_inexact(
 ) -> str | None:
     recorder, outside = vm.recorder, vm.outside
     reach = Reach(recorder.builder.nodes, recorder.value(roots))
-    pairs = [
-        (value, real)
-        for value, (_, real) in zip(recorder.builder.inputs, outside.inputs, strict=True)
-        if value.is_tensor
-    ]
+    pairs = _inputs(vm)
     reached = [real for value, real in pairs if value in reach.values and value.requires_grad]
     # Any input that is asked for may lie behind one that has a history.
     asked = {id(tensor) for tensor in inputs if recorder.is_input(tensor)}
@@ -139,10 +142,15 @@ def _why_unwatchable(vm: Interpreter, targets: Sequence[Tensor], accumulates: bo
     if not all(map(recorder.knows, targets)):
         return "it reaches a tensor of unknown origin"
     inputs = list(filter(recorder.is_input, targets))
+    if any(map(recorder.is_input, Backwards.of(vm).retained.values())):
+        return "an input that is no leaf keeps its gradient"
+    made_to_require_grad = {id(real) for value, real in _inputs(vm) if not value.requires_grad}
     hooked = {id(effect.args[0]) for effect in outside.effects if effect.function is Tensor.register_hook}
     for tensor in inputs:
         if id(tensor) in hooked:
             return "the call hangs a hook on a tensor from outside it"
+        if tensor.grad_fn and id(tensor) in made_to_require_grad and not accumulates:
+            continue
         if not outside.attribute(tensor, "is_leaf"):
             if accumulates or outside.attribute(tensor, "retains_grad") or hooks_of(vm, tensor, TENSOR_HOOKS):
                 return "it reaches a history from before the call"

@@ -18,6 +18,7 @@ from sferic.frontends._torch import (
 )
 from sferic.frontends.bytecode.calls import DECLINE, R, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.deferred import DeferredScalar, DeferredText
+from sferic.frontends.bytecode.histories import sets_gradient
 from sferic.frontends.bytecode.interpreter import Interpreter, Opacity
 from sferic.frontends.bytecode.kinds import ATOMS, C_METHODS, TENSORS, Kind, kind_of
 from sferic.frontends.bytecode.op_bodies import watching_for_state
@@ -219,7 +220,7 @@ def _call_operator(vm: Interpreter, operator: Any, /, *args: Any, **kwargs: Any)
     """A graph's effects come after its ops, but a body in Python could read what the function has just written."""
     if not has_python_kernel(operator):
         return run_directly(vm, operator, *args, **kwargs)
-    if vm.effect_count():
+    if any(effect.observable and not sets_gradient(effect) for effect in vm.outside.effects):
         vm.refuse(f"it changes Python state, which {operator} may read", opacity=Opacity.REQUIRED)
         return call_unrecorded(vm, operator, args, kwargs)
     state: list[str] = []

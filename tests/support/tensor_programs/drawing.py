@@ -36,6 +36,23 @@ def _backwards(random):
     return program
 
 
+def _steps(random):
+    """Derivatives, backwards and updates inside the function, of leaves and of what it computes."""
+    program = _signature(random, gradients=1)
+    plain = [attrs.evolve(each, layout="plain", gradient="leaf") for each in program.inputs]
+    inputs = tuple(
+        old if old.gradient == "none" or random.random() < 0.05 else new
+        for old, new in zip(program.inputs, plain, strict=True)
+    )
+    program = attrs.evolve(program, inputs=inputs, share=None)
+    forward = (*_tables(program), *[s.LAYERS + s.CURVED_LAYERS * program.rounds] * 2)
+    stages = []
+    for _ in range(random.randint(1, 3)):
+        stages += [random.choice(forward) for _ in range(random.randint(1, 4))]
+        stages += random.choice(([s.DERIVATIVES], [s.DERIVATIVES] * 2, [s.INNER_BACKWARDS, s.UPDATES, s.UPDATES]))
+    return _with_stages(random, program, stages + [s.INNER_BACKWARDS, s.UPDATES] * random.randint(0, 1))
+
+
 def _filters(random):
     """Ops whose sizes depend on the data, custom ones too, between writes."""
     program = attrs.evolve(_signature(random, gradients=0.3), rounds=False)
@@ -80,7 +97,7 @@ def _extremes(random):
     return _with_body(random, program, 1, (s.STATISTICS,))
 
 
-FAMILIES = {draw.__name__[1:]: draw for draw in (_writes, _backwards, _filters, _symbols, _errors, _extremes)}
+FAMILIES = {draw.__name__[1:]: draw for draw in (_writes, _backwards, _steps, _filters, _symbols, _errors, _extremes)}
 
 
 def draw_program(random, family="writes", **options):
@@ -116,20 +133,24 @@ def _tables(program):
 
 
 def _with_body(random, program, length, tables, repeats=0.0):
-    """`repeats` is the chance that a statement computes what an earlier one did."""
+    return _with_stages(random, program, (random.choice(tables) for _ in range(length)), repeats)
+
+
+def _with_stages(random, program, tables, repeats=0.0):
+    """A statement from each table. `repeats` is the chance that one computes what an earlier one did."""
     names, lines, expressions = program.names, [], []
     has_gradients = any(entry.gradient != "none" for entry in program.inputs)
     scope = _run(program, lines)
-    for _ in range(length):
-        table, name = random.choice(tables), f"t{len(names)}"
+    for table in tables:
+        name = f"t{len(names)}"
         for _ in range(4):
             template = random.choice(table)
             line = expression = _fill(random, template, names, scope)
-            if template not in ALL_WRITES:
+            if template not in ALL_WRITES + s.INNER_BACKWARDS + s.UPDATES:
                 if expressions and random.random() < repeats:
                     expression = random.choice(expressions)
                 line = f"{name} = {expression}"
-            if has_gradients and table is not s.VIEWS and not program.is_extreme and random.random() < 0.1:
+            if has_gradients and table not in (s.VIEWS, s.UPDATES) and not program.is_extreme and random.random() < 0.1:
                 line = f"with torch.no_grad(): {line}"
             if _is_sound(line, scope, names, program.is_extreme):
                 lines.append(line)
@@ -187,7 +208,9 @@ def _fill(random, template, names, scope):
             for name in (b, c)
         )
     d, e = random.randrange(axes), random.randrange(axes)
-    return template.format(a=a, b=b, c=c, d=d, e=e, i=random.randint(0, 1), k=random.choice((2, -1, 0.5, 3)))
+    tracked = [name for name in names if scope[name].requires_grad] or names
+    x = "{x}" in template and random.choice(tracked[:3] if random.random() < 0.5 else tracked)
+    return template.format(a=a, b=b, c=c, d=d, e=e, x=x, i=random.randint(0, 1), k=random.choice((2, -1, 0.5, 3)))
 
 
 def _broadcasts_to(shape, target):
@@ -206,6 +229,6 @@ def _is_sound(line, scope, names, is_extreme=False):
         tensors = [value for value in scope.values() if isinstance(value, torch.Tensor)]
         # Using a view is what makes torch refuse one whose base was written to in a way it can't track.
         is_tame = all(t.numel() == 0 or (t.numel() < 2000 and (t * 1).abs().max() < 200) for t in tensors)
-    except ERRORS:
+    except (*ERRORS, AttributeError):
         return False
     return (is_tame or is_extreme) and shapes == [scope[name].shape for name in names]

@@ -6,8 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 __all__ = [
     "F", "Skewed", "batched_grad", "checkpoint", "double", "fused_step", "gate", "grad", "hooked", "loss",
-    "positive_places", "positives", "positives_with_fake", "second_grad", "take_positives", "torch",
-    "tracked_positives",
+    "positive_places", "positives", "positives_with_fake", "retained", "second_grad", "slope",
+    "take_positives", "torch", "total", "tracked_positives",
 ]  # fmt: skip
 
 
@@ -66,6 +66,20 @@ def hooked(x):
     if x.requires_grad:
         x.register_hook(double)
     return x
+
+
+def retained(x):
+    x.retain_grad()
+    return x
+
+
+def total(x):
+    """A sum with unequal weights, which can be compiled."""
+    return (x * (torch.arange(x.numel()).view(x.shape) % 5 - 1.5)).sum()
+
+
+def slope(y, x, **options):
+    return torch.autograd.grad(total(y), x, **options)[0]
 
 
 def fused_step(leaf):

@@ -67,6 +67,24 @@ BACKWARDS = (
     "seen += second_grad(loss({r}), [{x}], [{s}, {x}])",
 )  # fmt: skip
 
+# Differentiation inside the function. `x` is an earlier tensor that requires grad.
+DERIVATIVES = (
+    *["slope({a}, {x}, create_graph=True)"] * 3, "slope({a} * {a}, {x}, create_graph=True)",
+    "slope({a}, {x}, retain_graph=True)", "slope({a}, {x})", "slope({a} * {b}, {x}, create_graph=True)",
+    "torch.autograd.grad({a}, {x}, {b}.expand_as({a}), create_graph=True)[0].clone()",
+    "slope(slope({a} * {a}, {x}, create_graph=True), {x}, create_graph=True)",
+    "{a}.detach().requires_grad_()", "{a}.detach().clone().requires_grad_()", "{x}.grad * 1", "retained({a} * {x})",
+)  # fmt: skip
+INNER_BACKWARDS = (
+    "total({a}).backward()", "total({a} * {x}).backward()", "total({a}).backward(retain_graph=True)",
+    "total({a}).backward(inputs=[{x}], retain_graph=True)", "{a}.backward({b}.detach().expand_as({a}), True)",
+    "torch.autograd.backward([total({a}), total({x} * {b})], retain_graph=True)",
+)  # fmt: skip
+UPDATES = (
+    "with torch.no_grad(): {x}.sub_({x}.grad, alpha=0.5)", "{x}.data.sub_({x}.grad / 4)", "{x}.grad = None",
+    "{x}.grad.zero_()", "{x}.grad.clamp_(-1, 1)", "{x}.grad = {x}.grad * 2",
+)  # fmt: skip
+
 # The sizes of these results depend on the data.
 FILTERS = (
     "positives({a})", "positives({a}) * 2 + 1", "positives_with_fake({a}) * {k}", "take_positives({a}) * 2 + 1",

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import sferic
 from sferic.transforms.autograd import generic_ops
 from tests.support.eager import assert_same, served
+from tests.support.tensor_programs.library import gate
 
 
 def mlp(activation=nn.Tanh, outputs=2):
@@ -195,6 +196,10 @@ def test_seeds_inputs_and_a_retained_graph():
     follow(make)
 
 
+def test_a_backward_from_a_leaf():
+    follow(lambda net: lambda x: net[2].bias.backward(x[0, :2]))
+
+
 def test_equal_tensors_keep_their_own_gradients():
     def loss(net, x):
         out = net(x)
@@ -347,6 +352,18 @@ def test_a_functions_backward_is_compiled():
     assert not any(name.startswith("autograd.") for name in ops_of(fast))
 
 
+def test_broadcast_gradients_in_python_code_serve_any_batch_size():
+    def loss(net, x):
+        (out := net(x)).register_hook(lambda grad: grad * 2)
+        return out.sum() + Cube.apply(net[0](x), 2.0, x)[0].sum() / 100
+
+    assert sferic.stats(follow(stepping(loss), calls=6, rows=lambda call: 3 + call)).traces <= 3
+
+
+def test_a_custom_op_after_zero_grad():
+    follow(stepping(lambda net, x: gate(net(x), x).square().sum()))
+
+
 def test_a_function_that_goes_backward_in_its_backward():
     follow(stepping(lambda net, x: Recomputed.apply(net[2], net[0](x)).square().sum()))
 
@@ -476,6 +493,12 @@ def test_a_write_that_backward_sees(in_checkpoint):
     for _ in range(4):
         assert fast(torch.ones(2, requires_grad=True), torch.ones(2)).tolist() == [2, 2]
     assert "see a write" in str(sferic.explain(fast))
+
+
+def test_a_gradient_that_is_a_view_of_its_seed():
+    fast = sferic.compile(lambda x, seed: grad(x.t(), x, seed)[0])
+    for _ in range(4):
+        assert fast(torch.ones(2, 2, requires_grad=True), seed := torch.ones(2, 2)).data_ptr() == seed.data_ptr()
 
 
 def test_a_hook_that_makes_an_opaque_call():
