@@ -158,6 +158,8 @@ class Dispatcher:
         if self.saved and self.saved.admit(self, args, kwargs, tried, failures):
             return self.serve(args, kwargs, self.table.entries, [])
         if self.is_split and self.plan.accepted is not Opacity.NEVER and not _why_nothing_can_be_traced():
+            if self.plan.refusal:
+                return self._fall_back(self.plan.refusal, args, kwargs), None
             if active_checkpoint():
                 refusal = Refusal("it makes an opaque call, and a checkpoint around it will run it again", None)
                 return self._fall_back(refusal, args, kwargs, alone=True), None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -23,7 +24,7 @@ from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import RULES, Args, Kwargs
 from sferic.frontends.bytecode.deferred import Concretizer
 from sferic.frontends.bytecode.frames import Frame, PreparedCode, is_library, is_users, without_interpreter
-from sferic.frontends.bytecode.interpreter import Interpreter, Opacity, Refusal
+from sferic.frontends.bytecode.interpreter import MAX_INSTRUCTIONS, Interpreter, Opacity, Refusal
 from sferic.frontends.bytecode.segments import UNCOMPILED, Segment, SplitCode, TracedCode
 from sferic.ir.graph import Source
 
@@ -31,6 +32,11 @@ MAX_DRIVEN_DEPTH = 100  # frames, past which calls are native, and so meet Pytho
 _IDLE_CALLS = 3  # after so many calls with no tensor op, a function is called natively...
 _IDLE_SPACING = 64  # ...but for one call in so many, since another branch may have some
 _FUTILE_TRACES = 3
+# Python outside segments is interpreted. A function in which that takes much of the time is better off as a fallback.
+_MANY_INSTRUCTIONS = 20_000
+_INSTRUCTION_SECONDS = 5e-7
+_MOST_INTERPRETED = 0.1  # of a call's time
+_SLOW_CALLS = 4  # in a row
 
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _STACK_READERS = frozenset(map(id, (sys._getframe, inspect.currentframe, inspect.stack)))
@@ -70,6 +76,15 @@ class Plan:
         self.idle_calls: Counter[int] = Counter()
         self.segments: dict[tuple[SplitCode, int, int], tuple[Segment, Callable[[Driver, Args], Any]]] = {}
         self.saved: EarlierPlan | None = None
+        self.slow_calls = 0
+        self.refusal: Refusal | None = None  # why the function is split no longer
+
+    def note_cost(self, instructions: int, seconds: float) -> None:
+        is_slow = instructions > max(_MANY_INSTRUCTIONS, _MOST_INTERPRETED * seconds / _INSTRUCTION_SECONDS)
+        self.slow_calls = self.slow_calls + 1 if is_slow else 0
+        if self.slow_calls >= _SLOW_CALLS and self.accepted is Opacity.UNKNOWN:
+            reason = "it runs a long Python loop beside an opaque call. Give the loop a function of its own"
+            self.refusal = Refusal(reason, next((call.where for call in self.opaque_calls), None))
 
     def split(self, code: PreparedCode) -> SplitCode:
         key = id(code.native)
@@ -157,11 +172,14 @@ class Driver:
         self.op_error: Any = None  # the warning to give if an op has raised, and yet the call returns
 
     def run(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        vm, start = Interpreter.driven(self), time.thread_time()
         try:
-            return Interpreter.driven(self).call(function, args, kwargs)
+            return vm.call(function, args, kwargs)
         except BaseException as error:
             error.__traceback__ = without_interpreter(error.__traceback__)
             raise
+        finally:
+            self.plan.note_cost(MAX_INSTRUCTIONS - vm.budget, time.thread_time() - start)
 
     def start(self, vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Make a call at a barrier: a Python function that may lead to tensor ops gets a frame, with segments."""

@@ -307,6 +307,23 @@ def test_native_code_in_lazy_set_up_leaves_one_graph():
     assert len(next(iter(sferic.graphs(settled(function, torch.ones(2))).values())).nodes) == 2
 
 
+def looping(x, layer):
+    total = zlib.crc32(layer(x).detach().round().numpy().tobytes())
+    for step in range(3_000):
+        total = (3 * total + step) % 1009
+    return zlib.crc32(str(total).encode())
+
+
+def test_a_long_loop_between_segments_ends_in_a_fallback_with_compiled_children():
+    layer, fast = nn.Linear(8, 8), without_kernels(looping)
+    torch.manual_seed(0)
+    with pytest.warns(sferic.SfericWarning, match="long Python loop"):
+        for x in 9 * torch.randn(9, 8):
+            hits = sferic.stats(fast).hits
+            assert_same(fast(x, layer), looping(x, layer))
+    assert sferic.stats(fast).hits == hits + 1 and "Linear: " in sferic.explain(fast)
+
+
 def test_a_clock_is_read_after_the_work_before_it():
     ended = []
 
