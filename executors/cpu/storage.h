@@ -68,10 +68,20 @@ INLINE vf32 read_alternate_f32(const f32 *p, int count) {
   INLINE to name(from v) { to r; __asm__(text : "=v"(r) : "v"(v)); return r; }
 #if defined(AVX512)
 INSTRUCTION(widen_u8, vi32, vu8, "vpmovzxbd %1, %0")
+INSTRUCTION(widen_i8, vi32, vu8, "vpmovsxbd %1, %0")
 INSTRUCTION(narrow_u8, vu8, vi32, "vpmovdb %1, %0")
 INSTRUCTION(narrow_u16, vu16, vi32, "vpmovdw %1, %0")
 #else
+#ifdef AVX2  // whose smallest register is twice as wide as a vector of bytes
+typedef i64 two_words __attribute__((vector_size(16)));
+INSTRUCTION(extend_u8, vi32, two_words, "vpmovzxbd %1, %0")
+INSTRUCTION(extend_i8, vi32, two_words, "vpmovsxbd %1, %0")
+INLINE vi32 widen_u8(vu8 v) { return extend_u8((two_words){(i64)v}); }
+INLINE vi32 widen_i8(vu8 v) { return extend_i8((two_words){(i64)v}); }
+#else
 INLINE vi32 widen_u8(vu8 v) { return CONVERT(CONVERT(v, vu16), vi32); }
+INLINE vi32 widen_i8(vu8 v) { return CONVERT(CONVERT((vi8)v, vi16), vi32); }
+#endif
 INLINE vu16 narrow_u16(vi32 v) { return CONVERT(v, vu16); }
 INLINE vu8 narrow_u8(vi32 v) { return CONVERT(narrow_u16(v), vu8); }
 #endif
@@ -124,6 +134,6 @@ ACCESS(i32, f32, vi32, (vi32)v, (vf32)v)
 ACCESS(f16, u16, vf32, decode_f16(v), encode_f16(v))
 ACCESS(bf16, u16, vf32, (vf32)((vu32)widen_u16(v) << 16), narrow_u16((vi32)v >> 16))
 ACCESS(i16, u16, vi32, fit_i16(widen_u16(v)), narrow_u16(v))
-ACCESS(i8, u8, vi32, fit_i8(widen_u8(v)), narrow_u8(v))
+ACCESS(i8, u8, vi32, widen_i8(v), narrow_u8(v))
 ACCESS(u8, u8, vi32, widen_u8(v), narrow_u8(v))
 ACCESS(bool, u8, vi32, widen_u8(v) != 0, narrow_u8(v & 1))

@@ -147,31 +147,32 @@ static void multiply(const product *p) {
   }
 }
 
-static __attribute__((noinline)) void transpose_square(float *to, i64 to_stride, const float *from, i64 from_stride) {
-  vec square[LANES];
-  UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(from + i * from_stride);
-  transpose(square);
-  UNROLLED for (int i = 0; i < LANES; i++) store(to + i * to_stride, square[i]);
+// LANES lines of `from`, each `length` long, which is a whole number of vectors, become as many columns of `to`.
+static __attribute__((noinline)) void transpose_strip(float *to, i64 to_stride, const float *from, i64 from_stride,
+                                                      i64 length) {
+  for (const float *end = from + length; from < end; from += LANES, to += LANES * to_stride) {
+    vec square[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(from + i * from_stride);
+    transpose(square);
+    UNROLLED for (int i = 0; i < LANES; i++) store(to + i * to_stride, square[i]);
+  }
 }
 
 // With `padded`, each row of the result is filled with zeros up to a whole vector.
 static void transpose_squares(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows, i64 columns,
                               int padded) {
-  for (i64 j = 0; j < columns; j += LANES)
-    for (i64 i = 0; i < rows; i += LANES) {
-      float *corner = to + i * to_stride + j;
-      const float *source = from + j * from_stride + i;
-      if (i + LANES <= rows && j + LANES <= columns) {
-        transpose_square(corner, to_stride, source, from_stride);
-        continue;
-      }
+  for (i64 j = 0; j < columns; j += LANES, to += LANES, from += LANES * from_stride) {
+    const i64 whole = j + LANES <= columns ? rows & -LANES : 0;
+    transpose_strip(to, to_stride, from, from_stride, whole);
+    for (i64 i = whole; i < rows; i += LANES) {
       float square[LANES * LANES] __attribute__((aligned(64)));
       for (int r = 0; r < LANES; r++)
-        store(square + r * LANES, j + r < columns ? load_some(source + r * from_stride, rows - i) : (vec){0});
-      transpose_square(square, LANES, square, LANES);
+        store(square + r * LANES, j + r < columns ? load_some(from + r * from_stride + i, rows - i) : (vec){0});
+      transpose_strip(square, LANES, square, LANES, LANES);
       for (int r = 0; r < least(LANES, rows - i); r++)
-        store_some(corner + r * to_stride, load(square + r * LANES), padded ? LANES : columns - j);
+        store_some(to + (i + r) * to_stride, load(square + r * LANES), padded ? LANES : columns - j);
     }
+  }
 }
 
 static void transpose_exactly(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows, i64 columns) {
