@@ -50,6 +50,7 @@ from sferic.registry.executor import Kernel
 _EXPANSIONS: dict[str, Callable[[Node], Any]] = {
     "aten._native_multi_head_attention.default": expand,
     "aten._transformer_encoder_layer_fwd.default": expand,
+    **dict.fromkeys(matmul.OPS, lambda node: expand(node, lambda *_: matmul.term_by_term(node))),
     **quantized.FORMS,
     **dict.fromkeys(recurrence.FORMS, lambda node: expand(node, training_form(node))),
 }
@@ -168,7 +169,9 @@ def build(nodes: Sequence[Node], lower_fusion: Lowering) -> list[Kernel | Except
 
 
 def _is_compound(node: Node) -> bool:
-    return node.op.name in _EXPANSIONS and not (node.executor or _declines_tensors(node))
+    if node.op.name not in _EXPANSIONS or node.executor or _declines_tensors(node):
+        return False
+    return node.op.name not in matmul.OPS or matmul.is_tiny(node)
 
 
 def _declines_tensors(node: Node) -> str | None:

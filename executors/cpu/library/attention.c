@@ -36,16 +36,18 @@ typedef struct {
   vec peak[TILE_VECTORS], total[TILE_VECTORS];
 } progress;
 
-static void advance(const attention *m, progress *p, const memories *kept, i64 key, float *scores) {
+// The first panel to meet a block of keys fetches their values, and then the next keys.
+static void advance(const attention *m, progress *p, const memories *kept, i64 key, float *scores, int is_first) {
   const i64 count = least(KEYS, p->q.visible - key);
-  masked_scores(m, &p->q, kept, key, count, scores);
+  const matrix values = from_row(kept->value, key);
+  masked_scores(m, &p->q, kept, key, count, scores, is_first ? values.first : 0);
   for (i64 j = 0; j < p->q.width; j += LANES) {
     const vec shrink = weigh(scores + j, count, &p->peak[j / LANES], &p->total[j / LANES]);
     // After the first blocks, a peak seldom rises.
     if (key && any_lane(shrink != 1.0f)) scale_lanes(p->mixed + j, m->value_depth, shrink);
   }
-  panel_product(m, p->mixed, key > 0, transposed(from_row(kept->value, key)), scores, m->value_depth, count,
-                p->q.width);
+  panel_product(m, p->mixed, key > 0, transposed(values), scores, m->value_depth, count, p->q.width,
+                is_first ? from_row(kept->key, key + count).first : 0);
 }
 
 static void conclude(const attention *m, const progress *p, float *buffer) {
@@ -75,7 +77,7 @@ static void attend(const attention *m, i64 head, i64 first, i64 end, const memor
   }
   for (i64 key = 0; key < last[-1].q.visible; key += KEYS)
     for (progress *p = all; p < last; p++)
-      if (key < p->q.visible) advance(m, p, kept, key, scores);
+      if (key < p->q.visible) advance(m, p, kept, key, scores, p == all);
   for (progress *p = all; p < last; p++) conclude(m, p, kept->buffer);
 }
 

@@ -110,9 +110,9 @@ static inline queries pack_queries(const attention *m, i64 head, i64 first, i64 
   return (queries){head, first, count, width, m->is_causal ? least(m->keys, first + count) : m->keys, to};
 }
 
-// to (+)= a b, where `b` and `to` are panels.
+// to (+)= a b, where `b` and `to` are panels. Meanwhile it fetches from `ahead`, if given, as much as `a` holds.
 static inline void panel_product(const attention *m, float *to, int adds, matrix a, const float *b, i64 rows, i64 depth,
-                                 i64 width) {
+                                 i64 width, const float *ahead) {
   m->panels->multiply(&(product){.rows = rows,
                                  .columns = width,
                                  .depth = depth,
@@ -123,12 +123,15 @@ static inline void panel_product(const attention *m, float *to, int adds, matrix
                                  .c = to,
                                  .c_stride = PANEL,
                                  .addend = adds ? to : 0,
-                                 .addend_stride = PANEL});
+                                 .addend_stride = PANEL,
+                                 .ahead = (const char *)ahead,
+                                 .ahead_step = ahead ? 4 * TILE_ROWS : 0,
+                                 .ahead_jump = ahead ? 4 * TILE_ROWS * depth : 0});
 }
 
 // scores[key][query], for `count` keys from `key` on.
 static inline void masked_scores(const attention *m, const queries *q, const memories *kept, i64 key, i64 count,
-                                 float *scores) {
+                                 float *scores, const float *ahead) {
   const batch_of_matrices *masks = &m->mask.matrices;
   if (masks->first) {
     const i64 rows = masks->row_stride ? q->count : 1;
@@ -136,7 +139,7 @@ static inline void masked_scores(const attention *m, const queries *q, const mem
     if (rows == 1) mask.row_stride = 0;
     m->panels->pack(scores, PANEL, transposed(mask), count, q->count);
   }
-  panel_product(m, scores, masks->first != 0, from_row(kept->key, key), q->scaled, count, m->depth, q->width);
+  panel_product(m, scores, masks->first != 0, from_row(kept->key, key), q->scaled, count, m->depth, q->width, ahead);
   if (m->is_causal)
     for (i64 k = most(0, q->first + 1 - key); k < count; k++)
       for (i64 j = 0, hidden = key + k - q->first; j < least(hidden, q->width); j += LANES)

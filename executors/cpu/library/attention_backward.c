@@ -98,8 +98,8 @@ static void begin(const arguments *call, const group *g, progress *p, i64 head, 
 static void advance(const attention *m, const progress *p, const memories *kept, i64 key, i64 count, float *weights,
                     float *grad_scores) {
   const float scale = m->scale;
-  masked_scores(m, &p->q, kept, key, count, weights);
-  panel_product(m, grad_scores, 0, from_row(kept->value, key), p->grad_out, count, m->value_depth, p->q.width);
+  masked_scores(m, &p->q, kept, key, count, weights, 0);
+  panel_product(m, grad_scores, 0, from_row(kept->value, key), p->grad_out, count, m->value_depth, p->q.width, 0);
   for (i64 j = 0; j < p->q.width; j += LANES) {
     const vec level = load(p->level + j), mean = load(p->mean + j);
     for (i64 at = j; at < count * PANEL; at += PANEL) {
@@ -109,7 +109,7 @@ static void advance(const attention *m, const progress *p, const memories *kept,
     }
   }
   panel_product(m, p->grad_query, key > 0, transposed(from_row(kept->key, key)), grad_scores, m->depth, count,
-                p->q.width);
+                p->q.width, 0);
 }
 
 // For `panels` of `count` queries each, from `first` on.

@@ -14,7 +14,8 @@ typedef struct {
 
 // Where an element of one matrix of a batch lies, in elements from the first.
 INLINE i64 offset_in(i64 inner, const batch_of_matrices *batch, i64 index, i64 row, i64 column) {
-  const i64 offset = index / inner * batch->outer_stride + index % inner * batch->inner_stride;
+  const i64 outer = index < inner ? 0 : index / inner;
+  const i64 offset = outer * batch->outer_stride + (index - outer * inner) * batch->inner_stride;
   return offset + row * batch->row_stride + column * batch->column_stride;
 }
 

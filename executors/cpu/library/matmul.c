@@ -34,9 +34,10 @@ typedef struct {
 } blocking;
 
 // A deep block reads `b` in long pieces and adds to each sum seldom, and leaves room in the cache for the next block.
-// But where `a` is copied once for each block, a wide one pays for that better.
+// A wide one pays better for copying `a` once for each block, and reads longer pieces of a `b` that lies in rows.
 static const blocking IN_PLACE = {BLOCK_FLOATS * 3 / 4, LANES == 16 ? 768 : 1536, 24, 0.1f};
 static const blocking WIDENED = {BLOCK_FLOATS, LANES == 16 ? 512 : 768, 24, 0.3f};
+static const blocking LONG_ROWS = {BLOCK_FLOATS, 256, 24, 0.3f};
 static const blocking TRANSPOSED = {BLOCK_FLOATS, 256, TALLEST_BAND, 0.5f};
 
 // A block of one result.
@@ -169,10 +170,13 @@ int kernel(const arguments *call) {
   if (call->packed) pack_once(call);
   const i64 count = m->outer * m->inner, panels = ceil_div(m->columns, PANEL);
   const i64 threads = least(call->threads, 1 + count * m->rows * m->columns * m->depth / 131072);
-  blocking cut = is_transposed(&m->a) ? TRANSPOSED : call->read_a ? WIDENED : IN_PLACE;
+  const int waits_for_b = !call->packed && m->b.row_stride > MOST_COLUMNS && m->rows < 200;
+  blocking cut = is_transposed(&m->a) ? TRANSPOSED : waits_for_b ? LONG_ROWS : call->read_a ? WIDENED : IN_PLACE;
   cut.depth = round_up(ceil_div(m->depth, ceil_div(m->depth, cut.depth)), LANES);
   const i64 block_panels = least(cut.block_floats / cut.depth, MOST_COLUMNS) / PANEL;
   i64 parts = row_parts(m->rows, count * panels, threads, cut.row_cost, block_panels);
+  // With short sums the time goes into storing them, and threads that share a row fetch each other's lines.
+  if (m->depth <= 96 && count == 1 && m->rows >= 48 * threads) parts = threads;
   if (!m->out.first && cut.depth < m->depth) parts *= ceil_div(m->rows, parts * MOST_ROWS);
   const i64 part_rows = round_up(ceil_div(m->rows, parts), TILE_ROWS);
 

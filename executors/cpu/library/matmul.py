@@ -23,7 +23,7 @@ from sferic.executors.cpu.native import CCall, Scratch, TranslationUnit, constan
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.ops.layouts import broadcasts_plainly, ceil_div, padded
-from sferic.ir.ops.terms import Term, term
+from sferic.ir.ops.terms import Term, cast, narrow, term, transposed
 from sferic.ir.sizes import Dim, minimum
 from sferic.ir.types import size_hint
 from sferic.ir.values import Value
@@ -34,6 +34,8 @@ _SCRATCH_FLOATS, _MOST_ROWS, _MOST_COLUMNS = (
     constant("matmul.c", name) for name in ("SCRATCH_FLOATS", "MOST_ROWS", "MOST_COLUMNS")
 )
 FEW_ROWS = 8
+_TINY, _MANY_RESULTS = 4, 1024
+_LEAST_WIDENED_WORK = 400  # multiplications in each matrix of a batch
 _LONGEST_LONE_SUM = 4096
 _LONGEST_SHORT_ROW, _THINNEST_SLAB, _MOST_SLABS = 8192, 64, 8  # see few_rows.c. No slab is left empty
 
@@ -106,11 +108,34 @@ def lower(node: Node, fused: Fused) -> CCall | str:
         return f"it has no kernel that multiplies {node.inputs[0].dtype}"
     if isinstance(product, str):
         return product
+    work = size_hint(product.rows.size * product.columns.size * product.depth.size)
+    if out.dtype != torch.float32 and product.inner.size != 1 and work < _LEAST_WIDENED_WORK:
+        return "the matrices are too small to be worth widening"
     if product.has_few_rows:
         return _few_rows(product, fused)
     if not has_wide_vectors() or has_matrix_instructions(out.dtype):
         return "torch's library is tuned for this processor"
     return _many_rows(product, fused)
+
+
+def is_tiny(node: Node) -> bool:
+    """Whether a product is an outer one, or of matrices that fill no tile, so that a fused kernel is faster."""
+    depth, out = _terms(node).a.shape[-1], node.output
+    if not isinstance(depth, int) or depth > _TINY or size_hint(out.tensor.numel) < _MANY_RESULTS:
+        return False
+    if isinstance(product_of(node), str) or not all(x.is_tensor and x.dtype == out.dtype for x in node.inputs):
+        return False
+    return out.dtype in FLOATS if depth == 1 else out.dtype == torch.float32 and size_hint(out.shape[-1]) <= _TINY
+
+
+def term_by_term(node: Node) -> Value:
+    """Emits a tiny product as elementwise primitives. Its sum starts from zero, which settles the sign of a zero."""
+    terms = _terms(node)
+    a, b = terms.a, transposed(terms.b) if node.op.packet == "aten.linear" else terms.b
+    sums: Any = 0.0
+    for k in range(size_hint(a.shape[-1])):
+        sums += term(narrow(a, a.ndim - 1, k, 1)) * term(narrow(b, b.ndim - 2, k, 1))
+    return cast(terms.complete(sums.value), node.output.dtype)
 
 
 def takes_tail(node: Node) -> bool:
@@ -215,9 +240,12 @@ def product_of(node: Node) -> Product | str:
     *batch, rows, columns = map(_MatmulAxis._make, zip(out.shape, *strides, strict=True))
     depth = _MatmulAxis(a.shape[-1], a_depth, b_depth)
     if columns.out not in (0, 1):  # the result is stored transposed, so compute b^T a^T
-        *batch, columns, rows, depth = [axis._replace(a=axis.b, b=axis.a) for axis in (*batch, rows, columns, depth)]
+        *batch, columns, rows, depth = _swapped(*batch, rows, columns, depth)
         a, b = b, a
     batch, rows = _merged(batch, rows)
+    if columns.size == 1 and rows.out == depth.b == 1 and not known_at_least(FEW_ROWS, rows.size):  # it is also a row
+        *batch, columns, rows, depth = _swapped(*batch, rows, columns, depth)
+        a, b = b, a
 
     if len(batch) > 2 or columns.out not in (0, 1) or not out.tensor.is_dense:
         return "the layouts are too irregular"
@@ -236,6 +264,10 @@ def _strides(x: Value | None, rank: int) -> tuple[Dim, ...]:
         return (0,) * rank
     strides = (0,) * (rank - x.ndim) + x.strides
     return tuple(0 if size == 1 else stride for size, stride in zip(padded(x.shape, rank), strides, strict=True))
+
+
+def _swapped(*axes: _MatmulAxis) -> list[_MatmulAxis]:
+    return [axis._replace(a=axis.b, b=axis.a) for axis in axes]
 
 
 def _merged(batch: list[_MatmulAxis], rows: _MatmulAxis) -> tuple[list[_MatmulAxis], _MatmulAxis]:

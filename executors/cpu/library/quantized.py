@@ -20,6 +20,7 @@ from sferic.ir.sizes import Dim
 from sferic.ir.values import Value
 
 INTEGER_PRODUCT = "aten._int_mm.default"
+_FEW_INT4_ROWS = 20
 
 
 def _by_int8(x: Value, weight: Value, scales: Value) -> Any:
@@ -30,12 +31,13 @@ def _by_int8(x: Value, weight: Value, scales: Value) -> Any:
 def _by_int4(x: Value, weight: Value, group: int, scales_and_zeros: Value) -> Any:
     """The columns lie in blocks. In each, the bytes of one row hold a first half in their low bits, and a second above.
 
-    That leaves a reader short runs, so torch's own kernel is better for a few rows.
+    That leaves a reader short runs, so with few rows torch's own kernel is faster, where it has one in vectors.
     """
     half, (columns, depth) = _half_block(), (weight.shape[0], x.shape[1])
     if half is None or weight.type.symbols or columns % (2 * half) or not weight.tensor.is_contiguous:
         return None
-    if known_at_least(matmul.FEW_ROWS, x.shape[0]) or scales_and_zeros.shape != (depth // group, columns, 2):
+    has_few_rows = x.dtype == torch.bfloat16 and known_at_least(_FEW_INT4_ROWS, x.shape[0])
+    if has_few_rows or scales_and_zeros.shape != (depth // group, columns, 2):
         return None
     blocks, groups = columns // (2 * half), depth // group
     packed = Term(prims.permute(reshape(weight, (blocks, groups, group, 1, half)), (1, 2, 0, 3, 4)), torch.int32)

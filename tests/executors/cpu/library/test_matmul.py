@@ -7,7 +7,16 @@ from torch import randn
 from torch.testing import assert_close
 
 from sferic.executors.cpu.library import sources
-from tests.support.cpu_kernels import assert_matches, c_source, checked, compiled, library_marks, library_ops, renewed
+from tests.support.cpu_kernels import (
+    assert_matches,
+    c_source,
+    checked,
+    compiled,
+    final_graph,
+    library_marks,
+    library_ops,
+    renewed,
+)
 from tests.support.eager import served
 
 pytestmark = library_marks
@@ -21,7 +30,18 @@ def matrix(rows, columns, layout, dtype=None):
 
 @pytest.mark.parametrize("layouts", ["rows rows", "rows columns", "columns rows", "columns columns", "gaps gaps"])
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1), (1, 70, 37), (2, 33, 130), (7, 48, 5), (9, 1, 17), (62, 19, 64), (53, 801, 150), (200, 16, 3)]
+    "sizes",
+    [
+        (1, 5, 1),
+        (1, 70, 37),
+        (2, 33, 130),
+        (7, 48, 5),
+        (9, 2, 17),
+        (70, 33, 1),
+        (62, 19, 64),
+        (53, 801, 150),
+        (200, 16, 3),
+    ],
 )
 def test_any_layout_and_ragged_size(sizes, layouts):
     (rows, depth, columns), (left, right) = sizes, layouts.split()
@@ -42,14 +62,14 @@ FORMS = {
     "one query for each head": (lambda q, k: q @ k.mT, (2, 3, 1, 8), (2, 3, 12, 8)),
     "broadcast left": (torch.matmul, (1, 3, 10, 8), (2, 1, 8, 6)),
     "broadcast right": (torch.matmul, (10, 8), (4, 8, 6)),
-    "scaled": (lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=3), (3,), (5, 4), (4, 3)),
+    "scaled": (lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=3), (3,), (5, 6), (6, 3)),
     "an addend that is ignored": (
         lambda c, a, b: torch.baddbmm(c, a, b, beta=0, alpha=0.5),
         (1,),
         (2, 9, 4),
         (2, 4, 7),
     ),
-    "a column added": (torch.addmm, (5, 1), (5, 4), (4, 3)),
+    "a column added": (torch.addmm, (5, 1), (5, 6), (6, 3)),
 }
 
 
@@ -72,7 +92,7 @@ class TestNarrowFloats:
         assert len(library_ops(fast)) == 1
 
     @pytest.mark.parametrize("layouts", ["rows rows", "rows columns", "columns rows", "columns columns", "gaps gaps"])
-    @pytest.mark.parametrize("sizes", [(9, 1, 17), (62, 19, 64), (101, 530, 150)])
+    @pytest.mark.parametrize("sizes", [(9, 2, 17), (62, 19, 64), (101, 530, 150)])
     def test_any_layout(self, dtype, sizes, layouts):
         (rows, depth, columns), (left, right) = sizes, layouts.split()
         self.check(torch.mm, dtype, matrix(rows, depth, left, dtype), matrix(depth, columns, right, dtype))
@@ -91,6 +111,26 @@ def test_a_processor_that_multiplies_bfloat16_keeps_it(monkeypatch):
     fast = compiled(torch.mm, randn(20, 8).bfloat16(), randn(8, 8).bfloat16())
     fast(randn(20, 8).bfloat16(), randn(8, 8).bfloat16())
     assert not library_ops(fast)
+
+
+TINY = {
+    "an outer product": (F.linear, (20, 1), (30, 1), (30,)),
+    "points": (lambda x, w: x @ w.T, (2, 50, 3), (3, 3)),
+    "transforms": (lambda c, a, b: torch.baddbmm(c, a, b, alpha=2), (4,), (30, 4, 4), (30, 4, 4)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", TINY)
+def test_tiny_products_are_fused(name, dtype):
+    function, *shapes = TINY[name]
+    fast = checked(function, *(randn(shape, dtype=dtype) for shape in shapes), tolerance=4 * torch.finfo(dtype).eps)
+    assert not library_ops(fast) and "region.fusion" in str(final_graph(fast))
+
+
+def test_one_column_is_computed_as_a_row():
+    fast = checked(lambda x, w, b: F.linear(x, w, b).sigmoid(), randn(3, 40, 64), randn(1, 64), randn(1))
+    assert "read once and not packed" in c_source(fast) and len(library_ops(fast)[0]) > 1
 
 
 DECLINED = {
