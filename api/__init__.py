@@ -68,6 +68,7 @@ def compile(
     max_traces: int = 32,
     strict: bool = False,
     check: bool = False,
+    freeze: bool = False,
     **unknown: Any,
 ) -> Any:
     """Compile a function, module, `Graph`, `GraphModule` or `ExportedProgram`. Also a decorator.
@@ -82,11 +83,11 @@ def compile(
         max_traces: how often the target may be traced. Past that, a call that no variant serves falls back.
         strict: raise a `SfericError` wherever the default would warn and fall back.
         check: compare each new program with eager, and raise a `SfericError` that names the first node to differ.
+        freeze: promise that weights won't change, so that they are packed once, and constants are folded.
     """
     given = {"executors": executors, "frontend": frontend, "transforms": transforms, "cuda_graphs": cuda_graphs}
-    options = Options.parse(
-        given | {"dynamic": dynamic, "max_traces": max_traces, "strict": strict, "check": check} | unknown
-    )
+    given |= {"dynamic": dynamic, "max_traces": max_traces, "strict": strict, "check": check, "freeze": freeze}
+    options = Options.parse(given | unknown)
     return functools.partial(compile_target, options=options) if target is ... else compile_target(target, options)
 
 

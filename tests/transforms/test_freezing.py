@@ -10,7 +10,7 @@ from torch import nn, randn
 
 import sferic
 from sferic.runtime import frozen
-from tests.support.cpu_kernels import assert_near, final_graph
+from tests.support.cpu_kernels import assert_near, final_graph, needs_library
 from tests.support.eager import follow_eager, served
 
 
@@ -58,6 +58,14 @@ def test_constants_are_computed_once(executors, folds):
     assert not folds and not any(node.op.name.split(".")[1] == "div" for node in final_graph(fast).walk())
 
 
+@needs_library
+def test_weights_are_packed_once():
+    model, x = nn.Linear(1700, 70), randn(20, 1700)
+    fast, before = warmed(model, x), model(x)
+    model.weight.data.zero_()  # which breaks the promise
+    assert_near(served(fast, x), before)
+
+
 CHANGES = {
     "in place": lambda model: model.first.weight.mul_(2),
     "a buffer": lambda model: model.gain.neg_(),
@@ -76,6 +84,15 @@ def test_a_change_that_torch_shows_is_noticed(name):
     for _ in range(2):
         CHANGES[name](model)
         assert_near(served(fast, x), model(x))
+
+
+@needs_library
+def test_variants_share_packed_weights(folds):
+    model = nn.Linear(40, 50)
+    fast = warmed(model, randn(20, 40))
+    for x in (randn(30, 40), randn(3, 40), randn(50, 40), randn(2, 9, 40), randn(2, 9, 40)):
+        assert_near(fast(x), model(x))
+    assert len(folds) == 1 and sferic.stats(fast).traces == 3
 
 
 def test_one_program_keeps_results_for_each_model_while_it_lives(folds):

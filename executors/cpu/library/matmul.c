@@ -3,6 +3,7 @@
 // Each thread packs its own block of b into panels that stay in its L2 cache, so threads never wait for each other.
 // No sum is split between threads, so the result is the same for any number of them.
 #include "batches.h"
+#include "kept.h"
 
 typedef struct {
   i64 threads;
@@ -24,7 +25,6 @@ typedef struct {
 #define TALLEST_BAND 96
 #define BAND_FLOATS 26112
 #define SCRATCH_FLOATS 169472  // a block, a band and a strip, on any processor
-#define HEADER_FLOATS 16       // of `packed`
 
 // How the work is cut up, so that it stays in the caches.
 typedef struct {
@@ -102,7 +102,7 @@ static i64 next_piece(const arguments *call, const block *o, const char **start)
   const products *m = &call->products;
   const i64 column = o->column + o->columns;
   if (call->packed) {
-    *start = (const char *)(call->packed + HEADER_FLOATS + column * m->depth);
+    *start = (const char *)(call->packed + HEADER + column * m->depth);
     return 4 * o->columns_next;
   }
   if (!m->b.first || m->b.row_stride != 1 || m->b.column_stride != m->depth) return 0;
@@ -124,7 +124,7 @@ static void fill(const arguments *call, const block *o, const blocking *cut, flo
 
   for (i64 k = 0; k < m->depth; k += cut->depth) {
     const i64 depth = least(cut->depth, m->depth - k), apart = (call->packed ? m->depth : depth) * PANEL;
-    const float *panels = call->packed ? call->packed + HEADER_FLOATS + o->column * m->depth + k * PANEL : scratch;
+    const float *panels = call->packed ? call->packed + HEADER + o->column * m->depth + k * PANEL : scratch;
     if (!call->packed) pack_b(call, o, k, depth, scratch, apart, band + BAND_FLOATS);
     for (i64 i = 0; i < o->rows; i += cut->band) {
       product p = {.rows = least(cut->band, o->rows - i),
@@ -148,16 +148,15 @@ static void fill(const arguments *call, const block *o, const blocking *cut, flo
   }
 }
 
-// Calls that overlap may both find the header empty. They then write the same numbers.
 static void pack_once(const arguments *call) {
   const products *m = &call->products;
-  if (__atomic_load_n((i64 *)call->packed, __ATOMIC_ACQUIRE)) return;
+  if (held_in(call->packed) == PACKED) return;
 #pragma omp parallel for num_threads(call->threads)
   for (i64 column = 0; column < m->columns; column += PANEL) {
     const block o = {.column = column, .columns = least(PANEL, m->columns - column)};
-    pack_b(call, &o, 0, m->depth, call->packed + HEADER_FLOATS + column * m->depth, 0, 0);
+    pack_b(call, &o, 0, m->depth, call->packed + HEADER + column * m->depth, 0, 0);
   }
-  __atomic_store_n((i64 *)call->packed, 1, __ATOMIC_RELEASE);
+  mark(call->packed, PACKED);
 }
 
 int kernel(const arguments *call) {

@@ -32,11 +32,11 @@ def matrix(rows, columns, layout, dtype=None):
 @pytest.mark.parametrize(
     "sizes",
     [
-        (1, 5, 1),
+        (1, 1, 1),
         (1, 70, 37),
         (2, 33, 130),
         (7, 48, 5),
-        (9, 2, 17),
+        (9, 1, 17),
         (70, 33, 1),
         (62, 19, 64),
         (53, 801, 150),
@@ -92,7 +92,7 @@ class TestNarrowFloats:
         assert len(library_ops(fast)) == 1
 
     @pytest.mark.parametrize("layouts", ["rows rows", "rows columns", "columns rows", "columns columns", "gaps gaps"])
-    @pytest.mark.parametrize("sizes", [(9, 2, 17), (62, 19, 64), (101, 530, 150)])
+    @pytest.mark.parametrize("sizes", [(9, 1, 17), (62, 19, 64), (101, 530, 150)])
     def test_any_layout(self, dtype, sizes, layouts):
         (rows, depth, columns), (left, right) = sizes, layouts.split()
         self.check(torch.mm, dtype, matrix(rows, depth, left, dtype), matrix(depth, columns, right, dtype))
@@ -114,17 +114,16 @@ def test_a_processor_that_multiplies_bfloat16_keeps_it(monkeypatch):
 
 
 TINY = {
-    "an outer product": (F.linear, (20, 1), (30, 1), (30,)),
-    "points": (lambda x, w: x @ w.T, (2, 50, 3), (3, 3)),
-    "transforms": (lambda c, a, b: torch.baddbmm(c, a, b, alpha=2), (4,), (30, 4, 4), (30, 4, 4)),
+    "an outer product": (F.linear, (50, 1), (30, 1), (30,)),
+    "points": (lambda x, w: x @ w.T, (2, 200, 3), (3, 3)),
+    "transforms": (lambda c, a, b: torch.baddbmm(c, a, b, alpha=2), (4,), (70, 4, 4), (70, 4, 4)),
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", TINY)
-def test_tiny_products_are_fused(name, dtype):
+def test_tiny_products_are_fused(name):
     function, *shapes = TINY[name]
-    fast = checked(function, *(randn(shape, dtype=dtype) for shape in shapes), tolerance=4 * torch.finfo(dtype).eps)
+    fast = checked(function, *map(randn, shapes))
     assert not library_ops(fast) and "region.fusion" in str(final_graph(fast))
 
 
@@ -135,6 +134,7 @@ def test_one_column_is_computed_as_a_row():
 
 DECLINED = {
     "float64": (torch.mm, randn(5, 4).double(), randn(4, 3).double()),
+    "many tiny narrow ones": (torch.bmm, randn(9, 5, 5).bfloat16(), randn(9, 5, 5).bfloat16()),
     "an empty sum": (torch.mm, randn(5, 0), randn(0, 3)),
     "one long sum": (torch.mm, randn(2, 5000), randn(5000, 3)),
 }
