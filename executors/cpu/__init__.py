@@ -80,7 +80,10 @@ def fusion_call(node: Node) -> native.CCall:
     given: dict[object, Any] = {InputSlot(at): argument for at, argument in enumerate(node.args)}
     given |= {OutputSlot(at): output for at, output in enumerate(node.outputs)}
     arguments = tuple(given[slot] if isinstance(slot, InputSlot | OutputSlot) else slot for slot in rendering.slots)
-    return native.CCall(kernel_name(node), rendering.source, arguments, rendering.flags, rendering.threaded)
+    threads = rendering.threads
+    return native.CCall(
+        kernel_name(node), rendering.source, arguments, rendering.flags, threaded=threads != 0, excess=threads - 1
+    )
 
 
 executor = CpuExecutor()

@@ -74,7 +74,7 @@ def render_block(kernel: LoopKernel, slot: BlockSlot) -> RenderedKernel:
     declarations = signature.declarations(set(re.findall(r"\w+", " ".join(lines))))
     source = "\n  ".join([f'#include "kernels.h"\n\n{_ENTRY} {{', *declarations, *lines, "return 0;"]) + "\n}\n"
     flags = QUICK_BUILD + ("-DWIDE",) * has_64_bit_lanes(kernel, vector)
-    return RenderedKernel(source, tuple(signature.slots), False, flags)
+    return RenderedKernel(source, tuple(signature.slots), 0, flags)
 
 
 def cost(kernel: LoopKernel) -> int:

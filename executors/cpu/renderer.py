@@ -42,7 +42,7 @@ _ENTRY = "int kernel(const word *a)"
 class RenderedKernel:
     source: str
     slots: tuple[ArgumentSlot, ...]  # what `a[1:]` must hold
-    threaded: bool
+    threads: Dim  # the most that it starts
     flags: tuple[str, ...]
 
 
@@ -81,7 +81,7 @@ class _Renderer:
         entry = self._end_function(_ENTRY)
         source = f'#include "kernels.h"\n\n{work}\n{entry}'
         flags = QUICK_BUILD * (not self.is_large) + ("-DWIDE",) * has_64_bit_lanes(self.kernel, self.plan.vector)
-        return RenderedKernel(source, tuple(self.signature.slots), self.threaded, flags)
+        return RenderedKernel(source, tuple(self.signature.slots), self.plan.threads, flags)
 
     def _end_function(self, header: str) -> str:
         lines, self.body = self.body.scopes[0].lines, CFunctionBody(self.kernel, self.plan.vector, self.signature)

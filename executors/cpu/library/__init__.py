@@ -58,6 +58,7 @@ _RULES: dict[str, Callable[[Node, Fused], CCall | str]] = {
     **dict.fromkeys(matmul.OPS, matmul.lower),
     **dict.fromkeys(attention.OPS, attention.lower),
     quantized.INTEGER_PRODUCT: quantized.lower_integer_product,
+    quantized.INT4_PRODUCT: quantized.lower_int4_product,
     **convolution.RULES,
     **pooling.RULES,
     **recurrence.RULES,

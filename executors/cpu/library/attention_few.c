@@ -176,7 +176,7 @@ static void combine(const arguments *m, i64 index, i64 chunks) {
   for (i64 d = 0; d < features; d += LANES) {
     vec sum = {0};
     for (i64 c = 0; c < chunks; c++) sum += first[c * apart + width + 2] * load(first + c * apart + d);
-    OF_TYPE(store_, STREAMED)(out + d, 1, rounded(sum * factor), least(LANES, features - d));
+    store_rounded(out + d, sum * factor, least(LANES, features - d));
   }
 }
 

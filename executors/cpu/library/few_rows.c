@@ -181,13 +181,8 @@ static void stage_a(const part *p, i64 start, int is_paired) {
     float *to = p->a + r * p->a_stride;
     const float *from = p->call->read_a ? to : m->a.first + start + r * m->a.row_stride;
     for (i64 k = 0; k < p->depth; k += STEP) {
-      vec x = load_some(from + k, p->depth - k), y = load_some(from + k + LANES, p->depth - k - LANES);
-      // These rounds rotate the lowest bit of each position to the top.
-      UNROLLED for (int round = 1; round < LANES; round *= 2) if (is_paired) {
-        const vec low = INTERLEAVE(x, y, LOW_HALVES);
-        y = INTERLEAVE(x, y, HIGH_HALVES), x = low;
-      }
-      store(to + k, x), store(to + k + LANES, y);
+      const vec x = load_some(from + k, p->depth - k), y = load_some(from + k + LANES, p->depth - k - LANES);
+      store(to + k, is_paired ? every_other(x, y, 0) : x), store(to + k + LANES, is_paired ? every_other(x, y, 1) : y);
     }
   }
 }

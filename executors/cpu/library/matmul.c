@@ -163,7 +163,8 @@ int kernel(const arguments *call) {
   const products *m = &call->products;
   if (m->rows == 0) return 0;
   if (call->few_rows && m->rows <= call->few) {
-    const word *other = (const word *)&call->few_rows + call->few_rows;
+    word *other = (word *)&call->few_rows + call->few_rows;
+    other[1].i = call->threads;
     return ((int (*)(const word *))other->p)(other + 1);
   }
   if (call->packed) pack_once(call);

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 
 from sferic.executors.cpu.library.fused import Fused
 from sferic.executors.cpu.library.sources import (
@@ -187,9 +187,11 @@ def _few_rows(product: Product, fused: Fused) -> CCall:
 def _many_rows(product: Product, fused: Fused) -> CCall:
     (addend, finish), a, b = _ending(product, fused), fused.stored(product.a), fused.stored(product.b)
     functions = fused.reader(product.a), fused.reader(product.b), finish
-    may_have_few = product.suits_few_rows and not known_at_least(product.rows.size, FEW_ROWS + 1)
-    few_rows = nested(_few_rows(product, fused)) if may_have_few else None
-    return tiled(product, fused, (a, b, addend), functions, b.dtype.itemsize if b else 0, unit("panels"), few_rows)
+    arguments = product, fused, (a, b, addend), functions, b.dtype.itemsize if b else 0, unit("panels")
+    if not product.suits_few_rows or known_at_least(product.rows.size, FEW_ROWS + 1):
+        return tiled(*arguments)
+    few = _few_rows(product, fused)
+    return evolve(tiled(*arguments, nested(few)), shared_work=few.shared_work, excess=product.rows.size - FEW_ROWS)
 
 
 def tiled(

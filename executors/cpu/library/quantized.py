@@ -1,4 +1,4 @@
-"""Torch's ops for integer weights: the packed ones as plain products with a reader, and int8 by int8 in integers."""
+"""Torch's ops for integer weights: the packed ones, and int8 by int8 in integers."""
 
 import functools
 from collections.abc import Callable
@@ -9,18 +9,29 @@ from attrs import evolve
 
 from sferic.executors.cpu.library import matmul
 from sferic.executors.cpu.library.fused import Fused
-from sferic.executors.cpu.library.sources import BlockFunction, has_matrix_instructions, has_wide_vectors, unit
-from sferic.executors.cpu.native import CCall
+from sferic.executors.cpu.library.sources import (
+    FLOATS,
+    LANES,
+    BlockFunction,
+    c_call,
+    has_matrix_instructions,
+    has_wide_vectors,
+    streaming,
+    unit,
+)
+from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.executors.fusion.indices import exact_quotient
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.terms import Term, cast, narrow, reshape, term, where
-from sferic.ir.sizes import Dim
+from sferic.ir.sizes import Dim, minimum
 from sferic.ir.values import Value
 
 INTEGER_PRODUCT = "aten._int_mm.default"
-_FEW_INT4_ROWS = 20
+INT4_PRODUCT = "aten._weight_int4pack_mm_for_cpu.default"
+_MANY_INT4_ROWS = 40
+_INT4_BAND = constant("int4.c", "BAND")
 
 
 def _by_int8(x: Value, weight: Value, scales: Value) -> Any:
@@ -31,13 +42,12 @@ def _by_int8(x: Value, weight: Value, scales: Value) -> Any:
 def _by_int4(x: Value, weight: Value, group: int, scales_and_zeros: Value) -> Any:
     """The columns lie in blocks. In each, the bytes of one row hold a first half in their low bits, and a second above.
 
-    That leaves a reader short runs, so with few rows torch's own kernel is faster, where it has one in vectors.
+    That leaves a reader short runs, which pay only over many rows. int4.c takes the calls that may have fewer.
     """
     half, (columns, depth) = _half_block(), (weight.shape[0], x.shape[1])
     if half is None or weight.type.symbols or columns % (2 * half) or not weight.tensor.is_contiguous:
         return None
-    has_few_rows = x.dtype == torch.bfloat16 and known_at_least(_FEW_INT4_ROWS, x.shape[0])
-    if has_few_rows or scales_and_zeros.shape != (depth // group, columns, 2):
+    if not known_at_least(x.shape[0], _MANY_INT4_ROWS) or scales_and_zeros.shape != (depth // group, columns, 2):
         return None
     blocks, groups = columns // (2 * half), depth // group
     packed = Term(prims.permute(reshape(weight, (blocks, groups, group, 1, half)), (1, 2, 0, 3, 4)), torch.int32)
@@ -65,9 +75,26 @@ FORMS: dict[str, Callable[[Node], Any]] = {
     name: lambda node, form=form: form(*node.args) if has_wide_vectors() else None  # type: ignore[misc]
     for name, form in (
         ("aten._weight_int8pack_mm.default", _by_int8),
-        ("aten._weight_int4pack_mm_for_cpu.default", _by_int4),
+        (INT4_PRODUCT, _by_int4),
     )
 }
+
+
+def lower_int4_product(node: Node, fused: Fused) -> CCall | str:
+    """A product with torch's packed int4 weights, as int4.c takes it."""
+    x, weight, group, scales_and_zeros = node.args
+    (rows, depth), columns = x.shape, weight.shape[0]
+    if not has_wide_vectors() or (half := _half_block()) is None:
+        return "torch packs the weights in a layout for this processor"
+    if weight.type.symbols or type(group) is not int or group % LANES or depth % group or columns % (2 * half):
+        return "the weight's sizes vary, or are not whole blocks"
+    if scales_and_zeros.shape != (depth // group, columns, 2) or not x.dtype == scales_and_zeros.dtype in FLOATS:
+        return "the scales don't fit the weight"
+    if x.strides[1] != 1 or not all(each.tensor.is_contiguous for each in (weight, scales_and_zeros, node.output)):
+        return "an operand is not contiguous"
+    words = rows, columns, depth, group, half, x, x.strides[0], weight, scales_and_zeros, node.output
+    scratch = Scratch(4 * minimum(rows, _INT4_BAND) * depth, per_thread=True)
+    return streaming(c_call("int4", *words, scratch), x.dtype, columns * depth)
 
 
 def lower_integer_product(node: Node, fused: Fused) -> CCall | str:

@@ -9,7 +9,6 @@ from attrs import evolve, frozen
 
 from sferic.executors.cpu.native import CCall, TranslationUnit, constant
 from sferic.executors.cpu.native.compiler import cpu_description
-from sferic.executors.cpu.native.plan import THREADS
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value
 
@@ -63,12 +62,12 @@ def streaming(call: CCall, dtype: torch.dtype, work: Dim, *defines: str) -> CCal
     """The call of a kernel that includes streams.h, built for elements of `dtype`. A team can share its `work`."""
     optimised = ("-O2", "-fno-tree-vectorize")  # below that, gcc keeps the sums of such loops in memory
     macros = (f"-D{define}" for define in (f"STREAMED={_STREAMED[dtype]}", *defines))
-    return evolve(call, flags=(*call.flags, *optimised, *macros), shared_work=work)
+    return evolve(call, flags=(*call.flags, *optimised, *macros), shared_work=work, excess=0)
 
 
 def nested(call: CCall) -> BlockFunction:
-    """A whole call, as an argument of the kernel that may make it."""
-    return BlockFunction(call.unit, (THREADS, *call.arguments))
+    """A whole call, as an argument of the kernel that may make it. That one fills in the threads."""
+    return BlockFunction(call.unit, (0, *call.arguments))
 
 
 @functools.cache

@@ -21,24 +21,29 @@ INLINE vec widen_some(const element *p, i64 count) {
 
 // Straight from memory, an extension is one operation.
 #if defined(AVX512) || defined(AVX2)
-#define EXTENSION(type, instruction, result)                                    \
-  INLINE vec stream_##type(const type *p) {                                      \
-    vi32 v;                                                                     \
-    __asm__(instruction " %1, %0" : "=v"(v) : "m"(*(const type(*)[LANES])p));   \
-    return result;                                                              \
+#define EXTENSION(name, type, instruction)                                    \
+  INLINE vi32 name(const type *p) {                                           \
+    vi32 v;                                                                   \
+    __asm__(instruction " %1, %0" : "=v"(v) : "m"(*(const type(*)[LANES])p)); \
+    return v;                                                                 \
   }
-EXTENSION(bf16, "vpmovzxwd", (vec)((vu32)v << 16))
-EXTENSION(f16, "vcvtph2ps", (vec)v)
-EXTENSION(i8, "vpmovsxbd", CONVERT(v, vec))
-EXTENSION(u8, "vpmovzxbd", CONVERT(v, vec))
-#define stream_f32 load
-#define widen OF_TYPE(stream_, STREAMED)
+EXTENSION(extend_bytes, u8, "vpmovzxbd")
+EXTENSION(extend_signed_bytes, i8, "vpmovsxbd")
+EXTENSION(extend_words, u16, "vpmovzxwd")
+EXTENSION(extend_halves, f16, "vcvtph2ps")
+#define stream_f32(p) load(p)
+#define stream_bf16(p) (vec)((vu32)extend_words(p) << 16)
+#define stream_f16(p) (vec) extend_halves(p)
+#define stream_i8(p) CONVERT(extend_signed_bytes(p), vec)
+#define stream_u8(p) CONVERT(extend_bytes(p), vec)
+INLINE vec widen(const element *p) { return OF_TYPE(stream_, STREAMED)(p); }
 #else
-#define widen(p) widen_some(p, LANES)
+INLINE vi32 extend_bytes(const u8 *p) { return load_u8(p, 1, LANES); }
+INLINE vec widen(const element *p) { return widen_some(p, LANES); }
 #endif
 
 #define fit_f32(x) (x)
-#define rounded(x) OF_TYPE(fit_, STREAMED)(x)
+#define store_rounded(p, x, count) OF_TYPE(store_, STREAMED)(p, 1, OF_TYPE(fit_, STREAMED)(x), count)
 
 // Or gcc would load it again for each use.
 INLINE vec in_register(vec x) {
@@ -48,13 +53,22 @@ INLINE vec in_register(vec x) {
   return x;
 }
 
+// The lanes of `x` and then `y`, in an order that is known when compiling.
+INLINE vec pick(vec x, vec y, vi32 order) {
+#ifdef __clang__
+  vec picked;
+  UNROLLED EACH_LANE(LANES) picked[lane] = order[lane] < LANES ? x[order[lane] % LANES] : y[order[lane] % LANES];
+  return picked;
+#else
+  return __builtin_shuffle(x, y, order);
+#endif
+}
+
+INLINE vec every_other(vec x, vec y, const int first) { return pick(x, y, 2 * LANE_NUMBERS + first); }
+
 // `x` in the lanes whose number lacks the bit `span`, and `y` in the others.
 INLINE vec alternate(vec x, vec y, const int span) {
-#ifdef __clang__
-  return where_f32((LANE_NUMBERS & span) != 0, y, x);
-#else
-  return __builtin_shuffle(x, y, LANE_NUMBERS + (((LANE_NUMBERS & span) != 0) & LANES));
-#endif
+  return pick(x, y, LANE_NUMBERS + (((LANE_NUMBERS & span) != 0) & LANES));
 }
 
 // Halves the number of vectors, by adding the lanes that are `span` apart.

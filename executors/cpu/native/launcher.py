@@ -204,10 +204,11 @@ class _LauncherWriter:
         positions = {_ZERO: 0, "table": 1, THREADS.text if self.has_threads else "1": 2}
         for step in self.plan.steps:
             arguments = self._terms(step)
-            self._append(step.call.unit, step.role, len(arguments))
+            excess = positions.setdefault(str(step.call.excess) if step.role else _ZERO, len(positions))
+            self._append(step.call.unit, step.role, excess, len(arguments))
             for first, second, offset in arguments:
                 self._append(*(positions.setdefault(term, len(positions)) for term in (first, second)), offset)
-        self._append(0, Role.OUTSIDE, 0)
+        self._append(0, Role.OUTSIDE, 0, 0)
         return _RUNNER, list(positions)
 
     def _append(self, *words: int | _Pointee) -> None:

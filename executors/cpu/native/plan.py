@@ -36,6 +36,7 @@ class CCall:
     passed as the address of its `kernel` symbol, so that code which several kernels share is built once.
 
     A kernel with `shared_work`, its number of multiplications, never fails and accepts IN_TEAM as the thread count.
+    Any other can be in a team only if it starts no threads. Each holds in the calls where `excess` is at most 0.
     """
 
     name: str
@@ -44,6 +45,7 @@ class CCall:
     flags: tuple[str, ...] = ()
     threaded: bool = True
     shared_work: Dim | None = None
+    excess: Dim = 1
 
     @property
     def unit(self) -> TranslationUnit:
@@ -185,7 +187,8 @@ def plan(node: Node, lower: Lowering) -> RunPlan:
 def _member(kernel: Node, call: CCall, placements: dict[Value, Placement]) -> Member:
     reads, writes = ({placements[v].root for v in side if v.is_tensor} for side in (kernel.inputs, kernel.outputs))
     work = None if call.shared_work is None else size_hint(call.shared_work)
-    return Member(call.threaded, work, reads, writes, bool(kernel.writes))
+    may_join = isinstance(call.excess, Size) or call.excess <= 0
+    return Member(may_join, work, reads, writes, bool(kernel.writes))
 
 
 def _placements(graph: Graph) -> dict[Value, Placement]:

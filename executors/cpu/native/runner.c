@@ -1,8 +1,7 @@
 // Calls the kernels of a run one after the other. `teams.py` says which of them share one parallel region.
 //
-// The table is fixed when the run is built. Each step is a kernel's address, its role, its number of arguments, and
-// then three words for each argument: two positions in this call's values and a constant, whose sum is the argument.
-// A step with no kernel ends the table.
+// The table is fixed when the run is built. Each argument of a step is three words: two positions in this call's
+// values and a constant, whose sum is the argument. A step with no kernel ends the table.
 #include "abi.h"
 
 // The bits of a role. A step that has none runs outside any team.
@@ -12,7 +11,9 @@ enum { BY_LEADER = 1, BY_ALL = 2, AFTER_BARRIER = 4 };
 
 typedef struct {
   int (*kernel)(const word *);
-  int64_t role, count;
+  int64_t role;
+  int64_t excess;  // the position of a value. In a call where that is above 0, the step has no role
+  int64_t count;
   int64_t terms[][3];
 } step;
 
@@ -25,6 +26,8 @@ typedef struct {
 int sched_yield(void);
 
 static const step *next(const step *s) { return (const step *)(s->terms + s->count); }
+
+static int64_t role(const step *s, const word *values) { return values[s->excess].i > 0 ? 0 : s->role; }
 
 static void evaluate(const step *s, const word *values, word *arguments) {
   for (int64_t i = 0; i < s->count; i++)
@@ -47,7 +50,7 @@ static void wait_for(team *shared, int64_t arrivals) {
 // One thread's way through a team's steps. Only the leader's can fail, and the rest are then passed over.
 static void take_part(const step *s, const word *values, team *shared) {
   const int64_t is_leader = omp_get_thread_num() == 0, size = omp_get_num_threads();
-  for (int64_t arrivals = 0; s->role; s = next(s)) {
+  for (int64_t arrivals = 0; role(s, values); s = next(s)) {
     const int is_mine = is_leader || s->role & BY_ALL;
     word arguments[s->count];
     if (is_mine) evaluate(s, values, arguments);
@@ -62,12 +65,12 @@ static void take_part(const step *s, const word *values, team *shared) {
 int kernel(const word *values) {
   for (const step *s = values[1].p; s->kernel;) {
     int status;
-    if (s->role) {
+    if (role(s, values) & BY_ALL) {
       team shared = {0};
 #pragma omp parallel num_threads(values[2].i)
       take_part(s, values, &shared);
       status = shared.status;
-      while (s->role) s = next(s);
+      while (role(s, values)) s = next(s);
     } else {
       word arguments[s->count];
       evaluate(s, values, arguments);

@@ -69,8 +69,9 @@ class _RunBuilder:
     backward pass would keep every saved tensor, and a loop all the results of the ops moved in front of the run.
     """
 
-    def __init__(self, views: OutsideViews, lifetimes: Lifetimes, graph_inputs: Set[Value]) -> None:
+    def __init__(self, views: OutsideViews, lifetimes: Lifetimes, graph_inputs: Set[Value], frees_inputs: bool) -> None:
         self.views, self.lifetimes, self.graph_inputs = views, lifetimes, graph_inputs
+        self.frees_inputs = frees_inputs
         self.members: dict[Value | int, Node] = {}  # in order; a view is keyed by its output, so that it joins once
         self.made: dict[Value, Placement] = {}
         self.is_closed = False
@@ -100,7 +101,7 @@ class _RunBuilder:
     def note_ends(self, node: Node, position: int) -> None:
         """Count what the run holds and nothing needs after this node."""
         for storage in self._held.intersection(self.lifetimes.touched(node)):
-            if self.lifetimes.end(storage) == position:
+            if self.lifetimes.end(storage) == position and (self.frees_inputs or storage not in self.graph_inputs):
                 self._spent_bytes += estimated_bytes(storage)
                 self._has_spent_symbolic |= bool(storage.type.symbols) and storage not in self.graph_inputs
         self.is_closed |= self._spent_bytes > SLACK_BYTES
@@ -140,7 +141,8 @@ def form_runs(graph: Graph) -> Graph:
     last_read = {value: max(positions, default=-1) for value, positions in users(graph).items()}
     views: OutsideViews = {}
     nodes: list[Node] = []
-    new_run = functools.partial(_RunBuilder, views, Lifetimes(graph), set(graph.inputs))
+    frees_inputs = graph.name == "backward"  # those of any other graph are held by its caller
+    new_run = functools.partial(_RunBuilder, views, Lifetimes(graph), set(graph.inputs), frees_inputs)
     run = new_run()
 
     def close(position: int) -> _RunBuilder:

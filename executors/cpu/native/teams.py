@@ -2,6 +2,8 @@
 
 Every thread of a team calls the kernels that can be shared, and the leader alone calls those too small for threads.
 A barrier stands only where a kernel needs another's result. So several projections of one input are one piece of work.
+
+With symbolic sizes, a kernel may be too large for its role in some calls. It then stands between two teams.
 """
 
 import enum
@@ -29,7 +31,7 @@ class Role(enum.IntFlag):
 class Member:
     """A kernel of a run, with the roots of the tensors that it touches."""
 
-    threaded: bool
+    may_join: bool
     shared_work: int | None  # in multiplications, if a team can share it
     reads: Set[Value]
     writes: Set[Value]
@@ -39,7 +41,7 @@ class Member:
 def roles(members: Sequence[Member]) -> list[Role]:
     """A role for each kernel. One that starts threads of its own stands between teams."""
     found: list[Role] = []
-    for can_join, group in itertools.groupby(members, lambda each: each.shared_work is not None or not each.threaded):
+    for can_join, group in itertools.groupby(members, lambda each: each.may_join):
         stretch = list(group)
         works = [member.shared_work for member in stretch if member.shared_work is not None]
         is_team = can_join and len(works) > 1 and sum(works) > _WORTH_THREADS * len(works)

@@ -103,3 +103,16 @@ def test_a_team_gives_the_same_bits_whatever_its_size_and_reports_an_error():
     finally:
         torch.set_num_threads(before)
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+def test_a_team_breaks_up_as_a_symbolic_batch_grows():
+    def inputs(rows):
+        return randn(rows, 200), randn(5, 200), torch.arange(rows) % 5, *randn(3, 300, 200) / 16
+
+    fast, before = compiled(block, *inputs(3), dynamic={0: [0], 2: [0]}), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        for rows in (3, 8, 9, 300):
+            assert_matches(fast, block, *inputs(rows))
+    finally:
+        torch.set_num_threads(before)

@@ -28,7 +28,7 @@ def test_int8_weights(rows, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("rows", "columns"), [(21, 128), (21, 48), (2, 128)])
+@pytest.mark.parametrize(("rows", "columns"), [(41, 128), (21, 48), (1, 128), (2, 64), (39, 192)])
 def test_int4_weights(rows, columns, dtype):
     def product(x, weight, scales):
         return torch.ops.aten._weight_int4pack_mm_for_cpu(x, weight, 32, scales)
@@ -36,7 +36,7 @@ def test_int4_weights(rows, columns, dtype):
     weight = torch.ops.aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (columns, 96), dtype=torch.int32), 1)
     args = randn(rows, 96, dtype=dtype), weight, randn(3, columns, 2, dtype=dtype)
     fast = checked(product, *args, tolerance=max(torch.finfo(dtype).eps, 1e-5))
-    if (rows, columns) == (21, 128):
+    if columns != 48:
         assert len(library_ops(fast)) == 1 and most_elements_made(fast) < columns * 96
 
 

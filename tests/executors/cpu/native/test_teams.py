@@ -14,7 +14,7 @@ LETTERS = {
 
 
 def small(reads, writes):
-    return Member(False, None, set(reads), set(writes))
+    return Member(True, None, set(reads), set(writes))
 
 
 def shared(reads, writes, work=10**6, overwrites=False):
@@ -22,7 +22,7 @@ def shared(reads, writes, work=10**6, overwrites=False):
 
 
 def threaded(reads, writes):
-    return Member(True, None, set(reads), set(writes))
+    return Member(False, None, set(reads), set(writes))
 
 
 CASES = {
