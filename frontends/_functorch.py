@@ -28,7 +28,7 @@ def _in_transforms(name: str) -> Any:
 # --- Wrappers
 
 is_wrapper = _native("is_functorch_wrapped_tensor")
-_is_batched, _batch_axis, _inside = map(_native, ("is_batchedtensor", "maybe_get_bdim", "get_unwrapped"))
+is_batched, _batch_axis, _inside = map(_native, ("is_batchedtensor", "maybe_get_bdim", "get_unwrapped"))
 
 
 def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
@@ -36,7 +36,7 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
     if not is_wrapper(tensor):
         return tensor, list(range(tensor.ndim))
     plain, axes = unwrap(_inside(tensor))
-    if _is_batched(tensor):
+    if is_batched(tensor):
         del axes[_batch_axis(tensor)]
     return plain, axes
 

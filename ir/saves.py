@@ -45,6 +45,7 @@ class SavedTensor:
     item: int = 0  # its index in a list argument, or among the results
     is_itself: bool = False
     is_certain: bool = True  # False if the op was never seen to run, and only may save it
+    is_kept: bool = False  # the op stands in a selective checkpoint, which doesn't run it again
     # `locate_saves`, in transforms/autograd/exposure.py, fills in the rest.
     is_overwritten: bool = False  # the function writes to it afterwards, so eager's backward raises
     exposed: ExposedTensor | None = None  # the input or output whose memory it lies in

@@ -111,7 +111,7 @@ class AliasTable:
         assert alias.parent is not None
         source = alias.parent.value
         if alias.view_node is None:
-            return self._with_history(self.untracked(source), alias.history)
+            return self.with_history(self.untracked(source), alias.history)
         if alias.is_strided:
             return self._strided(alias)
         path, start = self._path(alias), len(self.builder.nodes)
@@ -152,7 +152,7 @@ class AliasTable:
             base, path = self._from_base(member)
             if bases:
                 value = self._write_into(base, self.untracked(base.value), self.untracked(value), path)
-                value = self._with_history(value, base.value if base.value.requires_grad else None)
+                value = self.with_history(value, base.value if base.value.requires_grad else None)
             else:
                 value = self._write_into(base, base.value, value, path)
                 storage.tracked |= value.requires_grad and base.parent is None
@@ -224,10 +224,10 @@ class AliasTable:
         # It reads real addresses. As a check, it stays ahead of writes to inputs, and outside CUDA graphs.
         self.builder.append(Node(memory.overlay, args, (seen,), self.builder.source, Effect.CHECK))
         other.storage.version += 1
-        other.value = self._with_history(seen, old if old.requires_grad else None)
+        other.value = self.with_history(seen, old if old.requires_grad else None)
         other.version = other.storage.version
 
-    def _with_history(self, value: Value, history: Value | None) -> Value:
+    def with_history(self, value: Value, history: Value | None) -> Value:
         if history is None:
             return value
         grafted: Value = memory.graft(value, history)

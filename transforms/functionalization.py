@@ -18,7 +18,7 @@ from sferic.ir.facts import assuming, known_at_least, known_equal
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.inference import out_of_place, without_out, writes_of
 from sferic.ir.operators import Op, active_builder, aten, prims
-from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, leaf
+from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, leaf, with_data
 from sferic.ir.ops.memory import apply, depends_on_layout, own, unversioned, update
 from sferic.ir.regions import Region
 from sferic.ir.rewriting import as_tuple, inline, rewrite
@@ -82,7 +82,7 @@ class _Functionalizer:
                 self.builder.append(self.with_current_args(node))
             if has_data and (node.writes or not node.aliases) and any(out.requires_grad for out in node.outputs):
                 # A checkpoint runs again in backward, and so reads all its arguments then.
-                saved = None if node.saves is None or checkpoints else [each.value_in(node) for each in node.saves]
+                saved = None if node.saves is None or checkpoints else _saved_outside_inputs(node)
                 for value in node.inputs + node.outputs if saved is None else filter(None, saved):
                     self.table.alias(value).storage.saved = True
 
@@ -107,6 +107,11 @@ class _Functionalizer:
         if node.op in traits.detaches:
             alias = table.derive(node.output, table.untracked(table.current(parent)), parent, None)
             alias.is_data = node.op == unversioned
+            return
+        if node.op == with_data:
+            history = table.read(node.args[1]) if node.output.requires_grad else None
+            value = table.with_history(table.untracked(table.current(parent)), history)
+            table.derive(node.output, value, parent, None).history = history
             return
         node = self.with_current_args(node)
         aliases = [table.derive(output, output, parent, node) for output in node.outputs]
@@ -185,6 +190,11 @@ class _Functionalizer:
         outputs = (*[node.outputs[at] for at in kept], *changed)
         saves = saves_of_applied(node, len(args) - len(node.args))
         return self.builder.append(Node(apply, args, outputs, node.source, node.effect, saves=saves)).outputs
+
+
+def _saved_outside_inputs(node: Node) -> list[Value | None]:
+    """Backward reads an exposed input as it is by then, so a later write to one does no harm."""
+    return [each.value_in(node) for each in node.saves or () if not each.exposed or each.exposed.is_output]
 
 
 def _inline_impure_regions(graph: Graph) -> Graph:

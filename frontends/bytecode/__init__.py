@@ -25,6 +25,7 @@ From the top down, each importing only from those below it (the interpreter is p
     containers.py     guards and effects for outside dicts, lists, deques and sets
     outside.py        the path of each outside object, with the call's guards, inputs and effects
     recorder.py       the recorder of tensor ops, extended with tensors' attributes and torch's global state
+    save_policy.py    which ops a selective checkpoint saves
     rehearsal.py      how to take a trace back, so that a user's pass applies to that call too
     forecast.py       how large the graph will grow, judged by the loops that are running
     frames.py         interpreted frames, and real frames and generators that stand for them

@@ -181,6 +181,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
         inputs=tuple(path for path, _ in outside.inputs),
         conditions=tuple(recorder.conditions),
         written=written,
+        thawed=recorder.thawed,
         overlaps=overlaps,
         tracks_gradients=tracked,
         autocast=recorder.state.autocast,

@@ -115,6 +115,10 @@ class Recipes:
                 shell = shell_of(value, recorder.shape(value))
                 handle = [GraphOutput(recorder.output(value))] if value.requires_grad else []
             return self._add(make_wrapper, self.operand(shell), Constant({}), *handle)
+        if cls is Tensor and self.outside.recorder.is_unused_leaf(value):
+            plain = self._allocate(value.requires_grad_(False))
+            value.requires_grad_()
+            return self._add(Tensor.requires_grad_, plain)
         if isinstance(value, torch.Tensor) or self.outside.recorder.knows(value):
             output = GraphOutput(self.outside.recorder.output(value))
             flags = _flag_restorer(self.outside, value) if isinstance(value, torch.Tensor) else None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -16,6 +16,7 @@ from attrs import evolve
 from sferic.frontends._functorch import is_wrapper
 from sferic.frontends._torch import AMBIENT, DEVICE_GETTERS, active_transform, default_devices
 from sferic.frontends.bytecode.rehearsal import Rehearsal, has_history
+from sferic.frontends.bytecode.save_policy import SavePolicy
 from sferic.frontends.recording import Recorder, concrete
 from sferic.frontends.recording.calls import ObservedCall, OverloadInfo
 from sferic.ir import traits
@@ -23,6 +24,7 @@ from sferic.ir._torch import ATTENTION, any_autocast, count_dispatch_modes, is_d
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op
 from sferic.ir.ops.memory import unversioned
+from sferic.ir.saves import SavedTensor
 
 OUTSIDE: Any = object()  # the attribute belongs to the outside object, not to the tensor's place in the graph
 
@@ -43,6 +45,7 @@ class TorchRecorder(Recorder):
     open_blocks = 0  # such as autocast's, which were entered unrecorded, less those that were left
     goes_backward = False  # a backward has begun inside the call
     rehearsal: Rehearsal | None = None
+    save_policy: SavePolicy | None = None  # of the selective checkpoint that is running
 
     def __enter__(self) -> Self:
         self.state = GlobalState()
@@ -60,8 +63,18 @@ class TorchRecorder(Recorder):
     def _execute(
         self, info: OverloadInfo, call: ObservedCall | None, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        if call is None or self.rehearsal is None:
+        with self._rehearsing(info, call), self.save_policy or nullcontext():
             return super()._execute(info, call, args, kwargs)
+
+    def _saves(self, call: ObservedCall, writes: tuple[int, ...]) -> tuple[SavedTensor, ...]:
+        saves = super()._saves(call, writes)
+        is_kept = self.save_policy is not None and self.save_policy.keeps
+        return tuple(evolve(saved, is_kept=True) for saved in saves) if is_kept else saves
+
+    def _rehearsing(self, info: OverloadInfo, call: ObservedCall | None) -> AbstractContextManager[Any]:
+        """Get ready to take an op back, and give the context to run it in."""
+        if call is None or self.rehearsal is None:
+            return nullcontext()
         if info.op.schema.random or not info.is_aten:
             self.rehearsal.before_draw([*call.real, *(tensor for _, tensor in call.tensors)])
         declared = info.written(call.args)
@@ -72,8 +85,7 @@ class TorchRecorder(Recorder):
             self.rehearsal.before_write(tensor)
         # Nothing could take the write off a history again, and nobody goes backward through a rehearsal.
         extends_history = info.is_aten and inputs and len(inputs) == len(written) and all(map(has_history, inputs))
-        with torch.no_grad() if extends_history else nullcontext():
-            return super()._execute(info, call, args, kwargs)
+        return torch.no_grad() if extends_history else nullcontext()
 
     def has_tensor_ops(self, since: int = 0) -> bool:
         return any(value.is_tensor for node in self.builder.nodes[since:] for value in (*node.outputs, *node.inputs))
@@ -116,21 +128,7 @@ class TorchRecorder(Recorder):
                 return OUTSIDE
             if name == "grad" and (value is None or self.goes_backward):  # if it outlives the call, see `Histories`
                 return setattr(tensor, name, value)
-            if name == "requires_grad" and self.can_set_requires_grad(tensor, value):
-                return setattr(tensor, name, value)
-            if name == "data" and self._is_alias(tensor, value):
-                return None  # the last step of `tensor.data += ...`
         return self.give_up(f"a tensor's `{name}` is set", setattr, tensor, name, value)
-
-    def _is_alias(self, tensor: torch.Tensor, other: Any) -> bool:
-        if not isinstance(other, torch.Tensor) or self.value(other) is None or self.is_input(other):
-            return False
-        with self.paused():
-            return tensor.dtype == other.dtype and tensor.is_set_to(other)
-
-    def can_set_requires_grad(self, tensor: torch.Tensor, flag: Any) -> bool:
-        """Whether the flag stays as it is, or makes a leaf of a tensor that the call has computed."""
-        return flag is tensor.requires_grad or (flag is True and not self.is_input(tensor))
 
 
 def _is_custom(node: Node) -> bool:

@@ -98,6 +98,7 @@ class Boundary:
     inputs: tuple[AccessPath, ...] = ()
     conditions: tuple[Condition, ...] = ()  # on the symbols in the inputs' types; each prints as Python
     written: tuple[int, ...] = ()  # the inputs whose memory the graph writes to
+    thawed: tuple[int, ...] = ()  # the inputs that are made to require grad before the graph runs
     overlaps: tuple[tuple[int, ...], ...] = ()  # groups of inputs that share memory with a written one
     tracks_gradients: bool = False  # if so, inputs overlap as soon as they share a storage
     autocast: tuple[str, ...] = ()  # the device types whose autocast is on at entry

@@ -7,7 +7,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 
 from sferic.frontends._torch import IMPLIED_BY_TENSOR_CHECKER, kinds_of, tensor_checker
 from sferic.frontends.guards.boundary import (
@@ -222,8 +222,9 @@ class _EntryEmitter(_PathEmitter):
             with self.block("try"):
                 names = self.check_all(inputs, examples)
             self.line("except Exception as error:", "    return raised(error)")
-            self.line("try:", f"    outputs = run({', '.join(names)})")
-            self.line("except Miss as miss:", "    return missed(miss)")
+            flags = [f"{names[at]}.requires_grad" for at in self.boundary.thawed]
+            self.line(*(f"{flag} = True" for flag in flags), "try:", f"    outputs = run({', '.join(names)})")
+            self.line("except Miss as miss:", *(f"    {flag} = False" for flag in flags), "    return missed(miss)")
             self.line("report.hits += 1", "report.last = program")
             for position, call in enumerate(self.boundary.epilogue):
                 self.line(f"m{position} = {self.call(call)}")
@@ -232,7 +233,8 @@ class _EntryEmitter(_PathEmitter):
     def check_all(self, inputs: Sequence[Value], examples: Sequence[Any]) -> list[str]:
         """Write the guards, and read all that the program and the epilogue need. Returns the inputs' variables."""
         boundary = self.boundary
-        triples = zip(boundary.inputs, inputs, examples, strict=True)
+        at_entry = [_frozen(value) if at in boundary.thawed else value for at, value in enumerate(inputs)]
+        triples = zip(boundary.inputs, at_entry, examples, strict=True)
         tensors = [(path, value.tensor, example) for path, value, example in triples if value.is_tensor]
         guards = self.needed_guards({path for path, _, _ in tensors})
         operands = [operand for call in boundary.epilogue for operand in call.args] + [boundary.result]
@@ -390,6 +392,10 @@ class _EntryEmitter(_PathEmitter):
         if call.function is make_dict:
             return f"{{{', '.join(f'{key}: {value}' for key, value in zip(args[::2], args[1::2], strict=True))}}}"
         return f"{self.constant(call.function)}({', '.join(args)})"
+
+
+def _frozen(value: Value) -> Value:
+    return Value(value.name, evolve(value.tensor, requires_grad=False))
 
 
 def _as_at_entry(tensor: torch.Tensor, kind: TensorType) -> torch.Tensor:

@@ -162,4 +162,4 @@ class FuncTransforms(TorchFunctionMode):
 def _loops_over_attention(args: Sequence[Any]) -> bool:
     """The CPU's fused attention has no batching rule, so `vmap` would call it for each sample in turn."""
     is_on_cpu = any(isinstance(arg, torch.Tensor) and arg.is_cpu for arg in args)
-    return is_on_cpu and _functorch.is_in_vmap() and torch.backends.cuda.math_sdp_enabled()  # type: ignore[no-untyped-call]
+    return is_on_cpu and _functorch.is_in_vmap() and torch.backends.cuda.math_sdp_enabled()

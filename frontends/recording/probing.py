@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sferic.frontends import _functorch
-from sferic.frontends._torch import Interceptor
+from sferic.frontends._torch import Interceptor, is_zero_tensor
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt, from_size
 from sferic.frontends.recording.tracker import ValueTracker
 from sferic.ir.inference import flatten_results
@@ -27,6 +28,7 @@ from sferic.ir.sizes import Dim, Size, evaluate, symbol, symbols_of
 # Far enough from small sizes that a quotient or a remainder differs too, yet inside most tables of positions.
 _PRIMES = (251, 257, 263, 269, 271, 277, 281, 283, 293, 307, 311, 313)
 _FLOAT_FACTOR = math.exp(-1 / 16)  # no formula gives this by chance, and a probability stays one
+_FACTORS = re.compile("linalg_(qr|svd|lu|lstsq|pinv|householder)")
 
 
 class Diverged(Exception):
@@ -143,10 +145,11 @@ class Probe:
         tensors = [item for item in flatten_results([args, *kwargs.values()]) if isinstance(item, Tensor)]
         if _functorch.is_bookkeeping(overload, tensors, kwargs):
             return overload(*args, **kwargs)
-        if "linalg" in overload.name() and any(size in self._sizes for t in tensors for size in t.shape[-2:]):
-            raise Diverged("the formulas of linear algebra differ between tall and wide matrices")
+        if _FACTORS.search(overload.name()) and any(size in self._sizes for size in tensors[0].shape[-2:]):
+            raise Diverged("the formulas of a factorization differ between tall and wide matrices")
         is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if overload is _functorch.LAZY_ZEROS:  # formulas look for these, and they need no memory
+        if overload is _functorch.LAZY_ZEROS or (overload.is_view and is_zero_tensor(tensors[0])):
+            # Formulas look for these, and they need no memory.
             result = overload(*args, **kwargs)
         else:
             with _functorch.faking(self._fake), torch.no_grad():  # hooks on saved tensors must not see the twins
@@ -207,14 +210,15 @@ class Probe:
         return dim * twin if self.symbols.hint(dim * twin) == real else None
 
     def _general_float(self, real: float, twin: float) -> Any:
-        """A symbolic float itself, or a constant times or over a count of elements, as in a mean."""
+        """A symbolic float itself, or a constant times or over a count of elements, as in a mean or a variance."""
         if twin in self._floats and self._floats[twin].hint == real:
             return self._floats[twin]
         for values in itertools.chain(*(itertools.combinations_with_replacement(self._sizes, n) for n in (1, 2))):
             count = from_size(self.symbols, math.prod(self._sizes[value] for value in values))
             hint = math.prod(self.symbols.hint(self._sizes[value]) for value in values)
-            if math.isclose(real * hint, twin * math.prod(values), rel_tol=1e-13):
-                return real * hint / count
+            for less in (0, 1):
+                if math.isclose(real * (hint - less), twin * (math.prod(values) - less), rel_tol=1e-13):
+                    return real * (hint - less) / (count - less)
             if math.isclose(real / hint, twin / math.prod(values), rel_tol=1e-13):
                 return real / hint * count
         return None

@@ -6,7 +6,7 @@ import torch
 
 from sferic.ir import traits
 from sferic.ir.graph import Node
-from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, leaf
+from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, leaf, with_data
 from sferic.ir.ops.memory import unversioned
 from sferic.ir.types import ObjectType
 from sferic.ir.values import Value, values_in
@@ -75,7 +75,13 @@ class Reach:
             for root in (roots.get(value, value) for value in node.inputs) if position in checkpoints else ():
                 if made_at.get(root, -1) < checkpoints[position]:
                     read_again.add(storages.get(root, root))
-            for target in _written_by(node):
+            if node.op == with_data:
+                root = roots.get(node.args[1], node.args[1])
+                if storages.get(root, root) in saved.keys() | read_again:
+                    return True
+            # Gradients in training don't depend on a norm's running statistics, or on its counter.
+            is_statistic = position in checkpoints and (node.op in traits.updates_statistics or _is_count(node))
+            for target in [] if is_statistic else _written_by(node):
                 root = roots.get(target, target)
                 storage, is_hidden = (
                     storages.get(root, root),
@@ -91,6 +97,10 @@ class Reach:
 def _views_made_by(node: Node) -> list[tuple[Value, Value]]:
     pairs = ((output, node.args[at]) for output, at in zip(node.outputs, node.aliases, strict=False) if at is not None)
     return [(output, source) for output, source in pairs if type(source) is Value]
+
+
+def _is_count(node: Node) -> bool:
+    return node.op.packet == "aten.add_" and node.args[0].dtype is torch.int64 and not node.args[0].ndim
 
 
 def _written_by(node: Node) -> list[Value]:

@@ -15,11 +15,11 @@ from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt
 from sferic.frontends.recording.symbols import Symbols
 from sferic.frontends.recording.types import fit, input_type, require_plain, require_resolved, specialize_symbols
 from sferic.frontends.recording.wrappers import is_wrapper_subclass
-from sferic.ir.builder import Builder
+from sferic.ir.builder import Builder, as_computed
 from sferic.ir.facts import Condition
 from sferic.ir.graph import Effect, Graph, Node, Source
 from sferic.ir.operators import Op, aten
-from sferic.ir.ops.autograd import leaf, placeholder
+from sferic.ir.ops.autograd import frozen_alias, leaf, placeholder, with_data
 from sferic.ir.rewriting import check_assumptions
 from sferic.ir.sizes import Size
 from sferic.ir.types import ObjectType, ScalarType, TensorType, Type
@@ -57,6 +57,8 @@ class ValueTracker:
         self.conditions: tuple[Condition, ...] = ()  # for the caller to guard, once finished
         self._inputs = _TensorMap()
         self._tensors = _TensorMap()
+        self._frozen = _TensorMap()  # what each tensor stood for until it stopped requiring grad
+        self._thawed: dict[int, Node] = {}  # by the position of an input: the node that gives it as it came, frozen
         self._detached: dict[str, Value] = {}
         self._objects: dict[int, tuple[object, Value]] = {}
         self._outputs: dict[Value, int] = {}
@@ -76,6 +78,11 @@ class ValueTracker:
     def input_writes(self) -> int:
         """How many writes to inputs there have been."""
         return len(self.builder.input_writes)
+
+    @property
+    def thawed(self) -> tuple[int, ...]:
+        """The positions of the inputs that require grad in the graph, but not yet when the call begins."""
+        return tuple(sorted(self._thawed))
 
     def fail(self, reason: str, transient: bool = False) -> None:
         self.builder.fail(reason, transient)
@@ -139,10 +146,46 @@ class ValueTracker:
     def is_input(self, tensor: torch.Tensor) -> bool:
         return self._inputs.get(tensor) is not None
 
+    def is_unused_leaf(self, tensor: torch.Tensor) -> bool:
+        """Whether the call has made this tensor require grad, and has done nothing with it since."""
+        value = self._tensors.get(tensor)
+        is_new = value is not None and not value.requires_grad and not self.is_input(tensor)
+        return is_new and tensor.requires_grad and is_own_leaf(tensor)
+
     def bind(self, tensor: torch.Tensor, value: Value) -> None:
         self._tensors.set(tensor, value)
         if is_wrapper_subclass(tensor):
             self.builder.handles.add(value.name)
+
+    def note_requires_grad(self, tensor: torch.Tensor, before: Value) -> None:
+        """The flag of a tensor that stood for `before` has just changed."""
+        if not tensor.requires_grad:
+            self._frozen.set(tensor, before)
+            self.append(frozen_alias, (before,), [tensor], aliases=(0,), like=[before])
+        elif tracked := self._frozen.get(tensor) or self._thaw(tensor):
+            if self.root_of(before) == self.root_of(tracked):
+                self.bind(tensor, tracked)
+            else:
+                self.append(with_data, (before, tracked), [tensor], aliases=(0,), like=[before])
+
+    def root_of(self, value: Value) -> Value:
+        """The value that owns the memory of this one."""
+        while made := self.builder.views.get(value.name):
+            node, position = made
+            value = node.args[node.aliases[position] or 0]
+        return value
+
+    def _thaw(self, tensor: torch.Tensor) -> Value | None:
+        """Have the graph take this input with its flag set. None if it is no input: its next use makes it a leaf."""
+        if (given := self._inputs.get(tensor)) is None:
+            return None
+        builder, position = self.builder, self.builder.origins[given.name]
+        tracked = builder.inputs[position] = builder.value(evolve(given.tensor, requires_grad=True), given.name)
+        frozen = Value(given.name, as_computed(given.type))
+        self._thawed[position] = Node(frozen_alias, (tracked,), (frozen,), aliases=(0,))
+        builder.origins[tracked.name], builder.views[given.name] = position, (self._thawed[position], 0)
+        self._names[tracked.name] = self._names.pop(given.name)
+        return tracked
 
     def name(self, thing: object, name: str) -> None:
         """Name a tensor's value after the user's variable. The first name stays."""
@@ -285,7 +328,11 @@ class ValueTracker:
         if self.failure is not None:
             raise Unrecordable(str(self.failure), self.failure.source, self.failure.transient)
         self.builder.is_open = False
-        inputs, nodes, outputs = tuple(self.builder.inputs), self.builder.nodes, tuple(self._outputs)
+        inputs, nodes, outputs = (
+            tuple(self.builder.inputs),
+            (*self._thawed.values(), *self.builder.nodes),
+            tuple(self._outputs),
+        )
         graph = _with_final_types(Graph(name, inputs, tuple(nodes), outputs), self.symbols, self._names)
         self.conditions = tuple(fact for fact in graph.assumptions if self.symbols.is_known(fact.size))
         return check_assumptions(graph)

@@ -10,6 +10,7 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
+from sferic.ir import traits
 from sferic.ir._torch import (
     base_of,
     set_grad_enabled,
@@ -20,6 +21,7 @@ from sferic.ir._torch import (
 from sferic.ir.definitions import alias_rule, effect_rule, gradient, implementation, type_rule
 from sferic.ir.graph import Effect
 from sferic.ir.operators import Op
+from sferic.ir.ops.memory import grafted
 from sferic.ir.sizes import Dim
 from sferic.ir.types import PLAIN_TENSORS, TensorType
 from sferic.ir.values import Value
@@ -40,6 +42,12 @@ rebase = Op("autograd.rebase")
 
 leaf = Op("autograd.leaf")
 """`leaf(x)` is `x.detach().requires_grad_()`."""
+
+frozen_alias = Op("autograd.frozen_alias")
+"""`frozen_alias(x)` is the very tensor x, while it doesn't require grad."""
+
+with_data = Op("autograd.with_data")
+"""`with_data(data, x)` is the very tensor x after `x.data = data`: it has that memory, and the history that it had."""
 
 begin_checkpoint = Op("autograd.begin_checkpoint")
 end_checkpoint = Op("autograd.end_checkpoint")
@@ -65,9 +73,16 @@ def _identity(x: Tensor, *_: int) -> Tensor:
     return x
 
 
-@alias_rule(reread)
-def _(x: Value) -> int:
+@alias_rule(reread, frozen_alias, with_data)
+def _(x: Value, *_: Value) -> int:
     return 0
+
+
+type_rule(frozen_alias, with_data)(lambda x, *_: x.tensor)
+implementation(frozen_alias)(lambda x: x.detach())
+implementation(with_data)(grafted)
+traits.detaches(frozen_alias)
+traits.stops_gradient(frozen_alias)
 
 
 class _Rebase(torch.autograd.Function):

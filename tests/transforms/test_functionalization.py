@@ -240,12 +240,11 @@ def test_backward_sees_a_late_write_through_data():
         weight.data.neg_()
         return product.sum()
 
-    compiled = sferic.compile(function)
-    with pytest.warns(sferic.SfericWarning, match="a write through `.data`"):
-        compiled(torch.ones(3, requires_grad=True), torch.ones(3))
+    compiled = sferic.compile(function, strict=True)
+    compiled(torch.ones(3, requires_grad=True), torch.ones(3))
     x = torch.ones(3, requires_grad=True)
     compiled(x, torch.full((3,), 2.0)).backward()
-    assert x.grad.tolist() == [-2, -2, -2]
+    assert x.grad.tolist() == [-2, -2, -2] and sferic.stats(compiled).hits
 
 
 def test_disjoint_views_share_a_version_counter():

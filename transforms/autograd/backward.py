@@ -31,7 +31,7 @@ from sferic.ir.raising import may_raise
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs, rewrite
 from sferic.ir.values import Value, values_in
 from sferic.transforms import Claims
-from sferic.transforms.autograd.joint import StatisticsDecomposer, accumulate, can_recompute, identity
+from sferic.transforms.autograd.joint import StatisticsDecomposer, accumulate, can_recompute, identity, is_light
 from sferic.transforms.autograd.lowering import GradientLowerer, apply_rule, gradient_type, taped
 from sferic.transforms.simplification import simplify, without_gradients
 
@@ -127,6 +127,7 @@ class _Expander:
         self.customs: dict[Value, Node] = {}  # by their context
         self.open_checkpoints: list[int] = []
         self.checkpoint_ends: dict[int, int] = {}
+        self.kept: set[tuple[Value, ...]] = set()  # the outputs of the nodes that a selective checkpoint saves
         self.leaf_bits: dict[Value, int] = {}
         self.leaves_behind: dict[Value, int] = {}  # sets, with one bit for each leaf
 
@@ -155,6 +156,7 @@ class _Expander:
 
     def _copy(self, node: Node, is_reached: bool = True) -> None:
         builder, start = self.builder, len(self.builder.nodes)
+        is_kept = any(saved.is_kept for saved in node.saves or ())
         node = evolve(node, saves=None) if node.saves and not self.keeps_history else node
         if node.op == begin_checkpoint:
             self.open_checkpoints.append(start)
@@ -170,6 +172,7 @@ class _Expander:
             self.replaced.update((old, new) for old, new in results if old is not new)
         else:
             builder.append(node)
+        self.kept.update(part.outputs for part in builder.nodes[start:] if is_kept and not is_light(part))
         checkpoint = self.open_checkpoints[0] if self.open_checkpoints else None
         for position, part in enumerate(builder.nodes[start:], start) if is_reached else ():
             sources = [value for value in part.inputs if value.requires_grad]
@@ -295,6 +298,8 @@ class _Expander:
         if begin not in sweep.recomputed:
             again = sweep.recomputed[begin] = {}
             for node in filter(can_recompute, builder.nodes[begin : self.checkpoint_ends[begin]]):
+                if node.outputs in self.kept:
+                    continue
                 for value in node.inputs:
                     if value.is_tensor and value not in again:  # or simplification would merge the two
                         again[value] = builder.emit_typed(observe, (value,), (as_computed(value.type),)).output

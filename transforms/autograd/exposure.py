@@ -15,7 +15,16 @@ from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
 from sferic.ir.inference import writes_of
 from sferic.ir.operators import Op, active_builder, aten
-from sferic.ir.ops.autograd import begin_checkpoint, custom, end_checkpoint, grad_via, leaf, reread
+from sferic.ir.ops.autograd import (
+    begin_checkpoint,
+    custom,
+    end_checkpoint,
+    frozen_alias,
+    grad_via,
+    leaf,
+    reread,
+    with_data,
+)
 from sferic.ir.ops.memory import ViewPath, follow, is_primitive, own, paths_of, unversioned, view
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.saves import RESULT, ExposedTensor, SavedTensor
@@ -23,7 +32,7 @@ from sferic.ir.storage import storages
 from sferic.ir.values import Value, values_in
 from sferic.transforms.autograd.pieces import checkpoints
 
-_SAME_ELEMENTS = (aten.detach.default, unversioned, leaf, grad_via, custom)
+_SAME_ELEMENTS = (aten.detach.default, unversioned, leaf, grad_via, custom, frozen_alias, with_data)
 
 
 def locate_saves(graph: Graph, overlaps: Collection[Sequence[int]] = ()) -> Graph:
@@ -135,7 +144,9 @@ def _read_by_checkpoint(value: Value, start: int, locator: _Locator, builder: Bu
     if writes and not is_argument and writes[0].position > locator.checkpoint_ends[start]:
         source = locator.graph.nodes[writes[0].position].source
         raise SfericError(f"can't compile a write to a tensor that a checkpoint will read again, at {source}")
-    saved = locator.with_exposure(SavedTensor(0, is_itself=True), value, start, checks_version=is_argument)
+    saved = SavedTensor(0, is_itself=True)
+    reassigned = locator.with_other_data(saved, value, start, checks_version=is_argument)
+    saved = reassigned or locator.with_exposure(saved, value, start, checks_version=is_argument)
     if saved.exposed is None:
         return value
     output = builder.value(as_computed(value.type), value.name)
@@ -165,6 +176,8 @@ class _Locator:
             for value in values_in(node.args[at] for at in node.writes):
                 counter = self.counter(value) if _advances_version(node) else None
                 self.writes[self.root(value)].append(_Write(position, counter))
+        # Where each tensor is last given other data.
+        self.reassigned = {self._object(n.output)[0]: at for at, n in enumerate(graph.nodes) if n.op == with_data}
         # For each exposed root, its position and whether that is among the outputs.
         outputs = {self.root(output): (at, True) for at, output in enumerate(graph.outputs)}
         self.exposed = outputs | {value: (at, False) for at, value in enumerate(graph.inputs)}
@@ -188,6 +201,35 @@ class _Locator:
     def counter(self, value: Value) -> Value:
         return self.counters.get(value, value)
 
+    def _object(self, value: Value) -> tuple[Value, bool]:
+        """The first value of this very tensor object, and whether it has been given other data since."""
+        has_other_data = False
+        while value in self.parents:
+            node = self.graph.nodes[self.defined_at[value]]
+            if not (node.writes or node.op in (grad_via, frozen_alias, with_data)):
+                break
+            has_other_data |= node.op == with_data
+            value = node.args[1] if node.op == with_data else self.parents[value]
+        return value, has_other_data
+
+    def with_other_data(
+        self, saved: SavedTensor, value: Value, position: int, checks_version: bool
+    ) -> SavedTensor | None:
+        """Eager's backward sees the last data of a tensor that it has saved itself. None if the usual rules say so."""
+        tensor, has_other_data = self._object(value) if saved.is_itself and self.reassigned else (value, False)
+        is_input = tensor not in self.defined_at
+        if (
+            is_input
+            and has_other_data
+            and tensor.tensor == evolve(value.tensor, requires_grad=tensor.requires_grad, static=tensor.tensor.static)
+        ):
+            exposed = ExposedTensor(self.exposed[tensor][0], False, True, checks_version, is_written=True)
+            return evolve(saved, exposed=exposed, view_type=value.tensor)
+        if has_other_data if is_input else saved.is_itself and self.reassigned.get(tensor, -1) > position:
+            source = self.graph.nodes[self.reassigned[tensor]].source
+            raise SfericError(f"can't compile the assignment to `.data` at {source}, since backward would see it")
+        return None
+
     def require_rebuildable(self, output: Value) -> None:
         """Refuse a view of a view that was taken with grad mode off. It has a history, which leads nowhere."""
         written = (self.graph.nodes[write.position] for write in self.writes.get(self.root(output), ()))
@@ -204,6 +246,8 @@ class _Locator:
         value = saved.value_in(node)
         if value is None:
             return saved
+        if reassigned := self.with_other_data(saved, value, position, checks_version=True):
+            return reassigned
         # An op saves its arguments before it writes, and its results afterwards.
         is_after = saved.argument in (RESULT, *node.writes) or not _advances_version(node) or not saved.is_certain
         writes = self.writes.get(self.root(value), ())
@@ -245,7 +289,9 @@ class _Locator:
         while value in self.parents:
             node = self.graph.nodes[self.defined_at[value]]
             is_root &= (
-                bool(node.writes) or node.op == grad_via or (node.op == custom and self.root(value) in self.defined_at)
+                bool(node.writes)
+                or node.op in (grad_via, frozen_alias)
+                or (node.op == custom and self.root(value) in self.defined_at)
             )
             if not (node.writes or node.op in _SAME_ELEMENTS):
                 path = paths_of(node)[node.outputs.index(value)] + path

@@ -234,7 +234,7 @@ class _BackwardReads:
             for value, saved in op.saves:
                 if value and saved.exposed and saved.view_type and saved.view_type.shape == value.shape:
                     found[joint_value(value)] = saved_view(self.input(saved.exposed), saved)
-            nodes = [node for position in op.positions for node in self.forward.parts[position]]
+            nodes = [node for position in op.positions for node in self._parts_to_recompute(position)]
             if op.is_checkpoint:
                 self._recompute_checkpoint(nodes, found)
             elif found and not op.saves_parts:
@@ -243,6 +243,10 @@ class _BackwardReads:
                     if is_light(node) and results.isdisjoint(node.outputs):
                         self._recompute(node, found)
         return self._substitutes[op]
+
+    def _parts_to_recompute(self, position: int) -> list[Node]:
+        is_kept = any(saved.is_kept for _, saved in self.forward.lowered.eager_ops[position].saves)
+        return [node for node in self.forward.parts[position] if not is_kept or is_light(node)]
 
     def redirect(self, start: int, op: EagerOp, grads: Sequence[Value]) -> None:
         """Make the nodes that a rule has emitted, from position `start` on, read the op's substitutes."""

@@ -21,14 +21,14 @@ from sferic.ir.errors import SfericError
 from sferic.ir.graph import Graph, Node
 from sferic.ir.inference import as_output
 from sferic.ir.operators import aten, prims
-from sferic.ir.ops.autograd import grad_via, leaf, observe, rebase
+from sferic.ir.ops.autograd import frozen_alias, grad_via, leaf, observe, rebase, with_data
 from sferic.ir.ops.memory import unversioned
 from sferic.ir.rewriting import live_nodes, replace_inputs
 from sferic.ir.storage import storages
 from sferic.ir.values import Value, values_in
 from sferic.transforms.autograd.exposure import bases_of, data_of
 
-_DETACHING = (aten.detach.default, unversioned, leaf)
+_DETACHING = (aten.detach.default, unversioned, leaf, frozen_alias, with_data)
 
 
 def route_gradients(graph: Graph) -> Graph:
@@ -44,6 +44,9 @@ def route_gradients(graph: Graph) -> Graph:
     observed: dict[Value, Value] = {}
     bases = bases_of(node for node in graph.nodes if node.op not in _DETACHING)
     kept = {bases.get(output, output) for output in graph.outputs}
+    for node in reversed(graph.nodes):
+        if node.op == with_data and node.output in kept:
+            kept.add(bases.get(node.args[1], node.args[1]))
     for position, node in enumerate(graph.nodes):
         if node.op == leaf:
             if node.output in kept:

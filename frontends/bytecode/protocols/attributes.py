@@ -16,6 +16,7 @@ from sferic.frontends.bytecode.deferred import DeferredScalar, instance_dict, vi
 from sferic.frontends.bytecode.frames import is_library
 from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TENSORS, Kind, is_immutable_class, kind_of
 from sferic.frontends.bytecode.protocols import overrides
+from sferic.frontends.bytecode.protocols.tensors import set_data, set_requires_grad
 from sferic.frontends.bytecode.recorder import OUTSIDE
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Attribute, Constant, Marker
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # By the id of a `__getattr__`: a quicker way to its result, or MISSING to interpret it after all.
 SHORTCUTS: dict[int, Callable[[Interpreter, Any, str], Any]] = {}
 
+_TENSOR_SETTERS: dict[str, Callable[..., None]] = {"data": set_data, "requires_grad": set_requires_grad}
 _SUPER_FIELDS = [vars(super)[name] for name in ("__thisclass__", "__self__", "__self_class__")]
 
 
@@ -304,5 +306,7 @@ def set_field(vm: Interpreter, owner: Any, field: Any, value: Any) -> None:
     is_recorders = is_tensors and vm.recording and not name.startswith("__")
     if is_recorders and value is not MISSING and overrides.are_involved(vm, (owner,)):
         overrides.call(vm, field.__set__, (owner, value), {})
+    elif is_recorders and name in _TENSOR_SETTERS and value is not MISSING:
+        _TENSOR_SETTERS[name](vm, owner, value)
     elif not is_recorders or vm.recorder.set_attribute(owner, name, None if value is MISSING else value) is OUTSIDE:
         vm.outside.set_field(owner, field, value)

@@ -1,6 +1,5 @@
-"""Rules for where a program speaks to autograd: custom `Function`s, hooks on tensors, and checkpoints."""
+"""Rules for where a program speaks to autograd: custom `Function`s, and hooks on tensors and modules."""
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, MethodType
@@ -9,31 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from sferic.frontends import _functorch
-from sferic.frontends._torch import checkpoint_decorators, leaves_of, nodes_since
 from sferic.frontends.bytecode.backward import Backwards, TracedBackward, TracedHook, edge_of
 from sferic.frontends.bytecode.calls import DECLINE, Rule, call_unrecorded, family, rule
-from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.rules.torch_func import apply_transformed, interpreted
 from sferic.frontends.bytecode.rules.torch_wrappers import flatten_saved, with_twins
 from sferic.frontends.recording.formulas import EagerBackward
-from sferic.ir._torch import runs_every_node
-from sferic.ir.graph import Effect
+from sferic.ir._torch import private
 from sferic.ir.ops import autograd
 from sferic.ir.ops.autograd import Custom, CustomContext, FinishedForward
-
-_OPTIONS = (
-    "preserve_rng_state",
-    "context_fn",
-    "determinism_check",
-    "debug",
-    "early_stop",
-    "respect_saved_tensors_hooks",
-)
-
 
 # Custom `Function`s. The forward is recorded with the rest, and the backward is called as it is: a traced backward
 # would freeze what it reads at the time of the forward, though it runs later.
@@ -162,110 +147,44 @@ def _retain_grad(vm: Interpreter, callee: Any, tensor: Tensor, /) -> None:
     vm.outside.add_effect(Tensor.retain_grad, tensor, observable=False)
 
 
-# Checkpoints. The function is recorded between two markers for the partitioner.
+# A module's backward hooks. Torch hangs them on the nodes of two identities, around the module. Here each identity is a
+# `Function` whose backward calls them.
 
 
-class _CheckpointedFunction:
-    """What torch's checkpoint runs in the recorded call: first the interpreter, then in backward the function."""
+class _HookedNode:
+    """What torch takes for such a node."""
 
-    def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any], first: Callable[[], Any]) -> None:
-        self.function = function
-        self.kwargs = kwargs
-        self.first: Callable[[], Any] | None = first
-
-    def __call__(self, *args: Any) -> Any:
-        first, self.first = self.first, None
-        return first() if first else self.function(*args, **self.kwargs)
+    def register_hook(self, hook: Callable[..., Any]) -> None:
+        self.hook = hook
 
 
-@rule(checkpoint)
-def _checkpoint(vm: Interpreter, callee: Any, function: Any = None, /, *args: Any, **given: Any) -> Any:
-    kwargs = dict(given)
-    is_reentrant = kwargs.pop("use_reentrant", None) in (None, True)
-    options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
-    if function is None or (is_reentrant and kwargs):
-        return DECLINE
-    if not torch.is_grad_enabled():
-        return vm.call(function, args, kwargs)
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+class _CallsModuleHooks(Function):
+    @staticmethod
+    def forward(ctx: Any, node: _HookedNode, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.hook, ctx.types = node.hook, [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        ctx.mark_non_differentiable(*[tensor for tensor in tensors if not tensor.requires_grad])
+        ctx.set_materialize_grads(False)
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        passed = [
+            torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+            for grad, (shape, dtype, device) in zip(given, ctx.types, strict=True)
+        ]
+        return None, *(ctx.hook(tuple(passed), given) or passed)
+
+
+@rule(private("torch.utils.hooks:BackwardHook._apply_on_tensors"))
+def _hook_tensors(vm: Interpreter, callee: Any, hooks: Any, register: Any, args: tuple[Any, ...], /) -> Any:
+    items = vm.items(args)
+    positions = [at for at, item in enumerate(items) if isinstance(item, Tensor)]
+    tensors = [items[at] for at in positions]
     vm.recorder.value(tensors)  # so that `requires_grad` is guarded
-    if vm.recorder.transforms.depth:
-        vm.refuse("it has a checkpoint inside a torch.func transform")
-    elif options.get("context_fn", noop_context_fn) is not noop_context_fn:
-        vm.refuse("it gives a checkpoint a `context_fn`")
-    elif is_reentrant and not any(tensor.requires_grad for tensor in tensors):
-        vm.refuse("it gives a reentrant checkpoint no argument that requires grad")
-    if not vm.recording:
-        return call_unrecorded(vm, checkpoint, (function, *args), given)
-    draws_again = not options.get("preserve_rng_state", True)
-    record = functools.partial(_record, vm, function, args, kwargs, draws_again, is_reentrant)
-    checkpointed = _CheckpointedFunction(function, kwargs, record)
-    vm.kept_by_torch.append(checkpointed)
-    with vm.recorder.paused():
-        mark = torch.empty((), requires_grad=True).view(())  # older than every autograd node of the checkpoint
-        result = checkpoint(
-            checkpointed, *[current_value(arg, copy=True) for arg in args], use_reentrant=False, **options
-        )
-    return _as_reentrant(vm, result, mark) if is_reentrant else result
-
-
-class _Reentrant(torch.autograd.Function):
-    """What sets a reentrant checkpoint apart: its results go backward together, and only in a whole `backward()`."""
-
-    @staticmethod
-    def forward(ctx: Any, *results: Tensor) -> tuple[Tensor, ...]:
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-        if not runs_every_node():
-            raise RuntimeError(
-                "When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an `inputs` "
-                "parameter to .backward(). Set use_reentrant=False, or call .backward() without `inputs`."
-            )
-        return grads
-
-
-def _as_reentrant(vm: Interpreter, result: Any, mark: Tensor) -> Any:
-    items = vm.items(result) if isinstance(result, tuple) else [result]
-    tensors = [item for item in items if isinstance(item, Tensor)]
-    nested = leaves_of([item for item in items if not isinstance(item, Tensor)])
-    if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in nested):
-        vm.refuse("a reentrant checkpoint returns tensors in a container, and torch gives those no gradient")
-    for node in nodes_since(mark, tensors):
-        autograd.make_first_order(node)
-    passed = iter(apply_function(vm, _Reentrant, *tensors) if tensors else ())
-    items = [next(passed) if isinstance(item, Tensor) else item for item in items]
-    return tuple(items) if isinstance(result, tuple) else items[0]
-
-
-@rule(*checkpoint_decorators())
-def _decorated(vm: Interpreter, callee: Any, function: Any, args: Any, kwargs: Any, /, **options: Any) -> Any:
-    return _checkpoint(vm, checkpoint, function, *args, **options, **kwargs)
-
-
-def _record(
-    vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], draws_again: bool, is_reentrant: bool
-) -> Any:
-    recorder = vm.recorder
-    writes, effects, nodes = recorder.input_writes, vm.effect_count(), len(recorder.builder.nodes)
-    with recorder.resumed():
-        recorder.append(
-            autograd.begin_checkpoint,
-            recorder.value([a for a in args if isinstance(a, Tensor)]) or (),
-            (),
-            Effect.CHECK,
-        )
-        try:
-            result = vm.call(function, args, dict(kwargs))
-        finally:
-            recorder.append(autograd.end_checkpoint, (True,) if is_reentrant else (), (), Effect.CHECK)
-        if (
-            recorder.input_writes > writes
-            or vm.effect_count() > effects
-            or any(node.effect is Effect.EXTERNAL for node in recorder.builder.nodes[nodes:])
-        ):
-            vm.refuse("a checkpointed function changes state outside itself, which eager does again in backward")
-        elif draws_again and any(node.effect is Effect.RANDOM for node in recorder.builder.nodes[nodes:]):
-            vm.refuse("a checkpoint with `preserve_rng_state=False` draws random numbers, and others in backward")
-    return result
+    if _functorch.is_active() or not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return DECLINE
+    node = _HookedNode()
+    vm.call(register, (node,))
+    for at, tensor in zip(positions, apply_function(vm, _CallsModuleHooks, node, *tensors), strict=True):
+        items[at] = tensor
+    return tuple(items) if type(args) is tuple else vm.call(type(args), tuple(items)), positions

@@ -90,6 +90,12 @@ def _dual_level(vm: Interpreter, function: Any, /) -> Any:
     return run_unrecorded(vm, function) if _functorch.is_in_jvp() else DECLINE
 
 
+@rule(*torch.return_types.all_return_types)
+def _rebuild_named_results(vm: Interpreter, cls: Any, items: Any, /) -> Any:
+    """What `max` or `sort` returns is a pytree, so a transform takes it apart and makes another."""
+    return cls(vm.items(items))
+
+
 # The user's Python that torch calls back.
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from sferic.frontends._functorch import is_batched
 from sferic.frontends._torch import LEGACY_TENSOR_TYPE, TensorBase
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
 from sferic.frontends.bytecode.deferred import current_value
@@ -138,9 +139,18 @@ def _normalize(vm: Interpreter, item: Any, tensor: torch.Tensor) -> Any:
         return slice(start, stop, step) if step > 0 else NotImplemented
     if type(item) in (list, tuple, range) and all(map(_can_index, members := _leaves(item))) and members:
         item = _construct(vm, torch.tensor, item, device=tensor.device)
-    if isinstance(item, torch.Tensor) and vm.recorder.value(item) is not None and item.ndim:
+    if (
+        isinstance(item, torch.Tensor)
+        and vm.recorder.value(item) is not None
+        and (item.ndim or _is_batched_index(item))
+    ):
         return item if item.dtype in _MASKS or item.dtype in _INDICES else NotImplemented
     return _integer(vm.recorder, item)
+
+
+def _is_batched_index(item: torch.Tensor) -> bool:
+    """Under `vmap`, a tensor with no axes may hold a number for each sample."""
+    return item.dtype in _INDICES and bool(is_batched(item))
 
 
 def _can_index(leaf: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from sferic.frontends._torch import GROUP_BY_TYPE, INFER_SIZE, MESHGRID, TensorBase
 from sferic.frontends.bytecode.interpreter import Interpreter
+from sferic.frontends.bytecode.protocols.tensors import set_requires_grad
 from sferic.frontends.bytecode.rules.torch_bindings import run_directly, run_specialized, torch_rule
 from sferic.frontends.recording import Recorder, concrete, is_symbolic
 from sferic.frontends.recording.numbers import calculate, from_size
@@ -152,9 +153,8 @@ torch_rule(
 
 @torch_rule(TensorBase.requires_grad_)
 def _requires_grad(vm: Interpreter, function: Any, tensor: torch.Tensor, /, requires_grad: bool = True) -> Any:
-    if vm.recorder.can_set_requires_grad(tensor, requires_grad):
-        return function(tensor, requires_grad)
-    return vm.recorder.give_up("a tensor's `requires_grad` is changed", function, tensor, requires_grad)
+    set_requires_grad(vm, tensor, requires_grad, function)
+    return tensor
 
 
 # Numbers.

@@ -142,10 +142,11 @@ def test_a_function_that_writes_to_its_argument_falls_back():
     falls_back(function, lambda: (leaf(3),), "writes to its argument")
 
 
-def test_a_module_backward_hook_still_runs():
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_a_deprecated_module_backward_hook_falls_back():
     def inputs():
-        net = nn.Linear(3, 2)
-        net.register_full_backward_hook(lambda module, grads, _: (grads[0] * 2,))
+        net = nn.Tanh()
+        net.register_backward_hook(lambda module, grads, _: (grads[0] * 2,))
         return leaf(4, 3), net
 
     falls_back(lambda x, net: net(x).sin(), inputs, "grad_fn")
@@ -252,7 +253,7 @@ def test_a_checkpoint_with_side_effects_falls_back():
     def function(x, norm):
         return checkpoint(norm, x, use_reentrant=False).exp()
 
-    falls_back(function, lambda: (leaf(4, 3), nn.BatchNorm1d(3)), "changes state outside", use)
+    falls_back(function, lambda: (leaf(4, 3), nn.BatchNorm1d(3, momentum=None)), "changes state outside", use)
 
 
 def test_a_frozen_start_made_to_require_grad_for_a_reentrant_checkpoint():

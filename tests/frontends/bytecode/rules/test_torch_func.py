@@ -35,10 +35,10 @@ def weights_of(net):
     return {name: weight.detach() for name, weight in net.named_parameters()}
 
 
-def at_any_size(function, make, traces=2, **options):
+def at_any_size(function, make):
     """The last calls have sizes that no trace has seen."""
     calls = [make(size) for size in (4, 4, 6, 3, 9)]
-    return follow_eager(function, calls, hits=5 - traces, strict=True, **{"executors": ["torch"], **options})
+    return follow_eager(function, calls, hits=3, strict=True, executors=["torch"])
 
 
 def pulled_back(x, y):
@@ -72,6 +72,9 @@ TRANSFORMS = {
     "jacrev": jacrev(lambda x, y: (x * y.sum(), y * 2), argnums=1, has_aux=True),
     "jacfwd": jacfwd(lambda x, y: (x * y).cos().sum(1)),
     "hessian": vmap(hessian(lambda x, y: (x * y).tanh().sum() ** 2)),
+    "jacfwd_of_jacfwd": jacfwd(jacfwd(lambda x, y: (x @ y.T).tanh().sum())),
+    "indices": vmap(lambda x, y: x[y.argmax()] * grad(lambda x: (x * torch.tensor([1.0, 2.0, 3.0])).norm())(x)),
+    "named_results": vmap(lambda x, y: (x * y).max(0)),
     "writes": lambda x, y: vmap(grad(writes_in_place))(torch.stack([x, y])),
     "draws_for_each": vmap(lambda x, y: (torch.rand(2), F.dropout(x)), randomness="different"),
     "draws_once": vmap(lambda x, y: x + randn(3), randomness="same"),
@@ -80,8 +83,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_transform_serves_new_sizes_and_has_a_history(name):
-    traces = 4 if name == "value_and_aux" else 2  # the gradient of `var` divides by one less than the size
-    at_any_size(TRANSFORMS[name], lambda size: (randn(size, 3, requires_grad=True), randn(size, 3)), traces)
+    at_any_size(TRANSFORMS[name], lambda size: (randn(size, 3, requires_grad=True), randn(size, 3)))
 
 
 def per_sample_gradients(net, x, labels):
@@ -114,6 +116,15 @@ def test_an_ensemble_on_changing_batches():
 
     at_any_size(predict, lambda size: randn(size, 3))
     assert all(weight.is_meta for weight in base.parameters())
+
+
+def test_stacked_weights_are_new_leaves():
+    members = [mlp() for _ in range(2)]
+    fast = without_kernels(lambda: stack_module_state(members), strict=True)
+    fast()
+    state = served(fast)
+    assert_same(state, stack_module_state(members))
+    assert all(weight.is_leaf for weight in state[0].values())
 
 
 def test_meta_learning_with_a_changing_rate():

@@ -234,14 +234,13 @@ def test_a_leaf_that_the_function_makes_and_keeps_to_itself(reentrant):
 
 
 def rebinds_data(x):
-    x.data = x.data * 2
+    x.requires_grad_().data = x.data.double()
 
 
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
         (rebinds_data, "`data` is set"),
-        (lambda x: x.requires_grad_().sum(), "`requires_grad` is changed"),
         (lambda x: torch.get_rng_state().sum() + x, "get_state"),
     ],
 )
