@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 from attrs import evolve, frozen
@@ -45,6 +45,8 @@ QUIET_SECONDS = 1.5  # a compilation that takes longer shows its stage on a term
 _REFRESH_SECONDS = 0.2
 _MOST_SHAPES = 4  # in the name of a kernel's profiler range
 
+Passed: TypeAlias = tuple[dict[str, Graph], tuple[Decision, ...]]  # the graph after each pass, and who claimed what
+
 _log = logging.getLogger("sferic")
 
 
@@ -67,18 +69,19 @@ def build(
     overlaps: Sequence[Sequence[int]] = (),
     grad_enabled: bool | None = None,
     autocast: Sequence[str] = (),
+    passed: Passed | None = None,
 ) -> Program:
     """Compile a graph for callers whose inputs have its types, and meet its assumptions.
 
     `overlaps` are the groups of inputs that share memory. `grad_enabled` is the callers' grad mode, if it is known, and
-    `autocast` lists the device types for which they have autocast on.
+    `autocast` lists the device types for which they have autocast on. With `passed`, the passes needn't run.
     """
     executors = options.choose_executors()
     failures = ExecutorFailures(options.strict)
     with Progress(graph.name) as progress:
         while True:  # an executor that fails on the graph as a whole is left out of the next attempt
             try:
-                stages, claimer = _run_passes(graph, options, overlaps, executors, progress)
+                stages, decisions = passed or _run_passes(graph, options, overlaps, executors, progress)
                 with progress.stage("build"):
                     linker = Linker(executors, options, failures)
                     run, source = linker.link(stages["finish"], unmerged=stages["reinplace"])
@@ -88,17 +91,17 @@ def build(
                     raise
                 failures.report(error)
                 executors.remove(error.executor)
+                passed = None
     run = under_modes(run, stages["functionalize"], grad_enabled, autocast)
     if options.check:
         run = check_first_call(run, stages, autocast)
     _log.info("compiled %s, of %d ops, in %.2f s", graph.name, len(graph.nodes), sum(progress.seconds.values()))
-    decisions = tuple(claimer.decisions.values())
     return Program(run, _with_backward(stages), progress.seconds, source, decisions, linker.kernels, failures.notes)
 
 
 def _run_passes(
     graph: Graph, options: Options, overlaps: Sequence[Sequence[int]], executors: list[Executor], progress: Progress
-) -> tuple[dict[str, Graph], Claimer]:
+) -> Passed:
     """Run the passes. Gives the graph after each, by the pass's name."""
     claimer = Claimer(executors)
     context = PassContext(claimer, overlaps, options.cuda_graphs, options.freeze)
@@ -113,7 +116,7 @@ def _run_passes(
                 raise
         if verifying:
             _verify_after(name, graph)
-    return stages, claimer
+    return stages, tuple(claimer.decisions.values())
 
 
 def _verify_after(name: str, graph: Graph) -> None:

@@ -1,4 +1,4 @@
-.PHONY: bench bench-models bench-runtimes bench-decoding bench-scaling
+.PHONY: bench bench-models bench-runtimes bench-decoding bench-scaling bench-starting
 PEERS_READY = $(VENV)/.peers
 
 # Every workload and peer. llama.cpp joins if LLAMA_CPP names the folder of its programs.
@@ -16,6 +16,9 @@ bench-decoding: $(PEERS_READY)
 
 bench-scaling: $(READY)
 	$(PYTHON) -m benchmarks.scaling
+
+bench-starting: $(READY)
+	$(PYTHON) -m benchmarks.starting $(ONLY)
 
 $(PEERS_READY): $(READY)
 	$(PYTHON) -m pip install -q onnx onnxscript onnxruntime openvino gguf torchao

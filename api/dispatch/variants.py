@@ -93,7 +93,12 @@ class RecordedVariant:
             getter = guard.path.function if guard.kind is GuardKind.EQUALS and type(guard.path) is CallResult else None
             if getter is not None and getter in READ_BY_PASSES and getter() != guard.expected:
                 return None
-        return programs.build(self.graph, options, self.boundary.overlaps, self.grad_enabled, self.boundary.autocast)
+        return programs.build(self.graph, options, *self.settings)
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """The arguments of `pipeline.build` after the options."""
+        return self.boundary.overlaps, self.grad_enabled, self.boundary.autocast
 
 
 @define(eq=False)

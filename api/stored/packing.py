@@ -5,11 +5,13 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
+import copyreg
 import functools
 import gc
 import inspect
 import io
 import marshal
+import operator
 import pickle
 import struct
 import zlib
@@ -18,12 +20,16 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodT
 from typing import Any
 
 import torch
+from attrs import fields
 
 from sferic.frontends.bytecode.deferred import CELL_CONTENTS, read_field
 from sferic.frontends.bytecode.kinds import Kind, from_parts, is_array, kind_of, parts
 from sferic.frontends.guards.boundary import Guard, GuardKind
 from sferic.frontends.guards.entry import Failure
 from sferic.frontends.guards.paths import MISSING, Attribute, Item, describe
+from sferic.ir.graph import Graph, Node, Source
+from sferic.ir.types import TensorType
+from sferic.ir.values import Value
 from sferic.runtime.remaking import RECIPE, SELDOM_CALLED
 from sferic.stored.fingerprints import Unstorable, is_ours
 from sferic.stored.references import PLAIN, References, own_route
@@ -51,6 +57,26 @@ def unpack(data: bytes, objects: Sequence[Any]) -> Any:
     """`objects` are those of the references."""
     with collector_paused():
         return _Unpacker(data, objects).load()
+
+
+def _by_constructor(cls: type) -> Callable[[Any], Any]:
+    """It takes half the time of attrs' own way, and leaves out the fields that follow from the others."""
+    read = operator.attrgetter(*(each.name for each in fields(cls) if each.init))
+    return lambda thing: (cls, read(thing))
+
+
+_QUICKLY = {cls: _by_constructor(cls) for cls in (Graph, Node, Source, Value, TensorType)}
+
+
+def pickled(thing: object, reducers: dict[type, Any], is_canonical: bool = False) -> bytes:
+    """An ordinary pickle, which is quick for graphs."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, **_QUICKLY, **reducers}
+    pickler.fast = is_canonical  # with no memo, the bytes don't depend on which equal objects are one
+    with collector_paused():
+        pickler.dump(thing)
+    return file.getvalue()
 
 
 @contextlib.contextmanager
@@ -152,12 +178,13 @@ def _guard_text(guard: Guard) -> str:
 
 def _without_annotations(signature: inspect.Signature) -> Any:
     """They may be any objects. A guard that has read one fails."""
-    fields = [(each.name, int(each.kind), each.default) for each in signature.parameters.values()]
-    return _signature, (fields,)
+    parameters = [(each.name, int(each.kind), each.default) for each in signature.parameters.values()]
+    return _signature, (parameters,)
 
 
 _REDUCERS: dict[type, Callable[[Any], Any]] = {
     CodeType: lambda code: (_code, (marshal.dumps(code),)),
+    Graph: lambda graph: (_graph, (pickled(graph, {}),)),  # it holds only data
     Guard: lambda guard: (str, (_guard_text(guard),)),  # only messages need one
     Failure: lambda failure: (Failure, (failure.explain, failure.progress)),
     Attribute: lambda path: (Attribute, (path.base, path.name)),
@@ -170,6 +197,10 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = {
 
 
 # What the pickles call.
+
+
+def _graph(data: bytes) -> Any:
+    return pickle.loads(data)
 
 
 def _code(data: bytes) -> Any:
@@ -204,5 +235,5 @@ def _bound(function: Callable[..., Any], owner: object) -> MethodType:
     return MethodType(function, owner)
 
 
-def _signature(fields: list[tuple[str, Any, Any]]) -> inspect.Signature:
-    return inspect.Signature([inspect.Parameter(name, kind, default=default) for name, kind, default in fields])
+def _signature(parameters: list[tuple[str, Any, Any]]) -> inspect.Signature:
+    return inspect.Signature([inspect.Parameter(name, kind, default=default) for name, kind, default in parameters])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
-import io
 import logging
 import os
 import pickle
@@ -30,7 +28,7 @@ from sferic.pipeline import Program
 from sferic.registry import Executor
 from sferic.runtime import cache
 from sferic.stored.fingerprints import OUR_SOURCE, Unstorable, fingerprint
-from sferic.stored.packing import collector_paused, pack, unpack
+from sferic.stored.packing import collector_paused, pack, pickled, unpack
 from sferic.stored.references import Reference, References, resolve
 
 _DETAILS = ("stages", "decisions", "kernels")  # the fields of a program that only `explain` and its like read
@@ -40,26 +38,34 @@ _log = logging.getLogger("sferic")
 
 @frozen
 class StoredProgram:
-    references: tuple[Reference, ...]
-    code: bytes
+    """One with no `code` has only the passes' result, and is linked again."""
+
     details: bytes
+    code: bytes | None = None
+    references: tuple[Reference, ...] = ()
 
     @staticmethod
-    def of(program: Program, options: Options) -> StoredProgram:
-        """The program must not have run, since kernels keep handles and addresses once they have. Raises Unstorable."""
-        if program.notes:
-            raise Unstorable(program.notes[0])
-        if gpus_of(program.stages["captured"]):
-            raise Unstorable("its kernels are loaded on a GPU")
+    def of(program: Program, options: Options, has_run: bool = False) -> StoredProgram:
+        """Kernels keep handles and addresses once they have run, and a GPU's as soon as they are built."""
+        positions = {id(node): at for at, node in enumerate(program.stages["finish"].walk())}
+        details = _compressed((program.stages, program.decisions, [positions.get(key) for key in program.kernels]))
+        if has_run or gpus_of(program.stages["captured"]):
+            return StoredProgram(details)
         references = References({"options": options})
         eager = {each.name: getattr(program, each.name) for each in fields(Program) if each.name not in _DETAILS}
-        code = pack((eager, list(program.kernels.values())), references)
-        positions = {id(node): at for at, node in enumerate(program.stages["finish"].walk())}
-        details = program.stages, program.decisions, [positions.get(key) for key in program.kernels]
-        return StoredProgram(tuple(references.table), code, compressed(details))
+        try:
+            code = pack((eager, list(program.kernels.values())), references)
+        except Unstorable as error:
+            _log.debug("a program will be linked again when it is restored", exc_info=error)
+            return StoredProgram(details)
+        return StoredProgram(details, code, tuple(references.table))
 
-    def restore(self, options: Options) -> Program:
+    def restore(self, options: Options, settings: Sequence[Any]) -> Program:
+        """`settings` are those of `pipeline.build`."""
         start = time.perf_counter()
+        if self.code is None:
+            stages, decisions, _ = _decompressed(self.details)
+            return pipeline.build(stages["captured"], options, *settings, passed=(stages, decisions))  # type: ignore[misc]
         eager, kernels = unpack(self.code, resolve(self.references, {"options": options}))
         return _RestoredProgram(eager | {"seconds": {"load": time.perf_counter() - start}}, kernels, self.details)
 
@@ -75,7 +81,7 @@ class _RestoredProgram(Program):
         if name not in _DETAILS:
             raise AttributeError(name)
         kernels, details = self._unread
-        stages, decisions, positions = pickle.loads(zlib.decompress(details))
+        stages, decisions, positions = _decompressed(details)
         nodes = list(stages["finish"].walk())
         by_node = {
             id(kernel if at is None else nodes[at]): kernel for at, kernel in zip(positions, kernels, strict=True)
@@ -88,9 +94,13 @@ class _RestoredProgram(Program):
             object.__setattr__(self, name, value)
 
 
-def compressed(thing: object) -> bytes:
+def _compressed(thing: object) -> bytes:
+    return zlib.compress(pickled(thing, {}), 1)
+
+
+def _decompressed(data: bytes) -> Any:
     with collector_paused():
-        return zlib.compress(pickle.dumps(thing, pickle.HIGHEST_PROTOCOL), 1)
+        return pickle.loads(zlib.decompress(data))
 
 
 def depends_on_users_code(options: Options, executors: Sequence[Executor] | None = None) -> bool:
@@ -116,13 +126,13 @@ def build(graph: Graph, options: Options, *settings: Any) -> Program:
     key = _key(graph, options, settings)
     if key and (data := cache.read("program", key, ".pickle")):
         try:
-            restored: Program = pickle.loads(data).restore(options)
+            restored: Program = pickle.loads(data).restore(options, settings)
             return restored
         except Exception as error:  # its kernels may have been evicted
             reraise_interruption(error)
             _log.debug("the cached program of %s can't be used", graph.name, exc_info=error)
     program = pipeline.build(graph, options, *settings)
-    if key:
+    if key and not program.notes:
         try:
             cache.store("program", key, ".pickle", pickle.dumps(StoredProgram.of(program, options)))
         except Exception as error:
@@ -141,19 +151,15 @@ def _key(graph: Graph, options: Options, settings: Sequence[Any]) -> str | None:
     keywords = options.to_keywords() | {"executors": executors}
     torchs = torch.__version__, torch.version.git_version, torch.backends.cpu.get_cpu_capability()
     state = [repr(getter()) for getter in READ_BY_PASSES], torch.get_num_threads()
-    file = io.BytesIO()
-    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.fast = True  # so the bytes don't depend on which equal objects are one
-    pickler.dispatch_table = {**copyreg.dispatch_table, Size: lambda size: (str, (f"size {size}",))}
+    as_text: dict[type, Any] = {cls: lambda thing: (str, (repr(thing),)) for cls in (Size, Op, torch.device)}
     try:
         ops = [fingerprint(op.overload) for op in foreign_ops(graph)]
-        with collector_paused():
-            pickler.dump((graph, settings, keywords, ops, torchs, state, gpus_of(graph)))
+        data = pickled((graph, settings, keywords, ops, torchs, state, gpus_of(graph)), as_text, is_canonical=True)
     except Exception as error:
         reraise_interruption(error)
         _log.debug("%s has no key in the cache", graph.name, exc_info=error)
         return None
-    return cache.key(OUR_SOURCE, sys.version, cpu_description(), file.getvalue())
+    return cache.key(OUR_SOURCE, sys.version, cpu_description(), data)
 
 
 def gpus_of(graph: Graph) -> dict[int, str]:

@@ -51,6 +51,7 @@ class StoredVariant:
     refusal: Refusal | None = None
     recording: bytes | None = None
     program: StoredProgram | None = None
+    settings: tuple[Any, ...] = ()  # of its build
     gpus: tuple[tuple[int, str], ...] = ()
 
 
@@ -83,30 +84,26 @@ def store(variant: Variant, given: dict[str, object], options: Options, binaries
         # Of the boundary, a build reads only the plain fields.
         bare = evolve(boundary, guards=(), streams=(), inputs=(), epilogue=(), result=Constant(None))
         recording = pack(evolve(source, guards=None, boundary=bare, event=None), references)  # type: ignore[arg-type]
-        program = _stored_program(source, options, binaries)
-        stored = evolve(stored, recording=recording, program=program, gpus=(*programs.gpus_of(source.graph).items(),))
+        program, gpus = _stored_program(source, options, binaries), tuple(programs.gpus_of(source.graph).items())
+        stored = evolve(stored, recording=recording, program=program, settings=source.settings, gpus=gpus)
     return evolve(stored, references=tuple(references.table))
 
 
 def _stored_program(source: RecordedVariant, options: Options, binaries: dict[str, bytes]) -> StoredProgram | None:
-    if source.event.program is None:
+    if (program := source.event.program) is None:
         return None
-    binaries |= binaries_of(source.event.program)
-    if source.event.program.notes or programs.depends_on_users_code(options, options.choose_executors()):
+    binaries |= binaries_of(program)
+    if program.notes or programs.depends_on_users_code(options, options.choose_executors()):
         return None
-    if (unused := source.make_program(options)) is None:  # one that has run may hold addresses
-        return None
+    if programs.gpus_of(source.graph) or (unused := source.make_program(options)) is None or unused.notes:
+        return StoredProgram.of(program, options, has_run=True)
     binaries |= binaries_of(unused)
-    try:
-        return StoredProgram.of(unused, options)
-    except Unstorable as error:
-        _log.info("the passes of %s will run again when it is loaded: %s", source.graph.name, error)
-        return None
+    return StoredProgram.of(unused, options)
 
 
 def binaries_of(program: Program) -> dict[str, bytes]:
-    kernels = [kernel for kernel in program.kernels.values() if kernel.binaries]
-    return {name: data for kernel in kernels for name, data in kernel.binaries().items()}  # type: ignore[misc]
+    listers = dict.fromkeys(kernel.binaries for kernel in program.kernels.values() if kernel.binaries)
+    return {name: data for lister in listers for name, data in lister().items()}
 
 
 def _signature(positional: int, keywords: Any) -> tuple[int, tuple[str, ...]]:
@@ -181,7 +178,7 @@ class WaitingVariant:
             return RefusedVariant(guards, stored.refusal, RETRIES[1:])
         if stored.program and not programs.depends_on_users_code(options):
             try:
-                event.program = program = stored.program.restore(options)
+                event.program = program = stored.program.restore(options, stored.settings)
                 return CompiledVariant(guards.entry.linked(program.run, program), None)
             except Exception as error:
                 reraise_interruption(error)

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -23,6 +23,8 @@ __all__ = ["CupyExecutor", "executor"]
 # Without contraction `x * s - max(x * s)` is 0 at the maximum, as it must be, or large scores overflow.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
+_received: dict[str, bytes] = {}  # from saved files
+
 
 class CupyExecutor(GpuExecutor, built_in=True):
     name = "cupy"
@@ -33,14 +35,18 @@ class CupyExecutor(GpuExecutor, built_in=True):
         return missing("cupy", "cupy")
 
     def compile(self, source: KernelSource, capability: int) -> bytes:
-        from cupy.cuda import nvrtc
-
-        key = cache.key(source.text, header(), *OPTIONS, str(capability), str(nvrtc.getVersion()))
-        cubin = cache.read("cubin", key, ".cubin")
+        key = _key(source, capability)
+        cubin = _received.get(f"cubin-{key}") or cache.read("cubin", key, ".cubin")
         if cubin is None:
             cubin = build_cubin(source, capability)[0]
             cache.store("cubin", key, ".cubin", cubin)
         return cubin
+
+    def binaries(self) -> dict[str, bytes]:
+        return {f"cubin-{_key(*job)}": cubin for job, cubin in list(self._binaries.items())}
+
+    def receive(self, binaries: Mapping[str, bytes]) -> None:
+        _received.update({name: cubin for name, cubin in binaries.items() if name.startswith("cubin-")})
 
     def load(self, source: KernelSource, binary: Any, device: torch.device) -> Launch:
         from cupy.cuda import driver, runtime
@@ -59,6 +65,12 @@ class CupyExecutor(GpuExecutor, built_in=True):
                 driver.launchKernel(function, *grid, 1, threads, 1, 1, 0, stream, ctypes.addressof(arguments), 0)
 
         return launch
+
+
+def _key(source: KernelSource, capability: int) -> str:
+    from cupy.cuda import nvrtc
+
+    return cache.key(source.text, header(), *OPTIONS, str(capability), str(nvrtc.getVersion()))
 
 
 @functools.cache

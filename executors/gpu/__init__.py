@@ -11,7 +11,7 @@ import abc
 import importlib.util
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
@@ -27,6 +27,7 @@ from sferic.ir.errors import reraise_interruption
 from sferic.ir.graph import Node
 from sferic.registry.executor import Kernel
 from sferic.registry.indirect import IndirectKernel
+from sferic.runtime import cache
 
 OLDEST_CAPABILITY = 80  # the first with instructions for bfloat16 and for a maximum that keeps NaN
 
@@ -69,6 +70,13 @@ class GpuExecutor(FusingExecutor, abc.ABC):
     def load(self, source: KernelSource, binary: Any, device: torch.device) -> Launch:
         """Load a binary on a device, and give the function that launches it on torch's current stream."""
 
+    def binaries(self) -> dict[str, bytes]:
+        """All that it has built, for a saved file. A kernel has a binary for each kind of size that it has met."""
+        return {}
+
+    def receive(self, binaries: Mapping[str, bytes]) -> None:
+        """Keep those of a saved file, so that `compile` and `load` needn't build them."""
+
     def hardware(self, device: torch.device) -> Hardware:
         properties = torch.cuda.get_device_properties(device)
         return Hardware(properties.name, 10 * properties.major + properties.minor, properties.multi_processor_count)
@@ -81,6 +89,7 @@ class GpuExecutor(FusingExecutor, abc.ABC):
 
     def build(self, nodes: Sequence[Node]) -> list[Kernel | Exception]:
         """Equal nodes share a launcher. It is built and loaded now for the size hints, and later for other sizes."""
+        self.receive(cache.provided())
         keys = [(self.schedule(n), n.aliases, *(value.type for value in (*n.inputs, *n.outputs))) for n in nodes]
         launchers: dict[Hashable, GpuLauncher] = {
             key: GpuLauncher(self, node, key[0]) for key, node in dict(zip(keys, nodes, strict=True)).items()
@@ -100,6 +109,7 @@ class GpuExecutor(FusingExecutor, abc.ABC):
                 builds[job] = pool.submit(self.binary, *job)
                 if not self._binaries:  # the very first build imports the library and sets it up, and goes alone
                     wait([builds[job]])
+        common: dict[str, Any] = {"loads_late": True, "binaries": self.binaries}
         for key, stages in sources.items():
             launcher = launchers[key]
             try:
@@ -112,9 +122,9 @@ class GpuExecutor(FusingExecutor, abc.ABC):
             else:
                 name, text = stages[0].name.removeprefix("sferic_"), "\n".join(source.text for source in stages)
                 if launcher.can_be_indirect:
-                    kernels[key] = IndirectKernel(launcher, name, text, loads_late=True, indirect=launcher.indirect)
+                    kernels[key] = IndirectKernel(launcher, name, text, indirect=launcher.indirect, **common)
                 else:
-                    kernels[key] = Kernel(launcher, name, text, loads_late=True)
+                    kernels[key] = Kernel(launcher, name, text, **common)
         return [kernels[key] for key in keys]
 
     def schedule(self, node: Node) -> GpuSchedule:

@@ -4,7 +4,7 @@ import atexit
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from sferic.executors.gpu import GpuExecutor, missing
 from sferic.executors.gpu.launcher import Launch
 from sferic.executors.gpu.source import KernelSource
 from sferic.executors.gpu.tiling import WARP
+from sferic.executors.triton import cache_files
 from sferic.executors.triton.writer import TritonWriter, divisor_of, signature
 from sferic.ir.definitions import Rule
 from sferic.ir.emitter import compile_python
@@ -58,6 +59,12 @@ class TritonExecutor(GpuExecutor, built_in=True):
         }
         tree = _serial_source()(define(source)[source.name], signature(source.parameters), {}, hints)
         return triton.compile(tree, target=GPUTarget("cuda", capability, WARP), options=options)
+
+    def binaries(self) -> dict[str, bytes]:
+        return cache_files.collect(list(self._binaries.values()))
+
+    def receive(self, binaries: Mapping[str, bytes]) -> None:
+        cache_files.install(binaries)
 
     def load(self, source: KernelSource, binary: Any, device: torch.device) -> Launch:
         # A compiled kernel binds itself to the device that is current when it is first given a grid.

@@ -61,3 +61,31 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(kind, distribution
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(target), *site.getsitepackages()])}
     output = subprocess.check_output([sys.executable, "-S", demo], cwd=tmp_path, env=environment, text=True)
     assert "Its kernel makes one pass" in output and "tokens/s" in output
+
+
+@pytest.mark.slow
+def test_the_wheel_serves_a_saved_model_in_a_new_environment_with_no_compiler(distributions, tmp_path):
+    example, file = shutil.copy(ROOT / "examples" / "serve.py", tmp_path), tmp_path / "classifier.sferic"
+    subprocess.run([sys.executable, example, "build", file], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    python = tmp_path / "venv" / "bin" / "python"
+    install = ["--python", python, "install", "-q", "--no-deps", "--no-index", distributions["wheel"]]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    # Python reads no `.pth` file in a folder that it finds this way, so the editable install stays out.
+    (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
+    script = """
+import sys, shutil, torch, sferic, serve
+assert sferic.__file__.startswith(sys.prefix) and not any(map(shutil.which, ["cc", "gcc", "clang"]))
+model = serve.Classifier().eval()
+fast = sferic.load(sys.argv[1], model)
+with torch.inference_mode():
+    tokens = torch.arange(77)
+    torch.testing.assert_close(fast(tokens), model(tokens))
+assert sferic.stats(fast).hits == 1 and sferic.explain(fast).kernels
+serve.serve(sys.argv[1])
+"""
+    environment = {"PATH": str(python.parent), "SFERIC_CACHE_DIR": str(tmp_path / "cache")}
+    command = [python, "-W", "error:sferic", "-c", script, file]
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert output.count("hits, 0 traces, 0 fallbacks") == 2
