@@ -31,7 +31,9 @@ _callers_keys = private("torch._C:_RestorePythonTLSSnapshot")
 _forced_keys = private("torch._C:_ForceDispatchKeyGuard")
 _excluded_keys = private("torch._C:_dispatch_tls_local_exclude_set")
 _included_keys = private("torch._C:_dispatch_tls_local_include_set")
+_has_kernel = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _KeySet = private("torch._C:DispatchKeySet")
+_DECOMPOSITIONS = {"torch._decomp": "decomposition_table", "torch._inductor.decomposition": "decompositions"}
 _PLANNERS = ("torch.distributed.tensor._sharding_prop", "torch.distributed.device_mesh")
 _PYTHON, _SNAPSHOT = (private(f"torch._C:DispatchKey.{name}") for name in ("Python", "PythonTLSSnapshot"))
 
@@ -40,9 +42,14 @@ def has_own_dispatch(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def python_decomposition(overload: Any) -> Any:
-    """The function that a library has registered with torch as this op's decomposition, if any."""
-    return getattr(sys.modules.get("torch._decomp"), "decomposition_table", {}).get(overload)
+def python_decomposition(operator: Any) -> Any:
+    """For a library's composite op, the function that it has registered with torch as the op's decomposition."""
+    is_packet = not hasattr(type(operator), "name")
+    overload = operator.default if is_packet and operator.overloads() == ["default"] else operator
+    tables = (getattr(sys.modules.get(module), name, {}) for module, name in _DECOMPOSITIONS.items())
+    body = next((table[overload] for table in tables if overload in table), None)
+    is_composite = body and overload.namespace != "aten" and _has_kernel(overload.name(), "CompositeImplicitAutograd")
+    return body if is_composite else None
 
 
 class BelowAutograd(DispatchMode):
@@ -61,7 +68,7 @@ class BelowAutograd(DispatchMode):
         included = _included_keys() - _KeySet(_PYTHON) - _KeySet(_SNAPSHOT)
         excluded = _excluded_keys() - _KeySet(_SNAPSHOT)
         with _callers_keys(), _forced_keys(included, excluded), torch.no_grad():
-            return self.part(overload, types, args, kwargs)
+            return self.part(overload, list(filter(has_own_dispatch, types)), args, kwargs)
 
 
 def _is_bookkeeping() -> bool:

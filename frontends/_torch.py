@@ -66,8 +66,14 @@ def is_static(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or getattr(tensor, _MARK, None) is not None
 
 
+# What ops take besides tensors and numbers. A `ScriptObject` holds, say, a quantised layer's packed weight.
+GRAPH_OBJECTS: tuple[type, ...] = (torch.Generator, torch.ScriptObject)
+
+
 def identity_of(thing: object) -> int:
-    """As `id`, but the same for all wrappers of one generator: the dispatcher makes a new one for each op."""
+    """As `id`, but the same for all wrappers of one such object: the dispatcher makes a new one for each op."""
+    if type(thing) is torch.ScriptObject:
+        return hash(thing)
     return int(thing._cdata) if type(thing) is torch.Generator else id(thing)  # type: ignore[attr-defined]
 
 

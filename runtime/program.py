@@ -59,7 +59,9 @@ class _ProgramEmitter(PythonEmitter):
         self.inputs = set(graph.inputs)
         self.readers = users(graph)
         self.overwritten = {self.root(value) for node in graph.nodes for value in _written(node)}
-        self.commit = self.commit_point() if is_outermost else 0
+        # The outermost program can't tell whether an autograd region's forward has failed before its collectives.
+        commits = convention is Convention.NESTED and any(node.effect is Effect.EXTERNAL for node in graph.nodes)
+        self.commit = self.commit_point() if is_outermost or commits else 0
 
     def write(self, kernels: Sequence[Kernel], profiled: Run | None) -> None:
         graph, is_boxed = self.graph, self.convention is Convention.BOXED

@@ -23,8 +23,11 @@ from sferic.frontends._torch import ACCUMULATION_HOOKS, TENSOR_HOOKS, function_m
 from sferic.frontends.bytecode.histories import LeafSets
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import attributes
+from sferic.frontends.bytecode.subclass_gradients import EngineWatch, as_accumulated, saves_wrappers
 from sferic.frontends.recording.building import Unrecordable
+from sferic.frontends.recording.formulas import EagerBackward
 from sferic.frontends.recording.types import require_plain, require_resolved
+from sferic.frontends.recording.wrappers import is_wrapper_subclass
 from sferic.ir._torch import storage_of
 from sferic.ir.graph import Node
 from sferic.ir.operators import Op, aten
@@ -130,6 +133,7 @@ class RecordedBackward:
         self.state = _add(vm, ops.backward, create_graph)
         self._held: list[Any] = []  # the engine adds in place to a gradient that nobody else holds
         self._lost_modes: list[Any] = []
+        self._watch = EngineWatch(vm)
         self._seed_storages: set[object] = set()
 
     def run(
@@ -160,7 +164,8 @@ class RecordedBackward:
             # A GPU's nodes would run in another thread.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             try:
-                result = engine()
+                with self._watch.switched(on=bool(self.recorder.builder.handles) and not self.create_graph):
+                    result = engine()
             finally:
                 for mode in self._lost_modes:
                     mode.__enter__()
@@ -186,7 +191,7 @@ class RecordedBackward:
         """The engine takes off again the mode that a recording leaves when it stops."""
         depth = len(function_modes())
         try:
-            with self.recorder.resumed():
+            with self._watch.switched(on=False), self.recorder.resumed():
                 yield
                 self.vm.notice_failure()
         finally:
@@ -203,6 +208,10 @@ class RecordedBackward:
         value = self.recorder.value(grad)
         if edge is None or not self.recorder.builder.is_open:
             return
+        if edge.tensor.name in self.recorder.builder.handles:  # the graph has this gradient as the ops that made it
+            return self._held.append(grad)
+        if is_wrapper_subclass(grad):
+            return self.vm.refuse_opaque("the gradient of a plain tensor is a tensor subclass")
         if grad is not None:
             self._held.append(grad)
             symbols = self.recorder.symbols
@@ -216,6 +225,8 @@ class RecordedBackward:
         recorder = self.recorder
         if edge is None or grad is None or not recorder.builder.is_open or recorder.knows(grad):
             return
+        if edge.tensor.name in recorder.builder.handles:
+            return None if is_wrapper_subclass(grad) else self.vm.refuse_opaque("a subclass's gradient is unknown")
         try:
             require_plain(grad)
             require_resolved(grad)
@@ -254,12 +265,13 @@ class RecordedBackward:
         inputs, results, _, saved, _ = node.args
         tensors = values_in(results)
         with self._recording():
-            for tensor, value in zip(context.saved_tensors, saved, strict=True):
+            for tensor, value in () if saves_wrappers(context) else zip(context.saved_tensors, saved, strict=True):
                 if value and not recorder.knows(tensor):
                     is_result = value in tensors and value not in inputs and tensor.requires_grad
                     recorder.bind(tensor, node.outputs[tensors.index(value)] if is_result else value)
             with recorder.paused():  # a broadcast or a slice would keep the backward's ops from fusing
-                grads = [each if each is None or _is_dense(each) else each.clone() for each in grads]
+                are_kept = function is EagerBackward or any(map(is_wrapper_subclass, grads))
+                grads = [each if are_kept or each is None or _is_dense(each) else each.clone() for each in grads]
             given = (grad for grad, result in zip(grads, results, strict=True) if result)
             for at, grad in enumerate(given):
                 self._receive(Edge(_add(vm, ops.custom_edge, node.outputs[-1], True, at), node.outputs[at]), grad)
@@ -280,7 +292,9 @@ class RecordedBackward:
             if not vm.recording:
                 return None
             old = vm.getattr(leaf, "grad")
-            if old is None:
+            if old is None and (is_wrapper_subclass(leaf) or is_wrapper_subclass(grad)):
+                grad = as_accumulated(vm, leaf, grad)
+            elif old is None:
                 with self.recorder.paused():
                     layout = torch.preserve_format if _is_dense(leaf) else torch.contiguous_format
                     grad = torch.empty_like(leaf, dtype=grad.dtype, memory_format=layout).copy_(grad)

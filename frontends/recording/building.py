@@ -8,13 +8,14 @@ from sferic.ir.errors import SfericError
 from sferic.ir.graph import Effect, Node, Source
 from sferic.ir.operators import Op, prims, scalar
 from sferic.ir.ops.autograd import begin_checkpoint, custom, leaf
+from sferic.ir.ops.backward import edge
 from sferic.ir.raising import LateNodes
 from sferic.ir.sizes import Size, symbol
 from sferic.ir.types import ScalarType, Type
 from sferic.ir.values import Argument, Value, values_in
 
 TOO_LATE = "the path depends on tensor data after an op whose effect can't be undone"
-_TAKING_HANDLES = (custom, leaf, begin_checkpoint)
+_TAKING_HANDLES = (custom, leaf, edge, begin_checkpoint)
 
 
 class Unrecordable(SfericError):

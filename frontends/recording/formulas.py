@@ -22,7 +22,7 @@ from sferic.ir.ops.memory import grafted
 from sferic.ir.ops.tapes import GradientTape, tape_vjp
 
 
-class Formula:
+class EagerFormula:
     """Call `isolate` on each argument that requires grad, make the call inside `saving`, and then `finish`."""
 
     def __init__(self) -> None:

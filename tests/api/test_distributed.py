@@ -11,10 +11,11 @@ import torch
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="this build of torch has no torch.distributed")
-def test_ddp_fsdp_and_collectives(tmp_path):
-    """One test, so that the processes start once. The scenarios are in tests/support/ranks.py."""
+@pytest.mark.parametrize("scenarios", ["ranks", pytest.param("dtensor_ranks", marks=pytest.mark.slow)])
+def test_two_processes(tmp_path, scenarios):
+    """One test for each file of scenarios in tests/support/, so that the processes start once."""
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    commands = [[sys.executable, "-m", "tests.support.ranks", str(rank), str(tmp_path)] for rank in range(2)]
+    commands = [[sys.executable, "-m", f"tests.support.{scenarios}", str(rank), str(tmp_path)] for rank in range(2)]
     ranks = [subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]) for command in commands]
     try:
         statuses = [rank.wait(600) for rank in ranks]

@@ -195,12 +195,12 @@ SCENARIOS = [
 ]
 
 
-def main(rank, folder):
+def main(rank, folder, scenarios):
     torch.set_num_threads(1)
     patience = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", patience, world_size=2, rank=rank)
     outcomes = {}
-    for scenario in SCENARIOS:
+    for scenario in scenarios:
         try:
             scenario()
             outcomes[scenario.__name__] = "passed"
@@ -211,4 +211,4 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), sys.argv[2], SCENARIOS)

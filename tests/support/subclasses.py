@@ -116,5 +116,5 @@ def unwrapped(value):
         return value
     inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
     traits = type(value).__name__, tuple(value.shape), value.stride(), value.dtype, value.requires_grad
-    parts = [part.detach() for part in inner if isinstance(part, torch.Tensor)]
+    parts = [part.detach().clone() for part in inner if isinstance(part, torch.Tensor)]
     return [traits, getattr(value, "placements", None) and str(value.placements), unwrapped(parts)]

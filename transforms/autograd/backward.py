@@ -323,7 +323,9 @@ def _reached_by_backwards(graph: Graph) -> set[Value]:
     """The values that some backward inside the graph may give a gradient."""
     reached: set[Value] = set()
     for node in reversed(graph.nodes):
-        if node.op in (edge, send) or not reached.isdisjoint(node.outputs):
+        if node.op == custom_edge:  # its backward has run, though the gradients before it may be a subclass's
+            reached.add(node.args[0])
+        elif node.op in (edge, send) or not reached.isdisjoint(node.outputs):
             reached.update(value for value in node.inputs if value.requires_grad)
     return reached
 

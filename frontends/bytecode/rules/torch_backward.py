@@ -16,6 +16,7 @@ from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import TENSORS
 from sferic.frontends.bytecode.rules.torch_bindings import run_unrecorded, torch_rule
 from sferic.frontends.recording.reach import Reach
+from sferic.frontends.recording.wrappers import is_wrapper_subclass
 from sferic.ir._torch import any_autocast, has_saved_tensor_hooks, runs_every_node, storage_of
 from sferic.ir.values import Value
 
@@ -99,7 +100,7 @@ def _why_not_plain(vm: Interpreter, roots: Sequence[Any], seeds: Sequence[Any], 
         return opaque_backwards[vm.plan]
     if transform := active_transform():
         return f"{transform} is active"
-    if not all(type(tensor) in TENSORS for tensor in tensors):
+    if not all(type(tensor) in TENSORS or is_wrapper_subclass(tensor) for tensor in tensors):
         return "it is given something other than plain tensors"
     if vm.recorder.state.read(torch.is_anomaly_enabled, ()):
         return "anomaly mode is on"
@@ -123,8 +124,8 @@ def _why_inexact(
         is_end = bool(inputs) and (not asked or (asked == {id(tensor)} and not accumulates))
         if not is_end and not outside.attribute(tensor, "is_leaf"):
             return "it reaches a history from before the call"
-    if any(value.name in recorder.builder.handles for value in reach.values):
-        return "it passes through a tensor subclass"
+    if create_graph and any(value.name in recorder.builder.handles for value in reach.values):
+        return "`create_graph` meets a tensor subclass"
     if reach.has_sparse_gradient():
         return "a gradient is sparse"
     if any_autocast() and reach.is_narrowed_by_autocast():

@@ -9,6 +9,7 @@ import torch
 
 from sferic.frontends._torch import (
     CONSTANT,
+    GRAPH_OBJECTS,
     OPERATOR_MODULES,
     OPERATOR_TYPES,
     UNOBSERVABLE,
@@ -26,6 +27,7 @@ from sferic.frontends.bytecode.protocols import attributes, overrides
 from sferic.frontends.guards.paths import MISSING
 from sferic.frontends.recording import concrete, is_symbolic
 from sferic.ir._torch import existing
+from sferic.ir.inference import flatten_results
 
 _NUMBER_HOOKS = ("__index__", "__int__", "__float__", "__torch_function__", "__array__", "__getitem__")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
@@ -94,9 +96,11 @@ def call_torch(vm: Interpreter, perform: Rule, function: Any, /, *args: Any, **k
         if is_overridable and overrides.are_involved(vm, args, kwargs):
             return overrides.call(vm, function, args, kwargs)
         # A binding may read a tensor's type and dispatch nothing, so the tensor must be a guarded input by then.
-        # A generator reaches the dispatcher in a new wrapper, which has no path.
-        for arg in (*args, *kwargs.values()):
-            if isinstance(arg, torch.Tensor) or type(arg) is torch.Generator:
+        # A generator or a packed weight reaches the dispatcher in a new wrapper, which has no path.
+        for arg in flatten_results([*args, *kwargs.values()]):
+            if type(arg) in GRAPH_OBJECTS and not recorder.knows(arg):
+                recorder.discover(arg)
+            if isinstance(arg, torch.Tensor) or type(arg) in GRAPH_OBJECTS:
                 recorder.value(arg)
         if recorder.failure is not None:
             return recorder.give_up("", function, *args, **kwargs)
@@ -121,7 +125,7 @@ def _guarded(vm: Interpreter, value: Any) -> Any:
         if all(a is b for a, b in zip(old, new, strict=True)):
             return view
         return dict(zip(view, new, strict=True)) if issubclass(cls, dict) else (tuple, list)[cls is list](new)
-    if kind_of(cls) is Kind.OBJECT and not issubclass(cls, torch.Tensor | torch.Generator):
+    if kind_of(cls) is Kind.OBJECT and not issubclass(cls, (torch.Tensor, *GRAPH_OBJECTS)):
         hooks = [attributes.lookup(vm, cls, name) for name in _NUMBER_HOOKS]
         is_outside = id(value) in vm.outside.paths
         if any(type(hook) is types.FunctionType or (is_outside and hook is not MISSING) for hook in hooks):

@@ -5,6 +5,7 @@ The call goes down through autograd as in eager, and arrives in the parts that t
 Torch's own classes dispatch natively, under guards of their own. The gradient is eager's: see `recording/formulas.py`.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.frontends._subclasses import BelowAutograd, python_decomposition, without_subclass_overrides
+from sferic.frontends._subclasses import BelowAutograd, without_subclass_overrides
+from sferic.frontends.bytecode.calls import DECLINE, rule
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import overrides
 from sferic.frontends.bytecode.rules.torch_autograd import attach
@@ -21,7 +23,7 @@ from sferic.frontends.guards.paths import Constant
 from sferic.frontends.recording import concrete, is_symbolic, wrappers
 from sferic.frontends.recording.bindings import unwrap_numbers
 from sferic.frontends.recording.calls import OverloadInfo, overload_info
-from sferic.frontends.recording.formulas import EagerBackward, Formula
+from sferic.frontends.recording.formulas import EagerBackward, EagerFormula
 from sferic.frontends.recording.numbers import symbolic_in
 from sferic.frontends.recording.wrappers import is_wrapper_subclass, parts_of, tensors_in
 from sferic.ir import traits
@@ -51,12 +53,6 @@ def divert(vm: Interpreter, info: OverloadInfo, args: Args, kwargs: Kwargs) -> A
         if info.overload in _PRODUCTS and _can_fold(vm, *args[:2]):
             return _folded(vm, info, *args)
         return record_call(vm, info.overload, args, kwargs, info)
-    # A subclass's own composite ops, such as one that dequantises, are opened so that their parts can fuse.
-    is_own = info.is_composite and not info.is_aten and overrides.is_inside_subclass(vm)
-    if is_own and (body := python_decomposition(info.overload)):
-        vm.outside.register(Constant(body), body)
-        with vm.recorder.resumed():
-            return vm.call(body, unwrap_numbers(tuple(args)), unwrap_numbers(dict(kwargs)))
     record = OPS.get(info.op.packet) or OPS.get(info.op.namespace)
     return record(vm, info, args, kwargs) if record else NotImplemented
 
@@ -90,6 +86,15 @@ def record_call(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs, info
         result = call.run_tracked() if is_tracked and vm.recording else call.run(args, kwargs)
         SharedMemory.of(vm).note_views(tensors, tensors_in([result]))
     return result
+
+
+@rule(EagerBackward.backward)
+def _run_formula(vm: Interpreter, function: Any, context: Any, /, *grads: Any) -> Any:
+    """In a backward inside the call, the gradients' classes are known, so the formula's own ops can be recorded."""
+    if torch.is_grad_enabled():
+        return DECLINE
+    context.saved_tensors = vm.rule_state[context.formula]  # torch has unpacked copies of some
+    return record_call(vm, functools.partial(function, context), grads, {})
 
 
 def _native_guard(cls: type) -> Callable[[Interpreter, Any, OverloadInfo | None], None] | None:
@@ -194,7 +199,7 @@ class _SubclassCall:
         return next((isolated for isolated, original in self.originals.values() if original is tensor), tensor)
 
     def run_tracked(self) -> Any:
-        vm, recorder, formula = self.vm, self.recorder, Formula()
+        vm, recorder, formula = self.vm, self.recorder, EagerFormula()
         self.args, self.kwargs = recorder.specialize(self.args), recorder.specialize(self.kwargs)
         recorder.specialize(self.tensors)  # autograd's nodes keep sizes
         targets = self._targets()
@@ -222,7 +227,7 @@ class _SubclassCall:
         given = bind(self.info.op, self.args, self.kwargs) if self.info and self.info.writes else ()
         return tensors_in([given[at] for at in self.info.writes]) if self.info and given else []
 
-    def _isolate(self, formula: Formula, tensor: Tensor, is_written: bool) -> None:
+    def _isolate(self, formula: EagerFormula, tensor: Tensor, is_written: bool) -> None:
         """A plain tensor is written to as a copy, since only the graph's own ops can give it a new history."""
         recorder, data = self.recorder, tensor
         if not is_wrapper_subclass(tensor):
@@ -233,7 +238,9 @@ class _SubclassCall:
             recorder.bind(isolated, value)
         self.originals[id(isolated)] = isolated, tensor
 
-    def _attach(self, formula: Formula, inputs: list[Tensor], results: list[Tensor], saved: list[Tensor]) -> list[Any]:
+    def _attach(
+        self, formula: EagerFormula, inputs: list[Tensor], results: list[Tensor], saved: list[Tensor]
+    ) -> list[Any]:
         if not results:
             return []
         formula.finish(results)
@@ -250,6 +257,7 @@ class _SubclassCall:
                     setattr(wrapper, name, self._original(inner))
         self._note_metadata(saved)
         self.vm.outside.register(Constant(formula, "a formula of torch's"), formula)
+        self.vm.rule_state[formula] = saved
         attributes = {"formula": formula, "edges": edges, "to_save": saved, "materialize_grads": False}
         return attach(self.vm, EagerBackward, attributes, inputs, results)
 

@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.autograd import Function
 
 from sferic.frontends import _subclasses
+from sferic.frontends._torch import OPERATOR_TYPES
+from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import overrides
 from sferic.frontends.bytecode.rules.torch_bindings import run_refused, run_unrecorded, torch_rule
+from sferic.frontends.guards.paths import Constant
 from sferic.frontends.recording import concrete, wrappers
 from sferic.frontends.recording.formulas import EagerBackward
 from sferic.frontends.recording.wrappers import Shell, is_wrapper_subclass
@@ -84,6 +87,18 @@ def _correct_aliasing(vm: Interpreter, function: Any, /, func: Any, args: Any, k
 def _aliasing(function: Any) -> Any:
     is_it = type(function) is types.FunctionType and function.__name__ == "return_and_correct_aliasing"
     return _correct_aliasing if is_it and function.__module__ == _subclasses.PYTHON_DISPATCH else None
+
+
+def _open_composite(vm: Interpreter, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A subclass's own composite op, such as one that dequantises, is interpreted so that its parts can fuse."""
+    body = overrides.is_inside_subclass(vm) and _subclasses.python_decomposition(operator)
+    if not body or any(map(wrappers.is_subclassed, wrappers.tensors_in(args, kwargs))):
+        return DECLINE
+    vm.outside.register(Constant(body), body)
+    return calls.start(vm, body, args, kwargs)
+
+
+family(lambda function: _open_composite if issubclass(type(function), OPERATOR_TYPES) else None, first=True)
 
 
 # Custom `Function`s. A graph can save only its own values, so backward puts a fresh wrapper together again.

@@ -53,6 +53,20 @@ def test_a_wrapper_that_is_made_inside_keeps_its_sizes_symbolic():
     follows(function, lambda size: (torch.randn(size, 8), torch.randn(6, 8)), sizes=(3, 4, 5, 6), traces=2)
 
 
+def test_a_composite_op_that_a_subclass_calls_is_opened(monkeypatch):
+    def dequantise(codes, scales):
+        return codes * scales
+
+    library = torch.library.Library("wrapped", "FRAGMENT")
+    library.define("dequantise(Tensor codes, Tensor scales) -> Tensor")
+    library.impl("dequantise", dequantise, "CompositeImplicitAutograd")
+    op = torch.ops.wrapped.dequantise
+    monkeypatch.setitem(pytest.importorskip("torch._decomp").decomposition_table, op.default, dequantise)
+    monkeypatch.setattr(Quantised, "dense", lambda self: op(self.codes, self.scales))
+    fast = follows(F.linear, lambda size: (torch.randn(size, 8), Quantised.of(torch.randn(6, 8))))
+    assert op_names(fast) == ["aten.mul.Tensor", "aten.linear.default"]
+
+
 def test_a_changed_attribute_of_a_weight_is_noticed():
     weight, x = Quantised.of(torch.randn(6, 8)), torch.randn(4, 8)
     fast = without_kernels(lambda x: F.linear(x, weight), strict=True)
@@ -87,6 +101,8 @@ def test_a_caller_that_turns_overrides_off_gets_eagers_error():
         lambda p, x: torch.cat([p, p.exp()]).chunk(2, 1),
         lambda p, x: F.layer_norm(p, p.shape[1:]).left + x,
         lambda p, x: Pair(x, x * 2).max(0)[0] * p.sum().item(),
+        lambda p, x: p.mul_(2).add_(x)[0].zero_(),
+        lambda p, x: torch._foreach_mul_([p], 0.5) and None,
         lambda p, x: {p: x}[p] + len(p) + p.numel() + p.is_contiguous(),
     ],
 )
@@ -237,3 +253,46 @@ def test_a_write_to_a_wrapper_with_views_under_autograd_runs_eagerly():
 
     with pytest.raises(sferic.SfericError, match="has views"):
         without_kernels(function, strict=True)(pair(2, 3, requires_grad=True))
+
+
+def test_an_optimizer_steps_wrappers():
+    def train(wrap):
+        torch.manual_seed(0)
+        weight = nn.Parameter(pair(3, 3))
+        step = wrap(torch.optim.AdamW([weight], 0.1).step)
+        for _ in range(4):
+            weight.grad = pair(3, 3)
+            step()
+        return step, weight
+
+    step, got = train(lambda step: without_kernels(step, strict=True))
+    assert_same(unwrapped(got), unwrapped(train(lambda step: step)[1]))
+    assert sferic.stats(step).hits == 2
+
+
+def test_a_backward_inside_the_function_is_compiled_to_inner_ops():
+    def step(p, w):
+        hidden = (p @ w).tanh()
+        (hidden * hidden + p).sum().backward()
+        return torch.autograd.grad(p.exp().sum(), p)
+
+    def make(size):
+        return pair(size, 3, requires_grad=True), pair(3, 3, requires_grad=True)
+
+    names = op_names(follows(step, make), "finish")
+    assert names.count("aten.mm.default") == 2 * 3 and "region.autograd" not in names
+
+
+def test_a_backward_inside_the_function_gives_the_subclasss_own_gradient():
+    def make(size):
+        return torch.randn(size, 8, requires_grad=True), Rounding(torch.randn(6, 8))
+
+    follows(lambda x, w: F.linear(x.cos(), w).sin().sum().backward(), make, sizes=[4] * 4, traces=2)
+
+
+def test_a_backward_inside_the_function_goes_from_a_wrapper_to_plain_tensors():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: Pair(x + 1, x * 2))
+        backward = staticmethod(lambda ctx, grad: grad.left + grad.right * 2)
+
+    follows(lambda x: Double.apply(x.cos()).sin().sum().backward(), lambda size: (torch.randn(size).requires_grad_(),))
