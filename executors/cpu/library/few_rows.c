@@ -57,7 +57,8 @@ INLINE void fetch_step(const void *p) {
 
 INLINE vec half_of_step(const element *p, const int half) {
   if (!IS_PAIRED) return widen(p + half * LANES);
-  const vu32 pairs = (vu32)load((const float *)p);
+  vu32 pairs;
+  __builtin_memcpy(&pairs, p, sizeof pairs);
   return (vec)(half ? pairs & 0xffff0000 : pairs << 16);
 }
 
