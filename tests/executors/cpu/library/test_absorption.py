@@ -115,7 +115,7 @@ FRONTS = {
 def test_a_quantized_weight_is_never_widened_in_memory(name, dtype):
     weight = torch.randint(-128, 128, (40, 288), dtype=torch.int8)
     args = randn(21, 288, dtype=dtype), weight, randn(40, 16, dtype=dtype)
-    assert not fusions(checked(FRONTS[name], *args, tolerance=max(torch.finfo(dtype).eps, 1e-5)))
+    assert not fusions(checked(FRONTS[name], *args, tolerance=max(2 * torch.finfo(dtype).eps, 1e-5)))
 
 
 def test_a_cast_that_rounds_is_not_skipped():

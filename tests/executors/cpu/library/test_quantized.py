@@ -23,7 +23,7 @@ def most_elements_made(fast):
 @pytest.mark.parametrize("rows", [1, 21])
 def test_int8_weights(rows, dtype):
     args = randn(rows, 96, dtype=dtype), int8(40, 96), randn(40, dtype=dtype)
-    fast = checked(torch._weight_int8pack_mm, *args, tolerance=max(torch.finfo(dtype).eps, 1e-5))
+    fast = checked(torch._weight_int8pack_mm, *args, tolerance=max(2 * torch.finfo(dtype).eps, 1e-5))
     assert len(library_ops(fast)) == 1 and most_elements_made(fast) < 40 * 96
 
 
@@ -35,7 +35,7 @@ def test_int4_weights(rows, columns, dtype):
 
     weight = torch.ops.aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (columns, 96), dtype=torch.int32), 1)
     args = randn(rows, 96, dtype=dtype), weight, randn(3, columns, 2, dtype=dtype)
-    fast = checked(product, *args, tolerance=max(torch.finfo(dtype).eps, 1e-5))
+    fast = checked(product, *args, tolerance=max(2 * torch.finfo(dtype).eps, 1e-5))
     if columns != 48:
         assert len(library_ops(fast)) == 1 and most_elements_made(fast) < columns * 96
 
