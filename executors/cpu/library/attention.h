@@ -33,8 +33,9 @@ INLINE float *take(float **rest, i64 rows, i64 columns) {
 
 INLINE matrix from_row(matrix x, i64 row) { return x.first += row * x.row_stride, x; }
 
-// `count` of one head's queries from `first` on, or of anything else that has a row for each.
-INLINE matrix of_head(const attention *m, const operand *x, float *buffer, i64 head, i64 first, i64 count, i64 features) {
+// `count` rows of one head from `first` on.
+INLINE matrix of_head(const attention *m, const operand *x, float *buffer, i64 head, i64 first, i64 count,
+                      i64 features) {
   return fetch(m->heads, &x->matrices, &x->convert, buffer, head, first, count, 0, features);
 }
 

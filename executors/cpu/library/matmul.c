@@ -1,9 +1,10 @@
 // out = a b + addend, for batches of matrices of any strides. Sums are float32, and so is all that is packed.
 //
-// Each thread packs its own block of b into panels that stay in its L2 cache, so threads never wait for each other.
+// Each thread packs its own blocks of b into panels that stay in its L2 cache, so threads never wait for each other.
 // No sum is split between threads, so the result is the same for any number of them.
 #include "batches.h"
 #include "kept.h"
+#include "shares.h"
 
 typedef struct {
   i64 threads;
@@ -22,6 +23,7 @@ typedef struct {
 #define STRIP 16                                     // lines that a reader gives at once, to be packed
 #define MOST_COLUMNS 512                             // of a block
 #define MOST_ROWS 768                                // of a block whose sums are in scratch memory
+#define TASK_WORK 131072                             // multiplications that are worth a thread
 #define TALLEST_BAND 96
 #define BAND_FLOATS 26112
 #define SCRATCH_FLOATS 169472  // a block, a band and a strip, on any processor
@@ -110,7 +112,9 @@ static i64 next_piece(const arguments *call, const block *o, const char **start)
   return call->b_bytes * o->columns_next;
 }
 
-static void fill(const arguments *call, const block *o, const blocking *cut, float *scratch) {
+// Computes some `rows` of a block. With `is_packed`, scratch memory holds its panels already.
+static void fill(const arguments *call, const block *o, range rows, const blocking *cut, float *scratch,
+                 int is_packed) {
   const products *m = &call->products;
   const i64 start = offset_in(m->inner, &m->out, o->index, o->row, o->column);
   const matrix addend = member(m->inner, &m->addend, o->index, o->row, o->column);
@@ -119,15 +123,16 @@ static void fill(const arguments *call, const block *o, const blocking *cut, flo
   const i64 band_stride = m->out.first || cut->depth < m->depth ? stride : 0;  // one band may serve for all
   i64 row_offsets[TALLEST_BAND];
   const char *ahead = 0;
-  const i64 tiles = ceil_div(o->rows, TILE_ROWS) * ceil_div(o->columns, PANEL);
-  const i64 ahead_step = least(32, ceil_div(next_piece(call, o, &ahead), tiles));
+  const i64 across = ceil_div(o->columns, PANEL);
+  const i64 ahead_step = least(32, ceil_div(next_piece(call, o, &ahead), ceil_div(o->rows, TILE_ROWS) * across));
+  ahead += rows.begin / TILE_ROWS * across * ahead_step * m->depth;
 
   for (i64 k = 0; k < m->depth; k += cut->depth) {
     const i64 depth = least(cut->depth, m->depth - k), apart = (call->packed ? m->depth : depth) * PANEL;
     const float *panels = call->packed ? call->packed + HEADER + o->column * m->depth + k * PANEL : scratch;
-    if (!call->packed) pack_b(call, o, k, depth, scratch, apart, band + BAND_FLOATS);
-    for (i64 i = 0; i < o->rows; i += cut->band) {
-      product p = {.rows = least(cut->band, o->rows - i),
+    if (!call->packed && !is_packed) pack_b(call, o, k, depth, scratch, apart, band + BAND_FLOATS);
+    for (i64 i = rows.begin; i < rows.end; i += cut->band) {
+      product p = {.rows = least(cut->band, rows.end - i),
                    .depth = depth,
                    .c_stride = stride,
                    .ahead_step = ahead_step,
@@ -159,6 +164,39 @@ static void pack_once(const arguments *call) {
   mark(call->packed, PACKED);
 }
 
+// The work in pieces: each matrix has `parts` of its rows, each part has `blocks` of columns, and each block `pieces`.
+typedef struct {
+  blocking cut;
+  i64 parts, part_rows, blocks, pieces, piece_rows;
+} division;
+
+static division divide(const arguments *call, i64 threads) {
+  const products *m = &call->products;
+  const int waits_for_b = !call->packed && m->b.row_stride > MOST_COLUMNS && m->rows < 200;
+  blocking cut = is_transposed(&m->a) ? TRANSPOSED : waits_for_b ? LONG_ROWS : call->read_a ? WIDENED : IN_PLACE;
+  cut.depth = round_up(ceil_div(m->depth, ceil_div(m->depth, cut.depth)), LANES);
+  const i64 count = m->outer * m->inner, panels = ceil_div(m->columns, PANEL);
+  const i64 block_panels = least(cut.block_floats / cut.depth, MOST_COLUMNS) / PANEL;
+  i64 parts = row_parts(m->rows, count * panels, threads, cut.row_cost, block_panels);
+  // With short sums the time goes into storing them, and threads that share a row fetch each other's lines.
+  if (m->depth <= 96 && count == 1 && m->rows >= 48 * threads) parts = threads;
+  if (!m->out.first && cut.depth < m->depth) parts *= ceil_div(m->rows, parts * MOST_ROWS);
+  const i64 part_rows = round_up(ceil_div(m->rows, parts), TILE_ROWS);
+  i64 blocks = ceil_div(panels, block_panels);
+  while (count * parts * blocks % threads && count * parts * blocks < 8 * threads && blocks < panels) blocks++;
+  // A block that isn't packed whole would have to be packed again for each piece.
+  const i64 piece_rows = cut.depth < m->depth && !call->packed ? part_rows : m->depth < 256 ? 192 : most(cut.band, 48);
+  return (division){cut, parts, part_rows, blocks, ceil_div(part_rows, piece_rows), piece_rows};
+}
+
+static block block_at(const products *m, const division *d, i64 number) {
+  const i64 part = number / d->blocks, at = number % d->blocks, row = part % d->parts * d->part_rows;
+  const i64 panels = ceil_div(m->columns, PANEL), first = at * panels / d->blocks * PANEL;
+  const i64 end = least((at + 1) * panels / d->blocks * PANEL, m->columns);
+  const i64 next_end = least((at + 2) * panels / d->blocks * PANEL, m->columns);
+  return (block){part / d->parts, row, least(d->part_rows, m->rows - row), first, end - first, next_end - end};
+}
+
 int kernel(const arguments *call) {
   const products *m = &call->products;
   if (m->rows == 0) return 0;
@@ -168,34 +206,26 @@ int kernel(const arguments *call) {
     return ((int (*)(const word *))other->p)(other + 1);
   }
   if (call->packed) pack_once(call);
-  const i64 count = m->outer * m->inner, panels = ceil_div(m->columns, PANEL);
-  const i64 threads = least(call->threads, 1 + count * m->rows * m->columns * m->depth / 131072);
-  const int waits_for_b = !call->packed && m->b.row_stride > MOST_COLUMNS && m->rows < 200;
-  blocking cut = is_transposed(&m->a) ? TRANSPOSED : waits_for_b ? LONG_ROWS : call->read_a ? WIDENED : IN_PLACE;
-  cut.depth = round_up(ceil_div(m->depth, ceil_div(m->depth, cut.depth)), LANES);
-  const i64 block_panels = least(cut.block_floats / cut.depth, MOST_COLUMNS) / PANEL;
-  i64 parts = row_parts(m->rows, count * panels, threads, cut.row_cost, block_panels);
-  // With short sums the time goes into storing them, and threads that share a row fetch each other's lines.
-  if (m->depth <= 96 && count == 1 && m->rows >= 48 * threads) parts = threads;
-  if (!m->out.first && cut.depth < m->depth) parts *= ceil_div(m->rows, parts * MOST_ROWS);
-  const i64 part_rows = round_up(ceil_div(m->rows, parts), TILE_ROWS);
+  const i64 work = m->outer * m->inner * m->rows * m->columns * m->depth;
+  const i64 threads = work < TASK_WORK ? 1 : call->threads;
+  const division d = divide(call, least(threads, 1 + work / TASK_WORK));
+  const i64 pieces = m->outer * m->inner * d.parts * d.blocks * d.pieces;
+  const i64 together = ceil_div(pieces, least(1 + 4 * work / TASK_WORK, MOST_TASKS));  // pieces in a task
+  share shares[threads];
+  deal(shares, threads, ceil_div(pieces, together));
 
 #pragma omp parallel num_threads(call->threads) if (threads > 1)
   {
-    const range mine = my_share(count * parts * panels);
-    float *scratch = call->scratch + omp_get_thread_num() * call->scratch_floats;
-    for (i64 task = mine.begin, taken; task < mine.end; task += taken) {
-      const i64 panel = task % panels, row = task / panels % parts * part_rows;
-      const i64 left = least(mine.end - task, panels - panel);
-      taken = ceil_div(left, ceil_div(left, block_panels));
-      const block o = {task / panels / parts,
-                       row,
-                       least(part_rows, m->rows - row),
-                       panel * PANEL,
-                       least(taken * PANEL, m->columns - panel * PANEL),
-                       least(taken, left - taken) * PANEL};
-      if (row < m->rows) fill(call, &o, &cut, scratch);
-    }
+    const i64 me = omp_get_thread_num();
+    float *scratch = call->scratch + me * call->scratch_floats;
+    for (i64 task, held = -1; (task = next_task(shares, threads, me)) >= 0;)
+      for (i64 piece = task * together; piece < least((task + 1) * together, pieces); piece++) {
+        const i64 number = piece / d.pieces, row = piece % d.pieces * d.piece_rows;
+        const block o = block_at(m, &d, number);
+        if (row >= o.rows) continue;
+        fill(call, &o, (range){row, least(row + d.piece_rows, o.rows)}, &d.cut, scratch, number == held);
+        held = number;
+      }
   }
   return 0;
 }

@@ -173,7 +173,7 @@ def test_a_write_through_data_is_seen():
     assert_matches(fast, F.linear, x, weight)
 
 
-@pytest.mark.parametrize("rows", [1, 150])
+@pytest.mark.parametrize("rows", [1, 150, 1001])
 def test_the_bits_do_not_depend_on_the_threads(rows):
     x, weight = randn(rows, 300), randn(200, 300)
     fast, before, results = compiled(F.linear, x, weight), torch.get_num_threads(), []
