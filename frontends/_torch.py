@@ -128,7 +128,7 @@ def has_accumulator_hooks(*leaves: torch.Tensor) -> bool:
         nodes = [get_gradient_edge(leaf).node for leaf in leaves if leaf.requires_grad and id(leaf) not in known]
     for register in (register for node in nodes for register in (node.register_hook, node.register_prehook)):
         with register(len) as handle:
-            if len(handle.hooks_dict_ref()) > 1:
+            if len(handle.hooks_dict_ref() or ()) > 1:
                 return True
     _unhooked.clear()
     _unhooked[RemovableHandle.next_id] = known.union(map(id, leaves))

@@ -11,15 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.ir._torch import ATTENTION, existing, find_overload, private, saved_tensor_hooks
+from sferic.ir._torch import ATTENTION, existing, find_overload, is_lazy, private, saved_tensor_hooks
 
 _C: Any = torch._C  # some names are looked up only when called, since a build without CUDA lacks them
 
 
 # --- Autograd
 
-# Whether the running backward pass has `retain_graph` set.
-retains_graph: Callable[[], bool] = private("torch._C:_autograd._get_current_graph_task_keep_graph")
 without_transforms: Callable[[], Any] = private("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 _preserving_versions = private("torch.autograd.grad_mode:_unsafe_preserve_version_counter")
 _has_storage = private("torch._C:_has_storage")
@@ -30,14 +28,6 @@ def is_plain(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
         return False
     return _has_storage(tensor) and not is_lazy(tensor)
-
-
-def is_lazy(tensor: Tensor) -> bool:
-    return tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
-
-
-def has_saved_tensor_hooks() -> bool:
-    return saved_tensor_hooks(True) is not None
 
 
 def version_after(tensor: Tensor, written: list[Tensor]) -> int:

@@ -43,7 +43,6 @@ from sferic.frontends._torch import (
 )
 from sferic.frontends.bytecode import Opacity, Plan, Refusal, calls
 from sferic.frontends.bytecode.calls import rule
-from sferic.frontends.bytecode.histories import opaque_backwards
 from sferic.frontends.bytecode.recorder import unsupported_state
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure
 from sferic.ir._torch import missing_names, saved_tensor_hooks, skip_dynamo, why_unusable
@@ -300,7 +299,7 @@ class Dispatcher:
             _log.debug("compiling %s failed", self.report.name, exc_info=error)
             refusal = Refusal(f"its graph can't be compiled ({bytecode.summary(error)})", None)
             if goes_backward(variant.graph) and self.plan.accepted <= Opacity.UNKNOWN:  # the parts around it may be
-                opaque_backwards[self.plan] = refusal.reason
+                self.plan.why_backward_is_opaque = refusal.reason
                 self.table.remove(variant)
                 return None
             self.table.replace(variant, UnbuildableVariant(variant.guards, refusal))

@@ -24,6 +24,8 @@ from sferic.frontends.bytecode.histories import LeafSets
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.bytecode.subclass_gradients import EngineWatch, as_accumulated, saves_wrappers
+from sferic.frontends.guards.boundary import GuardKind
+from sferic.frontends.guards.paths import Attribute
 from sferic.frontends.recording.building import Unrecordable
 from sferic.frontends.recording.formulas import EagerBackward
 from sferic.frontends.recording.types import require_plain, require_resolved
@@ -50,6 +52,7 @@ class Backwards:
     def __init__(self) -> None:
         self.running: list[RecordedBackward] = []  # a hook or a `Function` may start another
         self.retained: dict[int, Tensor] = {}  # the tensors that keep their gradient, though they are no leaves
+        self.had_hooks: dict[int, bool] = {}  # at entry, for each input on which the call has hung one
 
     @staticmethod
     def of(vm: Interpreter) -> Backwards:
@@ -98,7 +101,10 @@ def edge_of(vm: Interpreter, tensor: Tensor) -> Edge | None:
 
 
 def hooks_of(vm: Interpreter, tensor: Tensor, name: str) -> list[Any]:
-    """The hooks of one kind that an input has come with."""
+    """The hooks of one kind that hang on an input."""
+    if name == TENSOR_HOOKS and id(tensor) in Backwards.of(vm).had_hooks:  # all are the call's own
+        vm.outside.guard(GuardKind.TRUTH, Attribute(vm.outside.paths[id(tensor)], name), False)
+        return list(getattr(tensor, name).values())
     hooks = vm.outside.attribute(tensor, name) if vm.recorder.is_input(tensor) else None
     return [] if hooks is None else list(vm.containers.read_all(hooks).values())
 
@@ -266,7 +272,7 @@ class RecordedBackward:
         tensors = values_in(results)
         with self._recording():
             for tensor, value in () if saves_wrappers(context) else zip(context.saved_tensors, saved, strict=True):
-                if value and not recorder.knows(tensor):
+                if tensor is not None and not recorder.knows(tensor):
                     is_result = value in tensors and value not in inputs and tensor.requires_grad
                     recorder.bind(tensor, node.outputs[tensors.index(value)] if is_result else value)
             with recorder.paused():  # a broadcast or a slice would keep the backward's ops from fusing

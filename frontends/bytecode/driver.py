@@ -71,6 +71,7 @@ class Plan:
         self.compile_segment = compile_segment
         self.accepted = accepted  # the least that a refusal must be for it to split the function
         self.opaque_calls = opaque_calls
+        self.why_backward_is_opaque: str | None = None  # once a graph with a backward inside it has failed
         self.splits: dict[int, SplitCode] = {}  # all by the id of a code object
         self.busy: set[int] = set()  # the functions under which a tensor op has run
         self.idle_calls: Counter[int] = Counter()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import weakref
 from collections.abc import Collection, Iterable
 from typing import Any, NoReturn
 
@@ -28,9 +27,6 @@ from sferic.ir.graph import Graph
 from sferic.ir.operators import aten
 from sferic.ir.ops.autograd import fill_context, observe
 from sferic.ir.rewriting import eliminate_dead_code
-
-# For each function whose graph has failed with a backward inside it, the reason. Its backwards are opaque calls.
-opaque_backwards: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 _GRAD = vars(Tensor.__base__)["grad"]
 _ON_HISTORY = (Tensor.register_hook, Tensor.retain_grad, fill_context)
@@ -117,6 +113,7 @@ class Histories:
         inputs = [tensor for value, (_, tensor) in pairs if value.requires_grad]
         self._sets = LeafSets({tensor.grad_fn: tensor for tensor in inputs if tensor.grad_fn})
         self._blocked: dict[Any, tuple[int, str]] = {}  # the leaves that a node can't reach without an error, and that
+        self._counts_writes = False
         if self.recorder.goes_backward:
             self._sift_effects()
 
@@ -139,6 +136,8 @@ class Histories:
         if not self.recorder.goes_backward:
             return result
         tensors = self._with_gradients(recipes)
+        # A backward may end at another of them, short of what was overwritten. Only a real history serves that.
+        self._counts_writes = sum(tensor.grad_fn is not None for tensor in tensors.values()) == 1
         errors = {output: self._error_of(tensor) for output, tensor in tensors.items() if tensor.grad_fn}
         live = [tensors[output] for output, error in errors.items() if error is None]
         live += [tensor for at in self.recorder.written if (tensor := self.vm.outside.inputs[at][1]).grad_fn]
@@ -176,7 +175,7 @@ class Histories:
             behind = [blocked[each] for each in _following(node, sets.ends)]
             with self.recorder.paused():
                 error = None if node in sets.ends else why_node_raises(node)
-            if error:
+            if error and (self._counts_writes or "inplace operation" not in error):
                 blocked[node] = sets.bits[node], error
             else:
                 bits = functools.reduce(operator.or_, (bits for bits, _ in behind), 0)
@@ -185,7 +184,7 @@ class Histories:
         if error and bits != leaves:
             reason = "it keeps a tensor whose history a backward has freed only in part"
             if self.vm.plan:
-                opaque_backwards[self.vm.plan] = reason
+                self.vm.plan.why_backward_is_opaque = reason
             raise Unrecordable(reason)
         return error or None
 
@@ -195,8 +194,8 @@ class Histories:
         return EpilogueCall(_retaining if is_retained else with_spent_history, (output, Constant(error), *leaves))
 
     def detach_outputs(self, graph: Graph) -> Graph:
-        """The graph without the histories that the epilogue stands in for."""
-        if not self.recorder.goes_backward:
+        """The graph without the histories that the epilogue stands in for, or that no hook needs."""
+        if not (self.detached or any(node.op == observe for node in graph.nodes)):
             return graph
         with Builder.like(graph) as builder:
             builder.nodes += graph.nodes

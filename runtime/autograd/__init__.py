@@ -8,13 +8,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
-from sferic.ir._torch import set_grad_enabled
+from sferic.ir._torch import has_saved_tensor_hooks, set_grad_enabled
 from sferic.ir.graph import Graph
 from sferic.ir.ops.autograd import Custom, CustomContext, FinishedForward, make_first_order
 from sferic.ir.ops.memory import grafted
 from sferic.ir.ops.tapes import attach_tape
 from sferic.ir.regions import AutogradRegion, CompiledPiece, CustomPiece, EagerPiece, TapePiece
-from sferic.runtime._torch import has_saved_tensor_hooks
 from sferic.runtime.autograd.compiled import CompiledBackward, modified_in_place
 
 Generate: TypeAlias = Callable[[Graph, bool], Callable[..., tuple[Any, ...]]]

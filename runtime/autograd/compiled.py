@@ -16,7 +16,9 @@ from torch import Tensor
 from sferic.ir import traits
 from sferic.ir._torch import (
     any_autocast,
+    has_saved_tensor_hooks,
     history_of,
+    retains_graph,
     runs_every_node,
     skip_dynamo_recursively,
     version_of,
@@ -30,10 +32,8 @@ from sferic.ir.reference import evaluate
 from sferic.ir.regions import CompiledPiece
 from sferic.ir.values import Value
 from sferic.runtime._torch import (
-    has_saved_tensor_hooks,
     is_plain,
     release_saved_tensors,
-    retains_graph,
     unchecked_saved_tensors,
     version_after,
     without_transforms,

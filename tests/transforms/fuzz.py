@@ -28,6 +28,7 @@ SPLITS = (
     "` raises",
     "keeps its gradient",
     "is a view of the one",
+    "a lazy conjugate",
 )
 AFTER_ERRORS = ("on this call's data", "the interpreter raised")  # where eager raises too
 

@@ -19,7 +19,7 @@ from sferic.ir.builder import Builder, as_computed
 from sferic.ir.definitions import Rule
 from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Graph, Node, producers, tracks_gradients
+from sferic.ir.graph import Effect, Graph, Node, producers, tracks_gradients
 from sferic.ir.inference import as_output
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.autograd import begin_checkpoint, custom, end_checkpoint, grad_via, leaf, observe, reread
@@ -52,12 +52,14 @@ def mark_edges(graph: Graph) -> Graph:
             value = node.args[at]
         return value
 
-    asked = {node.args[1] for node in graph.nodes if node.op == receive}
+    asked = {node.args[1] for node in graph.nodes if node.op == receive or (node.op == send and node.args[3])}
     marked = {origin(node.args[0]) for node in graph.nodes if node.op == edge and node.output in asked}
     replaced: dict[Value, Value] = {}
     with Builder.like(graph) as builder:
         for node in graph.nodes:
             node = evolve(node, args=(origin(node.args[0]),)) if node.op == edge else node
+            if node.op == backward:  # it stays even if nothing reads it, so that the marks are taken off again
+                node = evolve(node, effect=Effect.CHECK)
             builder.source = builder.append(replace_inputs(node, replaced)).source
             for value in () if node.op in (leaf, custom) else filter(marked.__contains__, node.outputs):
                 builder.stem = value.name
@@ -203,16 +205,15 @@ class _Expander:
         return self.leaves_behind.get(value) or self.leaf_bits.setdefault(value, 1 << len(self.leaf_bits))
 
     def _send(self, sweep: _Backward, value: Value, grad: Value | None, replaces: bool) -> None:
-        self.builder.stem = None
-        start = len(self.builder.nodes)
         if replaces:
+            self._gather(sweep, value)
             sweep.grads.pop(value, None)
+        self.builder.stem, start = None, len(self.builder.nodes)
         self._add(sweep, [(value, grad or filled(value, 1))], start)
 
     def _receive(self, node: Node) -> Value:
         sweep, value, kind = self.sweeps[node.args[0]], self.edges[node.args[1]], node.output.tensor
-        for step in self._steps_after(sweep, value):
-            self._differentiate(sweep, step)
+        self._gather(sweep, value)
         self.builder.source, self.builder.stem = node.source, node.output.name
         start = len(self.builder.nodes)
         grad = sweep.grads.get(value) or filled(value, 0)
@@ -228,8 +229,8 @@ class _Expander:
             (grad,) = self._settle([link(grad, missing)], start, True)
         return grad
 
-    def _steps_after(self, sweep: _Backward, value: Value) -> list[_Step]:
-        """The steps that may still add to the value's gradient, the last first."""
+    def _gather(self, sweep: _Backward, value: Value) -> None:
+        """Differentiate the steps that may still add to the value's gradient, the last first."""
         found, pending = [], [value]
         while pending:
             for step in self.readers.get(pending.pop(), ()):
@@ -237,7 +238,8 @@ class _Expander:
                     sweep.passed.add(step)
                     found.append(step)
                     pending += step.node.outputs
-        return sorted(found, key=lambda step: -step.position)
+        for step in sorted(found, key=lambda step: -step.position):
+            self._differentiate(sweep, step)
 
     def _differentiate(self, sweep: _Backward, step: _Step) -> None:
         """Carry the gradients from a node's outputs to its inputs."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from sferic.frontends import _functorch
+from sferic.frontends._torch import TENSOR_HOOKS
 from sferic.frontends.bytecode.backward import Backwards, TracedBackward, TracedHook, edge_of
 from sferic.frontends.bytecode.calls import DECLINE, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.interpreter import Interpreter
@@ -126,6 +127,8 @@ def _register_hook(vm: Interpreter, callee: Any, tensor: Tensor, /, hook: Callab
         return tensor.register_hook(interpreted(vm, hook))
     is_own = value is not None and tensor.requires_grad and not recorder.is_input(tensor)
     traced = TracedHook(vm, hook, edge_of(vm, tensor)) if is_own else hook
+    if recorder.is_input(tensor):
+        Backwards.of(vm).had_hooks.setdefault(id(tensor), bool(getattr(tensor, TENSOR_HOOKS)))
     with recorder.paused(), torch.enable_grad():
         handle = tensor.register_hook(traced)
         alias = tensor.view_as(tensor) if is_own else None
@@ -134,6 +137,15 @@ def _register_hook(vm: Interpreter, callee: Any, tensor: Tensor, /, hook: Callab
     if alias is not None:  # the hook belongs to the tensor as it is now, and it may yet be written to
         recorder.append(autograd.observe, (value,), [alias], like=[value])
     vm.outside.add_effect(Tensor.register_hook, tensor if alias is None else alias, hook, observable=False)
+    if vm.recording:
+        effects, hooks = vm.outside.effects, getattr(tensor, TENSOR_HOOKS)
+        effect = effects[-1]
+
+        def forget_if_removed() -> None:
+            if handle.id not in hooks:
+                effects[:] = [other for other in effects if other is not effect]
+
+        vm.finalizers.append(forget_if_removed)
     return handle
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from sferic.frontends._torch import TENSOR_HOOKS, active_transform, has_accumulator_hooks
 from sferic.frontends.bytecode.backward import Backwards, RecordedBackward, hooks_of
 from sferic.frontends.bytecode.calls import DECLINE, call_unrecorded, rule
-from sferic.frontends.bytecode.histories import leaves_behind, opaque_backwards
+from sferic.frontends.bytecode.histories import leaves_behind
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import TENSORS
 from sferic.frontends.bytecode.rules.torch_bindings import run_unrecorded, torch_rule
@@ -42,6 +42,7 @@ def _go_backward(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -
         given[name] = _listed(vm, value) if name in names else vm.outside.specialize(value)
     roots, seeds, inputs = (_tensors_in(given.get(name)) for name in names)
     accumulates, create_graph = function is not torch.autograd.grad, bool(given.get("create_graph"))
+    reason: str | None
     if given.get("is_grads_batched") or given.get("grad_variables") is not None:
         reason = "its gradients are batched, or given as `grad_variables`"
     else:
@@ -96,8 +97,8 @@ def _inputs(vm: Interpreter) -> list[tuple[Value, Tensor]]:
 
 def _why_not_plain(vm: Interpreter, roots: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Any]) -> str | None:
     tensors = [*roots, *(seed for seed in seeds if seed is not None), *inputs]
-    if vm.plan and vm.plan in opaque_backwards:
-        return opaque_backwards[vm.plan]
+    if vm.plan and vm.plan.why_backward_is_opaque:
+        return vm.plan.why_backward_is_opaque
     if transform := active_transform():
         return f"{transform} is active"
     if not all(type(tensor) in TENSORS or is_wrapper_subclass(tensor) for tensor in tensors):
@@ -146,10 +147,9 @@ def _why_unwatchable(vm: Interpreter, targets: Sequence[Tensor], accumulates: bo
     if any(map(recorder.is_input, Backwards.of(vm).retained.values())):
         return "an input that is no leaf keeps its gradient"
     made_to_require_grad = {id(real) for value, real in _inputs(vm) if not value.requires_grad}
-    hooked = {id(effect.args[0]) for effect in outside.effects if effect.function is Tensor.register_hook}
     for tensor in inputs:
-        if id(tensor) in hooked:
-            return "the call hangs a hook on a tensor from outside it"
+        if Backwards.of(vm).had_hooks.get(id(tensor)):
+            return "the call adds to the hooks of a tensor from outside it"
         if tensor.grad_fn and id(tensor) in made_to_require_grad and not accumulates:
             continue
         if not outside.attribute(tensor, "is_leaf"):

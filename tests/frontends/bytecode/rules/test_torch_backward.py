@@ -290,6 +290,32 @@ def test_hooks_run_in_order_and_change_the_gradient():
     follow(make, after=lambda result, _: result[1].grad)
 
 
+def test_a_hook_replaces_a_gradient_that_was_only_passed_on():
+    def make(net):
+        def step(x):
+            (out := net(x)).register_hook(lambda grad: grad * 2)
+            (out + 1).backward(x[:, :2].clone())
+
+        return step
+
+    follow(make)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_hooks_that_the_function_removes_again(inside):
+    def make(net):
+        def step(x):
+            loss = squared(net, x)
+            with net[0].bias.register_hook(lambda grad: grad * 2), loss.register_hook(lambda grad: grad * 3):
+                if inside:
+                    loss.backward(retain_graph=True)
+            return loss
+
+        return step
+
+    follow(make, after=lambda loss, _: loss.backward())
+
+
 def test_an_optimizer_that_steps_inside_backward():
     def make(net):
         optimizers = {p: torch.optim.Adam([p], 0.05) for p in net.parameters()}
@@ -452,6 +478,30 @@ def test_a_retained_graph_can_go_backward_again():
         return step
 
     follow(make, after=lambda loss, _: loss.backward())
+
+
+def test_a_retained_graph_serves_a_backward_that_ends_before_the_updated_weights():
+    def make(net):
+        def step(x):
+            loss = (out := net(x)).square().sum()
+            loss.backward(retain_graph=True)
+            with torch.no_grad():
+                net[2].weight.sub_(net[2].weight.grad, alpha=0.01)
+            return loss, out
+
+        return step
+
+    follow(make, after=lambda results, net: (grad(*results, retain_graph=True), second_backward(results[0], net)))
+
+
+def test_a_gradient_that_nothing_reads():
+    def leaf(x):
+        grad((copied := x.clone()).sum(), copied)
+        return copied.detach().clone().requires_grad_()
+
+    fast, x = sferic.compile(leaf, executors=["torch"]), torch.ones(2, requires_grad=True)
+    fast(x)
+    assert served(fast, x).data_ptr() != x.data_ptr()
 
 
 def test_a_second_backward_inside_raises_each_time():
