@@ -19,6 +19,7 @@ from sferic.frontends.bytecode.rehearsal import Rehearsal, has_history
 from sferic.frontends.bytecode.save_policy import SavePolicy
 from sferic.frontends.recording import Recorder, concrete
 from sferic.frontends.recording.calls import ObservedCall, OverloadInfo
+from sferic.frontends.recording.wrappers import is_wrapper_subclass
 from sferic.ir import traits
 from sferic.ir._torch import ATTENTION, any_autocast, count_dispatch_modes, is_deterministic
 from sferic.ir.graph import Graph, Node
@@ -103,7 +104,7 @@ class TorchRecorder(Recorder):
             return getattr(tensor, name)
         if name == "shape":
             return torch.Size(self.shape(tensor))
-        if name == "data" and is_wrapper(tensor):
+        if name == "data" and (is_wrapper(tensor) or is_wrapper_subclass(tensor)):
             return tensor.data
         if name == "data":
             with self.paused():

@@ -36,7 +36,7 @@ _OPTIONS = (
 class _Update(NamedTuple):
     """A write that eager does again when it recomputes: `tensor = tensor * decay + shift`."""
 
-    position: int  # of its node
+    position: int  # it is done if the node there, or a later one, saves a tensor
     tensor: Tensor
     decay: Any
     shift: Any
@@ -190,7 +190,7 @@ def _norm(vm: Interpreter, function: Any, /, *args: Any) -> Any:
     decay = 1.0 - args[6]
     decayed = [tensor * decay for tensor in statistics]
     result = call_torch(vm, run_directly, function, *args)
-    position = len(region.nodes) - 1
+    position = len(region.nodes) - (function is torch.batch_norm)  # instance norm writes only after it has saved
     region.updates += [_Update(position, new, decay, new - old) for new, old in zip(statistics, decayed, strict=True)]
     return result
 

@@ -87,7 +87,7 @@ def straight_through(first, second, x):
 
 
 @both_ways
-@pytest.mark.parametrize("make", [mlp, convolution])
+@pytest.mark.parametrize("make", [pytest.param(mlp, marks=pytest.mark.slow), convolution])
 @pytest.mark.parametrize("loss", [momentum_encoder, clips_first, swaps, straight_through])
 def test_assigning_data(loss, make, whole):
     trains_alike(loss, make, whole)
@@ -301,6 +301,15 @@ def test_a_norm_that_recomputing_does_not_reach_is_updated_once():
         return torch.mul(*checkpoint(both, x, use_reentrant=False)).sum()
 
     trains_alike(loss, normed)
+
+
+@pytest.mark.parametrize("after", [nn.Identity, nn.Tanh])
+def test_a_checkpointed_instance_norm(after):
+    def make():
+        norm = nn.InstanceNorm1d(1, track_running_stats=True)
+        return nn.Sequential(nn.Linear(3, 3), nn.Unflatten(1, (1, 3)), norm, after())
+
+    trains_alike(lambda first, second, x: checkpoint(first, x, use_reentrant=False).sin().sum(), make)
 
 
 def test_a_checkpoint_that_no_backward_reaches_updates_once():

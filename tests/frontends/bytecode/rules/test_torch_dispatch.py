@@ -296,3 +296,11 @@ def test_a_backward_inside_the_function_goes_from_a_wrapper_to_plain_tensors():
         backward = staticmethod(lambda ctx, grad: grad.left + grad.right * 2)
 
     follows(lambda x: Double.apply(x.cos()).sin().sum().backward(), lambda size: (torch.randn(size).requires_grad_(),))
+
+
+def test_a_wrapper_is_read_and_written_through_data():
+    def average(slow, fast):
+        slow.data.mul_(0.9).add_(fast.data, alpha=0.1)
+        return slow.data + fast
+
+    follows(average, lambda size: (pair(size, requires_grad=True), pair(size, requires_grad=True)), backward)

@@ -99,6 +99,7 @@ def test_per_sample_gradients_of_a_convolution():
     at_any_size(per_sample_gradients, lambda size: (net, randn(size, 2, 6, 6), torch.randint(3, (size,))))
 
 
+@pytest.mark.slow
 def test_per_sample_gradients_of_a_transformer():
     layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, "gelu", batch_first=True)
     net = nn.Sequential(nn.Embedding(7, 4), layer, nn.Flatten(), nn.Linear(20, 3))
