@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from sferic.ir import traits
 from sferic.ir.definitions import error_rule, gradient, implementation, training_form, type_rule
-from sferic.ir.errors import require
+from sferic.ir.errors import Undecided, require
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import Op, aten
 from sferic.ir.ops import layouts
@@ -89,6 +90,8 @@ def _define_convolution(ops: list[Op], read: Callable[..., Convolution]) -> None
                 _spread(*axis) + extra if full.transposed else _slides(*axis)
                 for axis, extra in zip(axes, full.output_padding, strict=True)
             )
+            _guard_margins(*(size - 1 for size in x.shape[-rank:] + space), *full.output_padding)
+            _guard_margins(*(step - extra - 1 for step, extra in zip(full.stride, full.output_padding, strict=True)))
         features = weight.shape[1] * given.groups if given.transposed else weight.shape[0]
         if bias is not None:
             agreed(bias.tensor.numel, features)
@@ -107,6 +110,13 @@ def _define_convolution(ops: list[Op], read: Callable[..., Convolution]) -> None
             reshape(each, like.shape) if like is not None and wants else None
             for each, like, wants in zip(grads, (x, weight, bias), wanted, strict=True)
         )
+
+
+def _guard_margins(*margins: Dim) -> None:
+    """While recording, leave guards that tell whether each is negative, which a kernel must know."""
+    for margin in margins:
+        with suppress(Undecided):
+            at_least(margin, 0)
 
 
 def _spread(size: Dim, kernel: Dim, stride: Dim, padding: Dim, dilation: Dim) -> Dim:
@@ -156,6 +166,7 @@ def _weight_gradient(grad: Tensor, x: Tensor, shape: Any, strides: Any, *setting
 def _pooled(x: Value, rank: int, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil: bool) -> Any:
     settings = (_each(setting, rank) for setting in (kernel, stride or kernel, padding, dilation))
     space = [_slides(*axis, ceil) for axis in zip(x.shape[-rank:], *settings, strict=True)]  # type: ignore[call-arg]
+    _guard_margins(*(size - 1 for size in x.shape[-rank:]))
     return _resized(x, space)
 
 

@@ -77,10 +77,12 @@ def _settings(node: Node) -> Convolution | str:
         known_at_least(size, 1) for size in (*x.shape, *weight.shape, *result.shape, *full.stride, *full.dilation)
     ):
         return "an operand may be empty, or a stride or dilation not positive"
-    if not all(known_at_least(number, 0) for number in full.padding + (() if is_backward else full.output_padding)):
+    if not all(known_at_least(number, 0) for number in full.padding):
         return "its padding may be negative"
-    if full.transposed and not all(map(known_at_least, full.stride, (extra + 1 for extra in full.output_padding))):
-        return "its output is padded by a stride or more"
+    # The type rule has guarded a user's. That of a gradient is sound, although there may be no proof.
+    extras = zip(full.output_padding, full.stride, strict=True) if full.transposed else ()
+    if any(known_at_least(-1, extra) or known_at_least(extra, stride) for extra, stride in extras):
+        return "its output padding is negative, or a stride or more"
     width = full.groups if _is_depthwise(weight.shape, full) else result.shape[1] // full.groups
     if math.prod(weight.shape[2:]) > _MOST_TAPS or (full.groups > 1 and width < _FEWEST_IN_GROUP):
         return "the window is huge, or a group would leave most of a vector idle"

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import randn
 from torch.testing import assert_close
 
+import sferic
 from sferic.executors.cpu.library.sources import has_matrix_instructions
 from tests.support.cpu_kernels import (
     assert_matches,
+    assert_near,
     assert_packed_once,
     c_source,
     checked,
@@ -226,6 +228,19 @@ def test_one_program_serves_any_image_size():
     for shape in ((2, 3, 9, 11), (3, 3, 4, 30), (4, 3, 17, 5)):
         assert_matches(fast, function, randn(shape), *weights)
     assert len(library_ops(fast)) == 2
+
+
+def test_training_on_any_length_stays_in_the_library():
+    def function(x, first, second):
+        return F.conv1d(F.max_pool1d(F.conv1d(x, first, stride=5), 2), second, stride=2)
+
+    weights = randn(8, 1, 10, requires_grad=True), randn(8, 8, 3, requires_grad=True)
+    fast = sferic.compile(function, executors=["cpu"], strict=True)
+    for length in (100, 131, 78):
+        x = randn(2, 1, length)
+        got, want = (torch.autograd.grad(run(x, *weights).square().sum(), weights) for run in (fast, function))
+        assert_near(torch.cat([each.flatten() for each in got]), torch.cat([each.flatten() for each in want]))
+    assert sferic.stats(fast).hits == 1 and len(library_ops(fast)) == 7
 
 
 @pytest.mark.parametrize(
