@@ -99,6 +99,7 @@ scatters = Trait()  # it changes few elements of a copy of its first argument, s
 changes_metadata = Trait(torch.Tag.inplace_view)  # it changes a tensor's shape, strides or storage in place
 updates_statistics = Trait()  # it may write `running_mean` and `running_var`, whatever its schema says
 skips_version = Trait()  # its writes don't advance a tensor's version
+splits_versions = Trait()  # its results are disjoint views, each with a version counter of its own
 communicates = Trait()  # it is a collective, or a point-to-point transfer
 receives = Trait()  # its write is complete only once another process has sent
 

@@ -225,6 +225,9 @@ def _(x: Value, dim: int) -> Any:
     return NotImplemented if isinstance(size, Size) else [select(x, dim, index) for index in range(size)]
 
 
+traits.splits_versions(*named("unsafe_chunk unsafe_split unsafe_split_with_sizes"))
+
+
 @gradient(*named("split split_with_sizes chunk unsafe_chunk unsafe_split unbind.int tensor_split.sections"))
 def _(grads: tuple[Value | None, ...], parts: tuple[Value, ...], x: Value, *args: Any) -> Any:
     if isinstance(parts, Value):

@@ -168,11 +168,14 @@ class _Locator:
         self.parents: dict[Value, Value] = {}  # what each view or alias was taken from
         self.roots: dict[Value, Value] = {}
         self.counters: dict[Value, Value] = {}  # the root, or the `.data` of it, whose version counter a view shares
+        self.siblings: dict[Value, set[Value]] = {}  # for a part with a counter of its own, the others
         self.writes: dict[Value, list[_Write]] = defaultdict(list)  # by root
         for position, node in enumerate(graph.nodes):
             for output, parent in self._parents_in(node):
                 self.parents[output], self.roots[output] = parent, self.root(parent)
-                self.counters[output] = output if node.op == unversioned else self.counter(parent)
+                is_part = node.op in traits.splits_versions
+                self.counters[output] = output if node.op == unversioned or is_part else self.counter(parent)
+                self.siblings[output] = set(node.outputs) - {output} if is_part else set()
             for value in values_in(node.args[at] for at in node.writes):
                 counter = self.counter(value) if _advances_version(node) else None
                 self.writes[self.root(value)].append(_Write(position, counter))
@@ -252,6 +255,7 @@ class _Locator:
         is_after = saved.argument in (RESULT, *node.writes) or not _advances_version(node) or not saved.is_certain
         writes = self.writes.get(self.root(value), ())
         later = {write.counter for write in writes if write.position >= position + is_after}
+        later -= self.siblings.get(self.counter(value), set())  # they share no element with it
         if self.counter(value) in later:
             return evolve(saved, is_overwritten=saved.is_certain and not in_checkpoint)
         if any(write.position >= position + is_after for write in self._overlapping_writes(self.root(value))):

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import sferic
 from tests.support.cpu_kernels import assert_near, assert_packed_once, final_graph, library_marks, library_ops
-from tests.support.eager import follow_eager, served
+from tests.support.eager import follow_eager, served, without_kernels
 
 pytestmark = library_marks
 
@@ -82,6 +82,16 @@ def test_a_single_step_is_products_and_fused_kernels(make, shapes):
 
 def test_a_narrow_layer_is_computed_in_float32():
     assert scans(check(nn.GRU(12, 21).bfloat16(), (7, 5, 12), dtype=torch.bfloat16, tolerance=0.05)) == (1, 1)
+
+
+def test_a_gru_under_autocast():
+    """Torch's own loop is recorded. It writes to one part of a tensor while another part is saved."""
+    layer, x = nn.GRU(4, 8), randn(2, 3, 4)
+    function = torch.autocast("cpu")(lambda x: layer(x)[0])
+    fast = without_kernels(function, strict=True)
+    fast(x)
+    got, want = (torch.autograd.grad(out.sum(), layer.weight_hh_l0)[0] for out in (served(fast, x), function(x)))
+    assert_near(got, want, 0.03)
 
 
 def test_one_program_serves_any_length_and_batch():
