@@ -1,6 +1,7 @@
 """Whether a node may raise on some later call, although it didn't when it was recorded."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from sferic.ir.inference import is_untyped, out_of_place
 from sferic.ir.operators import Op
 from sferic.ir.regions import CudaGraphRegion, Region
 from sferic.ir.rewriting import fitted_arguments
-from sferic.ir.sizes import Size
+from sferic.ir.sizes import Dim, Size
 from sferic.ir.types import CPU, ScalarType
 from sferic.ir.values import Argument, Value, symbols_in, values_in
 
@@ -72,9 +73,26 @@ def misses(graph: Graph) -> list[int]:
 
 def raises_too_late(graph: Graph) -> Node | None:
     """The first node that may raise after an external effect, when the call can't be undone."""
-    late = list(filter(LateNodes().follow, graph.nodes))
+    tracker = LateNodes()
+    late = [node for node in graph.nodes if tracker.follow(node) and not tracker.early_indices(node)]
     with assuming(graph.assumptions):
         return next(filter(_may_raise_on_data, late[1:]), None)
+
+
+_FUSED_OPTIMIZERS = [f"aten._fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")]
+
+
+def _labels(scores: Value, target: Value, weight: Any, reduction: Any, ignored: Any, *_: Any) -> tuple[Value, Dim, Any]:
+    return target, scores.shape[min(1, scores.ndim - 1)], ignored
+
+
+# For the ops that raise only for an index: the indices, their limit, and one more value that they may take.
+_INDICES: dict[str, Callable[..., tuple[Value, Dim, Any]]] = {
+    **dict.fromkeys(["aten.cross_entropy_loss", "aten.nll_loss_nd", "aten.nll_loss_forward"], _labels),
+    "aten.nll_loss_backward": lambda grad, *args: _labels(*args),
+    "aten.embedding": lambda table, indices, *_: (indices, table.shape[0], None),
+    "aten.embedding_dense_backward": lambda grad, indices, rows, *_: (indices, rows, None),
+}
 
 
 class LateNodes:
@@ -100,6 +118,12 @@ class LateNodes:
         self._late |= {*bound, *map(self._root, (*node.outputs, *values_in(node.args[at] for at in node.writes)))}
         return True
 
+    def early_indices(self, node: Node) -> tuple[Value, Dim, Any] | None:
+        """The indices for which a late node may raise, with their bounds, if those can be checked in time."""
+        rule = _INDICES.get(node.op.packet) if isinstance(node.op, Op) and not node.writes else None
+        found = rule(*node.args) if rule else None
+        return None if found is None or found[0].dtype.is_floating_point or self.has_late(found[0]) else found
+
     def has_late(self, *values: Value) -> bool:
         return not self._late.isdisjoint(map(self._root, values))
 
@@ -110,7 +134,8 @@ class LateNodes:
 def _may_raise_on_data(node: Node) -> bool:
     """As `_may_raise`, but not only for a number that is too large for a float tensor, as a learning rate never is."""
     op, tensors = node.op, [value for value in node.inputs if value.is_tensor]
-    is_arithmetic = isinstance(op, Op) and op.namespace == "aten" and torch.Tag.pointwise in op.overload.tags
+    is_aten = isinstance(op, Op) and op.namespace == "aten"
+    is_arithmetic = is_aten and (torch.Tag.pointwise in op.overload.tags or op.packet in _FUSED_OPTIMIZERS)
     on_floats = bool(tensors) and all(value.dtype.is_floating_point and not value.type.symbols for value in tensors)
     return not (on_floats and (is_arithmetic or op in traits.maps_over_lists)) and _may_raise(node)
 

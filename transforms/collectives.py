@@ -2,13 +2,33 @@
 
 from attrs import evolve
 
+from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.operators import aten, prims
 from sferic.ir.ops.collectives import wait
 from sferic.ir.raising import LateNodes, may_raise
+from sferic.ir.types import CPU
 from sferic.ir.values import Value, symbols_in
 
-__all__ = ["hoist_misses", "sink_waits"]
+__all__ = ["check_indices", "hoist_misses", "sink_waits"]
+
+
+def check_indices(graph: Graph) -> Graph:
+    """Check apart the indices of an op that needs a collective's result, such as a loss's, to go first."""
+    if not any(node.effect is Effect.EXTERNAL for node in graph.nodes):
+        return graph
+    tracker = LateNodes()
+    with Builder.like(graph) as builder:
+        for node in graph.nodes:
+            builder.source = node.source
+            if tracker.follow(node) and (found := tracker.early_indices(node)) and found[0].device == CPU:
+                indices, limit, ignored = found
+                fits = aten.logical_and(aten.ge(indices, 0), aten.lt(indices, limit))
+                fits = fits if ignored is None else aten.logical_or(fits, aten.eq(indices, ignored))
+                prims.check(aten.item(aten.all(fits)), f"the indices of {node.op} are in range")
+            builder.append(node)
+    return builder.finish(graph.outputs)
 
 
 def hoist_misses(graph: Graph) -> Graph:

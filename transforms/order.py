@@ -23,7 +23,7 @@ from sferic.transforms.autograd import (
     route_gradients,
     without_stale_saves,
 )
-from sferic.transforms.collectives import hoist_misses, sink_waits
+from sferic.transforms.collectives import check_indices, hoist_misses, sink_waits
 from sferic.transforms.cuda_graphs import capture_cuda_graphs
 from sferic.transforms.freezing import freeze
 from sferic.transforms.functionalization import functionalize
@@ -47,6 +47,7 @@ class PassContext:
 
 def _functionalize(graph: Graph, context: PassContext) -> Graph:
     graph = protect_transfers(graph)
+    graph = check_indices(graph)
     if returns_history(graph):
         graph = route_gradients(graph)
         graph = locate_saves(graph, context.overlaps)

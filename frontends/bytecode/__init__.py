@@ -11,6 +11,8 @@ From the top down, each importing only from those below it (the interpreter is p
     segments.py       a function's barriers, and the segments between them
     loops.py          lets a segment go round a loop that began before it
     backward.py       records a backward that the call runs, with the hooks and `Function`s that it calls
+    subclass_gradients.py  the gradients in it that are tensor subclasses
+    shared_memory.py  the views of such tensors that no node shows
     histories.py      what is left of autograd's graph after such a call
     recipes.py        how later calls rebuild the fresh objects that outlive the call
     rules/            what to do for each callable that isn't interpreted. Its docstring says how to add a rule

@@ -4,6 +4,7 @@
 change between calls are symbols (`symbols.py`), which Python code sees as the numbers of `numbers.py`.
 `types.py` gives results their symbolic types by the ops' rules, and `untyped.py` where there is none.
 `func_transforms.py` records beneath `torch.func`, and `probing.py` keeps sizes symbolic there.
+`wrappers.py` says how a tensor subclass stands in a graph, and `formulas.py` how it goes backward.
 """
 
 from sferic.frontends.recording.building import Unrecordable

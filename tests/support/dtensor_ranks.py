@@ -90,13 +90,14 @@ def whole_steps(wrap):
 
 def train_in_whole_steps(wrap, by_sequence):
     model = llama.tensor_parallel(llama.Llama(), mesh(), by_sequence)
-    model.embedding.requires_grad_(False)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
     @wrap
     def step(tokens, retraces):
         optimizer.zero_grad()
-        loss = model(tokens[:, 1:]).square().sum() / 100
+        logits = model(tokens[:, :-1])
+        logits = logits.full_tensor() if by_sequence else logits
+        loss = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()
         optimizer.step()
         return loss.detach()

@@ -48,7 +48,7 @@ class Pair(torch.Tensor):
     """Two tensors to which every op is applied alike. Either may be a wrapper in its turn."""
 
     def __new__(cls, left, right, requires_grad=False):
-        layout = {"strides": left.stride(), "dtype": left.dtype, "device": left.device}
+        layout = {"strides": left.stride(), "storage_offset": left.storage_offset(), "dtype": left.dtype}
         return torch.Tensor._make_wrapper_subclass(cls, left.shape, **layout, requires_grad=requires_grad)
 
     def __init__(self, left, right, requires_grad=False):

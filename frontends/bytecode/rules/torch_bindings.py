@@ -48,7 +48,7 @@ _PAST_THE_DISPATCHER = {
     id(binding): binding
     for binding in (
         *UNRECORDABLE,
-        *existing(TensorBase, "numpy data_ptr const_data_ptr untyped_storage storage_offset is_set_to is_pinned"),
+        *existing(TensorBase, "numpy data_ptr const_data_ptr untyped_storage is_set_to is_pinned"),
         *existing(TensorBase, "apply_ map_ map2_ as_subclass is_inference record_stream retain_grad"),
         *existing(torch, "from_numpy frombuffer from_file is_inference"),
     )

@@ -10,10 +10,12 @@ import torch
 from sferic.frontends._torch import GROUP_BY_TYPE, INFER_SIZE, MESHGRID, TensorBase
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols.tensors import set_requires_grad
-from sferic.frontends.bytecode.rules.torch_bindings import run_directly, run_specialized, torch_rule
+from sferic.frontends.bytecode.rules.torch_bindings import run_directly, run_refused, run_specialized, torch_rule
 from sferic.frontends.recording import Recorder, concrete, is_symbolic
 from sferic.frontends.recording.numbers import calculate, from_size
+from sferic.frontends.recording.types import specialize_symbols
 from sferic.frontends.recording.wrappers import is_wrapper_subclass
+from sferic.ir import traits
 from sferic.ir._torch import existing
 from sferic.ir.sizes import maximum, minimum
 
@@ -45,6 +47,23 @@ def _stride(vm: Interpreter, function: Any, tensor: torch.Tensor, /, dim: Any = 
         return vm.recorder.strides(tensor)
     tensor.stride(dim)
     return vm.recorder.strides(tensor)[dim]
+
+
+@torch_rule(TensorBase.storage_offset)
+def _storage_offset(vm: Interpreter, function: Any, tensor: torch.Tensor, /) -> Any:
+    """No type holds it. It follows from the views that lead to the tensor, and from where an input starts."""
+    recorder, value = vm.recorder, vm.recorder.value(tensor)
+    if value is None or recorder.transforms.depth:
+        return run_refused(vm, function, tensor)
+    if (origin := recorder.builder.origins.get(value.name)) is not None:
+        vm.outside.guarded_call(function, vm.outside.inputs[origin][1])
+    while made := recorder.builder.views.get(value.name):
+        node, position = made
+        keeps_start = any(node.op in trait for trait in (traits.reshapes, traits.permutes, traits.detaches))
+        if not (keeps_start or node.writes):
+            specialize_symbols(recorder.symbols, node.args)
+        value = node.args[node.aliases[position] or 0]
+    return function(tensor)
 
 
 @torch_rule(TensorBase.numel, TensorBase.nelement, torch.numel, aten.sym_numel.default)

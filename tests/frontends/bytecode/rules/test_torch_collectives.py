@@ -76,6 +76,19 @@ def test_a_miss_in_training_comes_before_the_collective(launched):
     assert sferic.stats(fast).hits == 3
 
 
+def test_a_bad_label_after_a_collective_raises_as_in_eager(launched):
+    def function(x, labels, count):
+        count += 1
+        return torch.nn.functional.cross_entropy(summed(x), labels)
+
+    fast, x, count = without_kernels(function, strict=True), torch.randn(2, 3), torch.zeros(())
+    fast(x, torch.tensor([0, 1]), count)
+    served(fast, x, torch.tensor([2, -100]), count)
+    with pytest.raises(IndexError, match="out of bounds"):
+        fast(x, torch.tensor([0, 3]), count)
+    assert count == 3 and len(launched) == 3
+
+
 def test_a_branch_on_a_collectives_result_splits_the_function():
     splits(lambda x: x + 1 if summed(x).sum() > 0 else x, "can't be undone", torch.ones(2))
 

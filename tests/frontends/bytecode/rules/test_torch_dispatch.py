@@ -102,12 +102,19 @@ def test_a_caller_that_turns_overrides_off_gets_eagers_error():
         lambda p, x: F.layer_norm(p, p.shape[1:]).left + x,
         lambda p, x: Pair(x, x * 2).max(0)[0] * p.sum().item(),
         lambda p, x: p.mul_(2).add_(x)[0].zero_(),
+        lambda p, x: p.data.mul_(2).left,
         lambda p, x: torch._foreach_mul_([p], 0.5) and None,
         lambda p, x: {p: x}[p] + len(p) + p.numel() + p.is_contiguous(),
     ],
 )
 def test_dispatch(function):
     follows(function, lambda size: (pair(size, 3), torch.randn(size, 3)))
+
+
+def test_where_an_inner_tensor_starts_is_guarded():
+    fast = without_kernels(lambda p: p[1:].storage_offset(), strict=True)
+    assert [fast(Pair(torch.ones(9)[at:][:4], torch.ones(4))) for at in (0, 0, 2, 2)] == [1, 1, 3, 3]
+    assert sferic.stats(fast).hits == 2
 
 
 def test_nested_wrappers():
