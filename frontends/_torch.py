@@ -147,6 +147,10 @@ def why_node_raises(node: Any) -> str | None:
     return None
 
 
+SELECTIVE_CONTEXTS = [private(f"torch.utils.checkpoint:_{name}TorchDispatchMode") for name in ("Caching", "Cached")]
+EARLY_STOP = "_enable_checkpoint_early_stop"  # in `torch.utils.checkpoint`: None, or what overrides each `early_stop`
+
+
 def checkpoint_decorators() -> list[Any]:
     """What `checkpoint` calls as `(function, args, kwargs, **options)` when it is a decorator, if it can be one."""
     from torch.utils import checkpoint
@@ -158,6 +162,7 @@ def checkpoint_decorators() -> list[Any]:
 
 MODULE_CALL = private("torch.nn:Module._wrapped_call_impl")
 MODULE_INNER_CALL = private("torch.nn:Module._call_impl")  # `Module.compile` only puts an equivalent in its place
+HOOK_TENSORS = private("torch.utils.hooks:BackwardHook._apply_on_tensors")
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_MODULE_HOOKS = tuple(private(f"torch.nn.modules.module:_global{name}") for name in MODULE_HOOKS)

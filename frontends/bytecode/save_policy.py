@@ -5,9 +5,8 @@ from typing import Any
 
 from torch.utils import checkpoint
 
-from sferic.ir._torch import DispatchMode, private
-
-_CONTEXTS = [private(f"torch.utils.checkpoint:_{name}TorchDispatchMode") for name in ("Caching", "Cached")]
+from sferic.frontends._torch import SELECTIVE_CONTEXTS
+from sferic.ir._torch import DispatchMode
 
 
 class SavePolicy(DispatchMode):
@@ -33,4 +32,4 @@ class SavePolicy(DispatchMode):
 
 def selective_policy(contexts: Sequence[Any]) -> SavePolicy | None:
     """The policy, if `create_selective_checkpoint_contexts` has made these."""
-    return SavePolicy(contexts[0].policy_fn) if list(map(type, contexts)) == _CONTEXTS else None
+    return SavePolicy(contexts[0].policy_fn) if list(map(type, contexts)) == SELECTIVE_CONTEXTS else None

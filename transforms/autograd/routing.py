@@ -46,7 +46,7 @@ def route_gradients(graph: Graph) -> Graph:
     kept = {bases.get(output, output) for output in graph.outputs}
     for node in reversed(graph.nodes):
         if node.op == with_data and node.output in kept:
-            kept.add(bases.get(node.args[1], node.args[1]))
+            kept.update(bases.get(tensor, tensor) for tensor in node.inputs[1:])
     for position, node in enumerate(graph.nodes):
         if node.op == leaf:
             if node.output in kept:

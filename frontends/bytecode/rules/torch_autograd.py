@@ -10,14 +10,13 @@ from torch import Tensor
 from torch.autograd import Function
 
 from sferic.frontends import _functorch
-from sferic.frontends._torch import TENSOR_HOOKS
+from sferic.frontends._torch import HOOK_TENSORS, TENSOR_HOOKS
 from sferic.frontends.bytecode.backward import Backwards, TracedBackward, TracedHook, edge_of
 from sferic.frontends.bytecode.calls import DECLINE, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.rules.torch_func import apply_transformed, interpreted
 from sferic.frontends.bytecode.rules.torch_wrappers import flatten_saved, with_twins
 from sferic.frontends.recording.formulas import EagerBackward
-from sferic.ir._torch import private
 from sferic.ir.ops import autograd
 from sferic.ir.ops.autograd import Custom, CustomContext, FinishedForward
 
@@ -187,7 +186,7 @@ class _CallsModuleHooks(Function):
         return None, *(ctx.hook(tuple(passed), given) or passed)
 
 
-@rule(private("torch.utils.hooks:BackwardHook._apply_on_tensors"))
+@rule(HOOK_TENSORS)
 def _hook_tensors(vm: Interpreter, callee: Any, hooks: Any, register: Any, args: tuple[Any, ...], /) -> Any:
     items = vm.items(args)
     positions = [at for at, item in enumerate(items) if isinstance(item, Tensor)]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import checkpoint as checkpointing
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
-from sferic.frontends._torch import checkpoint_decorators, leaves_of, nodes_since
+from sferic.frontends._torch import EARLY_STOP, checkpoint_decorators, leaves_of, nodes_since
 from sferic.frontends.bytecode.calls import DECLINE, call_unrecorded, rule
 from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.interpreter import Interpreter
@@ -87,8 +87,8 @@ def _checkpoint(vm: Interpreter, callee: Any, function: Any = None, /, *args: An
     if not vm.recording:
         given |= {"context_fn": lambda: contexts} if has_contexts else {}
         return call_unrecorded(vm, checkpoint, (function, *args), given)
-    checkpointed, region = _CheckpointedFunction(function, kwargs), _Region(vm, options, is_reentrant)
-    checkpointed.first = functools.partial(region.record, function, args, kwargs, policy)
+    checkpointed, recorded = _CheckpointedFunction(function, kwargs), _RecordedCheckpoint(vm, options, is_reentrant)
+    checkpointed.first = functools.partial(recorded.record, function, args, kwargs, policy)
     vm.kept_by_torch.append(checkpointed)
     with vm.recorder.paused():
         mark = torch.empty((), requires_grad=True).view(())  # older than every autograd node of the checkpoint
@@ -97,9 +97,9 @@ def _checkpoint(vm: Interpreter, callee: Any, function: Any = None, /, *args: An
         )
     if is_reentrant:
         result = _as_reentrant(vm, result, mark)
-    if region.updates and vm.recording:
-        checkpointed.updated = [update.tensor for update in region.updates]
-        result = _through(vm, result, _RepeatsUpdates, [update[1:] for update in region.repeated()])
+    if recorded.updates and vm.recording:
+        checkpointed.updated = [update.tensor for update in recorded.updates]
+        result = _through(vm, result, _RepeatsUpdates, [update[1:] for update in recorded.repeated()])
     return result
 
 
@@ -117,7 +117,7 @@ def _selective_contexts(vm: Interpreter, function: Any, /, policy_fn_or_list: An
         return function(policy_fn_or_list, *args, **kwargs)
 
 
-class _Region:
+class _RecordedCheckpoint:
     """The nodes of one checkpoint."""
 
     def __init__(self, vm: Interpreter, options: dict[str, Any], is_reentrant: bool) -> None:
@@ -129,15 +129,15 @@ class _Region:
     def record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: SavePolicy | None) -> Any:
         vm, recorder = self.vm, self.vm.recorder
         writes, effects = recorder.input_writes, vm.effect_count()
-        outer = vm.rule_state.get(_Region), recorder.save_policy
+        outer = vm.rule_state.get(_RecordedCheckpoint), recorder.save_policy
         with recorder.resumed():
             tensors = recorder.value([arg for arg in args if isinstance(arg, Tensor)])
             recorder.append(autograd.begin_checkpoint, tensors or (), (), Effect.CHECK)
-            vm.rule_state[_Region], recorder.save_policy = self, policy or recorder.save_policy
+            vm.rule_state[_RecordedCheckpoint], recorder.save_policy = self, policy or recorder.save_policy
             try:
                 result = vm.call(function, args, dict(kwargs))
             finally:
-                vm.rule_state[_Region], recorder.save_policy = outer
+                vm.rule_state[_RecordedCheckpoint], recorder.save_policy = outer
                 recorder.append(autograd.end_checkpoint, (True,) if self.is_reentrant else (), (), Effect.CHECK)
             nodes = self.nodes[self.start :]
             if self.updates and vm.recording:
@@ -166,7 +166,7 @@ class _Region:
 
     def repeated(self) -> list[_Update]:
         """Torch stops recomputing once it has all the tensors that were saved."""
-        stops_early = self.vm.getattr(checkpointing, "_enable_checkpoint_early_stop", None)
+        stops_early = self.vm.getattr(checkpointing, EARLY_STOP, None)
         stops_early = self.options.get("early_stop", True) if stops_early is None else stops_early
         last = max((at for at, node in enumerate(self.nodes[self.start :], self.start) if _saves(node)), default=-1)
         is_whole = self.is_reentrant or (last >= 0 and not stops_early)
@@ -180,9 +180,9 @@ def _saves(node: Node) -> bool:
 @rule(torch.batch_norm, torch.instance_norm)
 def _norm(vm: Interpreter, function: Any, /, *args: Any) -> Any:
     """Inside a checkpoint, note how the running statistics change."""
-    region = vm.rule_state.get(_Region)
+    recorded = vm.rule_state.get(_RecordedCheckpoint)
     statistics = [tensor for tensor in args[3:5] if isinstance(tensor, Tensor)]
-    if region is None or len(args) < 7 or not args[5] or not statistics:
+    if recorded is None or len(args) < 7 or not args[5] or not statistics:
         return DECLINE
     vm.recorder.value(statistics)
     if not all(map(vm.recorder.is_input, statistics)):
@@ -190,8 +190,8 @@ def _norm(vm: Interpreter, function: Any, /, *args: Any) -> Any:
     decay = 1.0 - args[6]
     decayed = [tensor * decay for tensor in statistics]
     result = call_torch(vm, run_directly, function, *args)
-    position = len(region.nodes) - (function is torch.batch_norm)  # instance norm writes only after it has saved
-    region.updates += [_Update(position, new, decay, new - old) for new, old in zip(statistics, decayed, strict=True)]
+    position = len(recorded.nodes) - (function is torch.batch_norm)  # instance norm writes only after it has saved
+    recorded.updates += [_Update(position, new, decay, new - old) for new, old in zip(statistics, decayed, strict=True)]
     return result
 
 
