@@ -27,6 +27,11 @@ typedef struct {
 #define BUFFER(lines) float *const buffer = 0
 #endif
 
+// Only the loops for one layout of `b` are built.
+#ifndef B_IS_TRANSPOSED
+#define B_IS_TRANSPOSED 0
+#endif
+
 // Two bfloat16 numbers lie in one lane, and each takes one operation to get at. So `a` is split into even and odd too.
 enum { IS_PAIRED_bf16 = 1, IS_PAIRED_f32 = 0, IS_PAIRED_f16 = 0, IS_PAIRED_i8 = 0, IS_PAIRED_u8 = 0 };
 #define IS_PAIRED OF_TYPE(IS_PAIRED_, STREAMED)
@@ -192,14 +197,14 @@ static void stage_a(const part *p, i64 start, int is_paired) {
 static void multiply(const arguments *call, i64 index, range columns, range depth, matrix from, matrix out) {
   const products *m = &call->products;
   _Alignas(CACHE_LINE) float a[A_FLOATS];
-  const int is_transposed = m->b.row_stride == 1;
   const i64 longest = least(A_FLOATS / m->rows / STEP * STEP, PIECE);
   part p = {call, m->rows, columns.end - columns.begin, .a = a, .from = from, .out = out};
   for (i64 k = depth.begin; k < depth.end; k += p.depth, p.from = out) {
     p.depth = least(longest, depth.end - k), p.a_stride = round_up(p.depth, STEP);
     p.b_start = offset_in(m->inner, &m->b, index, k, columns.begin);
-    stage_a(&p, offset_in(m->inner, &m->a, index, 0, k), IS_PAIRED && is_transposed);
-    (is_transposed ? by_columns : by_rows)(p);
+    stage_a(&p, offset_in(m->inner, &m->a, index, 0, k), IS_PAIRED && B_IS_TRANSPOSED);
+    if (B_IS_TRANSPOSED) by_columns(p);
+    else by_rows(p);
   }
 }
 
@@ -225,7 +230,7 @@ static void complete(const arguments *call, i64 index, range columns) {
   const products *m = &call->products;
   const matrix out = member(m->inner, &m->out, index, 0, columns.begin);
   const matrix addend = m->addend.first ? member(m->inner, &m->addend, index, 0, columns.begin) : (matrix){0};
-  if (call->slabs > 1) add_slabs(call, columns, addend, out);
+  if (!B_IS_TRANSPOSED && call->slabs > 1) add_slabs(call, columns, addend, out);
   else multiply(call, index, columns, (range){0, m->depth}, addend, out);
   if (call->finish)
     run_block(&call->finish, (float *)out.first, out.row_stride, out.first - m->out.first, out.row_stride, m->rows,
@@ -246,7 +251,7 @@ static void share_columns(const arguments *call, i64 count, void (*run)(const ar
 static void work(const void *given) {
   const arguments *call = given;
   if (!call->products.rows) return;
-  if (call->slabs > 1) {
+  if (!B_IS_TRANSPOSED && call->slabs > 1) {
     share_columns(call, call->slabs, sum_slab);
 #pragma omp barrier
   }

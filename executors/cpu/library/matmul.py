@@ -33,7 +33,7 @@ OPS = tuple(f"aten.{name}.default" for name in ("linear", "matmul", "mm", "bmm",
 _SCRATCH_FLOATS, _MOST_ROWS, _MOST_COLUMNS = (
     constant("matmul.c", name) for name in ("SCRATCH_FLOATS", "MOST_ROWS", "MOST_COLUMNS")
 )
-FEW_ROWS = 8
+FEW_ROWS = constant("few_rows.c", "FEW_ROWS")
 _TINY, _MANY_RESULTS = 4, 1024
 _LEAST_WIDENED_WORK = 400  # multiplications in each matrix of a batch
 _LONGEST_LONE_SUM = 4096
@@ -180,8 +180,8 @@ def _few_rows(product: Product, fused: Fused) -> CCall:
     if count == 1 and product.depth.b != 1 and isinstance(depth, int) and size_hint(columns) <= _LONGEST_SHORT_ROW:
         slabs = max(min(depth // _THINNEST_SLAB, _MOST_SLABS), 1)
     call = c_call("few_rows", *words, slabs, Scratch(4 * slabs * results) if slabs > 1 else None)
-    work = count * columns * depth
-    return streaming(call, b.dtype, work) if b else streaming(call, torch.float32, work, "B_IS_READ")
+    defines = ["B_IS_TRANSPOSED"] * (product.depth.b == 1) + ["B_IS_READ"] * (b is None)
+    return streaming(call, b.dtype if b else torch.float32, count * columns * depth, *defines)
 
 
 def _many_rows(product: Product, fused: Fused) -> CCall:
