@@ -38,7 +38,7 @@ def save(compiled: object, path: str | os.PathLike[str]) -> list[str]:
     left_out = [text if count == 1 else f"{text} ({count} times)" for text, count in Counter(saver.left_out).items()]
     if not report.dispatchers and not isinstance(compiled, GraphFunction):
         left_out.append(f"the variants of {report.name}, which Dynamo keeps")
-    elif not (saver.variants or saver.binaries or left_out):
+    elif not (saver.variants or report.last or left_out):
         left_out.append(f"all of {report.name}, since no call of it has been compiled yet")
     file.write(path, report.options, pickle.dumps((stored, saver.binaries), pickle.HIGHEST_PROTOCOL))
     if left_out:

@@ -17,10 +17,10 @@ from typing import Any
 _live_functions: collections.Counter[str] = collections.Counter()  # by file name, which equal texts share
 
 
-def compile_python(text: str, title: str) -> CodeType:
+def compile_python(text: str, title: str, compiler: Callable[[str, str, str], Any] = compile) -> CodeType:
     """Compile text that defines a function. While that lives, tracebacks and `inspect` can show its lines."""
     filename = f"<{title} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
-    code = compile(text, filename, "exec")
+    code: CodeType = compiler(text, filename, "exec")
     _live_functions[filename] += 1
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     functions = [constant for constant in code.co_consts if isinstance(constant, CodeType)]

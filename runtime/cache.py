@@ -172,6 +172,8 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _is_trusted() -> bool:
+    if os.name != "posix":  # nothing tells who may write to it
+        return False
     if reason := refusal():
         _warn_once(f"is not used, because {reason}")
     return reason is None

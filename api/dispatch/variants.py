@@ -42,7 +42,7 @@ class VariantGuards:
         self.boundary = captured.boundary
         if captured.graph or captured.boundary.streams:
             inputs = captured.graph.inputs if captured.graph else ()
-            self.entry = make_entry(captured.boundary, inputs, captured.examples, report)
+            self.entry = make_entry(captured.boundary, inputs, captured.examples, report, programs.compile_cached)
             self._alone = self.stopping_after_guards(self.entry)
         else:  # nothing follows the guards, so each fallback is spared an exception
             self.entry = make_entry(captured.boundary, (), (), SimpleNamespace(hits=0))

@@ -10,6 +10,7 @@ From the top down:
     dispatchers.py    the variants of a whole function: its own, its segments' and its child modules'
     variants.py       one variant: its guards, its program and its recording
     programs.py       a linked program, and the cache of those
+    surroundings.py   what can't change within a process, such as its GPUs, and so has no guard
     packing.py        pickling with references, and with Sferic's closures and generated code by value
     references.py     the routes, and following them
     fingerprints.py   what must be equal of two processes' objects for one to stand for the other

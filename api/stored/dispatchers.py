@@ -192,13 +192,13 @@ class SavedVariants:
     """One dispatcher's stored variants. Each moves into its table in the first call that it fits."""
 
     def __init__(self, stored: list[StoredVariant], file: LoadedFile) -> None:
-        self.stored, self.file = stored, file
+        self.file = file
         self.waiting = [WaitingVariant(variant) for variant in stored]
-        self._changed: set[StoredVariant] = set()
+        self.admitted: list[StoredVariant] = []
 
     def current(self) -> list[StoredVariant]:
         """Those that aren't known to be out of date."""
-        return [variant for variant in self.stored if variant not in self._changed]
+        return [*self.admitted, *(waiting.stored for waiting in self.waiting)]
 
     def admit(self, dispatcher: Dispatcher, args: Args, kwargs: Kwargs, tried: object, failed: list[Failure]) -> bool:
         """Whether the table has a new variant for this call. If not, the guards that it fails join `failed`."""
@@ -218,9 +218,7 @@ class SavedVariants:
                     return True
                 misfits += [(waiting.stored, outcome)] if outcome else []
         failed += [each if isinstance(each, Failure) else Failure(each.__str__, 0) for _, each in misfits]
-        if problem := self._problem(
-            misfits, is_unused=len(self.waiting) == len(self.stored) and not dispatcher.is_split
-        ):
+        if problem := self._problem(misfits, is_unused=not (self.admitted or dispatcher.is_split)):
             self.file.warn_once(problem)
         return False
 
@@ -231,7 +229,7 @@ class SavedVariants:
             return waiting.bind(_given(dispatcher), args, kwargs)
         except Unresolved as error:
             if error.is_change and not error.is_argument:
-                self._changed.add(waiting.stored)
+                self.waiting = [other for other in self.waiting if other is not waiting]
             return error.with_traceback(None)
         except Exception as error:  # a user's class, say, no longer takes the value that was stored
             reraise_interruption(error)
@@ -242,6 +240,7 @@ class SavedVariants:
         variant = waiting.variant(guards, dispatcher.options, event)
         event.seconds = time.perf_counter() - start - sum(event.program.seconds.values() if event.program else ())
         self.waiting = [other for other in self.waiting if other is not waiting]
+        self.admitted.insert(0, waiting.stored)
         dispatcher.table.add(variant)
         report.events.append((report.next_call, event))
         if isinstance(variant, RecordedVariant):

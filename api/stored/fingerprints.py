@@ -116,7 +116,7 @@ def fingerprint(thing: Any, is_guarded: bool = False) -> Fingerprint:
         return Fingerprint(f"a {cls.__name__}", library=_library(thing.get("__name__")) if cls is dict else "")
     if kind_of(cls) is Kind.IDENTITY or issubclass(cls, BuiltinFunctionType):
         return _of_constant(thing)
-    if is_guarded or _is_random_generator(thing):
+    if is_guarded or _is_only_called(thing):
         return Fingerprint(f"a {cls.__qualname__}")
     if cls in _WRAPPED or (is_installed(cls.__module__) and type(_unwrapped(thing)) is FunctionType):
         return Fingerprint(f"a {cls.__qualname__}", _reachable(thing))
@@ -182,7 +182,7 @@ def _of_constant(thing: Any) -> Fingerprint:
         return Fingerprint(f"{cls.__qualname__}.{thing._name_}", _reachable(thing._value_))
     for base in (int, float, str, bytes):
         if issubclass(cls, base):
-            return Fingerprint(f"a {cls.__qualname__}", _digest(base.__repr__(thing)))  # type: ignore[arg-type]
+            return Fingerprint(f"a {cls.__qualname__}", _digest(base.__repr__(thing)))
     if cls is re.Pattern:
         return Fingerprint("a regular expression", _digest(thing.pattern, thing.flags))
     if cls is TUPLE_GETTER:
@@ -192,10 +192,11 @@ def _of_constant(thing: Any) -> Fingerprint:
     return Fingerprint(name, library=_library(getattr(thing, "__module__", None)))
 
 
-def _is_random_generator(thing: Any) -> bool:
-    """The guards draw from these for real."""
+def _is_only_called(thing: Any) -> bool:
+    """The guards draw from a generator for real, and an optimizer is only handed to a check that affects no result."""
     cls = type(thing)
-    return cls in (random.Random, torch.Generator) or str(cls.__module__).startswith("numpy.random")
+    is_generator = cls in (random.Random, torch.Generator) or str(cls.__module__).startswith("numpy.random")
+    return is_generator or issubclass(cls, torch.optim.Optimizer)
 
 
 def _unwrapped(thing: Any) -> Any:

@@ -65,7 +65,7 @@ def _by_constructor(cls: type) -> Callable[[Any], Any]:
     return lambda thing: (cls, read(thing))
 
 
-_QUICKLY = {cls: _by_constructor(cls) for cls in (Graph, Node, Source, Value, TensorType)}
+_QUICKLY: dict[type, Any] = {cls: _by_constructor(cls) for cls in (Graph, Node, Source, Value, TensorType)}
 
 
 def pickled(thing: object, reducers: dict[type, Any], is_canonical: bool = False) -> bytes:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import marshal
 import os
 import pickle
 import sys
 import time
 import zlib
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from sferic import pipeline
 from sferic.executors.cpu.native.compiler import cpu_description
 from sferic.frontends._torch import READ_BY_PASSES
 from sferic.ir import definitions
+from sferic.ir.emitter import compile_python
 from sferic.ir.errors import reraise_interruption
 from sferic.ir.graph import Graph
 from sferic.ir.operators import Op
@@ -30,8 +33,10 @@ from sferic.runtime import cache
 from sferic.stored.fingerprints import OUR_SOURCE, Unstorable, fingerprint
 from sferic.stored.packing import collector_paused, pack, pickled, unpack
 from sferic.stored.references import Reference, References, resolve
+from sferic.stored.surroundings import describe_gpu, gpus_of
 
 _DETAILS = ("stages", "decisions", "kernels")  # the fields of a program that only `explain` and its like read
+_LONG_TEXT = 100_000  # characters of Python
 
 _log = logging.getLogger("sferic")
 
@@ -121,6 +126,11 @@ def foreign_ops(graph: Graph) -> list[Op]:
     return [op for op in ops.values() if not op.is_own and op.namespace != "aten"]
 
 
+def launches_users_kernel(graph: Graph) -> bool:
+    """Such a node names its Triton kernel as only this process does."""
+    return any(node.op == launch for node in graph.walk())
+
+
 def build(graph: Graph, options: Options, *settings: Any) -> Program:
     """As `pipeline.build`, but from the cache if this graph has been built before."""
     key = _key(graph, options, settings)
@@ -146,7 +156,7 @@ def _key(graph: Graph, options: Options, settings: Sequence[Any]) -> str | None:
     executors = options.choose_executors()
     if os.environ.get("SFERIC_VERIFY") == "1" or depends_on_users_code(options, executors):
         return None
-    if any(node.op == launch for node in graph.walk()):  # it names a kernel as only this process does
+    if launches_users_kernel(graph):
         return None
     keywords = options.to_keywords() | {"executors": executors}
     torchs = torch.__version__, torch.version.git_version, torch.backends.cpu.get_cpu_capability()
@@ -154,7 +164,11 @@ def _key(graph: Graph, options: Options, settings: Sequence[Any]) -> str | None:
     as_text: dict[type, Any] = {cls: lambda thing: (str, (repr(thing),)) for cls in (Size, Op, torch.device)}
     try:
         ops = [fingerprint(op.overload) for op in foreign_ops(graph)]
-        data = pickled((graph, settings, keywords, ops, torchs, state, gpus_of(graph)), as_text, is_canonical=True)
+        data = pickled(
+            (graph, settings, keywords, ops, torchs, state, [*map(describe_gpu, gpus_of(graph))]),
+            as_text,
+            is_canonical=True,
+        )
     except Exception as error:
         reraise_interruption(error)
         _log.debug("%s has no key in the cache", graph.name, exc_info=error)
@@ -162,12 +176,15 @@ def _key(graph: Graph, options: Options, settings: Sequence[Any]) -> str | None:
     return cache.key(OUR_SOURCE, sys.version, cpu_description(), data)
 
 
-def gpus_of(graph: Graph) -> dict[int, str]:
-    """The compute capability of each GPU that the graph uses."""
-    values = (*graph.inputs, *(output for node in graph.nodes for output in node.outputs))
-    indices = {value.device.index for value in values if value.is_tensor and value.device.type == "cuda"}
-    return {index: describe_gpu(index) for index in sorted(indices)}
+def compile_cached(text: str, title: str) -> CodeType:
+    """As `compile_python`. Compiling a large model's guards takes a tenth as long as tracing it."""
+    return compile_python(text, title, _bytecode if len(text) > _LONG_TEXT else compile)
 
 
-def describe_gpu(index: int) -> str:
-    return "compute capability {}.{}".format(*torch.cuda.get_device_capability(index))
+def _bytecode(text: str, filename: str, mode: str) -> Any:
+    key = cache.key(sys.version, str(sys.flags.optimize), filename, text)
+    if data := cache.read("guards", key, ".marshal"):
+        return marshal.loads(data)
+    code = compile(text, filename, mode)
+    cache.store("guards", key, ".marshal", marshal.dumps(code))
+    return code

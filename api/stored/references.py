@@ -147,7 +147,7 @@ class References:
             return None
         if issubclass(cls, ModuleType):
             name = vars(thing).get("__name__")
-            is_named = self._by_module(name, installed) and sys.modules.get(name) is thing  # type: ignore[arg-type]
+            is_named = self._by_module(name, installed) and sys.modules.get(name) is thing
             return Route(importlib.import_module, (name,)) if is_named else None
         if issubclass(cls, OPERATOR_TYPES):
             return Route(_operator, (str(thing),))
@@ -158,9 +158,10 @@ class References:
         if issubclass(cls, BuiltinFunctionType):
             if (name := boxed_name(thing)) is not None:
                 return Route(boxed_call, (name,))
+            name = thing.__name__
             for at, module in enumerate(OPERATOR_MODULES):  # where a user's patch of `torch.sin` doesn't reach
-                if getattr(module, thing.__name__, None) is thing:
-                    return Route(_binding, (at, thing.__name__))
+                if getattr(module, name, None) is thing:
+                    return Route(_binding, (at, name))
         if (member := _as_member(thing)) and self._by_module(member[0].__module__, installed):
             owner = self.find(member[0])
             return None if owner is None else Route(member[1], (Known(owner), member[2]))
@@ -261,7 +262,8 @@ def _as_member(thing: Any) -> tuple[type, Callable[..., Any], str] | None:
         is_listed = type(thing).__members__.get(thing._name_) is thing
         return (type(thing), _enum_member, thing._name_) if is_listed else None
     if type(thing).__module__ == "builtins" and isinstance(owner := getattr(thing, "__objclass__", None), type):
-        return (owner, _own_member, thing.__name__) if vars(owner).get(thing.__name__) is thing else None
+        name = thing.__name__
+        return (owner, _own_member, name) if vars(owner).get(name) is thing else None
     return None
 
 

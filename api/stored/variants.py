@@ -35,6 +35,7 @@ from sferic.stored.fingerprints import Unstorable
 from sferic.stored.packing import CONTAINERS, pack, unpack
 from sferic.stored.programs import StoredProgram
 from sferic.stored.references import Reference, References, Unresolved, resolve, starts_at_argument
+from sferic.stored.surroundings import Surrounding, gpus_of, surroundings
 
 _log = logging.getLogger("sferic")
 
@@ -48,11 +49,11 @@ class StoredVariant:
     entry: bytes
     settled: frozenset[int]  # the `progress` of each guard that reads the program's own state, and no argument
     addresses: frozenset[int]  # of objects in the process that saved it, which it uses only as keys
+    surroundings: tuple[Surrounding, ...]
     refusal: Refusal | None = None
     recording: bytes | None = None
     program: StoredProgram | None = None
     settings: tuple[Any, ...] = ()  # of its build
-    gpus: tuple[tuple[int, str], ...] = ()
 
 
 def store(variant: Variant, given: dict[str, object], options: Options, binaries: dict[str, bytes]) -> StoredVariant:
@@ -61,32 +62,51 @@ def store(variant: Variant, given: dict[str, object], options: Options, binaries
         raise Unstorable(variant.refusal.reason)
     source = variant.recorded if isinstance(variant, CompiledVariant) else variant
     assert source is not None
-    entry, boundary = source.guards.entry, source.guards.boundary
-    references, own = References(given), _own_arguments(boundary)
+    guards, graph = source.guards, None if isinstance(source, RefusedVariant) else source.graph
+    if graph and programs.launches_users_kernel(graph):
+        raise Unstorable("it launches a Triton kernel, whose source no guard covers")
+    boundary, references = guards.boundary, References(given)
+    own = _own_arguments(boundary)
     references.follow_guards(boundary.guards, own)
-    if any(isinstance(constant, inspect.Signature) for constant in _constants_in_epilogue(boundary)):
+    stored = StoredVariant(
+        signature=_signature(boundary.positional, boundary.keywords),
+        references=(),
+        entry=_packed_entry(guards, references),
+        settled=_settled(guards.entry, own),
+        addresses=_addresses(guards),
+        surroundings=surroundings(boundary.guards, graph),
+    )
+    if isinstance(source, RefusedVariant):
+        return evolve(stored, references=tuple(references.table), refusal=source.refusal)
+    recording, program = _packed_recording(source, references), _stored_program(source, options, binaries)
+    table = tuple(references.table)
+    return evolve(stored, references=table, recording=recording, program=program, settings=source.settings)
+
+
+def _packed_entry(guards: VariantGuards, references: References) -> bytes:
+    if any(isinstance(constant, inspect.Signature) for constant in _constants_in_epilogue(guards.boundary)):
         raise Unstorable("a signature outlives the call")
+    entry = guards.entry
     names = {name: value for name, value in entry.globals.items() if name not in (*entry.tensor_checks, "__builtins__")}
     for value in names.values():
         if isinstance(value, CONTAINERS):  # a copy would not do
             references.number(value)
-    guards = (value for value in names.values() if type(value) is Failure and type(value.explain) is Guard)
-    settled = frozenset(each.progress for each in guards if not starts_at_argument(each.explain.path, own))  # type: ignore[union-attr]
-    packed = pack(evolve(entry, globals=names), references, has_users_objects=True)
-    stored = StoredVariant(
-        _signature(boundary.positional, boundary.keywords), (), packed, settled, _addresses(source.guards)
+    return pack(evolve(entry, globals=names), references, has_users_objects=True)
+
+
+def _packed_recording(source: RecordedVariant, references: References) -> bytes:
+    for op in programs.foreign_ops(source.graph):
+        references.number(op.overload)
+    # Of the boundary, a build reads only the plain fields.
+    bare = evolve(source.boundary, guards=(), streams=(), inputs=(), epilogue=(), result=Constant(None))
+    return pack(evolve(source, guards=None, boundary=bare, event=None), references)  # type: ignore[arg-type]
+
+
+def _settled(entry: EntryCode, own: set[int | str]) -> frozenset[int]:
+    guards = {each.progress: each.explain for each in entry.globals.values() if type(each) is Failure}
+    return frozenset(
+        at for at, guard in guards.items() if type(guard) is Guard and not starts_at_argument(guard.path, own)
     )
-    if isinstance(source, RefusedVariant):
-        stored = evolve(stored, refusal=source.refusal)
-    else:
-        for op in programs.foreign_ops(source.graph):
-            references.number(op.overload)
-        # Of the boundary, a build reads only the plain fields.
-        bare = evolve(boundary, guards=(), streams=(), inputs=(), epilogue=(), result=Constant(None))
-        recording = pack(evolve(source, guards=None, boundary=bare, event=None), references)  # type: ignore[arg-type]
-        program, gpus = _stored_program(source, options, binaries), tuple(programs.gpus_of(source.graph).items())
-        stored = evolve(stored, recording=recording, program=program, settings=source.settings, gpus=gpus)
-    return evolve(stored, references=tuple(references.table))
 
 
 def _stored_program(source: RecordedVariant, options: Options, binaries: dict[str, bytes]) -> StoredProgram | None:
@@ -95,7 +115,7 @@ def _stored_program(source: RecordedVariant, options: Options, binaries: dict[st
     binaries |= binaries_of(program)
     if program.notes or programs.depends_on_users_code(options, options.choose_executors()):
         return None
-    if programs.gpus_of(source.graph) or (unused := source.make_program(options)) is None or unused.notes:
+    if gpus_of(source.graph) or (unused := source.make_program(options)) is None or unused.notes:
         return StoredProgram.of(program, options, has_run=True)
     binaries |= binaries_of(unused)
     return StoredProgram.of(unused, options)
@@ -166,9 +186,9 @@ class WaitingVariant:
         on_trial = BoundGuards(evolve(entry, globals=entry.globals | checks | {"same": trial.same}))
         if failure := on_trial.failure(args, kwargs):
             return failure
-        for index, wanted in stored.gpus:
-            if (actual := programs.describe_gpu(index)) != wanted:
-                raise Unresolved(f"it was saved for a GPU of {wanted}, and this one has {actual}", True)
+        for surrounding in stored.surroundings:
+            if change := surrounding.change():
+                raise Unresolved(change, True)
         names = {name: trial.equals.get(id(value), value) for name, value in entry.globals.items()}
         return BoundGuards(evolve(entry, globals=names | trial.checkers))
 

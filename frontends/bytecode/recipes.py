@@ -114,7 +114,7 @@ class Recipes:
             with without_subclass_overrides():
                 shell = shell_of(value, recorder.shape(value))
                 handle = [GraphOutput(recorder.output(value))] if value.requires_grad else []
-            return self._add(make_wrapper, self.operand(shell), Constant({}), *handle)
+            return self._add(make_wrapper, self.operand(shell), self._add(boundary.make_dict), *handle)
         if cls is Tensor and self.outside.recorder.is_unused_leaf(value):
             plain = self._allocate(value.requires_grad_(False))
             value.requires_grad_()

@@ -36,7 +36,7 @@ from sferic.frontends.guards.paths import (
     describe,
     with_names,
 )
-from sferic.ir.emitter import PythonEmitter
+from sferic.ir.emitter import PythonEmitter, compile_python
 from sferic.ir.errors import Miss, reraise_interruption
 from sferic.ir.graph import bindings
 from sferic.ir.sizes import Dim, Size, symbols_of
@@ -98,14 +98,22 @@ class EntryCode:
         return _restoring_random_state(call, self.streams) if self.streams else call
 
 
-def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[Any], report: object) -> EntryCode:
+def make_entry(
+    boundary: Boundary,
+    inputs: Sequence[Value],
+    examples: Sequence[Any],
+    report: object,
+    compiler: Callable[[str, str], CodeType] = compile_python,
+) -> EntryCode:
     """`inputs` are the graph's, and `examples` their real values. Torch's modes must be those of the recorded call."""
     emitter = _EntryEmitter(boundary)
     emitter.write(inputs, examples)
     emitter.globals.update(Failure=Failure, Miss=Miss, same=same_value, report=report)
     emitter.globals.update(missed=functools.partial(_missed, boundary.causes))
     emitter.globals.update(raised=functools.partial(_raised, emitter.guard_at_line))
-    return EntryCode(emitter.define("sferic entry").__code__, emitter.globals, boundary.streams, emitter.tensor_checks)
+    return EntryCode(
+        emitter.define("sferic entry", compiler).__code__, emitter.globals, boundary.streams, emitter.tensor_checks
+    )
 
 
 def _raised(guard_at_line: dict[int, object], error: Exception) -> Failure:

@@ -218,7 +218,7 @@ class _LauncherWriter:
             self.table.append(word if isinstance(word, int) else 0)
 
     def _terms(self, step: PlannedCall) -> list[_Addends]:
-        found = [(THREADS.text if step.call.threaded else _ZERO, _ZERO, 0)]
+        found: list[_Addends] = [(THREADS.text if step.call.threaded else _ZERO, _ZERO, 0)]
         for position, argument in enumerate(step.call.arguments):
             if type(argument) is Scratch:
                 found.append(self._in_arena(step.scratch[position], 0))

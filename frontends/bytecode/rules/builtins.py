@@ -155,7 +155,8 @@ def _hash(vm: Interpreter, callee: Any, value: Any, /) -> Any:
         return hash(result) if type(method) is FunctionType else result
     key = items.as_key(vm, value)
     is_seeded = type(key) in (str, bytes, tuple) and vm.outside.is_constant(key)  # so it differs between processes
-    if is_seeded and vm.frames and not vm.frames[-1].code.is_library:
+    code = vm.frames[-1].code if vm.frames else None
+    if is_seeded and code and not code.is_library and code.native.co_name != "__hash__":  # which serves look-ups
         return vm.outside.guarded_call(hash, key)
     return hash(key)
 

@@ -135,7 +135,7 @@ def _import(
         with vm.recorder.paused():
             module = __import__(name, globals, locals, fromlist and tuple(vm.items(fromlist)), level)
     except ImportError:
-        if level == 0 and "." not in name and vm.outside.guarded_call(_is_missing, name):
+        if level == 0 and "." not in name and vm.outside.guarded_call(is_not_imported, name):
             raise
         vm.refuse(f"it fails to import {name}")
         raise
@@ -152,7 +152,7 @@ def _import_module(vm: Interpreter, callee: Any, /, name: str, package: str | No
         raise
 
 
-def _is_missing(name: str) -> bool:
+def is_not_imported(name: str) -> bool:
     return name not in sys.modules
 
 

@@ -80,6 +80,13 @@ def test_a_users_rule_or_executor_is_never_bypassed(runs):
     assert_same(torch.autograd.grad(second_call(torch.sin, x).sum(), x)[0], torch.full((2,), 7.0))
 
 
+def test_cached_guards_read_this_functions_own_values(runs, monkeypatch):
+    monkeypatch.setattr(programs, "_LONG_TEXT", 0)
+    for factor in 2, 3:
+        assert_same(second_call(lambda x, factor=factor: x * factor, torch.ones(2)), torch.ones(2) * factor)
+    assert [entry.kind for entry in cache.entries()].count("guards") == 1
+
+
 def test_a_damaged_entry_is_built_again(runs):
     second_call(torch.neg, torch.ones(2))
     (entry,) = cache.entries()

@@ -256,6 +256,62 @@ def test_another_version_of_a_library_is_noticed(path, monkeypatch):
     assert sferic.stats(fast).traces == 1
 
 
+def test_a_module_that_has_since_been_installed_is_noticed(path, monkeypatch):
+    source = """
+        def f(x):
+            try:
+                import saved_extra
+            except ImportError:
+                return x
+            return x * saved_extra.K
+    """
+    saved(path, script(source).f, (X,))
+    (path.parent / "saved_extra.py").write_text("K = 3")
+    monkeypatch.syspath_prepend(path.parent)
+    with one_warning("saved with no module saved_extra"):
+        assert_same(sferic.load(path, script(source).f)(X), X * 3)
+    del sys.modules["saved_extra"]
+
+
+def test_another_answer_about_the_machine_is_noticed(path, monkeypatch):
+    source = "f = lambda x: x * 2 if torch.xpu.is_available() else x + 1"
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 0)
+    saved(path, script(source).f, (X,))
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 1)
+    with one_warning("this process has `torch.xpu.is_available() == True`"):
+        assert_same(sferic.load(path, script(source).f)(X), X * 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"freeze": True}, {"check": True}], ids=str)
+def test_each_option_serves_other_weights(path, options):
+    def make():
+        return nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.Linear(2, 3)).eval()
+
+    with torch.no_grad():
+        fast = sferic.load(saved(path, make(), *[(X.view(1, 2, 2),)] * 2, **options), model := make())
+        assert_same(fast(X.view(1, 2, 2)), model(X.view(1, 2, 2)), 1e-4)
+    assert_only_hits(fast)
+
+
+def test_a_whole_training_step_is_saved(path):
+    source = """
+        torch.manual_seed({})
+        net = nn.Linear(4, 2)
+        optimizer = torch.optim.AdamW(net.parameters(), 0.1)
+        def f(x):
+            net(x).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    saved(path, script(source.format(0)).f, *[(X,)] * 3)
+    got, want = script(source.format(1)), script(source.format(1))
+    fast = sferic.load(path, got.f)
+    for _ in range(3):
+        fast(X), want.f(X)
+    assert_same(got.net.state_dict(), want.net.state_dict(), 1e-4)
+    assert_only_hits(fast)
+
+
 @torch.library.custom_op("saved::double", mutates_args=())
 def double(x: torch.Tensor) -> torch.Tensor:
     return x * 2

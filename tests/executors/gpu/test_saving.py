@@ -5,7 +5,6 @@ import torch
 from torch.testing import assert_close
 
 import sferic
-from sferic.stored import programs
 from tests.support.gpu.targets import PYTHON, executor, needs_cuda
 from tests.support.saving import one_warning, python, saved
 
@@ -51,8 +50,8 @@ def test_a_second_process_builds_no_kernel(name, tmp_path):
 def test_another_gpu_gives_one_warning_and_a_trace(tmp_path, monkeypatch):
     x = torch.ones(4, device="cuda")
     path = saved(tmp_path / "f", torch.neg, (x,))
-    monkeypatch.setattr(programs, "describe_gpu", lambda index: "compute capability 99.0")
-    with one_warning("this one has compute capability 99.0"):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (99, 0))
+    with one_warning("this process has a GPU of compute capability 99.0"):
         fast = sferic.load(path, torch.neg)
         assert_close(fast(x), -x)
     assert sferic.stats(fast).traces == 1
