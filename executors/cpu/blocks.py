@@ -9,10 +9,11 @@ import re
 
 from attrs import evolve
 
+from sferic.executors.cpu.operations import bit_form
 from sferic.executors.cpu.renderer import QUICK_BUILD, RenderedKernel
 from sferic.executors.cpu.schedule import has_64_bit_lanes
 from sferic.executors.cpu.statements import CFunctionBody, CSignature, InputSlot, OutputSlot
-from sferic.executors.fusion.indices import Axis, Index
+from sferic.executors.fusion.indices import Axis, Index, exact_quotient
 from sferic.executors.fusion.loop_ir import Elementwise, Load, LoopKernel
 from sferic.executors.fusion.primitives import ELEMENTWISE
 from sferic.ir.sizes import Dim
@@ -25,12 +26,21 @@ _LIGHT = 20  # in a kernel that costs less, testing each vector for the end of t
 _ENTRY = "int kernel(const word *a, float *block, i64 stride, i64 start, i64 step, i64 rows, i64 columns)"
 
 
-def suits_blocks(kernel: LoopKernel, slot: BlockSlot) -> bool:
-    """Whether the kernel can go through this tensor in blocks, and then still moves whole vectors."""
+def suits_blocks(kernel: LoopKernel, slot: BlockSlot, step: Dim = 1) -> bool:
+    """Whether the kernel can go through this tensor in blocks, and then still moves whole vectors.
+
+    The rows of every block will lie a multiple of `step` apart.
+    """
     order = None if kernel.reduced or kernel.checks_indices else _memory_order(kernel, slot)
-    if order is None or size_hint(kernel.sizes[order[-1]]) < _SHORTEST_RUN:
+    if order is None:
         return False
-    strides = ((access.index.stride(order[-1]), len(access.index.axes) < len(order)) for access in kernel.accesses)
+    phases = _phases(kernel, slot, order)
+    *_, vector = axes = order[:-1] if phases > 1 else order
+    if size_hint(kernel.sizes[vector]) < _SHORTEST_RUN or exact_quotient(step, phases) is None:
+        return False
+    block = block_index(kernel, slot)
+    others = (access.index for access in kernel.accesses if access.index != block)
+    strides = ((index.stride(vector), len(index.axes) < len(axes)) for index in others)
     return all(stride in (0, 1) or (stride is not None and is_small) for stride, is_small in strides)
 
 
@@ -46,29 +56,24 @@ def block_index(kernel: LoopKernel, slot: BlockSlot) -> Index | None:
 def render_block(kernel: LoopKernel, slot: BlockSlot) -> RenderedKernel:
     order = _memory_order(kernel, slot)
     assert order is not None, "each element of a block belongs to one point of the kernel"
-    *outer, vector = order
-    kernel = _along_one_axis(kernel, slot, vector)
+    phases = _phases(kernel, slot, order)
+    phase = order.pop() if phases > 1 else None
+    vector = order[-1]
+    kernel = _along_one_axis(kernel, slot, vector, phases)
     signature = CSignature(kernel)
     signature.rename(slot, "lanes")
     body = CFunctionBody(kernel, vector, signature, stop="stop")
-    sizes = {axis: signature.extent(axis) for axis in reversed(order[1:])}
-
-    # `start` and `step` are split into digits, one for each axis, so that no row needs a division.
-    for axis, size in sizes.items():
-        body.write(f"i64 row{axis} = start % {size}, step{axis} = step % {size};", f"start /= {size}, step /= {size};")
-    body.write(f"i64 row{order[0]} = start, step{order[0]} = step;")
-    with body.block("for (; rows > 0; rows--, block += stride)", ()):
-        body.write(f"i64 first = row{vector}{''.join(f', i{axis} = row{axis}' for axis in outer)};")
-        with body.block("for (i64 done = 0; done < columns;)", outer):
-            stop = f"least({sizes[vector]}, first + columns - done)" if outer else "first + columns"
-            body.write(f"const i64 stop = {stop};", "float *lanes = block + done - first;")
-            _write_points(body)
-            body.write("done += stop - first, first = 0;")
-            body.write(*(f"if (++i{axis} < {sizes[axis]}) continue; else i{axis} = 0;" for axis in outer[:0:-1]))
-            body.write(*(f"i{axis}++;" for axis in outer[:1]))
-        for (axis, size), above in zip(sizes.items(), reversed(outer), strict=True):
-            body.write(f"if ((row{axis} += step{axis}) >= {size}) row{axis} -= {size}, row{above}++;")
-        body.write(f"row{order[0]} += step{order[0]};")
+    if phase is None:
+        _write_rows(body, order, 1)
+    else:
+        body.write(
+            "float *const corner = block;", "const i64 origin = start, pitch = step, height = rows, width = columns;"
+        )
+        with body.block(f"for (i64 i{phase} = 0; i{phase} < {phases}; i{phase}++)", [phase]):
+            body.write(f"const i64 skipped = floor_modulo(i{phase} - origin, {phases});", "block = corner + skipped;")
+            body.write(f"start = (origin + skipped) / {phases}, step = pitch / {phases};")
+            body.write(f"rows = height, columns = pieces(width - skipped, {phases});")
+            _write_rows(body, order, phases)
 
     lines = body.scopes[0].lines
     declarations = signature.declarations(set(re.findall(r"\w+", " ".join(lines))))
@@ -79,7 +84,36 @@ def render_block(kernel: LoopKernel, slot: BlockSlot) -> RenderedKernel:
 
 def cost(kernel: LoopKernel) -> int:
     """The arithmetic at one point, in simple vector instructions."""
-    return sum(ELEMENTWISE[step.op] for step in kernel.steps if isinstance(step, Elementwise))
+    steps = (step for step in kernel.steps if isinstance(step, Elementwise))
+    return sum(1 if bit_form(kernel, step) else ELEMENTWISE[step.op] for step in steps)
+
+
+def _phases(kernel: LoopKernel, slot: BlockSlot, order: list[int]) -> int:
+    """The size of a reader's short innermost axis, as of a byte's nibbles, or else 1. Each phase gets its own pass."""
+    size = kernel.sizes[order[-1]]
+    is_reader = isinstance(slot, OutputSlot)
+    return size if is_reader and isinstance(size, int) and size < _SHORTEST_RUN and len(order) > 1 else 1
+
+
+def _write_rows(body: CFunctionBody, order: list[int], apart: int) -> None:
+    """`start` and `step` are split into digits, one for each axis, so that no row needs a division."""
+    *outer, vector = order
+    sizes = {axis: body.signature.extent(axis) for axis in reversed(order[1:])}
+    for axis, size in sizes.items():
+        body.write(f"i64 row{axis} = start % {size}, step{axis} = step % {size};", f"start /= {size}, step /= {size};")
+    body.write(f"i64 row{order[0]} = start, step{order[0]} = step;")
+    with body.block("for (; rows > 0; rows--, block += stride)", ()):
+        body.write(f"i64 first = row{vector}{''.join(f', i{axis} = row{axis}' for axis in outer)};")
+        with body.block("for (i64 done = 0; done < columns;)", outer):
+            stop = f"least({sizes[vector]}, first + columns - done)" if outer else "first + columns"
+            body.write(f"const i64 stop = {stop};", f"float *lanes = block + (done - first) * {apart};")
+            _write_points(body)
+            body.write("done += stop - first, first = 0;")
+            body.write(*(f"if (++i{axis} < {sizes[axis]}) continue; else i{axis} = 0;" for axis in outer[:0:-1]))
+            body.write(*(f"i{axis}++;" for axis in outer[:1]))
+        for (axis, size), above in zip(sizes.items(), reversed(outer), strict=True):
+            body.write(f"if ((row{axis} += step{axis}) >= {size}) row{axis} -= {size}, row{above}++;")
+        body.write(f"row{order[0]} += step{order[0]};")
 
 
 def _write_points(body: CFunctionBody) -> None:
@@ -108,9 +142,9 @@ def _memory_order(kernel: LoopKernel, slot: BlockSlot) -> list[int] | None:
     return order if len(order) == len(kernel.sizes) else None
 
 
-def _along_one_axis(kernel: LoopKernel, slot: BlockSlot, vector: int) -> LoopKernel:
+def _along_one_axis(kernel: LoopKernel, slot: BlockSlot, vector: int, apart: int) -> LoopKernel:
     """The kernel, with the tensor indexed by the vector axis alone. Its pointer follows the other axes."""
-    index = Index(((Axis(vector, kernel.sizes[vector]), 1),))
+    index = Index(((Axis(vector, kernel.sizes[vector]), apart),))
     if isinstance(slot, OutputSlot):
         stores = (
             evolve(store, index=index) if at == slot.position else store for at, store in enumerate(kernel.stores)

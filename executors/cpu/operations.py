@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import attrs
 import torch
 
-from sferic.executors.fusion.loop_ir import INFIX, Immediate, reduction_identity
+from sferic.executors.fusion.loop_ir import INFIX, Elementwise, Immediate, LoopKernel, reduction_identity
 from sferic.ir.ops.primitives import COMPARISONS
 
 
@@ -130,6 +130,17 @@ def vector_expression(op: str, operands: Sequence[CValue]) -> str | None:
         return SCALAR[op].format(operands[0].text, operands[1].vector, operands[2].vector)
     template = VECTOR[held].get(op)
     return template and template.format(*(term.vector for term in operands), t=held)
+
+
+def bit_form(kernel: LoopKernel, step: Elementwise) -> str | None:
+    """A shift or a mask that does the same to the first operand, if the step divides integers by a power of two."""
+    divisor = kernel.steps[step.operands[-1]]
+    if step.op not in ("floor_div", "remainder") or not isinstance(divisor, Immediate):
+        return None
+    power = int(divisor.value)
+    if power.bit_count() != 1:
+        return None
+    return f">> {power.bit_length() - 1}" if step.op == "floor_div" else f"& {power - 1}"
 
 
 def is_by_lane(op: str, dtype: torch.dtype) -> bool:

@@ -307,6 +307,8 @@ class CFunctionBody:
         terms = [self.term(operand) for operand in step.operands]
         if step.op == "cast":
             return _definition(result, operations.fitted(operations.cast_expression(terms[0], step.dtype), result))
+        if bits := operations.bit_form(self.kernel, step):
+            return _definition(result, f"{terms[0].text} {bits}")
         if step.op in COMPARISONS and result.is_vector:
             terms = self._as_lane_numbers(step, terms)
         scalar = operations.scalar_expression(step.op, [term.lane for term in terms], terms[-1].dtype)

@@ -49,7 +49,8 @@ UNMASKED(f64) UNMASKED(i64)
     return v;                                                                                             \
   }                                                                                                       \
   INLINE void write_##type(type *p, i64 stride, v##type v, int count) {                                   \
-    if (!IS(stride, 1)) EACH_LANE(count) p[lane * stride] = v[lane];                                      \
+    if (!IS(stride, 1) && LIKELY(count == LANES)) EVERY_LANE p[lane * stride] = v[lane];                  \
+    else if (!IS(stride, 1)) EACH_LANE(count) p[lane * stride] = v[lane];                                 \
     else if (LIKELY(count == LANES)) __builtin_memcpy(p, &v, sizeof v);                                   \
     else write_some_##type(p, v, LANE_NUMBERS < count);                                                   \
   }

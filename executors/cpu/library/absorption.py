@@ -17,6 +17,7 @@ from sferic.ir.graph import Graph, Node, users
 from sferic.ir.regions import FusionRegion, LibraryRegion, Region
 from sferic.ir.rewriting import replace_inputs, wrap
 from sferic.ir.storage import storages, written_inputs
+from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
 _DEAREST_READER = 24  # a reader may run several times for each element
@@ -80,7 +81,8 @@ class _Absorber:
                     return
         kernel, members = lower(fusion), self._members(fusion)
         is_cheap_cast = any(name_of(node) == "cast" for node in members) and cost(kernel) <= _DEAREST_READER
-        if not (fronts and is_cheap_cast and suits_blocks(kernel, OutputSlot(0))):
+        steps = {max(value.strides, key=size_hint) for value, _ in pending if value.ndim == 2}
+        if not (fronts and is_cheap_cast and all(suits_blocks(kernel, OutputSlot(0), step) for step in steps)):
             return
         for reader, front in fronts.items():
             head = self.heads[reader]

@@ -101,7 +101,13 @@ def by_groups(x, q, scale):
     return F.linear(x, ((q.view(40, -1, 32).to(x.dtype) - 3) * scale[:, :9, None]).view(40, -1))
 
 
+def by_nibbles(join):
+    return lambda x, q, scale: F.linear(x, join([q[:, :144] & 15, q[:, :144] >> 4], -1).view(40, -1).to(x.dtype))
+
+
 FRONTS = {
+    "nibbles in turn": by_nibbles(torch.stack),
+    "nibbles in halves": by_nibbles(torch.cat),
     "a cast": lambda x, q, scale: F.linear(x, q.to(x.dtype)),
     "a scale behind": lambda x, q, scale: x @ q.T.to(x.dtype) * scale[:, 0],
     "a scale in front": lambda x, q, scale: x @ (q.to(x.dtype) * scale[:, :1]).T,
@@ -116,6 +122,14 @@ def test_a_quantized_weight_is_never_widened_in_memory(name, dtype):
     weight = torch.randint(-128, 128, (40, 288), dtype=torch.int8)
     args = randn(21, 288, dtype=dtype), weight, randn(40, 16, dtype=dtype)
     assert not fusions(checked(FRONTS[name], *args, tolerance=max(2 * torch.finfo(dtype).eps, 1e-5)))
+
+
+@pytest.mark.parametrize("rows", [2, 30])
+def test_a_block_may_start_inside_a_packed_group(rows):
+    def product(x, q):
+        return x @ torch.stack([q % 4, q // 4 % 8, q // 32], -1).flatten(1).float()
+
+    assert not fusions(checked(product, randn(rows, 20), torch.randint(-128, 128, (20, 400), dtype=torch.int8)))
 
 
 def test_a_cast_that_rounds_is_not_skipped():

@@ -102,6 +102,9 @@ class TestNarrowFloats:
         function, *shapes = FORMS[name]
         self.check(function, dtype, *(randn(shape, dtype=dtype) for shape in shapes))
 
+    def test_an_addend_for_each_short_matrix(self, dtype):
+        self.check(torch.baddbmm, dtype, *(randn(shape, dtype=dtype) for shape in ((3, 1, 1), (3, 5, 90), (3, 90, 1))))
+
     def test_more_sums_than_scratch_memory_holds(self, dtype):
         self.check(F.linear, dtype, randn(1600, 260, dtype=dtype), randn(530, 260, dtype=dtype))
 
