@@ -86,8 +86,8 @@ def compile(
         freeze: promise that weights won't change, so that they are packed once, and constants are folded.
     """
     given = {"executors": executors, "frontend": frontend, "transforms": transforms, "cuda_graphs": cuda_graphs}
-    given |= {"dynamic": dynamic, "max_traces": max_traces, "strict": strict, "check": check, "freeze": freeze}
-    options = Options.parse(given | unknown)
+    others = {"dynamic": dynamic, "max_traces": max_traces, "strict": strict, "check": check, "freeze": freeze}
+    options = Options.parse(given | others | unknown)
     return functools.partial(compile_target, options=options) if target is ... else compile_target(target, options)
 
 

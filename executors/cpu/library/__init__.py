@@ -51,7 +51,7 @@ _EXPANSIONS: dict[str, Callable[[Node], Any]] = {
     "aten._native_multi_head_attention.default": expand,
     "aten._transformer_encoder_layer_fwd.default": expand,
     **dict.fromkeys(matmul.OPS, lambda node: expand(node, lambda *_: matmul.term_by_term(node))),
-    **quantized.FORMS,
+    **dict.fromkeys(quantized.FORMS, quantized.as_plain_product),
     **dict.fromkeys(recurrence.FORMS, lambda node: expand(node, training_form(node))),
 }
 _RULES: dict[str, Callable[[Node, Fused], CCall | str]] = {

@@ -91,11 +91,7 @@ class Fused:
             builder.reserve(value for node in self.front for value in (*node.inputs, *node.outputs))
             root = nodes[-1].output
             wide = prims.copy(cast(root, torch.float32), root.strides)
-        return self.reader_of([*nodes, *builder.nodes], wide)
-
-    def reader_of(self, nodes: Sequence[Node], result: Value) -> BlockFunction:
-        """The function that computes blocks of a dense float32 tensor with these primitives."""
-        fusion = wrap(FusionRegion, nodes, [result], self.assumptions)
+        fusion = wrap(FusionRegion, [*nodes, *builder.nodes], [wide], self.assumptions)
         return _block_function(lower(fusion), OutputSlot(0), fusion.args, ())
 
     def stored(self, operand: Value) -> Value | None:

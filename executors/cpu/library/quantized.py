@@ -71,13 +71,12 @@ def _half_block() -> int | None:
     return None
 
 
-FORMS: dict[str, Callable[[Node], Any]] = {
-    name: lambda node, form=form: form(*node.args) if has_wide_vectors() else None  # type: ignore[misc]
-    for name, form in (
-        ("aten._weight_int8pack_mm.default", _by_int8),
-        (INT4_PRODUCT, _by_int4),
-    )
-}
+FORMS: dict[str, Callable[..., Any]] = {"aten._weight_int8pack_mm.default": _by_int8, INT4_PRODUCT: _by_int4}
+
+
+def as_plain_product(node: Node) -> Any:
+    """Emits one of FORMS as a product whose weight a reader can widen. Gives None if the op should stay whole."""
+    return FORMS[node.op.name](*node.args) if has_wide_vectors() else None
 
 
 def lower_int4_product(node: Node, fused: Fused) -> CCall | str:

@@ -78,7 +78,7 @@ def has_wide_vectors() -> bool:
 
 def has_matrix_instructions(dtype: torch.dtype) -> bool:
     """Whether the processor multiplies this dtype as it is, so that oneDNN beats any kernel that widens it."""
-    return dtype in _native_dtypes() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return dtype in _native_dtypes() and torch.backends.mkldnn.is_available()
 
 
 @functools.cache
