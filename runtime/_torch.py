@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -57,6 +58,18 @@ def active_checkpoint() -> tuple[object, object | None] | None:
     if "target_frame_ref" in cells:
         return cells["target_frame_ref"].cell_contents(), pack
     return (cells["frame"].cell_contents, None) if "frame" in cells else None
+
+
+@contextlib.contextmanager
+def postponed_early_stop(checkpoint: Any) -> Iterator[None]:
+    """A recomputation ends as soon as it has saved its last tensor. If that is in this block, it ends after it."""
+    stops, checkpoint.early_stop = checkpoint.early_stop, False
+    try:
+        yield
+    finally:
+        checkpoint.early_stop = stops
+    if stops and checkpoint.recomp_counter[torch._C._current_graph_task_id()] >= len(checkpoint.weak_holders):
+        raise private("torch.utils.checkpoint:_StopRecomputationError")
 
 
 # --- Calling ops, and profiling them

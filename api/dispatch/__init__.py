@@ -52,7 +52,7 @@ from sferic.options import is_disabled
 from sferic.registry.executor import ExecutorError
 from sferic.report import SEALED, FallbackEvent, Report, TraceEvent, users_place
 from sferic.runtime._torch import active_checkpoint
-from sferic.runtime.autograd.checkpoints import checkpoint_log
+from sferic.runtime.autograd.checkpoints import checkpoint_log, recompute_eagerly
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -147,7 +147,7 @@ class Dispatcher:
         entry = next(log, None)
         if entry is not None and type(result := entry(args, kwargs)) is not Failure:
             return result
-        return self.function(*args, **kwargs)
+        return recompute_eagerly(self.function, args, kwargs)
 
     def _serve_uncompiled(self, args: Args, kwargs: Kwargs, tried: Entries, failures: list[Failure]) -> Served:
         """No compiled variant takes the call: build one that fits, trace, or fall back."""

@@ -45,7 +45,7 @@ class SharedMemory:
         if attached is None or is_wrapper_subclass(computed) or _storages(*arguments).isdisjoint(_storages(computed)):
             return
         if values := self.vm.recorder.value((computed, attached)):
-            self.views.append((*values, weakref.ref(attached)))
+            self.views.append((values[0], values[1], weakref.ref(attached)))
 
     def close(self) -> None:
         roots: dict[Value, Value] = {}

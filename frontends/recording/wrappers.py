@@ -64,9 +64,10 @@ class Shell(NamedTuple):
 def shell_of(wrapper: Tensor, shape: Sequence[int] | None = None) -> Shell:
     with without_subclass_overrides():
         strides, offset = wrapper.stride(), int(wrapper.storage_offset())
-        layout = (None, None) if not offset and strides == dense_strides(wrapper.shape) else (strides, offset)
         sizes = tuple(wrapper.shape if shape is None else shape)
-        return Shell(type(wrapper), sizes, *layout, wrapper.dtype, wrapper.device)
+        shell = Shell(type(wrapper), sizes, strides, offset, wrapper.dtype, wrapper.device)
+        is_contiguous = not offset and strides == dense_strides(wrapper.shape)
+    return shell._replace(strides=None, offset=None) if is_contiguous else shell
 
 
 def make_wrapper(shell: Shell, state: Mapping[str, Any], handle: Tensor | None = None) -> Tensor:

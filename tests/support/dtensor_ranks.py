@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import loss_parallel
+from torch.utils.checkpoint import checkpoint
 
 import sferic
 from tests.support import llama, ranks
@@ -108,6 +109,16 @@ def train_in_whole_steps(wrap, by_sequence):
 
 
 @follows_eager
+def a_checkpoint_around_a_parallel_block(wrap):
+    block = llama.tensor_parallel(llama.Llama(), mesh()).blocks[0]
+    run = wrap(lambda x, retraces: block(x))
+    for _, retraces in batches():
+        x = torch.randn(2, 6, llama.WIDTH, requires_grad=True)
+        checkpoint(run, x, retraces, use_reentrant=False).square().sum().backward()
+        yield x.grad, [parameter.grad for parameter in block.parameters()]
+
+
+@follows_eager
 def tensor_parallel_inference(wrap):
     model = wrap(llama.tensor_parallel(llama.Llama(), mesh()))
     with torch.inference_mode():
@@ -182,6 +193,7 @@ SCENARIOS = [
     tensor_parallel,
     sequence_and_loss_parallel,
     whole_steps,
+    a_checkpoint_around_a_parallel_block,
     tensor_parallel_inference,
     fsdp_with_clipping_and_a_schedule,
     placements_of_arguments_and_gradients,

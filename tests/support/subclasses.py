@@ -113,7 +113,7 @@ def unwrapped(value):
     if isinstance(value, list | tuple):
         return [unwrapped(item) for item in value]
     if not hasattr(value, "__tensor_flatten__"):
-        return value
+        return value.clone() if isinstance(value, torch.Tensor) else value  # a later step may write to it
     inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
     traits = type(value).__name__, tuple(value.shape), value.stride(), value.dtype, value.requires_grad
     parts = [part.detach().clone() for part in inner if isinstance(part, torch.Tensor)]
