@@ -25,6 +25,7 @@ _LAYOUT_MATTERS = ("memory.", "autograd.", "aten.as_strided", "aten.view.dtype",
 # In one dimension torch has no such layout, so their type rules don't keep it, as they do in two.
 _RESIZING = ("aten.max_pool1d", "aten.cat.", "prims.cat", "aten.pad.", "aten.constant_pad_nd.")
 _COPIES = ("aten.contiguous.default", "aten.clone.default")
+_IN_GROUPS = (0, 3, 4, 1, 2)  # the order of channels-last images whose channels are split into two axes
 
 
 def carry_channels_last(graph: Graph, is_pinned: bool) -> Graph:
@@ -65,12 +66,24 @@ def carry_channels_last(graph: Graph, is_pinned: bool) -> Graph:
                 if strides != value.strides:
                     moved[value] = Value(value.name, evolve(value.tensor, strides=strides))
             builder.append(evolve(node, outputs=tuple(moved.get(v, v) for v in node.outputs)) if layouts else node)
+            if (
+                node.op in traits.permutes
+                and not node.executor
+                and _shuffles_channels(result := builder.nodes[-1].output)
+            ):
+                moved[original.output] = prims.copy(result, dense_strides(result.shape, _IN_GROUPS))
         return builder.finish([restore(value) for value in graph.outputs])
 
 
 def _leaves_channels_last(copy: Node) -> bool:
     x, out = copy.args[0], copy.output
-    return is_channels_last(x) and not is_channels_last(out) and x.requires_grad == out.requires_grad
+    is_last = is_channels_last(x) or (x.ndim == 5 and x.tensor.has_strides(dense_strides(x.shape, _IN_GROUPS)))
+    return is_last and not x.tensor.has_strides(out.strides) and x.requires_grad == out.requires_grad
+
+
+def _shuffles_channels(x: Value) -> bool:
+    """Whether two axes that were split from adjacent channels have been swapped. Joining them again needs a copy."""
+    return x.ndim == 5 and 1 not in x.shape[1:] and x.tensor.has_strides(dense_strides(x.shape, (0, 3, 4, 2, 1)))
 
 
 def _mixes_layouts(node: Node, shapes: set[tuple[Dim, ...]]) -> bool:

@@ -7,7 +7,8 @@ from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
 
 import sferic
-from tests.support.cpu_kernels import checked, final_graph, library_marks, library_ops
+from sferic.ir import aten
+from tests.support.cpu_kernels import checked, final_graph, library_marks, library_ops, trained
 from tests.support.eager import assert_call_matches, backward_of_sum, served
 from tests.support.training import agree, leaf
 
@@ -22,6 +23,16 @@ def test_the_layout_is_carried_through_other_ops():
 
     fast = checked(function, randn(2, 3, 6, 6), randn(16, 3, 3, 3), randn(8, 32, 1, 1), randn(8, 8, 2, 2))
     assert len(library_ops(fast)) == 3
+
+
+def test_shuffled_channels_stay_side_by_side():
+    def function(x, first, second):
+        y = F.conv2d(x, first).view(2, 2, 8, 3, 3).transpose(1, 2).contiguous().view(2, 16, 3, 3)
+        return F.conv2d(y.chunk(2, 1)[1], second)
+
+    fast = trained(function, randn(2, 3, 3, 3), leaf(16, 3, 1, 1), leaf(8, 8, 1, 1))
+    second = [node for node in sferic.graphs(fast)["finish.forward"].walk() if node.op == aten.conv2d.default][-1]
+    assert second.args[0].strides[1:] == (1, 48, 16)
 
 
 def test_training_keeps_the_layout_and_gives_gradients_eagers_strides():
