@@ -66,13 +66,19 @@ def is_static(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or getattr(tensor, _MARK, None) is not None
 
 
-# What ops take besides tensors and numbers. A `ScriptObject` holds, say, a quantised layer's packed weight.
-GRAPH_OBJECTS: tuple[type, ...] = (torch.Generator, torch.ScriptObject)
+_PACKED_WEIGHTS = ("__torch__.torch.classes.quantized.", "__torch__.torch.classes.rnn.")
+
+
+def is_graph_object(thing: Any) -> bool:
+    """Whether it is a generator, or a quantised layer's packed weight. An op may change any other `ScriptObject`."""
+    if type(thing) is torch.ScriptObject:
+        return bool(thing._type().qualified_name().startswith(_PACKED_WEIGHTS))  # type: ignore[attr-defined,unused-ignore]
+    return type(thing) is torch.Generator
 
 
 def identity_of(thing: object) -> int:
     """As `id`, but the same for all wrappers of one such object: the dispatcher makes a new one for each op."""
-    if type(thing) is torch.ScriptObject:
+    if type(thing) is torch.ScriptObject and is_graph_object(thing):
         return hash(thing)
     return int(thing._cdata) if type(thing) is torch.Generator else id(thing)  # type: ignore[attr-defined]
 

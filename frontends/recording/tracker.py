@@ -8,7 +8,7 @@ import torch
 from attrs import evolve
 
 from sferic.frontends._functorch import is_wrapper, unwrap
-from sferic.frontends._torch import NumberNode, identity_of, is_own_leaf
+from sferic.frontends._torch import NumberNode, identity_of, is_graph_object, is_own_leaf
 from sferic.frontends.recording import numbers
 from sferic.frontends.recording.building import RecordingBuilder, Unrecordable
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt
@@ -213,7 +213,7 @@ class ValueTracker:
         if isinstance(thing, torch.Tensor):
             value = self._tensor(thing)
             return self._detach(value) if detach and thing.requires_grad else value
-        if identity_of(thing) not in self._objects and kind is torch.Generator:
+        if identity_of(thing) not in self._objects and is_graph_object(thing):
             self.discover(thing)
         if identity_of(thing) not in self._objects:
             raise Unrecordable(f"an op takes a {kind.__name__} of unknown origin")

@@ -9,13 +9,13 @@ import torch
 
 from sferic.frontends._torch import (
     CONSTANT,
-    GRAPH_OBJECTS,
     OPERATOR_MODULES,
     OPERATOR_TYPES,
     UNOBSERVABLE,
     UNRECORDABLE,
     TensorBase,
     has_python_kernel,
+    is_graph_object,
 )
 from sferic.frontends.bytecode.calls import DECLINE, R, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.deferred import DeferredScalar, DeferredText
@@ -98,9 +98,7 @@ def call_torch(vm: Interpreter, perform: Rule, function: Any, /, *args: Any, **k
         # A binding may read a tensor's type and dispatch nothing, so the tensor must be a guarded input by then.
         # A generator or a packed weight reaches the dispatcher in a new wrapper, which has no path.
         for arg in flatten_results([*args, *kwargs.values()]):
-            if type(arg) in GRAPH_OBJECTS and not recorder.knows(arg):
-                recorder.discover(arg)
-            if isinstance(arg, torch.Tensor) or type(arg) in GRAPH_OBJECTS:
+            if isinstance(arg, torch.Tensor) or is_graph_object(arg):
                 recorder.value(arg)
         if recorder.failure is not None:
             return recorder.give_up("", function, *args, **kwargs)
@@ -125,7 +123,7 @@ def _guarded(vm: Interpreter, value: Any) -> Any:
         if all(a is b for a, b in zip(old, new, strict=True)):
             return view
         return dict(zip(view, new, strict=True)) if issubclass(cls, dict) else (tuple, list)[cls is list](new)
-    if kind_of(cls) is Kind.OBJECT and not issubclass(cls, (torch.Tensor, *GRAPH_OBJECTS)):
+    if kind_of(cls) is Kind.OBJECT and not (issubclass(cls, torch.Tensor) or is_graph_object(value)):
         hooks = [attributes.lookup(vm, cls, name) for name in _NUMBER_HOOKS]
         is_outside = id(value) in vm.outside.paths
         if any(type(hook) is types.FunctionType or (is_outside and hook is not MISSING) for hook in hooks):
