@@ -206,6 +206,11 @@ def has_saved_tensor_hooks() -> bool:
     return saved_tensor_hooks(True) is not None
 
 
+def saved_by_function(node: Any) -> tuple[object, ...]:
+    """What the node of a `Function` has saved, still packed."""
+    return tuple(node._raw_saved_tensors)
+
+
 def is_lazy(tensor: Tensor) -> bool:
     return tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from sferic.frontends._torch import ACCUMULATION_HOOKS, TENSOR_HOOKS, function_modes
-from sferic.frontends.bytecode.histories import LeafSets
+from sferic.frontends.bytecode.histories import LeafSets, note_functions
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import attributes
 from sferic.frontends.bytecode.subclass_gradients import EngineWatch, as_accumulated, saves_wrappers
@@ -162,6 +162,7 @@ class RecordedBackward:
             self._edge(tensor)
         hooks = {id(tensor): (tensor, hooks_of(vm, tensor, TENSOR_HOOKS)) for tensor in targets}
         with self.recorder.paused(), ExitStack() as undo:
+            note_functions(vm, roots)
             before = [tensor.grad if tensor.retains_grad else None for tensor in retained]
             for tensor, found in hooks.values():
                 self._intercept(tensor, found, accumulates, undo)

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from attrs import evolve
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from sferic.frontends._torch import leaf_of, why_node_raises
 from sferic.frontends.bytecode.interpreter import Interpreter
@@ -22,6 +23,7 @@ from sferic.frontends.bytecode.recipes import Recipes
 from sferic.frontends.guards.boundary import EpilogueCall, EpilogueResult, GraphOutput, Operand
 from sferic.frontends.guards.paths import Constant
 from sferic.frontends.recording import Unrecordable
+from sferic.ir._torch import saved_by_function
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph
 from sferic.ir.operators import aten
@@ -79,6 +81,13 @@ class LeafSets:
 def leaves_behind(roots: Iterable[Tensor]) -> list[Tensor]:
     sets = LeafSets()
     return list({id(leaf): leaf for root in roots for leaf in sets.leaves(root)}.values())
+
+
+def note_functions(vm: Interpreter, roots: Iterable[Tensor]) -> None:
+    """Note which `Function`s have saved tensors. After a backward, the others look freed too, and yet can run again."""
+    is_unsaved: dict[Any, bool] = vm.rule_state.setdefault(note_functions, {})
+    for node in (node for root in roots if root.grad_fn for node in _in_postorder(root.grad_fn, is_unsaved)):
+        is_unsaved[node] = isinstance(node, FunctionCtx) and not why_node_raises(node) and not saved_by_function(node)
 
 
 class _Spent(torch.autograd.Function):
@@ -169,12 +178,12 @@ class Histories:
 
     def _error_of(self, tensor: Tensor) -> str | None:
         """What any backward from the tensor would raise. None if no backward would."""
-        sets, blocked = self._sets, self._blocked
+        sets, blocked, is_unsaved = self._sets, self._blocked, self.vm.rule_state.get(note_functions, {})
         leaves = sets.of_node(tensor.grad_fn)
         for node in _in_postorder(tensor.grad_fn, blocked, sets.ends):
             behind = [blocked[each] for each in _following(node, sets.ends)]
             with self.recorder.paused():
-                error = None if node in sets.ends else why_node_raises(node)
+                error = None if node in sets.ends or is_unsaved.get(node) else why_node_raises(node)
             if error and (self._counts_writes or "inplace operation" not in error):
                 blocked[node] = sets.bits[node], error
             else:

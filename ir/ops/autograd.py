@@ -269,6 +269,7 @@ class Custom(torch.autograd.Function):
         ctx.mark_non_differentiable(*[result for result, flag in flagged if isinstance(result, Tensor) and not flag])
         ctx.mark_dirty(*finished.dirty)
         ctx.set_materialize_grads(finished.materialize)
+        ctx.saves = bool(finished.saved)  # or it can go backward again
         ctx.context, ctx.call_backward = finished.context, finished.call_backward
         return tuple(results)
 
@@ -276,7 +277,7 @@ class Custom(torch.autograd.Function):
     @skip_dynamo_recursively
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         context, needed = ctx.context, ctx.needs_input_grad[1:]
-        context.saved_tensors, context.needs_input_grad = ctx.saved_tensors, needed
+        context.saved_tensors, context.needs_input_grad = ctx.saved_tensors if ctx.saves else (), needed
         try:
             found = ctx.call_backward(context._sferic_function, context, grads)
         finally:

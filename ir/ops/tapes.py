@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.weak import TensorWeakRef
 
-from sferic.ir._torch import history_of, is_lazy, retains_graph, skip_dynamo_recursively, storage_of
+from sferic.ir._torch import base_of, history_of, is_lazy, retains_graph, skip_dynamo_recursively, storage_of
 from sferic.ir.definitions import implementation, wrapped_call
 from sferic.ir.inference import call_overload, flatten_results
 from sferic.ir.operators import Op
@@ -155,6 +155,7 @@ class Taped(torch.autograd.Function):
         tape = ctx.tape
         if not torch.is_grad_enabled():
             found = tape_vjp(tape, grads, retain=ctx.is_shared or retains_graph())
+            found = tuple([_as_given(grad, grads) for grad in found])
             # No kernel reads a lazy conjugate.
             return None, *[grad.clone() if grad is not None and is_lazy(grad) else grad for grad in found]
         ctx.is_shared = True  # with the tape of the gradients, so neither may free its nodes
@@ -181,6 +182,15 @@ def _differentiable_gradients(
     inner = GradientTape([leaf for leaf, _ in leaves], tracked, [stop for stop, _ in ends], is_derived=True)
     attached = attach_tape(inner, tracked, [edge for _, edge in (*leaves, *ends)])
     return [old if new is None else new for old, new in zip(found, attached, strict=True)]
+
+
+def _as_given(grad: Tensor | None, given: Sequence[Tensor | None]) -> Tensor | None:
+    """A gradient that only passes through comes out as a view, which torch would keep as a `.grad` without a copy."""
+    base = None if grad is None else base_of(grad)
+    if grad is None or base is None or is_lazy(grad):
+        return grad
+    sources = (each for each in given if each is not None and (each is base or base_of(each) is base))
+    return next((each for each in sources if each.dtype is grad.dtype and each.is_set_to(grad)), grad)
 
 
 def _is_tracked(tensor: Tensor | None) -> TypeGuard[Tensor]:

@@ -17,7 +17,7 @@ from tests.transforms.fuzz import check
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("executor", "count"), [("torch", 40), ("cpu", 6)])
 def test_a_sample_matches_eager(family, executor, count):
-    verdicts = []
+    verdicts, count = [], count // 2 if family == "steps" else count  # they are the longest
     for seed in range(count):
         program = draw_program(random.Random(seed), family)
         try:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sferic
 from sferic.transforms.autograd import pieces
+from tests.support.tensor_programs.library import gate
 from tests.support.training import PLAIN, agree, backward_graphs, leaf, warmed
 
 
@@ -433,3 +434,12 @@ def test_dynamo_does_not_trace_a_backward():
     torch.compile(lambda total: total.backward(), backend=backend)(loss)
     assert not traced
     assert_close(x.grad, torch.autograd.grad(function(x), x)[0])
+
+
+def test_a_seed_that_passes_through_a_tape_is_not_kept_as_a_gradient():
+    fast = sferic.compile(lambda x: gate(x, x * x), executors=["torch"])
+    for _ in range(2):
+        x, seed = torch.ones(3, requires_grad=True), torch.ones(3)
+        fast(x).backward(seed)
+        assert x.grad.data_ptr() != seed.data_ptr()
+    assert sferic.stats(fast).hits == 1

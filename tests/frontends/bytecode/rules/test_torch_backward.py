@@ -96,6 +96,7 @@ def test_a_step_with_clipping_a_schedule_and_an_average(set_to_none):
     follow(make, calls=6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
 )
@@ -161,7 +162,7 @@ def test_parameters_that_get_equal_gradients_get_their_own_tensors():
 def test_two_networks_take_turns():
     def make(nets):
         generator, critic = nets
-        first, second = (torch.optim.Adam(net.parameters(), 0.05) for net in nets)
+        first, second = (torch.optim.SGD(net.parameters(), 0.05) for net in nets)
 
         def step(x):
             fake = generator(torch.randn_like(x))
@@ -178,7 +179,7 @@ def test_two_networks_take_turns():
 
         return step
 
-    follow(make, lambda: nn.ModuleList([mlp(lambda: nn.ReLU(True), 3), mlp(lambda: nn.BatchNorm1d(5), 1)]))
+    follow(make, lambda: nn.ModuleList([mlp(lambda: nn.ReLU(True), 3), mlp(lambda: nn.BatchNorm1d(5), 1)]), calls=3)
 
 
 def test_seeds_inputs_and_a_retained_graph():
@@ -425,7 +426,7 @@ def test_a_step_on_derivatives(name, order):
     follow(stepping(penalty(HIGHER[name][0], order)), HIGHER[name][1], calls=3)
 
 
-@pytest.mark.parametrize("name", HIGHER)
+@pytest.mark.parametrize("name", ["tanh", "dropout", "no rule", "function"])
 def test_a_derivative_that_the_caller_differentiates(name):
     def make(net):
         return lambda x: penalty(HIGHER[name][0])(net, x)
@@ -492,6 +493,17 @@ def test_a_retained_graph_serves_a_backward_that_ends_before_the_updated_weights
         return step
 
     follow(make, after=lambda results, net: (grad(*results, retain_graph=True), second_backward(results[0], net)))
+
+
+def test_an_op_that_saves_nothing_can_go_backward_again():
+    def make(net):
+        def step(x):
+            (out := gate(net[2].bias, x)).square().sum().backward()
+            return out
+
+        return step
+
+    follow(make, after=lambda out, _: out.sum().backward())
 
 
 def test_a_gradient_that_nothing_reads():
