@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -61,7 +62,7 @@ class FrozenResults:
     def _compute(self, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
         with torch.inference_mode(False), torch.no_grad():
             results = zip(evaluate(self._graph, *weights), self._graph.outputs, strict=True)
-            return tuple(x if x.stride() == value.strides else conform(x, value.strides) for x, value in results)
+            return tuple(conform(x, cast(tuple[int, ...], value.strides)) for x, value in results)
 
 
 def _structure(graph: Graph) -> Hashable:

@@ -51,8 +51,10 @@ class _Terms(NamedTuple):
 
     def complete(self, sums: Value) -> Value:
         """Emits what comes after the product."""
-        result = Term(sums) * self.alpha
-        return (result if self.addend is None else result + term(self.addend) * self.beta).value
+        result: Term = Term(sums) * self.alpha
+        if self.addend is not None:
+            result += term(self.addend) * self.beta
+        return result.value
 
 
 class _MatmulAxis(NamedTuple):
