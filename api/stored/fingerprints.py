@@ -160,7 +160,7 @@ def _text(value: Any) -> str:
 def _of_class(cls: type) -> Fingerprint:
     library = _library(cls.__module__)
     slots = [name for name, member in vars(cls).items() if inspect.ismemberdescriptor(member)]
-    # A subclass's `__torch_dispatch__` runs natively, so no guard covers it.
+    # Torch may call a subclass's code natively, as it does in backward, and no guard covers that.
     is_unguarded = issubclass(cls, torch.Tensor) and cls not in TENSORS and not library
     bases = [base.__qualname__ for base in cls.__mro__]
     layout = bases, cls.__basicsize__, cls.__dictoffset__, sorted(slots), inspect.isabstract(cls)
