@@ -9,7 +9,7 @@ from attrs import evolve
 
 from sferic.ir.builder import Builder, strongest_effect
 from sferic.ir.errors import SfericError
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph, Node, tracks_gradients
 from sferic.ir.operators import scalar
 from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, placeholder, rebase, reread
 from sferic.ir.ops.memory import own
@@ -23,14 +23,15 @@ from sferic.ir.regions import (
     ExposedSlot,
     HeldSlot,
     TapePiece,
+    WriteBackRegion,
 )
-from sferic.ir.rewriting import extract, rewrite
+from sferic.ir.rewriting import extract, replace_inputs, rewrite
 from sferic.ir.saves import ExposedTensor, SavedTensor
 from sferic.ir.sizes import Dim, Size, symbol, symbols_of
 from sferic.ir.storage import storages
 from sferic.ir.values import Value, symbols_in
 from sferic.transforms import Claims
-from sferic.transforms.autograd.exposure import exposure_test
+from sferic.transforms.autograd.exposure import data_of, exposure_test
 from sferic.transforms.autograd.extraction import Extractor
 from sferic.transforms.autograd.joint import JointGraph, build_joint
 from sferic.transforms.autograd.lowering import gradient_type, lower
@@ -46,7 +47,7 @@ def differentiate(graph: Graph, claims: Claims) -> Graph:
     """The graph as one autograd region followed by its write-back, if any of its results requires grad."""
     core, write_back = split_write_back(graph)
     if not any(output.requires_grad for output in core.outputs):
-        return _without_checkpoints(graph)
+        return _without_checkpoints(_with_untracked_core(graph))
     core, rest = resolve_routes(_returning_sizes(core, write_back), write_back)
     region = _RegionBuilder(core, write_back, claims).build()
     node = Node(region, graph.inputs, core.outputs, effect=strongest_effect(core.nodes))
@@ -58,6 +59,18 @@ def differentiate(graph: Graph, claims: Claims) -> Graph:
 def generic_ops(graph: Graph) -> list[str]:
     """The ops of a differentiated graph that have no rule and no decomposition, so that torch's formula runs."""
     return sorted({node.args[0].name for node in graph.walk() if node.op == tape})
+
+
+def _with_untracked_core(graph: Graph) -> Graph:
+    """A write-back that gives views a history needs grad mode on. The core must record none, so it reads `.data`."""
+    if not tracks_gradients(graph) or not graph.nodes or not isinstance(graph.nodes[-1].op, WriteBackRegion):
+        return graph
+    *core, write_back = graph.nodes
+    read = {value for node in core for value in node.inputs}
+    with Builder.like(graph) as builder:
+        plain = {value: data_of(value) for value in graph.inputs if value.requires_grad and value in read}
+        builder.nodes += [*(replace_inputs(node, plain) for node in core), write_back]
+    return builder.finish(graph.outputs)
 
 
 def _without_checkpoints(graph: Graph) -> Graph:

@@ -204,3 +204,10 @@ def test_the_cut_is_the_cheapest_of_all():
 
         subsets = itertools.chain.from_iterable(itertools.combinations(range(7), size) for size in range(8))
         assert cost(cheapest_to_save(needed, prices.__getitem__)) == min(map(cost, subsets))
+
+
+def test_a_detached_result_beside_a_view_of_an_input_has_no_history():
+    fast = sferic.compile(lambda x: (x.cumprod(0).detach(), x[0]))
+    for _ in range(2):
+        assert [each.requires_grad for each in fast(torch.ones(3, requires_grad=True))] == [False, True]
+    assert sferic.stats(fast).hits == 1
