@@ -134,8 +134,8 @@ class LateNodes:
 def _may_raise_on_data(node: Node) -> bool:
     """As `_may_raise`, but not only for a number that is too large for a float tensor, as a learning rate never is."""
     op, tensors = node.op, [value for value in node.inputs if value.is_tensor]
-    is_aten = isinstance(op, Op) and op.namespace == "aten"
-    is_arithmetic = is_aten and (torch.Tag.pointwise in op.overload.tags or op.packet in _FUSED_OPTIMIZERS)
+    is_pointwise = isinstance(op, Op) and op.namespace == "aten" and torch.Tag.pointwise in op.overload.tags
+    is_arithmetic = is_pointwise or op.packet in _FUSED_OPTIMIZERS
     on_floats = bool(tensors) and all(value.dtype.is_floating_point and not value.type.symbols for value in tensors)
     return not (on_floats and (is_arithmetic or op in traits.maps_over_lists)) and _may_raise(node)
 

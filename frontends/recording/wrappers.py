@@ -36,7 +36,7 @@ def is_plain_subclass(value: Any) -> bool:
     """A subclass with no `__torch_dispatch__` holds its own data, and is a plain tensor to every op."""
     if not is_subclassed(value) or has_own_dispatch(type(value)):
         return False
-    return not issubclass(type(value), torch.nn.parameter.UninitializedTensorMixin)
+    return not issubclass(type(value), torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
 
 
 def as_class(tensor: Tensor, cls: type[Tensor] = Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Rules for `torch.distributed`'s process groups and collectives, which become nodes that keep their order."""
 
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,7 +45,7 @@ def _helpers(function: Any) -> Any:
 # Functional collectives. Each gets its wait at once, and `transforms/collectives.py` moves that down.
 
 # The length of a result's first axis, from that of the argument and the further arguments.
-_LENGTHS: dict[str, Callable[..., Any]] = {
+_LENGTHS: dict[str, Any] = {
     "all_reduce": lambda length, *_: length,
     "broadcast": lambda length, *_: length,
     "all_gather_into_tensor": lambda length, ranks, _: length * ranks,
