@@ -36,22 +36,17 @@ static i64 after(span s, i64 outputs) {
   return next < outputs ? next : remainder < s.step ? least(remainder, outputs) : outputs;
 }
 
-// Panels are numbered through all the groups. A panel's rows are [tap][channel].
-INLINE i64 panels_in_group(const convolution *m) { return ceil_div(m->weight.count, PANEL); }
+// A panel's rows are [tap][channel].
 INLINE i64 panel_floats(const convolution *m) { return m->down.size * m->across.size * m->weight.channels * PANEL; }
-static i64 first_column(const convolution *m, i64 panel) {
-  return panel / panels_in_group(m) * m->weight.count + panel % panels_in_group(m) * PANEL;
-}
 
 INLINE void fetch(const float *from, i64 floats) {
   for (i64 at = 0; at < floats; at += 16) __builtin_prefetch(from + at, 0, 2);
 }
 
-static void pack_panel(const convolution *m, float *to, i64 panel) {
+static void pack_panel(const convolution *m, float *to, bank filters) {
   const images *w = &m->weight;
-  const i64 taps = w->height * w->width, filter = panel % panels_in_group(m) * PANEL;
-  const i64 columns = least(PANEL, w->count - filter);
-  const float *from = w->first + panel / panels_in_group(m) * m->group_stride + filter * w->image_stride;
+  const i64 taps = w->height * w->width, columns = filters.count;
+  const float *from = filters.first;
   if (taps == 1 || w->pixel_stride != 1 || w->channel_stride != taps) {
     const i64 step = w->channel_stride == 1 ? w->channels : LANES;
     for (i64 c = 0; c < w->channels; c += step)
@@ -79,11 +74,11 @@ static void pack_panel(const convolution *m, float *to, i64 panel) {
 
 // Consecutive panels, and where one band's sums for them go.
 typedef struct {
-  range panels;
+  i64 panels;
   const float *packed;
   float *sums;
   i64 stride;
-  i64 columns[MOST_COLUMNS / LANES + 1], channels[MOST_COLUMNS / LANES + 1];  // the first of each panel
+  bank banks[MOST_COLUMNS / PANEL];
 } block;
 
 // `patches` has the rows and the stretches of one band.
@@ -91,11 +86,11 @@ static void multiply(const convolution *m, const block *b, const product *patche
   const i64 step = m->depthwise ? patches->stretches : most(1, DEEPEST / patches->depth);
   product p = *patches;
   if (!p.stretches) __builtin_memset(b->sums, 0, 4 * p.rows * b->stride);
-  for (i64 at = 0; at < b->panels.end - b->panels.begin; at++) {
-    const i64 columns = b->columns[at + 1] - b->columns[at];
-    p.columns = m->depthwise ? columns : round_up(columns, LANES);  // the next panel overwrites what is too much
-    p.a = m->x.first + b->channels[at], p.b = b->packed + at * panel_floats(m);
-    p.c = b->sums + b->columns[at] - b->columns[0];
+  for (i64 at = 0; at < b->panels; at++) {
+    const bank *filters = b->banks + at;
+    p.columns = m->depthwise ? filters->count : round_up(filters->count, LANES);  // the next overwrites the excess
+    p.a = m->x.first + filters->channel, p.b = b->packed + at * panel_floats(m);
+    p.c = b->sums + filters->column - b->banks->column;
     for (i64 first = 0; first < patches->stretches; first += step) {
       p.stretch_offsets = patches->stretch_offsets + first, p.panel_offsets = patches->panel_offsets + first;
       p.stretches = least(step, patches->stretches - first), p.addend = first ? p.c : 0;
@@ -107,11 +102,11 @@ static void multiply(const convolution *m, const block *b, const product *patche
 
 // The epilogue takes as many rows at once as are evenly spaced in the output.
 static void finish(const convolution *m, const block *b, const i64 *targets, i64 rows) {
-  const i64 columns = b->columns[b->panels.end - b->panels.begin] - b->columns[0];
+  const i64 columns = b->banks[b->panels - 1].column + b->banks[b->panels - 1].count - b->banks->column;
   for (i64 first = 0, end; first < rows; first = end) {
     const i64 step = first + 1 < rows ? targets[first + 1] - targets[first] : 0;
     for (end = first + 1; end < rows && targets[end] - targets[end - 1] == step;) end++;
-    run_block(&m->finish, b->sums + first * b->stride, b->stride, targets[first] + b->columns[0], step, end - first,
+    run_block(&m->finish, b->sums + first * b->stride, b->stride, targets[first] + b->banks->column, step, end - first,
               columns);
   }
 }
@@ -153,7 +148,7 @@ static void convolve(const convolution *m, const block *b, span down, span acros
     if (is_streamed) {  // the products fetch what the next band will read
       const i64 reach = sources[p.rows - 1] + most(0, stretch_offsets[p.stretches - 1]) + p.depth +
                         BAND * across.source_step * x->pixel_stride;
-      const i64 tiles = ceil_div(p.rows, TILE_ROWS) * (b->panels.end - b->panels.begin);
+      const i64 tiles = ceil_div(p.rows, TILE_ROWS) * b->panels;
       fetched = most(fetched, sources[p.rows - 1]);
       p.ahead = (const char *)(x->first + fetched);
       p.ahead_jump =
@@ -169,11 +164,10 @@ static void run_task(const convolution *m, range panels, i64 part, i64 parts, fl
   const i64 count = panels.end - panels.begin;
   float *packed =
       m->kept_panels ? m->kept_panels + HEADER + panels.begin * panel_floats(m) : scratch + BAND * (MOST_COLUMNS + 16);
-  block b = {panels, packed, scratch, count * PANEL + 16};
-  for (i64 at = 0; at <= count; at++) {
-    b.columns[at] = first_column(m, panels.begin + at);
-    b.channels[at] = m->depthwise ? b.columns[at] : b.columns[at] / m->weight.count * m->weight.channels;
-    if (at < count && !m->kept_panels) pack_panel(m, packed + at * panel_floats(m), panels.begin + at);
+  block b = {count, packed, scratch, count * PANEL + 16};
+  for (i64 at = 0; at < count; at++) {
+    b.banks[at] = bank_of(m, panels.begin + at);
+    if (!m->kept_panels) pack_panel(m, packed + at * panel_floats(m), b.banks[at]);
   }
   for (i64 row = 0; row < m->out.height;) {
     const span down = span_from(m->down, m->is_transposed, m->x.height, m->out.height, row);
@@ -190,7 +184,7 @@ int kernel(const convolution *m) {
   const i64 pixels = m->out.count * m->out.height * m->out.width, panels = m->groups * panels_in_group(m);
   if (m->kept_panels && held_in(m->kept_panels) == NOTHING_YET) {
     for (i64 panel = 0; panel < panels; panel++)
-      pack_panel(m, m->kept_panels + HEADER + panel * panel_floats(m), panel);
+      pack_panel(m, m->kept_panels + HEADER + panel * panel_floats(m), bank_of(m, panel));
     mark(m->kept_panels, PACKED);
   }
   const i64 block_panels = least(MOST_COLUMNS / PANEL, most(1, BLOCK_FLOATS / panel_floats(m)));

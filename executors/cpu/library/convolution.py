@@ -48,7 +48,7 @@ _FEW_TILES, _MANY_TILES = constant("winograd.c", "FEW_TILES"), constant("winogra
 _CHUNK, _TILES = constant("weight_gradient.c", "CHUNK"), constant("winograd_gradient.c", "TILES")
 _MOST_TAPS = 4096  # a kernel lists them on its stack
 _FEWEST_IN_GROUP = 4  # filters, or channels if each has its own
-_WINOGRAD_CHANNELS = 32  # with fewer, the transforms cost more than the products save
+_FEWEST_TO_TRANSFORM = 32  # with fewer channels, the transforms cost a convolution what the products save
 _FILTER_TRANSFORM = 12  # it costs as much as the products of so many tiles
 # The tasks of a weight's gradient: how many to aim for, and at most how large each is. A row is a tap of a channel.
 _TASKS, _TASK_FILTERS, _TASK_CHANNELS, _TASK_ROWS, _TILED_CHANNELS = 32, 128, 96, 288, 32
@@ -198,11 +198,11 @@ def _lower(node: Node, fused: Fused) -> CCall | str:
         depthwise = unit("depthwise") if _is_depthwise(weight.shape, settings) else None
         return c_call("convolution", *words, Scratch(4 * own, per_thread=True), own, depthwise, fused.packed)
 
-    channels, tiles = x.shape[1], _tiles(out)
-    shares_filters = size_hint(tiles) > out.shape[1]
+    channels, tiles = filters[2], _tiles(out)
+    shares_filters = size_hint(tiles) > out.shape[1] or settings.groups > 1
     if shares_filters:
-        shared = 0 if fused.packed else _transformed_floats(node)
-        own = max(own, _POINTS * (_FEW_TILES * (channels + PANEL) + 2 * LANES))
+        shared = 0 if fused.packed else _transformed_floats(filters)
+        own = max(own, _POINTS * (_FEW_TILES * (max(channels, _CHANNELS) + PANEL) + 2 * LANES))
     else:
         shared = _POINTS * (tiles * (channels + LANES) + LANES)
         own = max(own, _POINTS * ((_CHANNELS + _MANY_TILES) * PANEL + 2 * LANES))
@@ -214,17 +214,20 @@ def packing(node: Node) -> Packing | None:
     """What the kernel keeps of a frozen weight: its panels, or their transforms."""
     settings, (x, weight) = _settings(node), node.args[:2]
     assert isinstance(settings, Convolution)
-    layout = f"{settings.groups} {settings.transposed}"
+    layout, filters = f"{settings.groups} {settings.transposed}", _filters(weight, settings)
     if _suits_winograd(x, node.output, weight.shape, settings):
-        return Packing(weight, f"winograd {layout}", _transformed_floats(node))
-    _, count, *patch = (filters := _filters(weight, settings))[:5]
-    return Packing(weight, f"convolution {layout}", filters[-2] * _whole(count, 1, PANEL) * math.prod(patch))
+        return Packing(weight, f"winograd {layout}", _transformed_floats(filters))
+    return Packing(weight, f"convolution {layout}", _panels(filters) * math.prod(filters[2:5]) * PANEL)
 
 
-def _suits_winograd(x: Value, out: Value, weight_shape: Sequence[Dim], settings: Convolution) -> bool:
-    if weight_shape[2:] != (3, 3) or {*settings.stride, *settings.dilation, settings.groups} != {1}:
+def _suits_winograd(
+    x: Value, out: Value, weight_shape: Sequence[Dim], settings: Convolution, fewest: int = _FEWEST_TO_TRANSFORM
+) -> bool:
+    """`fewest` is for the channels and the filters of a group."""
+    if weight_shape[2:] != (3, 3) or {*settings.stride, *settings.dilation} != {1}:
         return False
-    if not (type(x.shape[1]) is int and x.shape[1] % LANES == 0 and min(weight_shape[:2]) >= _WINOGRAD_CHANNELS):
+    channels, filters = (each.shape[1] // settings.groups for each in (x, out))
+    if not (type(channels) is int and channels % LANES == 0 and channels >= fewest and known_at_least(filters, fewest)):
         return False
     # The direct kernel skips the padding, which is much of a small image.
     sides = zip(x.shape[2:], out.shape[2:], strict=True)
@@ -236,8 +239,12 @@ def _tiles(out: Value) -> Dim:
     return out.shape[0] * ceil_div(out.shape[2], 2) * ceil_div(out.shape[3], 2)
 
 
-def _transformed_floats(node: Node) -> Dim:
-    return _POINTS * ceil_div(node.output.shape[1], PANEL) * (node.args[0].shape[1] * PANEL + 4 * LANES)
+def _panels(filters: Sequence[Any]) -> Any:
+    return filters[-2] * math.ceil(filters[1] / PANEL)
+
+
+def _transformed_floats(filters: Sequence[Any]) -> Any:
+    return _POINTS * _panels(filters) * (filters[2] * PANEL + 4 * LANES)
 
 
 def _lower_weight_gradient(node: Node, fused: Fused) -> CCall:
@@ -245,7 +252,7 @@ def _lower_weight_gradient(node: Node, fused: Fused) -> CCall:
     settings = Convolution(*window, False, (), groups)
     layout, is_depthwise, taps = _filters(out, settings), _is_depthwise(shape, settings), math.prod(shape[2:])
     (filters, channels), groups = layout[1:3], layout[-2]
-    is_tiled = _suits_winograd(x, grad, shape, settings) and filters % LANES == 0
+    is_tiled = _suits_winograd(x, grad, shape, settings, fewest=LANES) and filters % LANES == 0
     down = math.ceil(filters / _TASK_FILTERS)
     across = math.ceil(
         channels / (_TILED_CHANNELS if is_tiled else min(max(LANES, _TASK_ROWS // taps), _TASK_CHANNELS))

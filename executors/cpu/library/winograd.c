@@ -20,15 +20,13 @@ INLINE void interpolate(const vec *s, vec *to, int to_step) {
 // A transposed convolution is a plain one with its filters turned round, and this padding.
 INLINE i64 padding(const convolution *m, window w) { return m->is_transposed ? 2 - w.padding : w.padding; }
 
-static void transform_input(const convolution *m, i64 tile, planes to) {
-  transform_tile(&m->x, corner_of(&m->out, tile), padding(m, m->down), padding(m, m->across), to);
+static void transform_input(const convolution *m, const images *x, i64 tile, planes to) {
+  transform_tile(x, corner_of(&m->out, tile), padding(m, m->down), padding(m, m->across), to);
 }
 
-// LANES channels of LANES filters.
-static void transform_filters(const convolution *m, i64 filter, i64 channel, planes to) {
+// LANES channels of at most LANES filters.
+static void transform_filters(const convolution *m, const float *from, i64 columns, planes to) {
   const images *w = &m->weight;
-  const float *from = w->first + filter * w->image_stride + channel * w->channel_stride;
-  const i64 columns = least(LANES, w->count - filter);
   vec taps[LANES * 9];
   if (w->pixel_stride == 1 && w->channel_stride == 9 && !m->is_transposed)
     m->panels->pack((float *)taps, LANES, (matrix){from, 1, w->image_stride}, 9 * LANES, columns);
@@ -51,9 +49,12 @@ static void transform_filters(const convolution *m, i64 filter, i64 channel, pla
 }
 
 // Transformed filters lie a vector of filters after the other, so each is written as 16 streams.
-static void transform_panel(const convolution *m, i64 filter, i64 columns, i64 channel, i64 count, planes to) {
-  for (i64 j = 0; j < columns; j += LANES)
-    for (i64 c = 0; c < count; c += LANES) transform_filters(m, filter + j, channel + c, from_row(to, c, j));
+static void transform_panel(const convolution *m, bank filters, i64 channel, i64 count, planes to) {
+  for (i64 j = 0; j < filters.count; j += LANES)
+    for (i64 c = 0; c < count; c += LANES) {
+      const float *from = filters.first + j * m->weight.image_stride + (channel + c) * m->weight.channel_stride;
+      transform_filters(m, from, least(LANES, filters.count - j), from_row(to, c, j));
+    }
 }
 
 // The epilogue takes the two rows of outputs of some tiles that lie side by side.
@@ -99,40 +100,56 @@ INLINE void fetch_next_point(product *p, planes filters) {
   p->ahead_step = least(64, 4 * PANEL / ceil_div(p->rows, TILE_ROWS)), p->ahead_jump = p->ahead_step * p->depth;
 }
 
+// Each tile fetches one of the pieces, from `piece` on, in which the next filters lie: a filter, or else a channel.
+INLINE void fetch_next_filters(product *p, const images *w, const float *next, i64 piece) {
+  const int by_filter = w->channel_stride == 9;
+  const i64 apart = by_filter ? w->image_stride : w->channel_stride;
+  if (w->pixel_stride != 1 || piece >= (by_filter ? PANEL : CHANNELS)) return;
+  p->ahead = (const char *)(next + piece * apart), p->ahead_jump = 4 * apart;
+  p->ahead_step = by_filter ? 4 * 9 : ceil_div(4 * 9 * PANEL + 64, p->depth);
+}
+
 // One panel among all the transformed filters.
 INLINE planes panel_of(const convolution *m, float *all, i64 panel) {
-  return planes_at(all + panel * POINTS * planes_at(0, m->x.channels, PANEL).point_stride, m->x.channels, PANEL);
+  const i64 channels = m->weight.channels;
+  return planes_at(all + panel * POINTS * planes_at(0, channels, PANEL).point_stride, channels, PANEL);
 }
 
 static void transform_all(const convolution *m, float *all) {
-  const i64 groups = m->x.channels / LANES;
+  const i64 vectors = m->weight.channels / LANES;
 #pragma omp for
-  for (i64 task = 0; task < ceil_div(m->out.channels, PANEL) * groups; task++) {
-    const i64 filter = task / groups * PANEL, channel = task % groups * LANES;
-    const planes to = from_row(panel_of(m, all, task / groups), channel, 0);
-    transform_panel(m, filter, least(PANEL, m->out.channels - filter), channel, LANES, to);
+  for (i64 task = 0; task < m->groups * panels_in_group(m) * vectors; task++) {
+    const i64 panel = task / vectors, channel = task % vectors * LANES;
+    transform_panel(m, bank_of(m, panel), channel, LANES, from_row(panel_of(m, all, panel), channel, 0));
   }
 }
 
-// For large images: the threads transform all filters together, then each takes a few tiles from start to end.
+// For large images, and for groups: the threads transform all filters together, then each takes a few tiles from start
+// to end. It transforms them for several narrow groups at once.
 static void with_shared_filters(const convolution *m, i64 tiles, float *scratch) {
-  const i64 channels = m->x.channels, panels = ceil_div(m->out.channels, PANEL);
+  const i64 channels = m->weight.channels, together = least(m->groups, most(1, CHANNELS / channels));
   float *all = m->kept_transforms ? m->kept_transforms + HEADER : m->shared;
   if (!m->kept_transforms) transform_all(m, all);
-  const planes inputs = planes_at(scratch, FEW_TILES, channels), sums = planes_at(end_of(inputs), FEW_TILES, PANEL);
+  const planes inputs = planes_at(scratch, FEW_TILES, together * channels);
+  const planes sums = planes_at(end_of(inputs), FEW_TILES, PANEL);
   const range mine = my_share(tiles);
   for (i64 first = mine.begin, count; first < mine.end; first += count) {
     count = least(mine.end - first, round_up(ceil_div(mine.end - first, ceil_div(mine.end - first, FEW_TILES)), 2));
-    for (i64 i = 0; i < count; i++) transform_input(m, first + i, from_row(inputs, i, 0));
-    for (i64 panel = 0; panel < panels; panel++) {
-      const planes filters = panel_of(m, all, panel);
-      const i64 columns = least(PANEL, m->out.channels - panel * PANEL);
+    for (i64 panel = 0; panel < m->groups * panels_in_group(m); panel++) {
+      const bank filters = bank_of(m, panel);
+      if (panel % (together * panels_in_group(m)) == 0) {
+        images x = m->x;
+        x.first += filters.channel, x.channels = least(inputs.row_stride, x.channels - filters.channel);
+        for (i64 i = 0; i < count; i++) transform_input(m, &x, first + i, from_row(inputs, i, 0));
+      }
+      const planes own = from_row(inputs, 0, filters.channel % inputs.row_stride),
+                   transformed = panel_of(m, all, panel);
       for (int point = 0; point < POINTS; point++) {
-        product p = product_at(point, inputs, filters, sums, count, columns, channels);
-        fetch_next_point(&p, filters);
+        product p = product_at(point, own, transformed, sums, count, filters.count, channels);
+        fetch_next_point(&p, transformed);
         m->panels->multiply(&p);
       }
-      finish_tiles(m, (range){first, first + count}, panel * PANEL, columns, sums);
+      finish_tiles(m, (range){first, first + count}, filters.column, filters.count, sums);
     }
   }
 }
@@ -143,7 +160,7 @@ static void with_shared_inputs(const convolution *m, i64 tiles, float *scratch) 
   const i64 channels = m->x.channels, panels = ceil_div(m->out.channels, PANEL);
   const planes inputs = planes_at(m->shared, tiles, channels + 16);
 #pragma omp for
-  for (i64 tile = 0; tile < tiles; tile++) transform_input(m, tile, from_row(inputs, tile, 0));
+  for (i64 tile = 0; tile < tiles; tile++) transform_input(m, &m->x, tile, from_row(inputs, tile, 0));
 
   const i64 blocks = most(ceil_div(tiles, MANY_TILES), omp_get_num_threads() / panels),
             block = round_up(ceil_div(tiles, blocks), 2);
@@ -156,21 +173,15 @@ static void with_shared_inputs(const convolution *m, i64 tiles, float *scratch) 
     const planes filters = m->kept_transforms ? panel_of(m, m->kept_transforms + HEADER, task / blocks) : own;
     for (i64 channel = 0, depth; channel < channels && count > 0; channel += depth) {
       depth = m->kept_transforms ? channels : least(CHANNELS, channels - channel);
-      if (!m->kept_transforms) transform_panel(m, filter, columns, channel, depth, own);
+      if (!m->kept_transforms) transform_panel(m, bank_of(m, task / blocks), channel, depth, own);
+      const int is_last = channel + depth == channels;
       const float *next =
-          w->first + (channel + depth < channels ? filter * w->image_stride + (channel + depth) * w->channel_stride
-                                                 : (filter + PANEL) * w->image_stride);
+          w->first + (filter + is_last * PANEL) * w->image_stride + !is_last * (channel + depth) * w->channel_stride;
       for (i64 point = 0; point < POINTS; point++) {
         product p = product_at(point, from_row(inputs, first, channel), filters, sums, count, columns, depth);
         p.addend = channel ? p.c : 0;
         if (m->kept_transforms) fetch_next_point(&p, filters);
-        else if (w->channel_stride == 9 &&
-                 point * turns < PANEL)  // each tile fetches one of the filters that come next
-          p.ahead = (const char *)(next + point * turns * w->image_stride), p.ahead_step = 4 * 9,
-          p.ahead_jump = 4 * w->image_stride;
-        else if (w->image_stride == 9 && point * turns < CHANNELS)  // or one of the channels
-          p.ahead = (const char *)(next + point * turns * w->channel_stride),
-          p.ahead_step = ceil_div(4 * 9 * PANEL + 64, depth), p.ahead_jump = 4 * w->channel_stride;
+        else fetch_next_filters(&p, w, next, point * turns);
         m->panels->multiply(&p);
       }
     }
@@ -179,7 +190,7 @@ static void with_shared_inputs(const convolution *m, i64 tiles, float *scratch) 
 }
 
 static int filters_allow_winograd(const convolution *m) {
-  const i64 filters = m->weight.count, length = 9 * m->weight.channels;
+  const i64 filters = m->out.channels, length = 9 * m->weight.channels;
   const survey taps = survey_of(&(images){m->weight.first, 1, length, filters, 1, 0, 1, length, 0}, m->threads);
   // A filter that was masked or made by hand must ignore the pixels under its zeros.
   return is_moderate(taps) && (filters * length - taps.count) * FEWEST_TAPS_PER_ZERO <= taps.count;

@@ -56,6 +56,7 @@ WINOGRAD = {
     "many tiles": ((3, 32, 22, 19), (40, 32, 3, 3), {"padding": 1}),
     "many filters": ((4, 80, 8, 8), (130, 80, 3, 3), {"padding": 1}),
     "many of both": ((4, 32, 16, 15), (260, 32, 3, 3), {"padding": 1}),
+    "many groups": ((2, 96, 9, 10), (144, 32, 3, 3), {"padding": 1, "groups": 3}),
     "uneven padding": ((1, 48, 14, 11), (32, 48, 3, 3), {"padding": (0, 2)}),
 }
 
