@@ -168,7 +168,7 @@ class _Scan(torch.autograd.Function):
             new, kept = CELLS[cell].forward(step, recalled, *states[-1])
             states.append(new)
             gates += [torch.cat(tuple(kept), -1)] if kept else []
-        results = [torch.stack(each[order]) for each in (*zip(*states, strict=True), gates) if each]
+        results = [torch.stack(tuple(each[order])) for each in (*zip(*states, strict=True), gates) if each]
         ctx.cell, ctx.reverse, ctx.has_bias = cell, reverse, bias is not None
         ctx.save_for_backward(weight, *results)
         return tuple(results)

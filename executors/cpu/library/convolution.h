@@ -10,8 +10,9 @@ typedef struct convolution {
   block_function finish;
   images x, out;  // channels-last. Only `finish` knows where `out` lies
   images weight;  // one group's: an image for each filter, whose taps are evenly spaced
-  i64 groups, group_stride, is_transposed;
+  i64 groups, group_stride;
   window down, across;
+  i64 is_transposed;
   float *scratch;
   i64 scratch_floats;  // of each thread
 

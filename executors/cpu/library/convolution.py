@@ -1,12 +1,10 @@
 """Convolution and its gradients: which calls the library takes, in what form, and as which kernel."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from attrs import evolve
 
+from sferic.executors.cpu.library import weight_gradient as gradient_kernel
+from sferic.executors.cpu.library.filters import POINTS, Filters, tiles_of
 from sferic.executors.cpu.library.fused import Fused
 from sferic.executors.cpu.library.images import (
     channels_last,
@@ -14,8 +12,6 @@ from sferic.executors.cpu.library.images import (
     images,
     images_of,
     is_channels_last,
-    regular_strides,
-    windows,
 )
 from sferic.executors.cpu.library.sources import (
     LANES,
@@ -30,8 +26,8 @@ from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.builder import Builder
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Graph, Node, users
-from sferic.ir.operators import active_builder, aten, prims
-from sferic.ir.ops.layouts import along, ceil_div
+from sferic.ir.operators import Op, active_builder, aten, prims
+from sferic.ir.ops.layouts import along
 from sferic.ir.ops.promotion import HALVES
 from sferic.ir.ops.terms import Term, cast, reshape, term
 from sferic.ir.ops.windows import CONVOLUTIONS, Convolution, weight_gradient
@@ -43,15 +39,10 @@ OPS = tuple(name for name in CONVOLUTIONS if "3d" not in name)
 _BACKWARD = aten.convolution_backward.default
 
 _BAND, _MOST_COLUMNS, _BLOCK_FLOATS = (constant("convolution.c", n) for n in ("BAND", "MOST_COLUMNS", "BLOCK_FLOATS"))
-_POINTS, _CHANNELS = constant("winograd.h", "POINTS"), constant("winograd.c", "CHANNELS")
-_FEW_TILES, _MANY_TILES = constant("winograd.c", "FEW_TILES"), constant("winograd.c", "MANY_TILES")
-_CHUNK, _TILES = constant("weight_gradient.c", "CHUNK"), constant("winograd_gradient.c", "TILES")
+_CHANNELS, _FEW_TILES, _MANY_TILES = (constant("winograd.c", n) for n in ("CHANNELS", "FEW_TILES", "MANY_TILES"))
 _MOST_TAPS = 4096  # a kernel lists them on its stack
 _FEWEST_IN_GROUP = 4  # filters, or channels if each has its own
 _FEWEST_TO_TRANSFORM = 32  # with fewer channels, the transforms cost a convolution what the products save
-_FILTER_TRANSFORM = 12  # it costs as much as the products of so many tiles
-# The tasks of a weight's gradient: how many to aim for, and at most how large each is. A row is a tap of a channel.
-_TASKS, _TASK_FILTERS, _TASK_CHANNELS, _TASK_ROWS, _TILED_CHANNELS = 32, 128, 96, 288, 32
 
 
 def takes(node: Node) -> bool:
@@ -73,9 +64,8 @@ def _settings(node: Node) -> Convolution | str:
     if weight.type.symbols or type(given.groups) is not int or (full := given.spelled_out(weight)) is None:
         return "the weight varies in size, or the two sides of an axis are padded differently"
     result = node.args[0] if is_backward else node.output
-    if not all(
-        known_at_least(size, 1) for size in (*x.shape, *weight.shape, *result.shape, *full.stride, *full.dilation)
-    ):
+    counts = (*x.shape, *weight.shape, *result.shape, *full.stride, *full.dilation)
+    if not all(known_at_least(count, 1) for count in counts):
         return "an operand may be empty, or a stride or dilation not positive"
     if not all(known_at_least(number, 0) for number in full.padding):
         return "its padding may be negative"
@@ -83,14 +73,10 @@ def _settings(node: Node) -> Convolution | str:
     extras = zip(full.output_padding, full.stride, strict=True) if full.transposed else ()
     if any(known_at_least(-1, extra) or known_at_least(extra, stride) for extra, stride in extras):
         return "its output padding is negative, or a stride or more"
-    width = full.groups if _is_depthwise(weight.shape, full) else result.shape[1] // full.groups
-    if math.prod(weight.shape[2:]) > _MOST_TAPS or (full.groups > 1 and width < _FEWEST_IN_GROUP):
+    filters = Filters.of(weight, full)
+    if filters.taps > _MOST_TAPS or (full.groups != 1 and filters.count < _FEWEST_IN_GROUP):
         return "the window is huge, or a group would leave most of a vector idle"
     return full
-
-
-def _is_depthwise(weight_shape: Sequence[Dim], settings: Convolution) -> bool:
-    return settings.groups != 1 and tuple(weight_shape[:2]) == (settings.groups, 1)
 
 
 # Forms. The kernels compute in float32, and each gradient by itself.
@@ -112,9 +98,10 @@ def in_kernel_forms(graph: Graph) -> Graph:
         for position, node in enumerate(graph.nodes):
             builder.source = node.source
             if node.op == _BACKWARD and takes(node):
-                _emit_gradients(node, node.outputs[1] if not node.outputs[1].is_tensor else final(node.outputs[1]))
+                _emit_gradients(node, final(node.outputs[1]))
             elif node.op.name in OPS and node.output.dtype in HALVES and takes(node):
-                _define(node.output, node.op(*[x and cast(x, torch.float32) for x in node.args[:3]], *node.args[3:]))
+                wide = [x and cast(x, torch.float32) for x in node.args[:3]]
+                _define(node.output, Op(node.op.name)(*wide, *node.args[3:]))
             elif position not in dropped:
                 builder.append(node)
     return builder.finish(graph.outputs)
@@ -135,10 +122,8 @@ def _emit_gradients(node: Node, by_weight: Value) -> None:
         _define(by_weight, weight_gradient(*pair, weight.shape, strides, *settings[:3], settings.groups), exactly=True)
     if by_input.is_tensor:
         axes = zip(x.shape[2:], grad.shape[2:], weight.shape[2:], *settings[:3], strict=True)
-        extra = [
-            size - 1 - (count - 1) * stride + 2 * pad - step * (taps - 1)
-            for size, count, taps, stride, pad, step in axes
-        ]
+        # The pixels at the end of each axis that no window has reached.
+        extra = [n - 1 - (outs - 1) * step + 2 * pad - gap * (taps - 1) for n, outs, taps, step, pad, gap in axes]
         extra = [0] * len(extra) if settings.transposed else extra
         reverse = settings._replace(transposed=not settings.transposed, output_padding=tuple(extra))
         _define(by_input, aten.convolution.default(wide, cast(weight, torch.float32), None, *reverse))
@@ -166,15 +151,6 @@ def operand_layouts(node: Node) -> dict[int, tuple[Dim, ...]]:
 # Kernels.
 
 
-def _filters(weight: Value, settings: Convolution) -> list[Any]:
-    """One group's filters as images, then the number of groups and their stride. A depthwise weight is one group."""
-    (outer, inner, *window), (outer_stride, inner_stride, *tap_strides) = weight.shape, regular_strides(weight)
-    groups = 1 if _is_depthwise(weight.shape, settings) else settings.groups
-    axes = [(outer // groups, outer_stride), (inner, inner_stride)]
-    sizes, strides = zip(*(axes[::-1] if settings.transposed and groups == settings.groups else axes), strict=True)
-    return [*images(weight, (*sizes, *window), (*strides, *tap_strides)), groups, outer // groups * outer_stride]
-
-
 def _lower(node: Node, fused: Fused) -> CCall | str:
     settings, (x, weight, bias), out = _settings(node), node.args[:3], node.output
     if isinstance(settings, str):
@@ -185,27 +161,21 @@ def _lower(node: Node, fused: Fused) -> CCall | str:
     def add_bias(sums: Value) -> Value:
         return (Term(sums) + term(reshape(bias, along(1, out.shape[1], out.ndim)))).value
 
-    filters = _filters(weight, settings)
-    words = [
-        unit("panels"),
-        fused.epilogue(bias and add_bias),
-        *images_of(x),
-        *images(None, out.shape, channels_last(out.shape)),
-    ]
-    words += [*filters, settings.transposed, *windows(weight.shape[2:], *settings[:3])]
-    own = _BAND * (_MOST_COLUMNS + 16) + max(_BLOCK_FLOATS, math.prod(filters[2:5]) * PANEL)
-    if not _suits_winograd(x, out, weight.shape, settings):
-        depthwise = unit("depthwise") if _is_depthwise(weight.shape, settings) else None
+    filters = Filters.of(weight, settings)
+    words = [unit("panels"), fused.epilogue(bias and add_bias), *images_of(x)]
+    words += [*images(None, out.shape, channels_last(out.shape)), *filters.words(), settings.transposed]
+    own = _BAND * (_MOST_COLUMNS + 16) + max(_BLOCK_FLOATS, filters.taps * filters.channels * PANEL)
+    if not filters.suit_winograd(x, out, _FEWEST_TO_TRANSFORM):
+        depthwise = unit("depthwise") if filters.is_depthwise else None
         return c_call("convolution", *words, Scratch(4 * own, per_thread=True), own, depthwise, fused.packed)
 
-    channels, tiles = filters[2], _tiles(out)
-    shares_filters = size_hint(tiles) > out.shape[1] or settings.groups > 1
+    shares_filters = size_hint(tiles_of(out)) > filters.count or filters.groups > 1
     if shares_filters:
-        shared = 0 if fused.packed else _transformed_floats(filters)
-        own = max(own, _POINTS * (_FEW_TILES * (max(channels, _CHANNELS) + PANEL) + 2 * LANES))
+        shared: Dim = 0 if fused.packed else _transformed_floats(filters)
+        own = max(own, POINTS * (_FEW_TILES * (max(filters.channels, _CHANNELS) + PANEL) + 2 * LANES))
     else:
-        shared = _POINTS * (tiles * (channels + LANES) + LANES)
-        own = max(own, _POINTS * ((_CHANNELS + _MANY_TILES) * PANEL + 2 * LANES))
+        shared = POINTS * (tiles_of(out) * (filters.channels + LANES) + LANES)
+        own = max(own, POINTS * ((_CHANNELS + _MANY_TILES) * PANEL + 2 * LANES))
     words += [Scratch(4 * own, per_thread=True), own, None, None]
     return c_call("winograd", *words, unit("convolution"), shares_filters, Scratch(4 * shared), fused.packed)
 
@@ -214,73 +184,14 @@ def packing(node: Node) -> Packing | None:
     """What the kernel keeps of a frozen weight: its panels, or their transforms."""
     settings, (x, weight) = _settings(node), node.args[:2]
     assert isinstance(settings, Convolution)
-    layout, filters = f"{settings.groups} {settings.transposed}", _filters(weight, settings)
-    if _suits_winograd(x, node.output, weight.shape, settings):
+    layout, filters = f"{settings.groups} {settings.transposed}", Filters.of(weight, settings)
+    if filters.suit_winograd(x, node.output, _FEWEST_TO_TRANSFORM):
         return Packing(weight, f"winograd {layout}", _transformed_floats(filters))
-    return Packing(weight, f"convolution {layout}", _panels(filters) * math.prod(filters[2:5]) * PANEL)
+    return Packing(weight, f"convolution {layout}", filters.panels * filters.taps * filters.channels * PANEL)
 
 
-def _suits_winograd(
-    x: Value, out: Value, weight_shape: Sequence[Dim], settings: Convolution, fewest: int = _FEWEST_TO_TRANSFORM
-) -> bool:
-    """`fewest` is for the channels and the filters of a group."""
-    if weight_shape[2:] != (3, 3) or {*settings.stride, *settings.dilation} != {1}:
-        return False
-    channels, filters = (each.shape[1] // settings.groups for each in (x, out))
-    if not (type(channels) is int and channels % LANES == 0 and channels >= fewest and known_at_least(filters, fewest)):
-        return False
-    # The direct kernel skips the padding, which is much of a small image.
-    sides = zip(x.shape[2:], out.shape[2:], strict=True)
-    direct = out.shape[0] * math.prod(3 * size - (outputs - size + 2) for size, outputs in sides)
-    return 1.15 * _POINTS * (size_hint(_tiles(out)) + _FILTER_TRANSFORM) < size_hint(direct)
+def _transformed_floats(filters: Filters) -> int:
+    return POINTS * filters.panels * (filters.channels * PANEL + 4 * LANES)
 
 
-def _tiles(out: Value) -> Dim:
-    return out.shape[0] * ceil_div(out.shape[2], 2) * ceil_div(out.shape[3], 2)
-
-
-def _panels(filters: Sequence[Any]) -> Any:
-    return filters[-2] * math.ceil(filters[1] / PANEL)
-
-
-def _transformed_floats(filters: Sequence[Any]) -> Any:
-    return _POINTS * _panels(filters) * (filters[2] * PANEL + 4 * LANES)
-
-
-def _lower_weight_gradient(node: Node, fused: Fused) -> CCall:
-    (grad, x, shape, _, *window, groups), out = node.args, node.output
-    settings = Convolution(*window, False, (), groups)
-    layout, is_depthwise, taps = _filters(out, settings), _is_depthwise(shape, settings), math.prod(shape[2:])
-    (filters, channels), groups = layout[1:3], layout[-2]
-    is_tiled = _suits_winograd(x, grad, shape, settings, fewest=LANES) and filters % LANES == 0
-    down = math.ceil(filters / _TASK_FILTERS)
-    across = math.ceil(
-        channels / (_TILED_CHANNELS if is_tiled else min(max(LANES, _TASK_ROWS // taps), _TASK_CHANNELS))
-    )
-    width, height = _whole(filters, down, LANES), min(channels, _whole(channels, across, LANES))
-    slabs = math.ceil(_TASKS / (groups * down * across))
-    # After the sums: a panel and the strips of weight_gradient.c, or the planes of winograd_gradient.c.
-    direct = (_CHUNK + 1) * PANEL + taps * _CHUNK * ((width if is_depthwise else height) + LANES) + PANEL
-    tiled = _POINTS * (_TILES * (height + PANEL) + height * PANEL + 3 * LANES) * is_tiled
-    own = _whole((width + PANEL) * (taps * height + LANES) + max(direct, tiled), 1, LANES)
-    words = [
-        unit("panels"),
-        *images_of(x),
-        *images_of(grad),
-        *layout,
-        *windows(shape[2:], *window),
-        width,
-        height,
-        slabs,
-    ]
-    words += [Scratch(4 * (slabs - 1) * out.tensor.numel), Scratch(4 * own, per_thread=True), own]
-    depthwise, winograd = unit("depthwise") if is_depthwise else None, unit("winograd_gradient") if is_tiled else None
-    return c_call("weight_gradient", *words, depthwise, winograd)
-
-
-def _whole(count: int, parts: int, unit: int) -> int:
-    """The size of nearly equal parts, in whole units."""
-    return math.ceil(count / parts / unit) * unit
-
-
-RULES = {**dict.fromkeys(OPS, _lower), weight_gradient.name: _lower_weight_gradient}
+RULES = {**dict.fromkeys(OPS, _lower), weight_gradient.name: gradient_kernel.lower}

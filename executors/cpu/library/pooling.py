@@ -26,7 +26,7 @@ def _lower(node: Node, fused: Fused) -> CCall | str:
         known_at_least(pad, 0) and known_at_least(each, 2 * pad) for pad, each in zip(padding, size, strict=True)
     ):
         return "the padding may be negative, or more than half of the window"
-    out, indices = (*node.outputs, None)[:2]
+    out, indices = node.outputs[0], node.outputs[1] if len(node.outputs) > 1 else None
     return c_call("max_pool", *images_of(x), *images_of(out), *windows(size, stride, padding, dilation), indices)
 
 

@@ -32,16 +32,15 @@ def _layers(cell: str, x: Value, state: Any, parameters: Sequence[Value], *setti
             if any(first.ndim != 3 or first.shape[0] != layers * ways for first in states):
                 return NotImplemented
             firsts = [reshape(narrow(first, 0, at, 1), first.shape[1:]) for first in states]
-            operands = [x, firsts, *parameters[at * each : (at + 1) * each], None, None][:6]
+            operands: list[Any] = [x, firsts, *parameters[at * each : (at + 1) * each], None, None][:6]
             if not _fits(cell, *operands):
                 return NotImplemented
             output, *last = _direction(cell, at % ways == 1, *_widened(operands))
             outputs.append(output)
             lasts.append(last)
         x = cast(_joined(outputs, 2), dtype)
-    return transposed(x, 0, 1) if batch_first else x, *[
-        cast(_joined(last, 0), dtype) for last in zip(*lasts, strict=True)
-    ]
+    finals = [cast(_joined(last, 0), dtype) for last in zip(*lasts, strict=True)]
+    return transposed(x, 0, 1) if batch_first else x, *finals
 
 
 def _direction(cell: str, reverse: bool, x: Value, firsts: Sequence[Value], *parameters: Any) -> Sequence[Value]:
@@ -60,7 +59,7 @@ def _direction(cell: str, reverse: bool, x: Value, firsts: Sequence[Value], *par
 
 def _one_step(cell: str, x: Value, state: Any, *parameters: Any) -> Any:
     """Emits `aten.gru_cell` or one of its kin."""
-    operands = [x, state if cell == "lstm" else (state,), *parameters]
+    operands: list[Any] = [x, state if cell == "lstm" else (state,), *parameters]
     if x.ndim != 2 or not _fits(cell, *operands):
         return NotImplemented
     return [cast(each, x.dtype) for each in _step(cell, *_widened(operands))]

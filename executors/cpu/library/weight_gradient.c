@@ -34,7 +34,8 @@ static void sum_directly(const gradient *m, const task *t) {
   const window down = m->down, across = m->across;
   const i64 rows = rows_of(m, t), channels = rows / (down.size * across.size);
   const i64 pitch = x->channels + 16 * (x->channels % 32 == 0);  // so that pixels spread over the cache's sets
-  const int are_joined = across.dilation == 1 && across.stride < across.size && grad->width >= SHORT_LINE;
+  const int has_short_lines = most(grad->width, across.size) < SHORT_LINE && !m->depthwise;
+  const int are_joined = across.dilation == 1 && across.stride < across.size && !has_short_lines;
   const i64 joined = are_joined ? across.size : 1, step = are_joined ? across.stride : 1;
   const i64 pieces = ceil_div(grad->width, CHUNK), lines = grad->count * grad->height * pieces;
   const i64 begin = lines * t->slab / t->slabs, end = lines * (t->slab + 1) / t->slabs;
