@@ -250,7 +250,8 @@ class Linker:
         if isinstance(region, CudaGraphRegion):
             from sferic.runtime.cuda_graphs import CapturedRegion  # only `cuda_graphs=True` pays for the import
 
-            return Kernel(CapturedRegion(node, self._nested(region.graph), self.options.strict), "cuda_graph")
+            kernels = [self._kernel(inner) for inner in region.graph.nodes]
+            return Kernel(CapturedRegion(node, kernels, self.options.strict), "cuda_graph")
         if isinstance(region, FrozenRegion):
             return Kernel(FrozenResults(region.graph), "frozen")
         return Kernel(functools.partial(evaluate, region.graph), region.kind)

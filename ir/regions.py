@@ -90,7 +90,7 @@ class Overwrite:
 
 @frozen
 class FusionRegion(Region):
-    """Primitives that run as one generated kernel."""
+    """Primitives that run as one generated kernel. A GPU's may also have a product, attention or a scatter."""
 
     kind = "fusion"
     may_overwrite: tuple[Overwrite, ...] = ()
@@ -139,7 +139,7 @@ class FrozenRegion(Region):
 
 @frozen
 class RunRegion(Region):
-    """Consecutive CPU kernels, which run from one call into C."""
+    """Consecutive kernels, which run from one call into C, or as one launch on a GPU."""
 
     kind = "run"
 

@@ -4,7 +4,7 @@ NVFUSER_VENV = .venvs/nvfuser
 NVFUSER_PYTHON = $(NVFUSER_VENV)/bin/python
 NVFUSER_READY = $(NVFUSER_VENV)/.ready
 
-.PHONY: gpu-check gpu-rehearse gpu-cubins test-standin test-standin-operators nvfuser-env test-nvfuser
+.PHONY: gpu-check gpu-rehearse gpu-cubins gpu-launches test-standin test-standin-operators nvfuser-env test-nvfuser
 
 # Offline: it installs nothing if .venv is ready or BASE_PYTHON has torch, and imports Sferic from a copy of the tree.
 # `make gpu-check GPU_PYTHON=... ARGS='--logs DIR --no-tests llama_decode'`
@@ -25,6 +25,10 @@ gpu-cubins: $(READY)
 STANDIN = $(PYTHON) -m tests.support.standin
 test-standin: $(READY)
 	$(STANDIN) --tests -q -m 'slow or not slow' $(ARGS)
+
+# `make gpu-launches ARGS='llama_static_cache --contenders sferic'`
+gpu-launches: $(READY)
+	$(STANDIN) -m benchmarks.gpu.launches $(ARGS)
 
 # `make test-standin-operators ARGS='--dtypes float32 --executors triton add sort'`
 test-standin-operators: $(READY)

@@ -12,6 +12,7 @@ Lowering turns one region into what the C, Triton and CUDA C renderers read:
 - `indices.py`: the iteration domain (a kernel's loop axes), and index expressions over it.
 - `loop_ir.py`: the loop IR, `LoopKernel`: loads, arithmetic, reductions and stores at each point of the domain.
 - `lowering.py`: `lower`, from a region to its loop IR.
+- `scatters.py`: the writes to a part of a tensor that a store can make.
 """
 
 import torch
@@ -48,11 +49,8 @@ class FusingExecutor(Executor):
     def declines(self, node: Node) -> str | None:
         if name_of(node) not in self.ops:
             return super().declines(node)
-        for tensor in (*tensors_of(node), node.output):
-            if tensor.device.type != self.device_type or tensor.device != node.output.device:
-                return f"it has a tensor on {tensor.device}"
-            if tensor.dtype not in self.dtypes:
-                return f"it has no kernels for {tensor.dtype}"
+        if reason := self.declines_tensors(node):
+            return reason
         kinds = [value.type for value in node.inputs if not value.is_tensor]
         odd_value = any(not isinstance(kind, ScalarType) or kind.kind not in SCALAR_DTYPES for kind in kinds)
         if odd_value or any(isinstance(arg, complex | Literal) for arg in node.args):
@@ -60,6 +58,14 @@ class FusingExecutor(Executor):
         if node.output.tensor.numel == 0:
             return "the result is empty"
         return self._declines_operands(node)
+
+    def declines_tensors(self, node: Node) -> str | None:
+        for tensor in (*tensors_of(node), node.output):
+            if tensor.device.type != self.device_type or tensor.device != node.output.device:
+                return f"it has a tensor on {tensor.device}"
+            if tensor.dtype not in self.dtypes:
+                return f"it has no kernels for {tensor.dtype}"
+        return None
 
     def fuse(self, graph: Graph) -> Graph:
         return planner.fuse(graph, self.name, self.limits)

@@ -212,7 +212,7 @@ def _div_mod(index: Index, divisor: Dim, size: Dim) -> Index:
     return Index.of(DivMod(index, divisor, size))
 
 
-def _axis_splits(index: Index) -> Iterator[tuple[int, Dim]]:
+def axis_splits(index: Index) -> Iterator[tuple[int, Dim]]:
     """Ways to split an axis in two that may rid `index` of a DivMod: the axis, and the size of its inner part."""
     for div_mod in index.atoms():
         if not isinstance(div_mod, DivMod):
@@ -280,7 +280,7 @@ class IterationDomain:
 
     def split_for(self, indices: Iterable[Index]) -> IterationDomain | None:
         """A domain with split axes in which these indices have fewer DivMods, if there is one."""
-        inner = dict(cut for index in indices for cut in _axis_splits(index))
+        inner = dict(cut for index in indices for cut in axis_splits(index))
         if not inner:
             return None
         sizes: list[Dim] = []

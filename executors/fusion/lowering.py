@@ -26,6 +26,7 @@ from sferic.ir.values import Value, argument_key, map_values
 # A value, the element of it that is wanted, and the step that tells whether it is wanted at all.
 Request = tuple[Value, Point, int | None]
 Computation = Generator[Request, int, int]
+REARRANGEMENTS = ("reshape", "permute", "copy")
 
 
 @attrs.frozen
@@ -89,9 +90,9 @@ def written_values(graph: Graph) -> list[Value]:
 
 
 def _rearrangements(value: Value, made_by: Mapping[Value, Node]) -> list[Node]:
-    """The reshapes and permutations that lead to a value, last first."""
+    """The rearrangements that lead to a value, last first."""
     views = []
-    while value in made_by and name_of(made_by[value]) in ("reshape", "permute"):
+    while value in made_by and name_of(made_by[value]) in REARRANGEMENTS:
         views.append(made_by[value])
         value = views[-1].args[0]
     return views
@@ -160,6 +161,7 @@ class LoopLowering:
             from_end = steps.apply("add", [place, steps.number(size, torch.int64)], torch.int64)
             place = steps.apply("where", [is_negative, from_end, place], torch.int64)
         checked = indices.Indirect(steps.add(loop_ir.CheckedIndex(place, size)), size)
+        point = (Index(),) * (scatter.target.ndim - len(point)) + point
         return primitives.with_index(point, scatter.dim, Index(((checked, 1),)))
 
     def _run(self, request: Request) -> int:

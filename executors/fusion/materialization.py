@@ -19,6 +19,7 @@ from sferic.ir.values import Value
 
 CHEAP = 6  # the cost up to which a value is recomputed rather than materialized
 SMALL = 16384  # elements; a kernel of this size costs more to launch than to run
+FEW_READS = 3
 LONG_LOOP = 16  # from this length on, what an inner loop doesn't change costs next to nothing
 
 
@@ -53,17 +54,24 @@ def choose_roots(
         tree = _tree_of(node, trees, roots)
         for operand in sorted(tensors_of(node), key=lambda x: -trees[x].nodes if x in trees else 0):
             is_full = tree.nodes > limits.nodes // 2 or len(tree.leaves) > limits.inputs // 2
+            is_full |= operand in trees and _is_costly_sliver(operand, node, trees[operand], limits)
             # Eager checks every index, not just those whose results are used.
             if is_full or (operand in trees and trees[operand].checks_indices and _is_read_in_part(operand, node)):
                 _materialize(operand, producers, trees, roots)
                 tree = _tree_of(node, trees, roots)
         trees[value] = tree
         inlining_holds_memory = lifetimes is not None and _inlining_holds_memory(value, tree, lifetimes)
-        if reduced_dims(node) or _is_worth_materializing(node, tree, reads[value]) or inlining_holds_memory:
+        if reduced_dims(node) or _is_worth_materializing(node, tree, reads[value], limits) or inlining_holds_memory:
             roots.add(value)
     for value, node in producers.items():  # a value may have become a root after some readers had inlined it
         trees[value] = _tree_of(node, trees, roots)
     return Materialization(trees, frozenset(roots), frozenset(views))
+
+
+def _is_costly_sliver(part: Value, node: Node, tree: ExpressionTree, limits: Limits) -> bool:
+    """A GPU computes each part of a concatenation at every point, a cache's new row as often as all the old ones."""
+    is_tiny = numel_hint(part) <= min(limits.recomputed, numel_hint(node.output) // LONG_LOOP)
+    return name_of(node) == "cat" and is_tiny and tree.cost > CHEAP
 
 
 def _is_read_in_part(operand: Value, node: Node) -> bool:
@@ -87,8 +95,10 @@ def _materialize(
         trees[view.output] = _tree_of(view, trees, roots)
 
 
-def _is_worth_materializing(node: Node, tree: ExpressionTree, reads: float) -> bool:
-    is_repeated = reads > numel_hint(node.output)
+def _is_worth_materializing(node: Node, tree: ExpressionTree, reads: float, limits: Limits) -> bool:
+    count = node.output.tensor.numel
+    is_tiny = isinstance(count, int) and count <= limits.recomputed
+    is_repeated = reads > numel_hint(node.output) * (FEW_READS if is_tiny else 1)
     if name_of(node) == "copy":  # it is made for its layout
         return is_repeated or _spreads_over_short_axis(node)
     return is_repeated and name_of(node) not in VIEWS and not _is_cheap(node.output, tree)

@@ -39,6 +39,8 @@ class Limits:
     # A crosswise kernel both reduces along rows and sums down columns, as a norm's backward does. This is the longest
     # row that one may have. None allows any, even a symbolic one.
     crosswise_row: int | None = 0
+    # Up to so many elements, a value that is read a few times is computed again, since that costs less than a launch.
+    recomputed: int = 0
     overwrites: bool = True  # whether a kernel can write an output over an input
 
 

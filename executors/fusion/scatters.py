@@ -5,7 +5,7 @@ import torch
 
 from sferic.ir.graph import Graph, Node, producers
 from sferic.ir.ops import memory
-from sferic.ir.ops.layouts import axis_of, replaced
+from sferic.ir.ops.layouts import axis_of, padded, replaced
 from sferic.ir.values import Value
 
 
@@ -35,7 +35,7 @@ def scatter_of(node: Node) -> Scatter | None:
         case _:
             return None
     is_one = index.shape == (1,) and index.dtype in (torch.int32, torch.int64) and index.device == target.device
-    is_whole = (source.dtype, source.shape) == (target.dtype, replaced(target.shape, found.dim, 1))
+    is_whole = (source.dtype, padded(source.shape, target.ndim)) == (target.dtype, replaced(target.shape, found.dim, 1))
     return found if is_one and is_whole and source.device == target.device else None
 
 

@@ -5,6 +5,7 @@
 - `writer.py` writes a stage as operations on tiles, with `addressing.py` and `numerics.py`. `triton/` and `cupy/` give
   only the syntax and the library calls that `source.py` asks for.
 - `launcher.py` is what a program calls.
+- `masks.py` converts attention masks before any op is claimed.
 """
 
 import abc
@@ -19,12 +20,13 @@ import torch
 
 from sferic.executors.fusion import FusingExecutor, Limits, lower
 from sferic.executors.gpu.launcher import GpuLauncher, Launch
+from sferic.executors.gpu.masks import convert_masks
 from sferic.executors.gpu.source import KernelSource
 from sferic.executors.gpu.stages import LaunchStage
 from sferic.executors.gpu.tiling import LONGEST_CROSSWISE, GpuSchedule, Hardware, LoopSchedule, Tile
 from sferic.executors.gpu.writer import KernelWriter
 from sferic.ir.errors import reraise_interruption
-from sferic.ir.graph import Node
+from sferic.ir.graph import Graph, Node
 from sferic.registry.executor import Kernel
 from sferic.registry.indirect import IndirectKernel
 from sferic.runtime import cache
@@ -51,7 +53,7 @@ class GpuExecutor(FusingExecutor, abc.ABC):
 
     device_type = "cuda"
     capture_safe = True
-    limits = Limits(inputs=24, outputs=12, fewest_rows=128, crosswise_row=LONGEST_CROSSWISE)
+    limits = Limits(inputs=24, outputs=12, fewest_rows=128, crosswise_row=LONGEST_CROSSWISE, recomputed=8192)
     writer: Callable[[LaunchStage, Tile], KernelWriter]
 
     def __init__(self, name: str | None = None, *, priority: int | None = None, tune: bool = False) -> None:
@@ -81,11 +83,15 @@ class GpuExecutor(FusingExecutor, abc.ABC):
         properties = torch.cuda.get_device_properties(device)
         return Hardware(properties.name, 10 * properties.major + properties.minor, properties.multi_processor_count)
 
+    def prepare(self, graph: Graph) -> Graph:
+        return convert_masks(graph, self.device_type, lambda node: self.declines(node) is None)
+
     def declines(self, node: Node) -> str | None:
-        reason = super().declines(node)
-        if reason is None and self.hardware(node.output.device).capability < OLDEST_CAPABILITY:
-            return f"it needs a GPU of compute capability {OLDEST_CAPABILITY / 10} or higher"
-        return reason
+        return super().declines(node) or self.declines_hardware(node)
+
+    def declines_hardware(self, node: Node) -> str | None:
+        is_old = self.hardware(node.output.device).capability < OLDEST_CAPABILITY
+        return f"it needs a GPU of compute capability {OLDEST_CAPABILITY / 10} or higher" if is_old else None
 
     def build(self, nodes: Sequence[Node]) -> list[Kernel | Exception]:
         """Equal nodes share a launcher. It is built and loaded now for the size hints, and later for other sizes."""

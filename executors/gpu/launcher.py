@@ -14,8 +14,9 @@ from sferic.executors.gpu.stages import LaunchStage
 from sferic.executors.gpu.tiling import CallFacts, GpuSchedule, Hardware, PlannedLaunch, Tile, Tiling, grid_of
 from sferic.executors.gpu.tuning import alternatives, fastest
 from sferic.ir.graph import Node
+from sferic.ir.ops.promotion import is_tensor
 from sferic.ir.regions import Region
-from sferic.ir.sizes import Dim, evaluate, symbol
+from sferic.ir.sizes import Dim, evaluate, substitute, symbol
 from sferic.ir.types import size_hint
 from sferic.registry.indirect import IndirectCall, Slot
 
@@ -77,8 +78,8 @@ class GpuLauncher:
         self._symbols = {parameter.symbol: at for at, parameter in parameters if parameter.symbol}
         self._tensors = [at for at, parameter in parameters if parameter.is_tensor]
         self._numbers = [(at, float if p.dtype.is_floating_point else int) for at, p in parameters if not p.is_tensor]
-        slots = enumerate((*inputs, *node.outputs))
-        self._varying = frozenset(at for at, value in slots if not value.is_tensor or value.type.symbols)
+        slots = enumerate((*node.args, *node.outputs))
+        self._varying = frozenset(at for at, x in slots if not is_tensor(x) or x.type.symbols)
         self._plans: dict[tuple[Any, ...], _LaunchPlan] = {}
 
     def sources_for_size_hints(self) -> list[KernelSource]:
@@ -113,16 +114,14 @@ class GpuLauncher:
     def indirect(self, bounds: Mapping[str, int], args: Sequence[Any]) -> IndirectCall:
         """The call for any sizes up to `bounds`, with tensors of fixed size that are aligned as those in `args` are."""
         tiling = self._tiling(bounds, self._unaligned(args) - self._varying, self._varying)
-        layouts, first_output = self._layouts(tiling), len(args)
         sources = [self.loader.source(launch.stage, launch.tile) for launch in tiling.launches]
         calls = [self._bind(tiling, launch) for launch in tiling.launches]
 
         def call(table: int, *args: Any) -> tuple[torch.Tensor, ...]:
+            sizes = {name: args[at] for name, at in self._symbols.items()}
             tensors = [
-                args[self._aliases[k]]
-                if k in self._aliases
-                else self._allocate(layout, first_output + k in self._varying)
-                for k, layout in enumerate(layouts)
+                args[self._aliases[k]] if k in self._aliases else self._allocate(layout, len(args) + k in self._varying)
+                for k, layout in enumerate(self._layouts(tiling, sizes))
             ]
             values = [x.data_ptr() if isinstance(x, torch.Tensor) else 0 for x in (*args, *tensors)]
             for source, launch in zip(sources, calls, strict=True):
@@ -131,7 +130,8 @@ class GpuLauncher:
             return tuple(tensors[: len(self._types)])
 
         listed = [parameter for source in sources for parameter in source.listed]
-        return IndirectCall(call, tuple(p.dim if p.slot is None else Slot(p.slot) for p in listed))
+        planned = {name: size for name, size in tiling.sizes.items() if name not in bounds}
+        return IndirectCall(call, tuple(substitute(p.dim, planned) if p.slot is None else Slot(p.slot) for p in listed))
 
     def _unaligned(self, args: Sequence[Any]) -> frozenset[int]:
         slots = {at for at in self._tensors if args[at].data_ptr() % ALIGNMENT}
@@ -145,16 +145,21 @@ class GpuLauncher:
     ) -> Tiling:
         return self.schedule.plan(CallFacts(sizes, self.hardware, unaligned, bool(self._aliases), indirect))
 
-    def _layouts(self, tiling: Tiling) -> list[_Allocation]:
+    def _layouts(self, tiling: Tiling, sizes: Mapping[str, int]) -> list[_Allocation]:
+        """The outputs at these sizes, and scratch at those that it was planned for."""
+
         def real(dims: Sequence[Dim]) -> tuple[int, ...]:
-            return tuple(evaluate(dim, tiling.sizes) for dim in dims)
+            return tuple(evaluate(dim, sizes) for dim in dims)
 
         layouts = [(real(kind.shape), real(kind.strides), kind.dtype) for kind in self._types]
-        return layouts + [(real([length]), (1,), dtype) for dtype, length in tiling.scratch]
+        return layouts + [((evaluate(length, tiling.sizes),), (1,), dtype) for dtype, length in tiling.scratch]
 
     def _plan(self, key: tuple[Any, ...], values: Sequence[Any]) -> _LaunchPlan:
         tiling = self._tiling(dict(zip(self._symbols, key[1:], strict=True)), key[0])
-        layouts, launches = self._layouts(tiling), [launch for launch in tiling.launches if launch.grid[0]]
+        layouts, launches = (
+            self._layouts(tiling, tiling.sizes),
+            [launch for launch in tiling.launches if launch.grid[0]],
+        )
         if self.loader.tune:
             # Trial runs write to outputs of their own, which spares an argument that the kernel overwrites.
             spare = [self._allocate(layout) for layout in layouts]

@@ -40,6 +40,7 @@ class Tile:
     columns: int
     warps: int
     looped: bool  # False: a whole row stays in registers, and is read once however many sweeps it takes
+    registers: int | None = None  # that a thread may use. Left to itself, ptxas saves them by delaying loads
     long_indices: bool = False
     multiples: frozenset[Dim] = frozenset()  # the symbolic sizes and strides that VECTOR divides
     unaligned: frozenset[int] = frozenset()  # the slots of the tensors that don't start at a multiple of 16 bytes

@@ -23,7 +23,7 @@ def alternatives(stage: LaunchStage, tile: Tile) -> list[Tile]:
     found = [tile]
     for rows, columns, warps in ((tile.rows * a, tile.columns * b, tile.warps * c) for a, b, c in scales):
         if min(rows, columns) >= 1 and 1 <= warps <= MOST_WARPS and VECTOR <= rows * columns / (warps * WARP) <= 64:
-            found.append(evolve(tile, rows=int(rows), columns=int(columns), warps=int(warps)))
+            found.append(evolve(tile, rows=int(rows), columns=int(columns), warps=int(warps), registers=None))
     return found
 
 

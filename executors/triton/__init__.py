@@ -1,4 +1,4 @@
-"""The `triton` executor: fused kernels, written in Triton."""
+"""The `triton` executor: fused kernels, and those of `decoding.py`, written in Triton."""
 
 import atexit
 import functools
@@ -12,13 +12,14 @@ import torch
 from sferic.executors.gpu import GpuExecutor, missing
 from sferic.executors.gpu.launcher import Launch
 from sferic.executors.gpu.source import KernelSource
-from sferic.executors.gpu.tiling import WARP
-from sferic.executors.triton import cache_files
+from sferic.executors.gpu.tiling import WARP, GpuSchedule, Tile
+from sferic.executors.triton import cache_files, decoding
+from sferic.executors.triton.bundles import form_bundles
 from sferic.executors.triton.writer import TritonWriter, divisor_of, signature
 from sferic.ir.definitions import Rule
 from sferic.ir.emitter import compile_python
 from sferic.ir.facts import known_at_least
-from sferic.ir.graph import Node
+from sferic.ir.graph import Graph, Node
 from sferic.ir.ops.losses import MEAN, NONE
 from sferic.ir.ops.normalization import below_peak
 from sferic.ir.ops.terms import Term, positions, term, unsqueezed, where
@@ -40,6 +41,23 @@ class TritonExecutor(GpuExecutor, built_in=True):
     def unavailable(self) -> str | None:
         return missing("triton", "triton")
 
+    def declines(self, node: Node) -> str | None:
+        if not decoding.covers(node):
+            return super().declines(node)
+        return self.declines_tensors(node) or decoding.declines(node) or self.declines_hardware(node)
+
+    def fuse(self, graph: Graph) -> Graph:
+        return decoding.fuse(graph, self, super().fuse)
+
+    def finish(self, graph: Graph) -> Graph:
+        return form_bundles(graph, self.name, self.schedule)
+
+    def schedule(self, node: Node) -> GpuSchedule:
+        return decoding.schedule(node)
+
+    def write(self, stage: Any, tile: Tile) -> KernelSource:
+        return decoding.write(stage, tile)
+
     def gradient(self, node: Node) -> Rule | None:
         return _cross_entropy_gradient if _is_plain_cross_entropy(node) else super().gradient(node)
 
@@ -51,6 +69,7 @@ class TritonExecutor(GpuExecutor, built_in=True):
         hints = {(at,): [["tt.divisibility", divisor]] for at, divisor in enumerate(divisors) if divisor}
         options = {
             "num_warps": source.tile.warps,
+            "maxnreg": source.tile.registers,
             "num_stages": 1,
             "enable_fp_fusion": False,  # `x * s - max(x * s)` must be 0 at the maximum, or large scores overflow
             "enable_reflect_ftz": False,

@@ -78,26 +78,45 @@ def _additive(mask: Value | None, dtype: torch.dtype, masked: float = -math.inf)
     return prims.where(mask, prims.full((), 0.0, dtype, mask.device), masked)
 
 
-@training_form(_ATTENTION)
-def _(query: Value, key: Value, value: Value, mask: Any, rate: Any, causal: bool, scale: Any, grouped: bool) -> Any:
+def _eagers_kernel(
+    query: Value, key: Value, value: Value, mask: Any, rate: Any, causal: bool, scale: Any, grouped: bool
+) -> tuple[str, float] | None:
+    """The kernel that eager picks, and the score that it puts for False in a mask. None if that can't be told."""
     if not is_ordinary((query, key, value, mask)) or type(rate) is not float or isinstance(scale, Value):
-        return NotImplemented
+        return None
     if not all(known_at_least(size, 1) for size in query.shape + key.shape):
-        return NotImplemented
+        return None
     # Symbols that may differ get different stand-ins.
     symbols = {name: 64 + 8 * at for at, name in enumerate(sorted(symbols_in((query, key, value, mask))))}
     with torch.enable_grad():
         stand_ins = [_stand_in(x, symbols) for x in (query, key, value, mask)]
         kernel = chosen_kernel(*stand_ins, rate, causal, scale=scale, enable_gqa=grouped)
+    if kernel == "cudnn" and mask is not None and mask.dtype is torch.bool:
+        return kernel, cudnn_masked_score(*stand_ins, rate, causal, scale=scale, enable_gqa=grouped)
+    return kernel, -math.inf
+
+
+def additive_mask(query: Value, key: Value, value: Value, mask: Value, *settings: Any) -> Value | None:
+    """What eager makes of a mask of bools in each call, before its kernel runs."""
+    choice = _eagers_kernel(query, key, value, mask, *settings) if mask.dtype is torch.bool else None
+    if choice is None:
+        return None
+    bias: Value = _additive(mask, query.dtype, choice[1])
+    is_padded = choice[0] == "efficient" and mask.ndim == 4 and key.shape[-2] % 16 != 0
+    return _aligned(bias, (*bias.shape[:-1], key.shape[-2])) if is_padded else bias
+
+
+@training_form(_ATTENTION)
+def _(query: Value, key: Value, value: Value, mask: Any, rate: Any, causal: bool, scale: Any, grouped: bool) -> Any:
+    if (choice := _eagers_kernel(query, key, value, mask, rate, causal, scale, grouped)) is None:
+        return NotImplemented
+    kernel, masked = choice
     if kernel == "math" and query.dtype in HALVES and has_narrow_attention():
         return NotImplemented
     if kernel == "math":
         return _by_definition(query, key, value, mask, rate, causal, scale, grouped)
     # The kernels need four axes, and assume that the last has stride 1.
     inputs = [conform(x, x.strides) for x in (reshape(x, padded(x.shape, 4)) for x in (query, key, value))]
-    masked = -math.inf
-    if kernel == "cudnn" and mask is not None and mask.dtype is torch.bool:
-        masked = cudnn_masked_score(*stand_ins, rate, causal, scale=scale, enable_gqa=grouped)
     bias = None if mask is None else _additive(reshape(mask, padded(mask.shape, 4)), query.dtype, masked)
     out = _by_kernel(kernel, *inputs, bias, rate, causal, scale) if kernel != "efficient" or not grouped else None
     return NotImplemented if out is None else reshape(out, (*query.shape[:-1], value.shape[-1]))

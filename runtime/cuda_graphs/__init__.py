@@ -13,7 +13,7 @@ from sferic.ir.errors import SfericError, reraise_interruption, warn_or_raise
 from sferic.ir.graph import Effect, Node
 from sferic.ir.regions import CudaGraphRegion
 from sferic.ir.values import argument_key
-from sferic.runtime import Run
+from sferic.registry.executor import Kernel
 from sferic.runtime.cuda_graphs.capture import (
     ALIGNMENT,
     CapturedGraph,
@@ -24,6 +24,8 @@ from sferic.runtime.cuda_graphs.capture import (
     run_refusing_waits,
     warm_up,
 )
+from sferic.runtime.cuda_graphs.indirect import IndirectGraph, SizeTable, VaryingSizes
+from sferic.runtime.program import Convention, generate
 
 MAX_CAPTURES = 8
 MAX_REMEMBERED = 256  # keys that had no capture
@@ -48,21 +50,24 @@ def release() -> None:
 
 
 class CapturedRegion:
-    """Runs a `cuda_graph` node, given `run`, which runs its graph.
+    """Runs a `cuda_graph` node, given a kernel for each node of its graph.
 
     A replay runs no Python, so a capture serves only calls with the same key: the same *signature* (sizes, strides,
     scalars and stream), and the same addresses of the tensors that are not copied. The first call with a signature
     warms up. It is a real call, so no write or draw happens twice, and sizes that never come back are never captured.
+
+    Where sizes keep changing and the kernels allow it, the signature has only bounds on them: see `indirect.py`.
     """
 
-    def __init__(self, node: Node, run: Run, strict: bool) -> None:
+    def __init__(self, node: Node, kernels: Sequence[Kernel], strict: bool) -> None:
         assert isinstance(node.op, CudaGraphRegion)
         inputs = node.op.graph.inputs
         tensors = [value for inner in node.op.graph.nodes for value in (*inner.inputs, *inner.outputs)]
         self.device = next(value.device for value in tensors if value.is_tensor)
         self.table = CaptureTable()
         self.refusal: str | None = None  # why a capture was last wanted and not made
-        self._run = run
+        self._run = generate(node.op.graph, kernels, Convention.NESTED)[0]
+        self._varying = VaryingSizes.of(node.op.graph, kernels)
         self._number = next(_numbers)
         self._strict = strict
         self._source = node.source
@@ -72,7 +77,9 @@ class CapturedRegion:
         # Static tensors are used where they lie. Movable ones may come at any address, and are copied to a buffer.
         self._static = [at for at, v in enumerate(inputs) if v.is_tensor and (v.tensor.static or at in node.writes)]
         self._movable = sorted(set(range(len(inputs))) - {*self._scalars, *self._static})
+        self._fixed = [at for at in self._movable if not inputs[at].type.symbols]
         self._warmed: set[Hashable] = set()
+        self._size_tables: dict[Hashable, SizeTable] = {}
         self._is_capturable = True
 
     def report(self) -> str:
@@ -84,36 +91,49 @@ class CapturedRegion:
         # Outside a capture, attention leaves its seed on the host, where a replay of its backward couldn't read it.
         if context is None or any(getattr(args[at], "device", None) != self.device for at in self._movable):
             return self._run(*args)
-        in_pool = {at: address for at in self._movable if (address := args[at].data_ptr()) in pools_by_output}
+        scalars = argument_key(tuple([args[at] for at in self._scalars]))
+        bounds = self._varying.bounds(scalars, args) if self._varying else None
+        movable = self._movable if bounds is None else self._fixed
+        in_pool = {at: address for at in movable if (address := args[at].data_ptr()) in pools_by_output}
         signature = (
             context,
             torch.is_inference_mode_enabled(),
-            argument_key(tuple([args[at] for at in self._scalars])),
-            tuple([args[at].stride() for at in self._movable]),
+            scalars if bounds is None else None,
+            bounds,
+            tuple([args[at].stride() for at in movable]),
         )
         key = signature, tuple([args[at].data_ptr() for at in self._static]), tuple(in_pool.items())
         with torch.no_grad():
             with _lock:
                 capture = self.table.find(key)
                 if capture is None and self._is_capturable:
-                    if self._is_cold(signature, args):
-                        return warm_up(self._run, args, self.device)
-                    capture = self._capture(key, signature, args, [at for at in self._movable if at not in in_pool])
+                    layout = signature, tuple(args[at].data_ptr() % ALIGNMENT for at in self._static + movable)
+                    is_cold = self._is_cold(layout)
+                    sizes = None if bounds is None else self._size_table(layout, bounds)
+                    if is_cold:
+                        return warm_up(sizes.warm_up if sizes else self._run, args, self.device)
+                    capture = self._capture(key, signature, args, [at for at in movable if at not in in_pool], sizes)
                 if capture is not None:
                     return capture(args)
             return self._run(*args)
 
-    def _is_cold(self, signature: Hashable, args: Sequence[Any]) -> bool:
+    def _is_cold(self, layout: Hashable) -> bool:
         """Whether the call may build a kernel, or make a handle: cuBLAS and cuDNN have one for each thread."""
         if len(self._warmed) > MAX_REMEMBERED:
             self._warmed.clear()
+            self._size_tables.clear()
         known = len(self._warmed)
-        alignments = tuple(args[at].data_ptr() % ALIGNMENT for at in self._static + self._movable)
-        self._warmed.add((signature, alignments, threading.get_ident()))
+        self._warmed.add((layout, threading.get_ident()))
         return len(self._warmed) > known
 
+    def _size_table(self, layout: Hashable, bounds: Sequence[int]) -> SizeTable:
+        assert self._varying is not None
+        if layout not in self._size_tables:
+            self._size_tables[layout] = SizeTable(self._varying, bounds, self.device)
+        return self._size_tables[layout]
+
     def _capture(
-        self, key: Hashable, signature: Hashable, args: Sequence[Any], copied: Sequence[int]
+        self, key: Hashable, signature: Hashable, args: Sequence[Any], copied: Sequence[int], sizes: SizeTable | None
     ) -> CapturedGraph | None:
         region_signature = self._number, signature
         pool = GraphPool.for_capture(self.device, region_signature)  # before an eviction can take its last capture
@@ -122,14 +142,15 @@ class CapturedRegion:
             if last_miss or len(self.table) < MAX_CAPTURES:  # a full table lets any newcomer wait for one call
                 self._refuse(f"its sizes, scalars or static addresses vary too much for {MAX_CAPTURES} captures")
             return None
-        run = self._run
+        run = sizes.run if sizes else self._run
         if region_signature not in pool.signatures:  # else only addresses are new
             torch.cuda.empty_cache()  # a pool that grows can't draw on cached blocks, nor free them while it captures
             pool.signatures.add(region_signature)
             run = functools.partial(run_refusing_waits, run, self.device, self._draws)
         recording = functools.partial(record, run, self.device, pool.graph)
         try:
-            capture = CapturedGraph(recording, args, copied, self._uncopied, pool)
+            kind = functools.partial(IndirectGraph, sizes) if sizes else CapturedGraph
+            capture = kind(recording, args, copied, self._uncopied, pool)
         except (RuntimeError, SfericError) as error:
             reraise_interruption(error)
             self._is_capturable = False

@@ -9,13 +9,16 @@ import time
 import attrs
 import pytest
 import torch
+import torch.nn.functional as F
 
 import sferic
 import sferic.testing
 from benchmarks.gpu.workloads import WORKLOADS, Setting
 from sferic.executors.cupy import CupyExecutor
 from sferic.executors.triton import TritonExecutor
+from sferic.executors.triton.attention import AttentionStage
 from sferic.ir.types import size_hint
+from tests.support.gpu import decoding
 from tests.support.gpu.cases import ALL_CASES
 from tests.support.gpu.evaluator import compile_for_h100
 from tests.support.gpu.planning import blank, planner, sources_of, sources_of_model
@@ -169,6 +172,67 @@ def test_threads_that_build_triton_kernels_never_parse_at_once(monkeypatch, tmp_
         assert all(binary.asm["cubin"] for binary in pool.map(executor.compile, sources[1:], [90, 90]))
     assert overlaps
     assert not any(overlaps)
+
+
+def linear_of(rows, count, depth, dtype=torch.bfloat16):
+    return F.linear, blank(rows, depth, dtype=dtype), blank(count, depth, dtype=dtype)
+
+
+def projections_of(batch):
+    weights = [blank(count, 2048) for count in (2048, 512, 512)]
+    caches = [blank(batch, 32, 1024, 16) for _ in range(2)]
+    return (
+        decoding.projections,
+        blank(batch, 1, 2048),
+        *weights,
+        blank(16),
+        blank(16),
+        *caches,
+        blank(1, dtype=torch.long),
+    )
+
+
+def attention_of(features, dtype=torch.bfloat16):
+    cache = [blank(1, 8, 2048, features, dtype=dtype) for _ in range(2)]
+    return decoding.grouped, blank(1, 32, 1, features, dtype=dtype), *cache, blank(1, 1, 1, 2048, dtype=torch.bool)
+
+
+GATE, INT8 = (decoding.PRODUCTS[name].function for name in ("norm_and_gate", "int8_scaled_after"))
+INT4 = blank(1, 4096), blank(4096, 2048, dtype=torch.uint8), blank(4096, 32, 1), blank(4096, 32, 1)
+DECODING = {
+    "norm and gate": (GATE, blank(1, 2048), blank(2048), blank(8192, 2048), blank(8192, 2048)),
+    "norm and gate of 4 rows": (GATE, blank(4, 4096), blank(4096), blank(14336, 4096), blank(14336, 4096)),
+    "rotary and cache": projections_of(1),
+    "rotary and cache of 4 rows": projections_of(4),
+    "long sum": linear_of(1, 4096, 11008),
+    "float16": linear_of(2, 896, 4864, torch.float16),
+    "float32": linear_of(1, 50257, 768, torch.float32),
+    "along the results": (torch.mm, blank(1, 3072), blank(3072, 768)),
+    "along the results of 4 rows": (torch.mm, blank(4, 4096), blank(4096, 11008)),
+    "int8": (INT8, blank(1, 4096), blank(4096, 4096, dtype=torch.int8), blank(4096)),
+    "int8 of 8 rows": (INT8, blank(8, 4096), blank(4096, 4096, dtype=torch.int8), blank(4096)),
+    "int4": (decoding.int4(interleaved=True), *INT4),
+    "attention": attention_of(64),
+    "attention of 256 features": attention_of(256, torch.float16),
+    "attention of float32": attention_of(64, torch.float32),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "norm and gate")) for name in DECODING])
+def test_a_kernel_of_decoding_has_no_spills_and_loads_its_weights_128_bits_at_a_time(name):
+    executor = planner(TritonExecutor, "meta")
+    sources_of(executor, *DECODING[name])
+    built = build_without_spills(cubins.through_triton, list(executor._sources.values()))
+    (stage, tile), cubin = next(iter(executor._sources)), built[0]
+    if isinstance(stage, AttentionStage):
+        weight_bytes = 2 * tile.columns * stage.width * stage.key.dtype.itemsize
+    else:
+        parts = getattr(stage, "parts", [(stage, tile)])
+        weight_bytes = sum(t.rows * t.columns * s.steps[at].dtype.itemsize for s, t in parts for at in s.weights)
+    vectors = weight_bytes // (16 * 32 * tile.warps)
+    assert cubin.loads.count(128) >= vectors >= 2
+    # The narrow loads are too few to be the weights. With int4 they are the even and the odd inputs.
+    assert sum(bits for bits in cubin.loads if bits < 128) < 128 * vectors * (1.25 if name == "int4" else 1)
 
 
 def model(name):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import sferic
 from sferic.executors import nvfuser, triton
+from sferic.executors.triton import decoding
 from tests.support.gpu.graphs import note_regions
 from tests.support.gpu.targets import executor, needs_cuda
 
@@ -116,8 +117,15 @@ def generate(model, prompt, tokens, **options):
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, **options).tolist()
 
 
-@pytest.mark.parametrize("name", ["gpt2", pytest.param("llama", marks=slow)])
-def test_twenty_requests_with_a_static_cache_get_eagers_tokens_from_replays(name, regions):
+@pytest.mark.parametrize(
+    ("name", "generates_products"),
+    [("gpt2", False), pytest.param("gpt2", True, marks=slow), pytest.param("llama", True, marks=slow)],
+)
+def test_twenty_requests_with_a_static_cache_get_eagers_tokens_from_replays(
+    name, generates_products, regions, monkeypatch
+):
+    if not generates_products:  # the interpreter takes a minute for so many
+        monkeypatch.setattr(decoding, "covers", lambda node: False)
     model, tokens = model_of(name, layers=1).eval(), 8
     prompts = [torch.randint(1, VOCABULARY, (1, 3 + at % 3)).cuda() for at in range(20)]
     want = [generate(model, prompt, tokens, cache_implementation="static", disable_compile=True) for prompt in prompts]

@@ -28,7 +28,8 @@ def stages_of(name):
         result = compiled(*case.inputs(Draw(turn, torch.device("cpu"))))
         if isinstance(result, torch.Tensor) and result.requires_grad:
             result.backward(torch.empty_like(result))
-    return [pair for pair, source in executor._sources.items() if source in executor.launched]
+    launches = [pair for pair, source in executor._sources.items() if source in executor.launched]
+    return [part for stage, tile in launches for part in getattr(stage, "parts", [(stage, tile)])]
 
 
 SHAPES = {

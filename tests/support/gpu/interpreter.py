@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -15,6 +16,7 @@ from tests.support.gpu import OnHost
 
 _cast = interpreter.InterpreterBuilder.cast_impl
 _load = interpreter.InterpreterBuilder.create_masked_load
+_dot = interpreter.InterpreterBuilder.create_dot
 _patch_tensor = interpreter._patch_lang_tensor
 
 
@@ -42,13 +44,18 @@ class Interpreted(OnHost, TritonExecutor):
 
 def interpret(kernel, grid, kinds, values, constants):
     """Run a `triton.jit` function on raw addresses and numbers, of these kinds."""
-
-    def call(function, *args, **kwargs):
-        return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
-
     arguments = {name: _argument(kinds[name], value) for name, value in values.items()}
-    with _mended(), np.errstate(all="ignore"), mock.patch.object(type(kernel), "__call__", call):
+    with _mended(), np.errstate(all="ignore"):
         interpreter.InterpretedFunction(kernel.fn)[grid](**arguments, **constants)
+
+
+def _call_interpreted(function, *args, **kwargs):
+    """Triton's own way leaves its language patched, after which it can't compile."""
+    patches = interpreter._patch_lang(function.fn)
+    try:
+        return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+    finally:
+        patches.restore()
 
 
 def _argument(kind, value):
@@ -85,17 +92,29 @@ def _poisoned_load(builder, pointers, mask, other, *rest):
     """On a GPU a masked element holds anything, not the zero that would hide a missing mask in a sum."""
     dtype = pointers.get_element_ty()
     poison = interpreter.TensorHandle(np.full(pointers.data.shape, 77, interpreter._get_np_dtype(dtype)), dtype)
-    return _load(builder, pointers, mask, other or poison, *rest)
+    return _load(builder, pointers, mask, poison if other is None else other, *rest)
 
 
 def _reduce_by_halves(ops, operands):
     """Call the kernel's own combining function on whole halves of the tile, and not once for each element."""
-    (tile,) = operands
-    data = tile.handle.data
-    while data.shape[ops.axis] > 1:
-        halves = [ops.to_tensor(half, tile.dtype) for half in np.split(data, 2, ops.axis)]
-        data = ops.combine_fn.fn(*halves).handle.data
-    return [ops.to_tensor(data, tile.dtype)]
+    data = [tile.handle.data for tile in operands]
+    while data[0].shape[ops.axis] > 1:
+        pairs = [np.split(each, 2, ops.axis) for each in data]
+        halves = [_tensor(pair[side], tile) for side in (0, 1) for pair, tile in zip(pairs, operands, strict=True)]
+        results = ops.combine_fn.fn(*halves)
+        data = [result.handle.data for result in (results if isinstance(results, tuple) else [results])]
+    data = data if ops.keep_dims else [each.squeeze(ops.axis) for each in data]
+    return [_tensor(each, tile) for each, tile in zip(data, operands, strict=True)]
+
+
+def _tensor(data, like):
+    return tl.tensor(interpreter.TensorHandle(data, like.dtype), tl.block_type(like.dtype, list(data.shape)))
+
+
+def _wide_dot(builder, a, b, *rest):
+    """The interpreter would multiply the bits of bfloat16s as integers."""
+    a, b = (x if x.dtype.scalar == tl.float32 else _exact_cast(builder, x, tl.float32) for x in (a, b))
+    return _dot(builder, a, b, *rest)
 
 
 _INSTRUCTIONS = {
@@ -132,6 +151,8 @@ def _mended():
     with (
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_with_index),
         mock.patch.object(builder, "cast_impl", _exact_cast),
+        mock.patch.object(builder, "create_dot", _wide_dot),
+        mock.patch.object(triton.JITFunction, "__call__", _call_interpreted),
         mock.patch.object(builder, "create_masked_load", _poisoned_load),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
         mock.patch.multiple(tl, device_assert=_device_assert, inline_asm_elementwise=_instruction),
