@@ -76,7 +76,8 @@ class Reach:
                 if made_at.get(root, -1) < checkpoints[position]:
                     read_again.add(storages.get(root, root))
             if node.op == with_data:
-                root = roots.get(node.args[1], node.args[1])
+                replaced: Value = node.args[1]
+                root = roots.get(replaced, replaced)
                 if storages.get(root, root) in saved.keys() | read_again:
                     return True
             # Gradients in training don't depend on a norm's running statistics, or on its counter.
