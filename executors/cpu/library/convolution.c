@@ -8,6 +8,8 @@
 #define MOST_COLUMNS 256    // of a block of panels, which each band meets before the next band is read
 #define BLOCK_FLOATS 65536  // the same block's size, unless a single panel is larger
 #define DEEPEST 1152        // rows of a panel that a band's tiles go through in turn
+#define OWN_PIXELS \
+  192  // with as many for each thread, threads share out pixels, which stay in one cache between layers
 
 // Along one axis: evenly spaced outputs that use the same taps. The first reads `source` through `tap`.
 typedef struct {
@@ -190,7 +192,8 @@ int kernel(const convolution *m) {
   const i64 block_panels = least(MOST_COLUMNS / PANEL, most(1, BLOCK_FLOATS / panel_floats(m)));
 #pragma omp parallel num_threads(m->threads) if ((pixels + 24) * panels * (panel_floats(m) + 16 * PANEL) > 262144)
   {
-    const i64 parts = row_parts(pixels, panels, omp_get_num_threads(), 0.25f, block_panels);
+    const i64 team = omp_get_num_threads();
+    const i64 parts = pixels >= OWN_PIXELS * team ? team : row_parts(pixels, panels, team, 0.25f, block_panels);
     const range mine = my_share(parts * panels);
     for (i64 task = mine.begin, taken; task < mine.end; task += taken) {
       const i64 panel = task % panels, left = least(mine.end - task, panels - panel);
