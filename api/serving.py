@@ -23,6 +23,7 @@ from sferic.report import report_of
 from sferic.runtime import cache
 from sferic.stored import file
 from sferic.stored.dispatchers import LoadedFile, SavedReport, Saver
+from sferic.stored.packing import collector_paused
 from sferic.targets import compile_target
 
 T = TypeVar("T", bound=Callable[..., Any])
@@ -57,7 +58,8 @@ def load(path: str | os.PathLike[str], target: Any) -> Any:
     calls are traced as usual.
     """
     saved = file.read(path)
-    stored, binaries = (None, {}) if saved.change else pickle.loads(saved.body)
+    with collector_paused():
+        stored, binaries = (None, {}) if saved.change else pickle.loads(saved.body)
     loaded = LoadedFile(os.fspath(path), binaries)
     with cache.providing(binaries):
         compiled = compile_target(_uncompiled(target), Options.parse(saved.options))

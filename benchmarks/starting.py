@@ -13,7 +13,7 @@ import sferic
 from benchmarks.measure import seconds
 from benchmarks.workloads import WORKLOADS, Workload
 
-NAMES = ["smollm_generate_bf16", "smollm_prompt_bf16", "minilm_embed", "unet_infer"]
+NAMES = ["smollm_generate_bf16", "minilm_embed", "unet_infer"]
 
 
 def ready(workload: Workload, file: str | None) -> float:

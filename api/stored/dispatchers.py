@@ -20,6 +20,7 @@ from sferic.ir.errors import reraise_interruption, warn_or_raise
 from sferic.report import LoadEvent, Report
 from sferic.runtime import cache
 from sferic.stored.fingerprints import Unstorable, code_digest
+from sferic.stored.packing import collector_paused
 from sferic.stored.references import Unresolved
 from sferic.stored.variants import BoundGuards, StoredVariant, WaitingVariant, binaries_of, store
 
@@ -205,7 +206,7 @@ class SavedVariants:
         table = dispatcher.table
         if not self.waiting and table.entries is tried:
             return False
-        with table, cache.providing(self.file.binaries):
+        with table, cache.providing(self.file.binaries), collector_paused():
             if table.entries is not tried:  # another thread has just added one
                 return True
             if first_to_fit(table.variants, args, kwargs, []):

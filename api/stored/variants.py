@@ -24,7 +24,7 @@ from sferic.dispatch.variants import (
 )
 from sferic.frontends.bytecode import Refusal
 from sferic.frontends.guards.boundary import Boundary, Guard, GuardKind, same_value
-from sferic.frontends.guards.entry import EntryCode, Failure, TensorCheck
+from sferic.frontends.guards.entry import EntryCode, Failure, Failures, TensorCheck
 from sferic.frontends.guards.paths import Attribute, CallArgument, CallResult, Constant, Item, address_as_key
 from sferic.ir.errors import reraise_interruption
 from sferic.options import Options
@@ -89,7 +89,7 @@ def _packed_entry(guards: VariantGuards, references: References) -> bytes:
     entry = guards.entry
     names = {name: value for name, value in entry.globals.items() if name not in (*entry.tensor_checks, "__builtins__")}
     for value in names.values():
-        if isinstance(value, CONTAINERS):  # a copy would not do
+        if isinstance(value, CONTAINERS) and type(value) is not Failures:  # a copy would not do
             references.number(value)
     return pack(evolve(entry, globals=names), references, has_users_objects=True)
 
@@ -103,7 +103,7 @@ def _packed_recording(source: RecordedVariant, references: References) -> bytes:
 
 
 def _settled(entry: EntryCode, own: set[int | str]) -> frozenset[int]:
-    guards = {each.progress: each.explain for each in entry.globals.values() if type(each) is Failure}
+    guards = entry.globals["failures"].guard_at_line
     return frozenset(
         at for at, guard in guards.items() if type(guard) is Guard and not starts_at_argument(guard.path, own)
     )

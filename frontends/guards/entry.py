@@ -66,6 +66,16 @@ class Failure:
             return "a guard failed"
 
 
+class Failures(dict[int, Failure]):
+    """The failure of each guard, by its line. Few guards ever fail, so each is made when it is first needed."""
+
+    def __init__(self) -> None:
+        self.guard_at_line: dict[int, object] = {}
+
+    def __missing__(self, line: int) -> Failure:
+        return self.setdefault(line, Failure(self.guard_at_line[line], line))
+
+
 EntryCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -110,7 +120,7 @@ def make_entry(
     emitter.write(inputs, examples)
     emitter.globals.update(Failure=Failure, Miss=Miss, same=same_value, report=report)
     emitter.globals.update(missed=functools.partial(_missed, boundary.causes))
-    emitter.globals.update(raised=functools.partial(_raised, emitter.guard_at_line))
+    emitter.globals.update(raised=functools.partial(_raised, emitter.failures.guard_at_line))
     return EntryCode(
         emitter.define("sferic entry", compiler).__code__, emitter.globals, boundary.streams, emitter.tensor_checks
     )
@@ -222,7 +232,7 @@ class _EntryEmitter(_PathEmitter):
     def __init__(self, boundary: Boundary) -> None:
         super().__init__()
         self.boundary = boundary
-        self.guard_at_line: dict[int, object] = {}
+        self.failures = self.globals["failures"] = Failures()
         self.tensor_checks: dict[str, TensorCheck] = {}
 
     def write(self, inputs: Sequence[Value], examples: Sequence[Any]) -> None:
@@ -283,11 +293,9 @@ class _EntryEmitter(_PathEmitter):
     def require(self, violation: str, explanation: object, details: str = "") -> None:
         """Write a guard that fails if `violation` is true. A callable `explanation` is given the `details`."""
         line = len(self.lines) + 1
-        self.guard_at_line[line] = explanation if not callable(explanation) else "an input is there"
-        if details:
-            self.line(f"if {violation}: return Failure({self.constant(explanation)}, {line}, ({details},))")
-        else:
-            self.line(f"if {violation}: return {self.constant(Failure(explanation, line))}")
+        self.failures.guard_at_line[line] = "an input is there" if details else explanation
+        failure = f"Failure({self.constant(explanation)}, {line}, ({details},))" if details else f"failures[{line}]"
+        self.line(f"if {violation}: return {failure}")
 
     def check_signature(self) -> None:
         count, keywords = self.boundary.positional, self.boundary.keywords

@@ -80,6 +80,7 @@ def run(source):
 def as_a_new_process(monkeypatch):
     monkeypatch.setattr(loader, "_loaded", {})
     monkeypatch.setattr(loader, "_libraries", {})
+    monkeypatch.setattr(loader, "_latest", {})
     compilers._find.cache_clear()
 
 
@@ -101,6 +102,18 @@ def test_a_warm_cache_starts_no_process(install, monkeypatch):
     as_a_new_process(monkeypatch)
     checked(function, torch.randn(8))
     assert script.runs == built > 0
+
+
+def test_with_no_compiler_cached_kernels_run_and_torch_takes_the_others(install, monkeypatch):
+    script = install()
+    checked(function, torch.randn(8))
+    script.path.unlink()
+    as_a_new_process(monkeypatch)
+    assert sferic.explain(checked(function, torch.randn(8))).kernels
+    fast = sferic.compile(trace(torch.cos, torch.randn(8)))
+    with pytest.warns(SfericWarning, match="was not found"):
+        assert_matches(fast, torch.cos, torch.randn(8))
+    assert not sferic.explain(fast).kernels
 
 
 def test_another_compiler_or_processor_builds_again(install, monkeypatch):
