@@ -21,7 +21,7 @@ class SegmentReport(Report):
     """It counts one segment's calls, and adds its events to the function's."""
 
     whole: Report = field(kw_only=True)
-    op_error: tuple[FallbackEvent, Hashable] | None = None
+    warning: tuple[FallbackEvent, Hashable] | None = None
 
     @property
     def calls(self) -> int:
@@ -36,9 +36,12 @@ class SegmentReport(Report):
         return self.whole.may_trace
 
     def run_fallback(self, eager: Callable[[], Any], event: FallbackEvent, key: Hashable = None) -> Any:
-        """The warning waits for the end of the call, which may well raise the op's own error."""
-        self.op_error = event, key
+        self.warn_once(event, key)
         return eager()
+
+    def warn_once(self, event: FallbackEvent, key: Hashable = None) -> None:
+        """It waits for the end of the call. An error raised now would reach the handlers of a frame that is behind."""
+        self.warning = event, key
 
 
 def make_plan(report: Report, dispatcher_class: type[Dispatcher]) -> Plan:
@@ -55,7 +58,7 @@ def make_plan(report: Report, dispatcher_class: type[Dispatcher]) -> Plan:
             if entry is None:
                 driver.traced = True
                 driver.fell_back |= result is UNCOMPILED or own.fallbacks > fallbacks
-                driver.op_error, own.op_error = own.op_error or driver.op_error, None
+                driver.warning, own.warning = own.warning or driver.warning, None
             driver.program = own.last or driver.program
             return result
 
@@ -88,6 +91,6 @@ def run_split(function: Callable[..., Any], plan: Plan, report: Report, args: Ar
         else:
             report.hits += 1
         report.last = driver.program
-    if driver.op_error:
-        report.warn_once(*driver.op_error)
+    if driver.warning:
+        report.warn_once(*driver.warning)
     return result

@@ -110,6 +110,8 @@ class Plan:
         """A recording has just stopped. If that is no reason to fall back, put a barrier in each open frame."""
         traced = vm.segment
         opacity = max(refusal.opacity, Opacity.UNKNOWN) if traced and not vm.is_past_limit() else refusal.opacity
+        if traced and not vm.frames and opacity is Opacity.UNKNOWN:  # an object that lives across an accepted barrier
+            opacity = Opacity.REQUIRED
         if refusal.transient or opacity < self.accepted:
             return False
         self._note_work(vm)
@@ -170,7 +172,7 @@ class Driver:
         self.plan = plan
         self.traced = self.fell_back = False  # some segment was, or did
         self.program: Any = None  # of the last segment
-        self.op_error: Any = None  # the warning to give if an op has raised, and yet the call returns
+        self.warning: Any = None  # of a segment that fell back, to be given if the call returns
 
     def run(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         vm, start = Interpreter.driven(self), time.thread_time()

@@ -111,6 +111,8 @@ def _reset_unless_done(variable: Any, token: Any) -> None:
 @rule(contextvars.ContextVar.reset)
 def _reset_variable(vm: Interpreter, callee: Any, variable: Any, token: Any, /) -> Any:
     stack = _settings(vm).get(variable)
+    if not stack and vm.segment:
+        vm.refuse("it resets a context variable that it has set before an opaque call", opacity=Opacity.REQUIRED)
     if not stack or stack[-1].token is not token:
         return DECLINE
     variable.reset(token)

@@ -1,6 +1,7 @@
 """Opaque calls are made for real, once and in their place, and the work around them is compiled."""
 
 import contextlib
+import contextvars
 import io
 import sys
 import threading
@@ -275,6 +276,44 @@ def test_a_marked_function_runs_on_every_call_even_when_strict(mark):
     fast, x = settled(lambda x: probe(x.sin()).cos(), torch.ones(3), strict=True), torch.randn(3)
     assert_same(served(fast, x), (x.sin() + 1).cos())
     assert frames == ["probe"] * 6
+
+
+LEVEL = contextvars.ContextVar("level", default=0)
+
+
+def at_level(function, x):
+    y = x * 2
+    token = LEVEL.set(3)
+    try:
+        return function(y)
+    finally:
+        LEVEL.reset(token)
+
+
+def test_strict_allows_a_context_variable_around_a_marked_call():
+    marked, x = sferic.opaque(lambda h: h + LEVEL.get()), torch.randn(3)
+    fast = settled(lambda x: at_level(lambda y: marked(y.sin()).cos(), x), x, strict=True)
+    assert_same(served(fast, x), ((x * 2).sin() + 3).cos())
+    assert LEVEL.get() == 0
+
+
+def test_strict_raises_for_a_later_segment_only_once_the_call_has_finished():
+    marked, log = sferic.opaque(torch.neg), []
+
+    def function(x):
+        try:
+            return marked(x.sin()).cos() * checksum(x)
+        except Exception:
+            log.append("handler")
+        finally:
+            log.append("finally")
+
+    fast = without_kernels(function, strict=True)
+    with contextlib.suppress(sferic.SfericError):  # the first call may only find the marked one
+        fast(torch.ones(2))
+    with pytest.raises(sferic.SfericError, match="numpy"):
+        fast(torch.ones(2))
+    assert log == ["finally"] * 2
 
 
 def test_opaque_wants_a_function():
