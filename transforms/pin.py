@@ -9,6 +9,7 @@ from attrs import evolve
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph, Node, producers, users
 from sferic.ir.operators import prims
+from sferic.ir.ops.autograd import grad_via
 from sferic.ir.ops.memory import conform, depends_on_layout, own
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.storage import storages, written_inputs
@@ -56,7 +57,7 @@ def owned_already(graph: Graph) -> set[Value]:
         if node.op.name == own.name:
             value: Value = node.args[0]
             root = roots.get(value, value)
-            is_fresh = root in made_by and made_by[root].op.name not in ("prims.constant", own.name)
+            is_fresh = root in made_by and made_by[root].op.name not in ("prims.constant", own.name, grad_via.name)
             if is_fresh and root not in taken and (value is root or _covers(node.output, root)):
                 taken.add(root)
                 free.add(node.output)

@@ -86,3 +86,11 @@ def test_a_view_that_a_write_gave_a_history_can_retain_its_gradient():
 
     calls = [(torch.zeros(3, 2), torch.randn(2, requires_grad=True)) for _ in range(3)]
     follow_eager(fill, calls, hits=2, use=use, executors=["torch"])
+
+
+def test_a_detached_copy_of_a_returned_view_has_its_own_memory():
+    fast = sferic.compile(lambda x: (row := x[1:], row.detach().clone()), executors=["torch"])
+    for _ in range(2):
+        row, copied = fast(torch.ones(3, requires_grad=True))
+        assert copied.data_ptr() != row.data_ptr()
+    assert sferic.stats(fast).hits == 1
