@@ -1,12 +1,13 @@
 """Fixed C kernels for what fusion can't express: matrix products, attention, convolution and recurrent layers.
 
-This file is the library's part in each step of the `cpu` executor: `prepare`, `declines`, `fuse`, `absorb`,
-`freeze` and `build`.
+This file is the library's part in each step of the `cpu` executor: `arrange`, `training_form`, `prepare`, `declines`,
+`fuse`, `absorb`, `freeze` and `build`.
 
 - `matmul.py`, `attention.py`, `convolution.py`, `pooling.py` and `recurrence.py` each turn a node into a C call, or say
   why torch should run it. `attention_few.py` does so for a step of decoding, and takes in the growth of its cache.
 - `quantized.py` has the products with integer weights.
-- `layout.py` makes convolutions channels-last, and `images.py` describes such tensors to kernels.
+- `layout.py` makes convolutions channels-last, and `images.py` describes such tensors to kernels. `filters.py`
+  describes their weights, and `weight_gradient.py` makes the call for a weight's gradient.
 - `absorption.py` merges the fusions beside a kernel into it, and `fused.py` makes block functions of them.
 - `sources.py` reads the C files.
 """
