@@ -148,7 +148,7 @@ def test_kernels_build_side_by_side(toolchain, monkeypatch, tmp_path):
     kind, _ = toolchain
     executor = planner(kind, "meta")
     executor.compile = kind().compile
-    sources_of(executor, lambda *xs: [x.softmax(0) for x in xs], *(blank(2**n) for n in range(9, 13)))
+    sources_of(executor, lambda *xs: [x.softmax(1) for x in xs], *(blank(4096, 2**n) for n in range(9, 13)))
     assert len(executor._binaries) == 4
 
 
