@@ -36,7 +36,8 @@ def convert_masks(graph: Graph, device_type: str, takes: Callable[[Node], bool])
             converted.clear()
         if (mask := mask_of(node)) is None:
             return None
-        key = mask, tuple(x.type for x in node.args[:3]), argument_key(node.args[4:])
+        # All that the choice of a kernel depends on.
+        key = mask, tuple((x.dtype, x.shape, x.strides[-1]) for x in node.args[:3]), argument_key(node.args[4:])
         if key not in converted:
             converted[key] = (
                 _with_infinities(mask) if takes(node) else additive_mask(*node.args) if counts[mask] > 1 else None

@@ -33,6 +33,7 @@ from sferic.ir.facts import assuming, known_at_least
 from sferic.ir.graph import Graph, Node, producers
 from sferic.ir.ops.layouts import broadcasts_plainly
 from sferic.ir.sizes import Dim, evaluate
+from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
 ROWS = 16  # of the smallest product that tensor cores take
@@ -53,7 +54,10 @@ def declines_attention(node: Node) -> str | None:
     if not isinstance(queries, int) or queries > ROWS:
         return f"it takes attention only for at most {ROWS} queries"
     fixed = (query.shape[3], width, heads, query.shape[1], key.shape[1], value.shape[1])
-    if not all(isinstance(size, int) for size in fixed) or max(fixed[:2]) > MOST_FEATURES[query.dtype.itemsize]:
+    if (
+        not all(isinstance(size, int) for size in fixed)
+        or max(map(size_hint, fixed[:2])) > MOST_FEATURES[query.dtype.itemsize]
+    ):
         return "the heads or features vary, or there are too many features"
     if not all(known_at_least(size, 1) for size in (batch, queries, keys, *fixed)):
         return "an operand may be empty"

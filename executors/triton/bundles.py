@@ -20,6 +20,7 @@ from sferic.ir.rewriting import wrap
 from sferic.ir.sizes import Dim
 from sferic.ir.storage import storages
 from sferic.ir.types import size_hint
+from sferic.ir.values import Value
 
 MOST_KERNELS = 32
 MOST_VALUES = 256  # a launch takes 4 KB of arguments
@@ -51,7 +52,7 @@ def form_bundles(graph: Graph, executor: str, schedule: Callable[[Node], GpuSche
     nodes: list[Node] = []
     members: list[Node] = []
     behind: list[Node] = []  # the views of the members' results
-    touched, written, kinds = set(), set(), set()
+    touched, written, kinds = set[Value](), set[Value](), set[tuple[object, ...]]()
 
     def close() -> None:
         outputs = [value for member in members for value in member.outputs]

@@ -139,7 +139,7 @@ class ProductWriter(TritonWriter):
         by_span: dict[str, list[int]] = defaultdict(list)
         for at, term in terms.items():
             by_span[term.span].append(at)
-        results = {}
+        results: dict[int, TileValue] = {}
         for span, steps in by_span.items():
             results |= {at: TileValue(self.fresh_name(), torch.float32, span.replace("r", "")) for at in steps}
             names, operands = (", ".join(values[at].text for at in steps) for values in (results, terms))

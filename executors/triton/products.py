@@ -158,7 +158,8 @@ class _ProductLowering(LoopLowering):
             )
             for point in self._points(is_reduced=False)
         ]
-        slots = {self.parameters.get(self._bulk(product.weight)) for product in map(product_of, graph.nodes) if product}
+        bulks = [self._bulk(product.weight) for product in map(product_of, graph.nodes) if product]
+        slots = {self.parameters[value] for value in bulks if value is not None}
         self.weights = {at: s for at, s in enumerate(self.steps) if isinstance(s, Load) and s.parameter in slots}
 
     def _points(self, is_reduced: bool) -> list[Point]:
@@ -183,7 +184,7 @@ class _ProductLowering(LoopLowering):
 
     def _compute(self, value: Value, point: Point, guard: int | None) -> Computation:
         node = self.producers.get(value)
-        product = node and product_of(node)
+        product = None if node is None else product_of(node)
         if node is None or not (product or reduced_dims(node)):
             return (yield from super()._compute(value, point, guard))
         self.fits &= guard is None and all(index.axes.isdisjoint(self.reduced) for index in point)
