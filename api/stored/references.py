@@ -153,6 +153,8 @@ class References:
             return Route(_operator, (str(thing),))
         if cls in (torch.dtype, torch.layout, torch.memory_format, torch.qscheme):
             return Route(_imported, tuple(str(thing).split(".")))
+        if thing is torch.default_generator:
+            return Route(_imported, ("torch", "default_generator"))
         if cls is re.Pattern and not installed:
             return Route(re.compile, (thing.pattern, thing.flags))
         if issubclass(cls, BuiltinFunctionType):

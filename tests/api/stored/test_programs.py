@@ -46,6 +46,18 @@ def test_a_cached_program_trains_and_can_be_explained_and_profiled(runs):
     assert "cpu::" in sferic.explain(restored, profile=lambda: restored(*args))
 
 
+def test_a_cached_program_draws_from_torchs_generator_and_is_not_linked_again(runs, monkeypatch):
+    def drop(x):
+        return torch.nn.functional.dropout(x) * 2
+
+    second_call(drop, torch.ones(50))
+    monkeypatch.setattr(pipeline, "build", None)
+    fast = sferic.compile(drop, executors=["torch"])
+    for _ in range(3):
+        assert_call_matches(drop, fast, torch.ones(50))
+    assert sferic.stats(fast).hits == 2
+
+
 def test_each_constant_type_and_option_has_a_program_of_its_own(runs):
     x = torch.ones(2, dtype=torch.int32)
     for number in 1, 1.0, True, 0.0, -0.0:
