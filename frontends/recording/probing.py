@@ -148,7 +148,7 @@ class Probe:
         if _FACTORS.search(overload.name()) and any(size in self._sizes for size in tensors[0].shape[-2:]):
             raise Diverged("the formulas of a factorization differ between tall and wide matrices")
         is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if overload is _functorch.LAZY_ZEROS or (overload.is_view and is_zero_tensor(tensors[0])):
+        if overload is _functorch.LAZY_ZEROS or (overload.is_view and any(map(is_zero_tensor, tensors))):
             # Formulas look for these, and they need no memory.
             result = overload(*args, **kwargs)
         else:
