@@ -10,12 +10,12 @@ From the top down, each importing only from those below it (the interpreter is p
     driver.py         runs a function that makes opaque calls, and learns where to split it
     segments.py       a function's barriers, and the segments between them
     loops.py          lets a segment go round a loop that began before it
+    rules/            what to do for each callable that isn't interpreted. Its docstring says how to add a rule
     backward.py       records a backward that the call runs, with the hooks and `Function`s that it calls
     subclass_gradients.py  the gradients in it that are tensor subclasses
     shared_memory.py  the views of such tensors that no node shows
     histories.py      what is left of autograd's graph after such a call
     recipes.py        how later calls rebuild the fresh objects that outlive the call
-    rules/            what to do for each callable that isn't interpreted. Its docstring says how to add a rule
     control.py        instructions: jumps, calls, generators, exceptions, imports and `match`
     instructions.py   instructions: variables, containers and operators
     interpreter.py    the loop over instructions, exceptions, and refusals
@@ -23,6 +23,7 @@ From the top down, each importing only from those below it (the interpreter is p
     protocols/        attributes, items, operators, iteration and text, step by step as CPython does them
     number_lists.py   outside lists of numbers that the guards turn into tensors
     lookups.py        look-ups with a changing key, which the guards repeat
+    op_bodies.py      whether a custom op's Python body deals with state outside itself
     settings.py       pure functions that turn out to read the locale or another setting
     containers.py     guards and effects for outside dicts, lists, deques and sets
     outside.py        the path of each outside object, with the call's guards, inputs and effects

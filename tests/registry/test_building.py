@@ -1,5 +1,6 @@
 """A kernel that can't be built or loaded costs its executor that node, and no more."""
 
+import re
 import subprocess
 
 import pytest
@@ -11,6 +12,7 @@ import sferic
 from sferic.executors import cpu
 from sferic.executors.fusion import FusingExecutor
 from sferic.ir import aten, evaluate
+from tests.support.eager import follow_eager
 from tests.support.gpu.targets import PYTHON, executor, needs_cuda, on_host
 
 
@@ -87,11 +89,15 @@ def test_the_successor_writes_where_the_kernel_should_have(when):
 
 def test_one_kernel_of_a_merged_run_fails(monkeypatch):
     fusion_call = cpu.fusion_call
-    monkeypatch.setattr(cpu, "fusion_call", lambda node: 1 / 0 if has(node, "tanh") else fusion_call(node))
-    fast = sferic.compile(layers, executors=["cpu"])
+    monkeypatch.setattr(cpu, "fusion_call", lambda node: 1 / 0 if has(node, "exp") else fusion_call(node))
+
+    def function(x, weight):
+        return ((x @ weight).softmax(-1) @ weight).sum(-1).sin()
+
     with pytest.warns(sferic.SfericWarning, match="'cpu' failed while building region.fusion") as caught:
-        trains_as_eager(fast, (3, 3))
-    assert len(caught) == 1 and any("sin" in name for name in sferic.explain(fast).kernels)
+        fast = follow_eager(function, [(torch.randn(32, 64), torch.randn(64, 64)) for _ in range(2)], executors=["cpu"])
+    kernels = "".join(sferic.explain(fast).kernels.values())
+    assert len(caught) == 1 and re.search(r"(\b|_)sin\w*\(", kernels) and not re.search(r"(\b|_)exp\w*\(", kernels)
 
 
 def test_a_pattern_that_fails_is_run_as_its_ops():

@@ -80,7 +80,8 @@ def test_generation_takes_at_most_five_traces(build, settings):
             torch.manual_seed(length)
             tokens.append(runner.generate(ids, attention_mask=mask, max_new_tokens=6, pad_token_id=0, **settings))
         assert torch.equal(*tokens)
-    assert sferic.stats(fast).traces <= 5 and sferic.stats(fast).hits >= 13
+    of_encoder = 2 * model.config.is_encoder_decoder
+    assert sferic.stats(fast).traces <= 5 + of_encoder and sferic.stats(fast).hits >= 13
 
 
 def test_a_string_that_is_only_passed_on_needs_no_variant(capsys):

@@ -43,8 +43,8 @@ def test_generation_gives_eagers_tokens(build, rows, settings):
             torch.manual_seed(length)
             tokens.append(run.generate(ids, attention_mask=mask, max_new_tokens=6, **settings))
         assert torch.equal(*tokens)
-    stats = sferic.stats(compiled)
-    assert stats.traces <= 5 and stats.hits >= 13 and not stats.fallbacks, sferic.explain(compiled)
+    stats, of_encoder = sferic.stats(compiled), 2 * model.config.is_encoder_decoder
+    assert stats.traces <= 5 + of_encoder and stats.hits >= 13 and not stats.fallbacks, sferic.explain(compiled)
 
 
 def test_training_over_fifty_lengths():

@@ -102,7 +102,7 @@ def broken(*_, **__):
         (recipes.Recipes, "operand"),
         (sys.modules[capture.__module__], "overlap_groups"),
         (variants, "make_entry"),
-        (variants.pipeline, "build"),
+        (variants.programs, "build"),
     ],
 )
 def test_a_fault_at_any_stage(owner, name, monkeypatch):
