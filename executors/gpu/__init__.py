@@ -5,7 +5,7 @@
 - `writer.py` writes a stage as operations on tiles, with `addressing.py` and `numerics.py`. `triton/` and `cupy/` give
   only the syntax and the library calls that `source.py` asks for.
 - `launcher.py` is what a program calls.
-- `masks.py` converts attention masks before any op is claimed.
+- `masks.py` converts attention masks, and `padding.py` pads matrix products, before any op is claimed.
 """
 
 import abc
@@ -21,6 +21,7 @@ import torch
 from sferic.executors.fusion import FusingExecutor, Limits, lower
 from sferic.executors.gpu.launcher import GpuLauncher, Launch
 from sferic.executors.gpu.masks import convert_masks
+from sferic.executors.gpu.padding import pad_products
 from sferic.executors.gpu.source import KernelSource
 from sferic.executors.gpu.stages import LaunchStage
 from sferic.executors.gpu.tiling import LONGEST_CROSSWISE, GpuSchedule, Hardware, LoopSchedule, Tile
@@ -84,6 +85,7 @@ class GpuExecutor(FusingExecutor, abc.ABC):
         return Hardware(properties.name, 10 * properties.major + properties.minor, properties.multi_processor_count)
 
     def prepare(self, graph: Graph) -> Graph:
+        graph = pad_products(graph, self.device_type)
         return convert_masks(graph, self.device_type, lambda node: self.declines(node) is None)
 
     def declines(self, node: Node) -> str | None:
