@@ -134,6 +134,16 @@ def holders(storage: torch.UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata))
 
 
+_sent_storages = private("torch.multiprocessing.reductions:shared_cache")
+
+
+def any_sent(storages: list[torch.UntypedStorage]) -> bool:
+    """Whether one has gone through `torch.multiprocessing`, so that another process may hold it."""
+    return bool(_sent_storages) and not {x._cdata for x in storages}.isdisjoint(
+        sent.cdata for sent in list(_sent_storages.values())
+    )
+
+
 def weight_version(tensor: Tensor) -> int | None:
     """What changes when a weight is written to. An inference tensor counts no writes, so one that is merely marked
     static, as a cache is, can't pass for a weight and gives None.
@@ -157,9 +167,41 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 # --- CUDA
 
 
-def raw_stream(device: int) -> int:
-    """The handle of torch's current stream, without the microseconds that a `torch.cuda.Stream` costs."""
-    return int(_C._cuda_getCurrentRawStream(device))
+# These spare the microseconds that their public forms cost. A build without CUDA lacks them.
+raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", None)  # type: ignore[assignment]
+empty_on_current_gpu: Allocator = private("torch._C:_dynamo.guards._empty_strided_cuda")
+
+
+@contextlib.contextmanager
+def allocating_in(pool: tuple[int, int], device: torch.device, keep: bool = False) -> Iterator[None]:
+    """This thread allocates in the pool, during a capture too. With `keep`, the pool lasts until `release_pool`."""
+    _C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    try:
+        yield
+    finally:
+        _C._cuda_endAllocateToPool(device.index, pool)
+        if not keep:
+            release_pool(pool, device)
+
+
+def release_pool(pool: tuple[int, int], device: torch.device) -> None:
+    _C._cuda_releasePool(device.index, pool)
+
+
+def before_record_stream(note: Callable[[Tensor, torch.Stream], None]) -> object:
+    """Tell `note` of each call of `record_stream`, for as long as the result lives."""
+    key = _C.DispatchKey.BackendSelect  # every call passes it, and torch has no kernel of this op there
+
+    def kernel(keys: Any, tensor: Tensor, stream: torch.Stream) -> None:
+        note(tensor, stream)
+        torch.ops.aten.record_stream.default.redispatch(keys.remove(key), tensor, stream)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("record_stream", kernel, key.name, with_keyset=True)
+    for lazy in ("Conjugate", "Negative"):  # their fallback would record on a copy, and can't follow a Python kernel
+        library.impl("record_stream", torch.library.fallthrough_kernel, lazy)
+    return library
 
 
 def release_blas_workspaces() -> None:

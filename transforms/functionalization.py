@@ -25,6 +25,7 @@ from sferic.ir.rewriting import as_tuple, inline, rewrite
 from sferic.ir.saves import saves_of_applied, saves_of_item
 from sferic.ir.storage import returns_history, written_inputs
 from sferic.ir.values import Argument, Value, map_values, values_in
+from sferic.transforms import fused_optimizers
 from sferic.transforms.aliases import AliasTable
 from sferic.transforms.write_back import emit_write_back
 
@@ -72,6 +73,9 @@ class _Functionalizer:
             checkpoints += (node.op == begin_checkpoint) - (node.op == end_checkpoint)
             if node.op in traits.maps_over_lists and (calls := _unroll_foreach(node)):
                 self.foreach(node, [Node(op, args, (), node.source, writes=writes_of(op)) for op, args in calls])
+            elif fused_optimizers.is_fused_step(node):
+                for target, new in fused_optimizers.updates(node, self.table.read):
+                    self.table.write(self.table.alias(target), new, bumps_version=False)
             elif node.writes:
                 self.mutation(node)
             elif node.op == leaf:

@@ -1,6 +1,7 @@
 """Calling a kernel: planning its launches for the sizes and addresses at hand, and allocating its results."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -19,6 +20,7 @@ from sferic.ir.regions import Region
 from sferic.ir.sizes import Dim, evaluate, substitute, symbol
 from sferic.ir.types import size_hint
 from sferic.registry.indirect import IndirectCall, Slot
+from sferic.runtime._torch import current_device, empty_on_current_gpu
 
 # Takes the grid, and a value for each of the source's parameters: an address, an int or a float.
 Launch: TypeAlias = Callable[[tuple[int, int], Sequence[int | float]], None]
@@ -46,18 +48,18 @@ class _BoundLaunch:
 
     launch: Launch
     grid: tuple[int, int]
-    slots: tuple[int, ...]
+    pick: Callable[[Sequence[Any]], tuple[Any, ...]]  # its slots, from all
     dims: tuple[int, ...]
 
     def __call__(self, values: Sequence[int | float]) -> None:
-        self.launch(self.grid, [*[values[slot] for slot in self.slots], *self.dims])
+        self.launch(self.grid, self.pick(values) + self.dims)
 
 
 @frozen
 class _LaunchPlan:
-    """What a call allocates and launches for given sizes and alignment. `layouts` has outputs, then scratch tensors."""
+    """What a call allocates and launches for given sizes and alignment."""
 
-    layouts: tuple[_Allocation, ...]
+    tensors: tuple[tuple[_Allocation, int | None], ...]  # outputs, then scratch; each with the argument it overwrites
     calls: tuple[_BoundLaunch, ...]
 
 
@@ -68,6 +70,7 @@ class GpuLauncher:
         assert isinstance(node.op, Region)
         self.loader, self.schedule = loader, schedule
         self.device = node.outputs[0].device
+        self._index = self.device.index if self.device.type == "cuda" else None
         self.hardware = loader.hardware(self.device)
         inputs = node.op.graph.inputs
         self._types = [output.tensor for output in node.outputs]
@@ -94,17 +97,21 @@ class GpuLauncher:
         for at, kind in self._numbers:
             values[at] = kind(args[at])
         unaligned = self._unaligned(args) if low_bits % ALIGNMENT else _ALL_ALIGNED
-        key = (unaligned, *[values[at] for at in self._symbols.values()])
+        key = (unaligned, *[values[at] for at in self._symbols.values()]) if self._symbols else (unaligned,)
         plan = self._plans.get(key) or self._plan(key, values)
-        tensors = [
-            args[self._aliases[k]] if k in self._aliases else self._allocate(layout)
-            for k, layout in enumerate(plan.layouts)
-        ]
+        is_current = self._index is not None and current_device() == self._index
+        tensors = []
+        for layout, overwritten in plan.tensors:
+            if overwritten is not None:
+                tensor = args[overwritten]
+            else:
+                tensor = empty_on_current_gpu(*layout) if is_current else self._allocate(layout)
+            tensors.append(tensor)
+            values.append(tensor.data_ptr())
         for k, at in self._copies:
             tensors[k].copy_(args[at])
-        values += [tensor.data_ptr() for tensor in tensors]
         for call in plan.calls:
-            call(values)
+            call.launch(call.grid, call.pick(values) + call.dims)
         return tuple(tensors[: len(self._types)])
 
     @property
@@ -167,14 +174,16 @@ class GpuLauncher:
             launches = [self._tuned(tiling, launch, trial) for launch in launches]
         if len(self._plans) >= MOST_PLANS:
             self._plans.clear()
-        plan = self._plans[key] = _LaunchPlan(tuple(layouts), tuple(self._bind(tiling, launch) for launch in launches))
+        tensors = tuple((layout, self._aliases.get(k)) for k, layout in enumerate(layouts))
+        plan = self._plans[key] = _LaunchPlan(tensors, tuple(self._bind(tiling, launch) for launch in launches))
         return plan
 
     def _bind(self, tiling: Tiling, launch: PlannedLaunch) -> _BoundLaunch:
         source = self.loader.source(launch.stage, launch.tile)
         slots = tuple(parameter.slot for parameter in source.parameters if parameter.slot is not None)
         dims = tuple(evaluate(parameter.dim, tiling.sizes) for parameter in source.parameters[len(slots) :])
-        return _BoundLaunch(self.loader.launch(source, self.device), launch.grid, slots, dims)
+        pick = operator.itemgetter(*slots) if len(slots) > 1 else lambda values: tuple([values[at] for at in slots])
+        return _BoundLaunch(self.loader.launch(source, self.device), launch.grid, pick, dims)
 
     def _tuned(self, tiling: Tiling, launch: PlannedLaunch, values: Sequence[Any]) -> PlannedLaunch:
         stage = launch.stage

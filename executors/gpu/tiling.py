@@ -108,7 +108,7 @@ class LoopSchedule:
         work, sizes, processors = unsplit(self.kernel), facts.sizes, facts.hardware.processors
         stage = work.stages[0]
         rows, columns = (evaluate(stage.extent(axes), sizes) for axes in (stage.rows, stage.columns))
-        tile = _tile(stage, sizes)
+        tile = tile_for(stage, sizes)
         parts = 1
         if stage.crosswise:
             # Each block leaves a row of partial sums, so there are only as many as can run at once.
@@ -116,13 +116,13 @@ class LoopSchedule:
         elif stage.is_split:
             parts = max(1, min(ceil_div(columns, tile.columns), 65535))
         elif tile.looped and rows and (shared := split(self.kernel)) is not None:
-            tile = _tile(shared.stages[0], sizes)
+            tile = tile_for(shared.stages[0], sizes)
             parts = max(1, min(BLOCKS * processors // ceil_div(rows, tile.rows), columns // (4 * tile.columns)))
             work = shared if parts > 1 else work
         facts = evolve(facts, sizes={**sizes, PARTS.text: parts})
         launches = []
         for stage in work.stages:
-            tile = _tile(stage, facts.sizes)
+            tile = tile_for(stage, facts.sizes)
             stage = with_online_softmax(stage) if tile.looped else stage
             tile = _with_lead(stage, describe(stage, tile, facts), facts.sizes)
             launches.append(PlannedLaunch(stage, tile, grid_of(stage, tile, facts.sizes)))
@@ -148,7 +148,7 @@ def only_grows(size: Dim) -> bool:
     return rises and (lower_bound(size) or 0) >= 1
 
 
-def _tile(stage: LaunchStage, sizes: Mapping[str, int]) -> Tile:
+def tile_for(stage: LaunchStage, sizes: Mapping[str, int]) -> Tile:
     """The heuristic's tile for a stage."""
     # Of symbolic sizes, only a reduced row's length counts, and only its power of two: so few need a new kernel.
     most_rows, most_columns = (next_power_of_two(stage.extent(axes)) for axes in (stage.rows, stage.columns))

@@ -15,6 +15,7 @@ from sferic.executors.gpu.source import KernelSource
 from sferic.executors.gpu.tiling import WARP, GpuSchedule, Tile
 from sferic.executors.triton import cache_files, decoding
 from sferic.executors.triton.bundles import form_bundles
+from sferic.executors.triton.multi_tensor import form_multi_tensor_kernels
 from sferic.executors.triton.writer import TritonWriter, divisor_of, signature
 from sferic.ir.definitions import Rule
 from sferic.ir.emitter import compile_python
@@ -25,7 +26,7 @@ from sferic.ir.ops.normalization import below_peak
 from sferic.ir.ops.terms import Term, positions, term, unsqueezed, where
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value
-from sferic.runtime._torch import raw_stream
+from sferic.runtime._torch import current_device, raw_stream
 
 __all__ = ["TritonExecutor", "executor"]
 
@@ -50,6 +51,7 @@ class TritonExecutor(GpuExecutor, built_in=True):
         return decoding.fuse(graph, self, super().fuse)
 
     def finish(self, graph: Graph) -> Graph:
+        graph = form_multi_tensor_kernels(graph, self.name, self.schedule)
         return form_bundles(graph, self.name, self.schedule)
 
     def schedule(self, node: Node) -> GpuSchedule:
@@ -91,10 +93,16 @@ class TritonExecutor(GpuExecutor, built_in=True):
         with torch.cuda.device(device.index):
             kernel[1, 1, 1]  # this loads it, for which Triton needs a C compiler
         _loaded.add(kernel)
+        run, index = kernel.run, device.index
 
         def launch(grid: tuple[int, int], values: Sequence[int | float]) -> None:
-            with torch.cuda.device(device.index):
-                kernel[(*grid, 1)](*values, stream=raw_stream(device.index))
+            """`kernel[grid]` would take twice as long, to prepare for hooks."""
+            if current_device() != index:
+                with torch.cuda.device(index):
+                    return launch(grid, values)
+            x, y = grid
+            run(x, y, 1, raw_stream(index), kernel.function, kernel.packed_metadata, None, None, None, *values)
+            return None
 
         return launch
 

@@ -23,6 +23,7 @@ from sferic.executors.triton.attention import AttentionStage, declines_attention
 from sferic.executors.triton.attention_writer import write_attention
 from sferic.executors.triton.bundles import BundleSchedule, BundleStage, defer_counters, write_bundle
 from sferic.executors.triton.cache_writes import merge_cache_writes, wrap_cache_writes
+from sferic.executors.triton.multi_tensor import MultiTensorStage, write_multi_tensor
 from sferic.executors.triton.product_groups import wrap_products
 from sferic.executors.triton.product_writer import ProductSchedule, writer_for
 from sferic.executors.triton.products import declines_product, lower_product, product_of
@@ -97,7 +98,7 @@ def _graph(node: Node) -> Graph:
 def schedule(node: Node) -> GpuSchedule:
     graph = _graph(node)
     if isinstance(node.op, RunRegion):
-        return BundleSchedule.of(graph, schedule)
+        return MultiTensorStage.of(graph, schedule) or BundleSchedule.of(graph, schedule)
     if not any(map(covers, graph.nodes)):
         return LoopSchedule(lower(node))
     if graph.nodes[-1].op.name == ATTENTION:
@@ -109,6 +110,8 @@ def schedule(node: Node) -> GpuSchedule:
 
 
 def write(stage: Any, tile: Tile) -> KernelSource:
+    if isinstance(stage, MultiTensorStage):
+        return write_multi_tensor(stage, tile)
     if isinstance(stage, AttentionStage):
         return write_attention(stage, tile)
     return write_bundle(stage, tile) if isinstance(stage, BundleStage) else writer_for(stage)(stage, tile).write()

@@ -86,15 +86,22 @@ def divisor_of(parameter: LaunchParameter, tile: Tile) -> int | None:
 def kernel_source(name: str, launch: LaunchSignature, helpers: Iterable[str], body: Sequence[str]) -> KernelSource:
     """A module with one kernel. `helpers` stand in front of it."""
     passed, listed = launch.divided()
-    lines = [f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in passed)}):"]
-    for at, parameter in enumerate(listed):
-        kind = "tl.int8" if parameter.dtype == torch.bool else TYPES[parameter.dtype][0]
-        kind = f"tl.pointer_type({kind})" if parameter.is_tensor else kind
-        text = f"tl.load(table + {at}).to({kind}{', bitcast=True' * (kind == 'tl.float64')})"
-        divisor = divisor_of(parameter, launch.tile)
-        lines.append(f"    {parameter.name} = {f'tl.multiple_of({text}, {divisor})' if divisor else text}")
-    text = "\n\n".join([HEADER, *dict.fromkeys(helpers), "\n".join([*lines, *body, ""])])
-    return KernelSource(name, text, passed, launch.tile, listed)
+    words = [f"    {each.name} = {table_word(each, str(at), launch.tile)}" for at, each in enumerate(listed)]
+    return KernelSource(name, module_text(name, passed, helpers, [*words, *body]), passed, launch.tile, listed)
+
+
+def module_text(name: str, parameters: Sequence[LaunchParameter], helpers: Iterable[str], body: Sequence[str]) -> str:
+    header = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in parameters)}):"
+    return "\n\n".join([HEADER, *dict.fromkeys(helpers), "\n".join([header, *body, ""])])
+
+
+def table_word(parameter: LaunchParameter, place: str, tile: Tile) -> str:
+    """The expression that reads a parameter from this place in the table."""
+    kind = "tl.int8" if parameter.dtype == torch.bool else TYPES[parameter.dtype][0]
+    kind = f"tl.pointer_type({kind})" if parameter.is_tensor else kind
+    text = f"tl.load(table + {place}).to({kind}{', bitcast=True' * (kind == 'tl.float64')})"
+    divisor = divisor_of(parameter, tile)
+    return f"tl.multiple_of({text}, {divisor})" if divisor else text
 
 
 class TritonWriter(KernelWriter):
