@@ -9,19 +9,42 @@ from attrs import evolve
 from sferic.ir import traits
 from sferic.ir.graph import Effect, Graph, Node, dependencies, users
 from sferic.ir.inference import unwrapped
+from sferic.ir.operators import active_builder, scalar
 from sferic.ir.ops.streams import switch
 from sferic.ir.regions import AutogradRegion, CompiledPiece, CudaGraphRegion, Region
-from sferic.ir.rewriting import outline
+from sferic.ir.rewriting import outline, replace_inputs, rewrite
 from sferic.ir.types import ObjectType, ScalarType
-from sferic.ir.values import Value, values_in
+from sferic.ir.values import Argument, Value, values_in
 
-__all__ = ["capture_cuda_graphs", "obstacles"]
+__all__ = ["capture_cuda_graphs", "hoist_numbers", "obstacles"]
 
 
 def capture_cuda_graphs(graph: Graph) -> Graph:
     """Wrap the capturable nodes in as few regions as their order allows, in forward and backward graphs too."""
     nodes = [_capture_training(node) if _is_training(node) else node for node in graph.nodes]
     return _capture(evolve(graph, nodes=tuple(nodes)))
+
+
+def hoist_numbers(graph: Graph) -> Graph:
+    """Move out of each region the arithmetic on Python numbers that claiming has put there. No replay would do it."""
+
+    def hoist(node: Node) -> tuple[Value, ...] | None:
+        if not isinstance(node.op, CudaGraphRegion) or not any(map(_is_arithmetic, node.op.graph.nodes)):
+            return None
+        builder, inner = active_builder(), node.op.graph
+        outside: dict[Value, Argument] = dict(zip(inner.inputs, node.args, strict=True))
+        kept = []
+        for part in inner.nodes:
+            if _is_arithmetic(part) and outside.keys() >= set(part.inputs):
+                outputs = tuple(builder.value(value.type, value.name) for value in part.outputs)
+                builder.append(evolve(replace_inputs(part, outside), outputs=outputs))
+                outside.update(zip(part.outputs, outputs, strict=True))
+            else:
+                kept.append(part)
+        region = evolve(node.op, graph=evolve(inner, inputs=tuple(outside), nodes=tuple(kept)))
+        return builder.append(evolve(node, op=region, args=tuple(outside.values()))).outputs
+
+    return rewrite(graph, hoist) if any(isinstance(node.op, CudaGraphRegion) for node in graph.nodes) else graph
 
 
 def obstacles(graph: Graph) -> Iterator[tuple[Node, str]]:
@@ -33,6 +56,10 @@ def obstacles(graph: Graph) -> Iterator[tuple[Node, str]]:
                 yield from obstacles(inner)
         elif not isinstance(node.op, CudaGraphRegion) and _launches(node) and (reason := _obstacle(node, static)):
             yield node, reason
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return node.op.name.startswith("scalar.") and not node.symbols and node.op != scalar.none
 
 
 def _is_training(node: Node) -> bool:

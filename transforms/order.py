@@ -24,7 +24,7 @@ from sferic.transforms.autograd import (
     without_stale_saves,
 )
 from sferic.transforms.collectives import check_indices, hoist_misses, sink_waits
-from sferic.transforms.cuda_graphs import capture_cuda_graphs
+from sferic.transforms.cuda_graphs import capture_cuda_graphs, hoist_numbers
 from sferic.transforms.freezing import freeze
 from sferic.transforms.functionalization import functionalize
 from sferic.transforms.pin import pin
@@ -83,7 +83,8 @@ def _pin(graph: Graph, context: PassContext) -> Graph:
 
 
 def _claim(graph: Graph, context: PassContext) -> Graph:
-    return context.claims.claim(graph)
+    graph = context.claims.claim(graph)
+    return hoist_numbers(_inside(hoist_numbers, graph)) if context.cuda_graphs else graph
 
 
 def _freeze(graph: Graph, context: PassContext) -> Graph:

@@ -159,6 +159,7 @@ class Outside:
             is_static(tensor)
             or (base is not None and paths.last_step(base) == "_buffers")
             or base in self.static_wrappers
+            or (_is_optimizer_state(base) and tensor.is_cuda)
         )
 
     def register(self, path: AccessPath, value: Any) -> None:
@@ -353,3 +354,8 @@ class Outside:
                 self.versions += [(value, version_of(value))] if is_wrapper_subclass(value) else []
         else:
             self.recorder.add_object(value, paths.describe(path))
+
+
+def _is_optimizer_state(path: AccessPath | None) -> bool:
+    """Whether the path has the form of `optimizer.state[parameter]`, which is read from a `defaultdict`."""
+    return isinstance(path, CallResult) and path.function is dict.get and paths.last_step(path.args[0]) == "state"

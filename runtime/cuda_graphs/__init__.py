@@ -14,17 +14,19 @@ from sferic.ir.graph import Effect, Node
 from sferic.ir.regions import CudaGraphRegion
 from sferic.ir.values import argument_key
 from sferic.registry.executor import Kernel
+from sferic.runtime import Run
 from sferic.runtime.cuda_graphs.capture import (
     ALIGNMENT,
     CapturedGraph,
     GraphPool,
     launch_context,
-    pools_by_output,
+    makers_by_output,
     record,
     run_refusing_waits,
     warm_up,
 )
 from sferic.runtime.cuda_graphs.indirect import IndirectGraph, SizeTable, VaryingSizes
+from sferic.runtime.cuda_graphs.lending import MOST_LENDERS, OwnMemory, makers_of
 from sferic.runtime.program import Convention, generate
 
 MAX_CAPTURES = 8
@@ -67,6 +69,7 @@ class CapturedRegion:
         self.table = CaptureTable()
         self.refusal: str | None = None  # why a capture was last wanted and not made
         self._run = generate(node.op.graph, kernels, Convention.NESTED)[0]
+        self._graph, self._kernels = node.op.graph, kernels
         self._varying = VaryingSizes.of(node.op.graph, kernels)
         self._number = next(_numbers)
         self._strict = strict
@@ -77,7 +80,7 @@ class CapturedRegion:
         # Static tensors are used where they lie. Movable ones may come at any address, and are copied to a buffer.
         self._static = [at for at, v in enumerate(inputs) if v.is_tensor and (v.tensor.static or at in node.writes)]
         self._movable = sorted(set(range(len(inputs))) - {*self._scalars, *self._static})
-        self._fixed = [at for at in self._movable if not inputs[at].type.symbols]
+        self._fixed = [at for at in self._movable if not (self._varying and self._varying.varies(inputs[at]))]
         self._warmed: set[Hashable] = set()
         self._size_tables: dict[Hashable, SizeTable] = {}
         self._is_capturable = True
@@ -94,7 +97,7 @@ class CapturedRegion:
         scalars = argument_key(tuple([args[at] for at in self._scalars]))
         bounds = self._varying.bounds(scalars, args) if self._varying else None
         movable = self._movable if bounds is None else self._fixed
-        in_pool = {at: address for at in movable if (address := args[at].data_ptr()) in pools_by_output}
+        in_pool = {at: address for at in movable if (address := args[at].data_ptr()) in makers_by_output}
         signature = (
             context,
             torch.is_inference_mode_enabled(),
@@ -142,15 +145,17 @@ class CapturedRegion:
             if last_miss or len(self.table) < MAX_CAPTURES:  # a full table lets any newcomer wait for one call
                 self._refuse(f"its sizes, scalars or static addresses vary too much for {MAX_CAPTURES} captures")
             return None
-        run = sizes.run if sizes else self._run
-        if region_signature not in pool.signatures:  # else only addresses are new
-            torch.cuda.empty_cache()  # a pool that grows can't draw on cached blocks, nor free them while it captures
-            pool.signatures.add(region_signature)
-            run = functools.partial(run_refusing_waits, run, self.device, self._draws)
-        recording = functools.partial(record, run, self.device, pool.graph)
+        own = self._own_memory(args, sizes) if self.table.lenders < MOST_LENDERS else None
         try:
+            run = program = self._program(sizes, own)
+            if region_signature not in pool.signatures:  # else only addresses are new
+                torch.cuda.empty_cache()  # a pool that grows can't draw on cached blocks, nor free them in a capture
+                pool.signatures.add(region_signature)
+                run = functools.partial(run_refusing_waits, run, self.device, self._draws)
+            recording = functools.partial(record, run, self.device, pool.graph)
             kind = functools.partial(IndirectGraph, sizes) if sizes else CapturedGraph
-            capture = kind(recording, args, copied, self._uncopied, pool)
+            capture = kind(recording, args, copied, self._uncopied, pool, own)
+            capture.program = program
         except (RuntimeError, SfericError) as error:
             reraise_interruption(error)
             self._is_capturable = False
@@ -158,6 +163,17 @@ class CapturedRegion:
             return None
         self.table.add(key, capture)
         return capture
+
+    def _own_memory(self, args: Sequence[Any], sizes: SizeTable | None) -> OwnMemory | None:
+        """For the large outputs that would be copied, if there are any."""
+        copied = (x for k, x in enumerate(self._graph.outputs) if k not in self._uncopied)
+        makers = makers_of(self._graph, (x for x in copied if not (sizes and sizes.sizes.varies(x))), args)
+        return OwnMemory(self._graph, makers, self.device) if makers else None
+
+    def _program(self, sizes: SizeTable | None, own: OwnMemory | None) -> Run:
+        if sizes:
+            return sizes.program(own.adapt if own else list)
+        return generate(self._graph, own.adapt(self._kernels), Convention.NESTED)[0] if own else self._run
 
     def _refuse(self, reason: str) -> None:
         if reason != self.refusal:
@@ -168,7 +184,7 @@ class CapturedRegion:
 
 
 class CaptureTable:
-    """A region's captures by key. A key has several if a call came while the pool of the first was busy."""
+    """A region's captures by key. A key has several if a call came while the first was not free."""
 
     def __init__(self) -> None:
         self.replays = 0
@@ -184,10 +200,14 @@ class CaptureTable:
     def __len__(self) -> int:
         return len(self._keys)
 
+    @property
+    def lenders(self) -> int:
+        return sum(capture.own is not None for capture in self._keys)
+
     def find(self, key: Hashable) -> CapturedGraph | None:
         self._now += 1
         for capture in self._by_key.get(key, ()):
-            if not capture.pool.is_busy:
+            if capture.is_free:
                 self._use(capture)
                 return capture
         return None
@@ -202,7 +222,7 @@ class CaptureTable:
 
     def make_room(self, last_miss: int | None) -> bool:
         """Drop the captures of freed tensors, and pay for one more capture if it is worth its cost."""
-        for stale in [capture for capture in self._keys if capture.has_freed_input]:
+        for stale in [capture for capture in self._keys if capture.is_stale]:
             self._evict(stale)
         if len(self) < MAX_CAPTURES:
             return self._spend(CAPTURE_COST)

@@ -18,6 +18,7 @@ from sferic.ir._torch import version_of
 from sferic.ir.types import element_span
 from sferic.runtime import Run
 from sferic.runtime._torch import copy_all, cuda_settings, holders, raw_stream, release_blas_workspaces, storage_at
+from sferic.runtime.cuda_graphs.lending import LEAST_LENT, Loan, OwnMemory
 
 _BATCHED = (torch.float32, torch.bfloat16, torch.float16, torch.int64)  # one launch copies many tensors of these
 ALIGNMENT = 16  # bytes: kernels and libraries choose their loads by it
@@ -26,9 +27,9 @@ MAX_SIGNATURES_PER_POOL = 32  # each may enlarge a pool, which shrinks only when
 _pools: weakref.WeakValueDictionary[int, GraphPool] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
-# The pool of each uncopied output, by address. Passed to another region, such a tensor is always at that address,
-# so it needs no copy there either.
-pools_by_output: weakref.WeakValueDictionary[int, GraphPool] = weakref.WeakValueDictionary()
+# The pool of each uncopied output, or the capture that lends it, by address. Passed to another region, such a tensor
+# is always at that address, so it needs no copy there either.
+makers_by_output: weakref.WeakValueDictionary[int, GraphPool | CapturedGraph] = weakref.WeakValueDictionary()
 
 # Captures a run on the arguments that the given function makes. Gives the graph, and the tensors that it fills.
 Record: TypeAlias = Callable[[Callable[[], Sequence[Any]]], tuple[torch.cuda.CUDAGraph, tuple[Any, ...]]]
@@ -38,13 +39,21 @@ class CapturedGraph:
     """A recorded run. Arguments at the positions `copied` pass through fixed buffers; the rest must stay as they are.
 
     The buffers and the outputs lie in the pool, where the next replay of any capture overwrites them. So the caller
-    gets copies, except of the outputs at `uncopied`, which keep the pool busy for as long as anything holds one.
+    gets copies, except of the outputs at `uncopied`, which keep the pool busy for as long as anything holds one, and of
+    the large ones that lie in the capture's `own` memory, which are lent.
     """
 
     def __init__(
-        self, record: Record, args: Sequence[Any], copied: Sequence[int], uncopied: Collection[int], pool: GraphPool
+        self,
+        record: Record,
+        args: Sequence[Any],
+        copied: Sequence[int],
+        uncopied: Collection[int],
+        pool: GraphPool,
+        own: OwnMemory | None = None,
     ) -> None:
-        self.pool = pool
+        self.pool, self.own = pool, own
+        self.program: Run | None = None  # what was recorded, which owns the constants that a replay reads
         buffers: dict[int, torch.Tensor] = {}
 
         def arguments() -> list[Any]:
@@ -64,12 +73,17 @@ class CapturedGraph:
         self._uncopied: list[int] = []
         self._cloned: list[int] = []
         self._conjugated = [k for k, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.is_conj()]
+        lent: list[int] = []
+        is_own = own.holds() if own else lambda _: False
         for k, output in enumerate(outputs):
             if not isinstance(output, torch.Tensor):
                 continue
             if output.numel() and (at := in_place.get(_memory(output))) is not None:
                 # Rebuilt on each call, so that the capture keeps no parameter alive.
                 self._views.append((k, at, output.dtype, output.shape, output.stride(), output.data_ptr()))
+            elif is_own(output) and (k in uncopied or output.untyped_storage().nbytes() >= LEAST_LENT):
+                lent.append(k)
+                self._outputs[k] = output
             else:
                 (self._uncopied if k in uncopied and output.numel() else self._cloned).append(k)
         made = self._uncopied + self._cloned
@@ -79,17 +93,26 @@ class CapturedGraph:
             self._outputs[k] = output
         handed_out = [self._outputs[k] for k in self._uncopied]
         self._handed_out = UncopiedOutputs(handed_out, released) if handed_out else None
-        pools_by_output.update((output.data_ptr(), pool) for output in handed_out)
+        self._uncopied += lent
+        self._loan = Loan([outputs[k] for k in lent]) if lent else None
+        makers_by_output.update((self._outputs[k].data_ptr(), self if k in lent else pool) for k in self._uncopied)
         self._watch(args)
 
     @property
-    def has_freed_input(self) -> bool:
-        """Whether a tensor that it uses in place has been freed."""
-        return bool(self._freed)
+    def is_free(self) -> bool:
+        """Whether a replay would overwrite nothing that is held."""
+        return not (self.pool.is_busy or (self._loan and self._loan.is_out))
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a tensor that it uses in place has been freed, or one that it lent will never come back."""
+        return bool(self._freed or (self._loan and self._loan.is_lost))
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
         if self._freed:  # other tensors have come to lie at the same addresses
             self._watch(args)
+        if self._loan:
+            self._loan.wait_for_readers()
         _copy((buffer, args[at]) for at, buffer in self._buffers.items())
         self._graph.replay()
         self.pool.handed_out = self._handed_out

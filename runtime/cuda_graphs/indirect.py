@@ -2,6 +2,7 @@
 
 A value *varies* if it is a number, or a tensor whose type has a symbol, such as a cache that grows. Such a tensor is
 never copied: an input is read where it lies, and a result is allocated afresh before the replay that writes it.
+Where an op of torch's has such a tensor, only floats vary, such as a learning rate, and each size has its own capture.
 """
 
 import functools
@@ -25,35 +26,48 @@ from sferic.registry.indirect import IndirectCall, IndirectKernel, Slot
 from sferic.runtime import Run
 from sferic.runtime.conform import has_strides
 from sferic.runtime.cuda_graphs.capture import ALIGNMENT, CapturedGraph, GraphPool, Record
+from sferic.runtime.cuda_graphs.lending import OwnMemory
 from sferic.runtime.program import Convention, generate
 
 FEW_SIZES = 3  # so many get captures of their own, whose grids fit exactly
 LEAST_BOUND = 64
 # From a call's arguments to the outputs that vary, with their positions, and all the tensors that it has made.
 _Fill: TypeAlias = Callable[[Sequence[Any]], tuple[list[tuple[int, torch.Tensor]], list[torch.Tensor]]]
+_Adapt: TypeAlias = Callable[[Sequence[Kernel]], Sequence[Kernel]]
 
 
 class VaryingSizes:
     """What varies in a region's graph, all of whose kernels that touch such a value can read a table."""
 
-    def __init__(self, graph: Graph, kernels: Sequence[Kernel]) -> None:
+    def __init__(self, graph: Graph, kernels: Sequence[Kernel], only_floats: bool) -> None:
         self.graph, self.kernels, self.roots = graph, kernels, storages(graph)
-        self.made = _made(graph)
-        self.movable = [at for at, x in enumerate(graph.inputs) if x.is_tensor and _varies(x) and not x.tensor.static]
-        numbers = [value for value in graph.inputs if not value.is_tensor]
+        self.only_floats, self.varies = only_floats, _is_float if only_floats else _varies
+        self.made = list(filter(self.varies, _made(graph)))
+        varying = [(at, x) for at, x in enumerate(graph.inputs) if self.varies(x)]
+        self.movable = [at for at, x in varying if x.is_tensor and not x.tensor.static]
+        self.exact = [at for at, x in enumerate(graph.inputs) if not (x.is_tensor or self.varies(x))]
+        numbers = [x for _, x in varying if not x.is_tensor]
         self.symbols = {each.symbol: graph.inputs.index(each.value) for each in bindings(numbers, set())}
         self._seen: set[Hashable] = set()
 
     @classmethod
     def of(cls, graph: Graph, kernels: Sequence[Kernel]) -> "VaryingSizes | None":
-        pairs = [pair for pair in zip(graph.nodes, kernels, strict=True) if _mentions_varying(pair[0])]
+        ways = (cls(graph, kernels, only_floats) for only_floats in (False, True))
+        return next((way for way in ways if way._is_possible()), None)
+
+    def touches(self, node: Node) -> bool:
+        return any(map(self.varies, node.inputs)) or (bool(node.symbols) and not self.only_floats)
+
+    def _is_possible(self) -> bool:
+        graph = self.graph
+        pairs = [pair for pair in zip(graph.nodes, self.kernels, strict=True) if self.touches(pair[0])]
         if not pairs or not all(isinstance(kernel, IndirectKernel) or _only_renames(node) for node, kernel in pairs):
-            return None
-        found = cls(graph, kernels)
-        has_fresh_outputs = all(found.roots.get(x, x) in found.made for x in graph.outputs if _varies(x))
+            return False
+        if self.only_floats:
+            return not any(node.symbols for node, _ in pairs)
+        has_fresh_outputs = all(self.roots.get(x, x) in self.made for x in graph.outputs if _varies(x))
         # All that varies is allocated before a replay, so none of it shares memory.
-        is_lean = sum(map(most_bytes, found.made)) <= 2 * max(Lifetimes(graph).peaks)
-        return found if has_fresh_outputs and is_lean else None
+        return has_fresh_outputs and sum(map(most_bytes, self.made)) <= 2 * max(Lifetimes(graph).peaks)
 
     def bounds(self, scalars: Hashable, args: Sequence[Any]) -> tuple[int, ...] | None:
         """A bound for each symbol, or None if the call should have a capture of its own sizes."""
@@ -61,6 +75,8 @@ class VaryingSizes:
             self._seen.add(scalars)
         if len(self._seen) <= FEW_SIZES or not self._fits(args):
             return None
+        if self.only_floats:
+            return tuple([args[at] for at in self.exact])
         # Powers of four: a block past the end costs little, and a long text then needs few captures.
         return tuple([max(LEAST_BOUND, 4 ** (((args[at] - 1).bit_length() + 1) // 2)) for at in self.symbols.values()])
 
@@ -71,7 +87,7 @@ class VaryingSizes:
         with emitter.block("def fits(args)"):
             emitter.line(*(f"if ({name} := args[{at}]) < 0: return False" for name, at in self.symbols.items()))
             for at, value in enumerate(self.graph.inputs):
-                if value.is_tensor and _varies(value):
+                if value.is_tensor and self.varies(value):
                     has_layout = f"(x.stride() == {value.strides} or has_strides(x, {value.strides}))"
                     emitter.line(f"if (x := args[{at}]).data_ptr() % {ALIGNMENT} or not {has_layout}: return False")
             emitter.line("return True")
@@ -85,7 +101,7 @@ class SizeTable:
         self.sizes, self.device = sizes, device
         self.failure: Exception | None = None
         self._memory: Any = None
-        self._bounds = dict(zip(sizes.symbols, bounds, strict=True))
+        self._bounds = dict(zip(sizes.symbols, bounds, strict=False))
         self._calls: dict[int, IndirectCall] = {}  # by the position of the node
 
     def warm_up(self, *args: Any) -> tuple[Any, ...]:
@@ -99,25 +115,26 @@ class SizeTable:
                 self.failure = error
             return kernel.call(*args)
 
-        return self._program(lambda at, kernel: functools.partial(build_and_call, at, kernel))(*args)
+        return self._program(lambda at, kernel: functools.partial(build_and_call, at, kernel), list)(*args)
 
-    def run(self, *args: Any) -> tuple[Any, ...]:
-        """Launch the kernels that read the table. Gives None for each output that varies."""
+    def program(self, adapt: _Adapt) -> Run:
+        """What to capture: the kernels that read the table. It gives None for each output that varies."""
+        self._prepare()
         address, offsets, words = self._memory.data_ptr(), {}, 0
         for at, call in self._calls.items():
             offsets[at], words = address + 8 * words, words + len(call.words)
-        results = self._program(lambda at, _: functools.partial(self._calls[at].call, offsets[at]))(*args)
-        pairs = zip(self.sizes.graph.outputs, results, strict=True)
-        return tuple(None if _varies(output) else result for output, result in pairs)
+        run = self._program(lambda at, _: functools.partial(self._calls[at].call, offsets[at]), adapt)
+        varies = list(map(self.sizes.varies, self.sizes.graph.outputs))
+        return lambda *args: tuple(None if hidden else x for hidden, x in zip(varies, run(*args), strict=True))
 
-    def _program(self, replacement: Callable[[int, IndirectKernel], Callable[..., Any]]) -> Run:
+    def _program(self, replacement: Callable[[int, IndirectKernel], Callable[..., Any]], adapt: _Adapt) -> Run:
         graph, kernels = self.sizes.graph, list(self.sizes.kernels)
         for at, (node, kernel) in enumerate(zip(graph.nodes, kernels, strict=True)):
-            if isinstance(kernel, IndirectKernel) and _mentions_varying(node):
+            if isinstance(kernel, IndirectKernel) and self.sizes.touches(node):
                 kernels[at] = evolve(kernel, call=replacement(at, kernel))
-        return generate(graph, kernels, Convention.NESTED)[0]
+        return generate(graph, adapt(kernels), Convention.NESTED)[0]
 
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         """Allocate the table, outside any capture."""
         if self.failure is not None:
             raise RuntimeError(f"a kernel for varying sizes can't be built: {self.failure}") from self.failure
@@ -152,7 +169,7 @@ class SizeTable:
             emitter.line(f"pack(staged, 0, {', '.join(map(texts.__getitem__, words))})", "upload(host, True)")
             outputs = []
             for k, x in enumerate(graph.outputs):
-                if _varies(x):
+                if sizes.varies(x):
                     root = sizes.roots.get(x, x)
                     outputs.append(
                         f"({k}, {names[root]}{f'.as_strided({x.shape}, {x.strides})' * (root.type != x.type)})"
@@ -162,7 +179,7 @@ class SizeTable:
 
 
 class IndirectGraph(CapturedGraph):
-    """A capture of `table.run`. It neither copies nor watches the inputs that vary."""
+    """A capture of `table.program`. It neither copies nor watches the inputs that vary."""
 
     def __init__(
         self,
@@ -172,15 +189,15 @@ class IndirectGraph(CapturedGraph):
         copied: Sequence[int],
         uncopied: Collection[int],
         pool: GraphPool,
+        own: OwnMemory | None,
     ) -> None:
-        table.prepare()
         self._table, hidden = table, table.sizes.movable
 
         def with_hidden(given: Sequence[Any]) -> list[Any]:
             return [args[at] if at in hidden else arg for at, arg in enumerate(given)]
 
         shown = [None if at in hidden else arg for at, arg in enumerate(args)]
-        super().__init__(lambda arguments: record(lambda: with_hidden(arguments())), shown, copied, uncopied, pool)
+        super().__init__(lambda given: record(lambda: with_hidden(given())), shown, copied, uncopied, pool, own)
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
         fresh, _alive = self._table.fill(args)  # the tensors that are no outputs must outlive the launch too
@@ -194,16 +211,15 @@ def _varies(value: Value) -> bool:
     return not value.is_tensor or bool(value.type.symbols)
 
 
-def _mentions_varying(node: Node) -> bool:
-    return bool(node.symbols) or any(map(_varies, node.inputs))
+def _is_float(value: Value) -> bool:
+    return value.type == ScalarType(float)
 
 
 def _made(graph: Graph) -> list[Value]:
-    """The tensors that vary and have memory of their own."""
+    """The tensors that have memory of their own."""
     aliases = ((node, node.aliases or (None,) * len(node.outputs)) for node in graph.nodes)
-    return [
-        x for node, shared in aliases for x, at in zip(node.outputs, shared, strict=True) if at is None and _varies(x)
-    ]
+    made = (x for node, shared in aliases for x, at in zip(node.outputs, shared, strict=True) if at is None)
+    return [x for x in made if x.is_tensor]
 
 
 def _only_renames(node: Node) -> bool:

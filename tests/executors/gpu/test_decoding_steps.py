@@ -9,7 +9,7 @@ import sferic
 from benchmarks.gpu import launches
 from sferic.executors.triton import TritonExecutor
 from tests.support import standin
-from tests.support.gpu.graphs import note_regions
+from tests.support.gpu.graphs import Unbuilt, note_regions
 from tests.support.gpu.targets import executor, needs_cuda
 
 transformers = pytest.importorskip("transformers")
@@ -23,17 +23,6 @@ FAMILIES = {
     "gemma2": transformers.Gemma2Config,
     "gemma3": transformers.Gemma3TextConfig,
 }
-
-
-class Unbuilt(TritonExecutor, built_in=True):
-    """Each of its launches is one of torch's, which spares building the kernels."""
-
-    def compile(self, source, capability):
-        return None
-
-    def load(self, source, binary, device):
-        blank = torch.empty(1, device=device)
-        return lambda grid, values: blank.neg_()
 
 
 def config_of(family, layers, width, features):

@@ -3,7 +3,19 @@
 import torch
 
 import sferic
+from sferic.executors.triton import TritonExecutor
 from sferic.runtime.cuda_graphs import CapturedRegion
+
+
+class Unbuilt(TritonExecutor, built_in=True):
+    """Each of its launches is one of torch's, which spares building the kernels."""
+
+    def compile(self, source, capability):
+        return None
+
+    def load(self, source, binary, device):
+        blank = torch.empty(1, device=device)
+        return lambda grid, values: blank.neg_()
 
 
 def note_regions(monkeypatch):
