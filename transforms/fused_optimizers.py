@@ -45,7 +45,7 @@ def updates(node: Node, read: Callable[[Value], Value]) -> Iterator[tuple[Value,
     for at, parameter in enumerate(lists["self"]):
         old = {name: term(read(tensors[at])) for name, tensors in lists.items()}
         new: Updates = {}
-        step = _Step(settings, old, new, widened(parameter.dtype), device)
+        step = _ParameterStep(settings, old, new, widened(parameter.dtype), device)
         _FORMULAS[node.op.packet](step)
         for name, value in new.items():
             if settings.found_inf is not None:
@@ -53,7 +53,7 @@ def updates(node: Node, read: Callable[[Value], Value]) -> Iterator[tuple[Value,
             yield lists[name][at], value.into(lists[name][at].dtype)
 
 
-class _Step:
+class _ParameterStep:
     """The step of one parameter. A formula reads `old`, and puts what it changes in `new`."""
 
     def __init__(self, settings: Any, old: Updates, new: Updates, dtype: torch.dtype, device: torch.device) -> None:
@@ -80,7 +80,7 @@ class _Step:
         return Term(conform(value.into(self.dtype), ()))
 
 
-def _adam(step: _Step, is_decoupled: bool) -> None:
+def _adam(step: _ParameterStep, is_decoupled: bool) -> None:
     settings, old, new, number = step.settings, step.old, step.new, step.number
     grad, parameter = step.gradient(decays=not is_decoupled), old["self"]
     if is_decoupled and settings.weight_decay != 0:
@@ -95,7 +95,7 @@ def _adam(step: _Step, is_decoupled: bool) -> None:
     new["self"] = parameter - mean * rate / spread
 
 
-def _sgd(step: _Step) -> None:
+def _sgd(step: _ParameterStep) -> None:
     settings, old, number = step.settings, step.old, step.number
     grad = step.gradient(decays=True)
     if (name := "momentum_buffer_list") in old:
@@ -107,7 +107,7 @@ def _sgd(step: _Step) -> None:
     step.new["self"] = old["self"] - grad * number(settings.lr)
 
 
-_FORMULAS: dict[str, Callable[[_Step], None]] = {
+_FORMULAS: dict[str, Callable[[_ParameterStep], None]] = {
     "aten._fused_adam_": lambda step: _adam(step, is_decoupled=False),
     "aten._fused_adamw_": lambda step: _adam(step, is_decoupled=True),
     "aten._fused_sgd_": _sgd,
