@@ -10,11 +10,29 @@ import itertools
 import linecache
 import re
 import weakref
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
 _live_functions: collections.Counter[str] = collections.Counter()  # by file name, which equal texts share
+_LONG_TEXT = 100_000  # characters
+
+
+class _PackedLines(Sequence[str]):
+    """The lines of a large model's guards would take megabytes, and only a traceback reads them."""
+
+    def __init__(self, text: str) -> None:
+        self._packed, self._count = zlib.compress(text.encode(), 1), len(text.splitlines())
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self[:]
+
+    def __getitem__(self, at: Any) -> Any:
+        return zlib.decompress(self._packed).decode().splitlines(keepends=True)[at]
 
 
 def compile_python(text: str, title: str, compiler: Callable[[str, str, str], Any] = compile) -> CodeType:
@@ -22,7 +40,8 @@ def compile_python(text: str, title: str, compiler: Callable[[str, str, str], An
     filename = f"<{title} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     code: CodeType = compiler(text, filename, "exec")
     _live_functions[filename] += 1
-    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    lines: Any = _PackedLines(text) if len(text) > _LONG_TEXT else text.splitlines(keepends=True)
+    linecache.cache[filename] = (len(text), None, lines, filename)
     functions = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     weakref.finalize(functions[-1], _forget_lines, filename).atexit = False
     return code

@@ -43,6 +43,7 @@ _FRAMES_TO_TRACE = 150  # of Python's stack, for the interpreter, the recorder a
 _SURELY_OURS = (RecursionError, AssertionError, SfericError)
 _ENDING_A_PROTOCOL = (AttributeError, LookupError, StopIteration, StopAsyncIteration)
 _NOT_REPEATED = ("raise_varargs", "reraise", "cleanup_throw", "end_async_for", "for_iter", "send")
+_source = functools.lru_cache(maxsize=1024)(Source)  # each guard and node keeps one, and a line makes many
 
 
 class Opacity(enum.IntEnum):
@@ -228,7 +229,7 @@ class Interpreter:
         """The line that the user would call the current one."""
         frame = next((frame for frame in reversed(self.frames) if not frame.code.is_library), None)
         frame = frame or (self.frames[-1] if self.frames else None)
-        return None if frame is None else Source(frame.code.native.co_filename, frame.line, self._running_module())
+        return None if frame is None else _source(frame.code.native.co_filename, frame.line, self._running_module())
 
     def _running_module(self) -> str:
         """The path of the innermost outside module that has a method running."""
@@ -243,7 +244,7 @@ class Interpreter:
     def users_line(self) -> Source | None:
         """The current line of the innermost frame that belongs to no library, installed ones included."""
         frame = next((frame for frame in reversed(self.frames) if is_users(frame.code.native.co_filename)), None)
-        return None if frame is None else Source(frame.code.native.co_filename, frame.line)
+        return None if frame is None else _source(frame.code.native.co_filename, frame.line)
 
     def is_catching(self) -> bool:
         """Whether the program might catch an error that an op raised here."""

@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import traceback
 import weakref
 
 import pytest
@@ -30,3 +31,14 @@ def test_a_function_takes_its_lines_and_constants_with_it():
     assert inspect.getsource(function).startswith("def generated():")
     del function
     assert reference() is None and filename not in linecache.cache
+
+
+def test_a_long_function_shows_its_lines_too():
+    emitter = PythonEmitter()
+    with emitter.block("def generated()"):
+        emitter.line(*[f"x = '{'-' * 1000}'"] * 200, "raise ValueError")
+    function = emitter.define("test")
+    assert inspect.getsource(function) == emitter.text
+    with pytest.raises(ValueError) as raised:
+        function()
+    assert "    raise ValueError\n" in traceback.format_tb(raised.tb)[-1]
