@@ -22,7 +22,7 @@ from sferic.ir.graph import Graph, Node
 from sferic.ir.inference import flatten_results
 from sferic.ir.ops.memory import own
 from sferic.ir.reference import evaluate
-from sferic.ir.regions import AutogradRegion, CudaGraphRegion, FrozenRegion, Region
+from sferic.ir.regions import AutogradRegion, BlocksRegion, CudaGraphRegion, FrozenRegion, GuessRegion, Region
 from sferic.ir.verifier import verify
 from sferic.options import Options
 from sferic.registry import Executor, Kernel
@@ -32,6 +32,7 @@ from sferic.registry.executor import ExecutorError
 from sferic.runtime import Run
 from sferic.runtime._torch import named_range
 from sferic.runtime.autograd import Bridge
+from sferic.runtime.blocks import Blocks, check_guesses
 from sferic.runtime.frozen import FrozenResults
 from sferic.runtime.modes import under_modes
 from sferic.runtime.program import Convention, generate
@@ -252,17 +253,21 @@ class Linker:
 
             kernels = [self._kernel(inner) for inner in region.graph.nodes]
             return Kernel(CapturedRegion(node, kernels, self.options.strict), "cuda_graph")
+        if isinstance(region, BlocksRegion):
+            return Kernel(Blocks(region, self._nested(region.block)), "blocks")
+        if isinstance(region, GuessRegion):
+            return Kernel(functools.partial(check_guesses, region), "guess")
         if isinstance(region, FrozenRegion):
             return Kernel(FrozenResults(region.graph), "frozen")
         return Kernel(functools.partial(evaluate, region.graph), region.kind)
 
 
 def claimed_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
-    """The nodes that each become one kernel, those in forward, backward and CUDA graphs included."""
+    """The nodes that each become one kernel, those in forward, backward, block and CUDA graphs included."""
     for node in nodes:
         if node.executor is not None:
             yield node
-        elif isinstance(node.op, AutogradRegion | CudaGraphRegion):
+        elif isinstance(node.op, AutogradRegion | BlocksRegion | CudaGraphRegion):
             for inner in node.op.compiled_graphs:
                 yield from claimed_nodes(inner.nodes)
 

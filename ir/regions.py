@@ -158,6 +158,36 @@ class CudaGraphRegion(Region):
 
 
 @frozen
+class BlocksRegion(Region):
+    """A loop that runs `block` on some rows at a time of the first `split` arguments, and joins its outputs.
+
+    The region's last outputs are sums over all rows. `block` takes those too, and adds its part to them in place.
+    """
+
+    kind = "blocks"
+    graph: Graph = field(repr=False, metadata=UNCOMPILED)
+    block: Graph
+    split: int
+
+    def verify(self, node: Node) -> None:
+        require(0 < self.split <= len(node.args), f"the region doesn't have {self.split} arguments")
+        totals = len(node.outputs) - len(self.block.outputs)
+        require(len(self.block.inputs) == len(node.args) + totals, "the block must take the arguments and the sums")
+
+
+@frozen
+class GuessRegion(Region):
+    """Its first arguments are its results, if each of the `pairs` behind them is equal. Otherwise its graph runs."""
+
+    kind = "guess"
+    graph: Graph = field(repr=False, metadata=UNCOMPILED)
+    pairs: int
+
+    def verify(self, node: Node) -> None:
+        require(0 <= 2 * self.pairs <= len(node.args) - len(node.outputs), f"there are no {self.pairs} pairs")
+
+
+@frozen
 class NamedRegion(Region):
     """A region of a kind that has no class, such as a plugin's. Sferic runs its `graph` and reads nothing else."""
 

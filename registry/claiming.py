@@ -14,7 +14,7 @@ from sferic.ir.inference import is_untyped
 from sferic.ir.operators import active_builder
 from sferic.ir.patterns import Match, Pattern
 from sferic.ir.raising import may_raise
-from sferic.ir.regions import AutogradRegion, CudaGraphRegion, PatternRegion, Region
+from sferic.ir.regions import AutogradRegion, BlocksRegion, CudaGraphRegion, PatternRegion, Region
 from sferic.ir.rewriting import Pass, eliminate_dead_code, expand, inline, map_nested, replace_inputs, rewrite, wrap
 from sferic.ir.sizes import Size
 from sferic.ir.types import ObjectType, ScalarType, Type
@@ -119,7 +119,7 @@ class Claimer:
         return graph
 
     def _enter_regions(self, graph: Graph, step: Callable[[Claimer, Graph], Graph]) -> Graph:
-        graph = map_nested(graph, lambda inner: step(self, inner), AutogradRegion)
+        graph = map_nested(graph, lambda inner: step(self, inner), AutogradRegion, BlocksRegion)
         return map_nested(graph, lambda inner: step(self._capture_safe, inner), CudaGraphRegion)
 
     @functools.cached_property

@@ -1,17 +1,19 @@
 """Loss functions."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
 from sferic.ir import traits
 from sferic.ir.definitions import Rule, gradient, type_rule
-from sferic.ir.facts import known_at_least
+from sferic.ir.errors import Undecided
+from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.activations import sigmoid
 from sferic.ir.ops.defining import composite, in_primitives, named
 from sferic.ir.ops.elementwise import clamp, sign
-from sferic.ir.ops.layouts import agreed, along, fresh, replaced
+from sferic.ir.ops.layouts import agreed, along, fresh, product, replaced
 from sferic.ir.ops.normalization import below_peak
 from sferic.ir.ops.promotion import result_type
 from sferic.ir.ops.terms import Term, needs_gradient, positions, reshape, term, unsqueezed, where
@@ -20,6 +22,14 @@ from sferic.ir.types import TensorType
 from sferic.ir.values import Argument, Value
 
 NONE, MEAN, SUM = range(3)  # the values of `reduction`
+# From these sizes on, `transforms/logits/` computes a layer and its cross-entropy a block of rows at a time.
+MANY_LOGITS, MANY_ROWS = 1 << 23, 512
+
+
+def block_count(rows: int, device: torch.device) -> int:
+    """A block reads the whole weight and adds to its whole gradient, so it needs enough rows to pay for that."""
+    fewest, most = (256, 512) if device.type == "cpu" else (2048, 4096)
+    return max(4, min(8, rows // fewest), -(-rows // most))
 
 
 def _total(losses: Term) -> Term:
@@ -83,6 +93,9 @@ def _(x: Value, target: Value, weight: Value | None, reduction: int, *_: Argumen
         agreed(left, right)
     if weight is not None:
         agreed(weight.tensor.numel, x.shape[_class_axis(x)])
+    with suppress(Undecided):  # asking guards the answer, so that passes know whether symbolic logits are large
+        if at_least(x.tensor.numel, MANY_LOGITS):
+            at_least(product(rows), MANY_ROWS)
     return fresh(x, rows if reduction == NONE else (), result_type(x, target, weight) if is_soft else x.dtype)
 
 

@@ -14,6 +14,7 @@ from sferic.ir.definitions import implementation
 from sferic.ir.graph import Effect, Node
 from sferic.ir.inference import call_overload, flatten_results, is_untyped
 from sferic.ir.operators import Op, prims
+from sferic.ir.ops.primitives import reshape_type
 from sferic.ir.raising import always, on_numbers
 from sferic.ir.rewriting import expand
 from sferic.ir.sizes import Dim
@@ -168,6 +169,11 @@ conform = Op("memory.conform")
 graft = Op("memory.graft")
 """`graft(value, history)`: `value`, but its gradient goes to `history`. A write under `no_grad` leaves this."""
 
+consume = Op("memory.consume")
+"""`consume(x, shape)`: an input, reshaped, that the graph may overwrite. The caller sees that nothing else holds it."""
+
+definitions.type_rule(consume)(reshape_type)
+implementation(consume)(torch.reshape)
 traits.mergeable(graft)
 traits.keeps_elements(graft)
 

@@ -27,7 +27,7 @@ from sferic.ir._torch import (
 )
 from sferic.ir.graph import Effect, Graph
 from sferic.ir.ops.autograd import detour, leaf_like, note_saves
-from sferic.ir.ops.memory import grafted
+from sferic.ir.ops.memory import consume, grafted
 from sferic.ir.reference import evaluate
 from sferic.ir.regions import CompiledPiece
 from sferic.ir.values import Value
@@ -63,6 +63,8 @@ class CompiledBackward:
         self.piece: Any = piece  # none of its edges or results is None
         self.run = run
         self.replay = _Replay(piece.replay, len(piece.edges))
+        consumed = {node.args[0] for node in piece.backward.nodes if node.op == consume}
+        self.consumed = [at for at, value in enumerate(piece.backward.inputs) if value in consumed]
 
     def attach(self, slots: list[Any]) -> Any:
         """The piece's results, with this backward as their history."""
@@ -113,6 +115,8 @@ class Compiled(torch.autograd.Function):
         )
         if needs_eager_formulas:
             return None, *replay.vjp(inputs + state.histories, grads, _wanted_edges(ctx, replay))
+        for at in compiled.consumed if ctx.state or state.has_hooks else ():  # someone may read these again
+            inputs[at] = inputs[at].clone()
         del state
         release_saved_tensors(ctx)  # `inputs` alone holds them, so the graph can free each after its last use
         inputs += grads

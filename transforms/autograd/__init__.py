@@ -22,6 +22,7 @@ Then `differentiate`, in `region.py`, runs the rest in this order and packs the 
     lowering.py     gives each op a gradient rule, decomposes it, or puts it on a tape
     pieces.py       divides the nodes into pieces
     joint.py        builds one graph of the forward and of every piece's backward
+    guessing.py     keeps a large loss from holding all its logits
     partition.py    chooses what to save and what to recompute, by a minimum cut
     extraction.py   takes the forward graph and the backward graphs out of the joint one
     replay.py       builds the replay graphs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,12 @@ from attrs import evolve
 
 from sferic.ir.builder import Builder, strongest_effect
 from sferic.ir.errors import SfericError
-from sferic.ir.graph import Graph, Node, tracks_gradients
-from sferic.ir.operators import scalar
+from sferic.ir.facts import assuming, known_at_least
+from sferic.ir.graph import Graph, Node, tracks_gradients, users
+from sferic.ir.operators import prims, scalar
 from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, placeholder, rebase, reread
-from sferic.ir.ops.memory import own
+from sferic.ir.ops.losses import MANY_LOGITS
+from sferic.ir.ops.memory import consume, own
 from sferic.ir.ops.tapes import tape
 from sferic.ir.regions import (
     AutogradRegion,
@@ -25,7 +28,7 @@ from sferic.ir.regions import (
     TapePiece,
     WriteBackRegion,
 )
-from sferic.ir.rewriting import extract, replace_inputs, rewrite
+from sferic.ir.rewriting import eliminate_dead_code, extract, replace_inputs, rewrite
 from sferic.ir.saves import ExposedTensor, SavedTensor
 from sferic.ir.sizes import Dim, Size, symbol, symbols_of
 from sferic.ir.storage import storages
@@ -33,12 +36,14 @@ from sferic.ir.values import Value, symbols_in
 from sferic.transforms import Claims
 from sferic.transforms.autograd.exposure import data_of, exposure_test
 from sferic.transforms.autograd.extraction import Extractor
+from sferic.transforms.autograd.guessing import block_joint_logits
 from sferic.transforms.autograd.joint import JointGraph, build_joint
 from sferic.transforms.autograd.lowering import gradient_type, lower
 from sferic.transforms.autograd.partition import partition
 from sferic.transforms.autograd.pieces import PieceKind, PiecePlan, divide, gradient_routes
 from sferic.transforms.autograd.replay import GraphCopier
 from sferic.transforms.autograd.routing import InputWrite, input_writes, resolve_routes
+from sferic.transforms.logits import block_logits
 from sferic.transforms.simplification import simplify
 from sferic.transforms.write_back import split_write_back
 
@@ -47,7 +52,7 @@ def differentiate(graph: Graph, claims: Claims) -> Graph:
     """The graph as one autograd region followed by its write-back, if any of its results requires grad."""
     core, write_back = split_write_back(graph)
     if not any(output.requires_grad for output in core.outputs):
-        return _without_checkpoints(_with_untracked_core(graph))
+        return block_logits(_without_checkpoints(_with_untracked_core(graph)), claims)
     core, rest = resolve_routes(_returning_sizes(core, write_back), write_back)
     region = _RegionBuilder(core, write_back, claims).build()
     node = Node(region, graph.inputs, core.outputs, effect=strongest_effect(core.nodes))
@@ -90,6 +95,45 @@ def _returning_sizes(core: Graph, write_back: Graph) -> Graph:
         return builder.finish([*(scalar.int(symbol(name)) for name in sorted(needed)), *core.outputs])
 
 
+def _consuming_copies(region: AutogradRegion) -> AutogradRegion:
+    """Let backward write over a large private copy, such as that of returned logits, in place of making a third tensor.
+
+    Not on a GPU, where the copy may lie in a CUDA graph's memory. Nor beside a tape, which may hold the same memory.
+    """
+    forward = region.forward
+    owned = {node.output for node in forward.nodes if node.op == own and node.output.device.type == "cpu"}
+    uses = Counter(slot for piece in region.pieces for slot in piece.slots)
+    with assuming(forward.assumptions):
+        slots = {
+            slot
+            for slot, value in enumerate(forward.outputs, len(forward.inputs))
+            if value in owned and uses[slot] == 1 and known_at_least(value.tensor.numel, MANY_LOGITS)
+            if forward.outputs.count(value) == 1
+        }
+    if not slots or any(isinstance(piece, TapePiece) for piece in region.pieces):
+        return region
+
+    def consuming(piece: CompiledPiece) -> CompiledPiece:
+        graph = piece.backward
+        inputs = zip(piece.private, graph.inputs[len(piece.non_tensors) :], strict=False)
+        return evolve(piece, backward=_consuming(graph, {value for slot, value in inputs if slot in slots}))
+
+    return evolve(region, pieces=tuple(consuming(p) if isinstance(p, CompiledPiece) else p for p in region.pieces))
+
+
+def _consuming(graph: Graph, inputs: set[Value]) -> Graph:
+    """A kernel overwrites only a tensor of its result's shape, so a reshape that all readers share comes first."""
+    readers = users(graph)
+    with Builder.like(graph) as builder:
+        replaced = {}
+        for value in filter(inputs.__contains__, graph.inputs):
+            nodes = [graph.nodes[at] for at in readers[value] if at < len(graph.nodes)]
+            read = nodes[0].output if [node.op for node in nodes] == [prims.reshape] else value
+            replaced[read] = consume(value, read.shape)
+    builder.nodes += [replace_inputs(node, replaced) for node in graph.nodes]
+    return eliminate_dead_code(builder.finish(graph.outputs))
+
+
 class _RegionBuilder:
     """Differentiates the core, and describes each piece of the result in terms of slots."""
 
@@ -104,7 +148,8 @@ class _RegionBuilder:
         plans = divide(graph)
         self.returned = self._saved_and_returned(plans)
         self.plans = [plan for plan in plans if set(self.returned.values()).isdisjoint(plan.results)]
-        self.joint = build_joint(self.lowered, self.plans, claims, self._value_of)
+        joint = build_joint(self.lowered, self.plans, claims, self._value_of)
+        self.joint = block_joint_logits(joint, claims, self._value_of)
         self.extractor = Extractor(self.joint, partition(self.joint))
         self.extracted = {
             at: self.extractor.piece(piece, f"_{count}" if count else "")
@@ -118,7 +163,7 @@ class _RegionBuilder:
             evolve(self._piece(at, plan), is_first_order=plan.is_first_order) for at, plan in enumerate(self.plans)
         )
         outputs = self.slots.of(self.lowered.graph.outputs)
-        return AutogradRegion(self.core, self.slots.finish_forward(), pieces, outputs)
+        return _consuming_copies(AutogradRegion(self.core, self.slots.finish_forward(), pieces, outputs))
 
     def _value_of(self, exposed: ExposedTensor) -> Value:
         """An exposed tensor's value in the lowered graph."""
