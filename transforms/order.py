@@ -11,7 +11,7 @@ from attrs import frozen
 
 from sferic.ir.graph import Graph
 from sferic.ir.ops.backward import goes_backward
-from sferic.ir.regions import AutogradRegion, CudaGraphRegion
+from sferic.ir.regions import AutogradRegion, BlocksRegion, CudaGraphRegion
 from sferic.ir.rewriting import Pass, map_nested
 from sferic.ir.storage import returns_history
 from sferic.transforms import Claims
@@ -27,6 +27,7 @@ from sferic.transforms.collectives import check_indices, hoist_misses, sink_wait
 from sferic.transforms.cuda_graphs import capture_cuda_graphs, hoist_numbers
 from sferic.transforms.freezing import freeze
 from sferic.transforms.functionalization import functionalize
+from sferic.transforms.logits import block_logits
 from sferic.transforms.pin import pin
 from sferic.transforms.placement import Placed, after
 from sferic.transforms.reinplace import reinplace
@@ -67,6 +68,7 @@ def _autograd(graph: Graph, context: PassContext) -> Graph:
     graph = context.claims.arrange(graph)
     graph = expand_backwards(graph, context.claims)
     graph = differentiate(graph, context.claims)
+    graph = block_logits(graph, context.claims)
     graph = inline_write_back(graph)
     for step in (hoist_misses, sink_waits):
         graph = step(_inside(step, graph))
@@ -117,8 +119,9 @@ PASSES: dict[str, Callable[[Graph, PassContext], Graph]] = {
 
 
 def _inside(transform: Pass, graph: Graph) -> Graph:
-    """Apply a pass to the forward, backward and CUDA graphs nested in a graph, innermost first."""
-    return map_nested(graph, lambda inner: transform(_inside(transform, inner)), AutogradRegion, CudaGraphRegion)
+    """Apply a pass to the forward, backward, CUDA and block graphs nested in a graph, innermost first."""
+    kinds = AutogradRegion, BlocksRegion, CudaGraphRegion
+    return map_nested(graph, lambda inner: transform(_inside(transform, inner)), *kinds)
 
 
 def ordered_passes(context: PassContext, transforms: Sequence[Pass] = ()) -> list[tuple[str, Pass]]:

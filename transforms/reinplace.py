@@ -21,8 +21,8 @@ from sferic.ir.ops import memory
 from sferic.ir.ops.memory import ViewPath, apply
 from sferic.ir.ops.triton_kernels import launch
 from sferic.ir.raising import misses
-from sferic.ir.regions import BlocksRegion, FusionRegion, LibraryRegion, PatternRegion, Region
-from sferic.ir.rewriting import eliminate_dead_code, map_nested, replace_inputs
+from sferic.ir.regions import FusionRegion, LibraryRegion, PatternRegion, Region
+from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
 from sferic.ir.storage import shared_arguments, storages, written_inputs
 from sferic.ir.values import Value
 from sferic.transforms.pin import owned_already
@@ -35,7 +35,6 @@ _APPLY_OFFSET = 3  # the arguments of `apply` that come before the op's own
 
 def reinplace(graph: Graph, outermost: bool = True) -> Graph:
     """Write in place wherever that changes no result. Only the outermost graph's inputs have guaranteed strides."""
-    graph = map_nested(graph, functools.partial(reinplace, outermost=False), BlocksRegion)
     graph = _without_needless_copies(graph, outermost)
     last_miss = -1
     if outermost and written_inputs(graph):

@@ -100,6 +100,21 @@ def test_a_whole_step(small, loss, count):
     assert products(fast) == (3 if loss is each_token else count) and not regions(fast, GuessRegion)
 
 
+@slow
+def test_two_losses_and_checked_kernels(small):
+    def both(hidden, weight, bias, labels):
+        return plain(hidden, weight, bias, labels) + shifted(hidden.sin(), weight, bias, labels)
+
+    assert products(follow(both, check=True)) == 6
+
+
+@slow
+def test_a_users_pass_reaches_the_block(small):
+    names = []
+    follow(plain, transforms=[sferic.transforms.after("autograd", lambda graph: names.append(graph.name) or graph)])
+    assert "block" in names
+
+
 def test_without_gradients(small):
     assert products(follow(torch.no_grad()(shifted))) == 1
 

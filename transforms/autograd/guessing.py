@@ -99,24 +99,24 @@ def _with_guesses(head: Head, kept: Collection[Value], late: set[Value], origina
                 waiting.append(node)
                 pending.update(node.outputs)
         builder.nodes += before
-        _emit_guesses(builder, nodes, gradients, late | {one}, originals, seeds[0])
+        outputs = _guessed(builder, nodes, gradients, late | {one}, originals)
+        for output, gradient in zip(outputs, gradients, strict=True):
+            scaled = (term(output) * term(seeds[0], output.dtype).reshape(())).into(output.dtype)
+            builder.append(renaming(scaled, gradient, made_by[gradient]))
         builder.nodes += [*waiting, *graph.nodes[last + 1 :]]
     return eliminate_dead_code(builder.finish(graph.outputs))
 
 
-def _emit_guesses(
-    builder: Builder,
-    nodes: list[Node],
-    gradients: list[Value],
-    late: set[Value],
-    originals: dict[Value, Value],
-    seed: Value,
-) -> None:
-    """Define the gradients, which `nodes` compute for a seed of 1."""
+def _guessed(
+    builder: Builder, nodes: list[Node], gradients: list[Value], late: set[Value], originals: dict[Value, Value]
+) -> tuple[Value, ...]:
+    """Emit what `nodes` give as `gradients`, from forward's values. Backward checks those that users can write to."""
     again, args = extract("guess", nodes, gradients)
     backward, given = extract("guess", [node for node in nodes if node.outputs[0] in late], gradients)
     guesses = inline(backward, [originals.get(arg, arg) for arg in given])
     exposed = [arg for arg in again.inputs if arg in originals]
+    if not exposed:
+        return guesses
     added = [*guesses, *(value for each in exposed for value in (each, originals[each]))]
     copier = GraphCopier("guess")
     for value in (*added, *again.inputs):  # the nodes read the last copy of each
@@ -126,10 +126,8 @@ def _emit_guesses(
     region = GuessRegion(copier.finish(map(copier.copies.__getitem__, gradients)), len(exposed))
     outputs = tuple(builder.value(guess.type, guess.name) for guess in guesses)
     aliases = tuple(range(len(guesses)))
-    builder.append(Node(region, (*added, *args), outputs, nodes[-1].source, Effect.SYNC, aliases=aliases))
-    for output, gradient in zip(outputs, gradients, strict=True):
-        scaled = (term(output) * term(seed, output.dtype).reshape(())).into(output.dtype)
-        builder.append(renaming(scaled, gradient, nodes[-1]))
+    # As a check it stays outside CUDA graphs, which can't branch.
+    return builder.append(Node(region, (*added, *args), outputs, nodes[-1].source, Effect.CHECK, (), aliases)).outputs
 
 
 def _behind(values: Collection[Value], made_by: dict[Value, Node], passes: Callable[[Value], bool]) -> set[Value]:

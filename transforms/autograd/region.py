@@ -43,7 +43,6 @@ from sferic.transforms.autograd.partition import partition
 from sferic.transforms.autograd.pieces import PieceKind, PiecePlan, divide, gradient_routes
 from sferic.transforms.autograd.replay import GraphCopier
 from sferic.transforms.autograd.routing import InputWrite, input_writes, resolve_routes
-from sferic.transforms.logits import block_logits
 from sferic.transforms.simplification import simplify
 from sferic.transforms.write_back import split_write_back
 
@@ -52,7 +51,7 @@ def differentiate(graph: Graph, claims: Claims) -> Graph:
     """The graph as one autograd region followed by its write-back, if any of its results requires grad."""
     core, write_back = split_write_back(graph)
     if not any(output.requires_grad for output in core.outputs):
-        return block_logits(_without_checkpoints(_with_untracked_core(graph)), claims)
+        return _without_checkpoints(_with_untracked_core(graph))
     core, rest = resolve_routes(_returning_sizes(core, write_back), write_back)
     region = _RegionBuilder(core, write_back, claims).build()
     node = Node(region, graph.inputs, core.outputs, effect=strongest_effect(core.nodes))
