@@ -54,6 +54,7 @@ def replaceable(
     if executor.is_built_in and not kernel.loads_late:
         return kernel
     run = kernel.run if executor.is_built_in else _checked(kernel, node)
+    direct = kernel.call if executor.is_built_in and kernel.arguments is None else None  # spares a launch one frame
     successor: Kernel | None = None
     has_run = is_replaced = False
 
@@ -70,7 +71,7 @@ def replaceable(
         # A plugin may fail halfway through a write, so its first call saves what it will overwrite.
         before = None if has_run or kernel.loads_late else {at: args[at].clone() for at in node.writes}
         try:
-            result = run(args)
+            result = run(args) if direct is None else direct(*args)
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as cause:

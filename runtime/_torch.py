@@ -173,6 +173,15 @@ current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", None)  # type
 empty_on_current_gpu: Allocator = private("torch._C:_dynamo.guards._empty_strided_cuda")
 
 
+def native_launcher(function: int, warps: int, shared: int, kinds: str) -> Callable[..., None] | None:
+    """`launch(x, y, z, stream, *values)` for a Triton kernel, in C. None if torch has none for so many values."""
+    try:
+        launch: Callable[..., None] = _C._FastCudaLauncher(function, warps, shared, kinds, 2)  # two unused scratches
+    except (AttributeError, TypeError, ValueError):
+        return None
+    return launch
+
+
 @contextlib.contextmanager
 def allocating_in(pool: tuple[int, int], device: torch.device, keep: bool = False) -> Iterator[None]:
     """This thread allocates in the pool, during a capture too. With `keep`, the pool lasts until `release_pool`."""

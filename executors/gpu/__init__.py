@@ -98,7 +98,7 @@ class GpuExecutor(FusingExecutor, abc.ABC):
     def build(self, nodes: Sequence[Node]) -> list[Kernel | Exception]:
         """Equal nodes share a launcher. It is built and loaded now for the size hints, and later for other sizes."""
         self.receive(cache.provided())
-        keys = [(self.schedule(n), n.aliases, *(value.type for value in (*n.inputs, *n.outputs))) for n in nodes]
+        keys: list[Any] = [(self.schedule(n), n.aliases, *(x.type for x in (*n.inputs, *n.outputs))) for n in nodes]
         launchers: dict[Hashable, GpuLauncher] = {
             key: GpuLauncher(self, node, key[0]) for key, node in dict(zip(keys, nodes, strict=True)).items()
         }

@@ -14,6 +14,7 @@ from sferic.executors.gpu.source import KernelSource
 from sferic.executors.gpu.stages import LaunchStage
 from sferic.executors.gpu.tiling import CallFacts, GpuSchedule, Hardware, PlannedLaunch, Tile, Tiling, grid_of
 from sferic.executors.gpu.tuning import alternatives, fastest
+from sferic.ir.emitter import PythonEmitter
 from sferic.ir.graph import Node
 from sferic.ir.ops.promotion import is_tensor
 from sferic.ir.regions import Region
@@ -84,12 +85,15 @@ class GpuLauncher:
         slots = enumerate((*node.args, *node.outputs))
         self._varying = frozenset(at for at, x in slots if not is_tensor(x) or x.type.symbols)
         self._plans: dict[tuple[Any, ...], _LaunchPlan] = {}
+        self._direct: Callable[..., tuple[torch.Tensor, ...] | None] | None = None
 
     def sources_for_size_hints(self) -> list[KernelSource]:
         tiling = self._tiling({name: size_hint(symbol(name)) for name in self._symbols}, _ALL_ALIGNED)
         return [self.loader.source(launch.stage, launch.tile) for launch in tiling.launches]
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
+        if self._direct is not None and (results := self._direct(*args)) is not None:
+            return results
         values, low_bits = list(args), 0
         for at in self._tensors:
             values[at] = address = args[at].data_ptr()
@@ -176,7 +180,30 @@ class GpuLauncher:
             self._plans.clear()
         tensors = tuple((layout, self._aliases.get(k)) for k, layout in enumerate(layouts))
         plan = self._plans[key] = _LaunchPlan(tensors, tuple(self._bind(tiling, launch) for launch in launches))
+        if key == (_ALL_ALIGNED,) and self._index is not None and not self._copies:
+            self._direct = self._written_out(plan, len(values))
         return plan
+
+    def _written_out(self, plan: _LaunchPlan, count: int) -> Callable[..., tuple[torch.Tensor, ...] | None]:
+        """The plan for fixed sizes, as a function with no loop. It gives None for a call that needs another plan."""
+        emitter = PythonEmitter(empty=empty_on_current_gpu, current_device=current_device)
+        values = [f"v{at}" for at in range(count + len(plan.tensors))]
+        with emitter.block(f"def launch({', '.join(f'a{at}' for at in range(count))})"):
+            emitter.line(*(f"v{at} = a{at}.data_ptr()" for at in self._tensors))
+            emitter.line(*(f"v{at} = {kind.__name__}(a{at})" for at, kind in self._numbers))
+            low_bits = " | ".join(values[at] for at in self._tensors) or "0"
+            emitter.line(f"if ({low_bits}) % {ALIGNMENT} or current_device() != {self._index}: return None")
+            for at, ((shape, strides, dtype), old) in enumerate(plan.tensors, count):
+                if old is None:
+                    emitter.line(f"a{at} = empty({shape}, {strides}, {emitter.constant(dtype)})")
+                    emitter.line(f"v{at} = a{at}.data_ptr()")
+                else:
+                    emitter.line(f"a{at} = a{old}", f"v{at} = v{old}")
+            for call in plan.calls:
+                passed = "".join(f"{value}, " for value in call.pick(values) + call.dims)
+                emitter.line(f"{emitter.constant(call.launch)}({call.grid}, ({passed}))")
+            emitter.line(f"return ({''.join(f'a{count + k}, ' for k in range(len(self._types)))})")
+        return emitter.define("sferic launch")
 
     def _bind(self, tiling: Tiling, launch: PlannedLaunch) -> _BoundLaunch:
         source = self.loader.source(launch.stage, launch.tile)

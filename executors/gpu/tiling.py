@@ -235,7 +235,9 @@ def _with_lead(stage: LaunchStage, tile: Tile, sizes: Mapping[str, int]) -> Tile
     if is_cramped or extent == PARTS or (isinstance(extent, int) and length < SHORTEST_LED[group]):
         return tile
     moved: dict[Index, int] = {}
-    for slot, access in (*((a.parameter, a) for a in stage.accesses if isinstance(a, Load)), *stage.stores):
+    accesses: list[tuple[int, Load | loop_ir.Store]] = [(a.parameter, a) for a in stage.accesses if isinstance(a, Load)]
+    accesses += stage.stores
+    for slot, access in accesses:
         index = access.index
         is_dense = all(index.stride(axis) == stage.extent(axes[at + 1 :]) for at, axis in enumerate(axes))
         is_plain = all(isinstance(atom, Axis) for atom, _ in index.terms) and (is_row or index.offset == 0)

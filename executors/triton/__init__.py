@@ -1,6 +1,7 @@
 """The `triton` executor: fused kernels, and those of `decoding.py`, written in Triton."""
 
 import atexit
+import contextlib
 import functools
 import threading
 import weakref
@@ -26,10 +27,11 @@ from sferic.ir.ops.normalization import below_peak
 from sferic.ir.ops.terms import Term, positions, term, unsqueezed, where
 from sferic.ir.sizes import Dim
 from sferic.ir.values import Value
-from sferic.runtime._torch import current_device, raw_stream
+from sferic.runtime._torch import current_device, native_launcher, raw_stream
 
 __all__ = ["TritonExecutor", "executor"]
 
+_FORMATS = {torch.float64: "d", torch.int64: "l", torch.int32: "i"}
 _loaded: weakref.WeakSet[Any] = weakref.WeakSet()
 _parsing = threading.RLock()
 
@@ -93,18 +95,28 @@ class TritonExecutor(GpuExecutor, built_in=True):
         with torch.cuda.device(device.index):
             kernel[1, 1, 1]  # this loads it, for which Triton needs a C compiler
         _loaded.add(kernel)
-        run, index = kernel.run, device.index
+        return _launcher(kernel, source, device.index)
 
-        def launch(grid: tuple[int, int], values: Sequence[int | float]) -> None:
-            """`kernel[grid]` would take twice as long, to prepare for hooks."""
-            if current_device() != index:
-                with torch.cuda.device(index):
-                    return launch(grid, values)
-            x, y = grid
+
+def _launcher(kernel: Any, source: KernelSource, index: int) -> Launch:
+    """`kernel[grid]` would take several times as long, to prepare for hooks and for scratch memory."""
+    run, metadata = kernel.run, kernel.metadata
+    kinds = "".join("K" if parameter.is_tensor else _FORMATS[parameter.dtype] for parameter in source.parameters)
+    has_scratch = metadata.global_scratch_size or metadata.profile_scratch_size
+    native = None if has_scratch else native_launcher(kernel.function, metadata.num_warps, metadata.shared, kinds)
+
+    def launch(grid: tuple[int, int], values: Sequence[int | float]) -> None:
+        x, y = grid
+        if native is not None and current_device() == index:
+            try:
+                return native(x, y, 1, raw_stream(index), *values)
+            except RuntimeError:
+                pass  # a thread of autograd's may have no context yet. Triton sets one, or else raises the error again
+        with contextlib.nullcontext() if current_device() == index else torch.cuda.device(index):
             run(x, y, 1, raw_stream(index), kernel.function, kernel.packed_metadata, None, None, None, *values)
-            return None
+        return None
 
-        return launch
+    return launch
 
 
 def define(source: KernelSource) -> dict[str, Any]:

@@ -32,7 +32,7 @@ from sferic.ir.graph import Graph, Node
 from sferic.ir.reference import evaluate
 from sferic.ir.regions import Region, RunRegion
 from sferic.ir.rewriting import Pass
-from sferic.ir.types import size_hint
+from sferic.ir.types import TensorType, size_hint
 
 FEW_ROWS = 4  # with more, a product of plain weights needs more instructions than the wait for memory hides
 
@@ -74,10 +74,7 @@ def _judge(executor: GpuExecutor) -> Callable[[Node], bool]:
 def _wins_race(node: Node, launcher: GpuLauncher) -> bool:
     """cuBLAS also pays for one small launch, which the ops beside a product would need at the least."""
     graph, device = _graph(node), launcher.device
-    args = [
-        torch.zeros(x.tensor.byte_span, dtype=torch.uint8, device=device).view(x.dtype).as_strided(x.shape, x.strides)
-        for x in graph.inputs
-    ]  # type: ignore[arg-type]
+    args = [_zeros(value.tensor) for value in graph.inputs]
 
     def generated() -> None:
         launcher(*args)
@@ -88,6 +85,11 @@ def _wins_race(node: Node, launcher: GpuLauncher) -> bool:
     problem = f"against cuBLAS on {launcher.hardware}\n{launcher.sources_for_size_hints()[0].text}"
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         return tuning.fastest(problem, [generated, library], device) == 0
+
+
+def _zeros(kind: TensorType) -> torch.Tensor:
+    memory = torch.zeros(size_hint(kind.byte_span), dtype=torch.uint8, device=kind.device).view(kind.dtype)
+    return memory.as_strided(list(map(size_hint, kind.shape)), list(map(size_hint, kind.strides)))
 
 
 def _graph(node: Node) -> Graph:
@@ -104,7 +106,7 @@ def schedule(node: Node) -> GpuSchedule:
     if graph.nodes[-1].op.name == ATTENTION:
         found: GpuSchedule | None = lower_attention(graph)
     else:
-        found = (stage := lower_product(graph)) and ProductSchedule(stage)
+        found = None if (stage := lower_product(graph)) is None else ProductSchedule(stage)
     assert found is not None, "a region is made only if it can be lowered"
     return found
 
