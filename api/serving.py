@@ -41,7 +41,8 @@ def save(compiled: object, path: str | os.PathLike[str]) -> list[str]:
         left_out.append(f"the variants of {report.name}, which Dynamo keeps")
     elif not (saver.variants or report.last or left_out):
         left_out.append(f"all of {report.name}, since no call of it has been compiled yet")
-    file.write(path, report.options, pickle.dumps((stored, saver.binaries), pickle.HIGHEST_PROTOCOL))
+    has_cpu_kernels = any(name.startswith("cpu-") for name in saver.binaries)
+    file.write(path, report.options, pickle.dumps((stored, saver.binaries), pickle.HIGHEST_PROTOCOL), has_cpu_kernels)
     if left_out:
         warn_or_raise(f"{path} leaves out {'; '.join(left_out)}", "Such calls are traced again after `load`")
     return left_out

@@ -25,7 +25,7 @@ from typing import Any
 import torch
 from attrs import frozen
 
-from sferic.executors.cpu.native.compiler import instruction_sets
+from sferic.executors.cpu.native.compiler import find_compiler, instruction_sets, target_options
 from sferic.ir.errors import SfericError, reraise_interruption
 from sferic.options import Options
 from sferic.stored.fingerprints import OUR_SOURCE
@@ -53,10 +53,18 @@ def environment() -> dict[str, str]:
     }
 
 
-def write(path: str | os.PathLike[str], options: Options, body: bytes) -> None:
+def _kernel_settings() -> dict[str, str]:
+    """What decides how the cpu executor's kernels and torch's pack a weight. Kernels that differ in it can't mix."""
+    widest = next((name for name in ("avx512f", "avx") if name in instruction_sets()), "128 bits")
+    settings = {"vectors of": widest, "torch's kernels for": torch.backends.cpu.get_cpu_capability()}
+    return settings | ({"the options in CC": str(target_options())} if find_compiler() else {})
+
+
+def write(path: str | os.PathLike[str], options: Options, body: bytes, has_cpu_kernels: bool) -> None:
     """The file appears whole, or whatever was at the path stays."""
     header = {"format": FORMAT, **_stored_options(options), "environment": environment()}
-    rest = json.dumps(header | {"processor": sorted(instruction_sets())}).encode() + b"\n" + body
+    header |= {"processor": sorted(instruction_sets()), "kernels": _kernel_settings() if has_cpu_kernels else {}}
+    rest = json.dumps(header).encode() + b"\n" + body
     final = Path(os.path.realpath(path))
     partial = final.with_name(f".{final.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
@@ -97,6 +105,9 @@ def _change(header: dict[str, Any]) -> str | None:
     if lacking := sorted(set(header["processor"]) - instruction_sets()):
         listed = ", ".join(lacking[:_MOST_LISTED]) + ", ..." * (len(lacking) > _MOST_LISTED)
         return f"it was saved for a processor with {listed}, which this one lacks"
+    for name, actual in _kernel_settings().items() if header["kernels"] else ():
+        if (saved := header["kernels"].get(name, actual)) != actual:
+            return f"it was saved with {name} {saved}, and this process has {actual}"
     return None
 
 

@@ -107,6 +107,11 @@ def _build_settings(chosen: str, processor: str) -> str:
     return key(*_split_off_options(tuple(chosen.split()))[1], *flags, processor, *headers)
 
 
+def target_options() -> list[str]:
+    """Those in `CC` that choose instructions, and so the number of lanes."""
+    return [word for word in os.environ.get("CC", "").split() if word.startswith("-m")]
+
+
 def find_compiler() -> CCompiler | None:
     """`CC` if it is set, else the first of cc, gcc and clang on the path."""
     return _find(os.environ.get("CC", "").strip(), os.environ.get("PATH"))

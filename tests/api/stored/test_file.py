@@ -54,6 +54,29 @@ def test_a_processor_with_more_instructions_is_served(path, monkeypatch):
     assert sferic.stats(fast).hits == 1
 
 
+OTHER_VECTORS = {
+    "vectors of": lambda patch: patch.setattr(file, "instruction_sets", lambda: {"avx", "avx512f"}),
+    "torch's kernels for": lambda patch: patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "other"),
+    "the options in CC": lambda patch: patch.setenv("CC", "cc -mtune=native"),
+}
+
+
+@pytest.mark.parametrize("words", OTHER_VECTORS)
+@pytest.mark.parametrize("executor", ["cpu", "torch"])
+def test_only_cpu_kernels_need_vectors_of_the_same_width(tmp_path, monkeypatch, words, executor):
+    monkeypatch.setattr(file, "instruction_sets", lambda: {"avx"})
+    path = saved(tmp_path / "f.sferic", lambda x: -x * 2, (X,), executors=[executor])
+    assert file.read(path).change is None
+    OTHER_VECTORS[words](monkeypatch)
+    assert (words in str(file.read(path).change)) == (executor == "cpu")
+
+
+def test_with_no_compiler_the_options_in_cc_do_not_matter(tmp_path, monkeypatch):
+    path = saved(tmp_path / "f.sferic", lambda x: -x * 2, (X,), executors=["cpu"])
+    monkeypatch.setenv("CC", "/nonexistent -mtune=native")
+    assert file.read(path).change is None
+
+
 def test_a_file_of_format_1_from_another_release_loads():
     assert_traced_with_its_options(Path(__file__).with_name("format_1.saved"), "saved with Sferic 0.1.0")
 
