@@ -1,4 +1,4 @@
-"""Set-up for every test: a private kernel cache, the verifier after each pass, and a fixed seed."""
+"""Set-up for every test: a private kernel cache, the verifier after each pass, two threads and a fixed seed."""
 
 import os
 import tempfile
@@ -8,6 +8,7 @@ import pytest
 _cache = tempfile.TemporaryDirectory(prefix="sferic-tests-")
 os.environ.setdefault("SFERIC_CACHE_DIR", _cache.name)
 os.environ["SFERIC_VERIFY"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "2")  # claims and scratch memory depend on it
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test workers share their cores
 
 

@@ -25,6 +25,15 @@ def _empty_pool_and_no_timer(monkeypatch):
     pool.reset()
 
 
+@pytest.fixture(autouse=True)
+def _two_threads():
+    """An arena has scratch memory for each."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 def take(memory, size=POOLED_BYTES):
     return memory.tensor((size // 4,), (1,), torch.float32, size, {})
 
