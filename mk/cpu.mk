@@ -1,4 +1,4 @@
-.PHONY: test-sanitized test-targets test-library-targets test-isa accuracy
+.PHONY: test-sanitized test-targets test-library-targets test-isa test-lanes accuracy
 
 test-sanitized: $(READY) ## run generated C under AddressSanitizer and UBSan
 	$(PYTHON) -m pytest -m slow -n auto tests/executors/cpu/test_targets.py -k sanitized
@@ -20,6 +20,10 @@ test-isa: $(READY) ## run the tests with torch and our kernels held to ISA, whic
 	ATEN_CPU_CAPABILITY=$(call isa_name,1) ONEDNN_MAX_CPU_ISA=$(call isa_name,2) \
 		MKL_ENABLE_INSTRUCTIONS=$(call isa_name,3) CC="$(CC) -march=$(call isa_name,4)" \
 		$(PYTHON) -m pytest -q $(or $(ARGS),-n 2)
+
+test-lanes: $(READY) ## run the cpu executor's tests with the 16 lanes of AVX-512, on a processor with only AVX2
+	CC="gcc -O1 -include $(CURDIR)/tests/executors/cpu/sixteen_lanes.h" \
+		$(PYTHON) -m pytest -q $(or $(ARGS),tests/executors/cpu)
 
 LIBRARY_TESTS := $(wildcard tests/executors/cpu/library/test_*.py)
 
