@@ -21,7 +21,7 @@ from sferic.ir.ops import memory
 from sferic.ir.ops.memory import ViewPath, apply
 from sferic.ir.ops.triton_kernels import launch
 from sferic.ir.raising import misses
-from sferic.ir.regions import FusionRegion, LibraryRegion, PatternRegion, Region
+from sferic.ir.regions import BlocksRegion, FusionRegion, LibraryRegion, PatternRegion, Region
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs
 from sferic.ir.storage import shared_arguments, storages, written_inputs
 from sferic.ir.values import Value
@@ -277,7 +277,7 @@ def _writing_form(op: Op) -> Op | None:
 def _may_save(node: Node) -> bool:
     """Whether the node's tensors may be kept for later: by autograd, inside a region, or by asynchronous work."""
     if isinstance(node.op, Region):
-        return not isinstance(node.op, FusionRegion | LibraryRegion | PatternRegion)
+        return not isinstance(node.op, BlocksRegion | FusionRegion | LibraryRegion | PatternRegion)
     if node.op.name.startswith("autograd.") or (node.effect >= Effect.SYNC and node.op.name != apply.name):
         return True
     return any(output.requires_grad for output in node.outputs)

@@ -87,7 +87,8 @@ class Grouper:
                 group.read_from(source)
         self.items[root] = group
         count = numel_hint(group.reference)
-        large = [leaf for leaf in tree.leaves if 2 * numel_hint(leaf) >= count or count <= SMALL]
+        least = count if count > SMALL else min(count, 2 * self._limits.fewest_shared)
+        large = [leaf for leaf in tree.leaves if 2 * numel_hint(leaf) >= least]
         siblings = [reader for leaf in large for reader in self._readers[leaf][-SIBLINGS_TRIED:]]
         items = dict.fromkeys(map(self.items.get, (*tree.leaves, *reversed(siblings))))
         earliest = -math.inf if fence is None else fence.position

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from attrs import evolve
 
 from sferic.executors.gpu import GpuExecutor, missing
 from sferic.executors.gpu.launcher import Launch
@@ -40,6 +41,8 @@ class TritonExecutor(GpuExecutor, built_in=True):
     name = "triton"
     priority = 80
     writer = TritonWriter
+    # Kernels that share only a number, as an optimizer's do, stay alike, and so can share a multi-tensor launch.
+    limits = evolve(GpuExecutor.limits, fewest_shared=2)
 
     def unavailable(self) -> str | None:
         return missing("triton", "triton")

@@ -43,7 +43,7 @@ def test_a_whole_step_of_gpt2_is_one_graph():
     pytest.importorskip("transformers")
     found = counted(launches.gpt2_whole_step, 2, launches.WARM_UPS, cuda_graphs=True)
     assert (found.graphs, found.direct) == (1, 3)  # the tokens, the learning rate and the loss
-    assert found.copied < 1e5
+    assert found.copied < 1000
 
 
 @on_the_standin
