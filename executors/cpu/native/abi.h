@@ -9,7 +9,7 @@ typedef union {
 } word;
 
 // What a kernel returns when it fails. It returns 0 otherwise.
-enum { INDEX_OUT_OF_RANGE = 1, DIVISION_BY_ZERO = 2 };
+enum { INDEX_OUT_OF_RANGE = 1 };
 
 // As the number of threads: every thread of a parallel region makes this call, and does its part. See `teams.py`.
 #define IN_TEAM (-1)

@@ -42,10 +42,7 @@ _Pointee = TranslationUnit | Literal  # C is given its address, which differs be
 _Addends = tuple[str, str, int | _Pointee]  # two Python expressions and a constant, whose sum is an argument
 
 _RUNNER = TranslationUnit((Path(__file__).parent / "runner.c").read_text(), ("-O1",))
-_ERRORS: dict[int, Callable[[], Exception]] = {
-    constant("abi.h", "INDEX_OUT_OF_RANGE"): lambda: IndexError("index out of range"),
-    constant("abi.h", "DIVISION_BY_ZERO"): lambda: RuntimeError("ZeroDivisionError"),
-}
+_ERRORS = {constant("abi.h", "INDEX_OUT_OF_RANGE"): lambda: IndexError("index out of range")}
 _ZERO = "0"
 
 
