@@ -138,6 +138,14 @@ def test_a_kernel_that_fails_or_has_no_numbers_is_an_error():
 
 
 @only_on_the_standin
+def test_without_numbers_a_branch_goes_one_way():
+    flags = torch.tensor([False, True], device="cuda")
+    with standin.without_numbers():
+        assert flags[0] and flags[1]
+    assert not flags[0]
+
+
+@only_on_the_standin
 def test_activities_are_counted_at_any_size():
     with standin.without_numbers():
         x, graph = torch.empty(2**15, 2**15, device="cuda"), torch.cuda.CUDAGraph()

@@ -71,7 +71,7 @@ def activities():
 
 @contextlib.contextmanager
 def without_numbers():
-    """Run the host code alone, to count or time it at any size. What it computes, or captures, is meaningless."""
+    """Run the host code alone, to count or time it at any size. Its numbers are meaningless, and its bools true."""
     _libraries["operators"].standin_give_numbers(False)
     try:
         yield

@@ -173,7 +173,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const vo
 // As in CUDA, pageable memory is read or written before the call returns, and pinned memory in stream order.
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind, Stream stream) {
   Step step{"copy", !is_on_device(to) ? "to host" : is_on_device(from) ? "on device" : "to device", bytes};
-  if (has_numbers || bytes <= SMALL) {
+  if (!has_numbers && bytes == 1 && is_on_device(from) && !is_on_device(to)) {
+    step.work = [=] { memset(to, true, 1); };  // or a branch would follow whatever that memory last held
+  } else if (has_numbers || bytes <= SMALL) {
     step.work = [=] { memmove(to, from, bytes); };
     if (type_of(from) == cudaMemoryTypeUnregistered && !is_capturing(stream))
       step.work = [=, copy = std::string(static_cast<const char *>(from), bytes)] { memcpy(to, copy.data(), bytes); };
