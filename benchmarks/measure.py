@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 import sferic
 from benchmarks.workloads import WORKLOADS, Workload
@@ -62,9 +63,25 @@ def race(workload: Workload, contenders: list[str]) -> dict[str, Any]:
     return {"step": {name: statistics.median(t) for name, t in times.items()}, "ready": ready, "floor": floor(workload)}
 
 
+class FlopCounter(TorchDispatchMode):
+    """torch's own hangs hooks on modules, which fail under `autograd.grad` of a leaf."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.overloadpacket not in flop_registry:
+            with self:
+                if (result := op.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
+        result = op(*args, **(kwargs or {}))
+        if formula := flop_registry.get(op.overloadpacket):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result
+
+
 def floor(workload: Workload) -> dict[str, float]:
     """The seconds that a step's matmul FLOPs and its unavoidable memory traffic take at this machine's best rates."""
-    with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+    with FlopCounter() as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         results = workload.step(workload.target)
     # Backward reads the inputs again, and an incoming gradient as large as the output.
     read = workload.inputs * (1 + workload.training) + list(results[:1]) * workload.training
@@ -76,7 +93,7 @@ def floor(workload: Workload) -> dict[str, float]:
         2 * large.nbytes / min(seconds(lambda: torch.neg(large, out=copy)) for _ in range(8)),
         large.nbytes / min(seconds(large.sum) for _ in range(8)),
     )
-    return {"FLOPs": counter.get_total_flops() / flop_rate, "bandwidth": traffic / byte_rate}
+    return {"FLOPs": counter.total / flop_rate, "bandwidth": traffic / byte_rate}
 
 
 def warm(workload: Workload) -> dict[str, Any]:
