@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from attrs import frozen
 
-from sferic.frontends._torch import leaves_of
+from sferic.frontends._torch.tensors import leaves_of
 from sferic.frontends.recording.recorder import Recorder
 from sferic.ir.graph import Graph
 

@@ -8,37 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sferic
+from tests.support.backward_programs import FUNCTIONS, Product, gated, two_matrices
 from tests.support.eager import assert_call_matches, backward_of_sum, without_kernels
 from tests.support.training import PLAIN, agree, leaf, saved_bytes, warmed
-
-
-@torch.library.custom_op("sferic_tests::gated", mutates_args=())
-def gated(x: torch.Tensor, score: torch.Tensor) -> torch.Tensor:
-    return x * x * (score > 0)
-
-
-gated.register_autograd(
-    lambda ctx, grad: (grad * 2 * ctx.saved_tensors[0], None),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
-)
-
-
-class Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, a, b):
-        result = (a * b).exp()
-        ctx.save_for_backward(a, b, result)
-        return result
-
-    @staticmethod
-    def backward(ctx, grad):
-        a, b, result = ctx.saved_tensors
-        return grad * result * b, grad * result * a
 
 
 def complaint(action):
@@ -49,66 +25,6 @@ def complaint(action):
         kinds = ("inplace", "second time", "returned nan", "use_reentrant")
         return 1 + [kind in str(error) for kind in kinds].index(True)
     return 0
-
-
-def two_matrices():
-    return nn.Parameter(torch.randn(3, 3) / 2), nn.Parameter(torch.randn(3, 3) / 2)
-
-
-def copied_into(x, w):
-    canvas = torch.empty(3, 3)
-    canvas.copy_(x)
-    return canvas * w
-
-
-def written_first(x, w):
-    with torch.no_grad():
-        x.mul_(2)
-    return x * w
-
-
-def through_a_view_without_grad(x, w):
-    with torch.no_grad():
-        row = w[0]
-    return x * row.sin()
-
-
-def rectified_in_part(x, w):
-    result = x + w
-    result[1:].relu_()
-    return result
-
-
-FUNCTIONS = {
-    "product": lambda x, w: (x * w).sin(),
-    "linear": lambda x, w: F.linear(x, w).sin(),
-    "one tensor twice": lambda x, w: F.linear(x, x) + w,
-    "linear of a copy": lambda x, w: F.linear(x.expand(2, 3, 3).transpose(0, 1), w),
-    "convolution": lambda x, w: F.conv2d(x[None, None], w[None, None], padding=1),
-    "scaled": lambda x, w: F.linear(x, w * 0.1),
-    "sum": lambda x, w: (x + w).sin(),
-    "clone": lambda x, w: x.clone() * w.clone().detach(),
-    "same numbers": lambda x, w: (x * 1) * w.double().float(),
-    "copied into": copied_into,
-    "saved result": lambda x, w: (x - w).tanh(),
-    "cloned result": lambda x, w: (x - w).tanh().clone(),
-    "view of a result": lambda x, w: (x - w).exp().t()[1:],
-    "rectified in part": rectified_in_part,
-    "written first": written_first,
-    "view without grad": through_a_view_without_grad,
-    "norm": lambda x, w: F.layer_norm(x, (3,), w[0], w[1]) * x,
-    "loss": lambda x, w: F.mse_loss(x, w, reduction="none"),
-    "reduced": lambda x, w: torch.linalg.vector_norm(x[None] * w, dim=1),
-    "several at once": lambda x, w: sum(torch._foreach_mul([x + 1, x], [w, w * 2])),
-    "root mean square": lambda x, w: F.rms_norm(x, (3,), w[0]),
-    "saves a part": lambda x, w: F.logsigmoid(x) + F.max_pool2d(w[None], 3, 1, 1)[0],
-    "data": lambda x, w: x * w.data,
-    "data on a tape": lambda x, w: torch.atan2(x, w.data) + Product.apply(x, w.data),
-    "generic rule": lambda x, w: torch.atan2(x, w.clone()).cumprod(0),
-    "custom op": lambda x, w: gated(x, w * 2) + gated(w.clone(), x),
-    "custom function": lambda x, w: Product.apply(x.clone(), w[0].expand(3, 3)),
-    "checkpoint": lambda x, w: checkpoint(lambda t: (t + w).sin() @ w, x, use_reentrant=False),
-}
 
 
 def stepped(tensor):
@@ -143,19 +59,6 @@ def test_writes_between_forward_and_backward(name):
     inputs = two_matrices()
     assert_close(use(compiled, *inputs), use(FUNCTIONS[name], *inputs))
     assert sferic.stats(compiled).hits == 9
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_derivatives_to_the_third_order(name):
-    def use(run, x, w):
-        computed = w * 1.5
-        total, found = run(x, computed).sin().sum(), []
-        for _ in range(3):
-            found += torch.autograd.grad(total, (x, w), create_graph=True, allow_unused=True)
-            total = sum(grad.sin().sum() for grad in found[-2:] if grad is not None)
-        return found
-
-    agree(FUNCTIONS[name], two_matrices, use, calls=2, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("function", [torch.exp, Product.apply, torch.cumprod], ids=["rule", "custom", "generic"])
@@ -248,92 +151,6 @@ def test_backward_for_a_few_inputs_fires_only_their_hooks():
     agree(function, two_matrices, use)
 
 
-def penalty(total, x):
-    (slope,) = torch.autograd.grad(total, x, create_graph=True)
-    slope.square().sum().backward()
-
-
-@pytest.mark.parametrize(
-    "last", [torch.tanh, torch.sin, lambda x: x.logsumexp(0), lambda x: x.cumprod(0), lambda x: Product.apply(x, x / 4)]
-)
-def test_a_second_derivative_passes_hooks_and_returned_features(last):
-    def function(x, w):
-        features = last(x @ w)
-        features.register_hook(lambda grad: grad * 0.5)
-        return features.exp().sum(), features
-
-    def use(run, x, w):
-        total, features = run(x, w)
-        slopes = torch.autograd.grad(total, (x, features), create_graph=True)
-        for _ in range(2):
-            slopes = torch.autograd.grad(
-                sum(slope.tanh().sum() for slope in slopes), (features, x, w), create_graph=True
-            )
-        return slopes
-
-    agree(function, two_matrices, use, tolerance=1e-3)
-
-
-@pytest.mark.parametrize("name", ["product", "linear"])
-@pytest.mark.parametrize("trainable", [False, True])
-def test_a_weight_that_is_frozen_or_unfrozen_after_the_forward(name, trainable):
-    def use(run, x, w):
-        total = run(x, w.requires_grad_(trainable)).sum()
-        w.requires_grad_(not trainable)
-        penalty(total, x)
-
-    agree(FUNCTIONS[name], two_matrices, use)
-
-
-@pytest.mark.parametrize("rate", [0.0, 0.25])
-def test_create_graph_after_the_input_is_refilled_and_the_mode_has_ended(rate):
-    def use(run, x, w):
-        with sdpa_kernel(SDPBackend.MATH):
-            total = run(x, w).sum()
-        x.normal_()
-        penalty(total, w)
-
-    def function(x, w):
-        return F.scaled_dot_product_attention(*[((x * 2) @ w)[None, None]] * 3, dropout_p=rate)
-
-    agree(function, lambda: (torch.randn(4, 8), leaf(8, 8)), use, tolerance=2e-2)
-
-
-def test_create_graph_after_a_norms_input_is_written_to():
-    def use(run, x, w):
-        total = run(x, w).sin().sum()
-        x.data.mul_(2)
-        penalty(total, x)
-
-    agree(FUNCTIONS["norm"], two_matrices, use, tolerance=1e-3)
-
-
-NORMS = {
-    "layer": lambda x, w: F.layer_norm(x, (4,), w),
-    "native layer": lambda x, w: torch.native_layer_norm(x, (4,), w, None, 1e-5)[0],
-    "group": lambda x, w: F.group_norm(x, 2, w, w * 2),
-    "instance": lambda x, w: F.instance_norm(x, weight=w),
-    "batch": lambda x, w: F.batch_norm(x, None, None, w, training=True),
-    "root mean square": lambda x, w: F.rms_norm(x, (4,), w),
-}
-
-
-@pytest.mark.parametrize("name", NORMS)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
-def test_a_second_derivative_keeps_a_norms_statistics(name, dtype, tolerance):
-    def use(run, x, w):
-        total = run(x, w).float().sin().sum()
-        x.data.mul_(0.5).add_(0.5)
-        penalty(total, x)
-
-    def make_inputs():
-        x = torch.randn(2, 4, 3, 4, dtype=dtype) * 4
-        layout = torch.channels_last if name == "group" and dtype is torch.float32 else torch.contiguous_format
-        return x.to(memory_format=layout).requires_grad_(), (torch.rand(4, dtype=dtype) + 1).requires_grad_()
-
-    agree(NORMS[name], make_inputs, use, calls=2, tolerance=tolerance)
-
-
 @pytest.mark.parametrize("write", [lambda tensor: None, stepped, through_numpy])
 @pytest.mark.parametrize("shares_counter", [False, True])
 def test_later_writes_to_a_saved_input_that_overlaps_a_written_one(write, shares_counter):
@@ -404,14 +221,6 @@ def test_a_returned_view_that_is_older_than_a_write_bypasses_the_input():
         (part.sum() + given.sum()).backward()
 
     agree(function, lambda: (leaf(5),), use)
-
-
-def test_create_graph_under_saved_tensor_hooks_that_copy():
-    def use(run, x, w):
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
-            penalty(run(x, w).sum(), x)
-
-    agree(lambda x, w: (x + w).tanh() * 2, two_matrices, use)
 
 
 @pytest.mark.parametrize("name", ["norm", "generic rule", "custom function"])

@@ -1,7 +1,5 @@
 """A function that goes backward itself is one graph, and leaves all as eager does."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
@@ -11,64 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import sferic
 from sferic.transforms.autograd import generic_ops
-from tests.support.eager import assert_same, served
+from tests.support.steps import Cube, follow, mlp, ops_of, squared, stepping
 from tests.support.tensor_programs.library import gate
-
-
-def mlp(activation=nn.Tanh, outputs=2):
-    return nn.Sequential(nn.Linear(3, 5), activation(), nn.Linear(5, outputs))
-
-
-def state_of(net):
-    grads = [p.grad for p in net.parameters()]
-    return net.state_dict(), grads, [None if each is None else each.stride() for each in grads]
-
-
-def follow(make, net=mlp, calls=4, rows=lambda call: 4, after=lambda result, net: None, **options):
-    """`make(net)` gives a step of a batch. Compiled, it does as it does in eager, and its last call is served."""
-    torch.manual_seed(0)
-    nets = [original := net().double(), copy.deepcopy(original)]
-    fast = sferic.compile(make(nets[1]), **{"strict": True, "executors": ["torch"], **options})
-    steps = [make(nets[0]), fast]
-    for call in range(calls):
-        seen = []
-        for step, each in zip(steps, nets, strict=True):
-            torch.manual_seed(call)
-            x = torch.randn(rows(call), 3, dtype=torch.float64)
-            result = served(fast, x) if step is fast and call == calls - 1 else step(x)
-            seen.append([result, after(result, each), state_of(each), torch.rand(())])
-        assert_same(seen[1], seen[0])
-    return fast
-
-
-def stepping(loss, optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1, weight_decay=0.1)):
-    def make(net):
-        updater = optimizer(net.parameters())
-
-        def step(x):
-            updater.zero_grad()
-            value = loss(net, x)
-            value.backward()
-            updater.step()
-            return value
-
-        return step
-
-    return make
-
-
-def ops_of(fast, stage="finish"):
-    return [node.op.name for node in sferic.graphs(fast)[stage].walk()]
-
-
-def splits(make, reason, **options):
-    fast = follow(make, calls=6, strict=False, **options)
-    assert reason in str(sferic.explain(fast)).partition("Opaque calls")[2] and not sferic.stats(fast).fallbacks
-
-
-def squared(net, x):
-    return net(x).square().mean()
-
 
 # Whole steps.
 
@@ -345,20 +287,6 @@ def test_a_hook_that_is_hung_later_is_seen(on_node):
     assert len(calls) == 3 and w.grad.tolist() == [6, 6, 6]
 
 
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, scale, unused):
-        out = x**3 * scale
-        ctx.save_for_backward(x, out)
-        ctx.scale = scale
-        return out, x.sign()
-
-    @staticmethod
-    def backward(ctx, grad, other):
-        x, out = ctx.saved_tensors
-        return grad * (x * x + out / x) * ctx.scale + other, None, None
-
-
 class Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, module, x):
@@ -453,131 +381,3 @@ def test_a_step_through_inner_steps():
         return error(x.flip(1))
 
     follow(stepping(loss))
-
-
-# What is left of the history.
-
-
-def second_backward(loss, net):
-    with pytest.raises(RuntimeError) as raised:
-        loss.backward()
-    return str(raised.value)[:60]
-
-
-def test_a_returned_loss_raises_in_a_second_backward():
-    follow(stepping(squared), after=second_backward)
-
-
-def test_a_retained_graph_can_go_backward_again():
-    def make(net):
-        def step(x):
-            loss = Cube.apply(net(x), 1.0, x)[0].sum()
-            loss.register_hook(lambda grad: grad * 3)
-            loss.backward(retain_graph=True)
-            return loss
-
-        return step
-
-    follow(make, after=lambda loss, _: loss.backward())
-
-
-def test_a_retained_graph_serves_a_backward_that_ends_before_the_updated_weights():
-    def make(net):
-        def step(x):
-            loss = (out := net(x)).square().sum()
-            loss.backward(retain_graph=True)
-            with torch.no_grad():
-                net[2].weight.sub_(net[2].weight.grad, alpha=0.01)
-            return loss, out
-
-        return step
-
-    follow(make, after=lambda results, net: (grad(*results, retain_graph=True), second_backward(results[0], net)))
-
-
-def test_an_op_that_saves_nothing_can_go_backward_again():
-    def make(net):
-        def step(x):
-            (out := gate(net[2].bias, x)).square().sum().backward()
-            return out
-
-        return step
-
-    follow(make, after=lambda out, _: out.sum().backward())
-
-
-def test_a_gradient_that_nothing_reads():
-    def leaf(x):
-        grad((copied := x.clone()).sum(), copied)
-        return copied.detach().clone().requires_grad_()
-
-    fast, x = sferic.compile(leaf, executors=["torch"]), torch.ones(2, requires_grad=True)
-    fast(x)
-    assert served(fast, x).data_ptr() != x.data_ptr()
-
-
-def test_a_second_backward_inside_raises_each_time():
-    def twice(x):
-        loss = x.exp().sum()
-        loss.backward()
-        loss.backward()
-
-    fast, x = sferic.compile(twice), torch.zeros(2, requires_grad=True)
-    for call in range(1, 4):
-        with pytest.raises(RuntimeError, match="a second time"):
-            fast(x)
-        assert x.grad.tolist() == [call, call]
-
-
-# What stays opaque.
-
-
-def test_a_history_from_before_the_call():
-    w = torch.ones(3, requires_grad=True)
-    fast = sferic.compile(lambda x: x.square().sum().backward(), executors=["torch"])
-    for _ in range(3):
-        fast(torch.ones(3, requires_grad=True))
-    for call in range(1, 5):
-        fast(w * 2)
-        assert w.grad.tolist() == [8 * call] * 3
-    assert "from before the call" in str(sferic.explain(fast))
-
-
-@pytest.mark.filterwarnings("ignore::sferic.SfericWarning")
-@pytest.mark.parametrize("in_checkpoint", [False, True])
-def test_a_write_that_backward_sees(in_checkpoint):
-    def step(x, w):
-        loss = checkpoint(lambda x: (x * w).sum(), x, use_reentrant=False) if in_checkpoint else (x * w).sum()
-        (w if in_checkpoint else w.data).mul_(2)
-        return grad(loss, x)[0]
-
-    fast = sferic.compile(step, executors=["torch"])
-    for _ in range(4):
-        assert fast(torch.ones(2, requires_grad=True), torch.ones(2)).tolist() == [2, 2]
-    assert "see a write" in str(sferic.explain(fast))
-
-
-def test_a_gradient_that_is_a_view_of_its_seed():
-    fast = sferic.compile(lambda x, seed: grad(x.t(), x, seed)[0])
-    for _ in range(4):
-        assert fast(torch.ones(2, 2, requires_grad=True), seed := torch.ones(2, 2)).data_ptr() == seed.data_ptr()
-
-
-def test_a_hook_that_makes_an_opaque_call():
-    def make(net):
-        net[0].bias.register_hook(lambda grad: grad * float(grad.numpy().max()))
-        return stepping(squared)(net)
-
-    splits(make, "numpy", dynamic=True)
-
-
-def test_a_history_that_is_freed_in_part():
-    def make(net):
-        def step(x):
-            freed = net[0](x).square().sum()
-            freed.backward()
-            return freed + net[2].bias.square().sum()
-
-        return step
-
-    splits(make, "only in part", after=lambda loss, net: grad(loss, net[2].bias))

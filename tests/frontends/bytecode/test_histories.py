@@ -1,0 +1,138 @@
+"""What is left of a history once a compiled function has gone backward through it, and which ones it can't follow."""
+
+import pytest
+import torch
+from torch.autograd import grad
+from torch.utils.checkpoint import checkpoint
+
+import sferic
+from tests.support.eager import served
+from tests.support.steps import Cube, follow, splits, squared, stepping
+from tests.support.tensor_programs.library import gate
+
+# What is left of the history.
+
+
+def second_backward(loss, net):
+    with pytest.raises(RuntimeError) as raised:
+        loss.backward()
+    return str(raised.value)[:60]
+
+
+def test_a_returned_loss_raises_in_a_second_backward():
+    follow(stepping(squared), after=second_backward)
+
+
+def test_a_retained_graph_can_go_backward_again():
+    def make(net):
+        def step(x):
+            loss = Cube.apply(net(x), 1.0, x)[0].sum()
+            loss.register_hook(lambda grad: grad * 3)
+            loss.backward(retain_graph=True)
+            return loss
+
+        return step
+
+    follow(make, after=lambda loss, _: loss.backward())
+
+
+def test_a_retained_graph_serves_a_backward_that_ends_before_the_updated_weights():
+    def make(net):
+        def step(x):
+            loss = (out := net(x)).square().sum()
+            loss.backward(retain_graph=True)
+            with torch.no_grad():
+                net[2].weight.sub_(net[2].weight.grad, alpha=0.01)
+            return loss, out
+
+        return step
+
+    follow(make, after=lambda results, net: (grad(*results, retain_graph=True), second_backward(results[0], net)))
+
+
+def test_an_op_that_saves_nothing_can_go_backward_again():
+    def make(net):
+        def step(x):
+            (out := gate(net[2].bias, x)).square().sum().backward()
+            return out
+
+        return step
+
+    follow(make, after=lambda out, _: out.sum().backward())
+
+
+def test_a_gradient_that_nothing_reads():
+    def leaf(x):
+        grad((copied := x.clone()).sum(), copied)
+        return copied.detach().clone().requires_grad_()
+
+    fast, x = sferic.compile(leaf, executors=["torch"]), torch.ones(2, requires_grad=True)
+    fast(x)
+    assert served(fast, x).data_ptr() != x.data_ptr()
+
+
+def test_a_second_backward_inside_raises_each_time():
+    def twice(x):
+        loss = x.exp().sum()
+        loss.backward()
+        loss.backward()
+
+    fast, x = sferic.compile(twice), torch.zeros(2, requires_grad=True)
+    for call in range(1, 4):
+        with pytest.raises(RuntimeError, match="a second time"):
+            fast(x)
+        assert x.grad.tolist() == [call, call]
+
+
+# What stays opaque.
+
+
+def test_a_history_from_before_the_call():
+    w = torch.ones(3, requires_grad=True)
+    fast = sferic.compile(lambda x: x.square().sum().backward(), executors=["torch"])
+    for _ in range(3):
+        fast(torch.ones(3, requires_grad=True))
+    for call in range(1, 5):
+        fast(w * 2)
+        assert w.grad.tolist() == [8 * call] * 3
+    assert "from before the call" in str(sferic.explain(fast))
+
+
+@pytest.mark.filterwarnings("ignore::sferic.SfericWarning")
+@pytest.mark.parametrize("in_checkpoint", [False, True])
+def test_a_write_that_backward_sees(in_checkpoint):
+    def step(x, w):
+        loss = checkpoint(lambda x: (x * w).sum(), x, use_reentrant=False) if in_checkpoint else (x * w).sum()
+        (w if in_checkpoint else w.data).mul_(2)
+        return grad(loss, x)[0]
+
+    fast = sferic.compile(step, executors=["torch"])
+    for _ in range(4):
+        assert fast(torch.ones(2, requires_grad=True), torch.ones(2)).tolist() == [2, 2]
+    assert "see a write" in str(sferic.explain(fast))
+
+
+def test_a_gradient_that_is_a_view_of_its_seed():
+    fast = sferic.compile(lambda x, seed: grad(x.t(), x, seed)[0])
+    for _ in range(4):
+        assert fast(torch.ones(2, 2, requires_grad=True), seed := torch.ones(2, 2)).data_ptr() == seed.data_ptr()
+
+
+def test_a_hook_that_makes_an_opaque_call():
+    def make(net):
+        net[0].bias.register_hook(lambda grad: grad * float(grad.numpy().max()))
+        return stepping(squared)(net)
+
+    splits(make, "numpy", dynamic=True)
+
+
+def test_a_history_that_is_freed_in_part():
+    def make(net):
+        def step(x):
+            freed = net[0](x).square().sum()
+            freed.backward()
+            return freed + net[2].bias.square().sum()
+
+        return step
+
+    splits(make, "only in part", after=lambda loss, net: grad(loss, net[2].bias))
