@@ -10,7 +10,7 @@ import torch
 
 from sferic import executors, ir, transforms
 from sferic.explanation import explain, program_of, show
-from sferic.frontends._torch import mark_static
+from sferic.frontends._torch.tensors import mark_static
 from sferic.frontends.builder import GraphBuilder
 from sferic.frontends.bytecode.rules.opaque import opaque
 from sferic.frontends.fx import to_graph_module

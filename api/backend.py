@@ -13,7 +13,7 @@ from torch import fx
 from torch.compiler import is_dynamo_compiling
 
 from sferic.dispatch import call_under_dynamo, dispatching
-from sferic.frontends._torch import (
+from sferic.frontends._torch.compiler import (
     INPUT_CHECKER,
     dynamo_errors,
     dynamo_frame_callback,

@@ -11,11 +11,7 @@ from typing import Any
 
 from sferic import pickling
 from sferic.dispatch import dispatching, optimizers  # noqa: F401 (for its rules)
-from sferic.frontends._torch import (
-    DYNAMO_ORIGINAL,
-    bind_method,
-    set_dynamo_original,
-)
+from sferic.frontends._torch.compiler import DYNAMO_ORIGINAL, bind_method, set_dynamo_original
 from sferic.ir._torch import missing_names, skip_dynamo_recursively
 from sferic.options import Options, is_disabled
 from sferic.report import Report

@@ -9,7 +9,8 @@ import torch
 from attrs import evolve
 
 from sferic import pickling
-from sferic.frontends._torch import READ_BY_PASSES, call_without_dynamo, dynamo_frame_callback, is_eager_forced
+from sferic.frontends._torch.compiler import call_without_dynamo, dynamo_frame_callback, is_eager_forced
+from sferic.frontends._torch.state import READ_BY_PASSES
 from sferic.ir import parse, sizes, traits
 from sferic.ir._torch import missing_names, skip_dynamo, why_unusable
 from sferic.ir.errors import Miss, SfericError

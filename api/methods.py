@@ -14,7 +14,8 @@ from torch.nn import Module
 from sferic.dispatch import Dispatcher
 from sferic.dispatch.children import SURVEY_SPACING, Child, Children, is_serving
 from sferic.dispatch.variants import Args, Kwargs
-from sferic.frontends._torch import call_module, dynamo_frame_callback, is_eager_forced
+from sferic.frontends._torch.callables import call_module
+from sferic.frontends._torch.compiler import dynamo_frame_callback, is_eager_forced
 from sferic.frontends.bytecode import calls
 from sferic.ir._torch import missing_names, skip_dynamo, skip_dynamo_recursively
 from sferic.options import is_disabled

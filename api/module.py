@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from torch.nn import Module
 
 from sferic import pickling
-from sferic.frontends._torch import bind_method
+from sferic.frontends._torch.compiler import bind_method
 from sferic.function import compile_callable
 from sferic.ir._torch import skip_dynamo, skip_dynamo_recursively
 from sferic.methods import MethodCalls, served_methods

@@ -1,6 +1,6 @@
 """The private torch names that the IR uses, or that several layers share.
 
-`frontends/_torch.py` and `runtime/_torch.py` hold the rest. A name that is read at import goes through `private`, so
+`frontends/_torch/` and `runtime/_torch.py` hold the rest. A name that is read at import goes through `private`, so
 if a torch release removes it Sferic still imports, warns once, and runs every call eagerly.
 """
 

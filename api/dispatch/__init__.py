@@ -32,9 +32,9 @@ from sferic.dispatch.variants import (
     first_to_fit,
 )
 from sferic.frontends import bytecode
-from sferic.frontends._torch import (
+from sferic.frontends._torch.callables import call_module
+from sferic.frontends._torch.compiler import (
     DYNAMO_FRAMES,
-    call_module,
     call_without_dynamo,
     dynamo_frame_callback,
     is_eager_forced,

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 from attrs import define, frozen
 
-from sferic.frontends._torch import READ_BY_PASSES
+from sferic.frontends._torch.state import READ_BY_PASSES
 from sferic.frontends.bytecode import CapturedCall, Refusal
 from sferic.frontends.guards.boundary import Boundary, GuardKind
 from sferic.frontends.guards.entry import MISSED, EntryCall, EntryCode, Failure, make_entry

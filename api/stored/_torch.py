@@ -3,7 +3,8 @@
 import sys
 from typing import Any
 
-from sferic.frontends._torch import COMPOSITE, has_kernel, has_python_kernel
+from sferic.frontends._torch.callables import has_python_kernel
+from sferic.frontends._torch.dispatcher import COMPOSITE, has_kernel
 
 _OF_A_CUSTOM_OP = ("_init_fn", "_setup_context_fn", "_backward_fn")
 

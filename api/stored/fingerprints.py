@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sferic.frontends._torch import OPERATOR_TYPES
+from sferic.frontends._torch.callables import OPERATOR_TYPES
 from sferic.frontends.bytecode import Segment
 from sferic.frontends.bytecode.containers import proxied_mapping
 from sferic.frontends.bytecode.deferred import CELL_CONTENTS, instance_dict, read_field

@@ -18,7 +18,7 @@ from attrs import fields, frozen
 
 from sferic import pipeline
 from sferic.executors.cpu.native.compiler import cpu_description
-from sferic.frontends._torch import READ_BY_PASSES
+from sferic.frontends._torch.state import READ_BY_PASSES
 from sferic.ir import definitions
 from sferic.ir.emitter import compile_python
 from sferic.ir.errors import reraise_interruption

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sferic.frontends._torch import OPERATOR_MODULES, OPERATOR_TYPES
+from sferic.frontends._torch.callables import OPERATOR_MODULES, OPERATOR_TYPES
 from sferic.frontends.bytecode.kinds import ATOMS
 from sferic.frontends.guards.boundary import Guard, GuardKind
 from sferic.frontends.guards.paths import (

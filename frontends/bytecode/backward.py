@@ -19,7 +19,8 @@ from attrs import evolve
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from sferic.frontends._torch import ACCUMULATION_HOOKS, TENSOR_HOOKS, function_modes
+from sferic.frontends._torch.state import function_modes
+from sferic.frontends._torch.tensors import ACCUMULATION_HOOKS, TENSOR_HOOKS
 from sferic.frontends.bytecode.histories import LeafSets, note_functions
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import attributes

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 import torch
 from attrs import define
 
-from sferic.frontends._torch import MODULE_CALL, MODULE_INNER_CALL, call_module
+from sferic.frontends._torch.callables import MODULE_CALL, MODULE_INNER_CALL, call_module
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import RULES, Args, Kwargs
 from sferic.frontends.bytecode.deferred import Concretizer

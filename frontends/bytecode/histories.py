@@ -16,7 +16,7 @@ from attrs import evolve
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from sferic.frontends._torch import leaf_of, why_node_raises
+from sferic.frontends._torch.tensors import leaf_of, why_node_raises
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.outside import SideEffect
 from sferic.frontends.bytecode.recipes import Recipes

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from sferic.frontends._torch import OPERATOR_TYPES
+from sferic.frontends._torch.callables import OPERATOR_TYPES
 from sferic.frontends.guards.paths import Marker
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from sferic.frontends._subclasses import without_subclass_overrides
-from sferic.frontends._torch import is_static, mark_static
+from sferic.frontends._torch.subclasses import without_subclass_overrides
+from sferic.frontends._torch.tensors import is_static, mark_static
 from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, OutsideString
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, is_numpy_number, kind_of, parts

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.frontends._subclasses import without_subclass_overrides
-from sferic.frontends._torch import is_untracked_view
+from sferic.frontends._torch.subclasses import without_subclass_overrides
+from sferic.frontends._torch.tensors import is_untracked_view
 from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.containers import raw_items
 from sferic.frontends.bytecode.deferred import DeferredCall, OutsideString, PrintedObject

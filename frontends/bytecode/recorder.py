@@ -13,8 +13,8 @@ from typing import Any, Self, TypeAlias
 import torch
 from attrs import evolve
 
-from sferic.frontends._functorch import is_wrapper
-from sferic.frontends._torch import AMBIENT, DEVICE_GETTERS, active_transform, default_devices
+from sferic.frontends._torch.functorch import is_wrapper
+from sferic.frontends._torch.state import AMBIENT, DEVICE_GETTERS, active_transform, default_devices
 from sferic.frontends.bytecode.rehearsal import Rehearsal, has_history
 from sferic.frontends.bytecode.save_policy import SavePolicy
 from sferic.frontends.recording import Recorder, concrete

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.frontends._torch import identity_of
+from sferic.frontends._torch.tensors import identity_of
 from sferic.frontends.guards.paths import MISSING
 from sferic.ir._torch import base_of, set_version, storage_of, version_of
 

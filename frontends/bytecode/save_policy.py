@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils import checkpoint
 
-from sferic.frontends._torch import SELECTIVE_CONTEXTS
+from sferic.frontends._torch.tensors import SELECTIVE_CONTEXTS
 from sferic.ir._torch import DispatchMode
 
 

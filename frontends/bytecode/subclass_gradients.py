@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.frontends._subclasses import BelowAutograd
+from sferic.frontends._torch.subclasses import BelowAutograd
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.recording.formulas import EagerBackward
 from sferic.frontends.recording.wrappers import is_wrapper_subclass, tensors_in

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from sferic.frontends._torch import INPUT_CHECKER, example_of, higher_order_name
+from sferic.frontends._torch.compiler import INPUT_CHECKER, example_of, higher_order_name
 from sferic.frontends.bytecode.calls import rule
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.outside import Policy

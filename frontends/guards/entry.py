@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from attrs import evolve, frozen
 
-from sferic.frontends._torch import IMPLIED_BY_TENSOR_CHECKER, kinds_of, tensor_checker
+from sferic.frontends._torch.state import IMPLIED_BY_TENSOR_CHECKER, kinds_of, tensor_checker
 from sferic.frontends.guards.boundary import (
     Boundary,
     EpilogueCall,

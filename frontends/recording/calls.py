@@ -10,15 +10,8 @@ from attrs import frozen
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from sferic.frontends._torch import (
-    COMPOSITE,
-    Interceptor,
-    backend_key,
-    has_kernel,
-    positions_of,
-    run_kernel,
-    saves_number,
-)
+from sferic.frontends._torch.dispatcher import COMPOSITE, Interceptor, backend_key, has_kernel, positions_of, run_kernel
+from sferic.frontends._torch.tensors import saves_number
 from sferic.frontends.recording.building import Unrecordable
 from sferic.ir import traits
 from sferic.ir._torch import base_of, storage_of, version_of

@@ -15,7 +15,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
-from sferic.frontends._subclasses import running_node, waited
+from sferic.frontends._torch.subclasses import running_node, waited
 from sferic.frontends.recording.wrappers import handle_of, is_wrapper_subclass, placeholder_for, twin_of
 from sferic.ir._torch import runs_every_node, skip_dynamo_recursively, will_run
 from sferic.ir.ops.memory import grafted

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from sferic.frontends import _functorch
+from sferic.frontends._torch import functorch
 from sferic.frontends.recording.calls import OverloadInfo, overload_info
 from sferic.frontends.recording.numbers import concrete, python_type
 from sferic.frontends.recording.probing import Probe
@@ -108,7 +108,7 @@ class FuncTransforms(TorchFunctionMode):
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call a function of torch's, whose C++ reads the real sizes of its arguments."""
         recorder, given, twin = self.recorder, [*args, *kwargs.values()], None
-        with _functorch.hiding_mode(self):
+        with functorch.hiding_mode(self):
             recorder.value([item for item in flatten_results(given) if isinstance(item, torch.Tensor)])
             with self._probing() as probe, recorder.paused():
                 twin = probe and probe.run(function, args, kwargs)
@@ -131,14 +131,14 @@ class FuncTransforms(TorchFunctionMode):
         """Have `run` run and record an op that a transform has given the plain tensors."""
         overload = info.overload
         tensors = [item for item in flatten_results([args, *kwargs.values()]) if isinstance(item, torch.Tensor)]
-        if _functorch.is_bookkeeping(overload, tensors, kwargs):
+        if functorch.is_bookkeeping(overload, tensors, kwargs):
             return overload(*args, **kwargs)
         with self._probing() as probe:
             if probe and self._is_probed:
                 args, kwargs = probe.generalize(overload, args, kwargs)
         if not self._is_probed:
             self.recorder.specialize(list(filter(self.recorder.knows, tensors)))
-        with _functorch.allowing_saved_tensor_hooks():  # by which the recorder sees what an op saves
+        with functorch.allowing_saved_tensor_hooks():  # by which the recorder sees what an op saves
             result = self._run_plainly(run, info, args, kwargs)
         with self._probing() as probe:
             if probe and self._is_probed:
@@ -147,7 +147,7 @@ class FuncTransforms(TorchFunctionMode):
 
     def _run_plainly(self, run: Run, info: OverloadInfo, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Record ordinary tensors in place of the two kinds that only torch's C++ makes."""
-        if info.overload is _functorch.LAZY_ZEROS:  # an absent tangent has no memory, which a kernel would need
+        if info.overload is functorch.LAZY_ZEROS:  # an absent tangent has no memory, which a kernel would need
             value = self.recorder.value(run(overload_info(aten.zeros.default), args, kwargs))
             zeros = info.overload(*concrete(args), **kwargs)
             if value is not None:
@@ -162,4 +162,4 @@ class FuncTransforms(TorchFunctionMode):
 def _loops_over_attention(args: Sequence[Any]) -> bool:
     """The CPU's fused attention has no batching rule, so `vmap` would call it for each sample in turn."""
     is_on_cpu = any(isinstance(arg, torch.Tensor) and arg.is_cpu for arg in args)
-    return is_on_cpu and _functorch.is_in_vmap() and torch.backends.cuda.math_sdp_enabled()
+    return is_on_cpu and functorch.is_in_vmap() and torch.backends.cuda.math_sdp_enabled()

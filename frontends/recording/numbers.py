@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from sferic.frontends._torch import NumberNode
+from sferic.frontends._torch.dispatcher import NumberNode
 from sferic.frontends.recording.symbols import Symbols
 from sferic.ir.facts import Condition
 from sferic.ir.sizes import Dim, Size, is_unwieldy

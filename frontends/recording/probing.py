@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sferic.frontends import _functorch
-from sferic.frontends._torch import Interceptor, is_zero_tensor
+from sferic.frontends._torch import functorch
+from sferic.frontends._torch.dispatcher import Interceptor
+from sferic.frontends._torch.tensors import is_zero_tensor
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt, from_size
 from sferic.frontends.recording.tracker import ValueTracker
 from sferic.ir.inference import flatten_results
@@ -47,7 +48,7 @@ class Probe:
 
     def __init__(self, tracker: ValueTracker) -> None:
         self.tracker, self.symbols = tracker, tracker.symbols
-        self._fake = _functorch.fake_mode()
+        self._fake = functorch.fake_mode()
         self._values: dict[str, int] = {}  # each symbol's value among the twins
         self._sizes: dict[int, Size] = {}  # the size that each such value stands for, and each that follows from them
         self._floats: dict[float, SymbolicFloat] = {}
@@ -67,15 +68,15 @@ class Probe:
 
     def prepare_vmap(self, batch_size: Any, randomness: str) -> None:
         """A `vmap` is about to begin. Its layer has the size by which random ops draw."""
-        level, layer = _functorch.vmap_layer(self._twin(batch_size), randomness)
+        level, layer = functorch.vmap_layer(self._twin(batch_size), randomness)
         self._layers[level] = layer
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Make a call on the twins, and note its ops. The recorder must be paused."""
         self._ops.clear()
-        with _functorch.without_transforms():
+        with functorch.without_transforms():
             twin_args, twin_kwargs = self._twin(tuple(args)), self._twin(dict(kwargs))
-        with _functorch.replacing_vmaps(self._layers), Interceptor(self._run_op):
+        with functorch.replacing_vmaps(self._layers), Interceptor(self._run_op):
             return function(*twin_args, **twin_kwargs)
 
     def pair(self, result: Any, twin: Any) -> None:
@@ -83,7 +84,7 @@ class Probe:
         if self._ops:
             raise Diverged(f"only the twins run {self._ops[0].overload}")
         for real, other in zip(flatten_results(result), flatten_results(twin), strict=True):
-            if isinstance(real, Tensor) and _functorch.is_wrapper(real):
+            if isinstance(real, Tensor) and functorch.is_wrapper(real):
                 self._twins[real] = other
 
     def _twin(self, thing: Any) -> Any:
@@ -100,7 +101,7 @@ class Probe:
             return slice(*self._twin((thing.start, thing.stop, thing.step)))
         if not isinstance(thing, Tensor):
             return thing
-        if _functorch.is_wrapper(thing):
+        if functorch.is_wrapper(thing):
             return self._twins[thing]
         value = self.tracker.argument(thing)
         shape, strides = ([self._twin_size(dim) for dim in dims] for dims in (value.shape, value.strides))
@@ -143,16 +144,16 @@ class Probe:
 
     def _run_op(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         tensors = [item for item in flatten_results([args, *kwargs.values()]) if isinstance(item, Tensor)]
-        if _functorch.is_bookkeeping(overload, tensors, kwargs):
+        if functorch.is_bookkeeping(overload, tensors, kwargs):
             return overload(*args, **kwargs)
         if _FACTORS.search(overload.name()) and any(size in self._sizes for size in tensors[0].shape[-2:]):
             raise Diverged("the formulas of a factorization differ between tall and wide matrices")
         is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if overload is _functorch.LAZY_ZEROS or (overload.is_view and any(map(is_zero_tensor, tensors))):
+        if overload is functorch.LAZY_ZEROS or (overload.is_view and any(map(is_zero_tensor, tensors))):
             # Formulas look for these, and they need no memory.
             result = overload(*args, **kwargs)
         else:
-            with _functorch.faking(self._fake), torch.no_grad():  # hooks on saved tensors must not see the twins
+            with functorch.faking(self._fake), torch.no_grad():  # hooks on saved tensors must not see the twins
                 result = overload(*args, **kwargs)
         results = flatten_results(result)
         for item in results if is_tracked and overload is not torch.ops.aten.detach.default else ():

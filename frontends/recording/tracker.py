@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from attrs import evolve
 
-from sferic.frontends._functorch import is_wrapper, unwrap
-from sferic.frontends._torch import NumberNode, identity_of, is_graph_object, is_own_leaf
+from sferic.frontends._torch.dispatcher import NumberNode
+from sferic.frontends._torch.functorch import is_wrapper, unwrap
+from sferic.frontends._torch.tensors import identity_of, is_graph_object, is_own_leaf
 from sferic.frontends.recording import numbers
 from sferic.frontends.recording.building import RecordingBuilder, Unrecordable
 from sferic.frontends.recording.numbers import SymbolicFloat, SymbolicInt

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from attrs import evolve
 
-from sferic.frontends._functorch import is_wrapper
-from sferic.frontends._torch import is_zero_tensor
+from sferic.frontends._torch.functorch import is_wrapper
+from sferic.frontends._torch.tensors import is_zero_tensor
 from sferic.frontends.recording import untyped
 from sferic.frontends.recording.building import Unrecordable
 from sferic.frontends.recording.calls import Arguments, OverloadInfo

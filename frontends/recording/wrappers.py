@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sferic.frontends._subclasses import has_own_dispatch, make_wrapper_subclass, without_subclass_overrides
+from sferic.frontends._torch.subclasses import has_own_dispatch, make_wrapper_subclass, without_subclass_overrides
 from sferic.ir._torch import skip_dynamo_recursively
 from sferic.ir.inference import flatten_results
 from sferic.ir.ops.autograd import make_placeholder

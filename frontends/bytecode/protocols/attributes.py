@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.frontends._torch import OPERATOR_TYPES
+from sferic.frontends._torch.callables import OPERATOR_TYPES
 from sferic.frontends.bytecode.deferred import DeferredScalar, instance_dict, visible_type
 from sferic.frontends.bytecode.frames import is_library
 from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TENSORS, Kind, is_immutable_class, kind_of

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.overrides import TorchFunctionMode
 
-from sferic.frontends._subclasses import NO_TORCH_FUNCTION, are_overrides_enabled
+from sferic.frontends._torch.subclasses import NO_TORCH_FUNCTION, are_overrides_enabled
 from sferic.frontends.guards.paths import MISSING, show
 from sferic.frontends.recording.wrappers import is_subclassed, tensors_in
 

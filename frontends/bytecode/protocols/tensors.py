@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from sferic.frontends._functorch import is_wrapper
-from sferic.frontends._torch import TensorBase
+from sferic.frontends._torch.functorch import is_wrapper
+from sferic.frontends._torch.tensors import TensorBase
 from sferic.frontends.bytecode.kinds import TENSORS
 from sferic.ir.ops.autograd import with_data
 

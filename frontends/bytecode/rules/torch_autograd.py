@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from sferic.frontends import _functorch
-from sferic.frontends._torch import HOOK_TENSORS, TENSOR_HOOKS
+from sferic.frontends._torch import functorch
+from sferic.frontends._torch.callables import HOOK_TENSORS
+from sferic.frontends._torch.tensors import TENSOR_HOOKS
 from sferic.frontends.bytecode.backward import Backwards, TracedBackward, TracedHook, edge_of
 from sferic.frontends.bytecode.calls import DECLINE, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.interpreter import Interpreter
@@ -38,7 +39,7 @@ def apply_function(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any)
     if kwargs:
         vm.refuse(f"it passes {function.__qualname__}.apply an argument by keyword")
         return call_unrecorded(vm, _real_apply(function), args, kwargs)
-    if _functorch.is_active():
+    if functorch.is_active():
         return apply_transformed(vm, function, args, apply_function)
     inputs = [arg if isinstance(arg, Tensor) else None for arg in args]
     vm.recorder.value(inputs)  # so that `requires_grad` is guarded
@@ -122,7 +123,7 @@ if isinstance(Function.apply, MethodType):
 def _register_hook(vm: Interpreter, callee: Any, tensor: Tensor, /, hook: Callable[..., Any]) -> Any:
     recorder = vm.recorder
     value = recorder.value(tensor)
-    if _functorch.is_wrapper(tensor):  # its backward is part of this call
+    if functorch.is_wrapper(tensor):  # its backward is part of this call
         return tensor.register_hook(interpreted(vm, hook))
     is_own = value is not None and tensor.requires_grad and not recorder.is_input(tensor)
     traced = TracedHook(vm, hook, edge_of(vm, tensor)) if is_own else hook
@@ -192,7 +193,7 @@ def _hook_tensors(vm: Interpreter, callee: Any, hooks: Any, register: Any, args:
     positions = [at for at, item in enumerate(items) if isinstance(item, Tensor)]
     tensors = [items[at] for at in positions]
     vm.recorder.value(tensors)  # so that `requires_grad` is guarded
-    if _functorch.is_active() or not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+    if functorch.is_active() or not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return DECLINE
     node = _HookedNode()
     vm.call(register, (node,))

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.frontends._torch import TENSOR_HOOKS, active_transform, has_accumulator_hooks
+from sferic.frontends._torch.state import active_transform
+from sferic.frontends._torch.tensors import TENSOR_HOOKS, has_accumulator_hooks
 from sferic.frontends.bytecode.backward import Backwards, RecordedBackward, hooks_of
 from sferic.frontends.bytecode.calls import DECLINE, call_unrecorded, rule
 from sferic.frontends.bytecode.histories import leaves_behind

@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 
-from sferic.frontends._torch import (
+from sferic.frontends._torch.callables import (
     CONSTANT,
     OPERATOR_MODULES,
     OPERATOR_TYPES,
     UNOBSERVABLE,
     UNRECORDABLE,
-    TensorBase,
     has_python_kernel,
-    is_graph_object,
 )
+from sferic.frontends._torch.tensors import TensorBase, is_graph_object
 from sferic.frontends.bytecode.calls import DECLINE, R, Rule, call_unrecorded, family, rule
 from sferic.frontends.bytecode.deferred import DeferredScalar, DeferredText
 from sferic.frontends.bytecode.histories import sets_gradient

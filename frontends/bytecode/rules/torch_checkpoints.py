@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import checkpoint as checkpointing
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
-from sferic.frontends._torch import EARLY_STOP, checkpoint_decorators, leaves_of, nodes_since
+from sferic.frontends._torch.tensors import EARLY_STOP, checkpoint_decorators, leaves_of, nodes_since
 from sferic.frontends.bytecode.calls import DECLINE, call_unrecorded, rule
 from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.interpreter import Interpreter

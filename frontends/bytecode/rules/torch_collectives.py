@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from attrs import evolve
 
-from sferic.frontends import _subclasses
+from sferic.frontends._torch import subclasses
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.rules.torch_bindings import run_unrecorded
@@ -37,9 +37,9 @@ if dist.is_available():
 def _helpers(function: Any) -> Any:
     if type(function) is not types.FunctionType or not str(function.__module__).startswith("torch.distributed."):
         return None
-    if function.__name__ == _subclasses.ASKS_FOR_TRACING:
+    if function.__name__ == subclasses.ASKS_FOR_TRACING:
         return run_unrecorded
-    return _look_up if function.__name__ in _subclasses.GROUP_LOOKUPS else None
+    return _look_up if function.__name__ in subclasses.GROUP_LOOKUPS else None
 
 
 # Functional collectives. Each gets its wait at once, and `transforms/collectives.py` moves that down.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sferic.frontends._subclasses import BelowAutograd, without_subclass_overrides
+from sferic.frontends._torch.subclasses import BelowAutograd, without_subclass_overrides
 from sferic.frontends.bytecode.calls import DECLINE, rule
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import overrides

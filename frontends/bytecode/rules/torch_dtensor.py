@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sferic.frontends import _subclasses
+from sferic.frontends._torch import subclasses
 from sferic.frontends.bytecode.calls import DECLINE, family
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.kinds import Kind, kind_of
@@ -27,19 +27,19 @@ def _guard_dtensor(vm: Interpreter, tensor: Any, info: OverloadInfo | None) -> N
     outside, guarded = vm.outside, vm.rule_state.setdefault(_guard_dtensor, set())
     if not guarded:
         guarded.add(None)
-        vm.recorder.state.read(_subclasses.replicates_implicitly, ())
-        vm.recorder.state.read(_subclasses.tracks_random_offsets, ())
+        vm.recorder.state.read(subclasses.replicates_implicitly, ())
+        vm.recorder.state.read(subclasses.tracks_random_offsets, ())
     if info is not None:
-        dispatcher, handlers = _subclasses.DTENSOR_HANDLERS
+        dispatcher, handlers = subclasses.DTENSOR_HANDLERS
         vm.containers.has(vm.getattr(vm.getattr(type(tensor), dispatcher), handlers), info.overload)
-        if info.op.schema.random and (_subclasses.tracks_random_offsets() or tensor.device.type != "cpu"):
+        if info.op.schema.random and (subclasses.tracks_random_offsets() or tensor.device.type != "cpu"):
             vm.refuse_opaque("it draws random numbers for a DTensor, which moves the generator")
-    path, spec = outside.paths.get(id(tensor)), getattr(tensor, _subclasses.SPEC)
+    path, spec = outside.paths.get(id(tensor)), getattr(tensor, subclasses.SPEC)
     if path is not None and id(tensor) not in guarded:
         guarded.add(id(tensor))
-        local = vm.getattr(tensor, _subclasses.LOCAL_TENSOR)
+        local = vm.getattr(tensor, subclasses.LOCAL_TENSOR)
         vm.recorder.value(local)
-        outside.guard(GuardKind.IS, CallResult(_same_spec, (Attribute(path, _subclasses.SPEC), Constant(spec))), True)
+        outside.guard(GuardKind.IS, CallResult(_same_spec, (Attribute(path, subclasses.SPEC), Constant(spec))), True)
         vm.finalizers.append(lambda: _require_unchanged(vm, tensor, spec, local))
     if id(spec) not in guarded:
         guarded.add(id(spec))
@@ -51,12 +51,12 @@ def _same_spec(found: Any, expected: Any) -> bool:
 
 
 def _require_unchanged(vm: Interpreter, tensor: Any, spec: Any, local: Any) -> None:
-    if getattr(tensor, _subclasses.SPEC) != spec or getattr(tensor, _subclasses.LOCAL_TENSOR) is not local:
+    if getattr(tensor, subclasses.SPEC) != spec or getattr(tensor, subclasses.LOCAL_TENSOR) is not local:
         vm.recorder.fail("it changes the placements of a DTensor that it didn't make")
 
 
 def _require_no_mask(vm: Interpreter, spec: Any) -> None:
-    if _subclasses.holds_mask(spec):
+    if subclasses.holds_mask(spec):
         vm.recorder.fail("the result of a sharded embedding outlives the call before it is reduced")
 
 

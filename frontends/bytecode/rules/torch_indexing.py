@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from sferic.frontends._functorch import is_batched
-from sferic.frontends._torch import LEGACY_TENSOR_TYPE, TensorBase
+from sferic.frontends._torch.functorch import is_batched
+from sferic.frontends._torch.tensors import LEGACY_TENSOR_TYPE, TensorBase
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
 from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.interpreter import Interpreter

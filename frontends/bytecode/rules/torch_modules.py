@@ -6,8 +6,21 @@ from typing import Any
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from sferic.frontends import _torch
-from sferic.frontends._torch import is_disabled_by_user
+from sferic.frontends._torch.callables import (
+    GLOBAL_MODULE_HOOKS,
+    MODULE_CALL,
+    MODULE_HOOKS,
+    MODULE_INNER_CALL,
+    MODULE_MEMBERS,
+    call_module,
+)
+from sferic.frontends._torch.compiler import (
+    DYNAMO_ORIGINAL,
+    HIDDEN_FROM_DYNAMO,
+    dynamo_bookkeeping,
+    is_disabled_by_user,
+    is_dynamo_wrapper,
+)
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
 from sferic.frontends.bytecode.deferred import DeferredText
@@ -19,31 +32,31 @@ from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Constant, Item
 
 
-@rule(_torch.MODULE_CALL, _torch.call_module)
+@rule(MODULE_CALL, call_module)
 def _call_module(vm: Interpreter, callee: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-    name = "forward" if _only_calls_forward(vm, module) else _torch.MODULE_INNER_CALL.__name__
+    name = "forward" if _only_calls_forward(vm, module) else MODULE_INNER_CALL.__name__
     return calls.start(vm, attributes.get(vm, module, name), args, kwargs)
 
 
 def _only_calls_forward(vm: Interpreter, module: Module) -> bool:
     own, containers = attributes.namespace(vm, module), vm.containers
     if Module not in vm.rule_state:
-        for hooks in _torch.GLOBAL_MODULE_HOOKS:
+        for hooks in GLOBAL_MODULE_HOOKS:
             vm.outside.register(Constant(hooks, "the global module hooks"), hooks)
         vm.rule_state[Module] = True
-    if not all(map(containers.is_empty, _torch.GLOBAL_MODULE_HOOKS)):
+    if not all(map(containers.is_empty, GLOBAL_MODULE_HOOKS)):
         return False
-    name = _torch.MODULE_INNER_CALL.__name__
+    name = MODULE_INNER_CALL.__name__
     inner_call = attributes.lookup(vm, type(module), name)
     vm.outside.guard_identity(inner_call)
-    if inner_call is not _torch.MODULE_INNER_CALL or containers.get(own, name) is not MISSING:
+    if inner_call is not MODULE_INNER_CALL or containers.get(own, name) is not MISSING:
         return False
-    return all(containers.holds_empty(own, name) for name in _torch.MODULE_HOOKS)
+    return all(containers.holds_empty(own, name) for name in MODULE_HOOKS)
 
 
 def _find_member(vm: Interpreter, module: Module, name: str) -> Any:
     own = attributes.namespace(vm, module)
-    for group in _torch.MODULE_MEMBERS:
+    for group in MODULE_MEMBERS:
         members = vm.containers.get(own, group)
         if not isinstance(members, dict):
             break
@@ -68,7 +81,7 @@ def member_named(vm: Interpreter, module: Any, name: Any) -> Any:
     for place in (*map(vm.containers.of_class, cls.__mro__), own):
         if not (lookup := Lookup.of(vm, place, name)) or lookup.has(dict):
             return MISSING
-    for group in _torch.MODULE_MEMBERS:
+    for group in MODULE_MEMBERS:
         members = vm.containers.get(own, group)
         if not (isinstance(members, dict) and (lookup := Lookup.of(vm, members, name))):
             break
@@ -96,22 +109,22 @@ def _make_hook_handle(vm: Interpreter, callee: Any, handle: Any, hooks: Any, /, 
     return DECLINE
 
 
-@rule(_torch.HIDDEN_FROM_DYNAMO)
+@rule(HIDDEN_FROM_DYNAMO)
 def _unwrap(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What torch has hidden from `torch.compile`, or compiled by it, is still an ordinary function."""
     if is_disabled_by_user(wrapper):
         return call_marked(vm, wrapper, *args, **kwargs)
-    name = _torch.DYNAMO_ORIGINAL if _torch.is_dynamo_wrapper(wrapper) else "__wrapped__"
+    name = DYNAMO_ORIGINAL if is_dynamo_wrapper(wrapper) else "__wrapped__"
     return calls.start(vm, vm.getattr(wrapper, name), args, kwargs)
 
 
 @family
 def _dynamo_wrappers(function: Any) -> Any:
-    return _unwrap if type(function) is FunctionType and _torch.is_dynamo_wrapper(function) else None
+    return _unwrap if type(function) is FunctionType and is_dynamo_wrapper(function) else None
 
 
 @family
 def _dynamo_bookkeeping(function: Any) -> Any:
     """Dynamo has `Module.__init__` note each new module. This is a family since Dynamo may be imported at any time."""
-    is_noting = type(function) is FunctionType and function in _torch.dynamo_bookkeeping()
+    is_noting = type(function) is FunctionType and function in dynamo_bookkeeping()
     return (lambda *_: None) if is_noting else None

@@ -6,9 +6,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sferic.frontends import _torch
-from sferic.frontends._functorch import hiding_mode
-from sferic.frontends._torch import TensorBase
+from sferic.frontends._torch.callables import HAS_TORCH_FUNCTION, SET_EVAL_FRAME
+from sferic.frontends._torch.functorch import hiding_mode
+from sferic.frontends._torch.state import (
+    ATTENTION_ORDER_SETTER,
+    DEVICE_GETTERS,
+    DEVICE_PROPERTIES,
+    DEVICE_SETTERS,
+    GRAD_SWITCH,
+)
+from sferic.frontends._torch.tensors import TensorBase
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.rules.torch_bindings import read_state, run_refused, run_unrecorded, torch_rule
 from sferic.frontends.recording import concrete
@@ -21,9 +28,9 @@ from sferic.ir.ops.randomness import GENERATOR_OPS
 _ATTENTION = "aten.scaled_dot_product_attention"
 _SWITCHES = dict(
     [
-        _torch.GRAD_SWITCH,
+        GRAD_SWITCH,
         *ATTENTION_SWITCHES,
-        (_torch.ATTENTION_ORDER_SETTER, attention_order),
+        (ATTENTION_ORDER_SETTER, attention_order),
         (torch.set_autocast_enabled, torch.is_autocast_enabled),
         (torch.set_autocast_dtype, torch.get_autocast_dtype),
     ]
@@ -62,7 +69,7 @@ def _attention_order(vm: Interpreter, function: Any, /) -> list[int]:
 
 
 @torch_rule(
-    *_torch.DEVICE_GETTERS,
+    *DEVICE_GETTERS,
     *existing(torch.cuda, "current_device is_bf16_supported get_device_capability get_device_properties"),
 )
 def _about_device(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,17 +78,17 @@ def _about_device(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
     return run_unrecorded(vm, function, *vm.recorder.specialize(args), **kwargs)
 
 
-torch_rule(*_torch.DEVICE_PROPERTIES)(run_unrecorded)
+torch_rule(*DEVICE_PROPERTIES)(run_unrecorded)
 
 
-@torch_rule(*_torch.DEVICE_SETTERS)
+@torch_rule(*DEVICE_SETTERS)
 def _set_device(vm: Interpreter, function: Any, index: Any, /) -> Any:
     """Each op of torch's runs on its tensors' GPU, whichever is current, so no node is needed."""
     if not torch.cuda.is_available():
         return run_refused(vm, function, index)
     state = vm.recorder.state
     first = state.first_device()
-    state.switched[_torch.DEVICE_GETTERS[0], ()] = torch.cuda.set_device
+    state.switched[DEVICE_GETTERS[0], ()] = torch.cuda.set_device
     result = function(vm.recorder.specialize(index))
     state.has_left_device |= torch.cuda.current_device() != first
     return result
@@ -107,7 +114,7 @@ def _cast(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         vm.recorder.casts_by_name = False
 
 
-@torch_rule(*_torch.HAS_TORCH_FUNCTION)
+@torch_rule(*HAS_TORCH_FUNCTION)
 def _has_torch_function(vm: Interpreter, function: Any, /, *args: Any) -> bool:
     # The mode that sets a default device only fills in an argument, which it does again for the C++ binding.
     with hiding_mode(vm.recorder.transforms):
@@ -120,7 +127,7 @@ def _has_fast_path(vm: Interpreter, function: Any, /) -> bool:
     return bool(vm.recorder.state.read(function, ())) and not vm.recorder.state.has_default_device
 
 
-@torch_rule(*_torch.SET_EVAL_FRAME)
+@torch_rule(*SET_EVAL_FRAME)
 def _set_eval_frame(vm: Interpreter, function: Any, callback: Any, /) -> Any:
     """`torch.compiler.disable` turns Dynamo off, which changes nothing here."""
     if callback is None or callback is False:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sferic.frontends._torch import TensorBase
+from sferic.frontends._torch.tensors import TensorBase
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.guards.paths import CallResult, Constant

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from sferic.frontends._torch import GROUP_BY_TYPE, INFER_SIZE, MESHGRID, TensorBase
+from sferic.frontends._torch.callables import GROUP_BY_TYPE, INFER_SIZE, MESHGRID
+from sferic.frontends._torch.tensors import TensorBase
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols.tensors import set_requires_grad
 from sferic.frontends.bytecode.rules.torch_bindings import run_directly, run_refused, run_specialized, torch_rule

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from sferic.frontends import _subclasses
-from sferic.frontends._torch import OPERATOR_TYPES
+from sferic.frontends._torch import subclasses
+from sferic.frontends._torch.callables import OPERATOR_TYPES
 from sferic.frontends.bytecode import calls
 from sferic.frontends.bytecode.calls import DECLINE, family, rule
 from sferic.frontends.bytecode.interpreter import Interpreter
@@ -27,13 +27,13 @@ aten = torch.ops.aten
 _OF_A_SHELL = {"strides", "storage_offset", "memory_format", "dtype", "layout", "device", "requires_grad", "pin_memory"}
 
 
-@rule(*_subclasses.OVERRIDE_SWITCHES, *_subclasses.OVERRIDE_GETTERS)
+@rule(*subclasses.OVERRIDE_SWITCHES, *subclasses.OVERRIDE_GETTERS)
 def _switch_overrides(vm: Interpreter, function: Any, /, *args: Any) -> Any:
     overrides.are_enabled(vm)
     return run_unrecorded(vm, function, *args)
 
 
-@torch_rule(_subclasses.make_wrapper_subclass)
+@torch_rule(subclasses.make_wrapper_subclass)
 def _make_wrapper(vm: Interpreter, function: Any, cls: type, /, size: Any, *args: Any, **options: Any) -> Any:
     if args[6:] or any(options[name] for name in options.keys() - _OF_A_SHELL):
         return run_refused(vm, function, cls, size, *args, **options)
@@ -55,7 +55,7 @@ def _as_subclass(vm: Interpreter, function: Any, tensor: Tensor, /, cls: type[Te
     return _with_class(vm, tensor, cls, aten.alias.default, lambda alias: function(alias, cls))
 
 
-@rule(_subclasses.make_subclass)
+@rule(subclasses.make_subclass)
 def _make_subclass(vm: Interpreter, function: Any, cls: Any, data: Tensor, /, require_grad: bool = False) -> Any:
     if require_grad or cls is torch.nn.Parameter:
         return DECLINE
@@ -64,10 +64,10 @@ def _make_subclass(vm: Interpreter, function: Any, cls: Any, data: Tensor, /, re
 
 def _with_class(vm: Interpreter, tensor: Tensor, cls: Any, view: Any, convert: Callable[[Tensor], Tensor]) -> Any:
     recorder = vm.recorder
-    is_plain = isinstance(cls, type) and issubclass(cls, Tensor) and not _subclasses.has_own_dispatch(cls)
+    is_plain = isinstance(cls, type) and issubclass(cls, Tensor) and not subclasses.has_own_dispatch(cls)
     if not is_plain or recorder.transforms.depth or is_wrapper_subclass(tensor) or recorder.value(tensor) is None:
         return DECLINE
-    with _subclasses.without_subclass_overrides():
+    with subclasses.without_subclass_overrides():
         alias = view(tensor)
         with recorder.paused():
             made = convert(alias)
@@ -86,12 +86,12 @@ def _correct_aliasing(vm: Interpreter, function: Any, /, func: Any, args: Any, k
 @family
 def _aliasing(function: Any) -> Any:
     is_it = type(function) is types.FunctionType and function.__name__ == "return_and_correct_aliasing"
-    return _correct_aliasing if is_it and function.__module__ == _subclasses.PYTHON_DISPATCH else None
+    return _correct_aliasing if is_it and function.__module__ == subclasses.PYTHON_DISPATCH else None
 
 
 def _open_composite(vm: Interpreter, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A subclass's own composite op, such as one that dequantises, is interpreted so that its parts can fuse."""
-    body = overrides.is_inside_subclass(vm) and _subclasses.python_decomposition(operator)
+    body = overrides.is_inside_subclass(vm) and subclasses.python_decomposition(operator)
     if not body or any(map(wrappers.is_subclassed, wrappers.tensors_in(args, kwargs))):
         return DECLINE
     vm.outside.register(Constant(body), body)

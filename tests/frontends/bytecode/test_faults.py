@@ -14,7 +14,7 @@ import sferic
 from sferic.dispatch import variants
 from sferic.frontends.bytecode import capture, frames, recipes
 from sferic.frontends.bytecode.protocols import attributes
-from sferic.frontends.recording import recorder
+from sferic.frontends.recording import nodes, recorder
 from tests.support.eager import as_if_native, assert_same, served, without_kernels
 
 Key = enum.Enum("Key", {"IMAGE": "image", "MEAN": "mean"}, type=str)
@@ -98,7 +98,7 @@ def broken(*_, **__):
         (frames, "decode"),
         (attributes, "by_builtin"),
         (recorder.calls, "overload_info"),
-        (recorder, "result_types"),
+        (nodes, "result_types"),
         (recipes.Recipes, "operand"),
         (sys.modules[capture.__module__], "overlap_groups"),
         (variants, "make_entry"),

@@ -1,4 +1,4 @@
-"""The private torch names that tensor subclasses need. See `ir/_torch.py` for how they are looked up."""
+"""The private torch names that tensor subclasses need."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sferic.frontends._torch.dispatcher import (
+    COMPOSITE,
+    callers_keys,
+    excluded_keys,
+    forced_keys,
+    has_kernel,
+    included_keys,
+)
 from sferic.ir._torch import DispatchMode, existing, private
 
 _C: Any = torch._C
@@ -27,11 +35,6 @@ OVERRIDE_GETTERS = [are_overrides_enabled, *existing(_C, "_is_torch_function_all
 
 # --- `__torch_dispatch__`
 
-_callers_keys = private("torch._C:_RestorePythonTLSSnapshot")
-_forced_keys = private("torch._C:_ForceDispatchKeyGuard")
-_excluded_keys = private("torch._C:_dispatch_tls_local_exclude_set")
-_included_keys = private("torch._C:_dispatch_tls_local_include_set")
-_has_kernel = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _KeySet = private("torch._C:DispatchKeySet")
 _DECOMPOSITIONS = {"torch._decomp": "decomposition_table", "torch._inductor.decomposition": "decompositions"}
 _PLANNERS = ("torch.distributed.tensor._sharding_prop", "torch.distributed.device_mesh")
@@ -48,7 +51,7 @@ def python_decomposition(operator: Any) -> Any:
     overload = operator.default if is_packet and operator.overloads() == ["default"] else operator
     tables = (getattr(sys.modules.get(module), name, {}) for module, name in _DECOMPOSITIONS.items())
     body = next((table[overload] for table in tables if overload in table), None)
-    is_composite = body and overload.namespace != "aten" and _has_kernel(overload.name(), "CompositeImplicitAutograd")
+    is_composite = body and overload.namespace != "aten" and has_kernel(overload, COMPOSITE)
     return body if is_composite else None
 
 
@@ -65,9 +68,9 @@ class BelowAutograd(DispatchMode):
         kwargs = kwargs or {}
         if _is_bookkeeping():
             return overload(*args, **kwargs)
-        included = _included_keys() - _KeySet(_PYTHON) - _KeySet(_SNAPSHOT)
-        excluded = _excluded_keys() - _KeySet(_SNAPSHOT)
-        with _callers_keys(), _forced_keys(included, excluded), torch.no_grad():
+        included = included_keys() - _KeySet(_PYTHON) - _KeySet(_SNAPSHOT)
+        excluded = excluded_keys() - _KeySet(_SNAPSHOT)
+        with callers_keys(), forced_keys(included, excluded), torch.no_grad():
             return self.part(overload, list(filter(has_own_dispatch, types)), args, kwargs)
 
 

@@ -1,4 +1,4 @@
-"""The private names behind `torch.func`. See `ir/_torch.py` for how they are looked up."""
+"""The private names behind `torch.func`."""
 
 from __future__ import annotations
 
