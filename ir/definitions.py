@@ -109,6 +109,12 @@ view_rule = RuleTable()
 The recorder calls it so that the comparisons of sizes that it makes become guards.
 """
 
+axis_rule = RuleTable()
+"""`rule(axis, out, *args)` tells whether a part of the result along `axis` follows from that part of some arguments.
+
+It gives their axes, by their positions, or an empty dict if the op mixes the elements along that axis.
+"""
+
 wrapped_call = RuleTable()
 """`rule(*args)` gives the op and the arguments of the call that one of our own ops makes, as `memory.apply` does."""
 

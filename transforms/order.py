@@ -32,6 +32,7 @@ from sferic.transforms.pin import pin
 from sferic.transforms.placement import Placed, after
 from sferic.transforms.reinplace import reinplace
 from sferic.transforms.simplification import simplify, without_gradients
+from sferic.transforms.slice_pushdown import push_slices
 from sferic.transforms.streams import order_streams, own_early, protect_transfers
 from sferic.transforms.write_back import inline_write_back
 
@@ -69,6 +70,7 @@ def _autograd(graph: Graph, context: PassContext) -> Graph:
     graph = expand_backwards(graph, context.claims)
     graph = differentiate(graph, context.claims)
     graph = block_logits(graph, context.claims)
+    graph = push_slices(graph, context.claims)
     graph = inline_write_back(graph)
     for step in (hoist_misses, sink_waits):
         graph = step(_inside(step, graph))

@@ -7,12 +7,12 @@ import torch
 
 from sferic.ir import traits
 from sferic.ir._torch import chosen_kernel, cudnn_masked_score, has_narrow_attention
-from sferic.ir.definitions import error_rule, gradient, training_form, type_rule
+from sferic.ir.definitions import axis_rule, error_rule, gradient, training_form, type_rule
 from sferic.ir.facts import equal, known_at_least
 from sferic.ir.operators import aten, prims, scalar
 from sferic.ir.ops import layouts, terms
 from sferic.ir.ops.copies import constant_pad, repeated
-from sferic.ir.ops.defining import in_primitives
+from sferic.ir.ops.defining import aligned, in_primitives
 from sferic.ir.ops.layouts import Shape, agreed, along, broadcast_shapes, ceil_div, padded
 from sferic.ir.ops.memory import conform
 from sferic.ir.ops.promotion import HALVES, is_ordinary, widened
@@ -61,6 +61,11 @@ def _(query: Value, key: Value, value: Value, mask: Value | None, *settings: Arg
     if mask is not None:
         scores = broadcast_shapes(scores, mask.shape)
     return _result(query, value, (*scores[:-1], value.shape[-1]))
+
+
+@axis_rule(_ATTENTION)
+def _(axis: int, out: Value, query: Value, key: Value, value: Value, mask: Any, rate: Any, causal: Any, *_: Any) -> Any:
+    return aligned(axis, out, query, None, None, mask) if axis == out.ndim - 2 and causal is False else {}
 
 
 def _stand_in(x: Value | None, symbols: dict[str, int]) -> torch.Tensor | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sferic.ir import traits
-from sferic.ir.definitions import alias_rule, decomposition, error_rule, gradient, type_rule, view_rule
+from sferic.ir.definitions import alias_rule, axis_rule, decomposition, error_rule, gradient, type_rule, view_rule
 from sferic.ir.errors import require
 from sferic.ir.facts import at_least, less
 from sferic.ir.operators import aten, prims
@@ -49,6 +49,7 @@ def _define_conversion(op: Any, read: Callable[..., tuple[Any, ...]]) -> None:
 
     type_rule(op)(converted)
     error_rule(op)(never)
+    axis_rule(op)(lambda axis, *_: {0: axis})
     alias_rule(op)(lambda x, *args: 0 if converted(x, *args) is x.type else None)
 
     @view_rule(op)
@@ -72,6 +73,7 @@ def _define_conversion(op: Any, read: Callable[..., tuple[Any, ...]]) -> None:
 for _name, _read in _CONVERSIONS.items():
     _define_conversion(named(_name)[0], _read)
 
+axis_rule(aten.contiguous, prims.cast)(lambda axis, *_: {0: axis})
 traits.casts(aten.to, aten._to_copy, aten.type_as)
 traits.keeps_elements(aten.clone, aten.contiguous)
 traits.cheap(aten.to, aten._to_copy, aten.type_as, aten.contiguous)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sferic.ir.builder import Builder
-from sferic.ir.definitions import R, Rule, decomposition, error_rule, gradient, type_rule
+from sferic.ir.definitions import R, Rule, axis_rule, decomposition, error_rule, gradient, type_rule
 from sferic.ir.operators import Op, aten
 from sferic.ir.ops import layouts
 from sferic.ir.ops.layouts import broadcast_shapes
@@ -107,10 +107,18 @@ def elementwise_type(dtype: torch.dtype, operands: Sequence[Argument]) -> Any:
     return TensorType(dtype, shape, layouts.elementwise_strides(shape, tensors), layouts.device_of(tensors))
 
 
+def aligned(axis: int, out: Value, *args: Argument) -> dict[int, int]:
+    """The axis rule of an op that broadcasts all these arguments to its result."""
+    axes = {at: axis - out.ndim + x.ndim for at, x in enumerate(args) if is_tensor(x)}
+    axes = {at: own for at, own in axes.items() if own >= 0 and args[at].shape[own] != 1}
+    return axes if all(args[at].shape[own] == out.shape[axis] for at, own in axes.items()) else {}
+
+
 def pointwise_type(*ops: Any, arity: int = 1, promotion: Promotion = same) -> None:
     """Give ops the type rule of an elementwise function of their first `arity` arguments."""
     type_rule(*ops)(lambda *args: elementwise_type(promotion(result_type(*args[:arity]))[1], args[:arity]))
     error_rule(*ops)(on_numbers)
+    axis_rule(*ops)(lambda axis, out, *args: {} if any(map(is_tensor, args[arity:])) else aligned(axis, out, *args))
 
 
 def pointwise(

@@ -7,7 +7,7 @@ import torch
 
 from sferic.ir import traits
 from sferic.ir.builder import fresh_size
-from sferic.ir.definitions import error_rule, gradient, type_rule
+from sferic.ir.definitions import axis_rule, error_rule, gradient, type_rule
 from sferic.ir.errors import require
 from sferic.ir.facts import less
 from sferic.ir.operators import aten
@@ -37,6 +37,11 @@ def product_type(left: Value, right: Value) -> TensorType:
     layouts.agreed(left.shape[-1], right.shape[-min(2, right.ndim)])
     columns = right.shape[-1:] if right.ndim > 1 else ()
     return fresh(left, (*layouts.broadcast_shapes(left.shape[:-2], right.shape[:-2]), *left.shape[-2:-1], *columns))
+
+
+@axis_rule(aten.linear, aten.matmul, aten.mm.default)
+def _(axis: int, out: Value, x: Value, weight: Value, bias: Value | None = None) -> dict[int, int]:
+    return {0: axis} if weight.ndim == 2 and axis < x.ndim - 1 and (bias is None or bias.ndim <= 1) else {}
 
 
 def _rows(x: Value) -> Value:

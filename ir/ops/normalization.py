@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sferic.ir import traits
-from sferic.ir.definitions import gradient, type_rule
+from sferic.ir.definitions import axis_rule, gradient, type_rule
 from sferic.ir.errors import require
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
@@ -41,6 +41,7 @@ def _softmax_dtype(x: Value, option: torch.dtype | bool | None) -> torch.dtype:
 type_rule(*_SOFTMAX, *_LOG_SOFTMAX, aten._safe_softmax)(
     lambda x, dim, option: layouts.fresh(x, x.shape, _softmax_dtype(x, option))
 )
+axis_rule(*_SOFTMAX, *_LOG_SOFTMAX)(lambda axis, out, x, dim, _: {} if axis in axes_of(dim, x.ndim) else {0: axis})
 
 
 def below_peak(x: Term, axes: Axes) -> tuple[Term, Term]:
@@ -141,6 +142,11 @@ def _trailing(x: Value, shape: Shape, *parameters: Value | None) -> Axes:
 
 def _widen(x: Value, *parameters: Value | None) -> list[Any]:
     return [None if parameter is None else term(parameter, x.dtype) for parameter in parameters]
+
+
+axis_rule(aten.layer_norm, aten.rms_norm)(
+    lambda axis, out, x, shape, *_: {0: axis} if axis < x.ndim - len(shape) else {}
+)
 
 
 @type_rule(aten.layer_norm)

@@ -8,7 +8,7 @@ import torch
 
 from sferic.ir import traits
 from sferic.ir.builder import fresh_size
-from sferic.ir.definitions import Rule, error_rule, gradient, type_rule
+from sferic.ir.definitions import Rule, axis_rule, error_rule, gradient, type_rule
 from sferic.ir.errors import require
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import Op, aten, prims
@@ -62,6 +62,12 @@ def _define_reduction(
         require(not needs_elements or all(at_least(x.shape[axis], 1) for axis in axes), "there is nothing to reduce")
         shape, dtype = reduced(x.shape, axes, keepdim), dtypes(x, *options)
         return tuple(fresh(x, shape, each) for each in dtype) if type(dtype) is tuple else fresh(x, shape, dtype)
+
+    @axis_rule(*ops)
+    def _(axis: int, out: Value, x: Value, *args: Argument) -> dict[int, int]:
+        dims, keepdim, *_ = read(*args)
+        others = [own for own in range(x.ndim) if own not in axes_of(dims, x.ndim)]
+        return ({0: axis} if axis in others else {}) if keepdim else {0: others[axis]}
 
     def decompose(x: Value, *args: Argument) -> Any:
         assert formula is not None
