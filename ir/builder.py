@@ -10,7 +10,7 @@ import torch
 from sferic.ir._torch import REQUIRED, overloads_of, takes_numbers_as_tensors
 from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition
-from sferic.ir.graph import Effect, Graph, Node, Source
+from sferic.ir.graph import Effect, Graph, Node, Role, Source
 from sferic.ir.inference import aliases_of, effect_of, infer_types, writes_of
 from sferic.ir.operators import Op, Packet, active_builder, builders
 from sferic.ir.sizes import Size, symbol
@@ -39,6 +39,7 @@ class Builder:
 
     def __init__(self, name: str = "graph") -> None:
         self.name = legal_name(name)
+        self.role = Role.PLAIN
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.assumptions: list[Condition] = []
@@ -50,8 +51,9 @@ class Builder:
 
     @classmethod
     def like(cls, graph: Graph) -> Self:
-        """A builder with the graph's name, inputs and assumptions, whose new values clash with none of the graph's."""
+        """A builder that starts as the graph does, and whose new values clash with none of the graph's."""
         builder = cls(graph.name)
+        builder.role = graph.role
         builder.inputs = list(graph.inputs)
         builder.assumptions = list(graph.assumptions)
         builder.reserve(graph.inputs)
@@ -121,7 +123,8 @@ class Builder:
         return self.append(Node(op, args, outputs, self.source, effect_of(op, args), writes_of(op), aliases))
 
     def finish(self, outputs: Iterable[Value]) -> Graph:
-        return Graph(self.name, tuple(self.inputs), tuple(self.nodes), tuple(outputs), tuple(self.assumptions))
+        inputs, nodes = tuple(self.inputs), tuple(self.nodes)
+        return Graph(self.name, inputs, nodes, tuple(outputs), tuple(self.assumptions), self.role)
 
 
 def fresh_size(letter: str = "u") -> Size:

@@ -32,6 +32,15 @@ class Effect(enum.IntEnum):
     EXTERNAL = 4  # it acts outside the graph, as a collective does. Nothing moves across it
 
 
+class Role(enum.Enum):
+    """What a graph is for, where that changes how it is best compiled. The region that holds the graph sets it."""
+
+    PLAIN = enum.auto()
+    BACKWARD = enum.auto()  # its caller gives up the inputs, so each is freed after its last use
+    BLOCK = enum.auto()  # the body of a loop over blocks of rows
+    CUDA_GRAPH = enum.auto()
+
+
 @frozen
 class Source:
     """The line of the user's code that a node comes from."""
@@ -104,6 +113,7 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     assumptions: tuple[Condition, ...] = ()
+    role: Role = field(default=Role.PLAIN, eq=False)
 
     def __hash__(self) -> int:
         return hash((self.inputs, self.nodes, self.outputs))

@@ -17,7 +17,7 @@ import attrs
 from attrs import field, frozen
 
 from sferic.ir.errors import IRError, require
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph, Node, Role
 from sferic.ir.operators import Op
 from sferic.ir.sizes import Size
 from sferic.ir.values import Argument, Literal, Value, argument_key
@@ -28,6 +28,11 @@ KINDS: dict[str, type[Region]] = {}
 
 # Field metadata for graphs that only say what a region means. Passes leave them alone, and no kernel is built for them.
 UNCOMPILED = {"compiled": False}
+
+
+def _in_role(role: Role) -> Callable[[Graph], Graph]:
+    """A converter that gives a field's graph its role. It leaves anything else for the verifier to refuse."""
+    return lambda graph: attrs.evolve(graph, role=role) if type(graph) is Graph and graph.role is not role else graph
 
 
 class _RegionType(type):
@@ -149,6 +154,7 @@ class CudaGraphRegion(Region):
     """Kernels that are captured once and then replayed as a CUDA graph."""
 
     kind = "cuda_graph"
+    graph: Graph = field(repr=False, converter=_in_role(Role.CUDA_GRAPH))
     # The outputs that only backward and other CUDA graphs read, which can stay in the capture's memory.
     uncopied_outputs: tuple[int, ...] = ()
 
@@ -166,7 +172,7 @@ class BlocksRegion(Region):
 
     kind = "blocks"
     graph: Graph = field(repr=False, metadata=UNCOMPILED)
-    block: Graph
+    block: Graph = field(converter=_in_role(Role.BLOCK))
     split: int
 
     def verify(self, node: Node) -> None:
@@ -260,7 +266,7 @@ class CompiledPiece(Piece):
     held: tuple[HeldSlot, ...] = ()
     unreached: tuple[int, ...] = ()  # the positions of the edges that get no gradient
     # It also takes the results' gradients, and gives those of the edges that it reaches.
-    backward: Graph = field(kw_only=True)
+    backward: Graph = field(kw_only=True, converter=_in_role(Role.BACKWARD))
     # It also takes the edges, and gives the results and the edges, joined by eager's own autograd nodes.
     replay: Graph = field(kw_only=True, metadata=UNCOMPILED)
 

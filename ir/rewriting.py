@@ -261,7 +261,8 @@ def specialize(graph: Graph, values: Mapping[str, Dim]) -> Graph:
         return graph
     facts = dict.fromkeys(Condition(substitute(fact.size, values), fact.relation) for fact in graph.assumptions)
     inputs, outputs = substitute_arguments(graph.inputs, values), substitute_arguments(graph.outputs, values)
-    return Graph(graph.name, inputs, tuple(map(visit, graph.nodes)), outputs, tuple(f for f in facts if not follows(f)))
+    assumptions = tuple(fact for fact in facts if not follows(fact))
+    return evolve(graph, inputs=inputs, nodes=tuple(map(visit, graph.nodes)), outputs=outputs, assumptions=assumptions)
 
 
 # Regions.
