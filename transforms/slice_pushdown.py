@@ -23,7 +23,7 @@ from sferic.ir.values import Value, values_in
 from sferic.transforms import Claims
 
 
-class Window(NamedTuple):
+class Span(NamedTuple):
     """A part of a tensor along one axis."""
 
     axis: int
@@ -31,7 +31,7 @@ class Window(NamedTuple):
     length: int
 
 
-Needs: TypeAlias = dict[int, Window]  # by an argument's position. The node needs any other argument whole
+Needs: TypeAlias = dict[int, Span]  # by an argument's position. The node needs any other argument whole
 
 
 def push_slices(graph: Graph, claims: Claims) -> Graph:
@@ -49,13 +49,13 @@ def push_slices(graph: Graph, claims: Claims) -> Graph:
     return _narrowed(graph, needs, wanted)
 
 
-def _sweep(graph: Graph) -> tuple[dict[Value, Needs], dict[Value, Window | None]]:
+def _sweep(graph: Graph) -> tuple[dict[Value, Needs], dict[Value, Span | None]]:
     """The needs of each node that reads only parts, by its output, and the part that is wanted of each value.
 
     None stands for a whole value.
     """
     needs: dict[Value, Needs] = {}
-    wanted: dict[Value, Window | None] = dict.fromkeys(graph.outputs)
+    wanted: dict[Value, Span | None] = dict.fromkeys(graph.outputs)
     readers, late_symbols = users(graph), binders(graph).keys()
 
     def takes_any_layout(position: int) -> bool:
@@ -64,14 +64,14 @@ def _sweep(graph: Graph) -> tuple[dict[Value, Needs], dict[Value, Window | None]
 
     def needs_of(node: Node) -> Needs:
         if _is_slice(node):
-            window = _window_of(node)
-            if window is None or not symbols_of(window.start).isdisjoint(late_symbols):
+            span = _span_of(node)
+            if span is None or not symbols_of(span.start).isdisjoint(late_symbols):
                 return {}
-            return {0: window} if all(map(takes_any_layout, readers[node.output])) else {}
-        window = wanted.get(node.output)
-        if window is None or may_raise(node, graph.assumptions):
+            return {0: span} if all(map(takes_any_layout, readers[node.output])) else {}
+        span = wanted.get(node.output)
+        if span is None or may_raise(node, graph.assumptions):
             return {}
-        return {at: window._replace(axis=axis) for at, axis in _axes_of(node, window.axis).items()}
+        return {at: span._replace(axis=axis) for at, axis in _axes_of(node, span.axis).items()}
 
     for node in reversed(graph.nodes):
         found = needs_of(node) if _is_movable(node) else {}
@@ -83,13 +83,13 @@ def _sweep(graph: Graph) -> tuple[dict[Value, Needs], dict[Value, Window | None]
     return needs, wanted
 
 
-def _narrowed(graph: Graph, needs: dict[Value, Needs], wanted: dict[Value, Window | None]) -> Graph:
-    parts: dict[tuple[Value, Window], Value] = {}
+def _narrowed(graph: Graph, needs: dict[Value, Needs], wanted: dict[Value, Span | None]) -> Graph:
+    parts: dict[tuple[Value, Span], Value] = {}
 
-    def part_of(value: Value, window: Window) -> Value:
-        if (value, window) not in parts:
-            parts[value, window] = prims.slice(value, *window, 1)
-        return parts[value, window]
+    def part_of(value: Value, span: Span) -> Value:
+        if (value, span) not in parts:
+            parts[value, span] = prims.slice(value, *span, 1)
+        return parts[value, span]
 
     def narrow(node: Node) -> Value | None:
         found = needs.get(node.outputs[0]) if node.outputs else None
@@ -98,11 +98,11 @@ def _narrowed(graph: Graph, needs: dict[Value, Needs], wanted: dict[Value, Windo
         if _is_slice(node):
             part = parts.get((node.args[0], found[0]))
             return None if part is None else follow(part, paths_of(node)[0][1:])
-        window = wanted[node.output]
-        assert isinstance(node.op, Op) and window is not None
+        span = wanted[node.output]
+        assert isinstance(node.op, Op) and span is not None
         args = [part_of(arg, found[at]) if at in found else arg for at, arg in enumerate(node.args)]
-        shape = replaced(node.output.shape, window.axis, window.length)
-        parts[node.output, window] = reshape(args[0], shape) if node.op in traits.reshapes else node.op(*args)
+        shape = replaced(node.output.shape, span.axis, span.length)
+        parts[node.output, span] = reshape(args[0], shape) if node.op in traits.reshapes else node.op(*args)
         return None
 
     return eliminate_dead_code(rewrite(graph, narrow), only=lambda node: not needs.keys().isdisjoint(node.outputs))
@@ -118,12 +118,12 @@ def _is_movable(node: Node) -> bool:
     return node.output.is_tensor and not (node.output.requires_grad or is_untyped(node))
 
 
-def _hides_products(node: Node, wanted: dict[Value, Window | None]) -> bool:
+def _hides_products(node: Node, wanted: dict[Value, Span | None]) -> bool:
     """Whether a part is wanted of a whole attention layer."""
     return node.op in traits.attends and axis_rule.find(node.op) is None and any(map(wanted.get, node.outputs))
 
 
-def _window_of(node: Node) -> Window | None:
+def _span_of(node: Node) -> Span | None:
     """What a slice takes, if that is a fixed number of neighbours, and at most half of the axis."""
     (path,) = paths_of(node)
     if not path or path[0][0] != prims.slice:
@@ -131,7 +131,7 @@ def _window_of(node: Node) -> Window | None:
     axis, start, length, step = path[0][1]
     if step != 1 or not isinstance(start, int | Size) or not isinstance(length, int):
         return None
-    return Window(axis, start, length) if 0 < 2 * length <= size_hint(node.args[0].shape[axis]) else None
+    return Span(axis, start, length) if 0 < 2 * length <= size_hint(node.args[0].shape[axis]) else None
 
 
 def _axes_of(node: Node, axis: int) -> dict[int, int]:
