@@ -15,6 +15,7 @@ From the top down, each importing only from those below it (the interpreter is p
     subclass_gradients.py  the gradients in it that are tensor subclasses
     shared_memory.py  the views of such tensors that no node shows
     histories.py      what is left of autograd's graph after such a call
+    spent.py          what stands in for a history that the call's backward has freed
     recipes.py        how later calls rebuild the fresh objects that outlive the call
     control.py        instructions: jumps, calls, generators, exceptions, imports and `match`
     instructions.py   instructions: variables, containers and operators

@@ -157,10 +157,11 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     histories = Histories(vm)
     for function, args, _ in vm.containers.lasting_effects():
         recipes.step(function, *args)
-    operand = histories.describe(recipes, recipes.operand(result))
+    operand = recipes.operand(result)
+    histories.describe(recipes)
     outside.guard_aliases()
     vm.containers.guard_aliases()
-    graph = histories.detach_outputs(recorder.finish(name))
+    graph, operand = histories.settle(recorder.finish(name), recipes, operand)
     graph, causes = explain_recording(graph, recorder.symbols, [path for path, _ in outside.inputs])
     for function, args in recorder.state.changes():
         recipes.step(function, *args)

@@ -1,7 +1,7 @@
 """What is left of autograd's graph when a call that has gone backward returns.
 
-A loss that it returns still has a history, but one that can only raise, since backward has freed what was saved. The
-graph then returns the bare tensor, and the epilogue gives it such a history. So a step saves nothing for its caller.
+A loss that it returns still has a history, but a spent one, since backward has freed what was saved. The graph then
+returns the bare tensor, and the epilogue gives it such a history (`spent.py`). So a step saves nothing for its caller.
 """
 
 from __future__ import annotations
@@ -9,9 +9,8 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Collection, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 from attrs import evolve
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
@@ -20,6 +19,7 @@ from sferic.frontends._torch.tensors import leaf_of, why_node_raises
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.outside import SideEffect
 from sferic.frontends.bytecode.recipes import Recipes
+from sferic.frontends.bytecode.spent import find_remnant, with_spent_history
 from sferic.frontends.guards.boundary import EpilogueCall, EpilogueResult, GraphOutput, Operand
 from sferic.frontends.guards.paths import Constant
 from sferic.frontends.recording import Unrecordable
@@ -29,6 +29,7 @@ from sferic.ir.graph import Graph
 from sferic.ir.operators import aten
 from sferic.ir.ops.autograd import fill_context, observe
 from sferic.ir.rewriting import eliminate_dead_code
+from sferic.ir.values import Value
 
 _GRAD = vars(Tensor.__base__)["grad"]
 _ON_HISTORY = (Tensor.register_hook, Tensor.retain_grad, fill_context)
@@ -90,23 +91,6 @@ def note_functions(vm: Interpreter, roots: Iterable[Tensor]) -> None:
         is_unsaved[node] = isinstance(node, FunctionCtx) and not why_node_raises(node) and not saved_by_function(node)
 
 
-class _Spent(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, state: tuple[Tensor, str], *leaves: Tensor) -> Tensor:
-        tensor, ctx.message = state
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> NoReturn:
-        raise RuntimeError(ctx.message)
-
-
-def with_spent_history(tensor: Tensor, message: str, *leaves: Tensor) -> Any:
-    """The tensor, with a history that raises on the way to any of these leaves."""
-    with torch.enable_grad():
-        return _Spent.apply((tensor, message), *(leaves or [torch.empty(0, requires_grad=True)]))
-
-
 def as_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_()
 
@@ -116,12 +100,15 @@ class Histories:
 
     def __init__(self, vm: Interpreter) -> None:
         self.vm, self.recorder = vm, vm.recorder
-        self.detached: set[int] = set()  # positions of the graph's outputs
+        self._tensors: dict[GraphOutput, Tensor] = {}  # the outputs that require grad
+        self._errors: dict[GraphOutput, str] = {}  # of those whose history is spent
+        self._leaves: list[GraphOutput] = []  # that no live history leads to
         self._on_history: list[SideEffect] = []
         pairs = zip(self.recorder.builder.inputs, vm.outside.inputs, strict=False)
         inputs = [tensor for value, (_, tensor) in pairs if value.requires_grad]
         self._sets = LeafSets({tensor.grad_fn: tensor for tensor in inputs if tensor.grad_fn})
         self._blocked: dict[Any, tuple[int, str]] = {}  # the leaves that a node can't reach without an error, and that
+        self._raising: set[Any] = set()
         self._counts_writes = False
         if self.recorder.goes_backward:
             self._sift_effects()
@@ -140,11 +127,11 @@ class Histories:
                 kept.append(effect)
         outside.effects[:] = reversed(kept)
 
-    def describe(self, recipes: Recipes, result: Operand) -> Operand:
-        """Complete the epilogue, once all else is in it. Gives the new operand of the result."""
+    def describe(self, recipes: Recipes) -> None:
+        """Complete the epilogue, once all else is in it."""
         if not self.recorder.goes_backward:
-            return result
-        tensors = self._with_gradients(recipes)
+            return
+        tensors = self._tensors = self._with_gradients(recipes)
         # A backward may end at another of them, short of what was overwritten. Only a real history serves that.
         self._counts_writes = sum(tensor.grad_fn is not None for tensor in tensors.values()) == 1
         errors = {output: self._error_of(tensor) for output, tensor in tensors.items() if tensor.grad_fn}
@@ -154,13 +141,8 @@ class Histories:
             if not (isinstance(args[0], Tensor) and args[0].grad_fn and self._error_of(args[0])):
                 recipes.step(function, *args)
         in_use = {id(leaf) for tensor in live for leaf in self._sets.leaves(tensor)}
-        unused = (output for output, tensor in tensors.items() if output not in errors and id(tensor) not in in_use)
-        leaves = {output: EpilogueCall(as_leaf, (output,)) for output in unused}
-        calls = leaves | {
-            output: self._spent(output, tensors[output], error) for output, error in errors.items() if error
-        }
-        self.detached = {output.position for output in calls}
-        return _prepend(recipes, calls, result)
+        self._leaves = [out for out, tensor in tensors.items() if out not in errors and id(tensor) not in in_use]
+        self._errors = {output: error for output, error in errors.items() if error}
 
     def _with_gradients(self, recipes: Recipes) -> dict[GraphOutput, Tensor]:
         """The outputs that require grad. Those that hold a gradient are given it."""
@@ -184,6 +166,7 @@ class Histories:
             behind = [blocked[each] for each in _following(node, sets.ends)]
             with self.recorder.paused():
                 error = None if node in sets.ends or is_unsaved.get(node) else why_node_raises(node)
+            self._raising.update([node] if error else ())
             if error and (self._counts_writes or "inplace operation" not in error):
                 blocked[node] = sets.bits[node], error
             else:
@@ -191,31 +174,74 @@ class Histories:
                 blocked[node] = bits, next((error for _, error in behind if error), "")
         bits, error = blocked[tensor.grad_fn]
         if error and bits != leaves:
-            reason = "it keeps a tensor whose history a backward has freed only in part"
-            if self.vm.plan:
-                self.vm.plan.why_backward_is_opaque = reason
-            raise Unrecordable(reason)
+            raise self._freed_in_part()
         return error or None
 
-    def _spent(self, output: GraphOutput, tensor: Tensor, error: str) -> EpilogueCall:
-        leaves = filter(None, map(self.vm.outside.operand, self._sets.leaves(tensor)))
-        is_retained = tensor.retains_grad
-        return EpilogueCall(_retaining if is_retained else with_spent_history, (output, Constant(error), *leaves))
+    def _freed_in_part(self) -> Unrecordable:
+        reason = "it keeps a tensor whose history a backward has freed only in part"
+        if self.vm.plan:
+            self.vm.plan.why_backward_is_opaque = reason
+        return Unrecordable(reason)
 
-    def detach_outputs(self, graph: Graph) -> Graph:
-        """The graph without the histories that the epilogue stands in for, or that no hook needs."""
-        if not (self.detached or any(node.op == observe for node in graph.nodes)):
-            return graph
+    def settle(self, graph: Graph, recipes: Recipes, result: Operand) -> tuple[Graph, Operand]:
+        """Have the epilogue stand in for histories. Gives the graph without those, and the result's new operand."""
+        if not (self._leaves or self._errors or any(node.op == observe for node in graph.nodes)):
+            return graph, result
+        calls = {output: EpilogueCall(as_leaf, (output,)) for output in self._leaves}
+        extra: dict[Value, GraphOutput] = {}  # the outputs that only remnants need
+        behind = self._outputs_behind() if self._errors else {}
+        order = {node: at for at, node in enumerate(behind)}
+        for output in sorted(self._errors, key=lambda output: order[self._tensors[output].grad_fn]):
+            calls[output] = self._spent(graph, output, *behind[self._tensors[output].grad_fn], extra)
+        live = set(range(len(graph.outputs))) - {output.position for output in calls}
         with Builder.like(graph) as builder:
             builder.nodes += graph.nodes
-            outputs = [aten.detach.default(out) if at in self.detached else out for at, out in enumerate(graph.outputs)]
-        return eliminate_dead_code(builder.finish(outputs), only=lambda node: node.op == observe)
+            outputs = [
+                aten.detach.default(value) if value.requires_grad and at not in live else value
+                for at, value in enumerate((*graph.outputs, *extra))
+            ]
+        graph = eliminate_dead_code(builder.finish(outputs), only=lambda node: node.op == observe)
+        return graph, _prepend(recipes, calls, result)
 
+    def _outputs_behind(self) -> dict[Any, tuple[frozenset[GraphOutput], frozenset[GraphOutput]]]:
+        """For each node, in postorder: the nearest outputs in its history, and those on the way to which one raises."""
+        at_edge = {(x.grad_fn, x.output_nr): output for output, x in self._tensors.items() if x.grad_fn}
+        found: dict[Any, tuple[frozenset[GraphOutput], frozenset[GraphOutput]]] = {}
+        for node in self._blocked:
+            near = blocked = frozenset[GraphOutput]()
+            for edge in () if node in self._sets.ends else node.next_functions:
+                if edge in at_edge:
+                    near |= {at_edge[edge]}
+                elif edge[0] is not None:
+                    near, blocked = near | found[edge[0]][0], blocked | found[edge[0]][1]
+            found[node] = near, near if node in self._raising else blocked
+        return found
 
-def _retaining(tensor: Tensor, message: str, *leaves: Tensor) -> Tensor:
-    spent: Tensor = with_spent_history(tensor, message, *leaves)
-    spent.retain_grad()
-    return spent
+    def _spent(
+        self,
+        graph: Graph,
+        output: GraphOutput,
+        near: frozenset[GraphOutput],
+        blocked: frozenset[GraphOutput],
+        extra: dict[Value, GraphOutput],
+    ) -> EpilogueCall:
+        tensor, remnant = self._tensors[output], None
+        ends = [each for each in self._tensors if each in near and each not in blocked]
+        if ends:
+            values = {each: graph.outputs[each.position] for each in self._tensors}
+            others = [value for each, value in values.items() if each is not output and each not in ends]
+            if (remnant := find_remnant(graph, values[output], [values[end] for end in ends], others)) is None:
+                raise self._freed_in_part()
+        operands = [
+            extra.setdefault(value, GraphOutput(len(graph.outputs) + len(extra)))
+            for value in (remnant.graph.inputs[len(ends) :] if remnant else ())
+        ]
+        leaves = self._sets.leaves(tensor)
+        own = {id(leaf) for leaf in leaves}
+        beyond = [each for each, kept in self._tensors.items() if each in blocked or id(kept) in own]
+        constants = map(Constant, (self._errors[output], remnant, tensor.retains_grad))
+        rest = *ends, *operands, *beyond, *filter(None, map(self.vm.outside.operand, leaves))
+        return EpilogueCall(with_spent_history, (output, *constants, *rest))
 
 
 def _prepend(recipes: Recipes, calls: dict[GraphOutput, EpilogueCall], result: Operand) -> Operand:
@@ -227,5 +253,6 @@ def _prepend(recipes: Recipes, calls: dict[GraphOutput, EpilogueCall], result: O
             return EpilogueResult(operand.position + len(calls))
         return made.get(operand, operand) if type(operand) is GraphOutput else operand
 
-    recipes.steps[:] = [*calls.values(), *(evolve(step, args=tuple(map(moved, step.args))) for step in recipes.steps)]
+    first = [evolve(call, args=(output, *map(moved, call.args[1:]))) for output, call in calls.items()]
+    recipes.steps[:] = [*first, *(evolve(step, args=tuple(map(moved, step.args))) for step in recipes.steps)]
     return moved(result)

@@ -1,5 +1,7 @@
 """What is left of a history once a compiled function has gone backward through it, and which ones it can't follow."""
 
+import weakref
+
 import pytest
 import torch
 from torch.autograd import grad
@@ -21,6 +23,85 @@ def second_backward(loss, net):
 
 def test_a_returned_loss_raises_in_a_second_backward():
     follow(stepping(squared), after=second_backward)
+
+
+def weighted_terms(out):
+    first, second = out.square().mean(), out.abs().mean()
+    return first + 0.1 * second, first, second
+
+
+def summed_in_place(out):
+    terms, total = [out.square().mean(), out.exp().mean(), out.sum()], 0
+    for term in terms:
+        total -= term
+    return total, *terms
+
+
+def with_views(out):
+    rows = out.square().sum(1)
+    return torch.cat([rows, rows.flip(0)[1:]]).mean(), rows, rows.view(-1, 1), *out.unbind(1), out
+
+
+def with_a_metric(out):
+    return out.square().mean(), out, (out.softmax(1) * out.detach().sin()).square().sum()
+
+
+def through_a_written_view(out):
+    first, table = out.square().mean(), out.new_zeros(3)
+    table[1] = first
+    return first, (table + 1).sum() + first
+
+
+def with_a_hook(out):
+    (middle := (first := out.square().mean()) + 1).register_hook(lambda grad: grad * 3)
+    return middle + 1, first
+
+
+def stepping_on(results):
+    def make(net):
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+        def step(x):
+            found = results(net(x))
+            found[0].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return found
+
+        return step
+
+    return make
+
+
+def gradients_between(results, net):
+    def attempt(result, other):
+        seed = torch.linspace(1, 2, result.numel(), dtype=result.dtype).view(result.shape)
+        try:
+            return grad(result, other, seed, retain_graph=True, allow_unused=True)
+        except RuntimeError as error:
+            return str(error)[:50]
+
+    return [attempt(result, other) for result in results for other in (*results, net[0].bias)]
+
+
+@pytest.mark.parametrize("results", [weighted_terms, summed_in_place, with_views, with_a_metric])
+def test_a_gradient_passes_between_results_where_nothing_was_freed(results):
+    fast = follow(stepping_on(results), calls=5, rows=lambda call: 3 + call, after=gradients_between)
+    assert "region.autograd" not in [node.op.name for node in sferic.graphs(fast)["finish"].walk()]
+
+
+@pytest.mark.parametrize("results", [through_a_written_view, with_a_hook])
+def test_a_way_between_results_that_no_graph_shows(results):
+    splits(stepping_on(results), "only in part", after=gradients_between)
+
+
+def test_a_loss_does_not_keep_the_result_of_which_it_is_the_mean():
+    fast = sferic.compile(stepping_on(lambda out: ((rows := out.square()).mean(), rows))(torch.nn.Linear(3, 2)))
+    fast(torch.ones(4, 3))
+    loss, rows = served(fast, torch.ones(4, 3))
+    memory = weakref.ref(rows.untyped_storage())
+    del rows
+    assert loss.requires_grad and memory() is None
 
 
 def test_a_retained_graph_can_go_backward_again():
