@@ -30,6 +30,7 @@ class ExposedTensor:
     checks_version: bool  # backward raises if the tensor has been written to
     is_written: bool  # it is an input, and was saved after the function had written to it
     overlaps: tuple[int, ...] = ()  # the other inputs in its storage, whose version counter it may share
+    is_written_anew: bool = False  # the function gives it other data and writes to that, which advances its version too
 
     @property
     def is_saveable(self) -> bool:

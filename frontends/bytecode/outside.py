@@ -85,7 +85,7 @@ class Outside:
         self.distinguished: dict[int, AccessPath] = {}  # the objects that the program has told apart by address
         self.shared_arrays: dict[int, Any] = {}  # the fresh arrays whose memory a tensor may share
         self.static_wrappers: set[AccessPath] = set()  # of the subclasses that are weights, as their parts then are
-        self.versions: list[tuple[torch.Tensor, int]] = []  # of the wrapper subclasses among the inputs
+        self.versions: dict[int, tuple[torch.Tensor, int]] = {}  # see `watch_version`
         self.identities: set[int] = set()  # the objects whose identity is guarded
 
     def close(self) -> None:
@@ -272,10 +272,13 @@ class Outside:
         if self.is_open:
             self.effects.append(SideEffect(function, args, observable))
 
+    def watch_version(self, tensor: torch.Tensor) -> None:
+        """An effect advances this input's version, since the graph writes to its inner tensors or to its new data."""
+        self.versions.setdefault(id(tensor), (tensor, version_of(tensor)))
+
     def repeat_versions(self) -> None:
-        """A graph writes only to a wrapper's inner tensors, so an effect advances the wrapper's own version."""
         with without_subclass_overrides():
-            written = [wrapper for wrapper, version in self.versions if version_of(wrapper) != version]
+            written = [tensor for tensor, version in self.versions.values() if version_of(tensor) != version]
         if written:
             self.add_effect(torch.autograd.graph.increment_version, written, observable=False)
 
@@ -351,7 +354,8 @@ class Outside:
                 static = self._is_static(path, value)
                 sizes, strides = self.policy.varying_axes(path, value, static)
                 self.recorder.add_input(value, paths.describe(path), static, sizes, strides)
-                self.versions += [(value, version_of(value))] if is_wrapper_subclass(value) else []
+                if is_wrapper_subclass(value):
+                    self.watch_version(value)
         else:
             self.recorder.add_object(value, paths.describe(path))
 

@@ -226,12 +226,26 @@ class _Locator:
             and has_other_data
             and tensor.tensor == evolve(value.tensor, requires_grad=tensor.requires_grad, static=tensor.tensor.static)
         ):
-            exposed = ExposedTensor(self.exposed[tensor][0], False, True, checks_version, is_written=True)
+            writes = self._writes_to_other_data(tensor)
+            if checks_version and any(at > position for at in writes):
+                return evolve(saved, is_overwritten=saved.is_certain)
+            exposed = ExposedTensor(self.exposed[tensor][0], False, True, checks_version, True, (), bool(writes))
             return evolve(saved, exposed=exposed, view_type=value.tensor)
         if has_other_data if is_input else saved.is_itself and self.reassigned.get(tensor, -1) > position:
             source = self.graph.nodes[self.reassigned[tensor]].source
             raise SfericError(f"can't compile the assignment to `.data` at {source}, since backward would see it")
         return None
+
+    def _writes_to_other_data(self, tensor: Value) -> list[int]:
+        """The positions of the writes that advance a tensor's version once it has been given other data."""
+        nodes = self.graph.nodes
+        counters = {self.counter(n.output) for n in nodes if n.op == with_data and self._object(n.output)[0] == tensor}
+        return [
+            position
+            for position, node in enumerate(nodes)
+            if node.writes and node.op not in traits.skips_version
+            if not counters.isdisjoint(map(self.counter, values_in(node.args[at] for at in node.writes)))
+        ]
 
     def require_rebuildable(self, output: Value) -> None:
         """Refuse a view of a view that was taken with grad mode off. It has a history, which leads nowhere."""

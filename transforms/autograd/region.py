@@ -226,7 +226,7 @@ class _RegionBuilder:
             else:
                 write = self.input_writes.get(tensor, InputWrite())
                 is_itself = each.is_itself and not write.is_tracked and slot not in results
-                writes = int(write.advances_version) if each.checks_version else None
+                writes = write.advances_version + each.is_written_anew if each.checks_version else None
                 others = [self.core.inputs[at] for at in each.overlaps]
                 written = [other for other in others if self.input_writes.get(other, InputWrite()).advances_version]
                 held.append(HeldSlot(slot, is_itself, writes, slots.of(written)))

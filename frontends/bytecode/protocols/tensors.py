@@ -38,6 +38,7 @@ def set_data(vm: Interpreter, tensor: Tensor, new: Any) -> None:
     recorder.append(with_data, (contents, values[0]), [tensor], aliases=(0,), like=[contents])
     if recorder.is_input(tensor):
         vm.outside.add_effect(_SET_DATA, tensor, data)
+        vm.outside.watch_version(tensor)
         if vm.outside.rehearsal:
             vm.outside.rehearsal.on_undo(("data", id(tensor)), _SET_DATA, tensor, old)
 

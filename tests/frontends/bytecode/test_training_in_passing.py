@@ -134,6 +134,34 @@ def test_the_old_memory_stays_with_whoever_holds_it():
     assert served(fast, x).tolist() == [1] and snapshot.tolist() == [1, 1] and x.tolist() == [3, 3]
 
 
+@pytest.mark.parametrize("order", ["set write", "set write save", "set save set write", "write set write save"])
+def test_a_write_to_new_data_advances_the_version(order):
+    def function(x, w):
+        result = x + 1
+        for step in order.split():
+            if step == "set":
+                w.data = w.data * 2
+            elif step == "write":
+                w[1:].add_(1)
+            else:
+                result = result * w
+        return result
+
+    def outcome(run):
+        x, w = torch.ones(2, requires_grad=True), torch.ones(2)
+        found = []
+        for result in (x * w, run(x, w)):
+            try:
+                found.append(torch.autograd.grad(result.sum(), x))
+            except RuntimeError as error:
+                found.append("inplace operation" in str(error))
+        return found, w, w._version > 0
+
+    fast = without_kernels(function, strict=True)
+    outcome(fast)
+    assert_same(outcome(functools.partial(served, fast)), outcome(function))
+
+
 def test_data_that_is_shared_in_one_call_need_not_be_in_the_next():
     def share(a, b):
         a.data = b.data
