@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import cast
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class _Kept:
 
 
 # The variants of a function, and all other programs, share what they fold from the same weights.
-_shared: weakref.WeakValueDictionary[Hashable, _Kept] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[tuple[Any, ...], _Kept] = weakref.WeakValueDictionary()
 
 
 class FrozenResults:
@@ -71,3 +71,11 @@ def _structure(graph: Graph) -> Hashable:
     numbers = {value: f"%{number}" for number, value in enumerate(values)}
     ops = tuple((node.op, argument_key(map_values(node.args, numbers.__getitem__))) for node in graph.nodes)
     return tuple(value.type for value in values), ops, tuple(numbers[value] for value in graph.outputs)
+
+
+def forget(weights: Iterable[Tensor]) -> None:
+    """Drop all that was folded from these weights."""
+    storages = {id(weight.untyped_storage()) for weight in weights}
+    for (_, place, _), kept in list(_shared.items()):
+        if any(storage in storages for storage, _ in place):
+            kept.results.clear()

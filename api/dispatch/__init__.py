@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from sferic.dispatch import retraces
 from sferic.dispatch.children import Children
 from sferic.dispatch.dynamic import DynamicPolicy
+from sferic.dispatch.frozen_wrappers import watching_wrappers
 from sferic.dispatch.splitting import make_plan, run_split
 from sferic.dispatch.variants import (
     RETRIES,
@@ -217,6 +218,7 @@ class Dispatcher:
         if captured is None:
             return self._repeat_after_trace_error(raised, args, kwargs), None
         event = TraceEvent(reason, time.perf_counter() - start)
+        captured = watching_wrappers(captured) if self.options.freeze else captured
         if captured.is_cut and self.is_segment:
             return captured.result, None
         try:

@@ -12,6 +12,7 @@ import sferic
 from sferic.runtime import frozen
 from tests.support.cpu_kernels import assert_near, final_graph, needs_library
 from tests.support.eager import follow_eager, served
+from tests.support.subclasses import Pair
 
 
 class Scaled(nn.Module):
@@ -84,6 +85,21 @@ def test_a_change_that_torch_shows_is_noticed(name):
     for _ in range(2):
         CHANGES[name](model)
         assert_near(served(fast, x), model(x))
+
+
+def test_a_write_to_a_wrapper_subclass_is_noticed(folds, tmp_path):
+    def function(x):
+        return x * weight.left.cumsum(0)
+
+    weight, x = sferic.mark_static(Pair(randn(4), randn(4))), randn(4)
+    fast = warmed(function, x)
+    sferic.save(fast, tmp_path / "saved")
+    for run in (fast, sferic.load(tmp_path / "saved", function)):
+        folds.clear()
+        weight.copy_(Pair(randn(4), randn(4)))
+        for _ in range(2):
+            assert_near(served(run, x), function(x))
+        assert len(folds) == 1
 
 
 @needs_library
