@@ -11,6 +11,9 @@ import time
 import weakref
 from typing import Any, NamedTuple
 
+from torch import Tensor
+from torch.nn import Parameter
+
 from sferic.frontends.bytecode.calls import DECLINE, members, rule
 from sferic.frontends.bytecode.deferred import current_value
 from sferic.frontends.bytecode.interpreter import Interpreter, Opacity
@@ -24,12 +27,33 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
     *members(sys, "getrecursionlimit gettrace getprofile is_finalizing"),
     *members(os, "getpid getcwd cpu_count"),
     *members(threading, "get_ident"),
-    weakref.ref.__call__,
 )
 def _look_up(vm: Interpreter, function: Any, /, *args: Any) -> Any:
-    if all(map(vm.outside.operand, args)):
-        return vm.outside.guarded_call(function, *args, may_vary=True)
-    return function(*args) if function is weakref.ref.__call__ else DECLINE
+    return vm.outside.guarded_call(function, *args, may_vary=True) if all(map(vm.outside.operand, args)) else DECLINE
+
+
+@rule(weakref.ref.__call__)
+def _follow_reference(vm: Interpreter, function: Any, reference: Any, /) -> Any:
+    if _may_be_dropped(vm, function(reference)):
+        _let_go(vm)
+    elif vm.outside.operand(reference):
+        return vm.outside.guarded_call(function, reference, may_vary=True)
+    return function(reference)
+
+
+def _may_be_dropped(vm: Interpreter, target: Any) -> bool:
+    """Whether the call may have removed the last reference to an object, but for those of the recording."""
+    if target is None or not vm.effect_count():
+        return False
+    if isinstance(target, Tensor) and not isinstance(target, Parameter):  # whatever held it may have gone
+        return True
+    changed = [shared for shared in vm.containers.shared.values() if shared.before is not None]
+    return any(target is old for shared in changed for old in shared.displaced.values())
+
+
+def _let_go(vm: Interpreter) -> None:
+    vm.refuse("it follows a weak reference to an object that it may have dropped", opacity=Opacity.REQUIRED)
+    vm.outside.inputs.clear()
 
 
 @rule(weakref.ref)
@@ -45,6 +69,9 @@ def _make_reference(vm: Interpreter, callee: Any, target: Any, callback: Any = N
 def _look_up_weakly(vm: Interpreter, method: Any, mapping: Any, key: Any, /, *default: Any) -> Any:
     if not (vm.outside.operand(mapping) and vm.outside.operand(key)) or _is_written(vm, mapping):
         return DECLINE
+    if type(mapping) is weakref.WeakValueDictionary and _may_be_dropped(vm, mapping.get(key)):
+        _let_go(vm)
+        return method(mapping, key, *default)
     value = vm.outside.guarded_call(type(mapping).get, mapping, key, MISSING)
     if method.__name__ == "__contains__":
         return value is not MISSING

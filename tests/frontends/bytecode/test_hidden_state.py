@@ -8,7 +8,9 @@ import operator
 import os
 import sys
 import time
+import types
 import warnings
+import weakref
 from unittest import mock
 
 import numpy
@@ -218,3 +220,42 @@ def test_a_decimal_context_of_ones_own_is_no_constant():
     with warnings.catch_warnings(action="ignore", category=sferic.SfericWarning):
         for context.prec in (5, 5, 2, 2):
             assert fast() == float(context.divide(1, 3)) + context.prec
+
+
+def replaces_what_it_watches(state, x):
+    reference = weakref.ref(state.cache)
+    state.cache = x * 2
+    return reference() is None
+
+
+def reads_what_it_replaces(state, x):
+    state.cache = state.cache + x
+    return state.reference() is None
+
+
+def stores_for_a_while(state, x):
+    state.cache = x * 2
+    reference = weakref.ref(state.cache)
+    state.cache = None
+    return reference() is None
+
+
+def looks_in_a_weak_dict(state, x):
+    state.cache = state.cache + x
+    return "cache" not in state.table
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize(
+    "function", [replaces_what_it_watches, reads_what_it_replaces, stores_for_a_while, looks_in_a_weak_dict]
+)
+def test_a_weak_reference_dies_with_its_tensor(function, is_held):
+    def outcome(run):
+        state = types.SimpleNamespace(cache=torch.ones(2))
+        state.reference, state.table = weakref.ref(state.cache), weakref.WeakValueDictionary(cache=state.cache)
+        state.other = state.cache if is_held else None
+        return run(state, torch.ones(2))
+
+    fast = without_kernels(function)
+    assert [outcome(fast) for _ in range(5)] == [outcome(function)] * 5
+    assert sferic.stats(fast).hits
