@@ -72,6 +72,12 @@ def each(vm: Interpreter, iterable: Any, message: str = NOT_ITERABLE) -> Iterato
     return iterator if _runs_natively(vm, iterator) else _stepped(vm, iterator)
 
 
+def in_any_order(vm: Interpreter, iterable: Any) -> Iterator[Any]:
+    """`each`, for a caller to whom the order of a set's strings doesn't matter."""
+    is_fresh_set = type(iterable) is set and id(iterable) not in vm.outside.paths
+    return iter(iterable) if is_fresh_set and all(type(item) is str for item in iterable) else each(vm, iterable)
+
+
 def _stepped(vm: Interpreter, iterator: Any) -> Iterator[Any]:
     while (item := advance(vm, iterator)) is not MISSING:
         yield item

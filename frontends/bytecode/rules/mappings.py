@@ -203,13 +203,27 @@ def _through_proxy(vm: Interpreter, method: Any, proxy: Any, /, *args: Any) -> A
 
 
 def _keys(vm: Interpreter, iterable: Any) -> tuple[Any, ...]:
-    return tuple(as_key(vm, item) for item in iteration.each(vm, iterable))
+    return tuple(as_key(vm, item) for item in iteration.in_any_order(vm, iterable))
 
 
 def _guarded_set(vm: Interpreter, container: Any) -> Any:
     for item in raw_items(vm.containers.read_all(container)):
         as_key(vm, item)
     return container
+
+
+def _guard_order(vm: Interpreter, container: Any) -> None:
+    """An equal set may have another order in the process that loads a saved file. An outside one is read in order."""
+    keys = raw_items(container)
+    if len(keys) > 1 and vm.outside.is_constant(container):
+        vm.outside.guarded_call(tuple, container)
+    elif len(keys) > 1 and id(container) not in vm.outside.paths and not all(type(key) is int for key in keys):
+        vm.outside.guarded_call(order_of_sets)
+
+
+def order_of_sets() -> int:
+    """It changes with the seed from which Python hashes strings."""
+    return hash("sferic")
 
 
 @rule(frozenset.__new__)
@@ -226,8 +240,8 @@ def _set_contains(vm: Interpreter, callee: Any, container: Any, item: Any, /) ->
 
 @rule(*members(_SETS, _QUERIES))
 def _query(vm: Interpreter, method: Any, container: Any, /, *others: Any) -> Any:
-    if method is frozenset.__iter__ and len(container) > 1 and vm.outside.is_constant(container):
-        vm.outside.guarded_call(tuple, container)  # an equal set of another process may have another order
+    if method.__name__ == "__iter__":
+        _guard_order(vm, container)
     return method(_guarded_set(vm, container), *(_keys(vm, other) for other in others))
 
 
@@ -238,6 +252,8 @@ def _operate_on_sets(vm: Interpreter, method: Any, container: Any, other: Any, /
 
 @rule(*members(set, "add discard remove pop clear"))
 def _change_set(vm: Interpreter, method: Any, container: Any, /, *keys: Any) -> Any:
+    if method is set.pop:
+        _guard_order(vm, container)
     return vm.containers.change(method, _guarded_set(vm, container), *(as_key(vm, key) for key in keys))
 
 

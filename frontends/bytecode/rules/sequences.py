@@ -173,7 +173,8 @@ def _change_at(vm: Interpreter, method: Any, sequence: Any, /, *args: Any) -> An
 
 @rule(sorted)
 def _sorted(vm: Interpreter, callee: Any, iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
-    return sorted(vm.items(iterable), key=lambda item: SortKey(vm, key, item), reverse=operators.truth(vm, reverse))
+    items = list(iteration.in_any_order(vm, iterable)) if key is None and type(iterable) is set else vm.items(iterable)
+    return sorted(items, key=lambda item: SortKey(vm, key, item), reverse=operators.truth(vm, reverse))
 
 
 @rule(list.sort)

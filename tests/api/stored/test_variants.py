@@ -12,7 +12,7 @@ from torch import nn
 import sferic
 from sferic.stored import fingerprints
 from tests.support.eager import assert_call_matches, assert_same
-from tests.support.saving import assert_only_hits, one_warning, saved, script
+from tests.support.saving import assert_only_hits, one_warning, python, saved, script
 
 X = torch.linspace(-1, 1, 4)
 
@@ -333,6 +333,35 @@ def test_a_set_is_iterated_in_this_processs_order(path):
     first, second = script(source.format([0, 8])), script(source.format([8, 0]))
     assert list(first.KEYS) != list(second.KEYS)
     assert_same(sferic.load(saved(path, first.f, (X,)), second.f)(X), second.f(X))
+
+
+def test_a_set_that_the_call_makes_is_iterated_in_this_processs_order(path):
+    code = """
+        looped = lambda x: torch.stack([x * ord(key) for key in set("abcdefgh")])
+        ordered = lambda x: torch.stack([x * ord(key) for key in sorted(set("abcd").union(set("efgh")))])
+        warnings.simplefilter("ignore", sferic.SfericWarning)
+        for name, function in (("looped", looped), ("ordered", ordered)):
+            path, x, is_saving = sys.argv[1] + name, torch.ones(2), sys.argv[2] == "save"
+            fast = sferic.compile(function, executors=["torch"]) if is_saving else sferic.load(path, function)
+            assert fast(x).equal(function(x))
+            assert not is_saving or sferic.save(fast, path) == []
+            print(sferic.stats(fast).hits)
+    """
+    python(code, path, "save", PYTHONHASHSEED=1)
+    assert python(code, path, "load", PYTHONHASHSEED=2).split() == ["0", "1"]
+
+
+def test_a_saved_step_passes_gradients_between_its_results(path):
+    source = """
+        def step(x):
+            rows = x.square()
+            (loss := rows.mean()).backward()
+            return loss, rows
+    """
+    saved(path, script(source).step, (X.clone().requires_grad_(),))
+    fast = sferic.load(path, script(source).step)
+    assert torch.autograd.grad(*fast(X.clone().requires_grad_()))[0].tolist() == [0.25] * 4
+    assert_only_hits(fast)
 
 
 def test_what_cannot_be_named_is_left_out_with_its_reason(path):
