@@ -85,7 +85,7 @@ def _without_write(node: Node) -> Node | None:
     if not node.writes:
         return evolve(node, saves=None)
     op = out_of_place(node.op)
-    return op and evolve(node, op=op, writes=(), aliases=(), saves=None)
+    return None if op is None else evolve(node, op=op, writes=(), aliases=(), saves=None)
 
 
 class _Layout(NamedTuple):
