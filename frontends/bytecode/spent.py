@@ -88,7 +88,7 @@ def _without_write(node: Node) -> Node | None:
     return None if op is None else evolve(node, op=op, writes=(), aliases=(), saves=None)
 
 
-class _Layout(NamedTuple):
+class _Unread(NamedTuple):
     """What is kept of an operand whose values don't matter."""
 
     shape: torch.Size
@@ -107,7 +107,7 @@ class _Spent(torch.autograd.Function):
     def forward(ctx: Any, state: tuple[Tensor, str, Remnant | None, Sequence[Any]], *edges: Tensor) -> Tensor:
         tensor, ctx.message, ctx.remnant, operands = state
         ctx.operands = [
-            _Layout(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in operands
+            _Unread(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in operands
         ]
         if ctx.remnant and ctx.remnant.saves:
             ctx.save_for_backward(*[x for x in operands if isinstance(x, Tensor)])
@@ -119,7 +119,7 @@ class _Spent(torch.autograd.Function):
         if remnant is None or any(wanted[remnant.ends :]) or not any(wanted):
             raise RuntimeError(ctx.message)
         saved, create_graph = iter(ctx.saved_tensors), torch.is_grad_enabled()
-        operands = [(next(saved) if remnant.saves else x.empty()) if type(x) is _Layout else x for x in ctx.operands]
+        operands = [(next(saved) if remnant.saves else x.empty()) if type(x) is _Unread else x for x in ctx.operands]
         with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
             ends = [x.view_as(x) if remnant.saves else x.requires_grad_() for x in operands[: remnant.ends]]
             (result,) = evaluate(remnant.graph, *ends, *operands[remnant.ends :])
