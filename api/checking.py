@@ -13,9 +13,9 @@ from attrs import evolve
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.ops.backward import goes_backward
 from sferic.ir.reference import evaluate, run_node
-from sferic.ir.regions import Region
 from sferic.ir.types import PLAIN_TENSORS
 from sferic.registry import Kernel
+from sferic.registry.building import merged_graph
 from sferic.runtime import Run
 from sferic.runtime.misses import Mismatch, default_generators, restore_random_state, save_random_state
 from sferic.runtime.modes import without_autocast
@@ -30,7 +30,7 @@ def checked_kernel(kernel: Kernel, node: Node, link: Callable[[Graph], Run]) -> 
     """Wrap a kernel so that its first result is compared with that of the ops which it stands for."""
     if node.effect is Effect.EXTERNAL:
         return kernel
-    several = kernel.returns_tuple or isinstance(node.op, Region) or len(node.outputs) != 1
+    several = kernel.gives_tuple(node)
     passed = False
 
     def call(*args: Any) -> Any:
@@ -44,8 +44,8 @@ def checked_kernel(kernel: Kernel, node: Node, link: Callable[[Graph], Run]) -> 
         results = (result if several else [result]) if node.outputs else []
         for output, got, want in zip(node.outputs, results, wanted, strict=True):
             if difference := _difference(got, want):
-                if isinstance(node.op, Region) and any(isinstance(inner.op, Region) for inner in node.op.graph.nodes):
-                    link(node.op.graph)(*before)  # raises, if one of the merged kernels is wrong by itself
+                if merged := merged_graph(node):
+                    link(merged)(*before)  # raises, if one of the merged kernels is wrong by itself
                 raise Mismatch(
                     f"check=True: executor {node.executor!r} differs from eager at {output}"
                     f"{f' ({node.source})' if node.source else ''}: {difference}. The node is\n{node}"

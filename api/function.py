@@ -86,7 +86,7 @@ def compile_callable(function: Callable[..., Any], report: Report) -> Any:
     else:
         compiled = dispatching(function, report)
     # Another callable's `__dict__` is its state, of which a copy would go stale.
-    functools.update_wrapper(compiled, function, updated=["__dict__"] * isinstance(function, FunctionType))
+    functools.update_wrapper(compiled, function, updated=["__dict__"] if isinstance(function, FunctionType) else [])
     vars(compiled)["__sferic__"] = report
     return compiled
 

@@ -135,18 +135,22 @@ def _why_unproven(graph: Graph, symbols: tuple[tuple[str, int], ...]) -> str | N
     return unproven_type(specialize(graph, dict(symbols)))
 
 
+def _is_strided(arg: Any) -> bool:
+    return type(arg) in (torch.Tensor, torch.nn.Parameter) and arg.layout is torch.strided and not arg.is_nested
+
+
 def _is_of_kind(value: Value, arg: Any) -> bool:
     kind = value.type
     if isinstance(kind, TensorType):
-        plain = type(arg) in (torch.Tensor, torch.nn.Parameter) and arg.layout is torch.strided and not arg.is_nested
-        plain = plain and not (arg.is_neg() or arg.is_conj())
+        plain = _is_strided(arg) and not (arg.is_neg() or arg.is_conj())
         return plain and (arg.dtype, arg.device, arg.ndim) == (kind.dtype, kind.device, kind.ndim)
     return not isinstance(kind, ScalarType) or type(arg) is kind.kind or (kind.kind is float and type(arg) is int)
 
 
 def _wrong_input(graph: Graph, value: Value, arg: Any, detail: str = "") -> SfericError:
-    is_dense = type(arg) in (torch.Tensor, torch.nn.Parameter) and arg.layout is torch.strided and not arg.is_nested
-    given = format_type(TensorType.dense(arg.dtype, arg.shape, arg.device)) if is_dense else f"a {type(arg).__name__}"
+    given = f"a {type(arg).__name__}"
+    if _is_strided(arg):
+        given = format_type(TensorType.dense(arg.dtype, arg.shape, arg.device))
     return SfericError(f"{graph.name}: {value} must be {format_type(value.type)}{detail}, not {given}")
 
 

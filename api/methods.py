@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Generator
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch.compiler import is_dynamo_compiling
@@ -119,7 +119,7 @@ class _Resumed:
         return self.module.__sferic_state__.methods.run(self.module, self.name, self.generator.send, (value,), {})
 
 
-@calls.rule(*(constant for constant in _serving.__code__.co_consts if type(constant) is CodeType))
+@calls.rule(*calls.inner_code(_serving))
 def _inline(vm: Interpreter, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In a function that is itself compiled, the method and its modules become part of that graph."""
     return calls.start(vm, vm.getattr(method, "__wrapped__"), args, kwargs)

@@ -10,7 +10,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from types import CodeType, FunctionType, MemberDescriptorType, MethodDescriptorType, MethodType, WrapperDescriptorType
+from types import FunctionType, MemberDescriptorType, MethodDescriptorType, MethodType, WrapperDescriptorType
 from typing import Any
 
 from torch.fx import GraphModule
@@ -18,6 +18,7 @@ from torch.nn import Module
 
 from sferic import pickling
 from sferic.frontends._torch.compiler import bind_method
+from sferic.frontends.bytecode.calls import inner_code
 from sferic.function import compile_callable
 from sferic.ir._torch import skip_dynamo, skip_dynamo_recursively
 from sferic.methods import MethodCalls, served_methods
@@ -225,7 +226,7 @@ def _bind_forward(indirect: Callable[..., Any], eager: Callable[..., Any]) -> Ca
     return functools.update_wrapper(forward, eager, updated=())
 
 
-(_BOUND_FORWARD_CODE,) = (constant for constant in _bind_forward.__code__.co_consts if type(constant) is CodeType)
+(_BOUND_FORWARD_CODE,) = inner_code(_bind_forward)
 skip_dynamo(_bind_forward(len, len))  # this marks the code, which every such function shares
 
 

@@ -170,6 +170,11 @@ def producers(graph: Graph) -> dict[Value, Node]:
     return {output: node for node in graph.nodes for output in node.outputs}
 
 
+def producer_positions(graph: Graph) -> dict[Value, int]:
+    """The position of the node that defines each value, inputs aside."""
+    return {output: position for position, node in enumerate(graph.nodes) for output in node.outputs}
+
+
 def users(graph: Graph) -> dict[Value, list[int]]:
     """The positions of the nodes that read each value. A graph output is read at position `len(graph.nodes)`."""
     found: dict[Value, list[int]] = {value: [] for value in graph.inputs}

@@ -46,6 +46,11 @@ class Op:
         return self.name.count(".") == 1
 
     @property
+    def is_custom(self) -> bool:
+        """Whether the op is neither Sferic's nor ATen's, as one from `torch.library` is."""
+        return not self.is_own and self.namespace != "aten"
+
+    @property
     def namespace(self) -> str:
         return self.name.partition(".")[0]
 

@@ -30,9 +30,21 @@ KINDS: dict[str, type[Region]] = {}
 UNCOMPILED = {"compiled": False}
 
 
-def _in_role(role: Role) -> Callable[[Graph], Graph]:
-    """A converter that gives a field's graph its role. It leaves anything else for the verifier to refuse."""
-    return lambda graph: attrs.evolve(graph, role=role) if type(graph) is Graph and graph.role is not role else graph
+def _in_role(graph: Graph, role: Role) -> Graph:
+    """A field's graph, with its role. Anything but a graph is left for the verifier to refuse."""
+    return attrs.evolve(graph, role=role) if type(graph) is Graph and graph.role is not role else graph
+
+
+def _as_backward(graph: Graph) -> Graph:
+    return _in_role(graph, Role.BACKWARD)
+
+
+def _as_block(graph: Graph) -> Graph:
+    return _in_role(graph, Role.BLOCK)
+
+
+def _as_cuda_graph(graph: Graph) -> Graph:
+    return _in_role(graph, Role.CUDA_GRAPH)
 
 
 class _RegionType(type):
@@ -154,7 +166,7 @@ class CudaGraphRegion(Region):
     """Kernels that are captured once and then replayed as a CUDA graph."""
 
     kind = "cuda_graph"
-    graph: Graph = field(repr=False, converter=_in_role(Role.CUDA_GRAPH))
+    graph: Graph = field(repr=False, converter=_as_cuda_graph)
     # The outputs that only backward and other CUDA graphs read, which can stay in the capture's memory.
     uncopied_outputs: tuple[int, ...] = ()
 
@@ -172,7 +184,7 @@ class BlocksRegion(Region):
 
     kind = "blocks"
     graph: Graph = field(repr=False, metadata=UNCOMPILED)
-    block: Graph = field(converter=_in_role(Role.BLOCK))
+    block: Graph = field(converter=_as_block)
     split: int
 
     def verify(self, node: Node) -> None:
@@ -266,7 +278,7 @@ class CompiledPiece(Piece):
     held: tuple[HeldSlot, ...] = ()
     unreached: tuple[int, ...] = ()  # the positions of the edges that get no gradient
     # It also takes the results' gradients, and gives those of the edges that it reaches.
-    backward: Graph = field(kw_only=True, converter=_in_role(Role.BACKWARD))
+    backward: Graph = field(kw_only=True, converter=_as_backward)
     # It also takes the edges, and gives the results and the edges, joined by eager's own autograd nodes.
     replay: Graph = field(kw_only=True, metadata=UNCOMPILED)
 

@@ -7,7 +7,7 @@ import torch
 from attrs import evolve
 
 from sferic.ir.errors import SfericError, reraise_interruption
-from sferic.ir.graph import Node
+from sferic.ir.graph import Graph, Node
 from sferic.ir.ops.memory import copy_with_strides
 from sferic.ir.regions import FusionRegion, Region
 from sferic.ir.rewriting import substitute_arguments, substitute_type
@@ -61,8 +61,8 @@ def replaceable(
     def run_successor(args: Sequence[Any]) -> Any:
         assert successor is not None
         result = successor.run(args)
-        results = result if _gives_tuple(successor, node) else (result,)
-        return results if _gives_tuple(kernel, node) else results[0]
+        results = result if successor.gives_tuple(node) else (result,)
+        return results if kernel.gives_tuple(node) else results[0]
 
     def call(*args: Any) -> Any:
         nonlocal successor, has_run, is_replaced
@@ -91,17 +91,20 @@ def replaceable(
     return evolve(kernel, call=call, arguments=None)
 
 
+def merged_graph(node: Node) -> Graph | None:
+    """The graph of a region that `finish` has made of several kernels."""
+    if isinstance(node.op, Region) and any(isinstance(part.op, Region) for part in node.op.graph.nodes):
+        return node.op.graph
+    return None
+
+
 def _place(node: Node) -> str:
     return f" ({node.source})" if node.source else ""
 
 
-def _gives_tuple(kernel: Kernel, node: Node) -> bool:
-    return kernel.returns_tuple or isinstance(node.op, Region) or len(node.outputs) != 1
-
-
 def _checked(kernel: Kernel, node: Node) -> Callable[[Sequence[Any]], Any]:
     """Run a plugin's kernel and check the types of its results, since native kernels read them unchecked."""
-    several, is_symbolic = _gives_tuple(kernel, node), bool(node.symbols)
+    several, is_symbolic = kernel.gives_tuple(node), bool(node.symbols)
 
     def run(args: Sequence[Any]) -> Any:
         result = kernel.run(args)

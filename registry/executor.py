@@ -33,6 +33,9 @@ class Kernel:
     loads_late: bool = False  # a call may build or load code, and if that fails, has written nothing
     binaries: Callable[[], Mapping[str, bytes]] | None = None  # what has been built for it, by name, for `sferic.save`
 
+    def gives_tuple(self, node: Node) -> bool:
+        return self.returns_tuple or isinstance(node.op, Region) or len(node.outputs) != 1
+
     def run(self, args: Sequence[Any]) -> Any:
         """Call it, given all of the node's arguments."""
         if self.arguments is None:

@@ -44,7 +44,7 @@ def conform(tensor: torch.Tensor, strides: Sequence[int], must_share: bool = Fal
 def is_recorded_custom_op(node: Node) -> bool:
     """Whether this is a custom op whose layouts and aliasing are known only from the trace, so must be checked."""
     op, _ = unwrapped(node)
-    is_custom = isinstance(op, Op) and not op.is_own and op.namespace != "aten" and op not in traits.communicates
+    is_custom = isinstance(op, Op) and op.is_custom and op not in traits.communicates
     return is_custom and node.effect in (Effect.RANDOM, Effect.EXTERNAL)
 
 

@@ -1,5 +1,6 @@
 """Set-up for every test: a private kernel cache, the verifier after each pass, two threads and a fixed seed."""
 
+import gc
 import os
 import tempfile
 
@@ -17,3 +18,11 @@ def _seed():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_collector():
+    """Python's cycle collector is off, so that whatever dies has been freed by its reference count."""
+    gc.disable()
+    yield
+    gc.enable()

@@ -13,7 +13,7 @@ from attrs import evolve
 from sferic.ir import traits
 from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
-from sferic.ir.graph import Effect, Graph, Node
+from sferic.ir.graph import Effect, Graph, Node, producer_positions
 from sferic.ir.operators import Op
 from sferic.ir.ops import streams
 from sferic.ir.ops.memory import conform, own
@@ -64,7 +64,7 @@ def own_early(graph: Graph) -> Graph:
     """After functionalization: own each output as soon as it is computed, since an event may announce it."""
     if not any(node.effect is Effect.SYNC for node in graph.nodes):
         return graph
-    made_at = {output: at for at, node in enumerate(graph.nodes) for output in node.outputs}
+    made_at = producer_positions(graph)
 
     def place(at: int) -> tuple[int, int]:
         node = graph.nodes[at]

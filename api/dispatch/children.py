@@ -111,7 +111,8 @@ class Children:
             _active.children = self.served
             for key, child in self.served.copy().items():
                 if (module := child.module()) is None:
-                    self.served.pop(key, None), self.known.pop(key, None)
+                    self.served.pop(key, None)
+                    self.known.pop(key, None)
                 else:
                     module.__dict__.setdefault(CALL_OVERRIDE, _serve_child)
             return function(*args, **kwargs)

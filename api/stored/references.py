@@ -223,7 +223,9 @@ def resolve(table: Iterable[Reference], given: Mapping[str, object]) -> list[Any
     def follow(route: Any) -> Any:
         if type(route) is Route:
             return route.function(*map(follow, route.args))
-        return found[route.number] if type(route) is Known else given[route.name] if type(route) is Given else route
+        if type(route) is Known:
+            return found[route.number]
+        return given[route.name] if type(route) is Given else route
 
     for reference in references:
         wanted = reference.fingerprint

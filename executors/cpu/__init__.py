@@ -11,12 +11,10 @@ A fusion's loop IR becomes C through these files:
 """
 
 from collections.abc import Sequence, Set
-from typing import Any
 
 from sferic.executors.cpu import library, native
 from sferic.executors.cpu.operations import is_by_lane
 from sferic.executors.cpu.renderer import render
-from sferic.executors.cpu.statements import InputSlot, OutputSlot
 from sferic.executors.fusion import FusingExecutor, Limits, kernel_name, lower
 from sferic.executors.fusion.primitives import name_of
 from sferic.ir.definitions import Rule
@@ -77,10 +75,7 @@ def _slower_than_torch(node: Node) -> str | None:
 def fusion_call(node: Node) -> native.CCall:
     """The C function of a fusion, with this node's arguments."""
     rendering = render(lower(node))
-    given: dict[object, Any] = {InputSlot(at): argument for at, argument in enumerate(node.args)}
-    given |= {OutputSlot(at): output for at, output in enumerate(node.outputs)}
-    arguments = tuple(given[slot] if isinstance(slot, InputSlot | OutputSlot) else slot for slot in rendering.slots)
-    threads = rendering.threads
+    arguments, threads = rendering.arguments(node.args, node.outputs), rendering.threads
     return native.CCall(
         kernel_name(node), rendering.source, arguments, rendering.flags, threaded=threads != 0, excess=threads - 1
     )

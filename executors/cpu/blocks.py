@@ -10,8 +10,7 @@ import re
 from attrs import evolve
 
 from sferic.executors.cpu.operations import bit_form
-from sferic.executors.cpu.renderer import QUICK_BUILD, RenderedKernel
-from sferic.executors.cpu.schedule import has_64_bit_lanes
+from sferic.executors.cpu.renderer import RenderedKernel, build_flags
 from sferic.executors.cpu.statements import CFunctionBody, CSignature, InputSlot, OutputSlot
 from sferic.executors.fusion.indices import Axis, Index, exact_quotient
 from sferic.executors.fusion.loop_ir import Elementwise, Load, LoopKernel
@@ -78,8 +77,7 @@ def render_block(kernel: LoopKernel, slot: BlockSlot) -> RenderedKernel:
     lines = body.scopes[0].lines
     declarations = signature.declarations(set(re.findall(r"\w+", " ".join(lines))))
     source = "\n  ".join([f'#include "kernels.h"\n\n{_ENTRY} {{', *declarations, *lines, "return 0;"]) + "\n}\n"
-    flags = QUICK_BUILD + ("-DWIDE",) * has_64_bit_lanes(kernel, vector)
-    return RenderedKernel(source, tuple(signature.slots), 0, flags)
+    return RenderedKernel(source, tuple(signature.slots), 0, build_flags(kernel, vector, is_quick=True))
 
 
 def cost(kernel: LoopKernel) -> int:

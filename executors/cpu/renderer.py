@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -23,7 +23,7 @@ from sferic.executors.cpu.schedule import (
     targets,
     trip_count,
 )
-from sferic.executors.cpu.statements import ArgumentSlot, CFunctionBody, CSignature
+from sferic.executors.cpu.statements import ArgumentSlot, CFunctionBody, CSignature, InputSlot, OutputSlot
 from sferic.executors.fusion.loop_ir import COMBINERS, Load, LoopKernel
 from sferic.ir.sizes import Dim, maximum, minimum
 
@@ -44,6 +44,17 @@ class RenderedKernel:
     slots: tuple[ArgumentSlot, ...]  # what `a[1:]` must hold
     threads: Dim  # the most that it starts
     flags: tuple[str, ...]
+
+    def arguments(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Any, ...]:
+        """The slots, filled in for a node with these arguments and outputs."""
+        given: dict[object, Any] = {InputSlot(at): argument for at, argument in enumerate(inputs)}
+        given |= {OutputSlot(at): output for at, output in enumerate(outputs)}
+        return tuple(given[slot] if isinstance(slot, InputSlot | OutputSlot) else slot for slot in self.slots)
+
+
+def build_flags(kernel: LoopKernel, vector: int, is_quick: bool) -> tuple[str, ...]:
+    flags = QUICK_BUILD if is_quick else ()
+    return (*flags, "-DWIDE") if has_64_bit_lanes(kernel, vector) else flags
 
 
 class _Counter(NamedTuple):
@@ -80,7 +91,7 @@ class _Renderer:
         self._write_entry()
         entry = self._end_function(_ENTRY)
         source = f'#include "kernels.h"\n\n{work}\n{entry}'
-        flags = QUICK_BUILD * (not self.is_large) + ("-DWIDE",) * has_64_bit_lanes(self.kernel, self.plan.vector)
+        flags = build_flags(self.kernel, self.plan.vector, is_quick=not self.is_large)
         return RenderedKernel(source, tuple(self.signature.slots), self.plan.threads, flags)
 
     def _end_function(self, header: str) -> str:

@@ -167,10 +167,8 @@ class GpuLauncher:
 
     def _plan(self, key: tuple[Any, ...], values: Sequence[Any]) -> _LaunchPlan:
         tiling = self._tiling(dict(zip(self._symbols, key[1:], strict=True)), key[0])
-        layouts, launches = (
-            self._layouts(tiling, tiling.sizes),
-            [launch for launch in tiling.launches if launch.grid[0]],
-        )
+        layouts = self._layouts(tiling, tiling.sizes)
+        launches = [launch for launch in tiling.launches if launch.grid[0]]
         if self.loader.tune:
             # Trial runs write to outputs of their own, which spares an argument that the kernel overwrites.
             spare = [self._allocate(layout) for layout in layouts]

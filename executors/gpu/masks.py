@@ -39,9 +39,10 @@ def convert_masks(graph: Graph, device_type: str, takes: Callable[[Node], bool])
         # All that the choice of a kernel depends on.
         key = mask, tuple((x.dtype, x.shape, x.strides[-1]) for x in node.args[:3]), argument_key(node.args[4:])
         if key not in converted:
-            converted[key] = (
-                _with_infinities(mask) if takes(node) else additive_mask(*node.args) if counts[mask] > 1 else None
-            )
+            if takes(node):
+                converted[key] = _with_infinities(mask)
+            else:
+                converted[key] = additive_mask(*node.args) if counts[mask] > 1 else None
         if converted[key] is None:
             return None
         return active_builder().append(evolve(node, args=(*node.args[:3], converted[key], *node.args[4:]))).outputs

@@ -59,7 +59,8 @@ def pad_products(graph: Graph, device_type: str) -> Graph:
         result = reshape(narrow(narrow(result, 0, 0, left.shape[0]), 1, 0, right.shape[1]), node.output.shape)
         if result.strides != node.output.strides:
             return prims.copy(result, node.output.strides)
-        tops.update([result] * bool(rows))
+        if rows:
+            tops.add(result)
         return result
 
     return rewrite(graph, pad)

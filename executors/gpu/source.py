@@ -89,7 +89,8 @@ class LaunchSignature:
         ordered = sorted(self._parameters.values(), key=lambda p: (not p.is_tensor, p.slot is None, p.slot))
         indirect = self.tile.indirect
         listed = tuple(p for p in ordered if indirect is not None and (p.slot is None or p.slot in indirect))
-        return (TABLE,) * bool(listed) + tuple(p for p in ordered if p not in listed), listed
+        direct = tuple(p for p in ordered if p not in listed)
+        return ((TABLE, *direct) if listed else direct), listed
 
     def _name(self, key: object, parameter: LaunchParameter) -> str:
         return self._parameters.setdefault(key, parameter).name

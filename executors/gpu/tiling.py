@@ -220,7 +220,9 @@ def _magnitude(dim: Dim | str | Apply, sizes: Mapping[str, int]) -> int:
         return sum(abs(factor) * math.prod(_magnitude(atom, sizes) for atom in atoms) for atoms, factor in dim.terms)
     if isinstance(dim, Apply):
         left, right = _magnitude(dim.left, sizes), _magnitude(dim.right, sizes)
-        return max(left, right) if dim.kind != "//" else left // right + 1 if isinstance(dim.right, int) else left
+        if dim.kind != "//":
+            return max(left, right)
+        return left // right + 1 if isinstance(dim.right, int) else left
     return abs(sizes[dim] if isinstance(dim, str) else dim)
 
 

@@ -8,7 +8,7 @@ from attrs import evolve
 
 from sferic.executors.fusion.materialization import CHEAP
 from sferic.executors.fusion.primitives import ELEMENTWISE, FUSIBLE, VIEWS, name_of, reduced_dims, tensors_of
-from sferic.ir.graph import Effect, Graph, Node, binders, users
+from sferic.ir.graph import Effect, Graph, Node, binders, producer_positions, users
 from sferic.ir.regions import FusionRegion
 from sferic.ir.rewriting import wrap
 from sferic.ir.values import Value
@@ -27,7 +27,7 @@ class Neighbours:
     def __init__(self, graph: Graph, executor: str) -> None:
         self.graph, self.executor = graph, executor
         self.readers = users(graph)
-        self.defined_at = {value: at for at, node in enumerate(graph.nodes) for value in node.outputs}
+        self.defined_at = producer_positions(graph)
         self.stored: set[Value] = set()  # to be read from memory, and not computed again
         binding = set(binders(graph).values())
         ends = (node.is_barrier or node.effect >= Effect.CHECK or at in binding for at, node in enumerate(graph.nodes))

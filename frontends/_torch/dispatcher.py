@@ -39,14 +39,14 @@ def _keys(names: str) -> list[Any]:
     return [private(f"torch._C:DispatchKey.{name}") for name in names.split()]
 
 
-def _key_set(names: str) -> Any:
+def key_set(names: str) -> Any:
     keys = _keys(names)
     return None if missing_names else functools.reduce(operator.or_, map(_KeySet, keys))
 
 
 _AUTOGRAD_KEYS = _keys("AutogradFunctionality AutogradOther AutogradNestedTensor ADInplaceOrView")
-_MODE_KEYS = _key_set("Python PythonTLSSnapshot")
-_VIEW_KEY = _key_set("ADInplaceOrView")
+MODE_KEYS = key_set("Python PythonTLSSnapshot")
+_VIEW_KEY = key_set("ADInplaceOrView")
 
 
 class Interceptor(DispatchMode):
@@ -75,7 +75,7 @@ class Interceptor(DispatchMode):
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with callers_keys():
-            included = included_keys() if count_dispatch_modes() else included_keys() - _MODE_KEYS
+            included = included_keys() if count_dispatch_modes() else included_keys() - MODE_KEYS
             hidden = _VIEW_KEY if torch.is_inference_mode_enabled() else self._hidden_set
             with forced_keys(included, excluded_keys() - hidden):
                 return self.handle(overload, args, kwargs or {})

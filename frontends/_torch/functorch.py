@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sferic.frontends._torch.state import function_modes
 from sferic.ir._torch import private
 
 
@@ -136,14 +137,13 @@ def replacing_vmaps(layers: Mapping[int, Any]) -> Iterator[None]:
 
 # --- Modes
 
-_function_modes = private("torch.overrides:_get_current_function_mode_stack")
 _pop_mode, _push_mode = private("torch.overrides:_pop_mode"), private("torch.overrides:_push_mode")
 
 
 @contextmanager
 def hiding_mode(mode: object) -> Iterator[None]:
     """Take a function mode off, if it is the innermost one."""
-    is_on = _function_modes()[-1:] == [mode]
+    is_on = function_modes()[-1:] == [mode]
     if is_on:
         _pop_mode()
     try:

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from sferic.frontends._torch.dispatcher import (
     COMPOSITE,
+    MODE_KEYS,
     callers_keys,
     excluded_keys,
     forced_keys,
     has_kernel,
     included_keys,
+    key_set,
 )
 from sferic.ir._torch import DispatchMode, existing, private
 
@@ -35,10 +37,9 @@ OVERRIDE_GETTERS = [are_overrides_enabled, *existing(_C, "_is_torch_function_all
 
 # --- `__torch_dispatch__`
 
-_KeySet = private("torch._C:DispatchKeySet")
 _DECOMPOSITIONS = {"torch._decomp": "decomposition_table", "torch._inductor.decomposition": "decompositions"}
 _PLANNERS = ("torch.distributed.tensor._sharding_prop", "torch.distributed.device_mesh")
-_PYTHON, _SNAPSHOT = (private(f"torch._C:DispatchKey.{name}") for name in ("Python", "PythonTLSSnapshot"))
+_SNAPSHOT_KEY = key_set("PythonTLSSnapshot")
 
 
 def has_own_dispatch(cls: type[Tensor]) -> bool:
@@ -68,8 +69,8 @@ class BelowAutograd(DispatchMode):
         kwargs = kwargs or {}
         if _is_bookkeeping():
             return overload(*args, **kwargs)
-        included = included_keys() - _KeySet(_PYTHON) - _KeySet(_SNAPSHOT)
-        excluded = excluded_keys() - _KeySet(_SNAPSHOT)
+        included = included_keys() - MODE_KEYS
+        excluded = excluded_keys() - _SNAPSHOT_KEY
         with callers_keys(), forced_keys(included, excluded), torch.no_grad():
             return self.part(overload, list(filter(has_own_dispatch, types)), args, kwargs)
 

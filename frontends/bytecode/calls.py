@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, MethodWrapperType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sferic.frontends.bytecode.decoder import NULL, UnknownOpcode
@@ -70,6 +70,11 @@ def members(owners: object, names: str) -> list[Any]:
     """The members of these classes or modules that they define themselves, in this version of Python."""
     spaces = map(vars, owners if isinstance(owners, tuple) else (owners,))
     return [space[name] for space in spaces for name in names.split() if name in space]
+
+
+def inner_code(factory: Callable[..., Any]) -> list[CodeType]:
+    """The code of the functions that this one defines, which stands for all their closures in a rule."""
+    return [constant for constant in factory.__code__.co_consts if type(constant) is CodeType]
 
 
 def start(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -107,7 +107,9 @@ def _callee(pair: list[Any]) -> str:
     function = pair[pair[0] is NULL]
     module = getattr(function, "__module__", None)
     name = getattr(function, "__qualname__", None)
-    return str(function) if name is None else f"{name}()" if module in (None, "builtins") else f"{module}.{name}()"
+    if name is None:
+        return str(function)
+    return f"{name}()" if module in (None, "builtins") else f"{module}.{name}()"
 
 
 @operation

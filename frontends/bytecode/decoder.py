@@ -99,7 +99,8 @@ def _binary_op(arg: int, _: CodeType) -> list[Instruction]:
 
 def _compare_op(arg: int, _: CodeType) -> list[Instruction]:
     if VERSION >= (3, 13):
-        return [("compare", _COMPARISONS[arg >> 5]), *[("to_bool", 0)] * bool(arg & 16)]
+        compare = "compare", _COMPARISONS[arg >> 5]
+        return [compare, ("to_bool", 0)] if arg & 16 else [compare]
     return [("compare", _COMPARISONS[arg >> 4 if VERSION == (3, 12) else arg])]
 
 
@@ -117,7 +118,7 @@ def _make_function(arg: int, _: CodeType) -> list[Instruction]:
 
 def _call_function_ex(arg: int, _: CodeType) -> list[Instruction]:
     has_keywords = VERSION >= (3, 14) or arg & 1
-    return [*[_PUSH_NULL] * (not has_keywords), ("call_unpacked", 0)]
+    return [("call_unpacked", 0)] if has_keywords else [_PUSH_NULL, ("call_unpacked", 0)]
 
 
 def _intrinsic(arg: int, _: CodeType) -> list[Instruction]:

@@ -159,7 +159,8 @@ class Concretizer:
                     continue
                 new = _map_parts(item, lambda part: seen[id(part)][1])
             elif type(type(item)).__hash__ is None:
-                pending += [item] * (id(item) not in self.outside)
+                if id(item) not in self.outside:
+                    pending.append(item)
             else:
                 new = current_value(item)
                 if new is item and kind_of(type(item)) is Kind.OBJECT and id(item) not in self.outside:

@@ -11,7 +11,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import MethodType, TracebackType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from attrs import define
 from torch.nn import Module
@@ -31,6 +31,8 @@ from sferic.ir.graph import Effect, Source
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.driver import Driver, Plan
     from sferic.frontends.bytecode.segments import TracedCode
+
+T = TypeVar("T")
 
 MAX_DEPTH = 400  # interpreted frames
 MAX_NESTING = 48  # of those, the ones called by a descriptor, an operator or a builtin, which use Python's own stack
@@ -122,6 +124,12 @@ class Interpreter:
 
     def items(self, iterable: Any) -> list[Any]:
         return list(iteration.each(self, iterable))
+
+    def state_of(self, make: Callable[[Interpreter], T]) -> T:
+        """What `make(vm)` has given in this recording. It is called the first time that a rule asks."""
+        if make not in self.rule_state:
+            self.rule_state[make] = make(self)
+        return cast(T, self.rule_state[make])
 
     def effect_count(self) -> int:
         """How many effects so far the program itself could notice."""
@@ -308,7 +316,8 @@ class Interpreter:
             for effect in self.outside.effects:
                 concretize(effect.args)
             for frame in self.frames:
-                concretize(frame.locals), concretize(frame.stack), concretize(frame.namespace)
+                for part in (frame.locals, frame.stack, frame.namespace):
+                    concretize(part)
             return concretize(result)
         finally:
             self.recording = False

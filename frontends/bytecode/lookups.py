@@ -14,6 +14,7 @@ from sferic.frontends.bytecode.deferred import DEFERRED, DeferredCall, OutsideSt
 from sferic.frontends.guards.boundary import GuardKind, make_tuple
 from sferic.frontends.guards.paths import MISSING, AccessPath, CallResult, Constant, Formula, Item
 from sferic.frontends.recording import is_symbolic
+from sferic.frontends.recording.numbers import can_be_symbolic
 from sferic.ir.sizes import Size
 from sferic.ir.types import ScalarType
 
@@ -62,7 +63,7 @@ def read_found(vm: Interpreter, path: AccessPath, value: Any) -> Any:
     """Guard what a changing key has found. A number is symbolic at once, since the next key will find another."""
     outside = vm.outside
     if path not in outside.values:
-        is_number = type(value) is float or (type(value) is int and abs(value) < 2**62)
+        is_number = can_be_symbolic(value)
         outside.values[path] = outside.symbolic_number(path, value) if is_number else outside.read(path, value)
     return outside.values[path]
 

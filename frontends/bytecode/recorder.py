@@ -133,7 +133,7 @@ class TorchRecorder(Recorder):
 
 
 def _is_custom(node: Node) -> bool:
-    return isinstance(node.op, Op) and not node.op.is_own and node.op.namespace != "aten"
+    return isinstance(node.op, Op) and node.op.is_custom
 
 
 def unsupported_state() -> str | None:

@@ -114,7 +114,10 @@ class SplitCode:
             if at == start or at not in self.barriers or self.decoded[at][0] == "for_iter":
                 seen.add(at)
                 name, target = self.decoded[at]
-                waiting += [at + 1] * (name not in _WITHOUT_NEXT) + [target] * (name in JUMPS)
+                if name not in _WITHOUT_NEXT:
+                    waiting.append(at + 1)
+                if name in JUMPS:
+                    waiting.append(target)
                 if handler := self.code.handler(at):
                     waiting.append(handler.target)
         return [self.decoded[at] for at in seen]

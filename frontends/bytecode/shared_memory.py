@@ -24,13 +24,6 @@ class SharedMemory:
         self.views: list[tuple[Value, Value, weakref.ref[Tensor]]] = []
         vm.finalizers.append(self.close)
 
-    @staticmethod
-    def of(vm: Interpreter) -> SharedMemory:
-        if SharedMemory not in vm.rule_state:
-            vm.rule_state[SharedMemory] = SharedMemory(vm)
-        found: SharedMemory = vm.rule_state[SharedMemory]
-        return found
-
     def note_views(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         given = _storages(*arguments)
         for result in results:

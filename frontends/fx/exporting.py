@@ -117,5 +117,7 @@ class _FxWriter:
         for atom in monomial:
             if isinstance(atom, Apply) and atom not in self.nodes:
                 self.nodes[atom] = self.call(_APPLICATIONS[atom.kind], self.read(atom.left), self.read(atom.right))
-        factors = [self.nodes[atom] for atom in monomial] + [coefficient] * (coefficient != 1 or not monomial)
+        factors = [self.nodes[atom] for atom in monomial]
+        if coefficient != 1 or not monomial:
+            factors.append(coefficient)
         return functools.reduce(functools.partial(self.call, operator.mul), factors)

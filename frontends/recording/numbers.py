@@ -270,7 +270,14 @@ def map_numbers(value: Any, function: Callable[[Symbolic], Any]) -> Any:
     mapped = [map_numbers(item, function) for item in items]
     if all(map(operator.is_, mapped, items)):
         return value
-    return dict(zip(value, mapped, strict=True)) if kind is dict else slice(*mapped) if kind is slice else kind(mapped)
+    if kind is dict:
+        return dict(zip(value, mapped, strict=True))
+    return slice(*mapped) if kind is slice else kind(mapped)
+
+
+def can_be_symbolic(value: object) -> bool:
+    """Whether it is a float, or an int that is small enough for a kernel's arithmetic."""
+    return type(value) is float or (type(value) is int and abs(value) < 2**62)
 
 
 def symbolic_in(value: Any) -> list[Symbolic]:

@@ -84,10 +84,8 @@ class Reach:
             is_statistic = position in checkpoints and (node.op in traits.updates_statistics or _is_count(node))
             for target in [] if is_statistic else _written_by(node):
                 root = roots.get(target, target)
-                storage, is_hidden = (
-                    storages.get(root, root),
-                    target in unversioned_views or node.op in traits.skips_version,
-                )
+                storage = storages.get(root, root)
+                is_hidden = target in unversioned_views or node.op in traits.skips_version
                 if storage in read_again or any(is_hidden or other != root for other in saved.get(storage, ())):
                     return True
             for root in (roots.get(value, value) for value in _saved_by(node)) if position in self.positions else ():

@@ -329,12 +329,9 @@ class ValueTracker:
         if self.failure is not None:
             raise Unrecordable(str(self.failure), self.failure.source, self.failure.transient)
         self.builder.is_open = False
-        inputs, nodes, outputs = (
-            tuple(self.builder.inputs),
-            (*self._thawed.values(), *self.builder.nodes),
-            tuple(self._outputs),
-        )
-        graph = _with_final_types(Graph(name, inputs, tuple(nodes), outputs), self.symbols, self._names)
+        nodes = (*self._thawed.values(), *self.builder.nodes)
+        graph = Graph(name, tuple(self.builder.inputs), nodes, tuple(self._outputs))
+        graph = _with_final_types(graph, self.symbols, self._names)
         self.conditions = tuple(fact for fact in graph.assumptions if self.symbols.is_known(fact.size))
         return check_assumptions(graph)
 

@@ -187,8 +187,7 @@ def depends_on_layout(node: Node) -> bool:
     op = node.op
     if not isinstance(op, Op):
         return False
-    is_custom = op.namespace != "aten" and not op.is_own
-    return is_custom or node.effect is Effect.RANDOM or traits.reads_layout.holds(op, node.args) or is_untyped(node)
+    return op.is_custom or node.effect is Effect.RANDOM or traits.reads_layout.holds(op, node.args) or is_untyped(node)
 
 
 @definitions.type_rule(own, conform)

@@ -134,18 +134,15 @@ def test_the_off_switch_reaches_methods(model, monkeypatch):
     assert not sferic.stats(fast).calls
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_dropping_the_model_frees_it_without_the_collector():
     fast = without_kernels(Autoencoder())
     for _ in range(5):
         fast.decode(torch.randn(2, 3))
     gc.collect()
     weight = weakref.ref(fast.decoder[0].weight)
-    gc.disable()
-    try:
-        del fast
-        assert weight() is None
-    finally:
-        gc.enable()
+    del fast
+    assert weight() is None
 
 
 def test_generate_compiles_the_encoder():

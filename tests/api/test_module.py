@@ -1,7 +1,6 @@
 import abc
 import copy
 import functools
-import gc
 import inspect
 import io
 import pickle
@@ -125,17 +124,14 @@ def test_compiling_twice_takes_the_new_options():
     assert sferic.stats(once).calls == 0
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_dropping_it_frees_the_weights_without_the_collector():
     fast = sferic.compile(Scaled(3, 4))
     for _ in range(3):
         fast(torch.randn(2, 3)).sum().backward()
     weight = weakref.ref(fast.weight)
-    gc.disable()
-    try:
-        del fast
-        assert weight() is None
-    finally:
-        gc.enable()
+    del fast
+    assert weight() is None
 
 
 def test_no_hook_for_new_classes_runs():

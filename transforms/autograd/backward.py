@@ -19,7 +19,7 @@ from sferic.ir.builder import Builder, as_computed
 from sferic.ir.definitions import Rule
 from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Effect, Graph, Node, producers, tracks_gradients
+from sferic.ir.graph import Effect, Graph, Node, producer_positions, producers, tracks_gradients
 from sferic.ir.inference import as_output
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.autograd import begin_checkpoint, custom, end_checkpoint, grad_via, leaf, observe, reread
@@ -334,7 +334,7 @@ def _reached_by_backwards(graph: Graph) -> set[Value]:
 
 def _may_have_third_order(graph: Graph) -> bool:
     """Whether a gradient with a history is asked for, of a value that is older than another such gradient."""
-    defined_at = {output: at for at, node in enumerate(graph.nodes) for output in node.outputs}
+    defined_at = producer_positions(graph)
     latest = before_backward = -2  # the position of such a gradient
     for position, node in enumerate(graph.nodes):
         if node.op == backward:

@@ -17,7 +17,7 @@ from sferic.ir.builder import Builder
 from sferic.ir.definitions import Rule, is_built_in
 from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Graph, Node, binders, bindings, producers
+from sferic.ir.graph import Graph, Node, binders, bindings, producer_positions, producers
 from sferic.ir.operators import Op, active_builder, aten, prims
 from sferic.ir.ops.autograd import begin_checkpoint, cached_cast, custom, end_checkpoint, grad_via, leaf, reread
 from sferic.ir.ops.memory import conform, own
@@ -85,7 +85,7 @@ class JointGraph:
 
     @functools.cached_property
     def defined_at(self) -> dict[Value, int]:
-        return {output: at for at, node in enumerate(self.graph.nodes) for output in node.outputs}
+        return producer_positions(self.graph)
 
 
 def build_joint(

@@ -213,7 +213,7 @@ class GradientLowerer:
 
     def _on_tape(self, node: Node, within: object) -> Sequence[Value]:
         """A tape saves the very tensors that its op gets. So each must be private, unless it is exposed in eager."""
-        is_custom = isinstance(node.op, Op) and not node.op.is_own and node.op.namespace != "aten"
+        is_custom = isinstance(node.op, Op) and node.op.is_custom
         if is_custom and any(saved.exposed and saved.exposed.is_written for _, saved in self.saves):
             raise SfericError(f"can't compile a write to an input that {node.op} may then save, at {node.source}")
         if within is None and node.op != apply:

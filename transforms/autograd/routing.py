@@ -18,7 +18,7 @@ from attrs import evolve
 from sferic.ir import traits
 from sferic.ir.builder import Builder
 from sferic.ir.errors import SfericError
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph, Node, producer_positions
 from sferic.ir.inference import as_output
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.autograd import frozen_alias, grad_via, leaf, observe, rebase, with_data
@@ -125,7 +125,7 @@ class _Router:
         self.graph = graph
         self.roots = roots
         self.builder = Builder.like(graph)
-        self.defined_at = {output: position for position, node in enumerate(graph.nodes) for output in node.outputs}
+        self.defined_at = producer_positions(graph)
         self.routed: dict[Value, Value] = {}  # what nodes read in place of each value
 
     def run(self, holders: dict[tuple[Value, range], Value], positions: dict[Value, int]) -> Graph:

@@ -13,7 +13,7 @@ from sferic.executors.fusion import lower
 from sferic.executors.fusion.primitives import name_of
 from sferic.ir.builder import Builder
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Graph, Node, users
+from sferic.ir.graph import Graph, Node, producer_positions, users
 from sferic.ir.regions import FusionRegion, LibraryRegion, Region
 from sferic.ir.rewriting import replace_inputs, wrap
 from sferic.ir.storage import storages, written_inputs
@@ -48,7 +48,7 @@ class _Absorber:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.nodes = graph, dict(enumerate(graph.nodes))
         self.read_at = users(graph)
-        self.made_at = {value: at for at, node in enumerate(graph.nodes) for value in node.outputs}
+        self.made_at = producer_positions(graph)
         self.barriers = [0, *itertools.accumulate(node.is_barrier for node in graph.nodes)]  # before each position
         self.roots, self.written = storages(graph), written_inputs(graph)
         self.names = Builder.like(graph)
@@ -108,7 +108,8 @@ class _Absorber:
                 continue
             if not suits_blocks(lower(fusion), InputSlot(fusion.args.index(result))):
                 continue
-            outputs, tail = fusion.outputs + (result,) * (len(self.read_at[result]) > 1), self._members(fusion)
+            outputs = (*fusion.outputs, result) if len(self.read_at[result]) > 1 else fusion.outputs
+            tail = self._members(fusion)
             # Storing the result too may give the kernel other axes.
             if result not in outputs or Fused(head, outputs, (), tuple(tail), self.graph.assumptions).suits_epilogue():
                 members = [*self._members(self.nodes.pop(source)), *tail]

@@ -161,7 +161,4 @@ def _block_function(
     kernel: LoopKernel, block: BlockSlot, inputs: Sequence[Argument], outputs: Sequence[Value]
 ) -> BlockFunction:
     rendering = render_block(kernel, block)
-    given: dict[object, object] = {InputSlot(at): argument for at, argument in enumerate(inputs)}
-    given |= {OutputSlot(at): output for at, output in enumerate(outputs)}
-    arguments = tuple(given[slot] if isinstance(slot, InputSlot | OutputSlot) else slot for slot in rendering.slots)
-    return BlockFunction(TranslationUnit(rendering.source, rendering.flags), arguments)
+    return BlockFunction(TranslationUnit(rendering.source, rendering.flags), rendering.arguments(inputs, outputs))

@@ -182,7 +182,9 @@ def _few_rows(product: Product, fused: Fused) -> CCall:
     if count == 1 and product.depth.b != 1 and isinstance(depth, int) and size_hint(columns) <= _LONGEST_SHORT_ROW:
         slabs = max(min(depth // _THINNEST_SLAB, _MOST_SLABS), 1)
     call = c_call("few_rows", *words, slabs, Scratch(4 * slabs * results) if slabs > 1 else None)
-    defines = ["B_IS_TRANSPOSED"] * (product.depth.b == 1) + ["B_IS_READ"] * (b is None)
+    defines = ["B_IS_TRANSPOSED"] if product.depth.b == 1 else []
+    if b is None:
+        defines.append("B_IS_READ")
     return streaming(call, b.dtype if b else torch.float32, count * columns * depth, *defines)
 
 

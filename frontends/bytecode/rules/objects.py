@@ -90,7 +90,9 @@ def _type(vm: Interpreter, callee: Any, value: Any, /) -> type:
 
 
 def _alternatives(classes: Any) -> tuple[Any, ...] | None:
-    return classes if type(classes) is tuple else classes.__args__ if type(classes) is types.UnionType else None
+    if type(classes) is types.UnionType:
+        return classes.__args__
+    return classes if type(classes) is tuple else None
 
 
 @rule(isinstance)
@@ -320,7 +322,10 @@ def _get_property(vm: Interpreter, callee: Any, descriptor: Any, owner: Any, cls
 @rule(property.__set__, property.__delete__)
 def _set_property(vm: Interpreter, method: Any, descriptor: Any, /, *args: Any) -> None:
     setter = builtin_field(vm, descriptor, "fset" if method is property.__set__ else "fdel")
-    method(descriptor, *args) if setter is None else vm.call(setter, args)
+    if setter is None:
+        method(descriptor, *args)  # raises
+    else:
+        vm.call(setter, args)
 
 
 @rule(*members(property, "getter setter deleter"))

@@ -19,7 +19,7 @@ def opaque(function: F) -> F:
     if not callable(function):
         raise TypeError(f"sferic.opaque takes a function, not a {type(function).__name__}")
 
-    @functools.wraps(function, updated=["__dict__"] * isinstance(function, FunctionType))
+    @functools.wraps(function, updated=["__dict__"] if isinstance(function, FunctionType) else [])
     def marked(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 

@@ -11,6 +11,7 @@ from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.protocols import items
 from sferic.frontends.guards.boundary import GuardKind, RandomStream
 from sferic.frontends.guards.paths import AccessPath, CallResult, Constant, Item
+from sferic.frontends.recording.numbers import can_be_symbolic
 
 _NUMBERS = """
     random getrandbits seed randrange randint uniform triangular gauss normalvariate lognormvariate expovariate
@@ -30,7 +31,7 @@ def _draw(vm: Interpreter, stream: RandomStream, owner: Any, function: Any, *arg
 
 
 def _as_input(vm: Interpreter, path: AccessPath, value: Any) -> Any:
-    if type(value) is float or (type(value) is int and abs(value) < 2**62):
+    if can_be_symbolic(value):
         return vm.outside.symbolic_number(path, value)
     if type(value) is list:
         vm.outside.guard(GuardKind.LENGTH, path, len(value))

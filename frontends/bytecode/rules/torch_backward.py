@@ -80,15 +80,11 @@ def _listed(vm: Interpreter, given: Any) -> Any:
 
 
 def _tensors_in(given: Any) -> list[Any]:
-    return (
-        []
-        if given is None
-        else [*given.values()]
-        if type(given) is dict
-        else [*given]
-        if type(given) is tuple
-        else [given]
-    )
+    if given is None:
+        return []
+    if type(given) is dict:
+        return [*given.values()]
+    return [*given] if type(given) is tuple else [given]
 
 
 def _inputs(vm: Interpreter) -> list[tuple[Value, Tensor]]:

@@ -162,7 +162,8 @@ class _RecordedCheckpoint:
             is_count = node.op == aten.add_.Tensor and node.args[1:] == (1, 1) and not node.args[0].ndim
             if is_count and node.args[0].dtype is torch.int64 and node.args[0].name in origins:
                 counter = vm.outside.inputs[origins[node.args[0].name]][1]
-                self.updates += [_Update(position, counter, 1, 1)] * (not counter.ndim)
+                if not counter.ndim:
+                    self.updates.append(_Update(position, counter, 1, 1))
 
     def repeated(self) -> list[_Update]:
         """Torch stops recomputing once it has all the tensors that were saved."""

@@ -84,7 +84,7 @@ def record_call(vm: Interpreter, function: Any, args: Args, kwargs: Kwargs, info
         stops_gradient = info is not None and (info.op in traits.detaches or info.op in traits.stops_gradient)
         is_tracked = torch.is_grad_enabled() and not stops_gradient and any(t.requires_grad for t in tensors)
         result = call.run_tracked() if is_tracked and vm.recording else call.run(args, kwargs)
-        SharedMemory.of(vm).note_views(tensors, tensors_in([result]))
+        vm.state_of(SharedMemory).note_views(tensors, tensors_in([result]))
     return result
 
 
@@ -203,7 +203,7 @@ class _SubclassCall:
         self.args, self.kwargs = recorder.specialize(self.args), recorder.specialize(self.kwargs)
         recorder.specialize(self.tensors)  # autograd's nodes keep sizes
         targets = self._targets()
-        if any(is_wrapper_subclass(target) and not SharedMemory.of(vm).is_alone(target) for target in targets):
+        if any(is_wrapper_subclass(target) and not vm.state_of(SharedMemory).is_alone(target) for target in targets):
             recorder.has_met_native_code = True
             recorder.fail("a tensor subclass that has views, or is an input, is written to under autograd")
             return self.function(*self.args, **self.kwargs)
@@ -218,7 +218,7 @@ class _SubclassCall:
         results = [tensor for tensor in (*made, *written) if tensor.requires_grad]
         attached = dict(zip(map(id, results), self._attach(formula, inputs, results, saved), strict=True))
         for tensor in made:
-            SharedMemory.of(vm).note_result(self.tensors, tensor, attached.get(id(tensor)))
+            vm.state_of(SharedMemory).note_result(self.tensors, tensor, attached.get(id(tensor)))
         for target, isolated in zip(targets, written, strict=True):
             self._write_back(target, attached.get(id(isolated), isolated))
         return _replaced(result, lambda t: self._original(t) if id(t) in self.originals else attached.get(id(t), t))

@@ -34,13 +34,6 @@ class _StreamUse:
         self.has_signalled_writes = False
         vm.finalizers.append(self.close)
 
-    @staticmethod
-    def of(vm: Interpreter) -> _StreamUse:
-        if _StreamUse not in vm.rule_state:
-            vm.rule_state[_StreamUse] = _StreamUse(vm)
-        found: _StreamUse = vm.rule_state[_StreamUse]
-        return found
-
     def at_entry(self, index: int) -> Any:
         return self.vm.outside.guarded_call(torch.cuda.current_stream, index)
 
@@ -114,7 +107,7 @@ def _make(vm: Interpreter, kind: type, /, *args: Any, **kwargs: Any) -> Any:
     args, values = vm.outside.specialize(args), vm.outside.specialize(tuple(kwargs.values()))
     if not torch.cuda.is_available() or not vm.outside.is_constant((args, values)):
         return DECLINE
-    if _StreamUse.of(vm).device != _index(None):  # the guards run on the caller's device
+    if vm.state_of(_StreamUse).device != _index(None):  # the guards run on the caller's device
         return DECLINE
     make = functools.partial(kind, **dict(zip(kwargs, values, strict=True)))
     return vm.outside.read(CallResult(make, tuple(map(Constant, args)), serial=len(vm.outside.guards)), make(*args))
@@ -125,7 +118,7 @@ def _current_stream(vm: Interpreter, function: Any, /, device: Any = None) -> An
     if not torch.cuda.is_available():
         return DECLINE
     device = vm.outside.specialize(device)
-    kind, state = type(function(device)), _StreamUse.of(vm)
+    kind, state = type(function(device)), vm.state_of(_StreamUse)
     stream = state.current(device)
     if type(stream) is kind:
         return stream
@@ -146,7 +139,7 @@ def _default_stream(vm: Interpreter, callee: Any, /, device: Any = None) -> Any:
 def _set_stream(vm: Interpreter, function: Any, /, stream: Any) -> Any:
     if not _are_recordable(vm, stream):
         return DECLINE
-    _StreamUse.of(vm).switch(stream)
+    vm.state_of(_StreamUse).switch(stream)
     return function(stream)
 
 
@@ -154,7 +147,7 @@ def _set_stream(vm: Interpreter, function: Any, /, stream: Any) -> Any:
 def _enter(vm: Interpreter, callee: Any, stream: Any, /) -> Any:
     if not _are_recordable(vm, stream):
         return DECLINE
-    state = _StreamUse.of(vm)
+    state = vm.state_of(_StreamUse)
     state.entered.append(state.current())
     state.switch(stream)
     return stream.__enter__()
@@ -162,7 +155,7 @@ def _enter(vm: Interpreter, callee: Any, stream: Any, /) -> Any:
 
 @rule(*members(torch.Stream, "__exit__"))
 def _exit(vm: Interpreter, callee: Any, stream: Any, /, *error: Any) -> Any:
-    if not _are_recordable(vm, stream) or not (state := _StreamUse.of(vm)).entered:
+    if not _are_recordable(vm, stream) or not (state := vm.state_of(_StreamUse)).entered:
         return DECLINE
     state.switch(state.entered.pop())
     return stream.__exit__(*error)
@@ -179,7 +172,7 @@ def _compare(vm: Interpreter, method: Any, stream: Any, other: Any, /) -> Any:
 def _synchronize_device(vm: Interpreter, function: Any, /, device: Any = None) -> Any:
     if not torch.cuda.is_available():
         return DECLINE
-    state, device = _StreamUse.of(vm), vm.outside.specialize(device)
+    state, device = vm.state_of(_StreamUse), vm.outside.specialize(device)
     function(device)
     return state.add(streams.synchronize, torch.device("cuda", _index(device)))
 
@@ -189,7 +182,7 @@ def _synchronize(vm: Interpreter, callee: Any, target: Any, /) -> Any:
     if not _are_recordable(vm, target):
         return DECLINE
     target.synchronize()
-    return _StreamUse.of(vm).add(streams.synchronize, target)
+    return vm.state_of(_StreamUse).add(streams.synchronize, target)
 
 
 @rule(*members(_STREAMS, "wait_stream"))
@@ -197,14 +190,15 @@ def _wait_stream(vm: Interpreter, callee: Any, waiting: Any, /, stream: Any) -> 
     if not _are_recordable(vm, waiting, stream):
         return DECLINE
     waiting.wait_stream(stream)
-    return _StreamUse.of(vm).add(streams.wait_stream, waiting, stream)
+    return vm.state_of(_StreamUse).add(streams.wait_stream, waiting, stream)
 
 
 @rule(*members(_EVENTS, "record wait"))
 def _use_event(vm: Interpreter, method: Any, event: Any, /, stream: Any = None) -> Any:
-    if not _are_recordable(vm, event, *[stream] * (stream is not None)):
+    given = (event,) if stream is None else (event, stream)
+    if not _are_recordable(vm, *given):
         return DECLINE
-    state = _StreamUse.of(vm)
+    state = vm.state_of(_StreamUse)
     stream = state.current() if stream is None else stream
     method(event, stream)
     if method.__name__ == "record":
@@ -250,4 +244,6 @@ def _is_pinned(vm: Interpreter, callee: Any, tensor: torch.Tensor, /) -> Any:
 def _pin_memory(vm: Interpreter, callee: Any, tensor: torch.Tensor, /) -> Any:
     """Whether it copies depends on where the tensor lies, which its type doesn't say."""
     is_pinned = _is_pinned(vm, TensorBase.is_pinned, tensor)
-    return DECLINE if is_pinned is DECLINE else tensor if is_pinned else aten._pin_memory.default.overload(tensor)
+    if is_pinned is DECLINE:
+        return DECLINE
+    return tensor if is_pinned else aten._pin_memory.default.overload(tensor)

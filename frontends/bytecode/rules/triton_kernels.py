@@ -252,6 +252,7 @@ def _origin(recorder: TorchRecorder, tensor: Tensor) -> tuple[Value, ViewPath]:
             if node.op.namespace != "aten":
                 recorder.fail(f"a Triton kernel takes a view that {node.op} returned")
                 break
-            path = ((node.op, node.args[1:], *[index] * ("List" in node.op.schema.returns[0])), *path)
+            step = node.op, node.args[1:]
+            path = ((*step, index) if "List" in node.op.schema.returns[0] else step, *path)
         value = node.args[source]
     return value, path

@@ -302,24 +302,21 @@ def test_a_compiled_method_is_copied_with_its_object():
 
 
 @pytest.mark.parametrize("gain", [lambda: 2, lambda: unknown(2), sferic.opaque(lambda: 2)])
+@pytest.mark.usefixtures("no_collector")
 def test_a_dropped_model_is_freed_without_the_collector(gain):
     class Net(nn.Sequential):
         def forward(self, x):
             return super().forward(x) * gain()
 
     gc.collect()
-    gc.disable()
-    try:
-        fast = without_kernels(Net(nn.Linear(3, 3)))
-        watched = [weakref.ref(fast[0].weight)]
-        with warnings.catch_warnings(action="ignore"):
-            for _ in range(3):
-                x = torch.randn(3)
-                watched += [weakref.ref(x), weakref.ref(fast(x))]
-        del fast, x
-        assert [ref() for ref in watched] == [None] * 7
-    finally:
-        gc.enable()
+    fast = without_kernels(Net(nn.Linear(3, 3)))
+    watched = [weakref.ref(fast[0].weight)]
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(3):
+            x = torch.randn(3)
+            watched += [weakref.ref(x), weakref.ref(fast(x))]
+    del fast, x
+    assert [ref() for ref in watched] == [None] * 7
 
 
 def test_memory_is_flat_over_ten_thousand_calls():

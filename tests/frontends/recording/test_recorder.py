@@ -1,6 +1,5 @@
 """A recording says what each op did: replayed on new values, it gives what eager gives."""
 
-import gc
 import subprocess
 import sys
 import weakref
@@ -226,17 +225,14 @@ def test_an_error_on_data_fails_only_this_recording():
     assert raised.value.transient
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_tensors_are_held_weakly():
     x = torch.ones(2)
-    gc.disable()
-    try:
-        with Recorder(lambda _: None) as recorder:
-            recorder.add_input(x, "x")
-            watched = weakref.ref(x + 1), weakref.ref(x)
-            del x
-            assert [ref() for ref in watched] == [None, None]
-    finally:
-        gc.enable()
+    with Recorder(lambda _: None) as recorder:
+        recorder.add_input(x, "x")
+        watched = weakref.ref(x + 1), weakref.ref(x)
+        del x
+        assert [ref() for ref in watched] == [None, None]
 
 
 def test_a_recording_inside_another_keeps_its_ops_to_itself():

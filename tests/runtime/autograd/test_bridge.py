@@ -1,7 +1,6 @@
 """A compiled call's place in torch's autograd graph means what eager's does."""
 
 import copy
-import gc
 import weakref
 
 import pytest
@@ -311,19 +310,16 @@ def test_an_output_may_be_written_to():
     agree(lambda x: (x * 3).t(), lambda: (leaf(2, 3),), use)
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_nothing_waits_for_the_collector():
     w = leaf(4)
     compiled = warmed(lambda x, w: ((x + w).exp(), (x + 1).relu()), leaf(4) * 2, w)
-    gc.disable()
-    try:
-        x = leaf(4) * 2
-        first, second = compiled(x, w)
-        x += second  # the input now has the call in its history
-        watched = [weakref.ref(tensor.untyped_storage()) for tensor in (x, first, second)]
-        del x, first, second
-        assert not any(ref() is not None for ref in watched)
-    finally:
-        gc.enable()
+    x = leaf(4) * 2
+    first, second = compiled(x, w)
+    x += second  # the input now has the call in its history
+    watched = [weakref.ref(tensor.untyped_storage()) for tensor in (x, first, second)]
+    del x, first, second
+    assert not any(ref() is not None for ref in watched)
 
 
 def test_saved_tensors_are_freed_as_backward_goes():

@@ -6,17 +6,12 @@ import torch.nn.functional as F
 
 import sferic
 from sferic.runtime.cuda_graphs.indirect import FEW_SIZES
-from tests.support.gpu.graphs import counts, graphed, note_regions, randn
+from tests.support.gpu.graphs import counts, graphed, randn
 from tests.support.gpu.targets import executor, needs_cuda
 
 pytestmark = needs_cuda
 slow = pytest.mark.slow
 UNREPLAYED = FEW_SIZES + 1  # of the calls that a symbolic variant serves: those of exact sizes, and a warm-up
-
-
-@pytest.fixture
-def regions(monkeypatch):
-    return note_regions(monkeypatch)
 
 
 def grow(past, new):

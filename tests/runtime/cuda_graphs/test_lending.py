@@ -10,17 +10,11 @@ from torch.multiprocessing import reductions
 from torch.testing import assert_close
 
 from sferic.runtime.cuda_graphs import capture, lending
-from tests.support.gpu.graphs import graphed, note_regions, randn
+from tests.support.gpu.graphs import graphed, randn
 from tests.support.gpu.targets import needs_cuda
 
 pytestmark = needs_cuda
 WIDTH = 512  # a square of this side is large enough to be lent
-
-
-@pytest.fixture
-def regions(monkeypatch):
-    gc.collect()  # the pools of earlier tests
-    return note_regions(monkeypatch)
 
 
 @pytest.fixture

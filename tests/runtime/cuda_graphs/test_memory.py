@@ -10,17 +10,11 @@ from torch.testing import assert_close
 
 import sferic
 from sferic.runtime.cuda_graphs import MAX_CAPTURES
-from tests.support.gpu.graphs import counts, graphed, note_regions, randn
+from tests.support.gpu.graphs import counts, graphed, randn
 from tests.support.gpu.targets import needs_cuda
 
 pytestmark = needs_cuda
 MIB = 2**20
-
-
-@pytest.fixture
-def regions(monkeypatch):
-    gc.collect()  # the pools of earlier tests
-    return note_regions(monkeypatch)
 
 
 def accumulate(cache, x):

@@ -11,16 +11,10 @@ from torch import nn
 
 import sferic
 from sferic.runtime.cuda_graphs import capture
-from tests.support.gpu.graphs import counts, graphed, note_regions, randn
+from tests.support.gpu.graphs import counts, graphed, randn
 from tests.support.gpu.targets import executor, needs_cuda
 
 pytestmark = needs_cuda
-
-
-@pytest.fixture
-def regions(monkeypatch):
-    gc.collect()  # the pools of earlier tests
-    return note_regions(monkeypatch)
 
 
 @pytest.fixture
