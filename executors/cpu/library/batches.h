@@ -9,7 +9,7 @@ typedef struct {
 
 typedef struct {
   i64 outer, inner, rows, columns, depth;
-  batch_of_matrices a, b, addend, out;  // `addend` is optional. It and `out` have a column stride of 1
+  batch_of_matrices a, b, addend, out;  // `addend` is optional. It and `out` lie row after row, but see few_rows.c
 } products;
 
 // Where an element of one matrix of a batch lies, in elements from the first.

@@ -1,6 +1,7 @@
 // out = a b + addend, where `a` has so few rows that the time goes into reading `b`, which is read once and not packed.
 //
 // `b` is widened in registers. With B_IS_READ it has no plain form in memory, and `read_b` gives a piece at a time.
+// With a transposed `b`, the result may be transposed too, which serves a product of few columns.
 #include "batches.h"
 #include "streams.h"
 
@@ -118,8 +119,8 @@ static void by_columns(const part p) {
       else dots(&p, i, column, ends, ahead, pace, sums, 1);
       for (i64 r = i; r < least(i + 2, rows); r++)
         for (i64 s = 0, at = j; s < streams; s++, at += apart) {
-          const float before = p.from.first ? p.from.first[r * p.from.row_stride + at] : 0;
-          ((float *)p.out.first)[r * p.out.row_stride + at] = sums[r - i][s] + before;
+          const float before = p.from.first ? p.from.first[r * p.from.row_stride + at * p.from.column_stride] : 0;
+          ((float *)p.out.first)[r * p.out.row_stride + at * p.out.column_stride] = sums[r - i][s] + before;
         }
     }
   }
@@ -232,9 +233,11 @@ static void complete(const arguments *call, i64 index, range columns) {
   const matrix addend = m->addend.first ? member(m->inner, &m->addend, index, 0, columns.begin) : (matrix){0};
   if (!B_IS_TRANSPOSED && call->slabs > 1) add_slabs(call, columns, addend, out);
   else multiply(call, index, columns, (range){0, m->depth}, addend, out);
-  if (call->finish)
-    run_block(&call->finish, (float *)out.first, out.row_stride, out.first - m->out.first, out.row_stride, m->rows,
-              columns.end - columns.begin);
+  if (!call->finish) return;
+  const i64 count = columns.end - columns.begin, by_column = out.column_stride > 1;
+  const i64 stride = by_column ? out.column_stride : out.row_stride;
+  run_block(&call->finish, (float *)out.first, stride, out.first - m->out.first, stride, by_column ? count : m->rows,
+            by_column ? m->rows : count);
 }
 
 // Does this thread's share of the columns of `count` matrices.

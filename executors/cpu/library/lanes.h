@@ -54,8 +54,10 @@ INLINE void store_some(float *p, vec x, i64 count) {
   if (count >= LANES) return store(p, x);
 #if LANES == 16
   __builtin_ia32_storeups512_mask((void *)p, x, (1 << most(count, 0)) - 1);
-#elif LANES == 8
-  __builtin_ia32_maskstoreps256((void *)p, first_lanes(count), x);
+#elif LANES == 8  // a masked store takes some of AMD's processors twenty cycles
+  const float *from = (const float *)&x;
+  UNROLLED for (int piece = 4; piece; piece /= 2)
+    if (most(count, 0) & piece) __builtin_memcpy(p, from, 4 * piece), p += piece, from += piece;
 #else
   for (int lane = 0; lane < count; lane++) p[lane] = x[lane];
 #endif

@@ -34,6 +34,7 @@ _SCRATCH_FLOATS, _MOST_ROWS, _MOST_COLUMNS = (
     constant("matmul.c", name) for name in ("SCRATCH_FLOATS", "MOST_ROWS", "MOST_COLUMNS")
 )
 FEW_ROWS = constant("few_rows.c", "FEW_ROWS")
+_FEW_COLUMNS, _LEAST_DOT = 4, 128
 _TINY, _MANY_RESULTS = 4, 1024
 _LEAST_WIDENED_WORK = 400  # multiplications in each matrix of a batch
 _LONGEST_LONE_SUM = 4096
@@ -95,12 +96,24 @@ class Product:
     def has_few_rows(self) -> bool:
         return self.suits_few_rows and known_at_least(FEW_ROWS, self.rows.size)
 
+    @property
+    def has_few_columns(self) -> bool:
+        """Whether most lanes of a tile would idle, and few_rows.c can compute the transposed product."""
+        is_narrow = known_at_least(_FEW_COLUMNS, self.columns.size) and known_at_least(self.depth.size, _LEAST_DOT)
+        return is_narrow and self.depth.a == self.depth.b == 1
+
+    def transposed(self) -> "Product":
+        return Product(
+            self.terms, self.b, self.a, *_swapped(self.outer, self.inner, self.columns, self.rows, self.depth)
+        )
+
     def words(self, a: Value | None, b: Value | None, addend: Value | None, out: Value | Scratch | None) -> list[Any]:
         """The `products` of batches.h, for these tensors."""
         outer, inner, rows, columns, depth = self.outer, self.inner, self.rows, self.columns, self.depth
         words: list[Any] = [outer.size, inner.size, rows.size, columns.size, depth.size]
         words += [a, outer.a, inner.a, rows.a, depth.a, b, outer.b, inner.b, depth.b, columns.b]
-        return [*words, addend, outer.addend, inner.addend, rows.addend, 1, out, outer.out, inner.out, rows.out, 1]
+        words += [addend, outer.addend, inner.addend, rows.addend, columns.addend]
+        return [*words, out, outer.out, inner.out, rows.out, columns.out]
 
 
 def lower(node: Node, fused: Fused) -> CCall | str:
@@ -117,7 +130,7 @@ def lower(node: Node, fused: Fused) -> CCall | str:
         return _few_rows(product, fused)
     if not has_wide_vectors() or has_matrix_instructions(out.dtype):
         return "torch's library is tuned for this processor"
-    return _many_rows(product, fused)
+    return _few_rows(product, fused, transposes=True) if product.has_few_columns else _many_rows(product, fused)
 
 
 def is_tiny(node: Node) -> bool:
@@ -154,7 +167,9 @@ def weight_of(node: Node) -> Value | None:
 def packing(node: Node) -> Packing | None:
     """A float32 weight is kept as panels. A narrow one isn't, since those would be twice as much to read."""
     product = product_of(node)
-    if isinstance(product, str) or product.has_few_rows or product.b.dtype != torch.float32 or product.b.ndim != 2:
+    if isinstance(product, str) or product.has_few_rows or product.has_few_columns:
+        return None
+    if product.b.dtype != torch.float32 or product.b.ndim != 2:
         return None
     depth, columns = product.depth, product.columns
     if not (isinstance(depth.size, int) and isinstance(columns.size, int)):
@@ -171,10 +186,11 @@ def _ending(product: Product, fused: Fused) -> tuple[Value | None, BlockFunction
     return terms.addend, fused.epilogue() if fused.has_tail or not is_wide else None
 
 
-def _few_rows(product: Product, fused: Fused) -> CCall:
+def _few_rows(product: Product, fused: Fused, transposes: bool = False) -> CCall:
+    (addend, finish), out = _ending(product, fused), fused.room
+    product = product.transposed() if transposes else product
     count, columns, depth = product.outer.size * product.inner.size, product.columns.size, product.depth.size
     results = count * minimum(product.rows.size, FEW_ROWS) * columns
-    (addend, finish), out = _ending(product, fused), fused.room
     a, b = fused.stored(product.a), fused.stored(product.b)
     words = product.words(a, b, addend, out if isinstance(out, Value) else Scratch(4 * results))
     words += [fused.reader(product.a), None if b else fused.reader(product.b), finish]

@@ -17,7 +17,7 @@ from tests.support.cpu_kernels import (
     library_ops,
     renewed,
 )
-from tests.support.eager import served
+from tests.support.eager import follow_eager, served
 
 pytestmark = library_marks
 
@@ -41,6 +41,7 @@ def matrix(rows, columns, layout, dtype=None):
         (62, 19, 64),
         (53, 801, 150),
         (200, 16, 3),
+        (261, 4200, 4),
     ],
 )
 def test_any_layout_and_ragged_size(sizes, layouts):
@@ -70,6 +71,9 @@ FORMS = {
         (2, 4, 7),
     ),
     "a column added": (torch.addmm, (5, 1), (5, 6), (6, 3)),
+    "few columns": (F.linear, (3, 70, 130), (3, 130), (3,)),
+    "few columns of each matrix": (lambda c, a, b: torch.baddbmm(c, a, b.mT), (3, 21, 4), (3, 21, 140), (3, 4, 140)),
+    "few columns and a tail": (lambda x, w, r: F.linear(x, w).tanh() + r, (45, 128), (2, 128), (45, 2)),
 }
 
 
@@ -77,6 +81,14 @@ FORMS = {
 def test_forms(name):
     function, *shapes = FORMS[name]
     assert len(library_ops(checked(function, *map(randn, shapes)))) == 1
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_few_columns_of_a_quantized_weight_for_any_number_of_rows(freeze):
+    weight, scale = torch.randint(-100, 100, (3, 160), dtype=torch.int8), randn(3, 1) / 100
+    calls = [randn(rows, 160) for rows in (20, 30, 2, 333, 9)]
+    fast = follow_eager(lambda x: F.linear(x, weight * scale).relu(), calls, hits=3, executors=["cpu"], freeze=freeze)
+    assert len(library_ops(fast)) == 1
 
 
 @pytest.mark.usefixtures("no_matrix_instructions")
@@ -97,7 +109,7 @@ class TestNarrowFloats:
         (rows, depth, columns), (left, right) = sizes, layouts.split()
         self.check(torch.mm, dtype, matrix(rows, depth, left, dtype), matrix(depth, columns, right, dtype))
 
-    @pytest.mark.parametrize("name", ["linear", "linear of strided rows", "baddbmm", "heads", "scaled"])
+    @pytest.mark.parametrize("name", ["linear", "linear of strided rows", "baddbmm", "heads", "scaled", "few columns"])
     def test_forms(self, dtype, name):
         function, *shapes = FORMS[name]
         self.check(function, dtype, *(randn(shape, dtype=dtype) for shape in shapes))
