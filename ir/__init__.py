@@ -10,7 +10,8 @@ from sferic.ir.regions import Region
 from sferic.ir.rewriting import rewrite
 from sferic.ir.sizes import Size, symbol
 from sferic.ir.text import diff, to_dot
-from sferic.ir.text.parser import ParseError, parse
+from sferic.ir.text.parser import parse
+from sferic.ir.text.tokens import ParseError
 from sferic.ir.types import ScalarType, TensorType
 from sferic.ir.values import Value
 from sferic.ir.verifier import verify

@@ -184,9 +184,9 @@ set_grad_enabled: Callable[[bool], None] = private("torch._C:_set_grad_enabled")
 any_autocast: Callable[[], bool] = private("torch._C:_is_any_autocast_enabled")
 without_autocast: Callable[[], Any] = private("torch._C:_DisableAutocast")
 storage_of: Callable[[Tensor], int] = private("torch._C:_storage_address")
-# Whether the running backward pass has no `inputs`, so that it runs every node.
 # Whether the running backward pass has `retain_graph` set.
 retains_graph: Callable[[], bool] = private("torch._C:_autograd._get_current_graph_task_keep_graph")
+# Whether it has no `inputs`, so that it runs every node.
 runs_every_node: Callable[[], bool] = private("torch.autograd:_is_checkpoint_valid")
 _will_execute = private("torch._C:_will_engine_execute_node")
 _unsafe_view = private("torch:ops.aten._unsafe_view.default")

@@ -120,3 +120,6 @@ wrapped_call = RuleTable()
 
 error_rule = RuleTable()
 """`rule(*args)` tells whether the op may raise, given arguments that its type rule accepts. See `raising`."""
+
+index_rule = RuleTable()
+"""`rule(*args)` gives the indices, their limit and one more value that they may take, if only an index can raise."""

@@ -1,14 +1,13 @@
 """Whether a node may raise on some later call, although it didn't when it was recorded."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from sferic.ir import traits
 from sferic.ir.builder import Builder
-from sferic.ir.definitions import decomposition, error_rule, type_rule
+from sferic.ir.definitions import decomposition, error_rule, index_rule, type_rule
 from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition, assuming
 from sferic.ir.graph import Effect, Graph, Node
@@ -79,22 +78,6 @@ def raises_too_late(graph: Graph) -> Node | None:
         return next(filter(_may_raise_on_data, late[1:]), None)
 
 
-_FUSED_OPTIMIZERS = [f"aten._fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")]
-
-
-def _labels(scores: Value, target: Value, weight: Any, reduction: Any, ignored: Any, *_: Any) -> tuple[Value, Dim, Any]:
-    return target, scores.shape[min(1, scores.ndim - 1)], ignored
-
-
-# For the ops that raise only for an index: the indices, their limit, and one more value that they may take.
-_INDICES: dict[str, Callable[..., tuple[Value, Dim, Any]]] = {
-    **dict.fromkeys(["aten.cross_entropy_loss", "aten.nll_loss_nd", "aten.nll_loss_forward"], _labels),
-    "aten.nll_loss_backward": lambda grad, *args: _labels(*args),
-    "aten.embedding": lambda table, indices, *_: (indices, table.shape[0], None),
-    "aten.embedding_dense_backward": lambda grad, indices, rows, *_: (indices, rows, None),
-}
-
-
 class LateNodes:
     """Follows a graph's nodes in order, to find those that can't be moved ahead of its first external effect."""
 
@@ -120,7 +103,7 @@ class LateNodes:
 
     def early_indices(self, node: Node) -> tuple[Value, Dim, Any] | None:
         """The indices for which a late node may raise, with their bounds, if those can be checked in time."""
-        rule = _INDICES.get(node.op.packet) if isinstance(node.op, Op) and not node.writes else None
+        rule = None if node.writes else index_rule.find(node.op)
         found = rule(*node.args) if rule else None
         return None if found is None or found[0].dtype.is_floating_point or self.has_late(found[0]) else found
 
@@ -135,7 +118,7 @@ def _may_raise_on_data(node: Node) -> bool:
     """As `_may_raise`, but not only for a number that is too large for a float tensor, as a learning rate never is."""
     op, tensors = node.op, [value for value in node.inputs if value.is_tensor]
     is_pointwise = isinstance(op, Op) and op.namespace == "aten" and torch.Tag.pointwise in op.overload.tags
-    is_arithmetic = is_pointwise or op.packet in _FUSED_OPTIMIZERS
+    is_arithmetic = is_pointwise or op in traits.steps_optimizer
     on_floats = bool(tensors) and all(value.dtype.is_floating_point and not value.type.symbols for value in tensors)
     return not (on_floats and (is_arithmetic or op in traits.maps_over_lists)) and _may_raise(node)
 

@@ -77,12 +77,17 @@ generates = Trait()  # it makes a tensor from numbers, which costs a fused kerne
 cheap = Trait()  # a fused kernel can compute it again. ATen ops with torch's `pointwise` tag need no entry
 transcendental = Trait()  # an element costs several times what an addition does
 reduces = Trait()  # a primitive that combines the elements along axes
+leads_softmax = Trait()  # it may be the first step of a softmax, so its first argument may be logits
+steps_optimizer = Trait()  # it is one of torch's fused optimizers
+blind_to_sizes = Trait()  # torch's kernel calls the same ops, with the same settings, at any size. So do pointwise ops
 multiplies_matrices = Trait()  # and so does its gradient, which autocast narrows
 attends = Trait()  # it chooses a kernel by torch's switches for attention
 maps_over_lists = Trait()  # a `_foreach_` op that equals the ordinary op of that name on each tensor
 stops_gradient = Trait()  # its result never requires grad
 returns_statistics = Trait()  # its gradient rule reads them from its later results, which have no history
 has_sparse_gradient = Trait()
+differs_from_parts = Trait()  # its gradient is not that of its decomposition
+inexact_at_third_order = Trait()  # torch's third derivative is not the true one, so only torch's formulas give it
 follows_precision = {kind: Trait() for kind in ("matmul", "conv", "rnn")}  # torch's switch for TF32 or bfloat16
 
 # How it depends on memory.
@@ -92,6 +97,7 @@ may_return_argument = Trait()  # although its schema doesn't say so
 reads_layout = Trait()  # its result depends on the strides of an argument
 reads_address = Trait()  # its result depends on where an argument lies in memory
 pins_memory = Trait()
+only_allocates = Trait()  # it launches no kernel
 
 # What it writes.
 

@@ -146,7 +146,7 @@ def _device(node: Node) -> torch.device:
 
 def _launches(node: Node) -> bool:
     is_view = bool(node.aliases) and None not in node.aliases and not node.writes
-    does_work = not is_view and not node.op.name.startswith(("autograd.placeholder", "aten.empty", "aten.new_empty"))
+    does_work = not is_view and node.op not in traits.only_allocates
     return does_work and any(value.device.type == "cuda" for value in _tensors(node))
 
 

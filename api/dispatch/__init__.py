@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from sys import modules
-from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -402,7 +401,7 @@ def _is_left_to_dynamo(name: str, has_passes: bool) -> bool:
     return is_left
 
 
-@rule(*(constant for constant in dispatching.__code__.co_consts if type(constant) is CodeType))
+@rule(*calls.inner_code(dispatching))
 def _inline(vm: Interpreter, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A compiled function that another calls becomes part of the caller's graph, which then serves it too."""
     report = vm.getattr(compiled, "__sferic__")

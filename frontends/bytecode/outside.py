@@ -21,7 +21,7 @@ from sferic.frontends.guards import paths
 from sferic.frontends.guards.boundary import Guard, GuardKind, RandomStream
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallResult, Constant, Item
 from sferic.frontends.recording import is_symbolic
-from sferic.frontends.recording.numbers import SymbolicInt
+from sferic.frontends.recording.numbers import SymbolicInt, can_be_symbolic
 from sferic.frontends.recording.wrappers import as_class, is_plain_subclass, is_wrapper_subclass
 from sferic.ir._torch import version_of
 
@@ -178,8 +178,7 @@ class Outside:
         return self.recorder.add_number(value, paths.describe(path))
 
     def _varies(self, path: AccessPath, value: Any) -> bool:
-        cls = type(value)
-        return (cls is float or (cls is int and abs(value) < 2**62)) and self.policy.varies(path, value)
+        return can_be_symbolic(value) and self.policy.varies(path, value)
 
     def _holds_varying(self, path: AccessPath, value: Any) -> bool:
         if type(value) in (tuple, torch.Size):

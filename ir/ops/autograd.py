@@ -136,6 +136,9 @@ def _detach_gradients(grads: tuple[Tensor | None, ...], _: object) -> tuple[Tens
     return tuple(None if grad is None else grad.detach() for grad in grads) if torch.is_grad_enabled() else None
 
 
+traits.only_allocates(placeholder)
+
+
 @type_rule(placeholder)
 def _(shape: tuple[Dim, ...], dtype: torch.dtype, device: torch.device) -> TensorType:
     return TensorType(dtype, shape, (0,) * len(shape), device)

@@ -75,6 +75,7 @@ for _name, _read in _CONVERSIONS.items():
 
 axis_rule(aten.contiguous, prims.cast)(lambda axis, *_: {0: axis})
 traits.casts(aten.to, aten._to_copy, aten.type_as)
+traits.blind_to_sizes(aten.to, aten.type_as)
 traits.keeps_elements(aten.clone, aten.contiguous)
 traits.cheap(aten.to, aten._to_copy, aten.type_as, aten.contiguous)
 traits.may_return_argument(aten.type_as)

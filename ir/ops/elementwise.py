@@ -271,6 +271,8 @@ def _inside(grad: Term, out: Term, x: Term, low: Operand, high: Operand = None) 
 
 derivative(aten.clamp.default, aten.clip.default, aten.clamp_min.default, compares=True)(_inside)
 derivative(aten.clamp_max.default, compares=True)(lambda grad, out, x, high: _inside(grad, out, x, None, high))
+# At a tie or with crossed bounds, their gradient also differs between versions of torch.
+traits.differs_from_parts(aten.clamp.Tensor, aten.clip.Tensor, aten.clamp_min.Tensor, aten.clamp_max.Tensor)
 
 # Selection.
 
@@ -445,3 +447,4 @@ _FOREACH = (
 )
 traits.maps_over_lists(*(f"aten._foreach_{name}{suffix}" for name in _FOREACH.split() for suffix in ("", "_")))
 traits.skips_version("aten._fused_*", "aten._amp_*")
+traits.steps_optimizer(*(f"aten._fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")))

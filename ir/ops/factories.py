@@ -72,6 +72,7 @@ type_rule(aten.new_empty)(_made_new)
 type_rule(aten.linspace.default)(lambda start, end, steps, *rest: _real_range((start, end), steps, *rest))
 error_rule(aten.empty, aten.empty_like, aten.new_empty, aten.linspace.default, aten.arange)(on_numbers)
 type_rule(aten.fill, aten.zero)(lambda x, *_: like(x))
+traits.only_allocates("aten.empty*", "aten.new_empty*")
 traits.stops_gradient("*.new_*.*", "*_like.*")
 traits.cheap(*named("full zeros ones scalar_tensor"))
 

@@ -6,7 +6,7 @@ import torch
 
 from sferic.ir import traits
 from sferic.ir.builder import fresh_size
-from sferic.ir.definitions import error_rule, gradient, type_rule
+from sferic.ir.definitions import error_rule, gradient, index_rule, type_rule
 from sferic.ir.errors import require
 from sferic.ir.facts import at_least, equal, known_at_least
 from sferic.ir.operators import aten, prims
@@ -42,6 +42,9 @@ traits.has_sparse_gradient(aten.embedding.default, aten.gather.default, when=lam
 traits.has_sparse_gradient(aten.embedding_bag.default, aten.embedding_bag.padding_idx, when=lambda *args: args[5])
 traits.waits_for_device("aten.embedding_renorm*", "aten.embedding_bag*", "aten._embedding_bag*")
 
+traits.blind_to_sizes(aten.embedding)
+
+index_rule(aten.embedding)(lambda weight, index, *_: (index, weight.shape[0], None))
 type_rule(aten.embedding)(lambda weight, index, *_: fresh(weight, (*index.shape, *weight.shape[1:])))
 
 
@@ -57,6 +60,7 @@ def _(grad: Value, out: Value, weight: Value, index: Value, padding: Dim, by_fre
     return aten.embedding_dense_backward.default(grad, index, weight.shape[0], padding, by_frequency)
 
 
+index_rule(aten.embedding_dense_backward)(lambda grad, index, rows, *_: (index, rows, None))
 type_rule(aten.embedding_dense_backward)(lambda grad, index, rows, *_: fresh(grad, (rows, grad.shape[-1])))
 
 

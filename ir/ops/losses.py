@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sferic.ir import traits
-from sferic.ir.definitions import Rule, gradient, type_rule
+from sferic.ir.definitions import Rule, gradient, index_rule, type_rule
 from sferic.ir.errors import Undecided
 from sferic.ir.facts import at_least, known_at_least
 from sferic.ir.operators import aten, prims
@@ -82,6 +82,15 @@ def _reduce_labelled(losses: Term, labels: Labels, reduction: int, x: Value) -> 
 
 def _has_labels(x: Value, target: Value) -> bool:
     return target.dtype is torch.int64 and target.ndim == x.ndim - 1
+
+
+@index_rule(aten.cross_entropy_loss, aten.nll_loss_nd, aten.nll_loss_forward)
+def _label_bounds(scores: Value, target: Value, weight: Any, reduction: Any, ignored: Any, *_: Any) -> Any:
+    return target, scores.shape[min(1, scores.ndim - 1)], ignored
+
+
+index_rule(aten.nll_loss_backward)(lambda grad, *args: _label_bounds(*args))
+traits.leads_softmax(aten.cross_entropy_loss)
 
 
 @type_rule(aten.cross_entropy_loss, *_NLL)

@@ -31,6 +31,7 @@ Axes = tuple[int, ...]
 
 _SOFTMAX = named("softmax.int _softmax special_softmax")
 _LOG_SOFTMAX = named("log_softmax.int _log_softmax special_log_softmax")
+traits.leads_softmax(aten.log_softmax, aten._log_softmax)
 
 
 def _softmax_dtype(x: Value, option: torch.dtype | bool | None) -> torch.dtype:
@@ -169,6 +170,9 @@ def _(x: Value, *args: Any) -> Any:
         return NotImplemented
     out, statistics = _layer_norm(x, *args)
     return out, statistics.mean.value, statistics.scale.value
+
+
+traits.inexact_at_third_order(aten.layer_norm, aten.native_layer_norm)  # it holds their statistics constant
 
 
 @gradient(aten.layer_norm, aten.native_layer_norm)

@@ -310,6 +310,7 @@ def _(grad: Value, out: Value, x: Value, dim: int, index: Value) -> Any:
 # Reductions keep their axes, with size 1.
 
 traits.reduces(prims.sum, prims.amax, prims.amin)
+traits.leads_softmax(prims.amax)
 
 
 @type_rule(prims.sum, prims.amax, prims.amin)

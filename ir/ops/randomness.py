@@ -49,6 +49,7 @@ for _function, _op in GENERATOR_OPS.items():
 
 _DROPOUTS = named("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 traits.ignores_autocast("aten.*dropout*.*")
+traits.blind_to_sizes(aten.dropout)
 
 
 def _drops(x: Value, rate: Argument, training: bool | None) -> bool:

@@ -218,6 +218,7 @@ reduction(
     _log_sum_exp,
     lambda grad, out, x, axes: grad * (term(x) - out()).exp(),
 )
+traits.leads_softmax(aten.logsumexp)
 
 # Spreads.
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from sferic.ir.graph import Graph, Node
 from sferic.ir.regions import Region
-from sferic.ir.text.parser import TOKEN
 from sferic.ir.text.printer import format_graph, format_node
+from sferic.ir.text.tokens import TOKEN
 from sferic.ir.types import format_type
 from sferic.ir.values import Value
 

@@ -36,8 +36,6 @@ from sferic.transforms.autograd.lowering import GradientLowerer, apply_rule, gra
 from sferic.transforms.simplification import simplify, without_gradients
 
 _PASS_THROUGH = (observe, grad_via, reread)
-# Torch's third derivative of these holds their statistics constant. Only its own formulas give its results.
-_INEXACT_AT_THIRD_ORDER = ("aten.layer_norm", "aten.native_layer_norm")
 _HISTORY_AT = {graft: 1, grad_via: 0, reread: 0}  # the argument whose history the result shares
 
 
@@ -169,7 +167,7 @@ class _Expander:
             self.lowerer.rules[node.outputs] = lambda grad, *_: grad
         elif node.op == leaf and not self.keeps_history:
             builder.append(identity(node.args[0], node.output, node))
-        elif is_reached and not (self.has_third_order and node.op.packet in _INEXACT_AT_THIRD_ORDER):
+        elif is_reached and not (self.has_third_order and node.op in traits.inexact_at_third_order):
             results = zip(node.outputs, self.lowerer.lower(node), strict=True)
             self.replaced.update((old, new) for old, new in results if old is not new)
         else:

@@ -12,7 +12,7 @@ from sferic.ir import traits
 from sferic.ir.builder import Builder, as_computed
 from sferic.ir.errors import IRError, SfericError, Undecided
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Graph, Node
+from sferic.ir.graph import Graph, Node, producer_positions
 from sferic.ir.inference import writes_of
 from sferic.ir.operators import Op, active_builder, aten
 from sferic.ir.ops.autograd import (
@@ -163,7 +163,7 @@ class _Locator:
 
     def __init__(self, graph: Graph, overlaps: Collection[Sequence[int]]) -> None:
         self.graph = graph
-        self.defined_at = {output: at for at, node in enumerate(graph.nodes) for output in node.outputs}
+        self.defined_at = producer_positions(graph)
         self.checkpoint_ends = {each.start: each.stop for each in checkpoints(graph)}
         self.parents: dict[Value, Value] = {}  # what each view or alias was taken from
         self.roots: dict[Value, Value] = {}

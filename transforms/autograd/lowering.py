@@ -26,8 +26,6 @@ from sferic.transforms import Claims
 from sferic.transforms.autograd.exposure import data_of
 from sferic.transforms.autograd.pieces import PieceKind, checkpoints, kind_of
 
-# At a tie or with crossed bounds, their gradient is not their decomposition's, and differs between versions of torch.
-_LEFT_TO_TORCH = frozenset({aten.clamp.Tensor, aten.clip.Tensor, aten.clamp_min.Tensor, aten.clamp_max.Tensor})
 # On the CPU these save their input and something as large that they compute from it, which our rules compute again.
 # That differs if the input is exposed. Then the first is decomposed as torch does it, and the second goes on a tape.
 _SAVES_NORMALIZED, _SAVES_BUFFER = "aten.rms_norm", "aten.log_sigmoid"
@@ -166,7 +164,7 @@ class GradientLowerer:
         if isinstance(node.op, Region):
             graph = node.op.graph
             return self._expand(node, lambda *_: inline(graph, node.args)) or ()
-        form = None if node.op in _LEFT_TO_TORCH else decomposition.find(node.op)
+        form = None if node.op in traits.differs_from_parts else decomposition.find(node.op)
         return (form and self._expand(node, form)) or self._on_tape(node, within)
 
     def _training_form(self, node: Node) -> Rule | None:

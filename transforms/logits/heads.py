@@ -25,7 +25,6 @@ ELEMENTWISE = frozenset(getattr(prims, name) for name in (*UNARY, *BINARY, *COMP
 COPIES = frozenset({prims.copy, own, conform})
 # For each product, the position of the operand that has the rows. The weight follows it.
 ROWS_AT = {"aten.linear.default": 0, "aten.matmul.default": 0, "aten.mm.default": 0, "aten.addmm.default": 1}
-_SOFTMAXES = ("prims.amax", "aten.cross_entropy_loss", "aten.log_softmax", "aten._log_softmax", "aten.logsumexp")
 
 
 class NotByRows(Exception):
@@ -84,7 +83,7 @@ class Head:
 
 def candidates(graph: Graph) -> list[Value]:
     """The large products that lead to a softmax."""
-    pending = [node.args[0] for node in graph.nodes if node.op.packet in _SOFTMAXES]
+    pending = [node.args[0] for node in graph.nodes if node.op in traits.leads_softmax]
     made_by, found = producers(graph) if pending else {}, {}
     with assuming(graph.assumptions):
         while pending:

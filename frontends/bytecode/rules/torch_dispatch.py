@@ -41,7 +41,6 @@ OPS: dict[str, Callable[[Interpreter, OverloadInfo, Args, Kwargs], Any]] = {}
 NATIVE: dict[str, Callable[[Interpreter, Any, OverloadInfo | None], None]] = {}
 
 _PRODUCTS = (aten.linear.default, aten.matmul.default)
-_BLIND_TO_SIZES = ("aten.to", "aten.type_as", "aten.embedding", "aten.dropout")  # so are pointwise ops
 
 
 def divert(vm: Interpreter, info: OverloadInfo, args: Args, kwargs: Kwargs) -> Any:
@@ -121,7 +120,7 @@ class _SubclassCall:
         """Whether the call's parts, and their arguments, are the same at any sizes."""
         if self.info is None or self.function in _PRODUCTS:
             return self.info is not None and all(tensor.ndim == 2 for tensor in self.args[:2])
-        return self.info.op.packet in _BLIND_TO_SIZES or torch.Tag.pointwise in self.function.tags
+        return self.info.op in traits.blind_to_sizes or torch.Tag.pointwise in self.function.tags
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         recorder = self.recorder

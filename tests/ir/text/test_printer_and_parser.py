@@ -17,7 +17,7 @@ from sferic.ir import ParseError, diff, parse, to_dot, verify
 from sferic.ir.definitions import implementation
 from sferic.ir.graph import Source
 from sferic.ir.text import in_colour
-from sferic.ir.text.parser import MAX_NESTING
+from sferic.ir.text.tokens import MAX_NESTING
 
 # Users store printed graphs, so this file must parse in every later release. Add to it; never change a line.
 TEXT = (Path(__file__).parent / "format_2" / "every_form.sferic").read_text()
