@@ -211,14 +211,20 @@ class Grouper:
         return all(name_of(node) == "sum" for node in nodes if reduced_dims(node))
 
     def _must_split(self, reduction: ReductionShape, reference: Value) -> bool:
-        """Whether the rows are so few and so long that threads must share each one."""
+        """Whether the rows are so few and so long that threads must share each one, or are long columns."""
+        limits = self._limits
         length = math.prod(size_hint(size) for size, reduced in reduction if reduced)
         rows = numel_hint(reference) // length
         domain = IterationDomain.of(reference.shape)
         order = [dim for dim in reference.tensor.order if reference.shape[dim] != 1]
-        if sorted(order).index(order[-1]) not in (domain.reduced(reduction) or range(len(order))):
+        axes = domain.reduced(reduction) or range(len(order))
+        is_reduced = [sorted(order).index(dim) in axes for dim in order]  # in the order of memory
+        if not is_reduced[-1]:
+            is_long = limits.longest_column is not None and length > limits.longest_column
+            if is_long and length * rows >= limits.cached and is_reduced == sorted(is_reduced, reverse=True):
+                return True
             length, rows = length * 16, rows // 16  # neighbouring rows share cache lines, so they are swept together
-        return length > self._limits.longest_row and rows < self._limits.fewest_rows
+        return length > limits.longest_row and rows < limits.fewest_rows
 
 
 def _merged_layout(value: Value) -> list[tuple[Dim, Dim]]:

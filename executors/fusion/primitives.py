@@ -36,6 +36,10 @@ class Limits:
     # not fused with its full-size consumers, so that a renderer can split each row among threads.
     longest_row: int = 32768
     fewest_rows: int = 16
+    # Nor is a reduction down columns that are longer than this, in a tensor of `cached` elements or more. Each pass
+    # then follows memory, where a fused one would take a part of each cache line.
+    longest_column: int | None = None
+    cached: int = 2**18
     # A crosswise kernel both reduces along rows and sums down columns, as a norm's backward does. This is the longest
     # row that one may have. None allows any, even a symbolic one.
     crosswise_row: int | None = 0

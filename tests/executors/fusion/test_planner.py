@@ -252,3 +252,12 @@ def test_random_programs_keep_their_meaning(seed, is_frugal, monkeypatch):
     inputs = program.draw()
     graph = fused(program.graph, crosswise_row=None, nodes=(8, 20, 256)[seed % 4 % 3])
     torch.testing.assert_close(evaluate(graph, *inputs), evaluate(program.graph, *inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "kernels"),
+    [((2048, 256), 0, 2), ((512, 1024), 0, 1), ((2, 2048, 256), 1, 1), ((256, 2048), 1, 1)],
+)
+def test_long_columns_are_summed_in_a_pass_of_their_own(shape, axis, kernels):
+    graph = planned(lambda x: prims.sub(x, prims.sum(x, (axis,))), shape, longest_column=1024, fewest_rows=4)
+    assert ops(graph) == ["fusion"] * kernels
