@@ -9,14 +9,14 @@ from sferic.ir import traits
 from sferic.ir.builder import fresh_size
 from sferic.ir.definitions import axis_rule, error_rule, gradient, type_rule
 from sferic.ir.errors import require
-from sferic.ir.facts import less
+from sferic.ir.facts import known_at_least, known_equal, less
 from sferic.ir.operators import aten
 from sferic.ir.ops import layouts
 from sferic.ir.ops.defining import composite, named
 from sferic.ir.ops.layouts import Shape, fresh
-from sferic.ir.ops.terms import needs_gradient, reshape, sum_to, transposed, unsqueezed
+from sferic.ir.ops.terms import contiguous, needs_gradient, permute, reshape, sum_to, transposed, unsqueezed
 from sferic.ir.raising import never, on_sizes
-from sferic.ir.sizes import maximum, minimum
+from sferic.ir.sizes import Dim, maximum, minimum
 from sferic.ir.types import TensorType, dense_strides
 from sferic.ir.values import Argument, Value
 
@@ -144,6 +144,30 @@ def _(left: Value, right: Value, offsets: Value | None, bias: Value | None, dtyp
     return fresh(left, (*groups, left.shape[-2], right.shape[-1]), dtype)
 
 
+def suits_groups(x: Value) -> bool:
+    """Whether a grouped product is known to take the strides: whole rows or columns, a multiple of 16 bytes apart."""
+    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
+    step, length = (across, rows) if down == 1 else (down, columns)
+    return 1 in (down, across) and known_at_least(step, length) and step * x.dtype.itemsize % 16 == 0
+
+
+@gradient(aten._grouped_mm)
+def _(grad: Value, out: Value, left: Value, right: Value, offsets: Value | None, bias: Value | None, _: Any) -> Any:
+    """For groups of rows. A weight's gradient comes in the weight's layout."""
+    if (left.ndim, right.ndim) != (2, 3) or bias is not None or out.dtype != left.dtype:
+        return NotImplemented
+    if any(size * out.dtype.itemsize % 16 != 0 for size in right.shape[1:]) or not known_at_least(left.shape[0], 2):
+        return NotImplemented  # torch might refuse the strides of such a gradient
+    grad, by_left, by_right, product = contiguous(grad), None, None, aten._grouped_mm.default
+    if needs_gradient(left):
+        by_left = product(grad, transposed(right), offsets)
+    if needs_gradient(right) and right.strides[1] == 1:
+        by_right = transposed(product(transposed(grad), left, offsets))
+    elif needs_gradient(right):
+        by_right = product(transposed(left), grad, offsets)
+    return by_left, by_right
+
+
 # Linear algebra. Most of it reads a status from the GPU.
 
 traits.waits_for_device(
@@ -200,6 +224,41 @@ def _(equation: str, operands: tuple[Value, ...], path: Any) -> Any:
         for letter, size in zip(letters, x.shape, strict=True):
             sizes[letter] = layouts.broadcast_shapes(sizes.get(letter, (1,)), (size,))
     return fresh(operands[0], [sizes[letter][0] for letter in result])
+
+
+def einsum_as_product(equation: str, operands: tuple[Value, ...], path: Any) -> Any:
+    """Emits an einsum of two operands as a matrix product, unless it takes a diagonal or sums within one operand."""
+    inputs, result = _subscripts(equation, operands)
+    if len(operands) != 2 or operands[0].dtype != operands[1].dtype or any(len(set(s)) < len(s) for s in inputs):
+        return NotImplemented
+    # An axis of one element is broadcast, so it counts as absent.
+    left, right = (
+        {letter: size for letter, size in zip(letters, x.shape, strict=True) if size != 1}
+        for letters, x in zip(inputs, operands, strict=True)
+    )
+    sizes, shared = left | right, [letter for letter in left if letter in right]
+    if not all(known_equal(left[letter], right[letter]) for letter in shared) or sizes.keys() - {*shared, *result}:
+        return NotImplemented
+    batch = [letter for letter in result if letter in shared]
+    rows, columns = ([letter for letter in result if letter in own and letter not in shared] for own in (left, right))
+    summed = [letter for letter in shared if letter not in result]
+    if not summed:
+        return NotImplemented
+    if rows and columns and result.index(columns[0]) < result.index(rows[0]):  # as eager lays out the result
+        return einsum_as_product(f"{inputs[1]},{inputs[0]}->{result}", operands[::-1], path)
+    leading = [[letter] for letter in batch] if len(batch) <= 2 else [batch]  # two axes needn't be evenly spaced
+
+    def matrices(x: Value, own: dict[str, Dim], *groups: list[str]) -> Value:
+        order = [list(own).index(letter) for group in groups for letter in group]
+        x = permute(reshape(x, list(own.values())), order)
+        return reshape(x, [layouts.product(sizes[letter] for letter in group) for group in groups])
+
+    first = matrices(operands[0], left, *leading, rows, summed)
+    product = aten.matmul.default(first, matrices(operands[1], right, *leading, summed, columns))
+    made = [*batch, *rows, *columns]
+    product = reshape(product, [sizes[letter] for letter in made])
+    product = permute(product, [made.index(letter) for letter in result if letter in made])
+    return reshape(product, [sizes.get(letter, 1) for letter in result])
 
 
 @gradient(aten.einsum)

@@ -3,9 +3,11 @@
 This file is the library's part in each step of the `cpu` executor: `arrange`, `training_form`, `prepare`, `declines`,
 `fuse`, `absorb`, `freeze` and `build`.
 
-- `matmul.py`, `attention.py`, `convolution.py`, `pooling.py` and `recurrence.py` each turn a node into a C call, or say
-  why torch should run it. `attention_few.py` does so for a step of decoding, and takes in the growth of its cache.
-- `quantized.py` has the products with integer weights.
+- `matmul.py`, `attention.py`, `convolution.py`, `pooling.py`, `resampling.py` and `recurrence.py` each turn a node into
+  a C call, or say why torch should run it. `attention_few.py` does so for a step of decoding, and takes in the growth
+  of its cache.
+- `quantized.py` has the products with integer weights, and `grouped.py` those of a mixture of experts.
+- `volumes.py` rewrites a convolution in three dimensions as one in two.
 - `layout.py` makes convolutions channels-last, and `images.py` describes such tensors to kernels. `filters.py`
   describes their weights, and `weight_gradient.py` makes the call for a weight's gradient.
 - `absorption.py` merges the fusions beside a kernel into it, and `fused.py` makes block functions of them.
@@ -24,15 +26,18 @@ from sferic.executors.cpu.library import (
     attention,
     attention_few,
     convolution,
+    grouped,
     layout,
     matmul,
     pooling,
     quantized,
     recurrence,
+    resampling,
+    volumes,
 )
 from sferic.executors.cpu.library.absorption import library_region
 from sferic.executors.cpu.library.fused import Fused
-from sferic.executors.cpu.library.sources import Packing
+from sferic.executors.cpu.library.sources import FLOATS, Packing
 from sferic.executors.cpu.native import CCall, Lowering
 from sferic.executors.cpu.native.runs import EXECUTOR
 from sferic.ir.builder import Builder
@@ -40,6 +45,7 @@ from sferic.ir.definitions import Rule
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import prims
+from sferic.ir.ops.matmul import einsum_as_product
 from sferic.ir.ops.memory import WORKSPACE_HEADER, workspace
 from sferic.ir.regions import LibraryRegion
 from sferic.ir.rewriting import expand, rewrite
@@ -51,6 +57,9 @@ from sferic.registry.executor import Kernel
 _EXPANSIONS: dict[str, Callable[[Node], Any]] = {
     "aten._native_multi_head_attention.default": expand,
     "aten._transformer_encoder_layer_fwd.default": expand,
+    "aten.einsum.default": lambda node: (
+        _in_own_layout(node, einsum_as_product) if node.output.dtype in FLOATS else None
+    ),
     **dict.fromkeys(matmul.OPS, lambda node: expand(node, lambda *_: matmul.term_by_term(node))),
     **dict.fromkeys(quantized.FORMS, quantized.as_plain_product),
     **dict.fromkeys(recurrence.FORMS, lambda node: expand(node, training_form(node))),
@@ -61,7 +70,9 @@ _RULES: dict[str, Callable[[Node, Fused], CCall | str]] = {
     quantized.INTEGER_PRODUCT: quantized.lower_integer_product,
     quantized.INT4_PRODUCT: quantized.lower_int4_product,
     **convolution.RULES,
+    **grouped.RULES,
     **pooling.RULES,
+    **resampling.RULES,
     **recurrence.RULES,
 }
 # Whether an op's kernel calls an epilogue. If so, its rule must take the node with any tail, or with none.
@@ -75,7 +86,19 @@ _PACKINGS: dict[str, Callable[[Node], Packing | None]] = {
     **recurrence.PACKINGS,
 }
 # The other kernels are for float32.
-_CHECKS_DTYPES = {*_EXPANSIONS, *pooling.RULES, *matmul.OPS, *attention.OPS, quantized.INTEGER_PRODUCT}
+_CHECKS_DTYPES = {
+    *_EXPANSIONS,
+    *pooling.RULES,
+    *resampling.RULES,
+    *grouped.RULES,
+    *attention.OPS,
+    quantized.INTEGER_PRODUCT,
+}
+# By position, the strides of the copies that a node needs of its operands.
+_OPERAND_LAYOUTS: dict[str, Callable[[Node], dict[int, tuple[Dim, ...]]]] = {
+    **dict.fromkeys(convolution.RULES, convolution.operand_layouts),
+    **dict.fromkeys(resampling.RULES, resampling.operand_layouts),
+}
 
 
 def arrange(graph: Graph) -> Graph:
@@ -85,8 +108,8 @@ def arrange(graph: Graph) -> Graph:
 
 
 def training_form(node: Node) -> Rule | None:
-    """A recurrent layer is differentiated in the parts that the library runs."""
-    return recurrence.FORMS.get(node.op.name)
+    """A recurrent layer, or a convolution in three dimensions, is differentiated in the parts that the library runs."""
+    return volumes.form(node) if volumes.takes(node) else recurrence.FORMS.get(node.op.name)
 
 
 def prepare(graph: Graph) -> Graph:
@@ -94,6 +117,11 @@ def prepare(graph: Graph) -> Graph:
     if any(map(_is_compound, graph.nodes)):
         graph = rewrite(graph, lambda node: _EXPANSIONS[node.op.name](node) if _is_compound(node) else None)
     with assuming(graph.assumptions):
+        if any(map(volumes.takes, graph.nodes)):
+            graph = layout.carry_channels_last(graph, is_pinned=True)
+            graph = rewrite(
+                graph, lambda node: _in_own_layout(node, volumes.form(node)) if volumes.takes(node) else None
+            )
         if any(map(convolution.takes, graph.nodes)):
             graph = layout.carry_channels_last(convolution.in_kernel_forms(graph), is_pinned=True)
     return graph
@@ -129,7 +157,7 @@ def fuse(graph: Graph) -> Graph:
             if node.is_barrier:
                 copies.clear()
             if node.executor == EXECUTOR and covers(node):
-                wanted = convolution.operand_layouts(node) if node.op.name in convolution.RULES else {}
+                wanted = _OPERAND_LAYOUTS[node.op.name](node) if node.op.name in _OPERAND_LAYOUTS else {}
                 args = tuple(laid_out(x, wanted[at]) if at in wanted else x for at, x in enumerate(node.args))
                 node = evolve(node, args=args)
                 node = evolve(node, executor="torch") if declines(node) else library_region([node], node.outputs, graph)
@@ -168,6 +196,14 @@ def freeze(graph: Graph, constants: Set[Value]) -> Graph:
 def build(nodes: Sequence[Node], lower_fusion: Lowering) -> list[Kernel | Exception]:
     """Kernels for the library's regions, for fusions and for runs of both."""
     return native.build(nodes, lambda node: _lower(node) if isinstance(node.op, LibraryRegion) else lower_fusion(node))
+
+
+def _in_own_layout(node: Node, form: Rule) -> Value | None:
+    """Expand a node whose form ends in a view, which may have other strides than the node's readers expect."""
+    if (results := expand(node, form)) is None:
+        return None
+    (result,), strides = results, node.output.strides
+    return result if result.tensor.has_strides(strides) else prims.copy(result, strides)
 
 
 def _is_compound(node: Node) -> bool:

@@ -84,15 +84,21 @@ def _settings(node: Node) -> Convolution | str:
 
 def in_kernel_forms(graph: Graph) -> Graph:
     """Rewrite narrow convolutions, and all backward ones. The casts and the sum for a bias then fuse with other ops."""
-    read_at, dropped = users(graph), set()
+    read_at, dropped = users(graph), set[int]()
+
+    def only_reader(value: Value, op: Op) -> Node | None:
+        at, *others = read_at[value] or [len(graph.nodes)]
+        is_sole = not others and at < len(graph.nodes) and graph.nodes[at].op == op and not graph.nodes[at].executor
+        return graph.nodes[at] if is_sole else None
 
     def final(value: Value) -> Value:
-        """A gradient that is only copied into another layout is made in that layout."""
-        at, *others = read_at[value] or [len(graph.nodes)]
-        if others or at == len(graph.nodes) or graph.nodes[at].op != prims.copy or graph.nodes[at].executor:
+        """A gradient that is only copied into another layout, or reshaped and made contiguous, is made that way."""
+        view = only_reader(value, prims.reshape)
+        copy = only_reader(view.output if view else value, prims.copy)
+        if copy is None or (view and not copy.output.tensor.is_contiguous):
             return value
-        dropped.add(at)
-        return graph.nodes[at].output
+        dropped.update(read_at[value], read_at[copy.args[0]])
+        return copy.output
 
     with Builder.like(graph) as builder:
         for position, node in enumerate(graph.nodes):
@@ -117,16 +123,19 @@ def _emit_gradients(node: Node, by_weight: Value) -> None:
         _define(by_bias, aten.sum.dim_IntList(wide, (0, *range(2, x.ndim))))
     if by_weight.is_tensor:
         pair = (cast(x, torch.float32), wide) if settings.transposed else (wide, cast(x, torch.float32))
-        is_regular = by_weight.tensor.is_contiguous or is_channels_last(by_weight)
-        strides = by_weight.strides if is_regular and x.dtype is torch.float32 else dense_strides(weight.shape)
-        _define(by_weight, weight_gradient(*pair, weight.shape, strides, *settings[:3], settings.groups), exactly=True)
+        is_last = by_weight.shape == weight.shape and is_channels_last(by_weight) and x.dtype is torch.float32
+        strides = channels_last(weight.shape) if is_last else dense_strides(weight.shape)
+        result = weight_gradient(*pair, weight.shape, strides, *settings[:3], settings.groups)
+        _define(by_weight, reshape(result, by_weight.shape), exactly=True)
     if by_input.is_tensor:
         axes = zip(x.shape[2:], grad.shape[2:], weight.shape[2:], *settings[:3], strict=True)
         # The pixels at the end of each axis that no window has reached.
         extra = [n - 1 - (outs - 1) * step + 2 * pad - gap * (taps - 1) for n, outs, taps, step, pad, gap in axes]
         extra = [0] * len(extra) if settings.transposed else extra
         reverse = settings._replace(transposed=not settings.transposed, output_padding=tuple(extra))
-        _define(by_input, aten.convolution.default(wide, cast(weight, torch.float32), None, *reverse))
+        # The type rule couldn't always prove these sizes from symbolic ones.
+        args, kind = (wide, cast(weight, torch.float32), None, *reverse), evolve(by_input.tensor, dtype=torch.float32)
+        _define(by_input, active_builder().emit_typed(aten.convolution.default, args, [kind]).output)
 
 
 def _define(value: Value, result: Value, exactly: bool = False) -> None:

@@ -9,12 +9,12 @@ from sferic.ir.values import Value
 
 
 def channels_last(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
-    """The strides of dense images, of one dimension or two, whose channels lie side by side."""
+    """The strides of dense images, of one to three dimensions, whose channels lie side by side."""
     return dense_strides(shape, (0, *range(2, len(shape)), 1))
 
 
 def is_channels_last(x: Value) -> bool:
-    return x.ndim in (3, 4) and x.tensor.has_strides(channels_last(x.shape))
+    return x.ndim in (3, 4, 5) and x.tensor.has_strides(channels_last(x.shape))
 
 
 def has_adjacent_channels(x: Value) -> bool:

@@ -5,7 +5,7 @@ In training this runs before autograd, so that saved tensors have the layout, an
 
 from attrs import evolve
 
-from sferic.executors.cpu.library import convolution
+from sferic.executors.cpu.library import convolution, resampling, volumes
 from sferic.executors.cpu.library.images import channels_last, is_channels_last
 from sferic.ir import traits
 from sferic.ir.builder import Builder
@@ -33,9 +33,7 @@ def carry_channels_last(graph: Graph, is_pinned: bool) -> Graph:
 
     Until the graph `is_pinned`, an `own` copies by itself.
     """
-    convolutions = {
-        at for at, node in enumerate(graph.nodes) if node.op.name in convolution.OPS and convolution.takes(node)
-    }
+    convolutions = {at for at, node in enumerate(graph.nodes) if _is_convolution(node)}
     shapes = {x.shape for at in convolutions for x in (graph.nodes[at].args[0], graph.nodes[at].output)}
     shapes.update(x.shape for node in graph.nodes if node.op == weight_gradient for x in node.inputs)
     if not shapes:
@@ -57,7 +55,7 @@ def carry_channels_last(graph: Graph, is_pinned: bool) -> Graph:
                 moved[original.output] = node.args[0]
                 continue
             takes_any = node.op in (prims.copy, weight_gradient) or (node.op == own and not is_pinned)
-            if position in convolutions:
+            if position in convolutions or resampling.wants_channels_last(node):
                 layouts = [channels_last(node.output.shape)]
             elif not takes_any and (node is not original or _mixes_layouts(node, shapes)):
                 layouts = _layouts_after(node)
@@ -73,6 +71,10 @@ def carry_channels_last(graph: Graph, is_pinned: bool) -> Graph:
             ):
                 moved[original.output] = prims.copy(result, dense_strides(result.shape, _IN_GROUPS))
         return builder.finish([restore(value) for value in graph.outputs])
+
+
+def _is_convolution(node: Node) -> bool:
+    return (node.op.name in convolution.OPS and convolution.takes(node)) or volumes.takes(node)
 
 
 def _leaves_channels_last(copy: Node) -> bool:

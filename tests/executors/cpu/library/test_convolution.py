@@ -244,9 +244,20 @@ def test_training_on_any_length_stays_in_the_library():
     assert sferic.stats(fast).hits == 1 and len(library_ops(fast)) == 7
 
 
+def test_training_on_lengths_that_come_from_data_stays_in_the_library():
+    def function(x, first, second, width):
+        return F.conv_transpose1d(F.conv1d(F.pad(x, (width, width), "reflect"), first), second, stride=2)
+
+    weights = randn(8, 4, 3, requires_grad=True), randn(8, 4, 4, requires_grad=True)
+    assert len(library_ops(trained(function, randn(2, 4, 9), *weights, torch.tensor(2)))) == 5
+
+
 @pytest.mark.parametrize(
     ("function", "image", "weight"),
-    [(functools.partial(F.conv2d, groups=4), (2, 8, 6, 6), (8, 2, 3, 3)), (F.conv3d, (2, 4, 4, 4, 4), (8, 4, 3, 3, 3))],
+    [
+        (functools.partial(F.conv2d, groups=4), (2, 8, 6, 6), (8, 2, 3, 3)),
+        (F.conv_transpose3d, (2, 4, 4, 4, 4), (4, 8, 3, 3, 3)),
+    ],
 )
 def test_other_convolutions_stay_with_torch(function, image, weight):
     assert not library_ops(checked(function, randn(image), randn(weight)))
