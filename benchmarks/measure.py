@@ -55,12 +55,16 @@ def race(workload: Workload, contenders: list[str]) -> dict[str, Any]:
         except RuntimeError:  # torch.compile refuses second derivatives
             if contender == "sferic":
                 raise
+    return {"step": step_seconds(workload, runners), "ready": ready, "floor": floor(workload)}
+
+
+def step_seconds(workload: Workload, runners: dict[str, Any], rounds: int = ROUNDS) -> dict[str, float]:
     repeat = max(1, int(0.05 / min(seconds(lambda: workload.step(workload.target)) for _ in range(3))))
     times: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(ROUNDS):  # in turns, so that the machine's drift hits all alike
+    for _ in range(rounds):  # in turns, so that the machine's drift hits all alike
         for name, runner in runners.items():
             times[name].append(seconds(lambda runner=runner: workload.step(runner), repeat))
-    return {"step": {name: statistics.median(t) for name, t in times.items()}, "ready": ready, "floor": floor(workload)}
+    return {name: statistics.median(t) for name, t in times.items()}
 
 
 class FlopCounter(TorchDispatchMode):
