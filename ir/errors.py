@@ -103,3 +103,7 @@ def ignoring(*kinds: type[Exception]) -> Iterator[None]:
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise IRError(message)
+
+
+def summary(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0].strip()  # which survives a `__str__` that raises

@@ -18,7 +18,8 @@ from sferic.ir.facts import Condition, assuming, equal
 from sferic.ir.graph import Graph, Node, bindings
 from sferic.ir.inference import infer_on_meta, out_of_place, writes_of
 from sferic.ir.operators import Op
-from sferic.ir.regions import Region, check_field_types
+from sferic.ir.records import check_field_types
+from sferic.ir.regions import Region
 from sferic.ir.rewriting import expand, substitute_arguments, substitute_type
 from sferic.ir.sizes import Dim, Size, symbol, symbols_of
 from sferic.ir.types import NoneType, ScalarType, TensorType, Type, format_type, size_hint

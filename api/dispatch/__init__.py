@@ -43,10 +43,10 @@ from sferic.frontends._torch.compiler import (
 )
 from sferic.frontends.bytecode import Opacity, Plan, Refusal, calls
 from sferic.frontends.bytecode.calls import rule
-from sferic.frontends.bytecode.recorder import unsupported_state
+from sferic.frontends.bytecode.global_state import unsupported_state
 from sferic.frontends.guards.entry import MISSED, EntryCall, Failure
 from sferic.ir._torch import missing_names, saved_tensor_hooks, skip_dynamo, why_unusable
-from sferic.ir.errors import SfericError, reraise_interruption, warn_or_raise
+from sferic.ir.errors import SfericError, reraise_interruption, summary, warn_or_raise
 from sferic.ir.ops.backward import goes_backward
 from sferic.options import is_disabled
 from sferic.registry.executor import ExecutorError
@@ -225,7 +225,7 @@ class Dispatcher:
         except Exception as error:
             reraise_interruption(error)
             _log.debug("writing the guards of %s failed", report.name, exc_info=error)
-            self._record_fault(f"its guards can't be written ({bytecode.summary(error)})")
+            self._record_fault(f"its guards can't be written ({summary(error)})")
             return captured.result, None
         # A call that changes what its own guards read, as lazy set-up does, may never come again.
         will_recur = guards.failure(args, kwargs) is None
@@ -298,7 +298,7 @@ class Dispatcher:
                 self.table.remove(variant)
                 raise
             _log.debug("compiling %s failed", self.report.name, exc_info=error)
-            refusal = Refusal(f"its graph can't be compiled ({bytecode.summary(error)})", None)
+            refusal = Refusal(f"its graph can't be compiled ({summary(error)})", None)
             if goes_backward(variant.graph) and self.plan.accepted <= Opacity.UNKNOWN:  # the parts around it may be
                 self.plan.why_backward_is_opaque = refusal.reason
                 self.table.remove(variant)

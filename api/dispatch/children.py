@@ -20,7 +20,7 @@ from torch.nn import Module
 
 from sferic.frontends._torch.callables import CALL_OVERRIDE, MODULE_CALL, call_module
 from sferic.frontends._torch.compiler import DYNAMO_FRAMES, dynamo_frame_callback
-from sferic.frontends.bytecode.recorder import unsupported_state
+from sferic.frontends.bytecode.global_state import unsupported_state
 from sferic.ir._torch import saved_tensor_hooks, skip_dynamo, skip_dynamo_recursively
 from sferic.runtime._torch import active_checkpoint
 

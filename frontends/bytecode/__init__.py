@@ -20,6 +20,7 @@ From the top down, each importing only from those below it (the interpreter is p
     control.py        instructions: jumps, calls, generators, exceptions, imports and `match`
     instructions.py   instructions: variables, containers and operators
     interpreter.py    the loop over instructions, exceptions, and refusals
+    rewinding.py      takes back an instruction whose error may be the interpreter's own
     calls.py          the table of rules, and the choice of how each call is made
     protocols/        attributes, items, operators, iteration and text, step by step as CPython does them
     number_lists.py   outside lists of numbers that the guards turn into tensors
@@ -28,7 +29,8 @@ From the top down, each importing only from those below it (the interpreter is p
     settings.py       pure functions that turn out to read the locale or another setting
     containers.py     guards and effects for outside dicts, lists, deques and sets
     outside.py        the path of each outside object, with the call's guards, inputs and effects
-    recorder.py       the recorder of tensor ops, extended with tensors' attributes and torch's global state
+    torch_recorder.py  the recorder of tensor ops, extended with what the dispatcher never sees
+    global_state.py   guards and effects for torch's switches, such as grad mode and autocast
     save_policy.py    which ops a selective checkpoint saves
     rehearsal.py      how to take a trace back, so that a user's pass applies to that call too
     forecast.py       how large the graph will grow, judged by the loops that are running
@@ -42,10 +44,10 @@ from sferic.frontends.bytecode import control, instructions, rules
 from sferic.frontends.bytecode.capture import CapturedCall, Repeatable, capture
 from sferic.frontends.bytecode.decoder import KNOWN_VERSIONS, VERSION
 from sferic.frontends.bytecode.driver import Driver, OpaqueCall, Plan
-from sferic.frontends.bytecode.interpreter import Opacity, Refusal, has_stack_room, summary
+from sferic.frontends.bytecode.interpreter import Opacity, Refusal, has_stack_room
 from sferic.frontends.bytecode.segments import UNCOMPILED, Segment
 
 __all__ = [
     "KNOWN_VERSIONS", "UNCOMPILED", "VERSION", "CapturedCall", "Driver", "Opacity", "OpaqueCall", "Plan", "Refusal",
-    "Repeatable", "Segment", "capture", "control", "has_stack_room", "instructions", "rules", "summary",
+    "Repeatable", "Segment", "capture", "control", "has_stack_room", "instructions", "rules",
 ]  # fmt: skip

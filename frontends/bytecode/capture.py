@@ -13,17 +13,18 @@ from sferic.frontends.bytecode.causes import explain_recording
 from sferic.frontends.bytecode.driver import Plan
 from sferic.frontends.bytecode.frames import without_interpreter
 from sferic.frontends.bytecode.histories import Histories
-from sferic.frontends.bytecode.interpreter import Interpreter, Refusal, has_changed_nothing, summary
+from sferic.frontends.bytecode.interpreter import Interpreter, Refusal
 from sferic.frontends.bytecode.outside import Policy
 from sferic.frontends.bytecode.recipes import CannotRebuild, Recipes
 from sferic.frontends.bytecode.rehearsal import Rehearsal
+from sferic.frontends.bytecode.rewinding import has_changed_nothing
 from sferic.frontends.bytecode.rules.torch_dispatch import divert
 from sferic.frontends.bytecode.segments import Segment
 from sferic.frontends.guards.boundary import Boundary, Guard, GuardKind, overlap_groups
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallArgument, CallResult, Constant
 from sferic.frontends.recording import Unrecordable
 from sferic.ir._torch import saved_tensor_hooks
-from sferic.ir.errors import is_interruption, reraise_interruption
+from sferic.ir.errors import is_interruption, reraise_interruption, summary
 from sferic.ir.graph import Effect, Graph
 from sferic.ir.raising import raises_too_late
 from sferic.ir.storage import returns_history

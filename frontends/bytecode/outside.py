@@ -15,8 +15,8 @@ from sferic.frontends._torch.tensors import is_static, mark_static
 from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.deferred import DeferredCall, DeferredText, OutsideString
 from sferic.frontends.bytecode.kinds import ATOMS, Kind, from_parts, is_free_builtin, is_numpy_number, kind_of, parts
-from sferic.frontends.bytecode.recorder import TorchRecorder
 from sferic.frontends.bytecode.rehearsal import Rehearsal
+from sferic.frontends.bytecode.torch_recorder import TorchRecorder
 from sferic.frontends.guards import paths
 from sferic.frontends.guards.boundary import Guard, GuardKind, RandomStream
 from sferic.frontends.guards.paths import AccessPath, Attribute, CallResult, Constant, Item

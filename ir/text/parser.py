@@ -17,7 +17,8 @@ from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition
 from sferic.ir.graph import Effect, Graph, Node, Source
 from sferic.ir.operators import Op
-from sferic.ir.regions import KINDS, Region, classes_in, make_record, region_by_name
+from sferic.ir.records import classes_in, make_record
+from sferic.ir.regions import KINDS, Region, region_by_name
 from sferic.ir.sizes import Dim, Size, maximum, minimum, symbol
 from sferic.ir.text.migration import migrate_op, migrate_region
 from sferic.ir.text.printer import FORMAT

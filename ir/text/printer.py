@@ -13,7 +13,8 @@ import torch
 from sferic.ir._torch import REQUIRED
 from sferic.ir.graph import Graph, Node
 from sferic.ir.operators import Op
-from sferic.ir.regions import NamedRegion, Region, graphs_in, is_record
+from sferic.ir.records import graphs_in, is_record
+from sferic.ir.regions import NamedRegion, Region
 from sferic.ir.types import SHORT_DTYPES, format_type
 from sferic.ir.values import Argument, Literal, Value, argument_key
 

@@ -7,7 +7,8 @@ from attrs import evolve, field, frozen
 import sferic
 from sferic.ir import Graph, IRError, ParseError, Region, evaluate, parse, verify
 from sferic.ir.graph import Role
-from sferic.ir.regions import UNCOMPILED, CudaGraphRegion, FusionRegion, Overwrite, PatternRegion
+from sferic.ir.records import UNCOMPILED
+from sferic.ir.regions import CudaGraphRegion, FusionRegion, Overwrite, PatternRegion
 from sferic.ir.rewriting import map_nested, outline, rewrite
 
 SINE = parse("graph sine(%x: f32[2]) {\n  %y: f32[2] = aten.sin(%x)\n  return %y\n}")

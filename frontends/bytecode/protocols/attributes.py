@@ -17,7 +17,7 @@ from sferic.frontends.bytecode.frames import is_library
 from sferic.frontends.bytecode.kinds import C_METHODS, FIELDS, TENSORS, Kind, is_immutable_class, kind_of
 from sferic.frontends.bytecode.protocols import overrides
 from sferic.frontends.bytecode.protocols.tensors import set_data, set_requires_grad
-from sferic.frontends.bytecode.recorder import OUTSIDE
+from sferic.frontends.bytecode.torch_recorder import OUTSIDE
 from sferic.frontends.guards.boundary import GuardKind
 from sferic.frontends.guards.paths import MISSING, Attribute, Constant, Marker
 from sferic.frontends.recording import is_symbolic

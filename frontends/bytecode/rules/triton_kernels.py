@@ -18,7 +18,7 @@ from torch import Tensor
 from sferic.frontends.bytecode.calls import DECLINE, Args, Kwargs, Rule, call_unknown, call_unrecorded, family
 from sferic.frontends.bytecode.deferred import DeferredText
 from sferic.frontends.bytecode.interpreter import Interpreter, Opacity
-from sferic.frontends.bytecode.recorder import TorchRecorder
+from sferic.frontends.bytecode.torch_recorder import TorchRecorder
 from sferic.frontends.recording import concrete, is_symbolic
 from sferic.frontends.recording.triton_pointers import pointer_use
 from sferic.ir import traits
