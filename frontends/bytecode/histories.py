@@ -136,7 +136,10 @@ class Histories:
         self._counts_writes = sum(tensor.grad_fn is not None for tensor in tensors.values()) == 1
         errors = {output: self._error_of(tensor) for output, tensor in tensors.items() if tensor.grad_fn}
         live = [tensors[output] for output, error in errors.items() if error is None]
-        live += [tensor for at in self.recorder.written if (tensor := self.vm.outside.inputs[at][1]).grad_fn]
+        written = [tensor for at in self.recorder.written if (tensor := self.vm.outside.inputs[at][1]).grad_fn]
+        if any(map(self._error_of, written)):  # only the graph can extend an input's history, and it frees nothing
+            raise self._freed_in_part()
+        live += written
         for function, args, _ in self._on_history if live else ():
             if not (isinstance(args[0], Tensor) and args[0].grad_fn and self._error_of(args[0])):
                 recipes.step(function, *args)

@@ -95,6 +95,17 @@ def test_a_way_between_results_that_no_graph_shows(results):
     splits(stepping_on(results), "only in part", after=gradients_between)
 
 
+def test_an_input_to_which_the_loss_is_added():
+    def make(net):
+        def step(x):
+            (loss := squared(net, x)).backward()
+            return x.add_(loss), loss
+
+        return step
+
+    splits(make, "only in part", after=gradients_between)
+
+
 def test_a_loss_does_not_keep_the_result_of_which_it_is_the_mean():
     fast = sferic.compile(stepping_on(lambda out: ((rows := out.square()).mean(), rows))(torch.nn.Linear(3, 2)))
     fast(torch.ones(4, 3))
