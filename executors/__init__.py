@@ -8,9 +8,10 @@ share.
 import importlib
 from types import ModuleType
 
+from sferic.registry import BUILT_IN
 from sferic.runtime import threads as _threads  # noqa: F401  (it must see every fork, even one before the first kernel)
 
-__all__ = ["cpu", "cupy", "nvfuser", "torch", "triton"]
+__all__ = sorted(BUILT_IN)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,4 +1,12 @@
-"""Sferic's intermediate representation: what a pass, an executor or a gradient rule is written against."""
+"""Sferic's intermediate representation: what a pass, an executor or a gradient rule is written against.
+
+- The data: `graph.py`, `values.py`, `types.py`, `sizes.py`, `operators.py`, `regions.py` with `records.py`, `saves.py`.
+- What is known of each op: `ops/` declares the rules of `definitions.py` and the traits of `traits.py`.
+- Making graphs: `builder.py`, with `inference.py` for the types; `rewriting.py` and `patterns.py` for passes.
+- Asking about graphs: `facts.py` (sizes), `storage.py` (memory), `raising.py` (errors) and `verifier.py`.
+- Running, printing and parsing them: `reference.py` and `text/`.
+- What several layers need, and so lies in the lowest: `errors.py`, `_torch.py` and `emitter.py`, which writes Python.
+"""
 
 from sferic.ir.definitions import decomposition, gradient, type_rule
 from sferic.ir.errors import IRError

@@ -1,4 +1,17 @@
-"""The passes, each a function from a graph to a graph. `order.py` lists them; `before` and `after` place your own."""
+"""The passes, each a function from a graph to a graph. `order.py` lists them; `before` and `after` place your own.
+
+Each pass in that list has a main file, and may have steps that stand in others:
+
+    functionalize   functionalization.py, with aliases.py, write_back.py and fused_optimizers.py
+    simplify        simplification.py, with constant_folding.py
+    autograd        autograd/, then logits/, slice_pushdown.py and collectives.py
+    cuda_graphs     cuda_graphs.py
+    pin             pin.py
+    freeze          freezing.py
+    reinplace       reinplace.py and streams.py
+
+`claim` and `finish` are the executors' work, which `registry/claiming.py` hands out.
+"""
 
 from collections.abc import Set
 from typing import Protocol

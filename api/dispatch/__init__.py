@@ -1,4 +1,10 @@
-"""Deciding how each call of a compiled function is served: by a compiled variant, by a new trace, or eagerly."""
+"""Deciding how each call of a compiled function is served: by a compiled variant, by a new trace, or eagerly.
+
+- `variants.py` holds what the traces have left, and `frozen_wrappers.py` guards a subclass's frozen weights.
+- `dynamic.py` says what a new trace leaves symbolic, and `retraces.py` why it was needed.
+- `splitting.py` serves a function that makes opaque calls, and `children.py` the modules under a fallback.
+- `optimizers.py` steps an optimizer whose gradients come and go.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""The `triton` executor: fused kernels, and those of `decoding.py`, written in Triton."""
+"""The `triton` executor: fused kernels, and those for decoding, written in Triton.
+
+- `writer.py` writes a stage of `executors/gpu/` in Triton. `cache_files.py` takes built kernels to another machine.
+- `multi_tensor.py` and `bundles.py` make one launch of several kernels.
+- `decoding.py` serves steps of a few rows. It has products (`products.py`, `product_groups.py`, `product_writer.py`),
+  attention (`attention.py`, `attention_writer.py`) and writes to a cache (`cache_writes.py`). `neighbours.py` finds the
+  primitives that each of those can take in.
+"""
 
 import atexit
 import contextlib
