@@ -82,7 +82,7 @@ class Builder:
                 unique = f"{stem}_{count}"
             self._counts[stem] = count
         self._names.add(unique)
-        return Value(unique, kind)
+        return Value(unique, _shared(kind) if type(kind) is TensorType else kind)
 
     def fresh_symbol(self, letter: str) -> Size:
         if letter + "0" not in self._symbols:
@@ -125,6 +125,12 @@ class Builder:
     def finish(self, outputs: Iterable[Value]) -> Graph:
         inputs, nodes = tuple(self.inputs), tuple(self.nodes)
         return Graph(self.name, inputs, nodes, tuple(outputs), tuple(self.assumptions), self.role)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(kind: TensorType) -> TensorType:
+    """One object for equal types. A deep model has thousands of values, and few types."""
+    return kind
 
 
 def fresh_size(letter: str = "u") -> Size:

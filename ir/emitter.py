@@ -16,7 +16,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 _live_functions: collections.Counter[str] = collections.Counter()  # by file name, which equal texts share
-_LONG_TEXT = 100_000  # characters
+_LONG_TEXT = 10_000  # characters
 
 
 class _PackedLines(Sequence[str]):
@@ -35,10 +35,10 @@ class _PackedLines(Sequence[str]):
         return zlib.decompress(self._packed).decode().splitlines(keepends=True)[at]
 
 
-def compile_python(text: str, title: str, compiler: Callable[[str, str, str], Any] = compile) -> CodeType:
+def compile_python(text: str, title: str) -> CodeType:
     """Compile text that defines a function. While that lives, tracebacks and `inspect` can show its lines."""
     filename = f"<{title} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
-    code: CodeType = compiler(text, filename, "exec")
+    code: CodeType = compile(text, filename, "exec")
     _live_functions[filename] += 1
     lines: Any = _PackedLines(text) if len(text) > _LONG_TEXT else text.splitlines(keepends=True)
     linecache.cache[filename] = (len(text), None, lines, filename)

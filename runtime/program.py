@@ -133,16 +133,17 @@ class _ProgramEmitter(PythonEmitter):
         return next((at for at in range(last_miss + 1, first) if self.writes_input(nodes[at])), first)
 
     def backup(self, node: Node) -> list[str]:
-        """Save what the node will overwrite. An index that changes later is copied, as undoing the write reads it."""
+        """Save what the node will overwrite."""
+        arguments = ", ".join(self.kept_for_undo(node, argument) for argument in node.args)
+        return [f"writes += {self.constant(backup_for(node), 'backup')}({arguments})"]
 
-        def render(argument: Argument) -> str:
-            if type(argument) is tuple:
-                return f"[{', '.join(map(render, argument))}]"
-            is_index = type(argument) is Value and argument.is_tensor and not argument.dtype.is_floating_point
-            will_change = is_index and self.root(argument) in self.overwritten and argument not in _written(node)
-            return self.render(argument) + ".clone()" * will_change
-
-        return [f"writes += {self.constant(backup_for(node), 'backup')}({', '.join(map(render, node.args))})"]
+    def kept_for_undo(self, node: Node, argument: Argument) -> str:
+        """An index that changes later is copied, as undoing the write reads it."""
+        if type(argument) is tuple:
+            return f"[{', '.join(self.kept_for_undo(node, part) for part in argument)}]"
+        is_index = type(argument) is Value and argument.is_tensor and not argument.dtype.is_floating_point
+        will_change = is_index and self.root(argument) in self.overwritten and argument not in _written(node)
+        return self.render(argument) + ".clone()" * will_change
 
     def root(self, value: Value) -> Value:
         return self.roots.get(value, value)

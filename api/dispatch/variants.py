@@ -42,7 +42,7 @@ class VariantGuards:
         self.boundary = captured.boundary
         if captured.graph or captured.boundary.streams:
             inputs = captured.graph.inputs if captured.graph else ()
-            self.entry = make_entry(captured.boundary, inputs, captured.examples, report, programs.compile_cached)
+            self.entry = make_entry(captured.boundary, inputs, captured.examples, report)
             self._alone = self.stopping_after_guards(self.entry)
         else:  # nothing follows the guards, so each fallback is spared an exception
             self.entry = make_entry(captured.boundary, (), (), SimpleNamespace(hits=0))
@@ -67,7 +67,7 @@ class CompiledVariant:
     """A program serves its calls."""
 
     call: EntryCall  # runs the guards, the program and the effects
-    recorded: RecordedVariant | None  # what it was built from; None if its program has come from a saved file
+    origin: Callable[[], RecordedVariant | None]  # gives what it was built from; None if it has come from a saved file
 
 
 @frozen(eq=False)
@@ -85,7 +85,12 @@ class RecordedVariant:
         if (program := self.make_program(options)) is None:
             return self
         self.event.program = program
-        return CompiledVariant(self.guards.entry.linked(program.run, program), self)
+        # The program has the graph too, and may keep it packed.
+        guards, boundary, event, grad_enabled = self.guards, self.boundary, self.event, self.grad_enabled
+        return CompiledVariant(
+            guards.entry.linked(program.run, program),
+            lambda: RecordedVariant(guards, program.stages["captured"], boundary, event, grad_enabled),
+        )
 
     def make_program(self, options: Options) -> Program | None:
         """None while a global setting that passes read differs from the trace's."""

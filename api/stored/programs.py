@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import logging
-import marshal
 import os
 import pickle
 import sys
 import time
 import zlib
 from collections.abc import Sequence
-from types import CodeType
 from typing import Any
 
 import torch
@@ -20,7 +18,6 @@ from sferic import pipeline
 from sferic.executors.cpu.native.compiler import cpu_description
 from sferic.frontends._torch.state import READ_BY_PASSES
 from sferic.ir import definitions
-from sferic.ir.emitter import compile_python
 from sferic.ir.errors import reraise_interruption
 from sferic.ir.graph import Graph
 from sferic.ir.operators import Op
@@ -36,7 +33,7 @@ from sferic.stored.references import Reference, References, resolve
 from sferic.stored.surroundings import describe_gpu, gpus_of
 
 _DETAILS = ("stages", "decisions", "kernels")  # the fields of a program that only `explain` and its like read
-_LONG_TEXT = 100_000  # characters of Python
+LARGE_NODES = 256  # a program of more is kept in its stored form, in which its graphs take a tenth of the memory
 
 _log = logging.getLogger("sferic")
 
@@ -65,14 +62,15 @@ class StoredProgram:
             return StoredProgram(details)
         return StoredProgram(details, code, tuple(references.table))
 
-    def restore(self, options: Options, settings: Sequence[Any]) -> Program:
-        """`settings` are those of `pipeline.build`."""
+    def restore(self, options: Options, settings: Sequence[Any], seconds: dict[str, float] | None = None) -> Program:
+        """`settings` are those of `pipeline.build`, and `seconds` what its stages took, if this process ran them."""
         start = time.perf_counter()
         if self.code is None:
             stages, decisions, _ = _decompressed(self.details)
             return pipeline.build(stages["captured"], options, *settings, passed=(stages, decisions))  # type: ignore[misc]
         eager, kernels = unpack(self.code, resolve(self.references, {"options": options}))
-        return _RestoredProgram(eager | {"seconds": {"load": time.perf_counter() - start}}, kernels, self.details)
+        eager["seconds"] = seconds or {"load": time.perf_counter() - start}
+        return _RestoredProgram(eager, kernels, self.details)
 
 
 class _RestoredProgram(Program):
@@ -144,7 +142,10 @@ def build(graph: Graph, options: Options, *settings: Any) -> Program:
     program = pipeline.build(graph, options, *settings)
     if key and not program.notes:
         try:
-            cache.store("program", key, ".pickle", pickle.dumps(StoredProgram.of(program, options)))
+            stored = StoredProgram.of(program, options)
+            cache.store("program", key, ".pickle", pickle.dumps(stored))
+            if stored.code is not None and sum(1 for _ in program.stages["autograd"].walk()) > LARGE_NODES:
+                return stored.restore(options, settings, program.seconds)
         except Exception as error:
             reraise_interruption(error)
             _log.debug("the program of %s can't be cached", graph.name, exc_info=error)
@@ -174,17 +175,3 @@ def _key(graph: Graph, options: Options, settings: Sequence[Any]) -> str | None:
         _log.debug("%s has no key in the cache", graph.name, exc_info=error)
         return None
     return cache.key(OUR_SOURCE, sys.version, cpu_description(), data)
-
-
-def compile_cached(text: str, title: str) -> CodeType:
-    """As `compile_python`. Compiling a large model's guards takes a tenth as long as tracing it."""
-    return compile_python(text, title, _bytecode if len(text) > _LONG_TEXT else compile)
-
-
-def _bytecode(text: str, filename: str, mode: str) -> Any:
-    key = cache.key(sys.version, str(sys.flags.optimize), filename, text)
-    if data := cache.read("guards", key, ".marshal"):
-        return marshal.loads(data)
-    code = compile(text, filename, mode)
-    cache.store("guards", key, ".marshal", marshal.dumps(code))
-    return code

@@ -60,7 +60,7 @@ def store(variant: Variant, given: dict[str, object], options: Options, binaries
     """The variant's kernels join `binaries`. Raises Unstorable."""
     if isinstance(variant, UnbuildableVariant):
         raise Unstorable(variant.refusal.reason)
-    source = variant.recorded if isinstance(variant, CompiledVariant) else variant
+    source = variant.origin() if isinstance(variant, CompiledVariant) else variant
     assert source is not None
     guards, graph = source.guards, None if isinstance(source, RefusedVariant) else source.graph
     if graph and programs.launches_users_kernel(graph):
@@ -105,7 +105,7 @@ def _packed_recording(source: RecordedVariant, references: References) -> bytes:
 def _settled(entry: EntryCode, own: set[int | str]) -> frozenset[int]:
     guards = entry.globals["failures"].guard_at_line
     return frozenset(
-        at for at, guard in guards.items() if type(guard) is Guard and not starts_at_argument(guard.path, own)
+        at for at, guard in enumerate(guards) if type(guard) is Guard and not starts_at_argument(guard.path, own)
     )
 
 
@@ -199,7 +199,7 @@ class WaitingVariant:
         if stored.program and not programs.depends_on_users_code(options):
             try:
                 event.program = program = stored.program.restore(options, stored.settings)
-                return CompiledVariant(guards.entry.linked(program.run, program), None)
+                return CompiledVariant(guards.entry.linked(program.run, program), lambda: None)
             except Exception as error:
                 reraise_interruption(error)
                 _log.info("a saved program can't be restored, so its graph is built again", exc_info=error)

@@ -118,6 +118,7 @@ class _SectionPlanner:
                 planned += (*self._views(others[item].inputs, waiting), others[item])
             elif not stored.isdisjoint(item.members):
                 planned.append(self._region(item.members, stored))
+            item.consumers.clear()  # or the items would wait for the collector
         return planned + self._views(list(waiting), waiting)
 
     def _is_fence(self, touched: Iterable[Value]) -> bool:

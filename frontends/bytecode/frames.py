@@ -59,13 +59,14 @@ class PreparedCode:
         self.positions = {name: at for at, name in enumerate(self.slots[: self.named]) if at >= self.first_keyword}
         self.has_args = bool(code.co_flags & inspect.CO_VARARGS)
         self.has_kwargs = bool(code.co_flags & inspect.CO_VARKEYWORDS)
-        self.lines: dict[int, int] = {}
+        self.lines: list[int] = []  # of each instruction
 
     def line(self, index: int) -> int:
         if not self.lines:
             first, spans = self.native.co_firstlineno, self.native.co_lines()
-            self.lines = {offset: line or first for start, end, line in spans for offset in range(start, end, 2)}
-        return self.lines[self.decoded.offsets[index]]
+            lines = {offset: line or first for start, end, line in spans for offset in range(start, end, 2)}
+            self.lines = [lines[offset] for offset in self.decoded.offsets]
+        return self.lines[index]
 
     def handler(self, index: int) -> Handler | None:
         return next((handler for handler in self.decoded.handlers if handler.start <= index < handler.end), None)
@@ -301,7 +302,10 @@ def _resume(vm: Interpreter, frame: Frame, sent: Any, error: BaseException | Non
         except BaseException as raised:
             error = raised
     frame.stack.append(sent)
-    return vm.run(frame, error)
+    try:
+        return vm.run(frame, error)
+    finally:
+        del error  # or this frame and the traceback would keep each other, and the whole recording, alive
 
 
 def _pass_on(vm: Interpreter, delegate: Any, error: BaseException) -> Any:

@@ -23,8 +23,11 @@ class EngineWatch:
 
     def __init__(self, vm: Interpreter) -> None:
         self.vm = vm
-        self.is_on = False
-        self._mode = BelowAutograd(self._run)
+        self._mode: BelowAutograd | None = None  # only while it is on, since the two hold each other
+
+    @property
+    def is_on(self) -> bool:
+        return self._mode is not None
 
     @contextmanager
     def switched(self, on: bool) -> Iterator[None]:
@@ -37,10 +40,11 @@ class EngineWatch:
 
     def _switch(self, on: bool) -> None:
         if on and not self.is_on:
-            self._mode.__enter__()
-        elif self.is_on and not on:
+            (mode := BelowAutograd(self._run)).__enter__()
+            self._mode = mode
+        elif self._mode is not None and not on:
             self._mode.__exit__()
-        self.is_on = on
+            self._mode = None
 
     def _run(self, overload: Any, classes: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         recorder = self.vm.recorder

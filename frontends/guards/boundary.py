@@ -31,7 +31,7 @@ class GuardKind(Enum):
     DISTINCT = "{path} and {expected} are distinct objects"
 
 
-@frozen
+@frozen(weakref_slot=False)
 class Guard:
     """One condition that a later call must meet.
 

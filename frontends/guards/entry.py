@@ -26,6 +26,7 @@ from sferic.frontends.guards.boundary import (
     same_value,
     spell_condition,
 )
+from sferic.frontends.guards.outlining import failed_line, outline
 from sferic.frontends.guards.paths import (
     AccessPath,
     Attribute,
@@ -36,7 +37,7 @@ from sferic.frontends.guards.paths import (
     describe,
     with_names,
 )
-from sferic.ir.emitter import PythonEmitter, compile_python
+from sferic.ir.emitter import PythonEmitter
 from sferic.ir.errors import Miss, reraise_interruption
 from sferic.ir.graph import bindings
 from sferic.ir.sizes import Dim, Size, symbols_of
@@ -70,7 +71,7 @@ class Failures(dict[int, Failure]):
     """The failure of each guard, by its line. Few guards ever fail, so each is made when it is first needed."""
 
     def __init__(self) -> None:
-        self.guard_at_line: dict[int, object] = {}
+        self.guard_at_line: list[object] = []  # None where a line has none
 
     def __missing__(self, line: int) -> Failure:
         return self.setdefault(line, Failure(self.guard_at_line[line], line))
@@ -108,29 +109,22 @@ class EntryCode:
         return _restoring_random_state(call, self.streams) if self.streams else call
 
 
-def make_entry(
-    boundary: Boundary,
-    inputs: Sequence[Value],
-    examples: Sequence[Any],
-    report: object,
-    compiler: Callable[[str, str], CodeType] = compile_python,
-) -> EntryCode:
+def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[Any], report: object) -> EntryCode:
     """`inputs` are the graph's, and `examples` their real values. Torch's modes must be those of the recorded call."""
     emitter = _EntryEmitter(boundary)
     emitter.write(inputs, examples)
     emitter.globals.update(Failure=Failure, Miss=Miss, same=same_value, report=report)
     emitter.globals.update(missed=functools.partial(_missed, boundary.causes))
     emitter.globals.update(raised=functools.partial(_raised, emitter.failures.guard_at_line))
-    return EntryCode(
-        emitter.define("sferic entry", compiler).__code__, emitter.globals, boundary.streams, emitter.tensor_checks
-    )
+    return EntryCode(emitter.define("sferic entry").__code__, emitter.globals, boundary.streams, emitter.tensor_checks)
 
 
-def _raised(guard_at_line: dict[int, object], error: Exception) -> Failure:
+def _raised(guard_at_line: list[object], error: Exception) -> Failure:
     """A path that can't be followed fails the next guard, which is the one that needs it."""
     reraise_interruption(error)
-    line = error.__traceback__.tb_lineno if error.__traceback__ else 0
-    at = min((at for at in guard_at_line if at >= line), default=max(guard_at_line))
+    line = failed_line(error.__traceback__) if error.__traceback__ else 0
+    last = len(guard_at_line) - 1
+    at = next((at for at in range(line, last) if guard_at_line[at] is not None), last)
     return Failure(guard_at_line[at], at)
 
 
@@ -234,6 +228,7 @@ class _EntryEmitter(_PathEmitter):
         self.boundary = boundary
         self.failures = self.globals["failures"] = Failures()
         self.tensor_checks: dict[str, TensorCheck] = {}
+        self.guard_lines = range(0)  # the positions of those that `boundary.guards` gave
 
     def write(self, inputs: Sequence[Value], examples: Sequence[Any]) -> None:
         with self.block("def entry(args, kwargs)"):
@@ -247,6 +242,12 @@ class _EntryEmitter(_PathEmitter):
             for position, call in enumerate(self.boundary.epilogue):
                 self.line(f"m{position} = {self.call(call)}")
             self.line(f"return {self.operand(self.boundary.result)}")
+        outline(self, self.guard_lines, self.users_line)
+
+    def users_line(self, position: int) -> int:
+        """Of the guard at this position, if it is known. Equal layers have the same."""
+        guard = self.failures.guard_at_line[position + 1]
+        return guard.where.line if isinstance(guard, Guard) and guard.where else 0
 
     def check_all(self, inputs: Sequence[Value], examples: Sequence[Any]) -> list[str]:
         """Write the guards, and read all that the program and the epilogue need. Returns the inputs' variables."""
@@ -263,8 +264,10 @@ class _EntryEmitter(_PathEmitter):
         # The arguments go first, since they are what most often tells variants apart.
         given = [tensor for tensor in tensors if type(tensor[0]) is CallArgument]
         self.check_tensors(given)
+        start = len(self.lines)
         for guard in guards:
             self.require(self.violation(guard), guard)
+        self.guard_lines = range(start, len(self.lines))
         self.check_tensors([tensor for tensor in tensors if type(tensor[0]) is not CallArgument])
         names = [self.variable(path) for path in kept][: len(inputs)]
         self.check_sizes(inputs, names)
@@ -292,8 +295,8 @@ class _EntryEmitter(_PathEmitter):
 
     def require(self, violation: str, explanation: object, details: str = "") -> None:
         """Write a guard that fails if `violation` is true. A callable `explanation` is given the `details`."""
-        line = len(self.lines) + 1
-        self.failures.guard_at_line[line] = "an input is there" if details else explanation
+        line, known = len(self.lines) + 1, self.failures.guard_at_line
+        known += [None] * (line - len(known)) + ["an input is there" if details else explanation]
         failure = f"Failure({self.constant(explanation)}, {line}, ({details},))" if details else f"failures[{line}]"
         self.line(f"if {violation}: return {failure}")
 

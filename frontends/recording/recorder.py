@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
@@ -68,7 +69,7 @@ class Recorder(OpTracker):
         self.casts_by_name = False  # the user's own `.to()` is running, which autocast doesn't cache
         self.divided: frozenset[str] = frozenset()  # composite ops whose parts are recorded in their place
         self.divert: Divert = _never  # records the ops that no single node can stand for
-        self.transforms = FuncTransforms(self)
+        self.transforms = FuncTransforms(weakref.proxy(self))  # a cycle would keep the whole recording
         self._interceptor: Interceptor | None = None
         self._binding: BindingCall | None = None  # the one whose op is awaited
         self._stopped = False

@@ -346,17 +346,18 @@ def _with_final_types(graph: Graph, symbols: Symbols, names: Mapping[str, str]) 
             final[value.name] = builder.value(symbols.current_type(value.type), names.get(value.name, value.name))
         return tuple([final[value.name] for value in values])
 
-    def read(argument: Argument) -> Argument:
-        kind = type(argument)
-        if kind is Value:
-            return final[argument.name]
-        if kind is tuple:
-            return tuple(map(read, argument))
-        return symbols.current(argument) if kind is Size else argument
-
     inputs = define(graph.inputs)
     for node in graph.nodes:
-        args = read(node.args)
+        args = _final(node.args, final, symbols)
         effects = node.effect, node.writes, node.aliases
         builder.append(Node(node.op, args, define(node.outputs), node.source, *effects, saves=node.saves))
-    return Graph(builder.name, inputs, tuple(builder.nodes), read(graph.outputs), symbols.facts)
+    return Graph(builder.name, inputs, tuple(builder.nodes), _final(graph.outputs, final, symbols), symbols.facts)
+
+
+def _final(argument: Argument, values: Mapping[str, Value], symbols: Symbols) -> Argument:
+    kind = type(argument)
+    if kind is Value:
+        return values[argument.name]
+    if kind is tuple:
+        return tuple([_final(part, values, symbols) for part in argument])
+    return symbols.current(argument) if kind is Size else argument

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from attrs import evolve
 from torch import Tensor
 
 from sferic.ir import traits
@@ -39,8 +40,10 @@ from sferic.runtime._torch import (
     without_transforms,
 )
 from sferic.runtime.misses import default_generators, restore_random_state, save_random_state
+from sferic.runtime.remaking import seldom_called
 
 _MODIFIED = -1  # a version that no tensor has
+_EMPTY = Graph("backward", (), (), ())
 
 
 def modified_in_place(what: str) -> RuntimeError:
@@ -60,7 +63,8 @@ class CompiledBackward:
     """A compiled piece, ready to run. `run` is the function of its backward graph."""
 
     def __init__(self, piece: CompiledPiece, run: Callable[[list[Any]], tuple[Any, ...]]) -> None:
-        self.piece: Any = piece  # none of its edges or results is None
+        # None of its edges or results is None. Its graphs would only take memory.
+        self.piece: Any = evolve(piece, backward=_EMPTY, replay=_EMPTY)
         self.run = run
         self.replay = _Replay(piece.replay, len(piece.edges))
         consumed = {node.args[0] for node in piece.backward.nodes if node.op == consume}
@@ -237,13 +241,17 @@ class _Replay:
     """A piece's replay graph, which runs eager's own formulas and tells what eager's ops would do."""
 
     def __init__(self, graph: Graph, edge_count: int) -> None:
-        self.graph = graph
+        self._graph = seldom_called(lambda: graph)
         self.edge_count = edge_count
         self.all_edges = (1 << edge_count) - 1
         notes = [node for node in graph.nodes if node.op == note_saves]
         self.saves = bool(notes)
         self.overwrites = any(node.args[2] for node in notes)
         self._reaches_every_op: dict[tuple[bool, ...], bool] = {}
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph()
 
     @functools.cached_property
     def saving_ops(self) -> list[_SavingOp]:

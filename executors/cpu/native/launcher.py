@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 import weakref
+import zlib
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -89,13 +90,13 @@ class _LauncherCode:
     units: tuple[TranslationUnit, ...]
     called: TranslationUnit
     layout: str  # of its arguments, for `struct`
-    table: "array[int]"  # of runner.c
+    table: bytes  # of runner.c, compressed
     pointees: dict[str | int, _Pointee]  # by the global, or the place in the table, that takes the address
     uses_pool: bool
 
     def linked(self, functions: Mapping[TranslationUnit, Any]) -> Callable[..., tuple[Any, ...]]:
         """A function of the plan's parameters, whose tensors must have their types' strides."""
-        table, kept = array("q", self.table), list[object]()
+        table, kept = array("q", zlib.decompress(self.table)), list[object]()
         names = self.globals | {"empty": empty_strided, "pool": pool, "epoch_ends": pool.epoch_ends, "errors": _ERRORS}
         names |= {"threads": threads, "pack": struct.Struct(self.layout).pack, "kernel": functions[self.called]}
         names |= {"table": table.buffer_info()[0], "kept": (table, kept)}
@@ -136,7 +137,9 @@ class _LauncherWriter:
             self._write_body()
         names, units = dict(self.code.globals), tuple(dict.fromkeys(_units(self.plan)))
         code = self.code.define("sferic cpu launcher", _compiled).__code__
-        return _LauncherCode(code, names, units, self.called, self.layout, self.table, self.pointees, self.uses_pool)
+        table, shared = zlib.compress(self.table, 1), dict[_Pointee, _Pointee]()
+        pointees = {place: shared.setdefault(pointee, pointee) for place, pointee in self.pointees.items()}
+        return _LauncherCode(code, names, units, self.called, self.layout, table, pointees, self.uses_pool)
 
     def _write_body(self) -> None:
         plan, line = self.plan, self.code.line

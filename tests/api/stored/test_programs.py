@@ -1,14 +1,17 @@
 """The cache of programs: a graph that has been built before skips the passes, and nothing else is taken for it."""
 
+import gc
+
 import pytest
 import torch
 
 import sferic
 from sferic import pipeline
 from sferic.ir import aten, definitions
+from sferic.ir.graph import Node
 from sferic.runtime import cache
 from sferic.stored import programs
-from tests.support.eager import assert_call_matches, assert_same, served
+from tests.support.eager import assert_call_matches, assert_same, served, without_kernels
 
 
 @pytest.fixture
@@ -92,11 +95,35 @@ def test_a_users_rule_or_executor_is_never_bypassed(runs):
     assert_same(torch.autograd.grad(second_call(torch.sin, x).sum(), x)[0], torch.full((2,), 7.0))
 
 
-def test_cached_guards_read_this_functions_own_values(runs, monkeypatch):
-    monkeypatch.setattr(programs, "_LONG_TEXT", 0)
-    for factor in 2, 3:
-        assert_same(second_call(lambda x, factor=factor: x * factor, torch.ones(2)), torch.ones(2) * factor)
-    assert [entry.kind for entry in cache.entries()].count("guards") == 1
+def live_nodes():
+    gc.collect()
+    return sum(type(thing) is Node for thing in gc.get_objects())
+
+
+def deep(x, weight):
+    for _ in range(programs.LARGE_NODES // 2):
+        x = (x * weight).sin()
+    return x
+
+
+def test_a_large_program_keeps_its_graphs_packed_until_they_are_asked_for(runs, tmp_path):
+    args = torch.rand(3), torch.rand(3, requires_grad=True)
+    before, fast = live_nodes(), without_kernels(deep)
+    for _ in range(2):
+        assert_call_matches(deep, fast, *args, tolerance=1e-4)
+    assert sferic.stats(fast).hits == 1 and live_nodes() < before + programs.LARGE_NODES // 4
+
+    def second_derivative(run, x, weight):
+        (first,) = torch.autograd.grad(run(x, weight).sum(), weight, create_graph=True)
+        return torch.autograd.grad(first.sum(), weight)
+
+    assert_call_matches(deep, fast, *args, use=second_derivative, tolerance=1e-4)
+    assert len(sferic.graphs(fast)["captured"].nodes) == programs.LARGE_NODES
+    assert "ms  functionalize" in sferic.explain(fast) and len(runs) == 1
+    assert sferic.save(fast, tmp_path / "deep.sferic") == []
+    loaded = sferic.load(tmp_path / "deep.sferic", deep)
+    assert_call_matches(deep, loaded, *args, tolerance=1e-4)
+    assert sferic.stats(loaded).hits == 1
 
 
 def test_a_damaged_entry_is_built_again(runs):
@@ -105,3 +132,19 @@ def test_a_damaged_entry_is_built_again(runs):
     entry.path.write_bytes(entry.path.read_bytes()[:-50])
     assert_same(second_call(torch.neg, torch.ones(2)), -torch.ones(2))
     assert len(runs) == 2
+
+
+def test_a_recording_is_freed_without_the_collector(runs):
+    def step(x, weight):
+        any(size > 0 for size in (1, 2))  # it leaves a generator to be closed
+        return torch.autograd.grad(deep(x, weight).sum(), weight)
+
+    before = live_nodes()
+    gc.disable()
+    try:
+        fast = without_kernels(step)
+        fast(torch.rand(3), torch.rand(3, requires_grad=True))
+        left = sum(type(thing) is Node for thing in gc.get_objects())
+    finally:
+        gc.enable()
+    assert sferic.graphs(fast) and left < before + programs.LARGE_NODES // 4
