@@ -133,12 +133,14 @@ class _Reinplacer:
     def run(self) -> Graph:
         nodes: list[Node] = []
         overwritten: list[Value] = []  # inputs that raw kernels wrote, whose version counters must still advance
+        # Nor does torch count a write that reaches an input through its `.data`.
+        hidden = {self.root(node.output) for node in self.graph.nodes if node.op == memory.unversioned}
         replaced: dict[Value, Value] = {}
         for position, node in enumerate(self.graph.nodes):
             target = self.unwrapped(node.args[0]) if node.op.name == _COPY else None
             if target is not None and self.placed_in.get(self.unwrapped(node.args[1])) == target:
                 replaced[node.output] = node.args[0]
-                if _skips_version(self.made_by[self.unwrapped(node.args[1])]):
+                if target in hidden or _skips_version(self.made_by[self.unwrapped(node.args[1])]):
                     overwritten.append(target)
             else:
                 nodes.append(replace_inputs(self.with_writes(position, node), replaced))

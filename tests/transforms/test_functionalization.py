@@ -234,6 +234,21 @@ def test_a_write_through_data_advances_no_version(executor):
     assert (len(sferic.graphs(compiled)["finish"].nodes) == 1) == (executor == "cpu")
 
 
+def test_a_write_to_an_input_that_was_also_set_aside_for_backward_advances_its_version():
+    def function(x, weight):
+        others = x[:, 1:]
+        with torch.no_grad():
+            x[:, 0] = 3
+        others.sum(0)
+        return weight.t()
+
+    compiled = sferic.compile(function, strict=True, executors=["cpu"])
+    for _ in range(2):
+        x, weight = torch.randn(3, 2, requires_grad=True), torch.randn(2, 2, requires_grad=True)
+        compiled(x, weight)
+    assert x._version and x[:, 0].eq(3).all() and sferic.stats(compiled).hits == 1
+
+
 def test_backward_sees_a_late_write_through_data():
     def function(x, weight):
         product = x * weight
