@@ -15,7 +15,8 @@ from sferic.ir.regions import PatternRegion
 from sferic.ir.text import in_colour
 from sferic.ir.text.printer import format_graph
 from sferic.ir.types import format_type
-from sferic.pipeline import PROFILER_PREFIX, Program, claimed_nodes
+from sferic.linking import PROFILER_PREFIX, claimed_nodes
+from sferic.pipeline import Program
 from sferic.report import FallbackEvent, LoadEvent, Report, Stats, TraceEvent, report_of
 from sferic.transforms.autograd import generic_ops
 from sferic.transforms.cuda_graphs import obstacles

@@ -50,7 +50,8 @@ from sferic.frontends._torch.compiler import (
 from sferic.frontends.bytecode import Opacity, Plan, Refusal, calls
 from sferic.frontends.bytecode.calls import rule
 from sferic.frontends.bytecode.global_state import unsupported_state
-from sferic.frontends.guards.entry import MISSED, EntryCall, Failure
+from sferic.frontends.guards.entry import EntryCall
+from sferic.frontends.guards.failures import MISSED, Failure
 from sferic.ir._torch import missing_names, saved_tensor_hooks, skip_dynamo, why_unusable
 from sferic.ir.errors import SfericError, reraise_interruption, summary, warn_or_raise
 from sferic.ir.ops.backward import goes_backward

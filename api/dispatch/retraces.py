@@ -10,7 +10,7 @@ from sferic.dispatch.dynamic import DynamicPolicy
 from sferic.dispatch.variants import Args, Kwargs
 from sferic.frontends.bytecode.kinds import ATOMS, is_numpy_number
 from sferic.frontends.guards.boundary import Guard, GuardKind
-from sferic.frontends.guards.entry import Failure
+from sferic.frontends.guards.failures import Failure
 from sferic.frontends.guards.paths import MISSING, fetch, show
 from sferic.ir.errors import reraise_interruption, warn_or_raise
 from sferic.report import Report

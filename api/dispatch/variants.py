@@ -19,7 +19,8 @@ from attrs import define, frozen
 from sferic.frontends._torch.state import READ_BY_PASSES
 from sferic.frontends.bytecode import CapturedCall, Refusal
 from sferic.frontends.guards.boundary import Boundary, GuardKind
-from sferic.frontends.guards.entry import MISSED, EntryCall, EntryCode, Failure, make_entry
+from sferic.frontends.guards.entry import EntryCall, EntryCode, make_entry
+from sferic.frontends.guards.failures import MISSED, Failure
 from sferic.frontends.guards.paths import CallResult
 from sferic.ir.errors import Miss
 from sferic.ir.graph import Graph

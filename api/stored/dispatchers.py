@@ -15,7 +15,7 @@ from sferic.dispatch.splitting import dispatcher_of
 from sferic.dispatch.variants import Args, CompiledVariant, Kwargs, RecordedVariant, first_to_fit
 from sferic.frontends.bytecode import Opacity, OpaqueCall, Plan, Segment
 from sferic.frontends.bytecode.segments import SplitCode
-from sferic.frontends.guards.entry import Failure
+from sferic.frontends.guards.failures import Failure
 from sferic.ir.errors import reraise_interruption, warn_or_raise
 from sferic.report import LoadEvent, Report
 from sferic.runtime import cache

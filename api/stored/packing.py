@@ -25,7 +25,7 @@ from attrs import fields
 from sferic.frontends.bytecode.deferred import CELL_CONTENTS, read_field
 from sferic.frontends.bytecode.kinds import Kind, from_parts, is_array, kind_of, parts
 from sferic.frontends.guards.boundary import Guard, GuardKind
-from sferic.frontends.guards.entry import Failure
+from sferic.frontends.guards.failures import Failure
 from sferic.frontends.guards.paths import MISSING, Attribute, Item, describe
 from sferic.ir.graph import Graph, Node, Source
 from sferic.ir.types import TensorType

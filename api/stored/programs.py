@@ -121,7 +121,7 @@ def depends_on_users_code(options: Options, executors: Sequence[Executor] | None
 def foreign_ops(graph: Graph) -> list[Op]:
     """The graph's ops that are neither torch's nor Sferic's."""
     ops = {node.op.name: node.op for node in graph.walk() if isinstance(node.op, Op)}
-    return [op for op in ops.values() if not op.is_own and op.namespace != "aten"]
+    return [op for op in ops.values() if op.is_custom]
 
 
 def launches_users_kernel(graph: Graph) -> bool:

@@ -24,7 +24,8 @@ from sferic.dispatch.variants import (
 )
 from sferic.frontends.bytecode import Refusal
 from sferic.frontends.guards.boundary import Boundary, Guard, GuardKind, same_value
-from sferic.frontends.guards.entry import EntryCode, Failure, Failures, TensorCheck
+from sferic.frontends.guards.entry import EntryCode, TensorCheck
+from sferic.frontends.guards.failures import Failure, Failures
 from sferic.frontends.guards.paths import Attribute, CallArgument, CallResult, Constant, Item, address_as_key
 from sferic.ir.errors import reraise_interruption
 from sferic.options import Options

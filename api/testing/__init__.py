@@ -16,7 +16,7 @@ from attrs import frozen
 import sferic
 from sferic import registry
 from sferic.ir.graph import Node
-from sferic.pipeline import claimed_nodes
+from sferic.linking import claimed_nodes
 from sferic.testing.cases import CASES, Case, Draw
 
 __all__ = ["CASES", "Case", "Draw", "Outcome", "check"]

@@ -288,7 +288,8 @@ async def _asynchronous_generator(vm: Interpreter, frame: Frame) -> AsyncGenerat
 def _resume(vm: Interpreter, frame: Frame, sent: Any, error: BaseException | None) -> Any:
     if not vm.recording and vm.has_recorded:
         concretize = Concretizer(vm.outside_ids)
-        concretize(frame.locals), concretize(frame.stack)
+        concretize(frame.locals)
+        concretize(frame.stack)
     if frame.next == 0:
         return vm.run(frame)
     name, end = frame.code.decoded.instructions[frame.next - 2]

@@ -26,7 +26,15 @@ from sferic.frontends.guards.boundary import (
     same_value,
     spell_condition,
 )
-from sferic.frontends.guards.outlining import failed_line, outline
+from sferic.frontends.guards.failures import (
+    Failure,
+    Failures,
+    explain_size,
+    explain_tensors,
+    failure_of_error,
+    failure_of_miss,
+)
+from sferic.frontends.guards.outlining import outline
 from sferic.frontends.guards.paths import (
     AccessPath,
     Attribute,
@@ -38,43 +46,13 @@ from sferic.frontends.guards.paths import (
     with_names,
 )
 from sferic.ir.emitter import PythonEmitter
-from sferic.ir.errors import Miss, reraise_interruption
+from sferic.ir.errors import Miss
 from sferic.ir.graph import bindings
 from sferic.ir.sizes import Dim, Size, symbols_of
 from sferic.ir.types import PLAIN_TENSORS, ScalarType, TensorType
 from sferic.ir.values import Value
 
-MISSED = 1 << 60  # the `progress` of a call that passed every guard, but whose program missed
 _MOST_SHOWN = 4  # values, in the reason why a condition failed
-
-
-class Failure:
-    """What an entry returns when it can't serve a call. The call has then changed nothing."""
-
-    __slots__ = ("details", "error", "explain", "progress")
-
-    def __init__(self, explain: Any, progress: int, details: tuple[Any, ...] = (), error: Exception | None = None):
-        self.explain: Callable[..., str] | object = explain  # a guard, or a function that words the reason
-        self.progress = progress  # the line of the guard that failed: higher means that more had passed
-        self.details = details
-        self.error = error  # what an op raised
-
-    def __str__(self) -> str:
-        try:
-            return self.explain(*self.details) if callable(self.explain) else f"the guard `{self.explain}` failed"
-        except Exception as error:  # it looks at users' objects, which may raise anything
-            reraise_interruption(error)
-            return "a guard failed"
-
-
-class Failures(dict[int, Failure]):
-    """The failure of each guard, by its line. Few guards ever fail, so each is made when it is first needed."""
-
-    def __init__(self) -> None:
-        self.guard_at_line: list[object] = []  # None where a line has none
-
-    def __missing__(self, line: int) -> Failure:
-        return self.setdefault(line, Failure(self.guard_at_line[line], line))
 
 
 EntryCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -114,34 +92,9 @@ def make_entry(boundary: Boundary, inputs: Sequence[Value], examples: Sequence[A
     emitter = _EntryEmitter(boundary)
     emitter.write(inputs, examples)
     emitter.globals.update(Failure=Failure, Miss=Miss, same=same_value, report=report)
-    emitter.globals.update(missed=functools.partial(_missed, boundary.causes))
-    emitter.globals.update(raised=functools.partial(_raised, emitter.failures.guard_at_line))
+    emitter.globals.update(missed=functools.partial(failure_of_miss, boundary.causes))
+    emitter.globals.update(raised=functools.partial(failure_of_error, emitter.failures.guard_at_line))
     return EntryCode(emitter.define("sferic entry").__code__, emitter.globals, boundary.streams, emitter.tensor_checks)
-
-
-def _raised(guard_at_line: list[object], error: Exception) -> Failure:
-    """A path that can't be followed fails the next guard, which is the one that needs it."""
-    reraise_interruption(error)
-    line = failed_line(error.__traceback__) if error.__traceback__ else 0
-    last = len(guard_at_line) - 1
-    at = next((at for at in range(line, last) if guard_at_line[at] is not None), last)
-    return Failure(guard_at_line[at], at)
-
-
-def _missed(causes: Mapping[Any, str], miss: Miss) -> Failure:
-    return Failure(_explain_check, MISSED, (str(miss), causes), miss.error)
-
-
-def _explain_check(message: str, causes: Mapping[Any, str]) -> str:
-    if message in causes:
-        return f"the check `{message}` failed. {causes[message]}"
-    cause = causes.get(message.partition(" returned ")[0])
-    return f"{message}. {cause}" if cause else message
-
-
-def _explain_size(wanted: str, names: Sequence[str], cause: str | None, *values: int) -> str:
-    found = ", ".join(f"`{name}` is {value}" for name, value in zip(names, values, strict=True))
-    return f"the guard `{wanted}` failed: {found}" + (f". {cause}" if cause else "")
 
 
 def _restoring_random_state(call: EntryCall, streams: Sequence[RandomStream]) -> EntryCall:
@@ -343,7 +296,7 @@ class _EntryEmitter(_PathEmitter):
         check = self.constant(tensor_checker(at_entry, shapes, strides))
         self.tensor_checks[check] = TensorCheck(kinds_of(at_entry), shapes, strides)
         self.require(
-            f"not {check}({names})", functools.partial(_explain_tensors, paths, types, self.boundary.causes), names
+            f"not {check}({names})", functools.partial(explain_tensors, paths, types, self.boundary.causes), names
         )
 
     def check_sizes(self, inputs: Sequence[Value], names: Sequence[str]) -> None:
@@ -388,7 +341,7 @@ class _EntryEmitter(_PathEmitter):
 
     def require_size(self, violation: str, wanted: str, shown: Mapping[str, str], cause: str | None) -> None:
         """`shown` has the expressions whose values the failure reports, each with its name in the user's terms."""
-        self.require(violation, functools.partial(_explain_size, wanted, [*shown.values()], cause), ", ".join(shown))
+        self.require(violation, functools.partial(explain_size, wanted, [*shown.values()], cause), ", ".join(shown))
 
     def check_aliases(self, names: Sequence[str]) -> None:
         if self.boundary.written and len(names) > 1:
@@ -432,35 +385,3 @@ def _overlaps_are(expected: tuple[tuple[int, ...], ...], written: frozenset[int]
         if len(set(addresses)) == len(addresses):
             return True
     return overlap_groups(inputs, written, whole) == expected
-
-
-def _explain_tensors(
-    paths: Sequence[AccessPath], types: Sequence[TensorType], causes: Mapping[Any, str], *tensors: Any
-) -> str:
-    for path, expected, tensor in zip(paths, types, tensors, strict=True):
-        if difference := _difference(expected, tensor):
-            attribute, wanted, found = difference
-            subject = describe(path) + attribute
-            sizes = zip(expected.shape, tensor.shape, strict=True) if attribute == ".shape" else ()
-            changed = [f"{subject}[{axis}]" for axis, (a, b) in enumerate(sizes) if type(a) is int and a != b]
-            cause = next((f". {causes[place]}" for place in changed if place in causes), "")
-            return f"the guard `{subject} == {wanted}` failed: it is {found}{cause}"
-    if len({*map(id, tensors)}) < len(tensors):
-        return "the guard that the tensors are distinct failed: one is given twice"
-    return "the guard on the tensors' classes, and on torch's modes, failed"
-
-
-def _difference(expected: TensorType, tensor: Any) -> tuple[str, object, object] | None:
-    """The first attribute that differs, with the expected and the actual value."""
-    if not isinstance(tensor, torch.Tensor):
-        return ".__class__", "Tensor", type(tensor).__name__
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        return ".layout", torch.strided, "nested" if tensor.is_nested else tensor.layout
-    for name in ("dtype", "device", "requires_grad", "ndim"):
-        if getattr(tensor, name) != getattr(expected, name):
-            return f".{name}", getattr(expected, name), getattr(tensor, name)
-    layout = (".shape", expected.shape, tensor.shape), (".stride()", expected.strides, tensor.stride())
-    for name, wanted, found in layout:
-        if any(type(a) is int and a != b for a, b in zip(wanted, found, strict=True)):
-            return name, f"({', '.join(str(a) if type(a) is int else 'any' for a in wanted)})", tuple(found)
-    return None

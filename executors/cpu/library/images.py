@@ -26,13 +26,9 @@ def regular_strides(x: Value) -> tuple[Dim, ...]:
     """An axis of one element may have any stride, so a dense tensor gets the usual ones."""
     if x.tensor.is_contiguous and x.shape[1] == 1:
         return dense_strides(x.shape)
-    return (
-        channels_last(x.shape)
-        if is_channels_last(x)
-        else dense_strides(x.shape)
-        if x.tensor.is_contiguous
-        else x.strides
-    )
+    if is_channels_last(x):
+        return channels_last(x.shape)
+    return dense_strides(x.shape) if x.tensor.is_contiguous else x.strides
 
 
 def images(x: Value | None, shape: Sequence[Dim], strides: Sequence[Dim]) -> list[Any]:
