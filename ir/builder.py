@@ -10,7 +10,7 @@ import torch
 from sferic.ir._torch import REQUIRED, overloads_of, takes_numbers_as_tensors
 from sferic.ir.errors import IRError
 from sferic.ir.facts import Condition
-from sferic.ir.graph import Effect, Graph, Node, Role, Source
+from sferic.ir.graph import Effect, Graph, GraphRole, Node, Source
 from sferic.ir.inference import aliases_of, effect_of, infer_types, writes_of
 from sferic.ir.operators import Op, Packet, active_builder, builders
 from sferic.ir.sizes import Size, symbol
@@ -39,7 +39,7 @@ class Builder:
 
     def __init__(self, name: str = "graph") -> None:
         self.name = legal_name(name)
-        self.role = Role.PLAIN
+        self.role = GraphRole.PLAIN
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.assumptions: list[Condition] = []

@@ -32,7 +32,7 @@ class Effect(enum.IntEnum):
     EXTERNAL = 4  # it acts outside the graph, as a collective does. Nothing moves across it
 
 
-class Role(enum.Enum):
+class GraphRole(enum.Enum):
     """What a graph is for, where that changes how it is best compiled. The region that holds the graph sets it."""
 
     PLAIN = enum.auto()
@@ -113,7 +113,7 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     assumptions: tuple[Condition, ...] = ()
-    role: Role = field(default=Role.PLAIN, eq=False)
+    role: GraphRole = field(default=GraphRole.PLAIN, eq=False)
 
     def __hash__(self) -> int:
         return hash((self.inputs, self.nodes, self.outputs))

@@ -15,28 +15,28 @@ import attrs
 from attrs import field, frozen
 
 from sferic.ir.errors import require
-from sferic.ir.graph import Graph, Node, Role
+from sferic.ir.graph import Graph, GraphRole, Node
 from sferic.ir.records import UNCOMPILED, graphs_in, make_record, map_graphs_in
 from sferic.ir.values import Argument, argument_key
 
 KINDS: dict[str, type[Region]] = {}
 
 
-def _in_role(graph: Graph, role: Role) -> Graph:
+def _in_role(graph: Graph, role: GraphRole) -> Graph:
     """A field's graph, with its role. Anything but a graph is left for the verifier to refuse."""
     return attrs.evolve(graph, role=role) if type(graph) is Graph and graph.role is not role else graph
 
 
 def _as_backward(graph: Graph) -> Graph:
-    return _in_role(graph, Role.BACKWARD)
+    return _in_role(graph, GraphRole.BACKWARD)
 
 
 def _as_block(graph: Graph) -> Graph:
-    return _in_role(graph, Role.BLOCK)
+    return _in_role(graph, GraphRole.BLOCK)
 
 
 def _as_cuda_graph(graph: Graph) -> Graph:
-    return _in_role(graph, Role.CUDA_GRAPH)
+    return _in_role(graph, GraphRole.CUDA_GRAPH)
 
 
 class _RegionType(type):

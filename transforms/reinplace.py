@@ -14,7 +14,7 @@ from attrs import evolve
 from sferic.ir import traits
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming
-from sferic.ir.graph import Effect, Graph, Node, Role, dependencies, producers, users
+from sferic.ir.graph import Effect, Graph, GraphRole, Node, dependencies, producers, users
 from sferic.ir.inference import in_place, unwrapped
 from sferic.ir.operators import Op
 from sferic.ir.ops import memory
@@ -190,7 +190,7 @@ class _Reinplacer:
             return self.unwrapped(target) == root and self.may_write_input(position) and self.ends_up_in(result, owner)
         maker = self.made_by[root]
         # In a block of logits the gradient takes their place. Elsewhere the arena reuses a product's memory.
-        is_logits = self.graph.role is Role.BLOCK and isinstance(maker.op, LibraryRegion)
+        is_logits = self.graph.role is GraphRole.BLOCK and isinstance(maker.op, LibraryRegion)
         return (is_logits or _has_private_results(maker)) and self.fills(target, root)
 
     def may_write_input(self, position: int) -> bool:

@@ -7,7 +7,7 @@ from sferic.executors.fusion.primitives import name_of, numel_hint
 from sferic.executors.fusion.scatters import Scatter, scatter_of, scattered_outputs
 from sferic.executors.triton.neighbours import Neighbours
 from sferic.executors.triton.products import lower_product, product_of
-from sferic.ir.graph import Graph, Node, Role, users
+from sferic.ir.graph import Graph, GraphRole, Node, users
 from sferic.ir.raising import misses
 from sferic.ir.regions import FusionRegion, Overwrite
 from sferic.ir.rewriting import wrap
@@ -24,7 +24,7 @@ def wrap_cache_writes(graph: Graph, executor: str) -> Graph:
     if not found:
         return graph
     # A program can undo torch's own write if a later op raises, but would have to copy all the cache to undo ours.
-    risky = [] if graph.role is Role.CUDA_GRAPH else [at for at in misses(graph) if at not in found]
+    risky = [] if graph.role is GraphRole.CUDA_GRAPH else [at for at in misses(graph) if at not in found]
     around, nodes = Neighbours(graph, executor), list(graph.nodes)
     for at, scatter in found.items():
         if at > max(risky, default=-1) and _is_cache_write(scatter, nodes[at].output, at, around):

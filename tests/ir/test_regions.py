@@ -6,7 +6,7 @@ from attrs import evolve, field, frozen
 
 import sferic
 from sferic.ir import Graph, IRError, ParseError, Region, evaluate, parse, verify
-from sferic.ir.graph import Role
+from sferic.ir.graph import GraphRole
 from sferic.ir.records import UNCOMPILED
 from sferic.ir.regions import CudaGraphRegion, FusionRegion, Overwrite, PatternRegion
 from sferic.ir.rewriting import map_nested, outline, rewrite
@@ -99,12 +99,16 @@ def test_a_region_can_be_made_by_the_name_of_its_kind():
 def test_a_graphs_role_comes_from_its_region_and_not_from_its_name():
     named = evolve(SINE, name="cuda_graph")
     held = CudaGraphRegion(SINE).graph
-    assert (named.role, held.role) == (Role.PLAIN, Role.CUDA_GRAPH) and held == SINE
-    assert rewrite(held, lambda node: None).role is Role.CUDA_GRAPH
+    assert (named.role, held.role) == (GraphRole.PLAIN, GraphRole.CUDA_GRAPH) and held == SINE
+    assert rewrite(held, lambda node: None).role is GraphRole.CUDA_GRAPH
 
 
 def test_each_backward_has_its_role_until_it_is_built():
     fast = sferic.compile(lambda x, y: (x.sin(), y.cos()), executors=["torch"])
     fast(*(torch.ones(2, requires_grad=True) for _ in range(2)))
     roles = {name: graph.role for name, graph in sferic.graphs(fast).items() if name.startswith("finish.")}
-    assert roles == {"finish.forward": Role.PLAIN, "finish.backward": Role.BACKWARD, "finish.backward_1": Role.BACKWARD}
+    assert roles == {
+        "finish.forward": GraphRole.PLAIN,
+        "finish.backward": GraphRole.BACKWARD,
+        "finish.backward_1": GraphRole.BACKWARD,
+    }

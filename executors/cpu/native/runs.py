@@ -5,7 +5,7 @@ from collections.abc import Mapping, Set
 
 from attrs import evolve, frozen
 
-from sferic.ir.graph import Graph, Node, Role, users
+from sferic.ir.graph import Graph, GraphRole, Node, users
 from sferic.ir.ops.layouts import expanded_strides, reshaped_strides
 from sferic.ir.regions import RunRegion
 from sferic.ir.rewriting import eliminate_dead_code, wrap
@@ -141,7 +141,7 @@ def form_runs(graph: Graph) -> Graph:
     last_read = {value: max(positions, default=-1) for value, positions in users(graph).items()}
     views: OutsideViews = {}
     nodes: list[Node] = []
-    frees_inputs = graph.role is Role.BACKWARD
+    frees_inputs = graph.role is GraphRole.BACKWARD
     new_run = functools.partial(_RunBuilder, views, Lifetimes(graph), set(graph.inputs), frees_inputs)
     run = new_run()
 
