@@ -5,8 +5,6 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
 
 __all__ = ["CheckFailed", "IRError", "SfericError", "SfericWarning", "Undecided"]
@@ -90,14 +88,20 @@ def reraise_interruption(error: BaseException) -> None:
         raise error
 
 
-@contextmanager
-def ignoring(*kinds: type[Exception]) -> Iterator[None]:
-    """As `contextlib.suppress`, but for what a signal handler raises. Note that a `TimeoutError` is an `OSError`."""
-    try:
-        yield
-    except kinds as error:
-        if is_interruption(error):
-            raise
+class ignoring:
+    """As `contextlib.suppress`, but for what a signal handler raises. Note that a `TimeoutError` is an `OSError`.
+
+    As a generator, it would leave a cycle on Python 3.12 that holds every caller's frame.
+    """
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, self._kinds) and not is_interruption(error)
 
 
 def require(condition: bool, message: str) -> None:
