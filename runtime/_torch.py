@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -102,20 +103,34 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tens
 empty_strided: Allocator = private("torch._C:_dynamo.guards._empty_strided_cpu")
 
 
-def references(storage: torch.UntypedStorage) -> tuple[int, int]:
-    """The storage's reference counts in C++, where each tensor holds one, and in Python."""
-    return _C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
-
-
-def first_bytes(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
-    """A storage over the start of another, which it holds. Like any tensor's, it can be resized: it then moves out."""
-    part: torch.UntypedStorage = _C.StorageBase.__getitem__(storage, slice(size))
-    ctypes.c_bool.from_address(part._cdata + resizable_flag()).value = True
+def bytes_of(storage: torch.UntypedStorage, start: int, size: int) -> torch.UntypedStorage:
+    """A storage over a stretch of another, which it holds."""
+    part: torch.UntypedStorage = _C.StorageBase.__getitem__(storage, slice(start, start + size))
     return part
 
 
+def resizable_alias(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """A storage over all of another. Like any tensor's, it can be resized: it then moves out, and drops the other."""
+    alias: torch.UntypedStorage = _C.StorageBase.__getitem__(storage, slice(None))
+    ctypes.c_bool.from_address(alias._cdata + _resizable_flag()).value = True
+    return alias
+
+
 @functools.cache
-def resizable_flag() -> int:
+def can_watch_aliases() -> bool:
+    """Whether `resizable_alias` works, and a weak reference to the storage lives just as long as a tensor uses it."""
+    if not _resizable_flag():
+        return False
+    storage = empty_strided((8,), (1,), torch.uint8).untyped_storage()
+    watcher, tensor = weakref.ref(storage), empty_strided((0,), (1,), torch.uint8).set_(resizable_alias(storage))
+    del storage
+    has_lived = watcher() is not None
+    del tensor
+    return has_lived and watcher() is None
+
+
+@functools.cache
+def _resizable_flag() -> int:
     """Where a C++ storage keeps `resizable`, which has no setter. It follows the size and one flag. 0 if not found."""
     size = 12345
     whole = empty_strided((size,), (1,), torch.uint8).untyped_storage()

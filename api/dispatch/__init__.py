@@ -37,6 +37,7 @@ from sferic.dispatch.variants import (
     VariantTable,
     first_to_fit,
 )
+from sferic.executors.cpu.native.memory import pool
 from sferic.frontends import bytecode
 from sferic.frontends._torch.callables import call_module
 from sferic.frontends._torch.compiler import (
@@ -211,6 +212,7 @@ class Dispatcher:
         self.policy.predict_changes(args, kwargs)
         if retried:
             retried.calls += 1
+        pool.release()  # a trace takes eager's memory, which would come on top
         try:
             rehearse = bool(self.options.transforms)
             captured = bytecode.capture(

@@ -231,13 +231,13 @@ def test_small_logits_stay_whole():
 
 
 def peak_bytes(work):
-    """The most that torch's allocator and the pool's arenas hold at once, beyond what they held before."""
+    """The most that torch's allocator and the pool hold at once, beyond what they held before."""
     pool.release()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         work()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
-    return int(changes.cumsum(0).max()) + sum(arena.size for arena in pool._arenas)
+    return int(changes.cumsum(0).max()) + pool.kept_bytes
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@
 - `teams.py` chooses the kernels of a run that share one parallel region, and where its threads wait for each other.
 - `compiler.py` runs the C compiler, and `loader.py` caches and loads what it builds.
 - `launcher.py` writes the Python function that calls a run. `abi.h` is the calling convention.
-- `memory.py` keeps arenas and output buffers between calls.
+- `memory.py` keeps the pages of arenas and outputs between calls, and `heap.py` hands out parts of them.
 """
 
 from sferic.executors.cpu.native.compiler import BuildError, TranslationUnit, constant, unavailable

@@ -129,7 +129,6 @@ class _LauncherWriter:
         self.pointees: dict[str | int, _Pointee] = {}
         self.code = PythonEmitter()
         self.has_arena = self.uses_pool = bool(plan.layout.fixed_bytes or plan.layout.slots)
-        self.has_search = False
         self.has_threads = self.has_arena or any(step.call.threaded for step in plan.steps)
 
     def finish(self) -> _LauncherCode:
@@ -168,13 +167,13 @@ class _LauncherWriter:
         dtype, size = str(root.dtype).removeprefix("torch."), root.tensor.byte_span
         self.code.globals[dtype] = root.dtype
         plain = f"empty({root.shape}, {root.strides}, {dtype})"
-        pooled = f"pool.tensor({root.shape}, {root.strides}, {dtype}, {size}, search, {isinstance(size, Size)})"
+        pooled = f"pool.tensor({root.shape}, {root.strides}, {dtype}, {size})"
         if not root.tensor.is_dense or (isinstance(size, int) and size < POOLED_BYTES):
             self.code.line(f"{name} = {plain}")
         else:
             unless_small = "" if isinstance(size, int) else f"{plain} if {size} < {POOLED_BYTES} else "
-            self.code.line(*["search = {}"] * (not self.has_search), f"{name} = {unless_small}{pooled}")
-            self.uses_pool = self.has_search = True
+            self.code.line(f"{name} = {unless_small}{pooled}")
+            self.uses_pool = True
 
     def _borrow_arena(self) -> None:
         end = str(self.plan.layout.fixed_bytes)

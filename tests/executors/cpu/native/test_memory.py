@@ -1,9 +1,12 @@
 """The pool of arenas and outputs: what it reuses, and when it gives memory back. Bytes are counted."""
 
+import ctypes
 import gc
 import io
+import mmap
+import random
+import sys
 import threading
-import weakref
 
 import pytest
 import torch
@@ -11,7 +14,8 @@ from torch import nn, randn
 
 import sferic
 from sferic.executors.cpu.native import memory as settings
-from sferic.executors.cpu.native.memory import EPOCH_LAUNCHES, LARGE_BYTES, POOLED_BYTES, SPARE_BYTES, MemoryPool, pool
+from sferic.executors.cpu.native.heap import ZONE_BYTES, Heap
+from sferic.executors.cpu.native.memory import EPOCH_LAUNCHES, LARGE_BYTES, POOLED_BYTES, MemoryPool, pool
 from tests.support.cpu_kernels import assert_matches, checked, compiled, needs_library
 
 MB = 1 << 20
@@ -35,15 +39,13 @@ def _two_threads():
 
 
 def take(memory, size=POOLED_BYTES):
-    return memory.tensor((size // 4,), (1,), torch.float32, size, {})
+    return memory.tensor((size // 4,), (1,), torch.float32, size)
 
 
 def test_an_output_that_was_dropped_is_reused():
     x = randn(300, 300)
     fast = checked(torch.neg, x)
-    storage = weakref.ref(fast(x).untyped_storage())
-    is_reused = fast(x).untyped_storage() is storage()
-    assert is_reused
+    assert len({fast(x).data_ptr() for _ in range(3)}) == 1 and pool.kept_bytes == ZONE_BYTES
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,7 @@ def test_memory_that_is_still_held_is_not_reused(hold):
         lambda t: t.untyped_storage().resize_(0),
     ],
 )
-def test_a_storage_that_its_owner_changed_is_not_reused(change):
+def test_what_an_owner_did_to_a_storage_does_not_reach_the_next(change):
     memory = MemoryPool()
     change(take(memory))
     storage = take(memory).untyped_storage()
@@ -89,7 +91,7 @@ def test_a_pooled_output_is_an_ordinary_tensor():
 def test_a_growing_output_reuses_memory_and_is_an_ordinary_tensor():
     fast = compiled(torch.neg, randn(300, 300), dynamic={0: [0]})
     addresses = {fast(randn(rows, 300)).data_ptr() for rows in range(300, 310)}
-    assert len(addresses) == 1 and pool.kept_bytes < 2 * 4 * 300 * 300
+    assert len(addresses) == 1 and pool.kept_bytes == ZONE_BYTES
     x, file = randn(301, 300), io.BytesIO()
     out = fast(x)
     assert out._base is None and out.untyped_storage().nbytes() == out.nbytes
@@ -107,7 +109,6 @@ def test_a_growing_output_reuses_memory_and_is_an_ordinary_tensor():
 def use_arena(memory, size):
     arena = memory.borrow(size)
     memory.give_back(arena)
-    return arena
 
 
 either = pytest.mark.parametrize("use", [use_arena, take])
@@ -120,13 +121,13 @@ def test_the_pool_stays_near_what_is_in_use():
     assert MB < memory.kept_bytes < 3 * MB
 
 
-def test_arenas_and_blocks_share_one_budget():
+def test_arenas_and_outputs_share_their_pages():
     memory = MemoryPool()
     for size in 2 * [160 * MB]:
         use_arena(memory, size)
     for size in 2 * [150 * MB]:
         take(memory, size)
-    assert 150 * MB <= memory.kept_bytes <= 160 * MB + SPARE_BYTES
+    assert memory.kept_bytes == 160 * MB
 
 
 @either
@@ -150,8 +151,8 @@ def test_small_uses_do_not_keep_a_large_buffer(use):
 
 @pytest.mark.parametrize("period", [1, 10, 100])
 def test_a_step_of_any_length_comes_to_allocate_nothing(period, monkeypatch):
-    memory, misses, admit = MemoryPool(), [], MemoryPool._admit
-    monkeypatch.setattr(MemoryPool, "_admit", lambda self, buffer: misses.append(buffer.size) or admit(self, buffer))
+    memory, misses, keep = MemoryPool(), [], Heap._keep
+    monkeypatch.setattr(Heap, "_keep", lambda self, zone, epoch: misses.append(zone) or keep(self, zone, epoch))
     for _ in range(4):
         misses.clear()
         saved = []
@@ -163,15 +164,77 @@ def test_a_step_of_any_length_comes_to_allocate_nothing(period, monkeypatch):
     assert not misses and memory.kept_bytes >= period * POOLED_BYTES + 8 * MB
 
 
-def test_the_arenas_of_a_burst_of_threads_go():
+@pytest.mark.parametrize("size", [2 * MB, 4 * MB])
+def test_the_arenas_of_a_burst_of_threads_go(size):
     memory = MemoryPool()
-    for arena in [memory.borrow(4 * MB) for _ in range(8)]:
-        memory.give_back(arena)
-    assert memory.kept_bytes == 32 * MB
+    arenas = [memory.borrow(size) for _ in range(8)]
+    assert len({arena.address for arena in arenas}) == 8
+    while arenas:
+        memory.give_back(arenas.pop())
+    assert memory.kept_bytes == 8 * size
     for _ in range(4):
-        use_arena(memory, 4 * MB)
+        use_arena(memory, size)
         memory.age()
-    assert memory.kept_bytes == 4 * MB
+    assert memory.kept_bytes == size
+
+
+def test_tensors_of_one_size_take_the_pages_of_another():
+    memory = MemoryPool()
+    for size in MB, 3 * MB, 12 * MB, MB // 4:
+        held = [take(memory, size) for _ in range(24 * MB // size)]
+        assert memory.kept_bytes == 24 * MB
+        held.clear()
+
+
+def test_no_tensor_is_disturbed_by_whatever_comes_and_goes():
+    memory, held, dice = MemoryPool(), {}, random.Random(0)
+    for number in range(600):
+        held[number] = take(memory, 4 * dice.randrange(POOLED_BYTES // 4, MB // 2)).fill_(number)
+        while len(held) > dice.randrange(24):
+            assert (held.pop(dropped := dice.choice(list(held))) == dropped).all()
+        if dice.random() < 0.2:
+            memory.age(dice.choice([1, 1, 5, 300]))
+    held.clear()
+    take(memory)
+    memory.release()
+    assert len(memory._heap._holes) == 1 and not memory._heap._parts
+
+
+def resident_pages(address, size):
+    flags = ctypes.create_string_buffer(size // mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mincore(ctypes.c_void_p(address), ctypes.c_size_t(size), flags) == 0
+    return sum(flag & 1 for flag in flags.raw)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take pages back when they choose")
+def test_expired_pages_go_back_to_the_system_even_if_a_tensor_held_them_then():
+    memory = MemoryPool()
+    dropped, held = (take(memory, 3 * MB).fill_(1) for _ in range(2))
+    first, second = dropped.data_ptr(), held.data_ptr()
+    del dropped
+    memory.release()
+    assert resident_pages(first, 3 * MB) == 0 and (held == 1).all()
+    del held
+    assert resident_pages(second, 3 * MB) == 0
+
+
+def test_outputs_past_the_limit_are_plain_tensors_and_leave_room_for_arenas(monkeypatch):
+    memory = MemoryPool()
+    take(memory)
+    monkeypatch.setattr(settings, "MOST_BYTES", 8 * MB)
+    held = [take(memory, 4 * MB) for _ in range(3)]
+    assert memory.kept_bytes == 8 * MB and len({tensor.data_ptr() for tensor in held}) == 3
+    use_arena(memory, 4 * MB)
+    assert memory.kept_bytes == 12 * MB
+
+
+def test_a_system_that_refuses_the_heap_still_gets_its_memory(monkeypatch):
+    def refuse(size):
+        raise RuntimeError("can't allocate memory")
+
+    monkeypatch.setattr(settings, "Heap", refuse)
+    memory = MemoryPool()
+    assert take(memory, 4 * MB).fill_(1).all() and memory.borrow(4 * MB).address and memory.kept_bytes == 0
 
 
 def test_an_output_that_outlives_its_place_in_the_pool_is_untouched():
@@ -207,6 +270,15 @@ def test_memory_returns_after_large_requests():
     for _ in range(4 * EPOCH_LAUNCHES):
         fast(randn(20, 4))
     assert pool.kept_bytes < 4000 * 512 * 4
+
+
+def test_a_trace_does_not_come_on_top_of_the_pool():
+    fast = sferic.compile(lambda x: -x, strict=True)
+    for _ in range(2):
+        fast(randn(300, 300))
+    assert pool.kept_bytes
+    fast(randn(3, dtype=torch.float64))
+    assert sferic.stats(fast).traces == 2 and not pool.kept_bytes
 
 
 @needs_library
