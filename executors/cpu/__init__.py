@@ -31,7 +31,7 @@ MOST_BY_LANE = 2048
 class CpuExecutor(FusingExecutor, built_in=True):
     name = "cpu"
     priority = 10
-    limits = Limits(crosswise_row=None, fewest_rows=4, longest_column=1024)
+    limits = Limits(crosswise_row=None, fewest_rows=4, longest_column=1024, gather_reads=3)
 
     def unavailable(self) -> str | None:
         return native.unavailable()

@@ -101,7 +101,9 @@ def _is_worth_materializing(node: Node, tree: ExpressionTree, reads: float, limi
     is_repeated = reads > numel_hint(node.output) * (FEW_READS if is_tiny else 1)
     if name_of(node) == "copy":  # it is made for its layout
         return is_repeated or _spreads_over_short_axis(node)
-    return is_repeated and name_of(node) not in VIEWS and not _is_cheap(node.output, tree)
+    most = limits.gather_reads
+    gathers_often = tree.checks_indices and most is not None and reads > most * numel_hint(node.output)
+    return is_repeated and name_of(node) not in VIEWS and (gathers_often or not _is_cheap(node.output, tree))
 
 
 def _inlining_holds_memory(value: Value, tree: ExpressionTree, lifetimes: Lifetimes) -> bool:

@@ -45,6 +45,7 @@ class Limits:
     crosswise_row: int | None = 0
     # Up to so many elements, a value that is read a few times is computed again, since that costs less than a launch.
     recomputed: int = 0
+    gather_reads: int | None = None  # how often a value that is read at computed indices may be computed again
     fewest_shared: int = 0  # elements that two small kernels must both read, to be merged
     overwrites: bool = True  # whether a kernel can write an output over an input
 

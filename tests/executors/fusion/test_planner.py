@@ -261,3 +261,12 @@ def test_random_programs_keep_their_meaning(seed, is_frugal, monkeypatch):
 def test_long_columns_are_summed_in_a_pass_of_their_own(shape, axis, kernels):
     graph = planned(lambda x: prims.sub(x, prims.sum(x, (axis,))), shape, longest_column=1024, fewest_rows=4)
     assert ops(graph) == ["fusion"] * kernels
+
+
+@pytest.mark.parametrize(("batch", "limit", "kernels"), [(8, 3, 2), (2, 3, 1), (8, None, 1)])
+def test_a_gather_that_is_read_often_is_computed_once(batch, limit, kernels):
+    def function(x, table, index):
+        return prims.add(x, prims.take(table, 0, index))
+
+    graph = planned(function, (batch, 4, 50), (9, 50), TensorType.dense(torch.int64, (4, 1)), gather_reads=limit)
+    assert ops(graph) == ["fusion"] * kernels
