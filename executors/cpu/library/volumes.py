@@ -1,21 +1,25 @@
 """Convolution in three dimensions, as one in two: the frames that a window spans become the channels of one image."""
 
 import functools
+from itertools import pairwise
 from typing import Any
 
 from sferic.executors.cpu.library import convolution
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import Rule
+from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.copies import constant_pad
 from sferic.ir.ops.terms import contiguous, narrow, permute, reshape, unsqueezed
 from sferic.ir.ops.windows import CONVOLUTIONS
 from sferic.ir.rewriting import expand
+from sferic.ir.sizes import Dim
 from sferic.ir.types import size_hint
 from sferic.ir.values import Value
 
 _MOST_COPIES = 3  # of each frame, unless the result is larger still
+_LARGE = 2**22  # elements of the copies
 
 
 def takes(node: Node) -> bool:
@@ -42,14 +46,26 @@ def _by_frames(node: Node, x: Value, weight: Value, bias: Value | None, *args: A
         return NotImplemented
 
     frames = constant_pad(permute(x, (0, 2, 3, 4, 1)), (0,) * 6 + (padding, padding), 0)
-    parts = [narrow(frames, 1, tap * dilation, steps, stride) for tap in range(taps)]
+    copied = size_hint(frames.tensor.numel) * taps // stride
     # Whole frames are quicker to copy than interleaved ones, but then the weight must be reordered too.
-    if taps > 1 and settings.groups == 1 and size_hint(x.tensor.numel) * taps > size_hint(weight.tensor.numel):
-        weight = permute(weight, (0, 2, 1, 3, 4))
-    else:
-        parts = [unsqueezed(part, 5) for part in parts]
-    joined = contiguous(prims.cat(parts, parts[0].ndim - 1) if taps > 1 else parts[0])
-    images = permute(reshape(joined, (batch * steps, *x.shape[3:], taps * channels)), (0, 3, 1, 2))
-    weight = reshape(weight, (weight.shape[0], weight.shape[1] * weight.shape[2], *weight.shape[3:]))
-    out = aten.convolution.default(images, weight, bias, strides, paddings, dilations, False, (0, 0), settings.groups)
-    return permute(reshape(permute(out, (0, 2, 3, 1)), (batch, steps, *area, filters)), (0, 4, 1, 2, 3))
+    are_whole = taps > 1 and settings.groups == 1 and copied > size_hint(weight.tensor.numel)
+    weight = permute(weight, (0, 2, 1, 3, 4)) if are_whole else weight
+    weight = reshape(weight, (filters, weight.shape[1] * weight.shape[2], *weight.shape[3:]))
+
+    def convolve(first: Dim, count: Dim) -> Value:
+        """So many frames of the result, with their channels last."""
+        parts = [narrow(frames, 1, first * stride + tap * dilation, count, stride) for tap in range(taps)]
+        parts = parts if are_whole else [unsqueezed(part, 5) for part in parts]
+        joined = contiguous(prims.cat(parts, parts[0].ndim - 1) if taps > 1 else parts[0])
+        images = permute(reshape(joined, (batch * count, *x.shape[3:], taps * channels)), (0, 3, 1, 2))
+        out = aten.convolution.default(
+            images, weight, bias, strides, paddings, dilations, False, (0, 0), settings.groups
+        )
+        return reshape(permute(out, (0, 2, 3, 1)), (batch, count, *area, filters))
+
+    if taps <= stride or copied < _LARGE or not known_at_least(steps, taps):
+        return permute(convolve(0, steps), (0, 4, 1, 2, 3))
+    # A stretch at a time, so that the copies are no larger than the input.
+    count = min(taps, _MOST_COPIES)
+    ends = [steps * at // count for at in range(count + 1)]
+    return permute(prims.cat([convolve(first, end - first) for first, end in pairwise(ends)], 1), (0, 4, 1, 2, 3))

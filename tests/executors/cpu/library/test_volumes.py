@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 import sferic
+from sferic.executors.cpu.library import volumes
 from tests.support.cpu_kernels import (
     assert_matches,
     assert_near,
@@ -36,6 +37,13 @@ def test_result_and_gradients(name):
     function, operands = partial(F.conv3d, **settings), [randn(image), randn(weight), randn(weight[0])]
     assert len(library_ops(checked(function, *operands))) == 1
     assert len(library_ops(trained(function, *(each.requires_grad_() for each in operands)))) == 3
+
+
+def test_a_large_volume_is_copied_a_stretch_at_a_time(monkeypatch):
+    monkeypatch.setattr(volumes, "_LARGE", 0)
+    function, operands = partial(F.conv3d, padding=1, stride=(2, 1, 1)), [randn(2, 4, 15, 5, 6), randn(8, 4, 3, 3, 3)]
+    assert len(library_ops(checked(function, *operands))) == 3
+    assert len(library_ops(trained(function, *(each.requires_grad_() for each in operands)))) == 9
 
 
 def test_one_program_serves_any_clip():
