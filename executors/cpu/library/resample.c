@@ -41,10 +41,11 @@ static reading reading_of(axis a, i64 inputs, i64 outputs, i64 at) {
     const i64 end = least(start + a.size, inputs + a.padding), count = least(end, inputs) - most(start, 0);
     return (reading){most(start, 0), count, 1, 1, 1, a.kind == AVERAGE ? end - start : count};
   }
-  // As in torch, places are float32, and a tap of weight 0 is still read.
+  // As in torch, a place is rounded to float32 once, and a tap of weight 0 is still read.
   if (inputs == outputs) return (reading){at, 2, 0, 1, 0, 1};
   const float ratio = a.scale > 0 ? (float)(1 / a.scale) : (float)inputs / outputs;
-  const float place = a.kind == LINEAR ? ratio * (at + 0.5f) - 0.5f : (float)(inputs - 1) / most(outputs - 1, 1) * at;
+  const float aligned = (float)(inputs - 1) / most(outputs - 1, 1) * at;
+  const float place = a.kind == LINEAR ? (double)ratio * (at + 0.5f) - 0.5 : aligned;
   const i64 first = least(place, inputs - 1);
   const float rest = place < 0 ? 0 : place - first > 1 ? 1 : place - first;
   return (reading){first, 2, first < inputs - 1, 1 - rest, rest, 1};

@@ -8,7 +8,7 @@ from attrs import evolve
 
 from sferic.executors.cpu.library.fused import Fused
 from sferic.executors.cpu.library.images import channels_last, has_adjacent_channels, images_of, is_channels_last
-from sferic.executors.cpu.library.sources import FLOATS, c_call, streaming
+from sferic.executors.cpu.library.sources import FLOATS, c_call, has_wide_vectors, streaming
 from sferic.executors.cpu.native import CCall, Scratch, constant
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
@@ -91,6 +91,8 @@ def _axes(node: Node) -> _Plan:
         return axes
     if x.device.type != "cpu" or x.dtype not in FLOATS or any(v.is_tensor and v.dtype != x.dtype for v in node.inputs):
         return f"it has no kernel for {x.dtype} on {x.device}"
+    if not has_wide_vectors():
+        return "torch's library is tuned for this processor"
     if not len(axes) + 2 == x.ndim == out.ndim <= 4 or x.shape[:2] != out.shape[:2]:
         return "it has no batch, or three dimensions"
     space = () if "pad" in node.op.name else (*x.shape[2:], *out.shape[2:])  # the kernel checks what is padded
