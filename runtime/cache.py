@@ -124,13 +124,18 @@ def private_folder() -> Path | None:
 
 def entries() -> list[CachedFile]:
     """All entries, the least recently used first."""
-    found = []
+    found = [
+        CachedFile(Path(file.path), file.name.partition("-")[0], status.st_size, status.st_mtime)
+        for file, status in _files()
+    ]
+    return sorted(found, key=lambda entry: entry.used)
+
+
+def _files() -> Iterator[tuple[os.DirEntry[str], os.stat_result]]:
     with ignoring(OSError), os.scandir(directory() / _FORMAT) as files:
         for file in files:
             with ignoring(OSError):  # another process removed it
-                status = file.stat(follow_symlinks=False)
-                found.append(CachedFile(Path(file.path), file.name.partition("-")[0], status.st_size, status.st_mtime))
-    return sorted(found, key=lambda entry: entry.used)
+                yield file, file.stat(follow_symlinks=False)
 
 
 def holds(kind: str) -> bool:
@@ -200,9 +205,8 @@ def _make_room(size: int) -> None:
     folder, limit = directory(), size_limit()
     if _headroom.get(folder, 0) < size:
         _headroom[folder] = max(size, limit // 16)
-        present = entries()
-        excess = sum(entry.size for entry in present) + _headroom[folder] - limit
-        for entry in present:
+        excess = sum(status.st_size for _, status in _files()) + _headroom[folder] - limit
+        for entry in entries() if excess > 0 else ():  # listing a full cache takes a second, and tens of megabytes
             if excess <= 0:
                 break
             excess -= _remove(entry)

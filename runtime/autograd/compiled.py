@@ -241,7 +241,7 @@ class _Replay:
     """A piece's replay graph, which runs eager's own formulas and tells what eager's ops would do."""
 
     def __init__(self, graph: Graph, edge_count: int) -> None:
-        self._graph = seldom_called(lambda: graph)
+        self._graph: Callable[[], Graph] = seldom_called(lambda: graph)
         self.edge_count = edge_count
         self.all_edges = (1 << edge_count) - 1
         notes = [node for node in graph.nodes if node.op == note_saves]
