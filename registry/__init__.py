@@ -2,9 +2,11 @@
 
 import functools
 import importlib.metadata
-from collections.abc import Iterable
+import sys
+from collections.abc import Container, Iterable
 from types import ModuleType
 
+import torch
 from attrs import frozen
 
 from sferic.ir.errors import SfericError, reraise_interruption
@@ -13,7 +15,8 @@ from sferic.registry.executor import Executor, Kernel
 __all__ = ["Executor", "Kernel"]
 
 GROUP = "sferic.executors"
-BUILT_IN = ("nvfuser", "triton", "cupy", "cpu", "torch")
+_FOR_GPUS = ("nvfuser", "triton", "cupy")
+BUILT_IN = (*_FOR_GPUS, "cpu", "torch")
 _LIBRARY_MODULES = {"nvfuser_direct": "nvfuser"}
 
 
@@ -72,10 +75,16 @@ def _load(name: str, origin: str) -> Candidate:
     return Candidate(name, origin, None, f"the plugin {origin} {problem}")
 
 
-def installed() -> list[Candidate]:
-    """Every executor that an entry point names, highest priority first."""
-    candidates = [_load(point.name, point.value) for point in _entry_points()]
+def installed(but: Container[str] = ()) -> list[Candidate]:
+    """Every executor that an entry point names, highest priority first. The entry points in `but` are left out."""
+    candidates = [_load(point.name, point.value) for point in _entry_points() if point.value not in but]
     return sorted(candidates, key=lambda candidate: -candidate.executor.priority if candidate.executor else 1)
+
+
+def _not_worth_importing() -> list[str]:
+    """With no GPU, importing its executors would cost a first call 50 ms and 2 MB, only for each to say so."""
+    unread = [f"{GROUP}.{name}:executor" for name in _FOR_GPUS if f"{GROUP}.{name}" not in sys.modules]
+    return [] if not unread or torch.cuda.is_available() else unread
 
 
 def find(wanted: object) -> Candidate:
@@ -97,7 +106,7 @@ def choose(wanted: Iterable[Candidate] | None) -> tuple[list[Executor], list[tup
     """The executors to use, ending with `torch`, and the unavailable ones to warn about, each with its reason."""
     chosen: dict[str, Executor] = {}
     missing = []
-    for candidate in installed() if wanted is None else wanted:
+    for candidate in installed(but=_not_worth_importing()) if wanted is None else wanted:
         reason = candidate.unavailable()
         if candidate.executor is not None and (reason is None or candidate.executor.has_built_kernels()):
             chosen.setdefault(candidate.name, candidate.executor)

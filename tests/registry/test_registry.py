@@ -11,6 +11,7 @@ import torch
 
 import sferic
 from sferic import registry
+from tests.support.saving import python
 
 ROOT = Path(__file__).parents[2]
 USE_THE_PLUGIN = """
@@ -84,3 +85,12 @@ def test_a_bad_plugin_is_named_and_stops_nobody(install, capsys, package, name, 
     assert sferic.stats(fast).hits == 1 and "cpu: 1 calls" in sferic.explain(fast)
     main(["executors"])
     assert message in capsys.readouterr().out
+
+
+def test_with_no_gpu_a_first_call_imports_none_of_its_executors():
+    code = """
+        fast = sferic.compile(torch.neg)
+        fast(torch.ones(2)), fast(torch.ones(2))
+        print(sferic.stats(fast).hits, "sferic.executors.gpu" in sys.modules)
+    """
+    assert python(code, CUDA_VISIBLE_DEVICES="").split() == ["1", "False"]
