@@ -19,6 +19,7 @@ from sferic.runtime._torch import bytes_of, empty_strided
 
 ZONE_BYTES = 2 << 20  # a huge page
 SHORTEST_STAY, LONGEST_STAY = 2, 256  # epochs
+_FEW_ZONES = 4  # among these, a huge page that is mostly empty would be much of the heap
 _NEVER = -2 * LONGEST_STAY
 
 Part: TypeAlias = torch.UntypedStorage
@@ -58,6 +59,9 @@ class Heap:
                 if not may_grow(size):
                     return None
                 self._keep(zone, epoch)
+                # Huge pages are several times quicker to touch first, and spread evenly over the cache's sets.
+                if zone >= _FEW_ZONES or end - zone * ZONE_BYTES >= ZONE_BYTES // 2:
+                    self._advise(zone * ZONE_BYTES, (zone + 1) * ZONE_BYTES, "MADV_HUGEPAGE")
             self._used[zone] = epoch
         part = bytes_of(self._storage, self._skipped + start, size)
         holes[at : at + 1] = [(end, hole_end)] if end < hole_end else []
@@ -88,8 +92,6 @@ class Heap:
             )  # each time that the heap doubles: malloc keeps what eager calls and traces have freed
         interval = epoch - self._used[zone]
         self._stays[zone] = min(2 * interval, LONGEST_STAY) if interval <= LONGEST_STAY else SHORTEST_STAY
-        # Huge pages are several times quicker to touch first, and spread evenly over the cache's sets.
-        self._advise(zone * ZONE_BYTES, (zone + 1) * ZONE_BYTES, "MADV_HUGEPAGE")
 
     def _reclaim(self) -> None:
         """Make holes of the parts that have been dropped."""

@@ -1,7 +1,7 @@
 """The pool of memory that outlives a call, because touching fresh pages costs more than most kernels do.
 
 It serves arenas, for the intermediates of runs, and outputs. Both come from one heap, so what one has given up serves
-the other. Only small arenas are kept apart, since a small call can't afford a search.
+the other. A small call can't afford a search, so its arena is kept for the next until the epoch ends.
 """
 
 import atexit
@@ -16,7 +16,7 @@ from typing import TypeAlias
 
 import torch
 
-from sferic.executors.cpu.native.heap import LONGEST_STAY, SHORTEST_STAY, ZONE_BYTES, Heap, Part
+from sferic.executors.cpu.native.heap import LONGEST_STAY, ZONE_BYTES, Heap, Part
 from sferic.ir.errors import ignoring, reraise_interruption
 from sferic.runtime._torch import PROFILER_IS_ON, can_watch_aliases, empty_strided, profiler_state, resizable_alias
 
@@ -33,10 +33,10 @@ Dims: TypeAlias = tuple[int, ...]
 class Arena:
     """Private memory for the intermediates of one call: a part of the heap, or else pages of its own."""
 
-    __slots__ = ("_memory", "address", "is_small", "used")
+    __slots__ = ("_memory", "address", "is_small")
 
-    def __init__(self, size: int, part: Part | None = None) -> None:
-        self.is_small, self.used = size <= SMALL_ARENA_BYTES, 0
+    def __init__(self, size: int, part: Part | None) -> None:
+        self.is_small = size <= SMALL_ARENA_BYTES
         self._memory, self.address = _fresh_pages(size) if part is None else (part, part.data_ptr())
 
 
@@ -74,21 +74,22 @@ class MemoryPool:
 
     @property
     def kept_bytes(self) -> int:
-        return len(self._small_arenas) * SMALL_ARENA_BYTES + (self._heap.kept_bytes if self._heap else 0)
+        return self._heap.kept_bytes if self._heap else 0
 
     def borrow(self, size: int) -> Arena:
         """An arena that no other call is using: another thread, or a call made from a signal handler, gets its own."""
         if size > SMALL_ARENA_BYTES:
-            return Arena(size, self._take(size, 2 * MOST_BYTES))
-        try:
-            return self._small_arenas.pop()
-        except IndexError:
-            return Arena(SMALL_ARENA_BYTES)
+            self._small_arenas.clear()
+        else:
+            try:
+                return self._small_arenas.pop()
+            except IndexError:
+                size = SMALL_ARENA_BYTES
+        return Arena(size, self._take(size, 2 * MOST_BYTES))
 
     def give_back(self, arena: Arena) -> None:
         """A large one is free as soon as the caller drops it."""
         if arena.is_small:
-            arena.used = self._epoch
             self._small_arenas.append(arena)
 
     def tensor(self, shape: Dims, strides: Dims, dtype: torch.dtype, size: int) -> torch.Tensor:
@@ -100,9 +101,7 @@ class MemoryPool:
     def age(self, epochs: int = 1) -> None:
         """End an epoch. Memory that expires while a tensor holds it is freed with that tensor."""
         self._epoch += epochs
-        for arena in [old for old in self._small_arenas if self._epoch - old.used > SHORTEST_STAY]:
-            with suppress(ValueError):  # a call has just taken it
-                self._small_arenas.remove(arena)
+        self._small_arenas.clear()
         if self._heap and not self.lock.locked():
             with self.lock:
                 self._heap.expire(self._epoch)
