@@ -103,6 +103,9 @@ def floor(workload: Workload) -> dict[str, float]:
 def warm(workload: Workload) -> dict[str, Any]:
     """With a filled cache: the time to ready, and each side's peak memory over the same starting point."""
     workload.step(workload.target)
+    outcome = workload.outcome(workload.target)
+    check(outcome, outcome, 0, "eager")  # the code that a check pages in belongs to neither side
+    del outcome
     start = resident_bytes("VmRSS")
     peaks = {"eager": peak_bytes(lambda: workload.step(workload.target)) - start}
     compiled, ready = make_ready(workload, "sferic")
