@@ -129,6 +129,7 @@ def launches_users_kernel(graph: Graph) -> bool:
     return any(node.op == launch for node in graph.walk())
 
 
+@collector_paused()  # most of what the passes make lives until the end, and then dies at once
 def build(graph: Graph, options: Options, *settings: Any) -> Program:
     """As `pipeline.build`, but from the cache if this graph has been built before."""
     key = _key(graph, options, settings)

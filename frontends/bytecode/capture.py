@@ -162,6 +162,7 @@ def _describe(vm: Interpreter, boundary: Boundary, result: Any, name: str) -> tu
     histories.describe(recipes)
     outside.guard_aliases()
     vm.containers.guard_aliases()
+    vm.containers.shared.clear()  # it makes room for the graph's copy
     graph, operand = histories.settle(recorder.finish(name), recipes, operand)
     graph, causes = explain_recording(graph, recorder.symbols, [path for path, _ in outside.inputs])
     for function, args in recorder.state.changes():

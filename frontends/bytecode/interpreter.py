@@ -41,7 +41,7 @@ MAX_GUARDS = 100_000  # with effects
 _CHECK_SPACING = 100  # instructions
 _FRAMES_TO_TRACE = 150  # of Python's stack, for the interpreter, the recorder and the passes
 
-_source = functools.lru_cache(maxsize=1024)(Source)  # each guard and node keeps one, and a line makes many
+_source = functools.lru_cache(maxsize=1024)(Source)  # each node keeps one, and a line makes many
 
 
 class Opacity(enum.IntEnum):

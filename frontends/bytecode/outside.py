@@ -4,6 +4,7 @@ Every object that the interpreter can reach is either *outside*, with a path in 
 this call. To keep that true, nothing is taken out of an outside object except through `Outside.read`.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from types import CellType
 from typing import Any, NamedTuple, Protocol
@@ -24,6 +25,9 @@ from sferic.frontends.recording import is_symbolic
 from sferic.frontends.recording.numbers import SymbolicInt, can_be_symbolic
 from sferic.frontends.recording.wrappers import as_class, is_plain_subclass, is_wrapper_subclass
 from sferic.ir._torch import version_of
+from sferic.ir.graph import Source
+
+_line = functools.lru_cache(maxsize=1024)(Source)  # with no module, so that all layers' guards share one
 
 
 class Policy(Protocol):
@@ -121,7 +125,8 @@ class Outside:
 
     def guard(self, kind: GuardKind, path: AccessPath, expected: Any) -> None:
         if self.is_open:
-            self.guards.append(Guard(kind, path, expected, self.recorder.builder.locate()))
+            where = self.recorder.builder.locate()
+            self.guards.append(Guard(kind, path, expected, where and _line(where.file, where.line)))
 
     def read(self, path: AccessPath, value: Any, may_vary: bool = True) -> Any:
         """Guard a value that was found at a path, and give what the interpreter should work with."""

@@ -343,14 +343,16 @@ def _with_final_types(graph: Graph, symbols: Symbols, names: Mapping[str, str]) 
 
     def define(values: Iterable[Value]) -> tuple[Value, ...]:
         for value in values:
-            final[value.name] = builder.value(symbols.current_type(value.type), names.get(value.name, value.name))
+            new = builder.value(symbols.current_type(value.type), names.get(value.name, value.name))
+            final[value.name] = value if new == value else new  # what is unchanged takes no more memory
         return tuple([final[value.name] for value in values])
 
     inputs = define(graph.inputs)
     for node in graph.nodes:
         args = _final(node.args, final, symbols)
         effects = node.effect, node.writes, node.aliases
-        builder.append(Node(node.op, args, define(node.outputs), node.source, *effects, saves=node.saves))
+        new = Node(node.op, args, define(node.outputs), node.source, *effects, saves=node.saves)
+        builder.append(node if (new.args, new.outputs) == (node.args, node.outputs) else new)
     return Graph(builder.name, inputs, tuple(builder.nodes), _final(graph.outputs, final, symbols), symbols.facts)
 
 
