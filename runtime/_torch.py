@@ -144,6 +144,11 @@ def _resizable_flag() -> int:
     return offset if is_found else 0
 
 
+def references(storage: torch.UntypedStorage) -> tuple[int, int]:
+    """The storage's reference counts in C++, where each tensor holds one, and in Python."""
+    return _C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
 def holders(storage: torch.UntypedStorage) -> int:
     """How many tensors, views and saved variables keep this memory alive."""
     return int(_C._storage_Use_Count(storage._cdata))

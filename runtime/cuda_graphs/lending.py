@@ -18,8 +18,7 @@ from sferic.ir.sizes import evaluate
 from sferic.ir.storage import storages
 from sferic.ir.values import Value
 from sferic.registry.executor import Kernel
-from sferic.runtime._torch import allocating_in, any_sent, before_record_stream, release_pool
-from sferic.stored import references
+from sferic.runtime._torch import allocating_in, any_sent, before_record_stream, references, release_pool
 
 LEAST_LENT = 1 << 20  # bytes; a smaller output is quickly copied, and more likely to be kept, as a loss is
 MOST_LENDERS = 2  # in a region: a loop still holds its last result while it computes the next

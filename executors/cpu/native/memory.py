@@ -115,7 +115,7 @@ class MemoryPool:
             return None
         with self.lock:
             heap = self._heap = self._heap or _reserved_heap()
-            return heap and heap.take(size, self._epoch, limit, self._may_grow)
+            return heap.take(size, self._epoch, limit, self._may_grow) if heap else None
 
     def _may_grow(self, size: int) -> bool:
         """Whether fresh pages for this size are worth keeping."""
