@@ -16,7 +16,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 _live_functions: collections.Counter[str] = collections.Counter()  # by file name, which equal texts share
-_LONG_TEXT = 10_000  # characters
+_LONG_TEXT = 2_000  # characters
 
 
 class _PackedLines(Sequence[str]):

@@ -57,7 +57,7 @@ class Size:
             sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
             text += sign + "*".join([*number, *map(str, monomial)])
         object.__setattr__(self, "text", text)
-        object.__setattr__(self, "symbols", frozenset(names))
+        object.__setattr__(self, "symbols", _shared(frozenset(names)))
 
     @property
     def is_symbol(self) -> bool:
@@ -200,6 +200,12 @@ def _atom_bound(atom: Atom) -> int | None:
 
 def _map_atoms(size: Size, replace: Callable[[Atom], Dim]) -> Dim:
     return total(math.prod(map(replace, monomial), start=coefficient) for monomial, coefficient in size.terms)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(symbols: frozenset[str]) -> frozenset[str]:
+    """One object for equal sets, each of which is larger than the rest of its size."""
+    return symbols
 
 
 def _bracketed(dim: Dim) -> str:

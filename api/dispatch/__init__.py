@@ -61,6 +61,7 @@ from sferic.registry.executor import ExecutorError
 from sferic.report import SEALED, FallbackEvent, Report, TraceEvent, users_place
 from sferic.runtime._torch import active_checkpoint
 from sferic.runtime.autograd.checkpoints import checkpoint_log, recompute_eagerly
+from sferic.stored import programs
 
 if TYPE_CHECKING:
     from sferic.frontends.bytecode.interpreter import Interpreter
@@ -243,10 +244,12 @@ class Dispatcher:
             return captured.result, None
         self.traces += not retried
         refusal, build_later = captured.refusal if will_recur or rehearse or not captured.is_tentative else None, None
-        if captured.graph:
-            recorded = RecordedVariant(guards, captured.graph, captured.boundary, event, grad_enabled)
+        if graph := captured.graph:
+            is_wanted = will_recur or rehearse or self.options.strict or self.options.check
+            get_graph = (lambda: graph) if is_wanted else programs.set_aside(graph)
+            recorded = RecordedVariant(guards, get_graph, captured.boundary, event, grad_enabled)
             self.table.add(recorded, instead_of=retried)
-            if will_recur or rehearse or self.options.strict or self.options.check:
+            if is_wanted:
                 refusal = self._build(recorded)
             build_later = partial(_build_for_display, weakref.ref(self), weakref.ref(recorded))
         elif refusal and not refusal.transient and not retried:

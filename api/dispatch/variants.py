@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
-from attrs import define, frozen
+from attrs import define, evolve, frozen
 
 from sferic.frontends._torch.state import READ_BY_PASSES
 from sferic.frontends.bytecode import CapturedCall, Refusal
@@ -68,7 +68,7 @@ class CompiledVariant:
     """A program serves its calls."""
 
     call: EntryCall  # runs the guards, the program and the effects
-    origin: Callable[[], RecordedVariant | None]  # gives what it was built from; None if it has come from a saved file
+    recorded: RecordedVariant | None  # what it was built from; None if its program has come from a saved file
 
 
 @frozen(eq=False)
@@ -76,22 +76,22 @@ class RecordedVariant:
     """Its graph waits to be built. If the traced call changed what the guards read, no call may ever need that."""
 
     guards: VariantGuards
-    graph: Graph
+    get_graph: Callable[[], Graph]  # a large one may be packed
     boundary: Boundary
     event: TraceEvent
     grad_enabled: bool
+
+    @property
+    def graph(self) -> Graph:
+        return self.get_graph()
 
     def build(self, options: Options) -> CompiledVariant | RecordedVariant:
         """It stays as it is while it can have no program."""
         if (program := self.make_program(options)) is None:
             return self
         self.event.program = program
-        # The program has the graph too, and may keep it packed.
-        guards, boundary, event, grad_enabled = self.guards, self.boundary, self.event, self.grad_enabled
-        return CompiledVariant(
-            guards.entry.linked(program.run, program),
-            lambda: RecordedVariant(guards, program.stages["captured"], boundary, event, grad_enabled),
-        )
+        recorded = evolve(self, get_graph=lambda: program.stages["captured"])
+        return CompiledVariant(self.guards.entry.linked(program.run, program), recorded)
 
     def make_program(self, options: Options) -> Program | None:
         """None while a global setting that passes read differs from the trace's."""

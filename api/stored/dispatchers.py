@@ -99,7 +99,7 @@ class Saver:
         dispatcher.build_recorded()
         stored = []
         for variant in dispatcher.table.variants:
-            source = variant.origin() if isinstance(variant, CompiledVariant) else variant
+            source = variant.recorded if isinstance(variant, CompiledVariant) else variant
             if source is None or isinstance(source.guards, BoundGuards):  # it has come from a file
                 continue
             try:

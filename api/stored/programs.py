@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import pickle
 import sys
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from sferic import pipeline
 from sferic.executors.cpu.native.compiler import cpu_description
 from sferic.frontends._torch.state import READ_BY_PASSES
 from sferic.ir import definitions
-from sferic.ir.errors import reraise_interruption
+from sferic.ir.errors import ignoring, reraise_interruption
 from sferic.ir.graph import Graph
 from sferic.ir.operators import Op
 from sferic.ir.ops.triton_kernels import launch
@@ -104,6 +105,14 @@ def _compressed(thing: object) -> bytes:
 def _decompressed(data: bytes) -> Any:
     with collector_paused():
         return pickle.loads(zlib.decompress(data))
+
+
+def set_aside(graph: Graph) -> Callable[[], Graph]:
+    """A function that gives a graph which may never be needed. A large one is packed, unless it names a user's code."""
+    if len(graph.nodes) > LARGE_NODES and not foreign_ops(graph) and not launches_users_kernel(graph):
+        with ignoring(Exception):
+            return functools.partial(_decompressed, _compressed(graph))
+    return lambda: graph
 
 
 def depends_on_users_code(options: Options, executors: Sequence[Executor] | None = None) -> bool:

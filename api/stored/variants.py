@@ -61,7 +61,7 @@ def store(variant: Variant, given: dict[str, object], options: Options, binaries
     """The variant's kernels join `binaries`. Raises Unstorable."""
     if isinstance(variant, UnbuildableVariant):
         raise Unstorable(variant.refusal.reason)
-    source = variant.origin() if isinstance(variant, CompiledVariant) else variant
+    source = variant.recorded if isinstance(variant, CompiledVariant) else variant
     assert source is not None
     guards, graph = source.guards, None if isinstance(source, RefusedVariant) else source.graph
     if graph and programs.launches_users_kernel(graph):
@@ -96,11 +96,13 @@ def _packed_entry(guards: VariantGuards, references: References) -> bytes:
 
 
 def _packed_recording(source: RecordedVariant, references: References) -> bytes:
-    for op in programs.foreign_ops(source.graph):
+    graph = source.graph
+    for op in programs.foreign_ops(graph):
         references.number(op.overload)
     # Of the boundary, a build reads only the plain fields.
     bare = evolve(source.boundary, guards=(), streams=(), inputs=(), epilogue=(), result=Constant(None))
-    return pack(evolve(source, guards=None, boundary=bare, event=None), references)  # type: ignore[arg-type]
+    recording = evolve(source, guards=None, get_graph=lambda: graph, boundary=bare, event=None)  # type: ignore[arg-type]
+    return pack(recording, references)
 
 
 def _settled(entry: EntryCode, own: set[int | str]) -> frozenset[int]:
@@ -200,7 +202,7 @@ class WaitingVariant:
         if stored.program and not programs.depends_on_users_code(options):
             try:
                 event.program = program = stored.program.restore(options, stored.settings)
-                return CompiledVariant(guards.entry.linked(program.run, program), lambda: None)
+                return CompiledVariant(guards.entry.linked(program.run, program), None)
             except Exception as error:
                 reraise_interruption(error)
                 _log.info("a saved program can't be restored, so its graph is built again", exc_info=error)

@@ -223,11 +223,11 @@ def opcodes(code: CodeType) -> Iterator[tuple[str, int, int, int]]:
 
 def _translate(name: str, arg: int, following: int, code: CodeType) -> list[Instruction]:
     if name in _KEPT:
-        return [(name.lower(), arg)]
+        return [(sys.intern(name.lower()), arg)]
     if name in _REWRITTEN:
         return _REWRITTEN[name](arg, code)
     if name in _NAMED:
-        return [(name.lower(), code.co_names[arg])]
+        return [(sys.intern(name.lower()), code.co_names[arg])]
     if name in _IGNORED:
         return []
     if jump := _jump(name, arg, following):

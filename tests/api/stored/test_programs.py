@@ -134,6 +134,19 @@ def test_a_damaged_entry_is_built_again(runs):
     assert len(runs) == 2
 
 
+def test_a_large_graph_that_waits_to_be_built_is_packed_too(runs, tmp_path):
+    def fill(cache, x, weight):
+        cache["result"] = cache.get("result", 0) + deep(x, weight)  # so the call fails its own guards afterwards
+        return cache["result"]
+
+    before, fast = live_nodes(), without_kernels(fill)
+    fast({}, torch.rand(3), torch.rand(3))
+    assert not runs and live_nodes() < before + programs.LARGE_NODES // 4
+    args = torch.rand(3), torch.rand(3)
+    assert_same(served(fast, {}, *args), fill({}, *args))
+    assert sferic.save(fast, tmp_path / "fill.sferic") == []
+
+
 def test_a_recording_is_freed_without_the_collector(runs):
     def step(x, weight):
         any(size > 0 for size in (1, 2))  # it leaves a generator to be closed
