@@ -23,7 +23,8 @@ from sferic.frontends.bytecode.spent import find_remnant, with_spent_history
 from sferic.frontends.guards.boundary import EpilogueCall, EpilogueResult, GraphOutput, Operand
 from sferic.frontends.guards.paths import Constant
 from sferic.frontends.recording import Unrecordable
-from sferic.ir._torch import saved_by_function
+from sferic.frontends.recording.reach import Reach
+from sferic.ir._torch import saved_by_function, storage_of
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph
 from sferic.ir.operators import aten
@@ -140,6 +141,8 @@ class Histories:
         if any(map(self._error_of, written)):  # only the graph can extend an input's history, and it frees nothing
             raise self._freed_in_part()
         live += written
+        if live and self._would_see_write(live):
+            raise self._make_opaque("it keeps a history that would see a write that came after the forward")
         for function, args, _ in self._on_history if live else ():
             if not (isinstance(args[0], Tensor) and args[0].grad_fn and self._error_of(args[0])):
                 recipes.step(function, *args)
@@ -180,8 +183,17 @@ class Histories:
             raise self._freed_in_part()
         return error or None
 
+    def _would_see_write(self, live: list[Tensor]) -> bool:
+        """Expanding a backward loses what its ops have saved, so the caller's backward would read the old values."""
+        builder = self.recorder.builder
+        pairs = zip(builder.inputs, self.vm.outside.inputs, strict=False)
+        storages = {value: storage_of(real) for value, (_, real) in pairs if value.is_tensor}
+        return Reach(builder.nodes, self.recorder.value(live) or ()).within_backwards().sees_later_write(storages)
+
     def _freed_in_part(self) -> Unrecordable:
-        reason = "it keeps a tensor whose history a backward has freed only in part"
+        return self._make_opaque("it keeps a tensor whose history a backward has freed only in part")
+
+    def _make_opaque(self, reason: str) -> Unrecordable:
         if self.vm.plan:
             self.vm.plan.why_backward_is_opaque = reason
         return Unrecordable(reason)

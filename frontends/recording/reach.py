@@ -7,6 +7,7 @@ import torch
 from sferic.ir import traits
 from sferic.ir.graph import Node
 from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, leaf, with_data
+from sferic.ir.ops.backward import send
 from sferic.ir.ops.memory import unversioned
 from sferic.ir.types import ObjectType
 from sferic.ir.values import Value, values_in
@@ -29,6 +30,11 @@ class Reach:
                 self.positions.add(position)
                 sources = (value for value in node.inputs if value.requires_grad or type(value.type) is ObjectType)
                 self.values.update(bases.get(value, value) for value in sources)
+
+    def within_backwards(self) -> "Reach":
+        """Leave out the nodes that no backward of the recording has passed through."""
+        self.positions &= Reach(self.nodes, [node.output for node in self.nodes if node.op == send]).positions
+        return self
 
     def _reached(self) -> Iterable[Node]:
         return map(self.nodes.__getitem__, self.positions)
@@ -109,5 +115,7 @@ def _written_by(node: Node) -> list[Value]:
 def _saved_by(node: Node) -> Iterable[Value]:
     if node.saves is not None:
         return filter(None, (saved.value_in(node) for saved in node.saves))
+    if node.op == send:  # the history of a gradient saves its seed
+        return [value for value in node.inputs if value.is_tensor]
     may_save = not node.aliases and any(output.requires_grad for output in node.outputs)
     return node.inputs + node.outputs if may_save else ()

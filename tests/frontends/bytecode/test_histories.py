@@ -8,7 +8,7 @@ from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
 import sferic
-from tests.support.eager import served
+from tests.support.eager import follow_eager, served
 from tests.support.steps import Cube, follow, splits, squared, stepping
 from tests.support.tensor_programs.library import gate
 
@@ -201,6 +201,25 @@ def test_a_write_that_backward_sees(in_checkpoint):
     fast = sferic.compile(step, executors=["torch"])
     for _ in range(4):
         assert fast(torch.ones(2, requires_grad=True), torch.ones(2)).tolist() == [2, 2]
+    assert "see a write" in str(sferic.explain(fast))
+
+
+def retains_a_minimum(x, w):
+    (lowest := (x * 1).amin() + w.amin()).backward(retain_graph=True)
+    w.data.neg_()
+    return lowest
+
+
+def returns_a_seeded_gradient(x, w):
+    (slope,) = grad(x.exp(), x, w, create_graph=True)
+    w.data.mul_(3)
+    return slope.sum()
+
+
+@pytest.mark.parametrize("step", [retains_a_minimum, returns_a_seeded_gradient])
+def test_a_write_that_the_callers_backward_sees(step):
+    calls = [(torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True)) for _ in range(5)]
+    fast = follow_eager(step, calls, executors=["torch"])
     assert "see a write" in str(sferic.explain(fast))
 
 
