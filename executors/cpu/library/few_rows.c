@@ -209,19 +209,23 @@ static void multiply(const arguments *call, i64 index, range columns, range dept
   }
 }
 
+// The last slabs of a short sum get no rows, and so no sums.
+INLINE i64 slab_depth(const arguments *call) { return round_up(ceil_div(call->products.depth, call->slabs), TOGETHER); }
+
 static void sum_slab(const arguments *call, i64 slab, range columns) {
   const products *m = &call->products;
-  const i64 each = round_up(ceil_div(m->depth, call->slabs), TOGETHER);
+  const i64 each = slab_depth(call);
   const matrix out = {call->slab_sums + slab * m->rows * m->columns + columns.begin, m->columns, 1};
   multiply(call, 0, columns, (range){slab * each, least(m->depth, (slab + 1) * each)}, (matrix){0}, out);
 }
 
 static void add_slabs(const arguments *call, range columns, matrix addend, matrix out) {
   const products *m = &call->products;
+  const i64 filled = ceil_div(m->depth, slab_depth(call));
   for (i64 r = 0; r < m->rows; r++)
     for (i64 j = 0, left = columns.end - columns.begin; left > 0; j += LANES, left -= LANES) {
       vec sum = addend.first ? load_some(addend.first + r * addend.row_stride + j, left) : (vec){0};
-      for (i64 slab = 0; slab < call->slabs; slab++)
+      for (i64 slab = 0; slab < filled; slab++)
         sum += load_some(call->slab_sums + (slab * m->rows + r) * m->columns + columns.begin + j, left);
       store_some((float *)out.first + r * out.row_stride + j, sum, left);
     }

@@ -54,7 +54,7 @@ def _product(node: Node, rows: Dim, depth: Dim) -> CCall | str:
     }
     a, b, out = wholes
     first = Node(aten.mm.default, (a, b), (out,))
-    call = matmul.lower(first, Fused.alone(first))
+    call = matmul.lower(first, Fused.alone(first), is_resized=True)
     return call if isinstance(call, str) else evolve(call, arguments=map_values(call.arguments, wholes.__getitem__))
 
 

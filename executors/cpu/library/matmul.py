@@ -38,7 +38,7 @@ _FEW_COLUMNS, _LEAST_DOT = 4, 128
 _TINY, _MANY_RESULTS = 4, 1024
 _LEAST_WIDENED_WORK = 400  # multiplications in each matrix of a batch
 _LONGEST_LONE_SUM = 4096
-_LONGEST_SHORT_ROW, _THINNEST_SLAB, _MOST_SLABS = 8192, 64, 8  # see few_rows.c. No slab is left empty
+_LONGEST_SHORT_ROW, _THINNEST_SLAB, _MOST_SLABS = 8192, 64, 8  # see few_rows.c
 
 
 class _Terms(NamedTuple):
@@ -116,8 +116,11 @@ class Product:
         return [*words, out, outer.out, inner.out, rows.out, columns.out]
 
 
-def lower(node: Node, fused: Fused) -> CCall | str:
-    """The kernel for one of OPS, or why torch's library should run it."""
+def lower(node: Node, fused: Fused, is_resized: bool = False) -> CCall | str:
+    """The kernel for one of OPS, or why torch's library should run it.
+
+    A call that `is_resized` has its sizes and operands changed at run time, so it keeps its axes and nests no other.
+    """
     product, out = product_of(node), node.output
     if out.dtype not in FLOATS or any(x.is_tensor and x.dtype != out.dtype for x in node.inputs):
         return f"it has no kernel that multiplies {node.inputs[0].dtype}"
@@ -130,7 +133,9 @@ def lower(node: Node, fused: Fused) -> CCall | str:
         return _few_rows(product, fused)
     if not has_wide_vectors() or has_matrix_instructions(out.dtype):
         return "torch's library is tuned for this processor"
-    return _few_rows(product, fused, transposes=True) if product.has_few_columns else _many_rows(product, fused)
+    if product.has_few_columns and not is_resized:
+        return _few_rows(product, fused, transposes=True)
+    return _many_rows(product, fused, may_nest=not is_resized)
 
 
 def is_tiny(node: Node) -> bool:
@@ -204,11 +209,11 @@ def _few_rows(product: Product, fused: Fused, transposes: bool = False) -> CCall
     return streaming(call, b.dtype if b else torch.float32, count * columns * depth, *defines)
 
 
-def _many_rows(product: Product, fused: Fused) -> CCall:
+def _many_rows(product: Product, fused: Fused, may_nest: bool) -> CCall:
     (addend, finish), a, b = _ending(product, fused), fused.stored(product.a), fused.stored(product.b)
     functions = fused.reader(product.a), fused.reader(product.b), finish
     arguments = product, fused, (a, b, addend), functions, b.dtype.itemsize if b else 0, unit("panels")
-    if not product.suits_few_rows or known_at_least(product.rows.size, FEW_ROWS + 1):
+    if not (may_nest and product.suits_few_rows) or known_at_least(product.rows.size, FEW_ROWS + 1):
         return tiled(*arguments)
     few = _few_rows(product, fused)
     return evolve(tiled(*arguments, nested(few)), shared_work=few.shared_work, excess=product.rows.size - FEW_ROWS)

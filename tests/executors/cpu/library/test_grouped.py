@@ -36,6 +36,24 @@ def test_one_program_serves_any_rows_and_any_groups():
     assert len(library_ops(fast)) == 1
 
 
+def test_experts_of_few_columns():
+    args = randn(40, 136), randn(3, 4, 136), ends(3, 20, 40)
+    assert_matches(fast := compiled(experts, *args), experts, *args)
+    assert len(library_ops(fast)) == 1
+
+
+@pytest.mark.parametrize("dynamic", [None, {0: [0]}])
+@pytest.mark.parametrize("right", [lambda: randn(320, 16), lambda: randn(4, 320).T])
+def test_stretches_of_the_sum_for_any_rows(right, dynamic):
+    def function(a, b, ends):
+        return torch._grouped_mm(a, b, ends)
+
+    fast = compiled(function, randn(5, 320), right(), ends(3, 20, 320), dynamic=dynamic)
+    for rows in (5, 40) if dynamic else (5,):
+        assert_matches(fast, function, randn(rows, 320), right(), ends(200, 209, 320))
+    assert len(library_ops(fast)) == 1
+
+
 def test_a_step_of_decoding():
     args = randn(2, 64, dtype=torch.bfloat16), randn(4, 48, 64, dtype=torch.bfloat16), ends(0, 1, 1, 2)
     assert_matches(fast := compiled(experts, *args), experts, *args, tolerance=0.01)
