@@ -183,4 +183,6 @@ def _(grad: Value, out: Value, x: Value, dim: int) -> Any:
 
 
 traits.cheap(aten.gelu)
+traits.has_backward_op(*named("leaky_relu hardtanh relu6 hardsigmoid hardswish prelu silu gelu elu selu celu softplus"))
+traits.has_backward_op(*named("mish log_sigmoid glu"))
 traits.transcendental(*named("sigmoid silu gelu mish softplus elu"))

@@ -44,6 +44,8 @@ def _reduce(losses: Term, reduction: int, dtype: torch.dtype) -> Value:
 
 # Over classes.
 
+traits.has_backward_op("aten.*_loss*.*", "aten.binary_cross_entropy*.*")
+
 _NLL = named("nll_loss_nd nll_loss nll_loss2d")
 traits.waits_for_device("aten.ctc_loss*", "aten._ctc_loss*")
 

@@ -87,6 +87,7 @@ def _(grad: Value, out: Value, x: Value, dim: int, option: Any) -> Value:
 
 # What all the layers share.
 
+traits.has_backward_op("aten.*_norm*.*")
 traits.ignores_autocast("aten.*_norm*.*")
 traits.updates_statistics("aten.*_norm*.*")
 traits.updates_statistics("aten.*backward*.*", "aten.*no_*.*", "aten.*functional*.*", when=False)

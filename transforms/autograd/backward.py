@@ -31,6 +31,7 @@ from sferic.ir.raising import may_raise
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs, rewrite
 from sferic.ir.values import Value, values_in
 from sferic.transforms import Claims
+from sferic.transforms.autograd.exposure import inheriting_saves
 from sferic.transforms.autograd.joint import StatisticsDecomposer, accumulate, can_recompute, identity, is_light
 from sferic.transforms.autograd.lowering import GradientLowerer, apply_rule, gradient_type, taped
 from sferic.transforms.simplification import simplify, without_gradients
@@ -101,6 +102,7 @@ class _Backward:
     create_graph: bool
     start: int  # only the nodes before this position are differentiated
     grads: dict[Value, Value] = Factory(dict)
+    seeds: list[Node] = Factory(list)  # the nodes that have sent it an exposed tensor
     passed: set[_Step] = Factory(set)
     recomputed: dict[int, dict[Value, Value]] = Factory(dict)  # by checkpoint
 
@@ -146,6 +148,8 @@ class _Expander:
                 self.sweeps[node.output] = _Backward(node.args[0], len(builder.nodes))
             elif node.op == send:
                 sweep = self.sweeps[node.output] = self.sweeps[node.args[0]]
+                if any(saved.exposed for saved in node.saves or ()):
+                    sweep.seeds.append(node)
                 self._send(sweep, self.edges[node.args[1]], *node.args[2:])
             elif node.op == receive:
                 self.replaced[node.output] = self._receive(node)
@@ -167,9 +171,10 @@ class _Expander:
             self.lowerer.rules[node.outputs] = lambda grad, *_: grad
         elif node.op == leaf and not self.keeps_history:
             builder.append(identity(node.args[0], node.output, node))
-        elif is_reached and not (self.has_third_order and node.op in traits.inexact_at_third_order):
+        elif is_reached and not self._needs_torchs_formula(node):
             results = zip(node.outputs, self.lowerer.lower(node), strict=True)
             self.replaced.update((old, new) for old, new in results if old is not new)
+            builder.nodes[start:] = list(inheriting_saves(builder.nodes[start:], node))
         else:
             builder.append(node)
         self.kept.update(part.outputs for part in builder.nodes[start:] if is_kept and not is_light(part))
@@ -182,6 +187,18 @@ class _Expander:
                 for value in sources:
                     self.readers[value].append(step)
                 self._note_leaves(part.outputs, sources)
+
+    def _needs_torchs_formula(self, node: Node) -> bool:
+        """Whether a derivative of our rule could differ from that of torch's.
+
+        Ours would keep what it has computed from an exposed tensor, which the caller may write to before its backward.
+        """
+        if self.has_third_order and node.op in traits.inexact_at_third_order:
+            return True
+        is_exposed = any(
+            saved.exposed and saved.view_type.dtype.is_floating_point for saved in node.saves or () if saved.view_type
+        )
+        return is_exposed and not self.lowerer.is_first_order and node.op in traits.has_backward_op
 
     def _copy_custom(self, node: Node) -> None:
         """No gradient passes through it: the user's backward is in the graph, between a `receive` and a `send`."""
@@ -254,7 +271,8 @@ class _Expander:
         if found is None:
             del builder.nodes[start:]
             found = self._by_torch(sweep, step, given)
-        builder.nodes[start:] = [replace_inputs(part, substitutes) for part in builder.nodes[start:]]
+        parts = [replace_inputs(part, substitutes) for part in builder.nodes[start:]]
+        builder.nodes[start:] = list(inheriting_saves(parts, step.node, *sweep.seeds)) if sweep.create_graph else parts
         self._add(sweep, found, start, is_from_step=True)
 
     def _by_torch(self, sweep: _Backward, step: _Step, given: Sequence[Value | None]) -> list[tuple[Value, Value]]:

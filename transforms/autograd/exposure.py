@@ -25,6 +25,7 @@ from sferic.ir.ops.autograd import (
     reread,
     with_data,
 )
+from sferic.ir.ops.backward import send
 from sferic.ir.ops.memory import ViewPath, follow, is_primitive, own, paths_of, unversioned, view
 from sferic.ir.rewriting import replace_inputs
 from sferic.ir.saves import RESULT, ExposedTensor, SavedTensor
@@ -83,6 +84,26 @@ def without_stale_saves(before: Graph, after: Graph) -> Graph:
     return evolve(after, nodes=tuple(nodes))
 
 
+def inheriting_saves(parts: Iterable[Node], *savers: Node) -> Iterator[Node]:
+    """The nodes that stand for an op, or for its gradient. Each may save what it reads of the op's exposed tensors."""
+    exposed = {saved.value_in(saver): saved for saver in savers for saved in saver.saves or () if saved.exposed}
+    for part in parts:
+        is_plain = isinstance(part.op, Op) and part.op.namespace in ("aten", "prims") and part.saves is None
+        if not is_plain or exposed.keys().isdisjoint(part.inputs):
+            yield part
+        elif part.aliases:
+            base = exposed.get(part.args[0])
+            for output, path in zip(part.outputs, paths_of(part), strict=True):
+                if base and base.exposed and not values_in(path):
+                    tensor = evolve(base.exposed, is_itself=False)
+                    exposed[output] = evolve(base, exposed=tensor, path=base.path + path, view_type=output.tensor)
+            yield part
+        else:
+            pairs = [(saved, exposed.get(saved.value_in(part), saved)) for saved in _saves_of(part)]
+            saves = [evolve(saved, exposed=old.exposed, path=old.path, view_type=old.view_type) for saved, old in pairs]
+            yield evolve(part, saves=tuple(saves) or None)
+
+
 def exposure_test(graph: Graph, inputs: Iterable[Value], returned: Iterable[Value]) -> Callable[[Value], bool]:
     """A function that tells whether a value may lie in an input, or in memory that an output takes over."""
     roots, outputs = storages(graph), set(returned)
@@ -123,6 +144,8 @@ def _saves_of(node: Node) -> Sequence[SavedTensor]:
         return node.saves
     if node.op == custom:
         return [SavedTensor(3, item, is_itself=True) for item, value in enumerate(node.args[3]) if value]
+    if node.op == send and node.args[2]:  # with `create_graph`, the history of a gradient holds its seed
+        return [SavedTensor(2, is_itself=True, is_certain=False)]
     is_view = (node.aliases and not node.writes) or node.op in _SAME_ELEMENTS
     if is_view or not any(output.requires_grad for output in node.outputs):
         return ()

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
@@ -140,6 +141,43 @@ def test_a_retained_graph_serves_a_backward_that_ends_before_the_updated_weights
         return step
 
     follow(make, after=lambda results, net: (grad(*results, retain_graph=True), second_backward(results[0], net)))
+
+
+def penalty(out, x, seed=None):
+    return grad(out if seed is not None else out.sum(), x, seed, create_graph=True)[0].square().sum()
+
+
+def retained(loss):
+    loss.backward(retain_graph=True)
+    return loss
+
+
+KEPT_HISTORIES = {
+    "a product": lambda x, w: penalty((x * w).tanh(), x),
+    "a copy": lambda x, w: penalty((x * w.clone()).tanh(), x),
+    "layers": lambda x, w: penalty(F.linear(F.linear(x, w, w[0]).tanh(), w).square(), x),
+    "a saved result": lambda x, w: penalty(w.softmax(0).mul(x).sin(), w),
+    "a saved argument": lambda x, w: penalty(w.sin() * x, w),
+    "an activation": lambda x, w: penalty(F.gelu(w) * x, w),
+    "a norm's weight": lambda x, w: penalty(F.layer_norm(x * 2, (3,), w[0]).sin(), x),
+    "a seed": lambda x, w: penalty(x.exp(), x, w),
+    "a decomposed op": lambda x, w: retained((w.amin(0) * x).sum()),
+}
+
+
+@pytest.mark.parametrize("write", [lambda w: w.data.mul_(2), lambda w: w.detach().mul_(2)], ids=["data", "in place"])
+@pytest.mark.parametrize("name", KEPT_HISTORIES)
+def test_the_callers_backward_sees_a_write_as_in_eager(name, write):
+    def use(run, x, w):
+        loss = run(x, w)
+        write(w)
+        try:
+            return grad(loss, (x, w), allow_unused=True)
+        except RuntimeError as error:
+            return str(error).partition(":")[0]
+
+    calls = [[torch.randn(3, 3, dtype=torch.float64, requires_grad=True) for _ in range(2)] for _ in range(2)]
+    follow_eager(KEPT_HISTORIES[name], map(tuple, calls), use=use, executors=["torch"], strict=True)
 
 
 def test_an_op_that_saves_nothing_can_go_backward_again():
