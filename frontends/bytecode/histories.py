@@ -27,9 +27,10 @@ from sferic.frontends.recording.reach import Reach
 from sferic.ir._torch import saved_by_function, storage_of
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Graph
-from sferic.ir.operators import aten
+from sferic.ir.operators import aten, scalar
 from sferic.ir.ops.autograd import fill_context, observe
 from sferic.ir.rewriting import eliminate_dead_code
+from sferic.ir.sizes import Size
 from sferic.ir.values import Value
 
 _GRAD = vars(Tensor.__base__)["grad"]
@@ -203,7 +204,7 @@ class Histories:
         if not (self._leaves or self._errors or any(node.op == observe for node in graph.nodes)):
             return graph, result
         calls = {output: EpilogueCall(as_leaf, (output,)) for output in self._leaves}
-        extra: dict[Value, GraphOutput] = {}  # the outputs that only remnants need
+        extra: dict[Value | Size, GraphOutput] = {}  # the outputs that only remnants need
         behind = self._outputs_behind() if self._errors else {}
         order = {node: at for at, node in enumerate(behind)}
         for output in sorted(self._errors, key=lambda output: order[self._tensors[output].grad_fn]):
@@ -211,9 +212,10 @@ class Histories:
         live = set(range(len(graph.outputs))) - {output.position for output in calls}
         with Builder.like(graph) as builder:
             builder.nodes += graph.nodes
+            operands = [each if isinstance(each, Value) else scalar.int(each) for each in extra]
             outputs = [
                 aten.detach.default(value) if value.requires_grad and at not in live else value
-                for at, value in enumerate((*graph.outputs, *extra))
+                for at, value in enumerate((*graph.outputs, *operands))
             ]
         graph = eliminate_dead_code(builder.finish(outputs), only=lambda node: node.op == observe)
         return graph, _prepend(recipes, calls, result)
@@ -238,7 +240,7 @@ class Histories:
         output: GraphOutput,
         near: frozenset[GraphOutput],
         blocked: frozenset[GraphOutput],
-        extra: dict[Value, GraphOutput],
+        extra: dict[Value | Size, GraphOutput],
     ) -> EpilogueCall:
         tensor, remnant = self._tensors[output], None
         ends = [each for each in self._tensors if each in near and each not in blocked]
@@ -249,7 +251,7 @@ class Histories:
                 raise self._freed_in_part()
         operands = [
             extra.setdefault(value, GraphOutput(len(graph.outputs) + len(extra)))
-            for value in (remnant.graph.inputs[len(ends) :] if remnant else ())
+            for value in (remnant.operands if remnant else ())
         ]
         leaves = self._sets.leaves(tensor)
         own = {id(leaf) for leaf in leaves}

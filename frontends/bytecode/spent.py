@@ -14,21 +14,31 @@ from attrs import evolve
 from torch import Tensor
 
 from sferic.ir._torch import will_run
+from sferic.ir.builder import Builder
 from sferic.ir.graph import Effect, Graph, Node, bindings
 from sferic.ir.inference import out_of_place
 from sferic.ir.operators import Op
 from sferic.ir.ops.autograd import observe
 from sferic.ir.ops.backward import receive
 from sferic.ir.reference import evaluate
+from sferic.ir.sizes import Size, symbol
+from sferic.ir.types import ScalarType
 from sferic.ir.values import Value, map_values, symbols_in, values_in
 
 
 class Remnant(NamedTuple):
-    """The graph takes the results that a gradient can reach, then its other operands."""
+    """The graph takes the results that a gradient can reach, then its other operands, then its `sizes`."""
 
     graph: Graph
     ends: int  # how many such results there are
     saves: bool  # or else its gradients depend on no operand's values
+    sizes: tuple[Size, ...]  # the symbols that its ops read and no operand gives, as in `loss * len(batch)`
+
+    @property
+    def operands(self) -> tuple[Value | Size, ...]:
+        """What the step must give it, besides the ends."""
+        inputs = self.graph.inputs
+        return *inputs[self.ends : len(inputs) - len(self.sizes)], *self.sizes
 
 
 def find_remnant(graph: Graph, result: Value, ends: Sequence[Value], others: Collection[Value]) -> Remnant | None:
@@ -71,12 +81,13 @@ def find_remnant(graph: Graph, result: Value, ends: Sequence[Value], others: Col
     inputs = tuple(dict.fromkeys([*ends, *(value for node in nodes for value in node.inputs if value not in made)]))
     saves = any(node.saves or (node.saves is None and not node.aliases) for node in nodes)
     pure = [each for node in nodes if (each := _without_write(node))]
-    bound = {each.symbol for each in bindings([*inputs, *made], set())}
-    if len(pure) < len(nodes) or any(not symbols_in(map_values(node.args, lambda _: None)) <= bound for node in nodes):
+    if len(pure) < len(nodes) or (saves and any(is_stale(value, written_at) for value in inputs)):
         return None
-    if saves and any(is_stale(value, written_at) for value in inputs):
-        return None
-    return Remnant(Graph("remnant", inputs, tuple(pure), (result,)), len(ends), saves)
+    read = symbols_in(map_values(node.args, lambda _: None) for node in nodes)
+    sizes = tuple(map(symbol, sorted(read - {each.symbol for each in bindings([*inputs, *made], set())})))
+    builder = Builder.like(graph)
+    numbers = (builder.value(ScalarType(int, size), size.text) for size in sizes)
+    return Remnant(Graph("remnant", (*inputs, *numbers), tuple(pure), (result,)), len(ends), saves, sizes)
 
 
 def _without_write(node: Node) -> Node | None:

@@ -47,6 +47,10 @@ def with_a_metric(out):
     return out.square().mean(), out, (out.softmax(1) * out.detach().sin()).square().sum()
 
 
+def times_the_batch(out):
+    return (loss := out.square().mean()), loss * out.shape[0]
+
+
 def through_a_written_view(out):
     first, table = out.square().mean(), out.new_zeros(3)
     table[1] = first
@@ -85,7 +89,7 @@ def gradients_between(results, net):
     return [attempt(result, other) for result in results for other in (*results, net[0].bias)]
 
 
-@pytest.mark.parametrize("results", [weighted_terms, summed_in_place, with_views, with_a_metric])
+@pytest.mark.parametrize("results", [weighted_terms, summed_in_place, with_views, with_a_metric, times_the_batch])
 def test_a_gradient_passes_between_results_where_nothing_was_freed(results):
     fast = follow(stepping_on(results), calls=5, rows=lambda call: 3 + call, after=gradients_between)
     assert "region.autograd" not in [node.op.name for node in sferic.graphs(fast)["finish"].walk()]
