@@ -276,7 +276,7 @@ def product_of(node: Node) -> Product | str:
 
     if len(batch) > 2 or columns.out not in (0, 1) or not out.tensor.is_dense:
         return "the layouts are too irregular"
-    if not all(known_at_least(axis.size, 1) for axis in (depth, columns, *batch)):
+    if rows.size == 0 or not all(known_at_least(axis.size, 1) for axis in (depth, columns, *batch)):
         return "an operand may be empty"
     fewest_results = 256 if known_at_least(FEW_ROWS, rows.size) else 1024
     if size_hint(depth.size) > _LONGEST_LONE_SUM and size_hint(out.tensor.numel) < fewest_results:

@@ -199,3 +199,7 @@ def test_the_bits_do_not_depend_on_the_threads(rows):
     finally:
         torch.set_num_threads(before)
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+def test_an_empty_batch_with_a_narrow_bias():
+    checked(F.linear, *(torch.zeros(each, dtype=torch.bfloat16) for each in ((0, 3), (4, 3), 4)))
