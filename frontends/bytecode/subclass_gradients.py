@@ -4,6 +4,7 @@ The graph can't derive these, so every op that makes one is recorded as it runs:
 `rules/torch_dispatch.py`, and here those of the engine itself, which seeds and sums them.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -22,12 +23,9 @@ class EngineWatch:
     """Records the engine's own ops on wrappers. It is off while the engine calls Python code."""
 
     def __init__(self, vm: Interpreter) -> None:
-        self.vm = vm
-        self._mode: BelowAutograd | None = None  # only while it is on, since the two hold each other
-
-    @property
-    def is_on(self) -> bool:
-        return self._mode is not None
+        self.is_on = False
+        # It is one object throughout, since the engine puts it back after each node.
+        self._mode = BelowAutograd(functools.partial(_record, vm))
 
     @contextmanager
     def switched(self, on: bool) -> Iterator[None]:
@@ -40,19 +38,21 @@ class EngineWatch:
 
     def _switch(self, on: bool) -> None:
         if on and not self.is_on:
-            (mode := BelowAutograd(self._run)).__enter__()
-            self._mode = mode
-        elif self._mode is not None and not on:
+            self._mode.__enter__()
+        elif self.is_on and not on:
             self._mode.__exit__()
-            self._mode = None
+        self.is_on = on
 
-    def _run(self, overload: Any, classes: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        recorder = self.vm.recorder
-        if overload is torch.ops.aten.detach.default and not recorder.knows(args[0]):  # it unpacks a saved result
-            return overload(*args, **kwargs)
-        # A wrapper's gradients may be plain.
-        is_sum = overload is torch.ops.aten.add.Tensor and all(map(recorder.knows, tensors_in(args)))
-        return recorder.record(overload, args, kwargs) if classes or is_sum else overload(*args, **kwargs)
+
+def _record(
+    vm: Interpreter, overload: Any, classes: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    recorder = vm.recorder
+    if overload is torch.ops.aten.detach.default and not recorder.knows(args[0]):  # it unpacks a saved result
+        return overload(*args, **kwargs)
+    # A wrapper's gradients may be plain.
+    is_sum = overload is torch.ops.aten.add.Tensor and all(map(recorder.knows, tensors_in(args)))
+    return recorder.record(overload, args, kwargs) if classes or is_sum else overload(*args, **kwargs)
 
 
 def saves_wrappers(context: CustomContext) -> bool:
