@@ -77,7 +77,7 @@ def trained(function, *examples, tolerance=2e-5):
     return fast
 
 
-def assert_packed_once(function, x, weight):
+def assert_packed_once(function, x, weight, tolerance=1e-5):
     """With `freeze=True`, `function(x, weight)` misses a write through `.data`, and sees any other."""
     weight = torch.nn.Parameter(weight)
     fast = sferic.compile(lambda x: function(x, weight), executors=["cpu"], strict=True, freeze=True)
@@ -85,8 +85,8 @@ def assert_packed_once(function, x, weight):
         fast(x)
         x = renewed(x)
         before = function(x, weight)
-        assert_near(served(fast, x), before)
+        assert_near(served(fast, x), before, tolerance)
         weight.data.mul_(2)
-        assert_near(served(fast, x), before)
+        assert_near(served(fast, x), before, tolerance)
         weight.neg_()
-        assert_near(served(fast, x), function(x, weight))
+        assert_near(served(fast, x), function(x, weight), tolerance)

@@ -6,6 +6,7 @@ This file is the library's part in each step of the `cpu` executor: `arrange`, `
 - `matmul.py`, `attention.py`, `convolution.py`, `pooling.py`, `resampling.py` and `recurrence.py` each turn a node into
   a C call, or say why torch should run it. `attention_few.py` does so for a step of decoding, and takes in the growth
   of its cache.
+- `products.py` describes a product's matrices, and `pairs.py` does so for dot products of narrow types.
 - `quantized.py` has the products with integer weights, and `grouped.py` those of a mixture of experts.
 - `volumes.py` rewrites a convolution in three dimensions as one in two.
 - `layout.py` makes convolutions channels-last, and `images.py` describes such tensors to kernels. `filters.py`

@@ -8,12 +8,13 @@
 // How many words further on the function's address stands, followed by its own arguments. It is 0 if there is no
 // function. So it is valid only where it lies, among a kernel's arguments, and not in a copy.
 typedef i64 block_function;
+typedef int block_code(const word *, float *, i64, i64, i64, i64, i64);
 
 // Row r of the block stands for `columns` elements of the tensor's memory, from the element `start + r * step` on.
 INLINE void run_block(const block_function *function, float *block, i64 stride, i64 start, i64 step, i64 rows,
                       i64 columns) {
   const word *words = (const word *)function + *function;
-  ((int (*)(const word *, float *, i64, i64, i64, i64, i64))words->p)(words, block, stride, start, step, rows, columns);
+  ((block_code *)words->p)(words, block, stride, start, step, rows, columns);
 }
 
 // A matrix of any strides.

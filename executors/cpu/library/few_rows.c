@@ -18,7 +18,7 @@ typedef struct {
 #define STREAMS 4   // columns of a transposed `b` that are read side by side
 #define TOGETHER 8  // and rows of any other `b`
 #define STEP (2 * LANES)
-#define AHEAD 512  // bytes; the hardware's own prefetching stops at each page
+#define AHEAD (64 * LANES)  // bytes; the hardware's own prefetching stops at each page
 #define A_FLOATS 16384
 #ifdef B_IS_READ
 #define PIECE 1024

@@ -27,8 +27,6 @@ typedef struct {
   i64 offset;
 } shift;
 
-typedef int block_code(const word *, float *, i64, i64, i64, i64, i64);
-
 static int shifted(const shift *s, float *block, i64 stride, i64 start, i64 step, i64 rows, i64 columns) {
   return ((block_code *)s->original->p)(s->original, block, stride, start + s->offset, step, rows, columns);
 }

@@ -5,6 +5,7 @@ from attrs import evolve
 
 from sferic.executors.cpu.library import matmul
 from sferic.executors.cpu.library.fused import Fused
+from sferic.executors.cpu.library.products import FEW_ROWS
 from sferic.executors.cpu.library.sources import c_call, nested
 from sferic.executors.cpu.native import CCall
 from sferic.ir.facts import known_at_least
@@ -31,13 +32,13 @@ def _lower(node: Node, fused: Fused) -> CCall | str:
         return "the lengths of the sums may differ, or the result is one row"
     if cuts_sum:
         few, many = None, _product(node, a.shape[0], _MANY)
-    elif known_at_least(matmul.FEW_ROWS, length):
-        few, many = None, _product(node, matmul.FEW_ROWS, a.shape[1])
+    elif known_at_least(FEW_ROWS, length):
+        few, many = None, _product(node, FEW_ROWS, a.shape[1])
     else:
-        few, many = (_product(node, rows, a.shape[1]) for rows in (matmul.FEW_ROWS, _MANY))
+        few, many = (_product(node, rows, a.shape[1]) for rows in (FEW_ROWS, _MANY))
     if isinstance(many, str):
         return many
-    calls = nested(few) if isinstance(few, CCall) else None, matmul.FEW_ROWS, nested(many)
+    calls = nested(few) if isinstance(few, CCall) else None, FEW_ROWS, nested(many)
     strides = a.strides[cuts_sum], b.strides[0], out.shape[-1] * (out.shape[1] if cuts_sum else 1)
     return c_call(
         "grouped", *calls, ends, *ends.shape, *ends.strides, length, cuts_sum, *strides, out, out.dtype.itemsize

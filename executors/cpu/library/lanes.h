@@ -5,17 +5,21 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef vf32 vec;
-typedef vf32 unaligned_vec __attribute__((aligned(4)));
+typedef vf32 unaligned_vec __attribute__((aligned(2)));  // a pair of bfloat16 may stand for a float
 
+#define FOUR_ALTERNATE(n) n, n + 2, n + 4, n + 6
 #if LANES == 16
 #define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#define EVERY_OTHER(n) FOUR_ALTERNATE(n), FOUR_ALTERNATE(n + 8), FOUR_ALTERNATE(n + 16), FOUR_ALTERNATE(n + 24)
 #elif LANES == 8
 #define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#define EVERY_OTHER(n) FOUR_ALTERNATE(n), FOUR_ALTERNATE(n + 8)
 #else
 #define LOW_HALVES 0, 4, 1, 5
 #define HIGH_HALVES 2, 6, 3, 7
+#define EVERY_OTHER FOUR_ALTERNATE
 #endif
 
 #ifdef __clang__

@@ -2,11 +2,20 @@
 #include "panels.h"
 #include "storage.h"
 
-#ifndef PAIRS
-typedef float number;
+// Built for pairs, each element of `a` and `b` is two terms of the sum. Packing only moves their bits.
+#if defined(BFLOAT16_PAIRS)
+typedef i32 number __attribute__((aligned(2)));
 INLINE vec plus(vec x, vec y) { return x + y; }
-INLINE vec plus_product(vec sum, number x, vec y) { return sum + x * y; }
-#else  // each element of `a` and `b` is two int16, and each of `c` an int32. Packing only moves their bits
+INLINE vec plus_product(vec sum, number x, vec y) {
+#if defined(AVX512) && defined(__AVX512BF16__)
+  __asm__("vdpbf16ps %1, %2, %0" : "+v"(sum) : "v"(splat_i32(x)), "v"(y));
+  return sum;
+#else
+  const vu32 xs = (vu32)splat_i32(x), ys = (vu32)y;
+  return sum + (vec)(xs & 0xffff0000) * (vec)(ys & 0xffff0000) + (vec)(xs << 16) * (vec)(ys << 16);
+#endif
+}
+#elif defined(INT8_PAIRS)  // which are widened to int16. Each element of `c` is an int32
 typedef i32 number;
 INLINE vec plus(vec x, vec y) { return (vec)((vi32)x + (vi32)y); }
 INLINE vec plus_product(vec sum, number x, vec y) {
@@ -18,6 +27,10 @@ INLINE vec plus_product(vec sum, number x, vec y) {
   return plus(sum, (vec)((i16)x * fit_i16((vi32)y) + (x >> 16) * ((vi32)y >> 16)));
 #endif
 }
+#else
+typedef float number;
+INLINE vec plus(vec x, vec y) { return x + y; }
+INLINE vec plus_product(vec sum, number x, vec y) { return sum + x * y; }
 #endif
 
 // These spell out each row `r` and vector `v`. A loop would be unrolled too late for gcc to keep a tile in registers.
@@ -40,7 +53,7 @@ INLINE vec plus_product(vec sum, number x, vec y) {
 #define ACCUMULATE()                                                                    \
   {                                                                                     \
     vec row[TILE_VECTORS];                                                              \
-    EACH_VECTOR(row[v] = kept_in_register(load(b + v * LANES)))                              \
+    EACH_VECTOR(row[v] = kept_in_register(load(b + v * LANES)))                         \
     EACH_VECTOR(if (v * LANES % 32 == 0) __builtin_prefetch(b + 4 * PANEL + v * LANES)) \
     EACH_ROW(const number x = ((const number *)a[r])[at];                               \
              EACH_VECTOR(sums[r][v] = plus_product(sums[r][v], x, row[v])))             \

@@ -5,27 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from attrs import evolve
 
-from sferic.executors.cpu.library import matmul
+from sferic.executors.cpu.library import matmul, pairs
 from sferic.executors.cpu.library.fused import Fused
+from sferic.executors.cpu.library.products import product_of
 from sferic.executors.cpu.library.sources import (
     FLOATS,
     LANES,
-    BlockFunction,
     c_call,
     has_matrix_instructions,
     has_wide_vectors,
     streaming,
-    unit,
 )
 from sferic.executors.cpu.native import CCall, Scratch, constant
-from sferic.executors.fusion.indices import exact_quotient
 from sferic.ir.facts import known_at_least
 from sferic.ir.graph import Node
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops.terms import Term, cast, narrow, reshape, term, where
-from sferic.ir.sizes import Dim, minimum
+from sferic.ir.sizes import minimum
 from sferic.ir.values import Value
 
 INTEGER_PRODUCT = "aten._int_mm.default"
@@ -100,23 +97,9 @@ def lower_integer_product(node: Node, fused: Fused) -> CCall | str:
     """The tile of matmul.c, built for pairs of int16. It sums in int32, so the result is exact."""
     if not has_wide_vectors() or has_matrix_instructions(torch.int8):
         return "torch's library is tuned for this processor"
-    product = matmul.product_of(node)
+    product = product_of(node)
     if isinstance(product, str):
         return product
-    rows, columns, depth = product.rows, product.columns, product.depth
-    if (pairs := exact_quotient(depth.size, 2)) is None or any(x.dtype != torch.int8 for x in node.args):
+    if not pairs.has_even_depth(product) or any(x.dtype != torch.int8 for x in node.args):
         return "the sum may have an odd length, or an operand is unsigned"
-    a_row, a_depth, read_a = _in_pairs(product.a, rows.a, depth.a)
-    b_column, b_depth, read_b = _in_pairs(product.b, columns.b, depth.b)
-    depth = depth._replace(size=pairs, a=a_depth, b=b_depth)
-    product = evolve(product, rows=rows._replace(a=a_row), columns=columns._replace(b=b_column), depth=depth)
-    panels = evolve(unit("panels"), flags=(*unit("panels").flags, "-DPAIRS"))
-    finish = fused.epilogue() if fused.has_tail else None
-    return matmul.tiled(product, fused, (None, product.b, None), (read_a, read_b, finish), 2, panels)
-
-
-def _in_pairs(x: Value, across: Dim, along: Dim) -> tuple[Dim, Dim, BlockFunction]:
-    """An operand's strides across the sum and along it, as pairs.c counts them, and its reader."""
-    if along == 1 and (halved := exact_quotient(across, 2)) is not None:
-        return halved, 1, BlockFunction(unit("pairs"), (x, 2, 1))
-    return across, 2 * along, BlockFunction(unit("pairs"), (x, 1, along))
+    return matmul.tiled(pairs.of_int8(product), fused, None, fused.epilogue() if fused.has_tail else None)

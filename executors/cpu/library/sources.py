@@ -21,9 +21,7 @@ PANEL = constant("panels.h", "MOST_TILE_VECTORS") * LANES
 # The loops are already unrolled and vectorised, so -O1 runs as fast as -O2 and builds in half the time. With gcc, fused
 # multiply-adds need the second flag.
 _FLAGS = ("-O1", "-fexpensive-optimizations", "-falign-loops=32", "-ffp-contract=fast")
-_INSTRUCTIONS = {
-    "avx512_bf16": torch.bfloat16, "amx_bf16": torch.bfloat16, "amx_fp16": torch.float16, "avx512_vnni": torch.int8,
-}  # fmt: skip
+_INSTRUCTIONS = {torch.bfloat16: {"avx512_bf16", "amx_bf16"}, torch.float16: {"amx_fp16"}, torch.int8: {"avx512_vnni"}}
 _STREAMED = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.int8: "i8", torch.uint8: "u8"}
 
 
@@ -78,10 +76,14 @@ def has_wide_vectors() -> bool:
 
 def has_matrix_instructions(dtype: torch.dtype) -> bool:
     """Whether the processor multiplies this dtype as it is, so that oneDNN beats any kernel that widens it."""
-    return dtype in _native_dtypes() and torch.backends.mkldnn.is_available()
+    return bool(_INSTRUCTIONS.get(dtype, set()) & _processor_flags()) and torch.backends.mkldnn.is_available()
+
+
+def has_dot_products(dtype: torch.dtype) -> bool:
+    """Whether the processor's fastest way to multiply this dtype is in pairs, in vectors, as the tile can."""
+    return dtype == torch.bfloat16 and _INSTRUCTIONS[dtype] & _processor_flags() == {"avx512_bf16"}
 
 
 @functools.cache
-def _native_dtypes() -> frozenset[torch.dtype]:
-    flags = cpu_description().split() if torch.backends.cpu.get_cpu_capability() == "AVX512" else []
-    return frozenset(_INSTRUCTIONS[flag] for flag in flags if flag in _INSTRUCTIONS)
+def _processor_flags() -> frozenset[str]:
+    return frozenset(cpu_description().split() if torch.backends.cpu.get_cpu_capability() == "AVX512" else ())

@@ -26,4 +26,10 @@ def poisoned_arenas(monkeypatch):
 @pytest.fixture
 def no_matrix_instructions(monkeypatch):
     """Has the library take narrow products even where the processor would run oneDNN's faster."""
-    monkeypatch.setattr("sferic.executors.cpu.library.sources._native_dtypes", frozenset)
+    monkeypatch.setattr("sferic.executors.cpu.library.sources._processor_flags", frozenset)
+
+
+@pytest.fixture
+def dot_products(monkeypatch):
+    """Has the library multiply bfloat16 in pairs. A processor without that instruction runs its portable form."""
+    monkeypatch.setattr("sferic.executors.cpu.library.sources._processor_flags", lambda: {"avx512_bf16"})

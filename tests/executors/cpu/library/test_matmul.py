@@ -121,10 +121,10 @@ class TestNarrowFloats:
         self.check(F.linear, dtype, randn(1600, 260, dtype=dtype), randn(530, 260, dtype=dtype))
 
 
-def test_a_processor_that_multiplies_bfloat16_keeps_it(monkeypatch):
-    monkeypatch.setattr(sources, "_native_dtypes", lambda: {torch.bfloat16})
-    fast = compiled(torch.mm, randn(20, 8).bfloat16(), randn(8, 8).bfloat16())
-    fast(randn(20, 8).bfloat16(), randn(8, 8).bfloat16())
+def test_a_processor_with_a_matrix_unit_keeps_bfloat16(monkeypatch):
+    monkeypatch.setattr(sources, "_processor_flags", lambda: {"avx512_bf16", "amx_bf16"})
+    fast = compiled(torch.mm, randn(20, 32).bfloat16(), randn(32, 32).bfloat16())
+    fast(randn(20, 32).bfloat16(), randn(32, 32).bfloat16())
     assert not library_ops(fast)
 
 
