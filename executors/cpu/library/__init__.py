@@ -89,6 +89,7 @@ _PACKINGS: dict[str, Callable[[Node], Packing | None]] = {
 # The other kernels are for float32.
 _CHECKS_DTYPES = {
     *_EXPANSIONS,
+    *convolution.OPS,
     *pooling.RULES,
     *resampling.RULES,
     *grouped.RULES,

@@ -12,8 +12,7 @@ from sferic.executors.cpu.library.sources import (
     LANES,
     PANEL,
     c_call,
-    has_dot_products,
-    has_matrix_instructions,
+    has_matrix_unit,
     has_wide_vectors,
     unit,
 )
@@ -57,8 +56,7 @@ def lower(node: Node, fused: Fused) -> CCall | str:
         return f"it has no kernel for {query.dtype}"
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
         return f"it has no kernel for a mask of {mask.dtype}"
-    has_matrix_unit = has_matrix_instructions(query.dtype) and not has_dot_products(query.dtype)
-    if not has_wide_vectors() or has_matrix_unit:
+    if not has_wide_vectors() or has_matrix_unit(query.dtype):
         return "torch's library is tuned for this processor"
     # Backward subtracts forward's logsumexp from the scores, so both must round them alike: they go to one library.
     is_starved = isinstance(batch, int) and batch * key_heads < min(torch.get_num_threads(), batch * heads)

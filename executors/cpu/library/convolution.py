@@ -3,6 +3,7 @@
 import torch
 from attrs import evolve
 
+from sferic.executors.cpu.library import pairs
 from sferic.executors.cpu.library import weight_gradient as gradient_kernel
 from sferic.executors.cpu.library.filters import POINTS, Filters, tiles_of
 from sferic.executors.cpu.library.fused import Fused
@@ -11,6 +12,7 @@ from sferic.executors.cpu.library.images import (
     has_adjacent_channels,
     images,
     images_of,
+    in_pairs,
     is_channels_last,
 )
 from sferic.executors.cpu.library.sources import (
@@ -18,7 +20,7 @@ from sferic.executors.cpu.library.sources import (
     PANEL,
     Packing,
     c_call,
-    has_matrix_instructions,
+    has_matrix_unit,
     has_wide_vectors,
     unit,
 )
@@ -57,7 +59,7 @@ def _settings(node: Node) -> Convolution | str:
     given = Convolution(*node.args[4:10]) if is_backward else CONVOLUTIONS[node.op.name](*node.args[3:])
     if x.device.type != "cpu" or x.dtype not in (torch.float32, *HALVES):
         return f"it has no kernels for {x.dtype} on {x.device}"
-    if not has_wide_vectors() or has_matrix_instructions(x.dtype):
+    if not has_wide_vectors() or has_matrix_unit(x.dtype):
         return "torch's library is tuned for this processor"
     if x.ndim != weight.ndim or x.ndim not in (3, 4):
         return "it has no batch, or three dimensions"
@@ -79,7 +81,14 @@ def _settings(node: Node) -> Convolution | str:
     return full
 
 
-# Forms. The kernels compute in float32, and each gradient by itself.
+def _paired_filters(node: Node) -> Filters | None:
+    """Those of one of OPS, if it is multiplied in pairs."""
+    settings = _settings(node) if node.op.name in OPS else None
+    filters = Filters.of(node.args[1], settings) if isinstance(settings, Convolution) else None
+    return filters if filters and filters.are_paired else None
+
+
+# Forms. The kernels take float32 or pairs of bfloat16, and compute each gradient by itself.
 
 
 def in_kernel_forms(graph: Graph) -> Graph:
@@ -105,7 +114,7 @@ def in_kernel_forms(graph: Graph) -> Graph:
             builder.source = node.source
             if node.op == _BACKWARD and takes(node):
                 _emit_gradients(node, final(node.outputs[1]))
-            elif node.op.name in OPS and node.output.dtype in HALVES and takes(node):
+            elif node.op.name in OPS and node.output.dtype in HALVES and takes(node) and not _paired_filters(node):
                 wide = [x and cast(x, torch.float32) for x in node.args[:3]]
                 _define(node.output, Op(node.op.name)(*wide, *node.args[3:]))
             elif position not in dropped:
@@ -134,7 +143,8 @@ def _emit_gradients(node: Node, by_weight: Value) -> None:
         extra = [0] * len(extra) if settings.transposed else extra
         reverse = settings._replace(transposed=not settings.transposed, output_padding=tuple(extra))
         # The type rule couldn't always prove these sizes from symbolic ones.
-        args, kind = (wide, cast(weight, torch.float32), None, *reverse), evolve(by_input.tensor, dtype=torch.float32)
+        operands = (grad, weight) if Filters.of(weight, reverse).are_paired else (wide, cast(weight, torch.float32))
+        args, kind = (*operands, None, *reverse), evolve(by_input.tensor, dtype=operands[0].dtype)
         _define(by_input, active_builder().emit_typed(aten.convolution.default, args, [kind]).output)
 
 
@@ -150,6 +160,9 @@ def _define(value: Value, result: Value, exactly: bool = False) -> None:
 
 def operand_layouts(node: Node) -> dict[int, tuple[Dim, ...]]:
     """By position, the strides of the copies that one of RULES' nodes needs of its operands."""
+    if filters := _paired_filters(node):
+        layouts = channels_last(node.args[0].shape), dense_strides(filters.weight.shape, filters.paired_order)
+        return {at: strides for at, strides in enumerate(layouts) if not node.args[at].tensor.has_strides(strides)}
     count = 2 if node.op == weight_gradient else 1
     wanted = {at: channels_last(x.shape) for at, x in enumerate(node.args[:count]) if not has_adjacent_channels(x)}
     if count == 1 and not (node.args[1].tensor.is_contiguous or is_channels_last(node.args[1])):
@@ -170,9 +183,14 @@ def _lower(node: Node, fused: Fused) -> CCall | str:
     def add_bias(sums: Value) -> Value:
         return (Term(sums) + term(reshape(bias, along(1, out.shape[1], out.ndim)))).value
 
-    filters = Filters.of(weight, settings)
-    words = [unit("panels"), fused.epilogue(bias and add_bias), *images_of(x)]
-    words += [*images(None, out.shape, channels_last(out.shape)), *filters.words(), settings.transposed]
+    filters, panels, read = Filters.of(weight, settings), unit("panels"), x
+    if filters.are_paired:
+        filters, panels = filters.in_pairs(), pairs.panels("BFLOAT16_PAIRS")
+        read = in_pairs(x, (0, *range(2, x.ndim), 1))
+    elif x.dtype != torch.float32:
+        return f"its kernels for these filters are for float32, not {x.dtype}"
+    words = [panels, fused.epilogue(bias and add_bias), x, *images_of(read)[1:]]
+    words += [*images(None, out.shape, channels_last(out.shape)), weight, *filters.words()[1:], settings.transposed]
     own = _BAND * (_MOST_COLUMNS + 16) + max(_BLOCK_FLOATS, filters.taps * filters.channels * PANEL)
     if not filters.suit_winograd(x, out, _FEWEST_TO_TRANSFORM):
         depthwise = unit("depthwise") if filters.is_depthwise else None
@@ -194,6 +212,7 @@ def packing(node: Node) -> Packing | None:
     settings, (x, weight) = _settings(node), node.args[:2]
     assert isinstance(settings, Convolution)
     layout, filters = f"{settings.groups} {settings.transposed}", Filters.of(weight, settings)
+    filters = filters.in_pairs() if filters.are_paired else filters
     if filters.suit_winograd(x, node.output, _FEWEST_TO_TRANSFORM):
         return Packing(weight, f"winograd {layout}", _transformed_floats(filters))
     return Packing(weight, f"convolution {layout}", filters.panels * filters.taps * filters.channels * PANEL)

@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
+import torch
 from attrs import frozen
 
-from sferic.executors.cpu.library.images import images, regular_strides, windows
-from sferic.executors.cpu.library.sources import LANES, PANEL
+from sferic.executors.cpu.library.images import images, in_pairs, regular_strides, windows
+from sferic.executors.cpu.library.sources import LANES, PANEL, has_dot_products
 from sferic.executors.cpu.native import constant
 from sferic.ir.ops.layouts import ceil_div
 from sferic.ir.ops.windows import Convolution
@@ -44,6 +45,20 @@ class Filters:
     def panels(self) -> int:
         return self.groups * math.ceil(self.count / PANEL)
 
+    @property
+    def are_paired(self) -> bool:
+        """Whether the kernel multiplies neighbouring channels in pairs. Other narrow filters are widened first."""
+        return has_dot_products(self.weight.dtype) and self.channels % 2 == 0
+
+    @property
+    def paired_order(self) -> tuple[int, ...]:
+        """The order of the weight's axes in which those pairs lie together."""
+        taps = range(2, self.weight.ndim)
+        return (1, *taps, 0) if self.settings.transposed else (0, *taps, 1)
+
+    def in_pairs(self) -> "Filters":
+        return Filters.of(in_pairs(self.weight, self.paired_order), self.settings)
+
     def words(self) -> list[Any]:
         """The first group as images, the number of groups and their stride, and the two windows."""
         shape, (outer, inner, *taps) = self.weight.shape, regular_strides(self.weight)
@@ -55,7 +70,7 @@ class Filters:
         """`fewest` is for the channels and the filters of a group."""
         if self.weight.shape[2:] != (3, 3) or {*self.settings.stride, *self.settings.dilation} != {1}:
             return False
-        if self.channels % LANES or min(self.channels, self.count) < fewest:
+        if self.weight.dtype != torch.float32 or self.channels % LANES or min(self.channels, self.count) < fewest:
             return False
         # The direct kernel skips the padding, which is much of a small image.
         sides = zip(x.shape[2:], out.shape[2:], strict=True)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from attrs import evolve
+
 from sferic.ir.sizes import Dim
 from sferic.ir.types import dense_strides
 from sferic.ir.values import Value
@@ -39,6 +41,12 @@ def images(x: Value | None, shape: Sequence[Dim], strides: Sequence[Dim]) -> lis
 
 def images_of(x: Value) -> list[Any]:
     return images(x, x.shape, regular_strides(x))
+
+
+def in_pairs(x: Value, order: Sequence[int]) -> Value:
+    """A tensor that is dense in this order of axes, with each two neighbours counted as one element."""
+    shape = tuple(size // 2 if axis == order[-1] else size for axis, size in enumerate(x.shape))
+    return Value(x.name, evolve(x.tensor, shape=shape, strides=dense_strides(shape, order)))
 
 
 def windows(*settings: Sequence[Dim]) -> list[Dim]:

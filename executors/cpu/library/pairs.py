@@ -61,13 +61,13 @@ def of_bfloat16(product: Product, fused: Fused) -> TileInputs:
 
     a, b = fused.stored(product.a), fused.stored(product.b)
     b_bytes = 2 * b.dtype.itemsize if b else 0
-    return TileInputs(halved(product), _panels("BFLOAT16_PAIRS"), (a, b), (reader("a"), reader("b")), b_bytes)
+    return TileInputs(halved(product), panels("BFLOAT16_PAIRS"), (a, b), (reader("a"), reader("b")), b_bytes)
 
 
 def of_int8(product: Product) -> TileInputs:
     read_a = BlockFunction(unit("int8_pairs"), (product.a, *_spacing(product, "a")))
     read_b = BlockFunction(unit("int8_pairs"), (product.b, *_spacing(product, "b")))
-    return TileInputs(halved(product), _panels("INT8_PAIRS"), (None, product.b), (read_a, read_b), 2)
+    return TileInputs(halved(product), panels("INT8_PAIRS"), (None, product.b), (read_a, read_b), 2)
 
 
 def _half(even: Dim) -> Dim:
@@ -81,5 +81,5 @@ def _spacing(product: Product, operand: Operand) -> tuple[Dim, Dim]:
     return 2 if lie_together(product, operand) else 1, getattr(product.depth, operand)
 
 
-def _panels(define: str) -> TranslationUnit:
+def panels(define: Literal["BFLOAT16_PAIRS", "INT8_PAIRS"]) -> TranslationUnit:
     return evolve(unit("panels"), flags=(*unit("panels").flags, f"-D{define}"))

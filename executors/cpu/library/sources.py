@@ -79,6 +79,11 @@ def has_matrix_instructions(dtype: torch.dtype) -> bool:
     return bool(_INSTRUCTIONS.get(dtype, set()) & _processor_flags()) and torch.backends.mkldnn.is_available()
 
 
+def has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Whether it does so in a way that the tile can't, so that oneDNN beats it however the operands lie."""
+    return has_matrix_instructions(dtype) and not has_dot_products(dtype)
+
+
 def has_dot_products(dtype: torch.dtype) -> bool:
     """Whether the processor's fastest way to multiply this dtype is in pairs, in vectors, as the tile can."""
     return dtype == torch.bfloat16 and _INSTRUCTIONS[dtype] & _processor_flags() == {"avx512_bf16"}

@@ -9,7 +9,7 @@ from torch import randn
 from torch.testing import assert_close
 
 import sferic
-from sferic.executors.cpu.library.sources import has_matrix_instructions
+from sferic.executors.cpu.library.sources import has_matrix_unit
 from tests.support.cpu_kernels import (
     assert_matches,
     assert_near,
@@ -20,8 +20,10 @@ from tests.support.cpu_kernels import (
     final_graph,
     library_marks,
     library_ops,
+    renewed,
     trained,
 )
+from tests.support.eager import served
 
 pytestmark = library_marks
 
@@ -102,18 +104,50 @@ def test_a_weights_gradient_is_exact_for_whole_numbers_and_where_no_gradient_arr
 def test_narrow_floats_are_summed_in_float32(dtype):
     function, *operands = case("grouped")
     operands = [each.to(dtype).requires_grad_() for each in (*operands, randn(72))]
-    assert len(library_ops(trained(function, *operands, tolerance=2 * torch.finfo(dtype).eps))) == 3 * is_widened(dtype)
+    assert len(library_ops(trained(function, *operands, tolerance=2 * torch.finfo(dtype).eps))) == 3 * is_taken(dtype)
 
 
 def test_autocast():
     convolve, x, weight = case("1-D")
     function = torch.autocast("cpu")(lambda x, weight: convolve(x, weight).tanh())
     fast = trained(function, x, (weight / 8).requires_grad_(), tolerance=0.03)
-    assert len(library_ops(fast)) == 2 * is_widened(torch.bfloat16)
+    assert len(library_ops(fast)) == 2 * is_taken(torch.bfloat16)
 
 
-def is_widened(dtype):
-    return not has_matrix_instructions(dtype)
+def is_taken(dtype):
+    return not has_matrix_unit(dtype)
+
+
+@pytest.mark.usefixtures("dot_products")
+class TestPairsOfBfloat16:
+    STEP = torch.finfo(torch.bfloat16).eps
+
+    @pytest.mark.parametrize("name", CASES)
+    @pytest.mark.parametrize("layout", [torch.clone, last])
+    def test_a_result_is_within_one_rounding(self, name, layout):
+        function, x, weight = case(name)
+        args = [layout(x).bfloat16(), layout(weight).bfloat16(), randn(function(x, weight).shape[1]).bfloat16()]
+        fast, args = compiled(function, *args), [renewed(each) for each in args]
+        exact = function(*(each.double() for each in args))
+        assert_close(served(fast, *args).double(), exact, rtol=0.51 * self.STEP, atol=1e-4)
+        assert len(library_ops(fast)) == 1
+
+    @pytest.mark.parametrize("name", ["a stem", "deep", "grouped", "1-D", "transposed with gaps", "many groups"])
+    def test_gradients(self, name):
+        function, *operands = case(name)
+        operands = [each.bfloat16().requires_grad_() for each in operands]
+        assert len(library_ops(trained(function, *operands, tolerance=2 * self.STEP))) == 3
+
+    def test_images_of_any_size_are_read_as_they_are(self):
+        function, _, weight = case("deep")
+        weight = last(weight).bfloat16()
+        fast = compiled(function, last(randn(2, 150, 6, 7)).bfloat16(), weight, dynamic={0: [0, 2, 3]})
+        assert_matches(fast, function, last(randn(3, 150, 9, 12)).bfloat16(), weight, tolerance=self.STEP)
+        assert not [node for node in final_graph(fast).walk() if node.op.name == "region.fusion"]
+
+    def test_a_frozen_weight_is_packed_once(self):
+        function, x, weight = case("grouped")
+        assert_packed_once(function, last(x).bfloat16(), weight.bfloat16(), tolerance=self.STEP)
 
 
 def test_a_weights_gradient_has_the_same_bits_on_any_number_of_threads():
