@@ -127,7 +127,7 @@ def vector_expression(op: str, operands: Sequence[CValue]) -> str | None:
     if op in _OPERATORS:  # C spreads a scalar operand by itself
         return _OPERATORS[op].format(*(term.vector if term.dtype == torch.bool else term.text for term in operands))
     if op == "where" and not operands[0].is_vector:
-        return SCALAR[op].format(operands[0].text, operands[1].vector, operands[2].vector)
+        return SCALAR[op].format(f"choice({operands[0].text})", operands[1].vector, operands[2].vector)
     template = VECTOR[held].get(op)
     return template and template.format(*(term.vector for term in operands), t=held)
 

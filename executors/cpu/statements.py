@@ -278,7 +278,10 @@ class CFunctionBody:
             expression = f"read_alternate_f32({address}, {self.count})"
         else:
             expression = f"load_{kind.name}({address}, {self.stride(self.vector, stride)}, {self.count})"
-        return _definition(result, f"{guard.text} ? {expression} : ({result.c_type}){{0}}" if guard else expression)
+        if guard:
+            condition = f"choice({guard.text})" if result.is_vector else guard.text
+            expression = f"{condition} ? {expression} : ({result.c_type}){{0}}"
+        return _definition(result, expression)
 
     def _load_by_lane(self, step: Load, result: CValue, guard: CValue | None) -> list[str]:
         kind, lanes = TYPES[step.dtype], f"{result.text}_lanes"

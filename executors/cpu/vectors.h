@@ -70,6 +70,12 @@ INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 floor_divide(i64 a, i64 b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 INLINE i64 floor_modulo(i64 a, i64 b) { return a - floor_divide(a, b) * b; }
 
+// A number that chooses between vectors. With AVX-512, gcc 12 crashes if it can see that this is a test of a sign.
+INLINE i32 choice(i32 condition) {
+  __asm__("" : "+r"(condition));
+  return condition;
+}
+
 // The mask of the first `count` lanes, for any count.
 INLINE vi32 first_lanes(i64 count) { return LANE_NUMBERS < (i32)most(least(count, LANES), 0); }
 

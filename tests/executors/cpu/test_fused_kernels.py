@@ -9,6 +9,7 @@ import sferic.testing
 from sferic.executors import cpu
 from sferic.executors.cpu import fusion_call
 from sferic.testing import CASES, Case, check
+from tests.support.eager import follow_eager
 from tests.support.primitive_programs import check_program
 
 # Large enough for threads, several chunks, and ragged last blocks.
@@ -104,3 +105,9 @@ def test_without_a_compiler_torch_runs_the_graph(monkeypatch, tmp_path):
         for x in torch.randn(3, 5):
             torch.testing.assert_close(compiled(x.clone()), x.exp() + 1)
     assert (len(caught), sferic.stats(compiled).hits) == (1, 2)
+
+
+def test_a_row_is_kept_or_zeroed_by_the_sign_of_its_index():
+    """With AVX-512, gcc 12 crashed on this."""
+    calls = [torch.randn(m, n, k).permute(2, 1, 0) for k, n, m in [(3, 2, 6), (6, 19, 1), (37, 7, 1)]]
+    follow_eager(lambda x: x.tril_(), calls, executors=[cpu], strict=True)
