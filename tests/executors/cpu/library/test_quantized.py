@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import randn
 
-from tests.support.cpu_kernels import assert_matches, checked, compiled, final_graph, library_marks, library_ops
+from tests.support.cpu_kernels import checked, compiled, final_graph, library_marks, library_ops
 from tests.support.eager import served
 
 pytestmark = [*library_marks, pytest.mark.usefixtures("no_matrix_instructions")]
@@ -67,5 +67,7 @@ def test_int8_by_int8_is_scaled_as_it_is_stored():
 
     fast = compiled(layer, int8(20, 64), int8(40, 64), randn(40), dynamic={0: [0]})
     for rows in (2, 33):
-        assert_matches(fast, layer, int8(rows, 64), int8(40, 64), randn(40))
+        x, weight, scales = int8(rows, 64), int8(40, 64), randn(40)
+        # Eager is no reference: its sums saturate if oneDNN is held to AVX2 on a processor with VNNI.
+        assert torch.equal(served(fast, x, weight, scales), (x.long() @ weight.long().T).float() * scales)
     assert "mul" in library_ops(fast)[0]
