@@ -135,6 +135,7 @@ class Segment:
     def __init__(self, split: SplitCode, frame: Frame, start: int) -> None:
         self.split, self.start = split, start
         self.globals, self.builtins = frame.globals, frame.builtins
+        self.keywords = frame.keywords  # it may start at a call whose keywords a barrier has named
         reach, slots, names = split.reach(start), split.code.slots, split.code.native.co_names
         reads = {slot for name, slot in reach if name in _READING}
         if not _FRAME_READERS.isdisjoint(names):
@@ -157,7 +158,7 @@ class Segment:
         frame = Frame(code, [_UNREAD] * len(code.slots), self.globals, self.builtins)
         for slot, value in zip(self.reads, values, strict=False):
             frame.locals[slot] = value
-        frame.stack, frame.next = list(values[len(self.reads) :]), self.start
+        frame.stack, frame.next, frame.keywords = list(values[len(self.reads) :]), self.start, self.keywords
         return frame
 
     def apply(self, frame: Frame, result: tuple[Any, ...]) -> None:

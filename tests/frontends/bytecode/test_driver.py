@@ -180,6 +180,21 @@ def test_a_value_that_only_passes_between_opaque_calls_may_change_on_every_call(
     assert log.getvalue().endswith(zlib.compress(b"last"))
 
 
+def test_a_segment_that_starts_at_a_call_has_its_keywords():
+    log = io.BytesIO()
+
+    def function(x, key):
+        packed = zlib.compress(key)
+        y = x.std(correction=0)  # as `x.std(0)`, it would be another op
+        log.write(packed)
+        return y
+
+    fast, x = without_kernels(function), torch.randn(2, 3)
+    for number in range(8):
+        fast(x, bytes([number]))
+    assert_same(served(fast, x, b"last"), x.std(correction=0))
+
+
 def test_a_function_and_an_exception_live_whole_across_an_opaque_call():
     def function(x):
         def inner(a: int):
