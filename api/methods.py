@@ -19,6 +19,7 @@ from sferic.frontends._torch.compiler import dynamo_frame_callback, is_eager_for
 from sferic.frontends.bytecode import calls
 from sferic.ir._torch import missing_names, skip_dynamo, skip_dynamo_recursively
 from sferic.options import is_disabled
+from sferic.own_type import with_exact_type
 from sferic.report import Report
 
 if TYPE_CHECKING:
@@ -87,7 +88,9 @@ class _Method:
         return MethodType(last[1], module)
 
 
-def _serving(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+def _serving(real: Any, name: str) -> Callable[..., Any]:
+    function = with_exact_type(real)
+
     def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not hasattr(type(module), "__sferic_state__"):
             return function(module, *args, **kwargs)
@@ -96,7 +99,7 @@ def _serving(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     def generator(module: Any, /, *args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         return (yield from _Resumed(function(module, *args, **kwargs), module, name))
 
-    return functools.update_wrapper(generator if inspect.isgeneratorfunction(function) else method, function)
+    return functools.update_wrapper(generator if inspect.isgeneratorfunction(real) else method, function)
 
 
 skip_dynamo(_serving(lambda: None, ""))  # this marks the code, which every such function shares

@@ -15,6 +15,30 @@ import sferic
 from tests.support.eager import served, without_kernels
 
 
+class Exact(nn.Linear):
+    def scaled(self, x):
+        return self(x) * (2 if type(self) is Exact else 0)
+
+    def kept(self):
+        kind = type(self)
+        return self if nn.Module is not kind and Exact is kind else None
+
+    def named(self, x):
+        return self(x), getattr(type(self), "named", None) is Exact.named
+
+
+def test_a_method_that_tests_its_exact_type_gets_eagers_answer():
+    model, x = Exact(2, 2), torch.randn(2)
+    fast = without_kernels(model)
+    assert_close(fast.scaled(x), model.scaled(x))
+    assert fast.kept() is fast
+    outer = without_kernels(lambda x: fast.scaled(x))
+    outer(x)
+    assert_close(served(outer, x + 1), model.scaled(x + 1))
+    hits = [fast.named(x)[1] and sferic.stats(fast).hits for _ in range(2)]
+    assert hits[1] == hits[0] + 1  # any other use of the type leaves `self(x)` compiled
+
+
 class Autoencoder(nn.Module):
     def __init__(self):
         super().__init__()
