@@ -9,6 +9,11 @@ from types import FrameType
 
 __all__ = ["CheckFailed", "IRError", "SfericError", "SfericWarning", "Undecided"]
 
+ALREADY_FREED = (
+    "Trying to backward through the graph a second time, but what it saved was freed by the first. "
+    "Specify retain_graph=True in the first call of backward() or autograd.grad()."
+)
+
 
 class SfericError(Exception):
     """Sferic can't do what was asked."""

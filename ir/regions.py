@@ -290,10 +290,11 @@ class TapePiece(Piece):
     tape: int
     returned: tuple[int, ...] = ()  # the positions of the results that the op saves and the function returns
     is_overwritten: bool = False  # the function writes to a tensor that the op has saved, so backward raises
+    arguments: tuple[int | None, ...] = ()  # for each tensor that the op takes, the output that it is, if it is saved
 
     @property
     def slots(self) -> tuple[int | None, ...]:
-        return (*self.edges, *self.results, self.tape)
+        return (*self.edges, *self.results, self.tape, *self.arguments)
 
 
 @frozen

@@ -31,6 +31,7 @@ class ExposedTensor:
     is_written: bool  # it is an input, and was saved after the function had written to it
     overlaps: tuple[int, ...] = ()  # the other inputs in its storage, whose version counter it may share
     is_written_anew: bool = False  # the function gives it other data and writes to that, which advances its version too
+    is_view: bool = False  # it is the output as it is returned, and not the tensor that owns that output's memory
 
     @property
     def is_saveable(self) -> bool:

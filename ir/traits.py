@@ -89,6 +89,7 @@ has_sparse_gradient = Trait()
 differs_from_parts = Trait()  # its gradient is not that of its decomposition
 has_backward_op = Trait()  # torch computes its gradient in one op, whose own gradient reads all its operands again
 inexact_at_third_order = Trait()  # torch's third derivative is not the true one, so only torch's formulas give it
+formula_follows_data = Trait()  # torch picks its gradient's formula by the data, and so what that depends on
 follows_precision = {kind: Trait() for kind in ("matmul", "conv", "rnn")}  # torch's switch for TF32 or bfloat16
 
 # How it depends on memory.

@@ -17,8 +17,11 @@ from sferic.ir.graph import Effect, Node
 from sferic.ir.operators import aten, prims
 from sferic.ir.ops import memory
 from sferic.ir.ops.memory import ViewPath
+from sferic.ir.saves import SavedTensor
 from sferic.ir.types import TensorType
 from sferic.ir.values import Value
+
+FREED_WITH_WRITE = (SavedTensor(None),)  # a backward frees torch's node for a write to a view, as if it saved a tensor
 
 
 @define(eq=False)
@@ -27,6 +30,7 @@ class Storage:
 
     input: Value | None = None  # the graph input that lies in it
     version: int = 0  # goes up whenever the contents change
+    counted_version: int = 0  # that of the last write after which torch gives the older views a new history
     written: bool = False
     bumps_version: bool = False  # whether a write advanced torch's version counter
     saved: bool = False  # whether an op that may save it for backward has read it
@@ -103,8 +107,14 @@ class AliasTable:
                     break
                 stale.append(member)
             for member in reversed(stale):
-                member.value, member.version = self.regenerate(member), version
+                member.value, member.version = self._refreshed(member), version
         return alias.value
+
+    def _refreshed(self, alias: Alias) -> Value:
+        """The alias with its parent's new contents. A view keeps its history through a write that isn't counted."""
+        new, old = self.regenerate(alias), alias.value
+        is_kept = alias.view_node and old.requires_grad and alias.version >= alias.storage.counted_version
+        return self.with_history(self.untracked(new), old) if is_kept else new
 
     def regenerate(self, alias: Alias) -> Value:
         """Make the alias again from its parent, which must be up to date."""
@@ -146,6 +156,7 @@ class AliasTable:
         storage = alias.storage
         self._require_writable(alias)
         self.current(alias)
+        is_tracked = value.requires_grad
         bases: list[tuple[Alias, Value]] = []
         member: Alias | None = alias
         while member is not None:
@@ -160,7 +171,10 @@ class AliasTable:
             member = base.parent
         storage.version += 1
         storage.written = True
-        storage.bumps_version |= bumps_version and not any(base.is_data for base, _ in bases)
+        is_counted = bumps_version and not any(base.is_data for base, _ in bases)
+        storage.bumps_version |= is_counted
+        if is_counted or is_tracked:
+            storage.counted_version = storage.version
         for base, new in bases:
             base.value, base.version, base.history = new, storage.version, new if new.requires_grad else None
         for other in storage.overlaps:
@@ -195,7 +209,10 @@ class AliasTable:
             return _invert_views(root, value, path)
         if not memory.is_plain(path):
             root = self.in_eager_layout(root, base.recorded)
-        return memory.update(root, value, path)  # type: ignore[no-any-return]
+        updated: Value = memory.update(root, value, path)
+        if updated.requires_grad:
+            self.builder.nodes[-1] = evolve(self.builder.nodes[-1], saves=FREED_WITH_WRITE)
+        return updated
 
     def _strided(self, alias: Alias) -> Value:
         """`as_strided` may reach outside its argument, so it is applied to the root."""
@@ -224,6 +241,8 @@ class AliasTable:
         # It reads real addresses. As a check, it stays ahead of writes to inputs, and outside CUDA graphs.
         self.builder.append(Node(memory.overlay, args, (seen,), self.builder.source, Effect.CHECK))
         other.storage.version += 1
+        if storage.counted_version == storage.version:
+            other.storage.counted_version = other.storage.version
         other.value = self.with_history(seen, old if old.requires_grad else None)
         other.version = other.storage.version
 

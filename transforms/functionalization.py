@@ -11,14 +11,14 @@ import torch
 from attrs import evolve
 
 from sferic.ir import traits
-from sferic.ir.builder import Builder, as_computed, bind, choose
+from sferic.ir.builder import Builder, bind, choose
 from sferic.ir.definitions import type_rule
 from sferic.ir.errors import IRError
 from sferic.ir.facts import assuming, known_at_least, known_equal
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.inference import out_of_place, without_out, writes_of
 from sferic.ir.operators import Op, active_builder, aten, prims
-from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, leaf, with_data
+from sferic.ir.ops.autograd import begin_checkpoint, end_checkpoint, grad_via, leaf, with_data
 from sferic.ir.ops.memory import apply, depends_on_layout, own, unversioned, update
 from sferic.ir.regions import Region
 from sferic.ir.rewriting import as_tuple, inline, rewrite
@@ -26,7 +26,7 @@ from sferic.ir.saves import saves_of_applied, saves_of_item
 from sferic.ir.storage import returns_history, written_inputs
 from sferic.ir.values import Argument, Value, map_values, values_in
 from sferic.transforms import fused_optimizers
-from sferic.transforms.aliases import AliasTable
+from sferic.transforms.aliases import FREED_WITH_WRITE, AliasTable
 from sferic.transforms.write_back import emit_write_back
 
 
@@ -84,7 +84,8 @@ class _Functionalizer:
                 self.view(node)
             else:
                 self.builder.append(self.with_current_args(node))
-            if has_data and (node.writes or not node.aliases) and any(out.requires_grad for out in node.outputs):
+            may_save = node.op != grad_via and (node.writes or not node.aliases)
+            if has_data and may_save and any(out.requires_grad for out in node.outputs):
                 # A checkpoint runs again in backward, and so reads all its arguments then.
                 saved = None if node.saves is None or checkpoints else _saved_outside_inputs(node)
                 for value in node.inputs + node.outputs if saved is None else filter(None, saved):
@@ -172,8 +173,13 @@ class _Functionalizer:
         args = self.with_current_args(node).args
         start = len(self.builder.nodes)
         results = _emit_out_of_place(op, args, node.effect)
-        if node.saves and len(self.builder.nodes) > start:  # the pure op comes first, and takes the same arguments
-            self.builder.nodes[start] = evolve(self.builder.nodes[start], saves=node.saves)
+        saves = node.saves
+        if saves == () and any(table.alias(target).view_node for target in targets):
+            saves = FREED_WITH_WRITE
+        if (
+            saves is not None and len(self.builder.nodes) > start
+        ):  # the pure op comes first, and takes the same arguments
+            self.builder.nodes[start] = evolve(self.builder.nodes[start], saves=saves)
         if results is None or len(results) != len(kept) + len(targets):
             results = self.on_copies(node, kept, [finals.get(target, target) for target in targets])
         for at, result in zip(kept, results, strict=False):
@@ -190,10 +196,21 @@ class _Functionalizer:
     def on_copies(self, node: Node, kept: list[int], finals: list[Value]) -> tuple[Value, ...]:
         """Run an op that has no out-of-place form on copies of the tensors that it writes to."""
         args = (node.op, node.writes, tuple(kept), *map_values(node.args, self.read_in_layout))
-        changed = [self.builder.value(as_computed(final.type), final.name) for final in finals]
+        kinds = [evolve(final.tensor, static=False) for final in finals]
+        if (
+            node.op.name.startswith("aten.") and not node.outputs
+        ):  # a `_foreach_` op has no result to show new histories
+            kinds = [evolve(kind, requires_grad=_is_tracked_at(node, item)) for item, kind in enumerate(kinds)]
+        changed = [self.builder.value(kind, final.name) for kind, final in zip(kinds, finals, strict=True)]
         outputs = (*[node.outputs[at] for at in kept], *changed)
         saves = saves_of_applied(node, len(args) - len(node.args))
         return self.builder.append(Node(apply, args, outputs, node.source, node.effect, saves=saves)).outputs
+
+
+def _is_tracked_at(node: Node, item: int) -> bool:
+    """Whether an operand of one item of a `_foreach_` op requires grad."""
+    operands = (argument[item : item + 1] if type(argument) is tuple else argument for argument in node.args)
+    return any(value.requires_grad for value in values_in(operands))
 
 
 def _saved_outside_inputs(node: Node) -> list[Value | None]:

@@ -51,7 +51,7 @@ def _functionalize(graph: Graph, context: PassContext) -> Graph:
     graph = protect_transfers(graph)
     graph = check_indices(graph)
     if returns_history(graph):
-        graph = route_gradients(graph)
+        graph = route_gradients(graph, context.overlaps)
         graph = locate_saves(graph, context.overlaps)
     graph = functionalize(graph, context.overlaps)
     graph = mark_edges(graph)

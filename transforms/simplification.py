@@ -13,7 +13,8 @@ from attrs import evolve
 from sferic.ir import traits
 from sferic.ir._torch import restricts_attention
 from sferic.ir.graph import Effect, Graph, Node, tracks_gradients
-from sferic.ir.operators import Op, prims
+from sferic.ir.operators import Op, aten, prims
+from sferic.ir.ops.autograd import leaf
 from sferic.ir.ops.memory import paths_of
 from sferic.ir.raising import may_raise
 from sferic.ir.regions import WriteBackRegion
@@ -106,7 +107,7 @@ def _clear_requires_grad(graph: Graph) -> Graph:
     def retyped(values: tuple[Value, ...]) -> tuple[Value, ...]:
         return tuple([plain.get(value, value) for value in values])
 
-    nodes = [replace_inputs(node, plain) for node in graph.nodes]
+    nodes = [replace_inputs(evolve(n, op=aten.detach.default) if n.op == leaf else n, plain) for n in graph.nodes]
     nodes = [
         node if plain.keys().isdisjoint(node.outputs) else evolve(node, outputs=retyped(node.outputs)) for node in nodes
     ]

@@ -9,9 +9,8 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from sferic.ir._torch import (
-    private,
-)
+from sferic.ir._torch import private, retains_graph
+from sferic.ir.errors import ALREADY_FREED
 
 T = TypeVar("T", bound=torch.Tensor)
 
@@ -21,6 +20,8 @@ LEGACY_TENSOR_TYPE: type = type(torch.FloatTensor)
 leaves_of: Callable[[Any], list[Any]] = private("torch.utils._pytree:tree_leaves")
 
 _creation_meta = private("torch._C:_autograd._get_creation_meta")
+_set_creation_meta = private("torch._C:_autograd._set_creation_meta")
+_CreationMeta = private("torch._C:_autograd.CreationMeta")
 
 # Sharing torch's own mark means that a library which marks its caches for `torch.compile` has marked them for us.
 _MARK = "_dynamo_static_input_type"
@@ -64,9 +65,23 @@ def is_own_leaf(tensor: torch.Tensor) -> bool:
     return not (tensor._base is not None and tensor._base.requires_grad) and tensor.is_leaf
 
 
+def view_origin(tensor: torch.Tensor) -> str | None:
+    """How a view was taken, which decides whether autograd allows a write to it. None for any other tensor."""
+    return None if tensor._base is None else str(_creation_meta(tensor).name)
+
+
+def with_view_origin(tensor: torch.Tensor, origin: str) -> torch.Tensor:
+    """The tensor, or a view of it, to which autograd allows the writes that it allows to a view of this origin."""
+    if tensor._base is None and origin != "DEFAULT":
+        tensor = tensor.view_as(tensor)
+    if tensor._base is not None:
+        _set_creation_meta(tensor, getattr(_CreationMeta, origin))
+    return tensor
+
+
 def is_untracked_view(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a view that was taken with grad mode off."""
-    return tensor._base is not None and _creation_meta(tensor).name in ("NO_GRAD_MODE", "INFERENCE_MODE")
+    return view_origin(tensor) in ("NO_GRAD_MODE", "INFERENCE_MODE")
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
@@ -120,8 +135,17 @@ def has_accumulator_hooks(*leaves: torch.Tensor) -> bool:
     return False
 
 
+def watch_release(node: Any) -> None:
+    """The node of a write to a view doesn't show that a backward has freed it, so have it leave a note."""
+    if node.name() == "torch::autograd::CopySlices":
+        notes = node.metadata
+        node.register_prehook(lambda _: None if retains_graph() else notes.update(is_freed=True))
+
+
 def why_node_raises(node: Any) -> str | None:
     """The error of an autograd node whose saved tensors are freed or overwritten."""
+    if node.name() == "torch::autograd::CopySlices" and node.metadata.get("is_freed"):
+        return ALREADY_FREED
     try:
         for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
             saved = getattr(node, name)

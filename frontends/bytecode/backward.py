@@ -137,7 +137,6 @@ class RecordedBackward:
         self.backwards = Backwards.of(vm)
         self.edges: dict[int, Edge | None] = {}  # of tensors, as they were when it began
         self.leaf_sets = LeafSets()
-        self.state = _add(vm, ops.backward, create_graph)
         self._held: list[Any] = []  # the engine adds in place to a gradient that nobody else holds
         self._lost_modes: list[Any] = []
         self._watch = EngineWatch(vm)
@@ -157,8 +156,11 @@ class RecordedBackward:
         retained = list(self.backwards.retained.values())
         self._held += [*roots, *targets]
         self._seed_storages = {storage_of(seed) for seed in seeds if seed is not None}
-        for root, seed in zip(roots, seeds, strict=False):
-            self._send(self._edge(root), seed)
+        # The edges come first, since a view that is older than a write is made again where it is read.
+        starts = [self._edge(root) for root in roots]
+        self.state = _add(vm, ops.backward, self.create_graph)
+        for start, seed in zip(starts, seeds, strict=False):
+            self._send(start, seed)
         for tensor in (*targets, *retained):
             self._edge(tensor)
         hooks = {id(tensor): (tensor, hooks_of(vm, tensor, TENSOR_HOOKS)) for tensor in targets}

@@ -15,7 +15,7 @@ from attrs import evolve
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from sferic.frontends._torch.tensors import leaf_of, why_node_raises
+from sferic.frontends._torch.tensors import leaf_of, view_origin, watch_release, why_node_raises
 from sferic.frontends.bytecode.interpreter import Interpreter
 from sferic.frontends.bytecode.outside import SideEffect
 from sferic.frontends.bytecode.recipes import Recipes
@@ -87,10 +87,19 @@ def leaves_behind(roots: Iterable[Tensor]) -> list[Tensor]:
 
 
 def note_functions(vm: Interpreter, roots: Iterable[Tensor]) -> None:
-    """Note which `Function`s have saved tensors. After a backward, the others look freed too, and yet can run again."""
+    """Note before a backward what its nodes won't show afterwards.
+
+    A `Function` that has saved nothing then looks freed, yet can run again. A write to a view looks whole, but can't.
+    """
     is_unsaved: dict[Any, bool] = vm.rule_state.setdefault(note_functions, {})
     for node in (node for root in roots if root.grad_fn for node in _in_postorder(root.grad_fn, is_unsaved)):
         is_unsaved[node] = isinstance(node, FunctionCtx) and not why_node_raises(node) and not saved_by_function(node)
+        watch_release(node)
+
+
+def _hooked_edge(alias: Any) -> Any:
+    """The edge of the tensor that a hook's alias was taken from, unless a write has since given it another history."""
+    return alias.grad_fn.next_functions[0] if alias.grad_fn.name().startswith("ViewBackward") else None
 
 
 def as_leaf(tensor: Tensor) -> Tensor:
@@ -111,7 +120,6 @@ class Histories:
         self._sets = LeafSets({tensor.grad_fn: tensor for tensor in inputs if tensor.grad_fn})
         self._blocked: dict[Any, tuple[int, str]] = {}  # the leaves that a node can't reach without an error, and that
         self._raising: set[Any] = set()
-        self._counts_writes = False
         if self.recorder.goes_backward:
             self._sift_effects()
 
@@ -134,19 +142,25 @@ class Histories:
         if not self.recorder.goes_backward:
             return
         tensors = self._tensors = self._with_gradients(recipes)
-        # A backward may end at another of them, short of what was overwritten. Only a real history serves that.
-        self._counts_writes = sum(tensor.grad_fn is not None for tensor in tensors.values()) == 1
         errors = {output: self._error_of(tensor) for output, tensor in tensors.items() if tensor.grad_fn}
         live = [tensors[output] for output, error in errors.items() if error is None]
         written = [tensor for at in self.recorder.written if (tensor := self.vm.outside.inputs[at][1]).grad_fn]
         if any(map(self._error_of, written)):  # only the graph can extend an input's history, and it frees nothing
             raise self._freed_in_part()
+        # The write has replaced the input's old history, to which a stand-in could then have no edge.
+        behind_spent = (x for out, error in errors.items() if error for x in self._sets.leaves(tensors[out]))
+        if written and not all(map(self.recorder.knows, behind_spent)):
+            raise self._freed_in_part()
         live += written
         if live and self._would_see_write(live):
             raise self._make_opaque("it keeps a history that would see a write that came after the forward")
-        for function, args, _ in self._on_history if live else ():
-            if not (isinstance(args[0], Tensor) and args[0].grad_fn and self._error_of(args[0])):
-                recipes.step(function, *args)
+        spent = {(x.grad_fn, x.output_nr): x for output, x in tensors.items() if errors.get(output)}
+        for function, (owner, *rest), _ in self._on_history:
+            if not (isinstance(owner, Tensor) and owner.grad_fn and self._error_of(owner)):
+                if live:
+                    recipes.step(function, owner, *rest)
+            elif function is Tensor.register_hook and (edge := _hooked_edge(owner)) in spent:
+                recipes.step(function, spent[edge], *rest)  # a gradient can still be taken by a spent result
         in_use = {id(leaf) for tensor in live for leaf in self._sets.leaves(tensor)}
         self._leaves = [out for out, tensor in tensors.items() if out not in errors and id(tensor) not in in_use]
         self._errors = {output: error for output, error in errors.items() if error}
@@ -174,7 +188,7 @@ class Histories:
             with self.recorder.paused():
                 error = None if node in sets.ends or is_unsaved.get(node) else why_node_raises(node)
             self._raising.update([node] if error else ())
-            if error and (self._counts_writes or "inplace operation" not in error):
+            if error:
                 blocked[node] = sets.bits[node], error
             else:
                 bits = functools.reduce(operator.or_, (bits for bits, _ in behind), 0)
@@ -256,7 +270,7 @@ class Histories:
         leaves = self._sets.leaves(tensor)
         own = {id(leaf) for leaf in leaves}
         beyond = [each for each, kept in self._tensors.items() if each in blocked or id(kept) in own]
-        constants = map(Constant, (self._errors[output], remnant, tensor.retains_grad))
+        constants = map(Constant, (self._errors[output], remnant, tensor.retains_grad, view_origin(tensor)))
         rest = *ends, *operands, *beyond, *filter(None, map(self.vm.outside.operand, leaves))
         return EpilogueCall(with_spent_history, (output, *constants, *rest))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sferic.frontends._torch.subclasses import without_subclass_overrides
-from sferic.frontends._torch.tensors import is_untracked_view
+from sferic.frontends._torch.tensors import is_untracked_view, view_origin, with_view_origin
 from sferic.frontends.bytecode import deferred
 from sferic.frontends.bytecode.containers import raw_items
 from sferic.frontends.bytecode.deferred import DeferredCall, OutsideString, PrintedObject
@@ -186,6 +186,11 @@ def _flag_restorer(outside: Outside, tensor: Tensor) -> tuple[Callable[..., Tens
         if base is None or not recorder.knows(base) or base.dtype != tensor.dtype:
             raise Unrecordable("a view that was taken with grad mode off outlives the call, and can't be taken again")
         return _as_untracked_view, (base,)
+    if not (tensor.requires_grad or tensor.is_inference()) and (how := view_origin(tensor)):
+        # A program that has no gradient to track turns grad mode off, if any of its inputs requires grad.
+        may_be_off = torch.is_grad_enabled() and any(each.requires_grad for each in recorder.builder.inputs)
+        if may_be_off or is_untracked_view(tensor) == torch.is_grad_enabled():
+            return with_view_origin, (how,)
     if origin is not None or tensor.is_inference() == torch.is_inference_mode_enabled():
         return None
     if not tensor.is_inference():

@@ -13,6 +13,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
+from sferic.frontends._torch.tensors import with_view_origin
 from sferic.ir._torch import will_run
 from sferic.ir.builder import Builder
 from sferic.ir.graph import Effect, Graph, Node, bindings
@@ -138,12 +139,15 @@ class _Spent(torch.autograd.Function):
         return None, *found, *[None] * (len(wanted) - remnant.ends)
 
 
-def with_spent_history(tensor: Tensor, message: str, remnant: Remnant | None, retains_grad: bool, *rest: Any) -> Tensor:
+def with_spent_history(
+    tensor: Tensor, message: str, remnant: Remnant | None, retains_grad: bool, origin: str | None, *rest: Any
+) -> Tensor:
     """`rest` has the remnant's operands, then the tensors on the way to which a backward raises `message`."""
     count, ends = (len(remnant.graph.inputs), remnant.ends) if remnant else (0, 0)
     blocked = rest[count:] or [torch.empty(0, requires_grad=True)]
     with torch.enable_grad():
         spent: Tensor = _Spent.apply((tensor, message, remnant, rest[:count]), *rest[:ends], *blocked)
+        spent = with_view_origin(spent, origin) if origin else spent
     if retains_grad:
         spent.retain_grad()
     return spent

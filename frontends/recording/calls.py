@@ -222,8 +222,11 @@ class _Operand(NamedTuple):
     tensor: Tensor
 
 
-def observe_saves(op: Op, args: Sequence[Any], writes: Collection[int]) -> tuple[SavedTensor, ...]:
-    """Run an op once more under a saved-tensor hook. It gets the real tensors, since their layouts matter."""
+def observe_saves(op: Op, args: Sequence[Any], values: Arguments, writes: Collection[int]) -> tuple[SavedTensor, ...]:
+    """Run an op once more under a saved-tensor hook. It gets the real tensors, since their layouts matter.
+
+    Their `values` in the graph tell which required grad before the op wrote to them.
+    """
     arguments: list[_Operand] = []
 
     def without_history(argument: Any, at: int, item: int = 0) -> Any:
@@ -231,7 +234,8 @@ def observe_saves(op: Op, args: Sequence[Any], writes: Collection[int]) -> tuple
             return [without_history(each, at, item) for item, each in enumerate(argument)]
         if not isinstance(argument, Tensor):
             return None if isinstance(argument, torch.Generator) else argument
-        leaf = argument.detach().requires_grad_() if argument.requires_grad else argument.detach()
+        tracked = argument.requires_grad and (at not in writes or flatten_results(values[at])[item].requires_grad)
+        leaf = argument.detach().requires_grad_() if tracked else argument.detach()
         arguments.append(_Operand(at, item, leaf.clone() if at in writes else leaf))
         return arguments[-1].tensor
 

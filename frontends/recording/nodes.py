@@ -181,7 +181,7 @@ class OpTracker(ValueTracker):
         """What eager's autograd saves for this call. Layers repeat, so each kind of call is observed once."""
         key = call.info.op, argument_key(map_values(call.args, lambda value: value.type))
         if key not in self._saves_cache:
-            self._saves_cache[key] = calls.observe_saves(call.info.op, concrete(call.real), writes)
+            self._saves_cache[key] = calls.observe_saves(call.info.op, concrete(call.real), call.args, writes)
         return self._saves_cache[key]
 
     def _guard_same_shapes(self, results: Sequence[torch.Tensor], types: Sequence[Any]) -> None:

@@ -42,6 +42,11 @@ class Reach:
     def has_sparse_gradient(self) -> bool:
         return any(traits.has_sparse_gradient.holds(node.op, node.args) for node in self._reached())
 
+    def may_give_a_constant(self) -> bool:
+        """Whether the data decide if a gradient has a history: for a single term, one of an op's formulas has none."""
+        found = (node for node in self._reached() if node.op in traits.formula_follows_data)
+        return any(node.args[0].tensor.numel == node.output.tensor.numel for node in found)
+
     def is_narrowed_by_autocast(self) -> bool:
         """Whether the autocast that is on now would narrow a product in backward, which forward has kept wide."""
         products = (node.outputs[0] for node in self._reached() if node.op in traits.multiplies_matrices)

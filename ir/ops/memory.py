@@ -9,6 +9,7 @@ from attrs import evolve
 from torch import Tensor
 
 from sferic.ir import definitions, traits
+from sferic.ir._torch import base_of
 from sferic.ir.builder import Builder
 from sferic.ir.definitions import implementation
 from sferic.ir.graph import Effect, Node
@@ -205,7 +206,10 @@ implementation(own)(copy_with_strides)
 
 @implementation(conform)
 def _conform(x: Tensor, strides: Sequence[int]) -> Tensor:
-    return x if x.stride() == strides else copy_with_strides(x, strides)
+    if x.stride() != strides:
+        return copy_with_strides(x, strides)
+    # It may become a result. Autograd refuses some writes to a view that it would allow to eager's own tensor.
+    return x if base_of(x) is None or x.requires_grad else x.detach()
 
 
 @definitions.alias_rule(conform, graft)

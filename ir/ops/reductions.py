@@ -119,6 +119,7 @@ reduction(
     lambda grad, out, x, axes, dtype: grad / count(x, axes),
 )
 reduction({"prod.default": _whole, "prod.dim_int nansum nanmean": _as_given}, _summed)
+traits.formula_follows_data(aten.prod)  # a zero rules out dividing the result by an element
 
 
 def _nonzeros(x: Value, axes: Axes) -> Term:
@@ -173,6 +174,12 @@ def _spread_over_ties(grad: Term, out: Callable[[], Term], x: Value, axes: Axes)
     return where(ties, grad / ties.to(grad.dtype).sum(axes), 0.0)
 
 
+def _spread_over_equals(grad: Term, out: Callable[[], Term], x: Value, axes: Axes) -> Term:
+    """A row in which nothing equals the result gets NaN, even if it has one element."""
+    ties = term(x).eq(out()).to(grad.dtype)
+    return grad / ties.sum(axes) * ties
+
+
 def _define_extreme(name: str, reduce: Callable[[Term, Axes], Term]) -> None:
     def values(x: Value, axes: Axes) -> Term:
         return reduce(_ordered(x), axes)
@@ -187,7 +194,7 @@ def _define_extreme(name: str, reduce: Callable[[Term, Axes], Term]) -> None:
     def at_indices(grads: tuple[Term, None], outs: Callable[[], tuple[Term, Term]], x: Value, axes: Axes) -> Term:
         return where(positions(x, axes[0]).eq(outs()[1]), grads[0], 0.0) if axes else grads[0]
 
-    reduction({f"a{name}": _as_given}, lambda x: x.dtype, values, needs_elements=True)
+    reduction({f"a{name}": _as_given}, lambda x: x.dtype, values, _spread_over_equals, needs_elements=True)
     reduction({f"{name}.default": _whole}, lambda x: x.dtype, values, _spread_over_ties, needs_elements=True)
     reduction({f"{name}.dim": _as_given}, lambda x: (x.dtype, torch.int64), with_indices, at_indices, True)
     reduction({f"arg{name}": _as_given}, lambda x: torch.int64, lambda *args: with_indices(*args)[1], None, True)

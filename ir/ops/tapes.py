@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any, TypeGuard
 
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.weak import TensorWeakRef
@@ -27,9 +27,10 @@ vjp = Op("autograd.vjp")
 """`vjp(tape, grads, _)` gives the gradient, or None, of each tracked tensor of a GradientTape."""
 
 pullback = Op("autograd.pullback")
-"""`pullback(tape, grads, sources)` is `vjp` with new tensors for results, and zeros for None.
+"""`pullback(tape, grads, sources, results)` is `vjp` with new tensors for results, and zeros for None.
 
-`sources` are the tape's tracked tensors, if the results are to have a history, and otherwise there are none.
+`sources` are the tape's tracked tensors, if the results are to have a history, and otherwise there are none. `results`
+has None for each of the tape's, or the tensor through which a further derivative of that result must pass.
 """
 
 
@@ -42,6 +43,11 @@ class GradientTape:
     stops: Sequence[GradientEdge] = ()  # inner tensors that count as further leaves: no gradient goes on from them
     isolated: Sequence[tuple[TensorWeakRef, TensorWeakRef]] = ()  # each argument, and what the op got in its place
     is_derived: bool = False  # it is the history of another tape's gradients, and may lead into that one's nodes
+
+    def with_arguments(self, tensors: Sequence[Tensor | None]) -> GradientTape:
+        """The tape, following the `.data` of these tensors, which users hold in place of the op's arguments."""
+        pairs = zip(tensors, self.isolated, strict=True)
+        return evolve(self, isolated=[(old if new is None else TensorWeakRef(new), got) for new, (old, got) in pairs])
 
 
 wrapped_call(tape)(lambda op, tracked, *args: (op, args))
@@ -112,10 +118,16 @@ class _NoGradient(torch.autograd.Function):
 
 
 @implementation(pullback)
-def _pullback(recorded: GradientTape, grads: Sequence[Tensor | None], sources: Sequence[Tensor]) -> list[Tensor]:
+def _pullback(
+    recorded: GradientTape, grads: Sequence[Tensor | None], sources: Sequence[Tensor], held: Sequence[Tensor | None]
+) -> list[Tensor]:
     with torch.set_grad_enabled(bool(sources) and torch.is_grad_enabled()):
-        is_tracked = torch.is_grad_enabled()
-        found = _differentiable_gradients(recorded, grads, (), sources) if is_tracked else tape_vjp(recorded, grads)
+        if torch.is_grad_enabled():
+            stops = [_edge_of_result(recorded, at) for at, tensor in enumerate(held) if tensor is not None]
+            outer = [*sources, *(tensor for tensor in held if tensor is not None)]
+            found: Sequence[Any] = _differentiable_gradients(recorded, grads, stops, outer)
+        else:
+            found = tape_vjp(recorded, grads)
         taken, results = {storage_of(grad) for grad in grads if grad is not None}, []
         for leaf, grad in zip(recorded.leaves, found, strict=True):
             grad = torch.zeros_like(leaf, memory_format=torch.contiguous_format) if grad is None else grad.to_dense()
@@ -160,9 +172,14 @@ class Taped(torch.autograd.Function):
             return None, *[grad.clone() if grad is not None and is_lazy(grad) else grad for grad in found]
         ctx.is_shared = True  # with the tape of the gradients, so neither may free its nodes
         # A later gradient of a saved result goes to the tensor that users hold, where their hooks see it.
-        returned = [GradientEdge(*tape.results[at].grad_fn.next_functions[0]) for at in ctx.returned]
+        returned = [_edge_of_result(tape, at) for at in ctx.returned]
         outer = [*ctx.edges, *(ctx.saved_tensors if returned else ())]
         return None, *_differentiable_gradients(tape, grads, [*tape.stops, *returned], outer)
+
+
+def _edge_of_result(tape: GradientTape, position: int) -> GradientEdge:
+    history: Any = tape.results[position]
+    return GradientEdge(*history.grad_fn.next_functions[0])
 
 
 def _differentiable_gradients(
@@ -179,7 +196,7 @@ def _differentiable_gradients(
     ends = [pair for pair in zip(stops, outer[len(tape.leaves) :], strict=True) if pair[0][:2] in reached]
     if not (leaves or ends):
         return list(found)
-    inner = GradientTape([leaf for leaf, _ in leaves], tracked, [stop for stop, _ in ends], is_derived=True)
+    inner = GradientTape([leaf for leaf, _ in leaves], tracked, [stop for stop, _ in ends], tape.isolated, True)
     attached = attach_tape(inner, tracked, [edge for _, edge in (*leaves, *ends)])
     return [old if new is None else new for old, new in zip(found, attached, strict=True)]
 

@@ -61,7 +61,10 @@ def _attacher(piece: CompiledPiece | TapePiece | CustomPiece | EagerPiece, gener
 
 
 def _attach_tape(piece: TapePiece, slots: list[Any]) -> Any:
-    return attach_tape(slots[piece.tape], _read(slots, piece.results), _read(slots, piece.edges), piece.returned)
+    tape = slots[piece.tape]
+    if piece.arguments:
+        tape = tape.with_arguments(_read(slots, piece.arguments))
+    return attach_tape(tape, _read(slots, piece.results), _read(slots, piece.edges), piece.returned)
 
 
 def _attach_custom(piece: CustomPiece, slots: list[Any]) -> Any:

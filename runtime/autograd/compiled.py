@@ -26,6 +26,7 @@ from sferic.ir._torch import (
     will_run,
     without_autocast,
 )
+from sferic.ir.errors import ALREADY_FREED
 from sferic.ir.graph import Effect, Graph
 from sferic.ir.ops.autograd import detour, leaf_like, note_saves
 from sferic.ir.ops.memory import consume, grafted
@@ -49,13 +50,6 @@ _EMPTY = Graph("backward", (), (), ())
 def modified_in_place(what: str) -> RuntimeError:
     return RuntimeError(
         f"one of the variables needed for gradient computation has been modified by an inplace operation: {what}"
-    )
-
-
-def _already_freed() -> RuntimeError:
-    return RuntimeError(
-        "Trying to backward through the graph a second time, but what it saved was freed by the first. "
-        "Specify retain_graph=True in the first call of backward() or autograd.grad()."
     )
 
 
@@ -102,12 +96,12 @@ class Compiled(torch.autograd.Function):
     @skip_dynamo_recursively
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         given = [grad for grad in grads if grad is not None]
-        if not given:
-            return (None,) * len(ctx.needs_input_grad)
         state = ctx.state
         if state is None:
-            raise _already_freed()
+            raise RuntimeError(ALREADY_FREED)
         compiled, inputs = state.compiled, state.unpack(ctx)
+        if not given:  # eager's ops check and free what they have saved even so
+            return (None,) * len(ctx.needs_input_grad)
         replay, is_partial = compiled.replay, len(given) < len(grads)
         needs_eager_formulas = (
             torch.is_grad_enabled()
@@ -195,7 +189,7 @@ class _SavedState:
             if not op.edges & wanted:
                 continue
             if op.edges & self.freed_edges:
-                raise _already_freed()
+                raise RuntimeError(ALREADY_FREED)
             if op.overwritten and not self.has_hooks:
                 raise modified_in_place(op.overwritten)
             for at in modified.intersection(op.exposed):

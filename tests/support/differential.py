@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from tests.support.tensor_programs.library import grad, loss
 from tests.support.tensor_programs.program import caller_scope
 
-ERRORS = (RuntimeError, IndexError, ValueError, OverflowError)
+ERRORS = (RuntimeError, IndexError, ValueError, OverflowError, TypeError)
 
 
 @attrs.frozen
@@ -17,6 +17,7 @@ class Outcome:
     error: type | None
     values: dict  # by label: copies of the arguments and results after the call, then the gradients that were taken
     traits: dict  # by label: what must be equal
+    writable: set  # the positions of the results to which autograd would allow a write
     complaint: Exception | None  # what stopped the caller's backward, if anything
 
 
@@ -42,12 +43,13 @@ def observe(function, program, setting, seed, shared=True, nudge=0):
         "which version counters moved": [x._version != old for x, old in zip(arguments, versions, strict=True)],
         "the random stream": torch.rand(2).tolist(),
     }
+    writable = {at for at, result in enumerate(results) if _allows_writes(result)}
     try:
         for label, gradient in _gradients(program, leaves, arguments, results) if not error else ():
             values[label] = None if gradient is None else gradient.detach().clone()
     except ERRORS as complaint:
-        return Outcome(error, values, traits, complaint)
-    return Outcome(error, values, traits, None)
+        return Outcome(error, values, traits, writable, complaint)
+    return Outcome(error, values, traits, writable, None)
 
 
 def _gradients(program, leaves, arguments, results):
@@ -81,8 +83,11 @@ def assert_same(got, want, is_exact=False, neighbours=(), precise=None):
             _assert_near(mine, theirs, is_exact, label)
     for label, theirs in want.traits.items():
         assert got.traits[label] == theirs, f"{label}: {got.traits[label]}, not {theirs}"
-    # Eager may complain of a saved tensor that was overwritten or freed, where a compiled program has no need of it.
+    # Not the reverse: whether a gradient is a view is an accident of the formula that made it.
+    assert got.writable >= want.writable, f"autograd refuses a write to results {want.writable - got.writable}"
     assert want.complaint or not got.complaint, f"only compiled code raised {got.complaint!r}"
+    stopped_alike = got.complaint and got.values.keys() == want.values.keys()
+    assert not want.complaint or stopped_alike, f"only eager raised {want.complaint!r}"
 
 
 def _assert_near(got, want, is_exact, label):
@@ -113,6 +118,11 @@ def _assert_as_good(got, want, neighbours, precise, label):
     is_overflow = want.isnan() & precise.isfinite() & (got == 0)
     wrong = ~(is_near[0] | is_near[1] | (got == want) | (got.isnan() & want.isnan()) | is_overflow)
     assert not wrong.any(), f"{label}: {wrong.sum()} elements differ: {got[wrong][:3]}, not {want[wrong][:3]}"
+
+
+def _allows_writes(tensor):
+    """Autograd refuses a write to a view that was made with grad mode off, or as one of several."""
+    return not tensor._is_view() or torch._C._autograd._get_creation_meta(tensor).name == "DEFAULT"
 
 
 def _layout(tensor):

@@ -19,6 +19,7 @@ REFUSALS = (
     "resized by `out=`",
     "an `out=` that resizes",
     "is kept",
+    "history can't be foreseen",
 )
 # Those for which a backward inside it may be an opaque call.
 SPLITS = (

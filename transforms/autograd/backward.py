@@ -21,7 +21,7 @@ from sferic.ir.errors import SfericError
 from sferic.ir.facts import assuming
 from sferic.ir.graph import Effect, Graph, Node, producer_positions, producers, tracks_gradients
 from sferic.ir.inference import as_output
-from sferic.ir.operators import aten, prims
+from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops.autograd import begin_checkpoint, custom, end_checkpoint, grad_via, leaf, observe, reread
 from sferic.ir.ops.backward import backward, custom_edge, edge, goes_backward, link, receive, send
 from sferic.ir.ops.memory import conform, graft
@@ -29,6 +29,7 @@ from sferic.ir.ops.tapes import pullback, tape
 from sferic.ir.ops.terms import filled
 from sferic.ir.raising import may_raise
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs, rewrite
+from sferic.ir.saves import RESULT
 from sferic.ir.values import Value, values_in
 from sferic.transforms import Claims
 from sferic.transforms.autograd.exposure import inheriting_saves
@@ -36,7 +37,8 @@ from sferic.transforms.autograd.joint import StatisticsDecomposer, accumulate, c
 from sferic.transforms.autograd.lowering import GradientLowerer, apply_rule, gradient_type, taped
 from sferic.transforms.simplification import simplify, without_gradients
 
-_PASS_THROUGH = (observe, grad_via, reread)
+_WATCHING = (observe, grad_via)  # the function or its caller may see the gradient there
+_PASS_THROUGH = (*_WATCHING, reread)
 _HISTORY_AT = {graft: 1, grad_via: 0, reread: 0}  # the argument whose history the result shares
 
 
@@ -120,6 +122,9 @@ class _Expander:
         self.keeps_history = tracks_gradients(graph)  # the caller may go backward too
         self.lowerer = _Untaped(builder, claims, not any(node.op == backward and node.args[0] for node in graph.nodes))
         self.has_third_order = _may_have_third_order(graph)
+        self.watched_as = {node.args[0]: node.output for node in reversed(graph.nodes) if node.op in _WATCHING}
+        results = (each.value_in(node) for node in graph.nodes for each in node.saves or () if each.argument == RESULT)
+        self.watched_results = self.watched_as.keys() & set(results)  # that their ops save
         self.replaced: dict[Value, Value] = {}
         self.gradient_values: set[Value] = set()
         self.readers: dict[Value, list[_Step]] = defaultdict(list)
@@ -156,7 +161,11 @@ class _Expander:
             elif node.op == custom:
                 self._copy_custom(node)
             else:
-                self._copy(node, is_reached=not reached.isdisjoint(node.outputs))
+                start = len(builder.nodes)
+                builder.append(self.lowerer.in_recorded_layouts(node, original))
+                parts, builder.nodes[start:] = builder.nodes[start:], []
+                for part in parts:
+                    self._copy(part, is_reached=not reached.isdisjoint(node.outputs))
 
     def _copy(self, node: Node, is_reached: bool = True) -> None:
         builder, start = self.builder, len(self.builder.nodes)
@@ -192,13 +201,18 @@ class _Expander:
         """Whether a derivative of our rule could differ from that of torch's.
 
         Ours would keep what it has computed from an exposed tensor, which the caller may write to before its backward.
+        And it would bypass a saved result, where a hook or `autograd.grad` must meet that derivative.
         """
         if self.has_third_order and node.op in traits.inexact_at_third_order:
+            return True
+        if self.lowerer.is_first_order:
+            return False
+        if not self.watched_results.isdisjoint(node.outputs):
             return True
         is_exposed = any(
             saved.exposed and saved.view_type.dtype.is_floating_point for saved in node.saves or () if saved.view_type
         )
-        return is_exposed and not self.lowerer.is_first_order and node.op in traits.has_backward_op
+        return is_exposed and node.op in traits.has_backward_op
 
     def _copy_custom(self, node: Node) -> None:
         """No gradient passes through it: the user's backward is in the graph, between a `receive` and a `send`."""
@@ -277,16 +291,30 @@ class _Expander:
 
     def _by_torch(self, sweep: _Backward, step: _Step, given: Sequence[Value | None]) -> list[tuple[Value, Value]]:
         builder, node = self.builder, step.node
+        if sweep.create_graph and self._has_uncertain_history(node):
+            raise SfericError(f"can't compile a gradient whose history can't be foreseen, at {node.source}")
         if builder.nodes[step.position].op != tape:
             builder.nodes[step.position] = taped(node, builder)
         sources = tuple(value for value in node.inputs if value.requires_grad)
-        args = builder.nodes[step.position].outputs[-1], tuple(given), sources if sweep.create_graph else ()
+        held = tuple(self._as_watched(output) if output in self.watched_results else None for output in node.outputs)
+        tracked = (sources, held) if sweep.create_graph else ((), ())
+        args = builder.nodes[step.position].outputs[-1], tuple(given), *tracked
         outputs = tuple(
             builder.value(as_output(gradient_type(v), sweep.create_graph), f"{v.name}.grad") for v in sources
         )
         # A custom op's backward may draw numbers or communicate, as its forward may.
         builder.append(Node(pullback, args, outputs, node.source, node.effect))
         return list(zip(sources, outputs, strict=True))
+
+    def _has_uncertain_history(self, node: Node) -> bool:
+        """Whether the op's gradient may or may not depend on its result, and users can tell."""
+        is_uncertain = node.op in traits.formula_follows_data or (isinstance(node.op, Op) and node.op.is_custom)
+        return is_uncertain and not self.watched_as.keys().isdisjoint(node.outputs)
+
+    def _as_watched(self, value: Value) -> Value:
+        while value in self.watched_as:
+            value = self.watched_as[value]
+        return value
 
     def _add(self, sweep: _Backward, found: list[tuple[Value, Value]], start: int, is_from_step: bool = False) -> None:
         """Add to gradients. The nodes that compute the additions begin at `start`."""

@@ -51,6 +51,7 @@ def locate_saves(graph: Graph, overlaps: Collection[Sequence[int]] = ()) -> Grap
     with Builder.like(graph) as builder, assuming(graph.assumptions):
         for position, node in enumerate(graph.nodes):
             if node.op == begin_checkpoint:
+                locator.require_unchanged_arguments(position)
                 open_at.append(position)
                 builder.append(evolve(node, args=()))
             elif node.op == end_checkpoint:
@@ -207,6 +208,7 @@ class _Locator:
         # For each exposed root, its position and whether that is among the outputs.
         outputs = {self.root(output): (at, True) for at, output in enumerate(graph.outputs)}
         self.exposed = outputs | {value: (at, False) for at, value in enumerate(graph.inputs)}
+        self.returned = {self._object(output)[0]: at for at, output in enumerate(graph.outputs)}
         self.overlaps = {graph.inputs[at]: tuple(k for k in group if k != at) for group in overlaps for at in group}
 
     def _parents_in(self, node: Node) -> Iterator[tuple[Value, Value]]:
@@ -281,6 +283,14 @@ class _Locator:
                 raise SfericError(f"can't compile a view of the view that is taken with grad mode off at {node.source}")
             value = self.parents[value]
 
+    def require_unchanged_arguments(self, start: int) -> None:
+        """Refuse a write to an argument of a checkpoint, for which eager's backward raises."""
+        for value in filter(lambda value: value.is_tensor, self.graph.nodes[start].inputs):
+            for write in self.writes.get(self.root(value), ()):
+                if write.position > start and write.counter == self.counter(value):
+                    source = self.graph.nodes[write.position].source
+                    raise SfericError(f"can't compile a write to an argument of an earlier checkpoint, at {source}")
+
     def locate(self, saved: SavedTensor, node: Node, position: int, in_checkpoint: bool) -> SavedTensor:
         """`saved`, marked as overwritten or as exposed if it is either."""
         value = saved.value_in(node)
@@ -297,6 +307,10 @@ class _Locator:
             return evolve(saved, is_overwritten=saved.is_certain and not in_checkpoint)
         if any(write.position >= position + is_after for write in self._overlapping_writes(self.root(value))):
             raise SfericError(f"can't compile a write to an input overlapping one that is saved at {node.source}")
+        for writer in (self.graph.nodes[write.position] for write in writes if write.position > position):
+            # Whether it advances the version, and so makes backward raise, depends on how it was registered.
+            if saved.is_certain and _is_users_op(writer):
+                raise SfericError(f"can't compile a write by {writer.op} to a tensor that is saved at {node.source}")
         if saved.is_certain and later - {None} and self.root(value) not in self.exposed:
             raise SfericError(f"can't compile a write through `.data` to a tensor that is saved at {node.source}")
         return self.with_exposure(saved, value, None, checks_version=True) if saved.is_certain or not later else saved
@@ -315,6 +329,13 @@ class _Locator:
             return saved
         position, is_output = self.exposed[root]
         is_itself = saved.is_itself and is_root and (not is_output or self._path(self.graph.outputs[position])[1])
+        if saved.is_itself and (at := self.returned.get(self._object(value)[0])) is not None and not is_itself:
+            if writes and not is_output and saved.is_certain:
+                source = self.graph.nodes[writes[0].position].source
+                raise SfericError(f"can't compile a write to an input whose view is saved and returned, at {source}")
+            if is_output or not writes:
+                returned = ExposedTensor(at, True, True, checks_version, False, is_view=True)
+                return evolve(saved, exposed=returned, path=(), view_type=value.tensor)
         checks_version = checks_version and self.counter(value) == root
         is_written, overlaps = bool(writes) and not is_output, self.overlaps.get(root, ())
         exposed = ExposedTensor(position, is_output, is_itself, checks_version, is_written, overlaps)
@@ -338,6 +359,10 @@ class _Locator:
                 path = paths_of(node)[node.outputs.index(value)] + path
             value = self.parents[value]
         return path, is_root
+
+
+def _is_users_op(node: Node) -> bool:
+    return isinstance(node.op, Op) and node.op.is_custom and node.op not in traits.communicates
 
 
 def _advances_version(node: Node) -> bool:

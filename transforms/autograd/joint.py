@@ -168,6 +168,7 @@ class _ForwardEmitter:
         self.parts: list[list[Node]] = []  # what each node of the lowered graph has become
         self.reached: set[int] = set()  # the positions of the nodes that are in some piece
         self._decomposer = StatisticsDecomposer(claims)
+        self._early: set[tuple[Value, ...]] = set()  # the outputs of the nodes that were emitted ahead of their place
 
     def joint_value(self, value: Value) -> Value:
         """What stands in the joint graph for a value of the lowered one."""
@@ -179,8 +180,10 @@ class _ForwardEmitter:
     def emit(self, reached: set[int]) -> None:
         builder, self.reached = self.builder, reached
         for position, original in enumerate(self.lowered.graph.nodes):
-            node, start = replace_inputs(original, self.renamed), len(builder.nodes)
+            node = replace_inputs(original, self.renamed)
             builder.source, builder.stem = node.source, None
+            node = self._reading_outputs(node, position) if node.op == tape else node
+            start = len(builder.nodes)
             if node.op in (grad_via, reread, leaf):
                 builder.append(identity(node.args[0], node.output, node))
             elif node.op == custom and position in reached:
@@ -188,9 +191,36 @@ class _ForwardEmitter:
                     builder.append(identity(result, output, node))
             elif position in self.lowered.rules and (results := self._decomposer.decompose(node)):
                 self.renamed.update(zip(node.outputs, results, strict=True))
-            elif node.op not in (begin_checkpoint, end_checkpoint):
+            elif node.op not in (begin_checkpoint, end_checkpoint) and node.outputs not in self._early:
                 builder.append(node)
             self.parts.append(builder.nodes[start:])
+
+    @functools.cached_property
+    def _defined_at(self) -> dict[Value, int]:
+        return producer_positions(self.lowered.graph)
+
+    def _reading_outputs(self, node: Node, position: int) -> Node:
+        """A tape saves the tensors that it gets, so it must get an output itself, and not one that merely equals it."""
+        substitutes = {}
+        for value, saved in self.lowered.eager_ops[position].saves:
+            if not (value and saved.exposed and saved.exposed.is_output and self.joint_value(value) in node.inputs):
+                continue
+            if self._emit_early(output := self.value_of(saved.exposed), position):
+                substitutes[self.joint_value(value)] = saved_view(self.joint_value(output), saved)
+        return replace_inputs(node, substitutes)
+
+    def _emit_early(self, value: Value, position: int) -> bool:
+        """Have a value defined ahead of this position, if only an `own` and views are missing for that."""
+        if (at := self._defined_at.get(value, -1)) < position:
+            return True
+        node = self.lowered.graph.nodes[at]
+        if node.outputs in self._early:
+            return True
+        is_alias = node.op == own or (node.aliases and not node.effect and node.op.name.startswith(("aten.", "prims.")))
+        if not (is_alias and all(self._emit_early(source, position) for source in node.inputs)):
+            return False
+        self._early.add(self.builder.append(replace_inputs(node, self.renamed)).outputs)
+        return True
 
     def custom_saves(self, position: int) -> Iterator[tuple[tuple[Value, int], Value]]:
         """Emit what the node saves, if it is a user's `autograd.Function`."""
@@ -341,7 +371,8 @@ class _BackwardEmitter:
         substitutes = self.reads.substitutes(saver)
         reads = {value: substitutes.get(value, value) for value in needed}
         certain = [each for _, each in self.lowered.eager_ops[position].saves if each.is_certain and node.op != reread]
-        saves = any(value.is_tensor for value in reads) or bool(certain and not node.aliases)
+        reads_tensors = any(value.is_tensor for value in reads) and not saver.saves_nothing
+        saves = reads_tensors or bool(certain and not node.aliases)
         checked, returned = [], None
         for value, saved in saver.saves if saves else ():
             exposed = saved.exposed

@@ -14,7 +14,7 @@ from sferic.ir.graph import Graph, Node
 from sferic.ir.inference import is_untyped
 from sferic.ir.operators import Op, aten, prims
 from sferic.ir.ops.autograd import grad_via, reread
-from sferic.ir.ops.memory import apply, own
+from sferic.ir.ops.memory import apply, conform, depends_on_layout, own
 from sferic.ir.ops.tapes import tape
 from sferic.ir.raising import may_raise
 from sferic.ir.regions import Region
@@ -42,6 +42,7 @@ class EagerOp:
     undecomposed: Node | None = None  # the op as it was, if it has been decomposed
     saves_parts: bool = False  # eager decomposes it in the same way, so it saves what the parts read
     is_checkpoint: bool = False
+    saves_nothing: bool = False  # it was seen to save none, whatever its parts read
 
 
 @frozen
@@ -63,7 +64,7 @@ def lower(graph: Graph, claims: Claims) -> LoweredGraph:
         for original in graph.nodes:
             node, start = replace_inputs(original, replaced), len(builder.nodes)
             builder.source, builder.stem = node.source, node.outputs[0].name if node.outputs else None
-            undecomposed = None
+            node, undecomposed = lowerer.in_recorded_layouts(node, original), None
             if reached.isdisjoint(node.outputs) or node.op == grad_via or kind_of(node) is not PieceKind.COMPILED:
                 saves = _saves_of(node)
                 builder.append(evolve(node, saves=None) if node.saves else node)
@@ -78,7 +79,8 @@ def lower(graph: Graph, claims: Claims) -> LoweredGraph:
                 if node.outputs not in lowerer.rules and not training_form.find(node.op):
                     undecomposed = evolve(node, outputs=tuple(results.values()))
             positions = range(start, len(builder.nodes))
-            op = EagerOp(positions, saves, undecomposed, _saves_exposed_input(node, saves, _SAVES_NORMALIZED))
+            saves_parts = _saves_exposed_input(node, saves, _SAVES_NORMALIZED)
+            op = EagerOp(positions, saves, undecomposed, saves_parts, saves_nothing=original.saves == ())
             eager_ops.update(dict.fromkeys(positions, op))
     lowered = _keeping_errors(builder.finish([replaced.get(output, output) for output in graph.outputs]))
     rules = {at: lowerer.rules[node.outputs] for at, node in enumerate(lowered.nodes) if node.outputs in lowerer.rules}
@@ -122,6 +124,17 @@ class GradientLowerer:
         self.saves: Saves = []  # of the eager op that is being lowered
         self._trials: dict[Hashable, frozenset[int] | None] = {}
         self._private: dict[Value, Value] = {}
+
+    def in_recorded_layouts(self, node: Node, original: Node) -> Node:
+        """A decomposition may give an argument other strides, which the op may depend on."""
+        if node is original or not depends_on_layout(original):
+            return node
+        conformed = {}
+        for new, old in zip(node.inputs, original.inputs, strict=True):
+            if new.is_tensor and new.strides != old.strides and new not in conformed:
+                conformed[new] = conform(new, old.strides)
+                self.rules[(conformed[new],)] = gradient.rules[own.name]
+        return replace_inputs(node, conformed)
 
     def with_distinct_arguments(self, node: Node) -> Node:
         """Give a repeated argument an alias for each place, if eager saves it in two ways, as in `linear(x, x)`."""

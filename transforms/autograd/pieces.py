@@ -10,7 +10,7 @@ import enum
 import graphlib
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from attrs import frozen
 
@@ -61,8 +61,8 @@ def gradient_routes(graph: Graph) -> dict[Value, Value]:
     return {node.output: graph.outputs[node.args[1]] for node in graph.nodes if node.op == grad_via}
 
 
-def divide(graph: Graph) -> list[PiecePlan]:
-    """The graph's pieces, each after those that it passes gradients to."""
+def divide(graph: Graph, held_views: Callable[[int], Iterable[Value]]) -> list[PiecePlan]:
+    """The graph's pieces, each after those that it passes gradients to, or that make a view which its nodes hold."""
     reentrant = [each for each in checkpoints(graph) if any(graph.nodes[each.stop].args)]
     groups = [part for group in _group_by_source(graph, reentrant) for part in _split(graph, group)]
     nodes = [[graph.nodes[position] for position in group] for group in groups]
@@ -74,6 +74,10 @@ def divide(graph: Graph) -> list[PiecePlan]:
         at: {group_of[source] for edge in group if edge and (source := routes.get(edge, edge)) in group_of}
         for at, group in enumerate(edges)
     }
+    for at, group in enumerate(groups):  # a view is needed even if no gradient passes through it
+        wanted = nodes[at][0].inputs if kind_of(nodes[at][0]) is PieceKind.VIEW else ()
+        wanted += tuple(view for position in group for view in held_views(position))
+        needs[at] |= {group_of[value] for value in wanted if value in group_of}
     # Users' backwards and torch's formulas run in eager's order, which matters if they hold collectives.
     for earlier, later in itertools.pairwise(at for at, group in enumerate(nodes) if group[0].op in (custom, tape)):
         needs[later].add(earlier)
@@ -111,9 +115,9 @@ def _group_by_source(graph: Graph, reentrant: Sequence[range]) -> list[list[int]
         reached = 0
         for output in node.outputs:
             reached |= sources.get(output, 0)
-        if not reached or node.op == grad_via:
-            continue
         kind = kind_of(node)
+        if not (reached or kind is PieceKind.VIEW) or node.op == grad_via:
+            continue
         groups[(reached, bisect.bisect(borders, position)) if kind is PieceKind.COMPILED else position].append(position)
         if kind is PieceKind.COMPILED:
             for value in node.inputs:

@@ -40,7 +40,7 @@ from sferic.transforms.autograd.guessing import block_joint_logits
 from sferic.transforms.autograd.joint import JointGraph, build_joint
 from sferic.transforms.autograd.lowering import gradient_type, lower
 from sferic.transforms.autograd.partition import partition
-from sferic.transforms.autograd.pieces import PieceKind, PiecePlan, divide, gradient_routes
+from sferic.transforms.autograd.pieces import PieceKind, PiecePlan, divide, gradient_routes, kind_of
 from sferic.transforms.autograd.replay import GraphCopier
 from sferic.transforms.autograd.routing import InputWrite, input_writes, resolve_routes
 from sferic.transforms.simplification import simplify
@@ -53,7 +53,7 @@ def differentiate(graph: Graph, claims: Claims) -> Graph:
     if not any(output.requires_grad for output in core.outputs):
         return _without_checkpoints(_with_untracked_core(graph))
     core, rest = resolve_routes(_returning_sizes(core, write_back), write_back)
-    region = _RegionBuilder(core, write_back, claims).build()
+    region = _RegionBuilder(core, write_back, rest.outputs, claims).build()
     node = Node(region, graph.inputs, core.outputs, effect=strongest_effect(core.nodes))
     known = symbols_in(graph.inputs + core.outputs)
     assumptions = tuple(fact for fact in graph.assumptions if symbols_of(fact.size) <= known)
@@ -136,15 +136,17 @@ def _consuming(graph: Graph, inputs: set[Value]) -> Graph:
 class _RegionBuilder:
     """Differentiates the core, and describes each piece of the result in terms of slots."""
 
-    def __init__(self, core: Graph, write_back: Graph, claims: Claims) -> None:
+    def __init__(self, core: Graph, write_back: Graph, results: Sequence[Value], claims: Claims) -> None:
         self.core = core
         self.lowered = lower(core, claims)
         graph = self.lowered.graph
         roots, lowered_output = storages(write_back), dict(zip(core.outputs, graph.outputs, strict=True))
         self.output_roots = [lowered_output.get(roots.get(output, output)) for output in write_back.outputs]
+        self.results = [lowered_output.get(result) for result in results]  # the caller's, if the core makes them
+        self.views = {output for node in graph.nodes if kind_of(node) is PieceKind.VIEW for output in node.outputs}
         self.input_writes = input_writes(write_back)
 
-        plans = divide(graph)
+        plans = divide(graph, self._held_views)
         self.returned = self._saved_and_returned(plans)
         self.plans = [plan for plan in plans if set(self.returned.values()).isdisjoint(plan.results)]
         joint = build_joint(self.lowered, self.plans, claims, self._value_of)
@@ -166,9 +168,15 @@ class _RegionBuilder:
 
     def _value_of(self, exposed: ExposedTensor) -> Value:
         """An exposed tensor's value in the lowered graph."""
-        value = (self.output_roots if exposed.is_output else self.lowered.graph.inputs)[exposed.position]
+        outputs = self.results if exposed.is_view else self.output_roots
+        value = (outputs if exposed.is_output else self.lowered.graph.inputs)[exposed.position]
         assert value is not None, "an exposed output lies in an output of the core"
         return value
+
+    def _held_views(self, position: int) -> list[Value]:
+        """The returned views that eager saves for the node at this position."""
+        op = self.lowered.checkpoints.get(position) or self.lowered.eager_ops[position]
+        return [view for _, each in op.saves if each.exposed and (view := self._value_of(each.exposed)) in self.views]
 
     def _saves_of(self, plan: PiecePlan) -> list[SavedTensor]:
         return [saved for _, saved in self.lowered.eager_ops[plan.positions[0]].saves]
@@ -204,7 +212,13 @@ class _RegionBuilder:
         is_overwritten = any(saved.is_overwritten for saved in saves)
         if plan.kind is PieceKind.TAPE:
             returned = tuple(item for item, result in enumerate(plan.results) if result in self.returned)
-            return TapePiece(edges, results, slots.plain(node.outputs[-1]), returned, is_overwritten)
+            outputs = {
+                value: self._value_of(saved.exposed)
+                for value, saved in self.lowered.eager_ops[plan.positions[0]].saves
+                if saved.exposed and saved.exposed.is_output and saved.exposed.is_itself
+            }
+            held = slots.of([outputs.get(value) for value in node.inputs if value.is_tensor]) if outputs else ()
+            return TapePiece(edges, results, slots.plain(node.outputs[-1]), returned, is_overwritten, held)
         _, _, differentiable, values, materialize = node.args
         by_item = {saved.item: self._custom_save(node, saved) for saved in saves}
         (context,) = slots.made_by_piece(node.outputs[-1:])

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from attrs import evolve
@@ -31,7 +31,7 @@ from sferic.transforms.autograd.exposure import bases_of, data_of
 _DETACHING = (aten.detach.default, unversioned, leaf, frozen_alias, with_data)
 
 
-def route_gradients(graph: Graph) -> Graph:
+def route_gradients(graph: Graph, overlaps: Collection[Sequence[int]] = ()) -> Graph:
     """Make the nodes that read an output, a written input or a tensor with a hook read it through `grad_via`.
 
     This runs on the captured graph, where one tensor is still one value. Later passes merge values, and separate an
@@ -39,7 +39,7 @@ def route_gradients(graph: Graph) -> Graph:
     """
     if not any(output.requires_grad for node in graph.nodes for output in node.outputs):
         return graph
-    states = _States(graph)
+    states = _States(graph, overlaps)
     holders: dict[tuple[Value, range], Value] = {}  # for a tensor in one state, the value by which users hold it
     observed: dict[Value, Value] = {}
     bases = bases_of(node for node in graph.nodes if node.op not in _DETACHING)
@@ -68,6 +68,9 @@ def route_gradients(graph: Graph) -> Graph:
         if root in states.last_tracked or (root in states.writes and root.requires_grad and not root.tensor.static):
             state = states.at(value, len(graph.nodes))
             if any(value in node.inputs for node in graph.nodes[state.start :]):
+                if root in states.overlapped and states.is_tracked_after(value, states.overlapped[root]):
+                    source = graph.nodes[states.overlapped[root]].source
+                    raise SfericError(f"can't compile a write to an input that overlaps a later operand, at {source}")
                 holders.setdefault((value, state), value)
     if not holders:
         return graph
@@ -77,18 +80,35 @@ def route_gradients(graph: Graph) -> Graph:
 
 
 class _States:
-    """When each tensor of a graph is written to."""
+    """When each tensor of a graph is written to. A write to an input counts for those that overlap it too."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.end = len(graph.nodes)
+    def __init__(self, graph: Graph, overlaps: Collection[Sequence[int]]) -> None:
+        sharing = {graph.inputs[at]: [graph.inputs[k] for k in group] for group in overlaps for at in group}
+        self.nodes, self.end = graph.nodes, len(graph.nodes)
         self.roots = bases_of(graph.nodes)
         self.writes: dict[Value, list[int]] = {}  # by root
         self.last_tracked: dict[Value, int] = {}  # the last write that gives a root a new history, whatever its type
+        self.last_counted: dict[Value, int] = {}  # the last that advances its version, and so gives its views a new one
+        self.overlapped: dict[Value, int] = {}  # the first such write that reaches an input through another
+        data: set[Value] = set()  # what lies behind a `.data`
         for position, node in enumerate(graph.nodes):
+            if node.op == unversioned or (node.aliases and not data.isdisjoint(node.inputs[:1])):
+                data.update(node.outputs)
             for value in values_in(node.args[at] for at in node.writes):
-                self.writes.setdefault(self.root(value), []).append(position)
-                if any(other.requires_grad for other in node.inputs):
+                is_tracked = any(other.requires_grad for other in node.inputs)
+                for root in sharing.get(self.root(value), [self.root(value)]):
+                    self.writes.setdefault(root, []).append(position)
+                    if is_tracked or not (value in data or node.op in traits.skips_version):
+                        self.last_counted[root] = position
+                        if root != self.root(value):
+                            self.overlapped.setdefault(root, position)
+                if is_tracked:
                     self.last_tracked[self.root(value)] = position
+
+    def is_tracked_after(self, value: Value, position: int) -> bool:
+        """Whether a gradient can come to the value from a node after this position."""
+        readers = (node for node in self.nodes[position + 1 :] if value in node.inputs)
+        return any(output.requires_grad for node in readers for output in node.outputs)
 
     def root(self, value: Value) -> Value:
         return self.roots.get(value, value)
@@ -101,10 +121,9 @@ class _States:
 
     def final(self, value: Value) -> list[range]:
         """The states in which the tensor has its last history. A write with grad mode off changes only a view's."""
-        if value in self.roots:
-            return [self.at(value, self.end)]
-        last = self.last_tracked.get(value, -1)
-        cuts = [last, *(at for at in dict.fromkeys(self.writes.get(value, ())) if at > last), self.end]
+        root = self.root(value)
+        last = (self.last_tracked if value == root else self.last_counted).get(root, -1)
+        cuts = [last, *(at for at in dict.fromkeys(self.writes.get(root, ())) if at > last), self.end]
         return [range(before + 1, after) for before, after in itertools.pairwise(cuts) if before + 1 < after]
 
 
@@ -196,7 +215,11 @@ class _Router:
     def _copy(self, node: Node) -> None:
         builder, routed = self.builder, self.routed
         is_view = not node.has_effect and any(at is not None and node.args[at] in routed for at in node.aliases)
-        if routed.keys().isdisjoint(node.inputs) or node.op == leaf or "as_strided" in node.op.name:
+        if (
+            routed.keys().isdisjoint(node.inputs)
+            or node.op in (leaf, aten.detach.default)
+            or "as_strided" in node.op.name
+        ):
             builder.append(node)
         elif is_view:  # it may be an output, and must then share its base's memory. Its readers get a second view
             builder.append(node)
@@ -225,9 +248,14 @@ def input_writes(write_back: Graph) -> dict[Value, InputWrite]:
 
 
 def resolve_routes(core: Graph, write_back: Graph) -> tuple[Graph, Graph]:
-    """Make each `grad_via` name an output of the core, by moving there the write-back's nodes that make its target."""
+    """Make each `grad_via` name an output of the core, by moving there the write-back's nodes that make its target.
+
+    A returned view that backward holds moves too.
+    """
     routes = [node for node in core.nodes if node.op == grad_via]
-    if not routes:
+    exposed = (saved.exposed for node in core.walk() for saved in node.saves or () if saved.exposed)
+    held = {each.position for each in exposed if each.is_view}
+    if not routes and all(write_back.outputs[at] in write_back.inputs for at in held):
         return core, write_back
     roots = storages(write_back)
     targets = {
@@ -236,7 +264,7 @@ def resolve_routes(core: Graph, write_back: Graph) -> tuple[Graph, Graph]:
     written = {value for value, write in input_writes(write_back).items() if write.advances_version}
     write_back, now = _with_rebases(core, write_back, written & {roots.get(out, out) for out in targets.values()})
     targets = {value: now.get(out, out) for value, out in targets.items() if now.get(out, out).requires_grad}
-    moving = live_nodes(write_back, targets.values())
+    moving = live_nodes(write_back, [*targets.values(), *(write_back.outputs[at] for at in held)])
     moved = [node for at, node in enumerate(write_back.nodes) if at in moving]
     outputs = core.outputs + tuple(output for node in moved for output in node.outputs)
     position = {output: at for at, output in enumerate(outputs)}

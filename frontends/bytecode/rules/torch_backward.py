@@ -130,6 +130,8 @@ def _why_inexact(
         return "autocast would narrow its matrix products"
     if create_graph and reach.has_reentrant_checkpoint():
         return "`create_graph` meets a reentrant checkpoint"
+    if create_graph and reach.may_give_a_constant():
+        return "its gradient's history can't be foreseen"
     if reach.sees_later_write({value: storage_of(real) for value, real in pairs}):
         return "it would see a write that came after the forward"
     return None

@@ -37,7 +37,7 @@ def _backwards(random):
 
 
 def _steps(random):
-    """Derivatives, backwards and updates inside the function, of leaves and of what it computes."""
+    """Derivatives, backwards and updates inside the function, after which its caller may go backward too."""
     program = _signature(random, gradients=1)
     plain = [attrs.evolve(each, layout="plain", gradient="leaf") for each in program.inputs]
     inputs = tuple(
@@ -50,7 +50,10 @@ def _steps(random):
     for _ in range(random.randint(1, 3)):
         stages += [random.choice(forward) for _ in range(random.randint(1, 4))]
         stages += random.choice(([s.DERIVATIVES], [s.DERIVATIVES] * 2, [s.INNER_BACKWARDS, s.UPDATES, s.UPDATES]))
-    return _with_stages(random, program, stages + [s.INNER_BACKWARDS, s.UPDATES] * random.randint(0, 1))
+    program = _with_stages(random, program, stages + [s.INNER_BACKWARDS, s.UPDATES] * random.randint(0, 1))
+    for table in random.choice(((), (s.BACKWARDS,), (s.DISTURBANCES, s.BACKWARDS))):
+        program = _with_sequel(random, program, table)
+    return program
 
 
 def _filters(random):
