@@ -69,7 +69,8 @@ def build(
                 stages, decisions = passed or _run_passes(graph, options, overlaps, executors, progress)
                 with progress.stage("build"):
                     linker = Linker(executors, options, failures)
-                    run, source = linker.link(stages["finish"], unmerged=stages["reinplace"])
+                    *_, unmerged = (graph for name, graph in stages.items() if name.partition(".")[0] != "finish")
+                    run, source = linker.link(stages["finish"], unmerged)
                 break
             except ExecutorError as error:
                 if error.executor is executors[-1]:

@@ -107,6 +107,7 @@ def _finish(graph: Graph, context: PassContext) -> Graph:
 
 
 # The names are public: they are the stages of `sferic.graphs`, and the places for `before` and `after`.
+# `finish` stays last: under a profiler, the graph from just before it runs.
 PASSES: dict[str, Callable[[Graph, PassContext], Graph]] = {
     "functionalize": _functionalize,
     "simplify": _simplify,

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import sferic
 from sferic.ir import aten, rewrite
 from sferic.transforms import after, before
+from tests.support.eager import served
 from tests.support.lowering import op_names
 
 
@@ -20,6 +21,17 @@ def sine_to_cosine(graph):
 
 def nothing(graph):
     return graph
+
+
+def test_a_pass_just_before_finish_applies_under_a_profiler_too():
+    def swap(graph):
+        nodes = [attrs.evolve(n, op=aten.cos.default) if n.op == aten.sin.default else n for n in graph.nodes]
+        return attrs.evolve(graph, nodes=tuple(nodes))
+
+    compiled = sferic.compile(lambda x: x.sin(), transforms=[before("finish", swap)], executors=["torch"])
+    compiled(torch.zeros(2))
+    with torch.profiler.profile():
+        assert_close(served(compiled, torch.ones(2)), torch.ones(2).cos())
 
 
 def test_passes_run_at_their_places():
