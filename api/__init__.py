@@ -1,4 +1,14 @@
-"""Sferic, a compiler for PyTorch: the result eager would give, sooner, or a plain statement of why not."""
+"""Sferic, a compiler for PyTorch: the result eager would give, sooner, or a plain statement of why not.
+
+This file has the public names. The others in this folder:
+
+    what `compile` returns   targets.py picks among function.py, module.py, graph_function.py and backend.py
+    a compiled module        proxy.py shares the original's state; methods.py and own_type.py serve its other methods
+    serving a call           options.py, dispatch/, then pipeline.py, linking.py and checking.py to build a program
+    reports                  report.py keeps the record that explanation.py prints
+    other processes          pickling.py keeps no compiled code; serving.py has `save` and `load`, which use stored/
+    for executors' authors   testing/
+"""
 
 from __future__ import annotations
 

@@ -11,6 +11,9 @@ from attrs import frozen
 from sferic.ir.errors import SfericError
 from sferic.ir.graph import Effect, Graph, Node
 from sferic.ir.operators import Op
+from sferic.ir.ops.autograd import placeholder
+from sferic.ir.ops.memory import own
+from sferic.ir.ops.tapes import tape
 from sferic.ir.regions import PatternRegion
 from sferic.ir.text import in_colour
 from sferic.ir.text.printer import format_graph
@@ -140,7 +143,8 @@ def _is_bookkeeping(node: Node) -> bool:
 def _bookkeeping_ops(program: Program) -> set[str]:
     nodes = [*claimed_nodes(program.stages["claim"].nodes), *claimed_nodes(program.stages["reinplace"].nodes)]
     work = {str(node.op) for node in nodes if not _is_bookkeeping(node)}
-    return {str(node.op) for node in nodes} - work
+    # A tape's op has a section of its own, and no user could do anything about the other two.
+    return {str(node.op) for node in nodes} - work | {str(op) for op in (tape, placeholder, own)}
 
 
 def _opaque_calls(report: Report) -> Iterator[str]:

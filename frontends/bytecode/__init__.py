@@ -2,6 +2,7 @@
 
 An object is *outside* if it existed before the call, and *fresh* if the call made it. A read from an outside object
 becomes a guard or a graph input, and a write becomes an effect. A *refusal* ends the recording, but not the call.
+A tensor's *history* is its `grad_fn`, with the autograd nodes behind that.
 
 From the top down, each importing only from those below it (the interpreter is passed down as `vm`):
 

@@ -47,7 +47,7 @@ def test_explain_gives_claims_refusals_retraces_and_times():
     assert "x" in retrace and "float" in retrace
     claims, declined = text.split("Claims")[-1].split("Declined")
     assert "aten.tanh*" in claims and "torch: " in claims
-    assert "cpu: " in declined and "aten.cumsum" in declined
+    assert "cpu: " in declined and "aten.cumsum" in declined and "memory.own" not in declined
     assert "ms  functionalize" in text and "ms  build" in text
 
 

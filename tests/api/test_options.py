@@ -3,13 +3,14 @@ import torch
 
 import sferic
 from sferic.executors import cpu
+from sferic.registry import BUILT_IN
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"mode": "fast"}, "no option 'mode'. The options are: executors, frontend, transforms"),
-        ({"executors": ["tritton"]}, "no executor 'tritton'. The executors are: nvfuser, triton, cupy, cpu, torch"),
+        ({"executors": ["tritton"]}, f"no executor 'tritton'. The executors are: {', '.join(BUILT_IN)}"),
         ({"executors": "cpu"}, r"write executors=\['cpu'\]"),
         ({"executors": [3]}, "no executor 3"),
         ({"frontend": "dynamo"}, "It can be: 'bytecode', 'fx'"),

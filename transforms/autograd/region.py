@@ -1,4 +1,4 @@
-"""Wrapping a functional graph's core in an `AutogradRegion`, which holds its forward and the pieces of its backward."""
+"""Wrapping a graph's pure part, its *core*, in an `AutogradRegion`: its forward and the pieces of its backward."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ from sferic.ir.values import Value, symbols_in
 from sferic.transforms import Claims
 from sferic.transforms.autograd.exposure import data_of, exposure_test
 from sferic.transforms.autograd.extraction import Extractor
-from sferic.transforms.autograd.guessing import block_joint_logits
 from sferic.transforms.autograd.joint import JointGraph, build_joint
+from sferic.transforms.autograd.large_losses import block_joint_logits
 from sferic.transforms.autograd.lowering import gradient_type, lower
 from sferic.transforms.autograd.partition import partition
 from sferic.transforms.autograd.pieces import PieceKind, PiecePlan, divide, gradient_routes, kind_of

@@ -5,7 +5,7 @@ It works on a graph that is already differentiated, where forward and backward a
     heads.py    finds a large product, and follows its result up to the *exits*: the ops that give something small
     loops.py    replaces the exits by a `BlocksRegion`, which `runtime/blocks.py` runs
 
-`transforms/autograd/guessing.py` does the same for a backward that comes after the call.
+`transforms/autograd/large_losses.py` does the same for a backward that comes after the call.
 """
 
 from sferic.ir.graph import Graph

@@ -2,7 +2,10 @@
 
 A Python function with no rule is interpreted. A native one with no rule is an opaque call. To add a rule, put it
 in the file for its subject (`torch_*.py` for torch's). To test it, add to tests/support/programs/library.py a function
-of `state` that calls it. Most callables need only a ready-made rule, from `pure.py` or `torch_bindings.py`:
+that takes a `State` and calls it, and run `pytest tests/frontends/bytecode/test_interpreter.py -k <name>`. The tests
+use `zlib` as their example of native code with no rule, so they need another if it gets one.
+
+Most callables need only a ready-made rule, from `pure.py` or `torch_bindings.py`:
 
     rule(function)(call_pure)                   it computes only from its arguments, as `chr` does
     torch_rule(function)(run_directly)          all that it does to tensors goes through torch's dispatcher

@@ -1,4 +1,4 @@
-"""Blocking the logits of a joint graph, whose backward comes after the call.
+"""Computing a large loss and its gradients a block of rows at a time, for a backward that comes after the call.
 
 Backward would have to compute the logits again. To spare that product, forward *guesses* the gradients: it computes
 them while it has each block, for a seed of 1, and backward multiplies them by the real seed. The guess is wrong only if
