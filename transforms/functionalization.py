@@ -176,9 +176,8 @@ class _Functionalizer:
         saves = node.saves
         if saves == () and any(table.alias(target).view_node for target in targets):
             saves = FREED_WITH_WRITE
-        if (
-            saves is not None and len(self.builder.nodes) > start
-        ):  # the pure op comes first, and takes the same arguments
+        # The pure op comes first, and takes the same arguments.
+        if saves is not None and len(self.builder.nodes) > start:
             self.builder.nodes[start] = evolve(self.builder.nodes[start], saves=saves)
         if results is None or len(results) != len(kept) + len(targets):
             results = self.on_copies(node, kept, [finals.get(target, target) for target in targets])
@@ -197,9 +196,8 @@ class _Functionalizer:
         """Run an op that has no out-of-place form on copies of the tensors that it writes to."""
         args = (node.op, node.writes, tuple(kept), *map_values(node.args, self.read_in_layout))
         kinds = [evolve(final.tensor, static=False) for final in finals]
-        if (
-            node.op.name.startswith("aten.") and not node.outputs
-        ):  # a `_foreach_` op has no result to show new histories
+        # A `_foreach_` op has no result to show which targets it has given a history.
+        if node.op.name.startswith("aten.") and not node.outputs:
             kinds = [evolve(kind, requires_grad=_is_tracked_at(node, item)) for item, kind in enumerate(kinds)]
         changed = [self.builder.value(kind, final.name) for kind, final in zip(kinds, finals, strict=True)]
         outputs = (*[node.outputs[at] for at in kept], *changed)

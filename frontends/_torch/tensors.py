@@ -135,16 +135,19 @@ def has_accumulator_hooks(*leaves: torch.Tensor) -> bool:
     return False
 
 
+_VIEW_WRITE = "torch::autograd::CopySlices"
+
+
 def watch_release(node: Any) -> None:
     """The node of a write to a view doesn't show that a backward has freed it, so have it leave a note."""
-    if node.name() == "torch::autograd::CopySlices":
+    if node.name() == _VIEW_WRITE:
         notes = node.metadata
         node.register_prehook(lambda _: None if retains_graph() else notes.update(is_freed=True))
 
 
 def why_node_raises(node: Any) -> str | None:
     """The error of an autograd node whose saved tensors are freed or overwritten."""
-    if node.name() == "torch::autograd::CopySlices" and node.metadata.get("is_freed"):
+    if node.name() == _VIEW_WRITE and node.metadata.get("is_freed"):
         return ALREADY_FREED
     try:
         for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):

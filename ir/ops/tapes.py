@@ -27,10 +27,10 @@ vjp = Op("autograd.vjp")
 """`vjp(tape, grads, _)` gives the gradient, or None, of each tracked tensor of a GradientTape."""
 
 pullback = Op("autograd.pullback")
-"""`pullback(tape, grads, sources, results)` is `vjp` with new tensors for results, and zeros for None.
+"""`pullback(tape, grads, sources, held)` is `vjp` with new tensors for results, and zeros for None.
 
-`sources` are the tape's tracked tensors, if the results are to have a history, and otherwise there are none. `results`
-has None for each of the tape's, or the tensor through which a further derivative of that result must pass.
+`sources` are the tape's tracked tensors, if the results are to have a history, and otherwise there are none. For each
+of the tape's results, `held` has the tensor through which a further derivative must pass, or None.
 """
 
 

@@ -215,11 +215,8 @@ class _Router:
     def _copy(self, node: Node) -> None:
         builder, routed = self.builder, self.routed
         is_view = not node.has_effect and any(at is not None and node.args[at] in routed for at in node.aliases)
-        if (
-            routed.keys().isdisjoint(node.inputs)
-            or node.op in (leaf, aten.detach.default)
-            or "as_strided" in node.op.name
-        ):
+        is_unrouted = node.op in (leaf, aten.detach.default) or "as_strided" in node.op.name
+        if is_unrouted or routed.keys().isdisjoint(node.inputs):
             builder.append(node)
         elif is_view:  # it may be an output, and must then share its base's memory. Its readers get a second view
             builder.append(node)
