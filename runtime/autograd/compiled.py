@@ -28,6 +28,7 @@ from sferic.ir._torch import (
 )
 from sferic.ir.errors import ALREADY_FREED
 from sferic.ir.graph import Effect, Graph
+from sferic.ir.operators import aten
 from sferic.ir.ops.autograd import detour, leaf_like, note_saves
 from sferic.ir.ops.memory import consume, grafted
 from sferic.ir.reference import evaluate
@@ -87,7 +88,7 @@ class Compiled(torch.autograd.Function):
         exposed = [slots[each.slot] if each.is_itself else aliases[each.slot] for each in piece.exposed]
         ctx.save_for_backward(*[slots[slot] for slot in piece.private], *exposed)
         ctx.set_materialize_grads(False)
-        ctx.state = _SavedState(compiled, slots, exposed, histories)
+        ctx.state, ctx.replay = _SavedState(compiled, slots, exposed, histories), compiled.replay
         if len(results) > 1:
             ctx.types = [_type_of(result) for result in results]
         return results
@@ -98,7 +99,9 @@ class Compiled(torch.autograd.Function):
         given = [grad for grad in grads if grad is not None]
         state = ctx.state
         if state is None:
-            raise RuntimeError(ALREADY_FREED)
+            if ctx.replay.meets_saving_op(grads, _wanted_edges(ctx, ctx.replay)):
+                raise RuntimeError(ALREADY_FREED)
+            return (None,) * len(ctx.needs_input_grad)
         compiled, inputs = state.compiled, state.unpack(ctx)
         if not given:  # eager's ops check and free what they have saved even so
             return (None,) * len(ctx.needs_input_grad)
@@ -262,6 +265,18 @@ class _Replay:
                 blame = f"a tensor that was saved for {results[0].name} at {node.source}" if is_overwritten else None
                 ops.append(_SavingOp(edges, {position[value]: value.name for value in exposed}, blame))
         return ops
+
+    def meets_saving_op(self, grads: Sequence[Tensor | None], wanted: int) -> bool:
+        """Whether eager would run an op that has saved a tensor. To fill a result's `.grad`, it runs only the last."""
+        if wanted:
+            return True
+        ends = {result for result, grad in zip(self.graph.outputs, grads, strict=False) if grad is not None}
+        for node in reversed(self.graph.nodes):
+            if node.op == note_saves and not ends.isdisjoint(node.args[0]):
+                return True
+            if node.op == aten.alias.default and node.output in ends:
+                ends.add(node.args[0])
+        return False
 
     @functools.cached_property
     def is_separable(self) -> bool:

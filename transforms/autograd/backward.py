@@ -195,7 +195,8 @@ class _Expander:
                 self.made_by.update(dict.fromkeys(part.outputs, step))
                 for value in sources:
                     self.readers[value].append(step)
-                self._note_leaves(part.outputs, sources)
+                if part.op != pullback:  # only its run shows which of its sources it depends on
+                    self._note_leaves(part.outputs, sources)
 
     def _needs_torchs_formula(self, node: Node) -> bool:
         """Whether a derivative of our rule could differ from that of torch's.

@@ -1,5 +1,7 @@
 """A compiled call leaves autograd's graph as eager does: the same edges, errors and saved objects."""
 
+import functools
+
 import pytest
 import torch
 from torch.autograd import grad
@@ -149,6 +151,17 @@ def test_a_backward_frees_a_write_to_a_view(part, is_inside):
     matches(function, lambda: (leaf(3),), use)
 
 
+@pytest.mark.parametrize("last", [torch.neg, torch.sin])
+def test_a_backward_that_ends_at_a_freed_result_runs_only_its_last_op(last):
+    def use(run, x):
+        result = run(x)
+        result.sum().backward()
+        again = functools.partial(result.sum().backward, inputs=[result])
+        return raises(again, "second time") if last is torch.sin else (again(), result.grad)
+
+    matches(lambda x: last(x * x), lambda: (leaf(3),), use)
+
+
 def test_an_op_that_saves_nothing_can_go_backward_twice():
     def use(run, x):
         result = run(x)
@@ -243,6 +256,13 @@ def test_the_caller_can_differentiate_a_gradient_by_a_saved_result(activation):
         return grad(slope.sum(), hidden)
 
     matches(function, lambda: (leaf(3),), use)
+
+
+def test_a_second_derivative_past_a_custom_op_gives_zeros_where_eagers_does():
+    def function(x, score):
+        return grad(gate(x.abs(), score).sum(), x, create_graph=True)[0] * 2
+
+    matches(function, lambda: (leaf(3), leaf(3)), lambda run, *inputs: run(*inputs).sum().backward())
 
 
 def test_a_hook_stays_on_a_result_whose_history_is_spent():
