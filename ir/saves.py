@@ -74,6 +74,14 @@ def saves_of_item(node: Node, item: int) -> tuple[SavedTensor, ...]:
     return tuple(evolve(s, item=0, argument=RESULT if s.argument in node.writes else s.argument) for s in saves)
 
 
+def saves_of_taped(node: Node) -> tuple[SavedTensor, ...] | None:
+    """The saves of an `autograd.tape` that runs this node, and takes two arguments ahead of the node's own."""
+    return node.saves and tuple(
+        saved if saved.argument in (None, RESULT) else evolve(saved, argument=(saved.argument or 0) + 2)
+        for saved in node.saves
+    )
+
+
 def saves_of_applied(node: Node, offset: int) -> tuple[SavedTensor, ...]:
     """The saves of a `memory.apply` that takes this node's arguments from `offset` on, and writes to copies of them."""
     return tuple(

@@ -29,7 +29,7 @@ from sferic.ir.ops.tapes import pullback, tape
 from sferic.ir.ops.terms import filled
 from sferic.ir.raising import may_raise
 from sferic.ir.rewriting import eliminate_dead_code, replace_inputs, rewrite
-from sferic.ir.saves import RESULT
+from sferic.ir.saves import RESULT, saves_of_taped
 from sferic.ir.values import Value, values_in
 from sferic.transforms import Claims
 from sferic.transforms.autograd.exposure import inheriting_saves
@@ -295,7 +295,8 @@ class _Expander:
         if sweep.create_graph and self._has_uncertain_history(node):
             raise SfericError(f"can't compile a gradient whose history can't be foreseen, at {node.source}")
         if builder.nodes[step.position].op != tape:
-            builder.nodes[step.position] = taped(node, builder)
+            # The caller's backward may pass through this tape too, and must know which saved tensors are exposed.
+            builder.nodes[step.position] = evolve(taped(node, builder), saves=saves_of_taped(node))
         sources = tuple(value for value in node.inputs if value.requires_grad)
         held = tuple(self._as_watched(output) if output in self.watched_results else None for output in node.outputs)
         tracked = (sources, held) if sweep.create_graph else ((), ())

@@ -66,6 +66,9 @@ def lower(graph: Graph, claims: Claims) -> LoweredGraph:
             builder.source, builder.stem = node.source, node.outputs[0].name if node.outputs else None
             node, undecomposed = lowerer.in_recorded_layouts(node, original), None
             if reached.isdisjoint(node.outputs) or node.op == grad_via or kind_of(node) is not PieceKind.COMPILED:
+                if node.op == tape:  # a backward inside the call has put it there
+                    private = (value for value, saved in _saves_of(node) if not saved.exposed and value in node.inputs)
+                    node = replace_inputs(node, {value: lowerer.privately(value) for value in private if value})
                 saves = _saves_of(node)
                 builder.append(evolve(node, saves=None) if node.saves else node)
             else:
@@ -232,18 +235,18 @@ class GradientLowerer:
         else:  # it isn't known what this op saves
             exposed = {value for value, saved in self.saves if saved.exposed and not saved.exposed.is_written}
             private = {value for value in node.inputs + node.outputs if value.is_tensor and value not in exposed}
-        node = replace_inputs(node, {value: self._privately(value) for value in node.inputs if value in private})
+        node = replace_inputs(node, {value: self.privately(value) for value in node.inputs if value in private})
         unchecked = [v for v, saved in self.saves if v and saved.exposed and not saved.exposed.checks_version]
         node = replace_inputs(node, {v: data_of(v) for v in unchecked if v in node.inputs and not v.requires_grad})
         self.builder.append(taped(node, self.builder))
-        return [self._privately(value) if value in private and not node.aliases else value for value in node.outputs]
+        return [self.privately(value) if value in private and not node.aliases else value for value in node.outputs]
 
     def _alias(self, value: Value) -> Value:
         alias = self.builder.value(as_computed(value.type), value.name)
         self.rules[(alias,)] = gradient.rules[prims.reshape.name]
         return self.builder.append(Node(prims.reshape, (value, value.shape), (alias,), aliases=(0,))).output
 
-    def _privately(self, value: Value) -> Value:
+    def privately(self, value: Value) -> Value:
         if value not in self._private:
             copy = own(value, value.strides)
             self._private[value] = self._private[copy] = copy

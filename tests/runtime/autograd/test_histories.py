@@ -79,6 +79,33 @@ def test_new_data_is_seen_by_the_second_derivative_of_an_op_with_no_rule():
     matches(lambda x: x.prod(0), lambda: (leaf(3),), use)
 
 
+def test_an_op_with_no_rule_keeps_a_copy_private_when_the_function_has_gone_backward_through_it():
+    def function(x):
+        result = x.clone().prod(0)
+        result.backward(retain_graph=True)
+        return result
+
+    def use(run, x):
+        result = run(x)
+        x.data.add_(1)
+        return grad(result, x)
+
+    matches(function, lambda: (leaf(3),), use)
+
+
+def test_a_second_derivative_meets_a_saved_result_that_the_function_has_gone_backward_through():
+    def function(x):
+        result = x.prod(0)
+        result.backward(retain_graph=True)
+        return result
+
+    def use(run, x):
+        result = run(x)
+        return grad(grad(result, x, create_graph=True)[0].sum(), result)
+
+    matches(function, lambda: (leaf(3),), use)
+
+
 def test_the_maximum_of_one_element_has_eagers_gradient_at_nan():
     matches(
         lambda x: x.amax(0),
